@@ -1,0 +1,3 @@
+from fanwall.cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""The `fanwall` command.
+
+Each module here defines `app`, whose commands join the top level. A command imports what it needs
+when it runs, so that the others start quickly.
+"""
+
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from fanwall.errors import FanwallError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="A firewall made of a P4 switch and stock Suricata servers.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    for module in pkgutil.iter_modules(__path__):
+        app.add_typer(import_module(f"{__name__}.{module.name}").app)
+    try:
+        app(prog_name="fanwall")
+    except FanwallError as error:
+        sys.exit(str(error))

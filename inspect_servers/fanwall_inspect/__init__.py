@@ -1,0 +1,1 @@
+"""An inspection server: the agent, and the Suricatas beside it."""

@@ -1,0 +1,36 @@
+// Bodies that servers and the controller exchange through the switch, which never parses them.
+// A frame is ethernet_h, shim_h, TYPE_MESSAGE, then the body of the shim's kind.
+
+const bit<16> HEARTBEAT_INTERVAL_MS = 100;
+
+enum bit<8> spread_t {
+    AUTO = 0,    // while home is falling behind
+    ALWAYS = 1,  // every tail
+    NEVER = 2
+}
+
+// Counters count packets since the agent started.
+header heartbeat_h {
+    bit<64> digest;    // of the rules and variables in force
+    bit<32> boot;      // changes whenever the server forgets its sessions
+    bit<32> capacity;  // packets a second that it could judge as a helper; 0 until measured
+    bit<8> server;     // its id from the last roster, or 0
+    bit<8> ready;      // 1: its Suricatas answer, and it can be a home
+    bit<16> pad;
+    bit<32> held;      // packets now waiting in it, as their home
+    bit<64> received;  // as home; equals released + dropped + shed + held
+    bit<64> released;
+    bit<64> dropped;   // by Suricata's decision, or as unfit to inspect
+    bit<64> shed;      // for lack of room
+    bit<64> inspected; // judged by the home Suricata
+    bit<64> spread;    // released on a helper's clean verdict
+    bit<64> helped;    // judged as a helper
+    bit<64> adopted;   // sessions taken over midstream, without their old home's memory
+}
+
+// The controller's answer to a heartbeat whose `server` is wrong, repeated every second.
+// The shim's `home` is the server's id.
+header roster_h {
+    bit<8> helpers;  // servers that now take a share of spread packets, this one included
+    spread_t spread;
+}

@@ -1,0 +1,1 @@
+"""Labs, replay and the demo."""
