@@ -1,0 +1,336 @@
+"""A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, tzinfo
+from enum import StrEnum
+from functools import cached_property
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from fanwall.errors import FanwallError
+from fanwall.policy.ranges import Range, Ranges, contains
+from fanwall.wire import CONSTANTS
+
+ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
+ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
+MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
+MINUTES_A_DAY = 24 * 60
+
+ANY_PORT: Ranges = ((0, 0xFFFF),)
+ANY_SERVICE: Ranges = ((0, 0xFFFFFF),)
+
+
+def service_key(protocol: int, destination_port: int) -> int:
+    """A service as one number. A set of services is `Ranges` of these."""
+    return protocol << 16 | destination_port
+
+
+def ip(version: int, address: int) -> IPv4Address | IPv6Address:
+    return IPv4Address(address) if version == 4 else IPv6Address(address)
+
+
+class Flow(NamedTuple):
+    """A first packet.
+
+    For ICMP the source port is the echo id and the destination port is type << 8 | code.
+    Protocols other than TCP, UDP and ICMP have ports 0.
+    """
+
+    version: int
+    protocol: int
+    source: int
+    destination: int
+    source_port: int = 0
+    destination_port: int = 0
+
+
+class AddressSet(NamedTuple):
+    v4: Ranges = ()
+    v6: Ranges = ()
+
+    def of(self, version: int) -> Ranges:
+        return self.v4 if version == 4 else self.v6
+
+    def holds(self, version: int, address: int) -> bool:
+        return contains(self.of(version), address)
+
+
+ANY_ADDRESS = AddressSet(((0, 2**32 - 1),), ((0, 2**128 - 1),))
+
+
+class Action(StrEnum):
+    ALLOW = "allow"
+    INSPECT = "inspect"
+    MONITOR = "monitor"
+    DENY = "deny"
+    REJECT = "reject"
+
+    @property
+    def permits(self) -> bool:
+        return self not in (Action.DENY, Action.REJECT)
+
+
+class OnFailure(StrEnum):
+    DROP = "drop"
+    PASS = "pass"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a zone may take. None stands for a share of the controller's or switch's capacity."""
+
+    new_sessions: int | None = None  # a second
+    sessions: int | None = None
+    new_sessions_per_source: int | None = None
+    sessions_per_source: int | None = None
+
+    def within(self, rate: int, capacity: int, zones: int) -> "Quota":
+        """Fill in the defaults, for a controller that opens `rate` sessions a second.
+
+        A zone leaves a quarter to the others, and a source leaves its zone half.
+        """
+        quarters = 3 if zones > 1 else 4
+        new_sessions = self.new_sessions or max(rate * quarters // 4, 1)
+        sessions = self.sessions or max(capacity * quarters // 4, 1)
+        return Quota(
+            new_sessions,
+            sessions,
+            self.new_sessions_per_source or max(new_sessions // 2, 1),
+            self.sessions_per_source or max(sessions // 2, 1),
+        )
+
+
+class Quota(NamedTuple):
+    new_sessions: int
+    sessions: int
+    new_sessions_per_source: int
+    sessions_per_source: int
+
+
+@dataclass(frozen=True)
+class Zone:
+    name: str
+    id: int  # 1..63
+    limits: Limits = Limits()
+    check_source: bool = True  # drop sources that don't route back by this zone; never on a wire
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    id: int  # 1..255
+    port: int
+    zone: Zone
+    addresses: tuple[IPv4Interface | IPv6Interface, ...]
+    mac: int
+    vlan: int | None  # None: untagged, or on a wire any tag
+    mtu: int
+    wire_to: str | None  # set at both ends
+
+    def address_for(self, version: int, peer: int) -> int | None:
+        """Our address on the peer's network, or else our first of that IP version."""
+        candidates = self._networks[version]
+        for address, mask in candidates:
+            if (address ^ peer) & mask == 0:
+                return address
+        return candidates[0][0] if candidates else None
+
+    @cached_property
+    def _networks(self) -> dict[int, list[tuple[int, int]]]:
+        return {
+            version: [
+                (int(own), int(own.netmask)) for own in self.addresses if own.version == version
+            ]
+            for version in ADDRESS_BITS
+        }
+
+
+@dataclass(frozen=True)
+class Route:
+    version: int
+    network: int
+    length: int
+    interface: Interface
+    gateway: int | None  # None: the destination is on the link
+
+    @property
+    def range(self) -> Range:
+        return self.network, self.network | (1 << ADDRESS_BITS[self.version] - self.length) - 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    minutes: Ranges  # of the week, from Monday 00:00
+    timezone: tzinfo
+    start: float | None = None  # Unix time
+    end: float | None = None
+
+    def active(self, now: float) -> bool:
+        if (self.start is not None and now < self.start) or (
+            self.end is not None and now >= self.end
+        ):
+            return False
+        local = datetime.fromtimestamp(now, self.timezone)
+        minute = local.weekday() * MINUTES_A_DAY + local.hour * 60 + local.minute
+        return contains(self.minutes, minute)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The traffic that a rule or a NAT rule applies to."""
+
+    from_zones: frozenset[str] | None = None  # None: any
+    to_zones: frozenset[str] | None = None  # None: any, and the firewall itself
+    source: AddressSet = ANY_ADDRESS
+    destination: AddressSet = ANY_ADDRESS
+    services: Ranges = ANY_SERVICE
+    source_ports: Ranges = ANY_PORT  # a rule that names some matches only TCP and UDP
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    id: int  # its place in the policy, from 1
+    selector: Selector
+    action: Action
+    stateless: bool = False
+    log: bool = False
+    rate_limit: int | None = None  # new sessions a second; packets, for a stateless rule
+    schedule: Schedule | None = None
+    express_after: int | None = None  # bytes
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Destination NAT: a port forward, or the inbound half of a one-to-one mapping."""
+
+    from_zones: frozenset[str] | None
+    version: int
+    outside: Range
+    services: Ranges
+    inside: int  # where the first outside address goes; the others follow in order
+    port: int | None  # None: unchanged
+    line: int = field(default=0, compare=False)
+
+
+class SourceNatKind(StrEnum):
+    MASQUERADE = "masquerade"
+    POOL = "pool"
+    ONE_TO_ONE = "one_to_one"
+    HAIRPIN = "hairpin"
+
+
+@dataclass(frozen=True)
+class SourceNat:
+    selector: Selector
+    kind: SourceNatKind
+    addresses: AddressSet  # the pool, or the outside half of a mapping; empty for masquerade
+    ports: Range | None = None  # None: the allocator chooses
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Idle seconds after which a session ends."""
+
+    tcp_opening: float = 20
+    tcp_established: float = 7440  # RFC 5382 asks for at least 2 hours 4 minutes
+    tcp_closing: float = 10
+    udp: float = 120
+    icmp: float = 60
+    other: float = 600
+    services: tuple[tuple[Ranges, float], ...] = ()  # the first that matches counts
+
+    def idle(self, protocol: int, destination_port: int) -> float:
+        """For an established session, by its port after destination NAT."""
+        for services, seconds in self.services:
+            if contains(services, service_key(protocol, destination_port)):
+                return seconds
+        if protocol == TCP:
+            return self.tcp_established
+        if protocol == UDP:
+            return self.udp
+        return self.icmp if protocol in (ICMP, ICMP6) else self.other
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    id: int  # 1..MAX_SERVERS
+    port: int
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str = field(compare=False)  # of its file, for messages
+    interfaces: Mapping[str, Interface]
+    zones: Mapping[str, Zone]
+    routes: tuple[Route, ...]  # connected networks too
+    rules: tuple[Rule, ...]
+    forwards: tuple[Forward, ...]
+    source_nats: tuple[SourceNat, ...]
+    timeouts: Timeouts
+    pickup: float  # seconds after start in which running connections are adopted
+    block_lists: tuple[Path, ...]
+    servers: tuple[Server, ...]
+    on_failure: OnFailure
+
+    @property
+    def mtu(self) -> int:
+        """The largest of any interface."""
+        return max(interface.mtu for interface in self.interfaces.values())
+
+    @cached_property
+    def interfaces_by_id(self) -> Mapping[int, Interface]:
+        return {interface.id: interface for interface in self.interfaces.values()}
+
+    @cached_property
+    def own_addresses(self) -> Mapping[int, frozenset[int]]:
+        """The interfaces' addresses, by IP version."""
+        every = [own for interface in self.interfaces.values() for own in interface.addresses]
+        return {
+            version: frozenset(int(own) for own in every if own.version == version)
+            for version in ADDRESS_BITS
+        }
+
+    def route(self, version: int, address: int) -> Route | None:
+        """The route with the longest prefix that holds the address."""
+        for shift, routes in self._routes_by_length[version]:
+            if route := routes.get(address >> shift):
+                return route
+        return None
+
+    @cached_property
+    def _routes_by_length(self) -> dict[int, list[tuple[int, dict[int, Route]]]]:
+        tables: dict[int, dict[int, dict[int, Route]]] = {version: {} for version in ADDRESS_BITS}
+        for route in self.routes:
+            shift = ADDRESS_BITS[route.version] - route.length
+            tables[route.version].setdefault(shift, {})[route.network >> shift] = route
+        return {version: sorted(by_shift.items()) for version, by_shift in tables.items()}
+
+    @cached_property
+    def schedules(self) -> frozenset[Schedule]:
+        return frozenset(rule.schedule for rule in self.rules if rule.schedule)
+
+    def active_schedules(self, now: float) -> frozenset[Schedule]:
+        """This changes only on a whole minute. When it does, so do verdicts and entries."""
+        return frozenset(schedule for schedule in self.schedules if schedule.active(now))
+
+    def with_servers(self, number: int) -> "Policy":
+        """The same policy with its list of servers cut short, or extended on free ports."""
+        if not 0 <= number <= MAX_SERVERS:
+            raise FanwallError(f"cannot have {number} servers; use 0 to {MAX_SERVERS}")
+        servers = list(self.servers[:number])
+        taken_ports = {interface.port for interface in self.interfaces.values()}
+        taken_names = {*self.interfaces, *(server.name for server in servers)}
+        first_port = max((server.port for server in servers), default=10) + 1
+        ports = (port for port in count(first_port) if port not in taken_ports)
+        names = (name for n in count(len(servers) + 1) if (name := f"ids{n}") not in taken_names)
+        while len(servers) < number:
+            servers.append(Server(next(names), len(servers) + 1, next(ports)))
+        return replace(self, servers=tuple(servers))

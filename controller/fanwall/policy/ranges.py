@@ -1,0 +1,57 @@
+"""Sets of integers, held as sorted runs. Addresses, ports and services all take this form."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+Range = tuple[int, int]  # first and last, both included
+Ranges = tuple[Range, ...]  # sorted, and no two overlap or touch
+
+
+def merge(ranges: Iterable[Range]) -> Ranges:
+    merged: list[Range] = []
+    end = -2
+    for run in sorted(ranges):
+        if run[0] > end + 1:
+            merged.append(run)
+            end = run[1]
+        elif run[1] > end:
+            end = run[1]
+            merged[-1] = (merged[-1][0], end)
+    return tuple(merged)
+
+
+def subtract(ranges: Ranges, removed: Ranges) -> Ranges:
+    left: list[Range] = []
+    for first, last in ranges:
+        index = max(bisect_right(removed, (first, first)) - 1, 0)
+        while index < len(removed) and removed[index][0] <= last:
+            cut_first, cut_last = removed[index]
+            if cut_first > first:
+                left.append((first, cut_first - 1))
+            first = max(first, cut_last + 1)
+            index += 1
+        if first <= last:
+            left.append((first, last))
+    return tuple(left)
+
+
+def intersect(ranges: Ranges, others: Ranges) -> Ranges:
+    return subtract(ranges, subtract(ranges, others))
+
+
+def contains(ranges: Ranges, value: int) -> bool:
+    index = bisect_right(ranges, (value + 1,))
+    return index > 0 and value <= ranges[index - 1][1]
+
+
+def size(ranges: Ranges) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
+def prefixes(first: int, last: int, width: int) -> Iterator[tuple[int, int]]:
+    """The fewest (value, prefix length) pairs that cover a run of `width`-bit numbers."""
+    while first <= last:
+        alignment = (first & -first).bit_length() - 1 if first else width
+        free_bits = min(alignment, (last - first + 1).bit_length() - 1)
+        yield first, width - free_bits
+        first += 1 << free_bits
