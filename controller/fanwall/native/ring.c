@@ -1,0 +1,292 @@
+/* Receives through a TPACKET_V2 ring, which shows each frame at once where V3 waits for a block
+ * to fill. Sends with sendmmsg. */
+#include "ring.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <linux/if_ether.h>
+#include <linux/if_packet.h>
+#include <net/if.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum {
+    MAC_BYTES = 2 * ETH_ALEN,
+    VLAN_BYTES = 4,
+    CACHE_LINE = 64,
+    SLOT_HEADER_BYTES = 96, /* tpacket2_hdr, sockaddr_ll and the kernel's padding */
+    BLOCK_BYTES = 1 << 17,
+    SEND_BUFFER_BYTES = 1 << 23,
+};
+
+struct ring {
+    int receiver;
+    int sender; /* apart, so that finished sends do not wake whoever polls the receiver */
+    uint32_t capacity;
+    struct ring_stats stats;
+
+    uint8_t *map;
+    size_t map_bytes;
+    struct tpacket2_hdr **slots;
+    uint32_t slot_count;
+    uint32_t next; /* the slot to read next */
+    uint32_t held; /* slots before `next` that are not released yet */
+    uint64_t released; /* stats.received at the last release */
+
+    uint8_t *outgoing;
+    size_t outgoing_used;
+    uint32_t queued;
+    struct iovec vectors[RING_BATCH];
+    struct mmsghdr messages[RING_BATCH];
+};
+
+static size_t whole_cache_lines(size_t bytes)
+{
+    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
+
+static int set_option(int socket_fd, int level, int name, int value)
+{
+    return setsockopt(socket_fd, level, name, &value, sizeof value);
+}
+
+static int bind_to(int socket_fd, int index, uint16_t protocol)
+{
+    struct sockaddr_ll address = {
+        .sll_family = AF_PACKET, .sll_protocol = htons(protocol), .sll_ifindex = index};
+    return bind(socket_fd, (struct sockaddr *)&address, sizeof address);
+}
+
+static int map_slots(struct ring *ring, uint32_t wanted)
+{
+    size_t slot_bytes =
+        whole_cache_lines(SLOT_HEADER_BYTES + RING_HEADROOM + VLAN_BYTES + ring->capacity);
+    size_t per_block = BLOCK_BYTES / slot_bytes;
+    if (per_block == 0 || wanted == 0) {
+        errno = EINVAL;
+        return -1;
+    }
+    size_t blocks = (wanted + per_block - 1) / per_block;
+    struct tpacket_req request = {
+        .tp_block_size = BLOCK_BYTES,
+        .tp_block_nr = (unsigned)blocks,
+        .tp_frame_size = (unsigned)slot_bytes,
+        .tp_frame_nr = (unsigned)(blocks * per_block),
+    };
+    if (set_option(ring->receiver, SOL_PACKET, PACKET_VERSION, TPACKET_V2) ||
+        set_option(ring->receiver, SOL_PACKET, PACKET_RESERVE, RING_HEADROOM + VLAN_BYTES) ||
+        setsockopt(ring->receiver, SOL_PACKET, PACKET_RX_RING, &request, sizeof request))
+        return -1;
+
+    ring->map_bytes = blocks * BLOCK_BYTES;
+    void *map = mmap(NULL, ring->map_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, ring->receiver, 0);
+    if (map == MAP_FAILED)
+        return -1;
+    ring->map = map;
+    ring->slot_count = request.tp_frame_nr;
+    ring->slots = calloc(ring->slot_count, sizeof(struct tpacket2_hdr *));
+    if (!ring->slots)
+        return -1;
+    for (size_t i = 0; i < ring->slot_count; i++)
+        ring->slots[i] =
+            (void *)(ring->map + i / per_block * BLOCK_BYTES + i % per_block * slot_bytes);
+    return 0;
+}
+
+static int open_receiver(struct ring *ring, int index, uint32_t slots)
+{
+    struct packet_mreq promiscuous = {.mr_ifindex = index, .mr_type = PACKET_MR_PROMISC};
+    return map_slots(ring, slots) ||
+           set_option(ring->receiver, SOL_PACKET, PACKET_IGNORE_OUTGOING, 1) ||
+           setsockopt(ring->receiver, SOL_PACKET, PACKET_ADD_MEMBERSHIP, &promiscuous,
+                      sizeof promiscuous) ||
+           bind_to(ring->receiver, index, ETH_P_ALL);
+}
+
+static int open_sender(struct ring *ring, int index)
+{
+    ring->sender = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0);
+    if (ring->sender < 0)
+        return -1;
+    /* Only a privileged caller gets the larger buffer; the default one works too. */
+    (void)set_option(ring->sender, SOL_SOCKET, SO_SNDBUFFORCE, SEND_BUFFER_BYTES);
+    ring->outgoing = aligned_alloc(CACHE_LINE, RING_BATCH * whole_cache_lines(ring->capacity));
+    if (!ring->outgoing)
+        return -1;
+    for (size_t i = 0; i < RING_BATCH; i++)
+        ring->messages[i].msg_hdr = (struct msghdr){.msg_iov = &ring->vectors[i], .msg_iovlen = 1};
+    return bind_to(ring->sender, index, 0);
+}
+
+static int open_sockets(struct ring *ring, const char *interface, uint32_t slots)
+{
+    struct ifreq request = {0};
+    size_t name_length = strlen(interface);
+    if (name_length >= sizeof request.ifr_name) {
+        errno = ENODEV;
+        return -1;
+    }
+    memcpy(request.ifr_name, interface, name_length);
+
+    /* Protocol 0 hears nothing until it is bound, so no other interface's frame slips in. */
+    ring->receiver = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0);
+    if (ring->receiver < 0 || ioctl(ring->receiver, SIOCGIFMTU, &request))
+        return -1;
+    ring->capacity = (uint32_t)request.ifr_mtu + ETH_HLEN + 2 * VLAN_BYTES;
+    if (ioctl(ring->receiver, SIOCGIFINDEX, &request))
+        return -1;
+    return open_receiver(ring, request.ifr_ifindex, slots) ||
+           open_sender(ring, request.ifr_ifindex);
+}
+
+int ring_open(const char *interface, uint32_t slots, struct ring **out)
+{
+    struct ring *ring = calloc(1, sizeof *ring);
+    if (!ring)
+        return ENOMEM;
+    ring->receiver = ring->sender = -1;
+    if (open_sockets(ring, interface, slots)) {
+        int error = errno;
+        ring_close(ring);
+        return error;
+    }
+    *out = ring;
+    return 0;
+}
+
+void ring_close(struct ring *ring)
+{
+    if (!ring)
+        return;
+    if (ring->map)
+        munmap(ring->map, ring->map_bytes);
+    if (ring->receiver >= 0)
+        close(ring->receiver);
+    if (ring->sender >= 0)
+        close(ring->sender);
+    free(ring->slots);
+    free(ring->outgoing);
+    free(ring);
+}
+
+uint32_t ring_frame_capacity(const struct ring *ring)
+{
+    return ring->capacity;
+}
+
+int ring_fd(const struct ring *ring)
+{
+    return ring->receiver;
+}
+
+int ring_take_error(struct ring *ring)
+{
+    int error = 0;
+    socklen_t size = sizeof error;
+    return getsockopt(ring->receiver, SOL_SOCKET, SO_ERROR, &error, &size) ? errno : error;
+}
+
+/* The kernel moves a frame's outer tag into the slot's header. */
+static void restore_vlan_tag(struct ring_frame *frame, const struct tpacket2_hdr *slot)
+{
+    uint16_t type = slot->tp_status & TP_STATUS_VLAN_TPID_VALID ? slot->tp_vlan_tpid : ETH_P_8021Q;
+    uint16_t tag[] = {htons(type), htons(slot->tp_vlan_tci)};
+    memmove(frame->data - VLAN_BYTES, frame->data, MAC_BYTES);
+    frame->data -= VLAN_BYTES;
+    frame->length += VLAN_BYTES;
+    memcpy(frame->data + MAC_BYTES, tag, sizeof tag);
+}
+
+size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
+{
+    size_t count = 0;
+    while (count < limit && ring->held < ring->slot_count) {
+        struct tpacket2_hdr *slot = ring->slots[ring->next];
+        uint32_t status = __atomic_load_n(&slot->tp_status, __ATOMIC_ACQUIRE);
+        if (!(status & TP_STATUS_USER))
+            break;
+        ring->next = ring->next + 1 == ring->slot_count ? 0 : ring->next + 1;
+        ring->held++;
+        __builtin_prefetch(ring->slots[ring->next]);
+
+        struct ring_frame frame = {
+            .data = (uint8_t *)slot + slot->tp_mac,
+            .length = slot->tp_len,
+            .checksum_pending = status & TP_STATUS_CSUMNOTREADY,
+        };
+        __builtin_prefetch(frame.data);
+        if (status & TP_STATUS_VLAN_VALID)
+            restore_vlan_tag(&frame, slot);
+        if (frame.length > ring->capacity)
+            ring->stats.oversized++;
+        else
+            frames[count++] = frame;
+    }
+    ring->stats.received += count;
+    /* A caller that got nothing will not release, and a skipped frame would keep waking it. */
+    if (count == 0 && ring->held > 0 && ring->stats.received == ring->released)
+        ring_release(ring);
+    return count;
+}
+
+void ring_release(struct ring *ring)
+{
+    for (; ring->held > 0; ring->held--) {
+        uint32_t index = ring->next >= ring->held ? ring->next - ring->held
+                                                  : ring->next + ring->slot_count - ring->held;
+        __atomic_store_n(&ring->slots[index]->tp_status, TP_STATUS_KERNEL, __ATOMIC_RELEASE);
+    }
+    ring->released = ring->stats.received;
+}
+
+uint8_t *ring_reserve(struct ring *ring)
+{
+    return ring->outgoing + ring->outgoing_used;
+}
+
+void ring_commit(struct ring *ring, size_t length)
+{
+    ring->vectors[ring->queued++] = (struct iovec){ring_reserve(ring), length};
+    ring->outgoing_used += whole_cache_lines(length);
+    if (ring->queued == RING_BATCH)
+        ring_flush(ring);
+}
+
+void ring_send(struct ring *ring, const uint8_t *frame, size_t length)
+{
+    if (length > ring->capacity) {
+        ring->stats.unsent++;
+        return;
+    }
+    memcpy(ring_reserve(ring), frame, length);
+    ring_commit(ring, length);
+}
+
+void ring_flush(struct ring *ring)
+{
+    for (uint32_t done = 0; done < ring->queued;) {
+        int sent = sendmmsg(ring->sender, ring->messages + done, ring->queued - done, MSG_DONTWAIT);
+        if (sent > 0) {
+            done += (uint32_t)sent;
+            ring->stats.sent += (uint32_t)sent;
+        } else if (errno != EINTR) {
+            done++;
+            ring->stats.unsent++;
+        }
+    }
+    ring->queued = 0;
+    ring->outgoing_used = 0;
+}
+
+struct ring_stats ring_stats(struct ring *ring)
+{
+    struct tpacket_stats since_last_read = {0};
+    socklen_t size = sizeof since_last_read;
+    if (getsockopt(ring->receiver, SOL_PACKET, PACKET_STATISTICS, &since_last_read, &size) == 0)
+        ring->stats.overflowed += since_last_read.tp_drops;
+    return ring->stats;
+}

@@ -1,0 +1,65 @@
+/* Batched packet I/O on one network interface. A ring belongs to one thread at a time. */
+#ifndef FANWALL_RING_H
+#define FANWALL_RING_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    RING_HEADROOM = 64, /* writable bytes before each received frame */
+    RING_BATCH = 64,    /* frames that are queued before they are sent unasked */
+};
+
+struct ring;
+
+struct ring_frame {
+    uint8_t *data; /* as on the wire, VLAN tag included; writable */
+    uint32_t length;
+    bool checksum_pending; /* a local sender left its TCP or UDP checksum to an offload */
+};
+
+struct ring_stats {
+    uint64_t received;
+    uint64_t sent;
+    uint64_t overflowed; /* arrived while the ring was full */
+    uint64_t oversized;  /* arrived longer than the MTU allows: is segmentation offload on? */
+    uint64_t unsent;     /* too long, link down, or the device's queue was full */
+};
+
+/* Opens the interface in promiscuous mode, with room for at least `slots` received frames of its
+ * present MTU. Frames that this machine sends out of it are not received. Returns 0 or an errno. */
+int ring_open(const char *interface, uint32_t slots, struct ring **out);
+void ring_close(struct ring *ring);
+
+/* The longest frame that fits: the MTU, an Ethernet header and two VLAN tags. */
+uint32_t ring_frame_capacity(const struct ring *ring);
+
+/* Readable while frames wait or are unreleased. On POLLERR, call ring_take_error. */
+int ring_fd(const struct ring *ring);
+
+/* Clears and returns the pending errno, such as ENETDOWN. The ring resumes when the link does. */
+int ring_take_error(struct ring *ring);
+
+/* Takes up to `limit` frames, with no system call. They stay valid until ring_release. */
+size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit);
+
+/* Hands every frame taken so far back to the kernel. */
+void ring_release(struct ring *ring);
+
+/* Space for building the next outgoing frame, of ring_frame_capacity bytes. Never NULL. */
+uint8_t *ring_reserve(struct ring *ring);
+
+/* Queues the frame that was built in the reserved space. */
+void ring_commit(struct ring *ring, size_t length);
+
+/* Queues a copy of a frame. */
+void ring_send(struct ring *ring, const uint8_t *frame, size_t length);
+
+/* Sends what is queued, in order. Never blocks, and costs nothing when the queue is empty. */
+void ring_flush(struct ring *ring);
+
+/* Totals since ring_open. Makes one system call. */
+struct ring_stats ring_stats(struct ring *ring);
+
+#endif
