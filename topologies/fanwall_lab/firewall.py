@@ -1,0 +1,182 @@
+"""The processes of one firewall, on interfaces that a rig or a lab has laid out."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fanwall.errors import FanwallError
+from fanwall.paths import control_socket
+from fanwall.policy import load_policy
+from fanwall.policy.model import Policy
+from fanwall_lab.namespaces import Namespace
+from fanwall_lab.processes import Command, Process, stop_all
+from fanwall_lab.switches import Switch, SwitchKind
+from fanwall_lab.waiting import wait_until
+
+FANWALL = (sys.executable, "-m", "fanwall")
+SERVER_INTERFACE = "eth0"
+SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
+
+_READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
+
+
+def switch_interface(port: int) -> str:
+    return f"sw{port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy_file: Path
+    switch: SwitchKind
+    servers: int | None = None  # None: those of the policy
+    signatures: Path | None = None
+    spread: str = "auto"
+    controller_options: tuple[str, ...] = ()  # more for `fanwall run`
+    server_options: tuple[str, ...] = ()  # more for `fanwall serve`
+
+    @cached_property
+    def policy(self) -> Policy:
+        policy = load_policy(self.policy_file)
+        return policy if self.servers is None else policy.with_servers(self.servers)
+
+    @property
+    def port_mtus(self) -> dict[int, int]:
+        """Every switch port that the policy uses. A trunk takes the largest MTU of its VLANs."""
+        interfaces = sorted(self.policy.interfaces.values(), key=lambda interface: interface.mtu)
+        return {interface.port: interface.mtu for interface in interfaces} | {
+            server.port: self.policy.mtu + SHIM_ROOM for server in self.policy.servers
+        }
+
+
+class Firewall:
+    """Starts and stops the parts. Logs and the control socket are in `directory`.
+
+    `namespace` has switch_interface(port) for each port, and each of `server_namespaces` has
+    SERVER_INTERFACE.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        directory: Path,
+        namespace: Namespace,
+        server_namespaces: Mapping[str, Namespace],
+    ) -> None:
+        self.settings = settings
+        self.directory = directory.absolute()
+        self.namespace = namespace
+        self.server_namespaces = server_namespaces
+        self.switch: Switch | None = None
+        self.controller: Process | None = None
+        self.servers: dict[str, Process] = {}
+
+    @property
+    def control_socket(self) -> Path:
+        return self.directory / control_socket().name
+
+    @property
+    def parts(self) -> list[Process]:
+        return [part for part in (self.switch, self.controller, *self.servers.values()) if part]
+
+    def start(self) -> None:
+        """Starts the switch, the controller and all servers. Follow with wait_ready()."""
+        for name in self.server_namespaces:
+            self.start_server(name)
+        self.start_switch()
+        self.start_controller()
+
+    def start_switch(self) -> Switch:
+        """Starts the switch, or replaces it by an empty one at the same address."""
+        grpc_port = 0
+        if self.switch:
+            self.switch.stop()
+            grpc_port = self.switch.grpc_port
+        ports = {port: switch_interface(port) for port in self.settings.port_mtus}
+        log = self.directory / "switch.log"
+        self.switch = Switch(self.settings.switch, self.namespace, ports, log, grpc_port)
+        self.switch.wait_listening()
+        return self.switch
+
+    def start_controller(self) -> Process:
+        """Starts the controller, or replaces it."""
+        assert self.switch
+        if self.controller:
+            self.controller.stop()
+        settings = self.settings
+        command: Command = [
+            *(*FANWALL, "run", settings.policy_file),
+            *("--p4runtime", self.switch.address, "--spread", settings.spread),
+            *(() if settings.servers is None else ("--servers", settings.servers)),
+            *settings.controller_options,
+        ]
+        self.controller = self.namespace.start(
+            "the controller",
+            command,
+            self.directory / "controller.log",
+            {"FANWALL_RUN_DIR": str(self.directory)},
+        )
+        return self.controller
+
+    def start_server(self, name: str) -> Process:
+        """Starts a server, or replaces it."""
+        assert self.settings.signatures
+        self.stop_server(name)
+        directory = self.server_directory(name)
+        command: Command = [
+            *(*FANWALL, "serve", "--interface", SERVER_INTERFACE),
+            *("--signatures", self.settings.signatures),
+            *("--log-dir", directory, "--mtu", self.settings.policy.mtu),
+            *self.settings.server_options,
+        ]
+        self.servers[name] = self.server_namespaces[name].start(
+            f"server {name}", command, directory / "server.log", {"FANWALL_RUN_DIR": str(directory)}
+        )
+        return self.servers[name]
+
+    def stop_server(self, name: str) -> None:
+        if server := self.servers.pop(name, None):
+            server.stop()
+
+    def server_directory(self, name: str) -> Path:
+        """The server's --log-dir."""
+        return self.directory / "servers" / name
+
+    def status(self) -> dict[str, Any]:
+        from fanwall.api import call
+
+        status: dict[str, Any] = call("status", socket=self.control_socket)
+        return status
+
+    def wait_ready(self, report: Callable[[Iterable[str]], None] = lambda late: None) -> None:
+        """Waits for the controller and every started server, telling `report` which are late."""
+        late: list[Process] = []
+
+        def ready() -> bool:
+            for part in self.parts:
+                part.check()
+            late[:] = self._late_parts()
+            report(part.name for part in late)
+            return not late
+
+        try:
+            wait_until(ready, _READY_SECONDS)
+        except FanwallError:
+            for part in self.parts:
+                part.check()
+            raise late[0].failure(f"is not ready after {_READY_SECONDS} s") from None
+
+    def _late_parts(self) -> list[Process]:
+        assert self.controller
+        try:
+            status = self.status()
+        except FanwallError:
+            return [self.controller]
+        if not status["ready"]:
+            return [self.controller]
+        return [part for name, part in self.servers.items() if not status["servers"][name]["live"]]
+
+    def stop(self) -> None:
+        stop_all(self.parts)

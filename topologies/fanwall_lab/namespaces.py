@@ -1,0 +1,132 @@
+"""Private network namespaces and the veth pairs between them.
+
+A namespace has no name. It lasts while its owner holds it or a process runs in it, and its
+interfaces go with it, so nothing is left behind and names inside it cannot clash with others.
+"""
+
+import ctypes
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from fanwall.errors import FanwallError
+from fanwall_lab.processes import Command, Process, require, run
+
+_CLONE_NEWNET = 0x40000000
+_THIS_THREAD = "/proc/thread-self/ns/net"
+_ETH_P_ALL = 3
+_SO_RCVBUFFORCE = 33
+_SOCKET_BUFFER = 64 << 20
+# A frame on a veth must look as it would on a cable: whole checksums, and at most one MTU.
+_OFFLOADS = ("rx", "tx", "tso", "gso", "gro", "rxvlan", "txvlan")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _check(result: int) -> None:
+    if result:
+        cause = os.strerror(ctypes.get_errno())
+        raise FanwallError(f"cannot use network namespaces: {cause}; run this as root")
+
+
+@contextmanager
+def _returning() -> Iterator[None]:
+    """Brings this thread back to the namespace that it is in now."""
+    with Path(_THIS_THREAD).open("rb") as origin:
+        try:
+            yield
+        finally:
+            _check(_libc.setns(origin.fileno(), _CLONE_NEWNET))
+
+
+class Namespace:
+    def __init__(self, path: str) -> None:
+        """Holds the namespace at `path`. See also create(), current() and of()."""
+        self._file = Path(path).open("rb")  # noqa: SIM115
+
+    @classmethod
+    def create(cls) -> Self:
+        """A new namespace with loopback up, whose kernel sends nothing of its own accord."""
+        require("ip", "ethtool", "nsenter", "setpriv")
+        with _returning():
+            _check(_libc.unshare(_CLONE_NEWNET))
+            namespace = cls.current()
+        namespace.silence()
+        return namespace
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(_THIS_THREAD)
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        return cls(f"/proc/{pid}/ns/net")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def path(self) -> str:
+        """Names the namespace to other processes, such as `ip` and `nsenter`."""
+        return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Moves this thread in. Sockets and processes that it makes there stay there."""
+        with _returning():
+            _check(_libc.setns(self._file.fileno(), _CLONE_NEWNET))
+            yield
+
+    def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
+        with self.entered():
+            return run(command, stdin=stdin, timeout=timeout)
+
+    def start(
+        self, name: str, command: Command, log: Path, env: Mapping[str, str] | None = None
+    ) -> Process:
+        with self.entered():
+            return Process(name, command, log, env)
+
+    def sysctl(self, name: str, value: str | int) -> None:
+        """Sets `net/NAME` for this namespace alone, as in sysctl("ipv4/ip_forward", 1)."""
+        with self.entered():
+            Path("/proc/sys/net", name).write_text(str(value))
+
+    def silence(self) -> None:
+        """Brings loopback up, and keeps IPv6 from announcing the interfaces made from now on."""
+        if Path("/proc/sys/net/ipv6").exists():
+            self.sysctl("ipv6/conf/default/disable_ipv6", 1)
+        self.run("ip", "link", "set", "lo", "up")
+
+    def bring_up(self, interface: str, mtu: int) -> None:
+        """Makes a veth behave like a cable's end."""
+        self.run(
+            "ethtool", "-K", interface, *(word for name in _OFFLOADS for word in (name, "off"))
+        )
+        self.run("ip", "link", "set", "dev", interface, "mtu", mtu, "up")
+
+    def packet_socket(self, interface: str) -> socket.socket:
+        """Sends raw frames, and receives those that arrive (less the outer VLAN tag, if any)."""
+        with self.entered():
+            raw = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        raw.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _SOCKET_BUFFER)
+        raw.bind((interface, _ETH_P_ALL))
+        return raw
+
+
+def add_veth(near: Namespace, name: str, far: Namespace, peer: str, mtu: int = 1500) -> None:
+    """Joins interface `name` in `near` to `peer` in `far`. Both may be the same namespace."""
+    near.run(
+        "ip", "link", "add", "name", name, "type", "veth", "peer", "name", peer, "netns", far.path
+    )
+    near.bring_up(name, mtu)
+    far.bring_up(peer, mtu)
