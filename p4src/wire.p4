@@ -35,10 +35,11 @@ enum bit<8> kind_t {
     STEER = 9,      // controller -> home of the lane in `home`: a slow packet of a session
     SEND = 10,      // controller -> wire: route it as if it came from `interface`
     EMIT = 11,      // controller -> wire: out of `interface`, unrouted
-    QUERY = 12      // controller -> switch: punt this back with the slot's TCP milestones
+    QUERY = 12,     // controller -> switch: add `note` to the TCP milestones, and punt them back
+    REFUSED = 13    // never sent: a shim that its port may not send
 }
 
-// What became of a packet. Each is counted per zone.
+// What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
 enum bit<8> reason_t {
     NONE = 0,
     // Forwarded
@@ -50,6 +51,7 @@ enum bit<8> reason_t {
     LINK_CONTROL = 6, // ARP, ND, LACP or LLDP across a wire
     SIGNALLING = 7,   // between servers, controller and switch
     ORIGINATED = 8,   // sent by the controller
+    NOTED = 9,        // a NOTE, which ends in the switch
     // Punted
     NEW_SESSION = 16,
     REOPEN = 17,      // a SYN on a closed session
@@ -61,7 +63,8 @@ enum bit<8> reason_t {
     TTL_EXPIRED = 23,
     TOO_BIG = 24,
     HEARTBEAT = 25,
-    STATE = 26,       // the answer to QUERY, or a copy of the segment that closed a session
+    STATE = 26,       // the answer to QUERY
+    CLOSED = 27,      // a copy of the segment that closed a session; not counted
     // Dropped
     POLICY = 32,
     NO_INTERFACE = 33,
@@ -81,7 +84,8 @@ enum bit<8> reason_t {
     BAD_FLAGS = 47,
     LAND = 48,
     SPOOFED = 49,
-    DEAD_SERVER = 50
+    DEAD_SERVER = 50,
+    SOURCE_LIMIT = 51
 }
 
 // Sticky bits of a TCP session, as the `note` of a STATE punt reports them.
@@ -114,10 +118,9 @@ header shim_h {
     bit<8> helper;      // 0: none. It may equal `home`, which then gets a single copy
     bit<8> interface;   // where the packet came in
     bit<5> pad;
-    bit<1> generation;  // PUNT only: of the policy that `rule` belongs to
+    bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end
     bit<1> slow;        // goes to the controller on release, not to the wire
     bit<1> reply;
-    bit<16> rule;       // PUNT only
 }
 
 header vlan_h {

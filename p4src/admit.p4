@@ -1,0 +1,84 @@
+// Who sent the packet, and which interface it belongs to.
+#ifndef ADMIT_P4
+#define ADMIT_P4
+
+#include "metadata.p4"
+
+control Admit(inout headers_t hdr, inout meta_t meta) {
+    action signal(bit<8> server, bit<1> stores_note) {
+        meta.kind = hdr.shim.kind;
+        meta.server = server;
+        meta.stores_note = stores_note;
+    }
+
+    action inject() {
+        meta.injected = 1;
+    }
+
+    action refuse(reason_t reason) {
+        meta.kind = kind_t.REFUSED;
+        meta.refusal = reason;
+    }
+
+    // The kinds of shim that each port may send. Data ports have no entry.
+    table signals {
+        key = {
+            meta.in_port : exact @name("port");
+            hdr.shim.kind : exact @name("kind");
+        }
+        actions = { signal; inject; refuse; }
+        const default_action = refuse(reason_t.FORGED_SHIM);
+        size = 256;
+    }
+
+    // The way out is the way in until a route says otherwise, which is what EMIT needs.
+    action routed(bit<8> interface, zone_t zone, bit<1> generation, bit<1> picks_up,
+                  bit<1> checks_source, bit<9> port) {
+        meta.interface = interface;
+        meta.zone = zone;
+        meta.generation = generation;
+        meta.picks_up = picks_up;
+        meta.checks_source = checks_source;
+        meta.out_interface = interface;
+        meta.out_port = port;
+        hdr.vlan.setInvalid();
+    }
+
+    action wired(bit<8> interface, zone_t zone, bit<1> generation, bit<1> picks_up,
+                 bit<9> out_port) {
+        meta.interface = interface;
+        meta.zone = zone;
+        meta.generation = generation;
+        meta.picks_up = picks_up;
+        meta.out_port = out_port;
+        meta.wired = 1;
+    }
+
+    table interfaces {
+        key = {
+            meta.in_port : ternary @name("port");
+            hdr.vlan.isValid() : ternary @name("tagged");
+            hdr.vlan.id : ternary @name("vlan");
+            hdr.ethernet.dst : ternary @name("mac");
+            hdr.shim.isValid() : ternary @name("shim");
+            hdr.shim.interface : ternary @name("shim_interface");
+            hdr.shim.back : ternary @name("shim_back");
+        }
+        actions = { routed; wired; NoAction; }
+        const default_action = NoAction;
+        size = 1024;
+    }
+
+    apply {
+        if (hdr.shim.isValid()) {
+            signals.apply();
+        }
+        interfaces.apply();
+        // Only a wire keeps its tag, and each of its VLANs has its own sessions.
+        if (hdr.vlan.isValid()) {
+            meta.vlan = hdr.vlan.id;
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,114 @@
+// Egress: source NAT, rate limits and the link header.
+#ifndef LEAVE_P4
+#define LEAVE_P4
+
+#include "metadata.p4"
+
+control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
+    DIRECT_COUNTER(traffic);
+    // Indexed by reason. Ingress has already counted these packets as forwarded.
+    COUNTER(exit_drops, 64);
+    // Index 0 is no limit.
+    BYTE_METER(rate_limits, 256);
+
+    action as_is(bit<8> limit) {
+        COUNT(traffic);
+        meta.limit = limit;
+    }
+
+    action from_address(bit<32> address, bit<8> limit) {
+        as_is(limit);
+        hdr.ipv4.src = address;
+        meta.translated = 1;
+    }
+
+    action from_port(bit<32> address, bit<16> port, bit<8> limit) {
+        from_address(address, limit);
+        hdr.ports.src = port;
+    }
+
+    action from_echo(bit<32> address, bit<16> id, bit<8> limit) {
+        from_address(address, limit);
+        hdr.icmp.id = id;
+    }
+
+    action no_exit() {
+        COUNT(traffic);
+    }
+
+    // A session's packet leaves only by its entry here, so it cannot leave untranslated.
+    table exits {
+        key = {
+            meta.slot : exact @name("slot");
+            meta.epoch : exact @name("epoch");
+            meta.reply : exact @name("reply");
+        }
+        actions = { as_is; from_address; from_port; from_echo; @defaultonly no_exit; }
+        const default_action = no_exit;
+        counters = traffic;
+        size = FLOWS;
+    }
+
+    action drop(reason_t reason) {
+        COUNT_AT(exit_drops, (bit<16>)(bit<8>)reason);
+        DROP;
+    }
+
+    action untagged(bit<48> mac) {
+        hdr.ethernet.src = mac;
+    }
+
+    action tagged(bit<48> mac, bit<12> vlan) {
+        hdr.ethernet.src = mac;
+        hdr.vlan.setValid();
+        hdr.vlan.ether_type = TYPE_VLAN;
+        hdr.vlan.priority = 0;
+        hdr.vlan.id = vlan;
+    }
+
+    // Routed interfaces only: a wire changes nothing.
+    table links {
+        key = { meta.out_interface : exact @name("interface"); }
+        actions = { untagged; tagged; NoAction; }
+        const default_action = NoAction;
+        size = 256;
+    }
+
+    action announce_close() {
+        hdr.shim.setValid();
+        hdr.shim = {
+            ether_type = TYPE_SHIM, kind = kind_t.PUNT, reason = reason_t.CLOSED,
+            slot = (bit<32>)meta.slot, tag = 0, epoch = meta.epoch, note = 0, home = 0, helper = 0,
+            interface = 0, pad = 0, back = 0, slow = 0, reply = 0
+        };
+    }
+
+    apply {
+        if (meta.replica == CONTROLLER_REPLICA) {
+            if (meta.closes == 1) {
+                announce_close();
+            }
+        } else if (meta.leaving == 1) {
+            hdr.shim.setInvalid();
+            if (links.apply().hit && meta.ages == 1) {
+                if (hdr.ipv4.isValid()) {
+                    hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
+                } else {
+                    hdr.ipv6.ttl = hdr.ipv6.ttl - 1;
+                }
+            }
+            if (meta.needs_exit == 1) {
+                if (exits.apply().miss) {
+                    drop(reason_t.NO_EXIT);
+                } else if (meta.limit != 0) {
+                    MARK(rate_limits, (bit<16>)meta.limit, meta.color);
+                    if (meta.color != GREEN) {
+                        drop(reason_t.RULE_RATE);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,145 @@
+// A packet's headers, and what the controls find out about it.
+#ifndef METADATA_P4
+#define METADATA_P4
+
+#include "sizes.p4"
+#include "wire.p4"
+
+typedef bit<SLOT_BITS> slot_t;
+typedef bit<6> zone_t;
+
+// How far the parser got.
+enum bit<3> shape_t {
+    MALFORMED = 0,
+    FLOW = 1,          // has everything that a session's key needs
+    SLOW = 2,          // only the controller can tell its session
+    NEIGHBOUR = 3,     // ARP or ND
+    LINK_CONTROL = 4,  // LACP or LLDP
+    OTHER = 5
+}
+
+enum bit<2> verdict_t {
+    DENY = 0,
+    PERMIT = 1,     // the controller may open a session
+    REPORT = 2,     // denied, and the controller rejects or logs it
+    STATELESS = 3
+}
+
+enum bit<2> conduct_t { PROPER = 0, IMPROPER = 1, REOPENS = 2 }
+
+enum bit<2> cover_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
+
+// A register cell that reads as zero to any other epoch, so a reused slot needs no clearing.
+struct stamped_t {
+    bit<16> epoch;
+    bit<16> bits;
+}
+
+struct headers_t {
+    TARGET_HEADERS
+    ethernet_h ethernet;
+    shim_h shim;
+    vlan_h vlan;
+    type_h type;
+    ipv4_h ipv4;
+    ipv6_h ipv6;
+    ports_h ports;
+    tcp_h tcp;
+    udp_h udp;
+    icmp_h icmp;
+}
+
+struct meta_t {
+    // Parser. ICMP has its id as the source port, and its type and code as the destination port.
+    bit<9> in_port;
+    shape_t shape;
+    bit<1> bad_checksum;
+    bit<8> protocol;
+    bit<8> ttl;
+    bit<16> length;
+    bit<16> src_port;
+    bit<16> dst_port;
+
+    // Admit
+    kind_t kind;
+    reason_t refusal;
+    bit<8> server;
+    bit<1> stores_note;
+    bit<1> injected;
+    bit<8> interface;
+    zone_t zone;
+    bit<12> vlan;
+    bit<1> generation;
+    bit<1> wired;
+    bit<1> picks_up;
+    bit<1> checks_source;
+
+    // Screens and block lists
+    reason_t flaw;
+    bit<1> midstream;
+    bit<1> land;
+    bit<1> blocked_source;
+    bit<1> blocked_destination;
+    bit<1> throttled;
+
+    // Policy
+    bit<16> src_class;
+    bit<16> dst_class;
+    bit<16> service;
+    bit<8> src_port_class;
+    zone_t source_zone;
+    bit<1> spoofed;
+    bit<16> rule;
+    verdict_t verdict;
+
+    // Sessions
+    bit<1> known;
+    KEPT_IN_COPY slot_t slot;
+    KEPT_IN_COPY bit<16> epoch;
+    bit<1> reply;
+    bit<1> inspect;
+    bit<1> slow;
+    bit<8> lane;
+
+    // TCP state
+    bit<32> client_lead;
+    bit<32> server_lead;
+    bit<32> past_handshake;
+    bit<1> answers;
+    bit<16> sets;
+    bit<16> seen;
+    conduct_t conduct;
+    KEPT_IN_COPY bit<1> closes;
+
+    // Dispatch
+    cover_t cover;
+    bit<16> note;
+    bit<32> tag;
+    bit<8> bucket;
+    bit<16> group;
+
+    // Route
+    bit<1> translated;
+    bit<1> routed;
+    bit<8> gateway;
+    bit<1> resolved;
+    bit<1> too_big;
+    reason_t hindrance;
+    bit<9> out_port;
+    bit<8> out_interface;
+
+    // Decide
+    reason_t reason;
+    bit<8> color;
+    bit<1> leaving;
+    bit<1> needs_exit;
+    bit<1> ages;
+
+    // Leave
+    bit<16> replica;
+    bit<8> limit;
+
+    TARGET_METADATA
+}
+
+#endif

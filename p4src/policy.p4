@@ -1,0 +1,122 @@
+// The ACL. Addresses and services become classes, and rules match on those. The compiler of the
+// policy folds destination NAT and the destination zone into the classes.
+#ifndef POLICY_P4
+#define POLICY_P4
+
+#include "metadata.p4"
+
+control Policy(in headers_t hdr, inout meta_t meta) {
+    // `zone` is the one by which the source routes back.
+    action source(bit<16> class_id, zone_t zone) {
+        meta.src_class = class_id;
+        meta.source_zone = zone;
+    }
+
+    action destination(bit<16> class_id) {
+        meta.dst_class = class_id;
+    }
+
+#define ADDRESS_CLASSES(classes, field, classify, entries) \
+    table classes { \
+        key = { \
+            meta.generation : exact @name("generation"); \
+            field : lpm @name("address"); \
+        } \
+        actions = { classify; NoAction; } \
+        const default_action = NoAction; \
+        size = entries; \
+    }
+
+    ADDRESS_CLASSES(sources4, hdr.ipv4.src, source, PREFIXES4)
+    ADDRESS_CLASSES(destinations4, hdr.ipv4.dst, destination, PREFIXES4)
+    ADDRESS_CLASSES(sources6, hdr.ipv6.src, source, PREFIXES6)
+    ADDRESS_CLASSES(destinations6, hdr.ipv6.dst, destination, PREFIXES6)
+
+    action service(bit<16> class_id) {
+        meta.service = class_id;
+    }
+
+    table services {
+        key = {
+            meta.generation : exact @name("generation");
+            meta.protocol : ternary @name("protocol");
+            meta.dst_port : ternary @name("port");
+        }
+        actions = { service; NoAction; }
+        const default_action = NoAction;
+        size = SERVICE_ENTRIES;
+    }
+
+    action source_port(bit<8> class_id) {
+        meta.src_port_class = class_id;
+    }
+
+    table source_ports {
+        key = {
+            meta.generation : exact @name("generation");
+            meta.protocol : ternary @name("protocol");
+            meta.src_port : ternary @name("port");
+        }
+        actions = { source_port; NoAction; }
+        const default_action = NoAction;
+        size = 512;
+    }
+
+    action forward(bit<16> dst_class, bit<16> service_class) {
+        meta.dst_class = dst_class;
+        meta.service = service_class;
+    }
+
+    // The classes that a packet has once its destination is translated.
+    table forwards {
+        key = {
+            meta.generation : exact @name("generation");
+            meta.interface : ternary @name("interface");
+            hdr.ipv4.dst : ternary @name("address");
+            meta.protocol : ternary @name("protocol");
+            meta.dst_port : ternary @name("port");
+        }
+        actions = { forward; destination; NoAction; }
+        const default_action = NoAction;
+        size = 1024;
+    }
+
+    action rule(bit<16> counter_index, verdict_t verdict) {
+        meta.rule = counter_index;
+        meta.verdict = verdict;
+    }
+
+    table rules {
+        key = {
+            meta.generation : exact @name("generation");
+            meta.interface : ternary @name("interface");
+            meta.zone : ternary @name("zone");
+            meta.src_class : ternary @name("source");
+            meta.dst_class : ternary @name("destination");
+            meta.service : ternary @name("service");
+            meta.src_port_class : ternary @name("source_port");
+        }
+        actions = { rule; }
+        const default_action = rule(0, verdict_t.DENY);
+        size = RULE_ENTRIES;
+    }
+
+    apply {
+        services.apply();
+        source_ports.apply();
+        if (hdr.ipv4.isValid()) {
+            sources4.apply();
+            destinations4.apply();
+            forwards.apply();
+        } else if (hdr.ipv6.isValid()) {
+            sources6.apply();
+            destinations6.apply();
+        }
+        rules.apply();
+        if (meta.source_zone != meta.zone) {
+            meta.spoofed = meta.checks_source;
+        }
+    }
+}
+
+#endif

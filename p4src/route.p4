@@ -1,0 +1,138 @@
+// Destination NAT, then the way out. Servers see the packet as it is after this.
+#ifndef ROUTE_P4
+#define ROUTE_P4
+
+#include "metadata.p4"
+
+control Route(inout headers_t hdr, inout meta_t meta) {
+    action to_address(bit<32> address) {
+        hdr.ipv4.dst = address;
+        meta.translated = 1;
+    }
+
+    action to_port(bit<32> address, bit<16> port) {
+        to_address(address);
+        hdr.ports.dst = port;
+    }
+
+    action to_echo(bit<32> address, bit<16> id) {
+        to_address(address);
+        hdr.icmp.id = id;
+    }
+
+    table destination_nat {
+        key = {
+            meta.slot : exact @name("slot");
+            meta.reply : exact @name("reply");
+        }
+        actions = { to_address; to_port; to_echo; NoAction; }
+        const default_action = NoAction;
+        size = SESSIONS;
+    }
+
+    // Gateway 0 means that the destination is on the link.
+    action via(bit<8> interface, bit<9> port, bit<8> gateway) {
+        meta.routed = 1;
+        meta.out_interface = interface;
+        meta.out_port = port;
+        meta.gateway = gateway;
+    }
+
+    action address_to(bit<48> mac) {
+        hdr.ethernet.dst = mac;
+        meta.resolved = 1;
+    }
+
+#define ROUTES(routes, ip, entries) \
+    table routes { \
+        key = { ip.dst : lpm @name("address"); } \
+        actions = { via; NoAction; } \
+        const default_action = NoAction; \
+        size = entries; \
+    }
+
+#define NEIGHBOURS(neighbours, ip) \
+    table neighbours { \
+        key = { \
+            meta.out_interface : exact @name("interface"); \
+            ip.dst : exact @name("address"); \
+        } \
+        actions = { address_to; NoAction; } \
+        const default_action = NoAction; \
+        size = 4096; \
+    }
+
+    ROUTES(routes4, hdr.ipv4, 2048)
+    ROUTES(routes6, hdr.ipv6, 512)
+    NEIGHBOURS(neighbours4, hdr.ipv4)
+    NEIGHBOURS(neighbours6, hdr.ipv6)
+
+    table gateways {
+        key = { meta.gateway : exact @name("gateway"); }
+        actions = { address_to; NoAction; }
+        const default_action = NoAction;
+        size = 256;
+    }
+
+    action too_big() {
+        meta.too_big = 1;
+    }
+
+    // `length` is the IP header's own field, which in IPv6 leaves out 40 bytes.
+    table mtus {
+        key = {
+            meta.out_interface : ternary @name("interface");
+            hdr.ipv6.isValid() : ternary @name("ipv6");
+            meta.length : ternary @name("length");
+        }
+        actions = { too_big; NoAction; }
+        const default_action = NoAction;
+        size = 1024;
+    }
+
+    action hinder(reason_t reason) {
+        meta.hindrance = reason;
+    }
+
+    table hindrances {
+        key = {
+            meta.kind : ternary @name("kind");
+            meta.routed : ternary @name("routed");
+            meta.ttl : ternary @name("ttl");
+            meta.too_big : ternary @name("too_big");
+            meta.resolved : ternary @name("resolved");
+        }
+        actions = { hinder; NoAction; }
+        const entries = {
+            (_, 0, _, _, _) : hinder(reason_t.NO_ROUTE);
+            (kind_t.WIRE, _, 0 &&& 0xfe, _, _) : hinder(reason_t.TTL_EXPIRED);
+            (kind_t.WIRE, _, _, 1, _) : hinder(reason_t.TOO_BIG);
+            (_, _, _, _, 0) : hinder(reason_t.UNRESOLVED);
+        }
+        const default_action = NoAction;
+    }
+
+    apply {
+        if (meta.known == 1 && hdr.ipv4.isValid() && meta.reason == reason_t.NONE) {
+            destination_nat.apply();
+        }
+        if (meta.wired == 0 && meta.kind != kind_t.EMIT && meta.reason == reason_t.NONE) {
+            if (hdr.ipv4.isValid()) {
+                routes4.apply();
+            } else if (hdr.ipv6.isValid()) {
+                routes6.apply();
+            }
+            if (meta.gateway != 0) {
+                gateways.apply();
+            } else if (hdr.ipv4.isValid()) {
+                neighbours4.apply();
+            } else if (hdr.ipv6.isValid()) {
+                neighbours6.apply();
+            }
+            mtus.apply();
+            hindrances.apply();
+        }
+    }
+}
+
+#endif

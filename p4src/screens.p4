@@ -1,0 +1,119 @@
+// Faults that a packet shows by itself, and addresses that are refused whatever the policy says.
+#ifndef SCREENS_P4
+#define SCREENS_P4
+
+#include "metadata.p4"
+
+const bit<8> FIN = 0x01;
+const bit<8> SYN = 0x02;
+const bit<8> RST = 0x04;
+const bit<8> ACK = 0x10;
+const bit<8> CONTROL_FLAGS = FIN | SYN | RST | ACK;
+
+control Screens(in headers_t hdr, inout meta_t meta) {
+    action flaw(reason_t reason) {
+        meta.flaw = reason;
+    }
+
+    action midstream() {
+        meta.midstream = 1;
+    }
+
+// IPv4 counts its own 20 bytes in its length, and IPv6 does not.
+#define TOO_SHORT(tcp, udp, icmp, words, bytes) \
+    (true, false, tcp, udp, icmp, 0 .. bytes + 19, words, _, _) : flaw(reason_t.BAD_LENGTH); \
+    (false, true, tcp, udp, icmp, 0 .. bytes - 1, words, _, _) : flaw(reason_t.BAD_LENGTH);
+#define TCP_TOO_SHORT(words) TOO_SHORT(true, _, _, words, 4 * words)
+
+    table screens {
+        key = {
+            hdr.ipv4.isValid() : ternary @name("ipv4");
+            hdr.ipv6.isValid() : ternary @name("ipv6");
+            hdr.tcp.isValid() : ternary @name("tcp");
+            hdr.udp.isValid() : ternary @name("udp");
+            hdr.icmp.isValid() : ternary @name("icmp");
+            meta.length : range @name("length");
+            hdr.tcp.offset : ternary @name("tcp_words");
+            hdr.tcp.flags : ternary @name("flags");
+            hdr.udp.length : ternary @name("udp_length");
+        }
+        actions = { flaw; midstream; NoAction; }
+        const entries = {
+            (true, _, _, _, _, 0 .. 19, _, _, _) : flaw(reason_t.BAD_LENGTH);
+            TOO_SHORT(_, true, _, _, 8)
+            TOO_SHORT(_, _, true, _, 8)
+            TCP_TOO_SHORT(5)
+            TCP_TOO_SHORT(6)
+            TCP_TOO_SHORT(7)
+            TCP_TOO_SHORT(8)
+            TCP_TOO_SHORT(9)
+            TCP_TOO_SHORT(10)
+            TCP_TOO_SHORT(11)
+            TCP_TOO_SHORT(12)
+            TCP_TOO_SHORT(13)
+            TCP_TOO_SHORT(14)
+            TCP_TOO_SHORT(15)
+            (_, _, _, true, _, _, _, _, 0 &&& 0xfff8) : flaw(reason_t.BAD_LENGTH);
+            (_, _, true, _, _, _, 0 &&& 0xc, _, _) : flaw(reason_t.BAD_LENGTH);
+            (_, _, true, _, _, _, 4, _, _) : flaw(reason_t.BAD_LENGTH);
+            (_, _, true, _, _, _, _, SYN &&& CONTROL_FLAGS, _) : NoAction;
+            (_, _, true, _, _, _, _, (SYN | ACK) &&& CONTROL_FLAGS, _) : midstream;
+            (_, _, true, _, _, _, _, ACK &&& (SYN | RST | ACK), _) : midstream;
+            (_, _, true, _, _, _, _, RST &&& (FIN | SYN | RST), _) : midstream;
+            (_, _, true, _, _, _, _, _, _) : flaw(reason_t.BAD_FLAGS);
+        }
+        const default_action = NoAction;
+    }
+
+    apply {
+        screens.apply();
+        // Too wide to compare here for IPv6, where the controller refuses the session instead.
+        if (hdr.ipv4.isValid() && hdr.ipv4.src == hdr.ipv4.dst) {
+            meta.land = 1;
+        }
+    }
+}
+
+control BlockLists(in headers_t hdr, inout meta_t meta) {
+    action block_source() {
+        meta.blocked_source = 1;
+    }
+
+    action block_destination() {
+        meta.blocked_destination = 1;
+    }
+
+    action throttle() {
+        meta.throttled = 1;
+    }
+
+#define ADDRESS_LIST(list, field, match_kind, listed, entries) \
+    table list { \
+        key = { field : match_kind @name("address"); } \
+        actions = { listed; NoAction; } \
+        const default_action = NoAction; \
+        size = entries; \
+    }
+
+    ADDRESS_LIST(blocked_sources4, hdr.ipv4.src, lpm, block_source, BLOCKS4)
+    ADDRESS_LIST(blocked_destinations4, hdr.ipv4.dst, lpm, block_destination, BLOCKS4)
+    ADDRESS_LIST(blocked_sources6, hdr.ipv6.src, lpm, block_source, BLOCKS6)
+    ADDRESS_LIST(blocked_destinations6, hdr.ipv6.dst, lpm, block_destination, BLOCKS6)
+    // Sources over their limit of new sessions, kept from using up their zone's punts.
+    ADDRESS_LIST(throttled4, hdr.ipv4.src, exact, throttle, 1024)
+    ADDRESS_LIST(throttled6, hdr.ipv6.src, exact, throttle, 1024)
+
+    apply {
+        if (hdr.ipv4.isValid()) {
+            blocked_sources4.apply();
+            blocked_destinations4.apply();
+            throttled4.apply();
+        } else if (hdr.ipv6.isValid()) {
+            blocked_sources6.apply();
+            blocked_destinations6.apply();
+            throttled6.apply();
+        }
+    }
+}
+
+#endif

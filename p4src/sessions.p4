@@ -1,0 +1,59 @@
+// Finds the packet's session: by its addresses and ports, or as its shim says.
+#ifndef SESSIONS_P4
+#define SESSIONS_P4
+
+#include "metadata.p4"
+
+control Sessions(in headers_t hdr, inout meta_t meta) {
+    // A lane is a share of the inspected sessions, and all of them have one home.
+    action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<8> lane) {
+        meta.known = 1;
+        meta.slot = slot;
+        meta.epoch = epoch;
+        meta.reply = reply;
+        meta.inspect = inspect;
+        meta.lane = lane;
+    }
+
+#define SESSION_TABLE(sessions, ip, entries) \
+    table sessions { \
+        key = { \
+            meta.zone : exact @name("zone"); \
+            meta.vlan : exact @name("vlan"); \
+            meta.protocol : exact @name("protocol"); \
+            ip.src : exact @name("src"); \
+            ip.dst : exact @name("dst"); \
+            meta.src_port : exact @name("src_port"); \
+            meta.dst_port : exact @name("dst_port"); \
+        } \
+        actions = { session; NoAction; } \
+        const default_action = NoAction; \
+        size = entries; \
+    }
+
+    SESSION_TABLE(sessions4, hdr.ipv4, FLOWS)
+    SESSION_TABLE(sessions6, hdr.ipv6, 2 * SESSIONS6)
+
+    action from_shim(bit<1> inspect) {
+        meta.slot = (slot_t)hdr.shim.slot;
+        meta.epoch = hdr.shim.epoch;
+        meta.reply = hdr.shim.reply;
+        meta.slow = hdr.shim.slow;
+        meta.inspect = inspect;
+        meta.lane = hdr.shim.home;
+    }
+
+    apply {
+        if (meta.kind == kind_t.STEER) {
+            from_shim(1);
+        } else if (meta.kind != kind_t.WIRE) {
+            from_shim(0);
+        } else if (hdr.ipv4.isValid()) {
+            sessions4.apply();
+        } else if (hdr.ipv6.isValid()) {
+            sessions6.apply();
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,38 @@
+// Table sizes. A profile overrides some of them with -D.
+#ifndef SIZES_P4
+#define SIZES_P4
+
+#ifndef SLOT_BITS
+#define SLOT_BITS 16
+#endif
+#ifndef SESSIONS6
+#define SESSIONS6 8192
+#endif
+// The policy tables hold two generations.
+#ifndef RULE_ENTRIES
+#define RULE_ENTRIES 6144
+#endif
+#ifndef PREFIXES4
+#define PREFIXES4 12288
+#endif
+#ifndef PREFIXES6
+#define PREFIXES6 1024
+#endif
+#ifndef SERVICE_ENTRIES
+#define SERVICE_ENTRIES 2048
+#endif
+#ifndef BLOCKS4
+#define BLOCKS4 4096
+#endif
+#ifndef BLOCKS6
+#define BLOCKS6 512
+#endif
+#ifndef RULE_COUNTERS
+#define RULE_COUNTERS 8192
+#endif
+
+#define SESSIONS (1 << SLOT_BITS)
+#define FLOWS (2 * SESSIONS)  // a flow is one direction of a session
+#define OUTCOMES 4096         // reasons times zones
+
+#endif

@@ -1,0 +1,152 @@
+// TCP state. Sequence numbers decide only whether a segment may change that state, and are judged
+// against what the other side has sent, which a blind sender can neither see nor set.
+#ifndef TCP_P4
+#define TCP_P4
+
+#include "metadata.p4"
+
+#include "screens.p4"
+
+control TcpState(in headers_t hdr, inout meta_t meta) {
+    // Each side's latest ACK, and how far the other side's segment is ahead of it.
+    REGISTER(client_acks, bit<32>);
+    REGISTER_OP(save_client_ack, client_acks, bit<32>, value = hdr.tcp.ack;)
+    REGISTER_OP(measure_server, client_acks, bit<32>, result = hdr.tcp.seq - value;)
+    REGISTER(server_acks, bit<32>);
+    REGISTER_OP(save_server_ack, server_acks, bit<32>, value = hdr.tcp.ack;)
+    REGISTER_OP(measure_client, server_acks, bit<32>, result = hdr.tcp.seq - value;)
+
+    // What a client that has really seen the server's SYN acknowledges.
+    REGISTER(handshakes, bit<32>);
+    REGISTER_OP(save_handshake, handshakes, bit<32>, value = hdr.tcp.seq + 1;)
+    REGISTER_OP(measure_handshake, handshakes, bit<32>, result = hdr.tcp.ack - value;)
+
+    // Until the server has answered, the registers above hold another session's numbers,
+    // so nothing else is recorded.
+    STAMPED_REGISTER(milestones);
+    STAMPED_OP(answer, milestones,
+        if (value.epoch == meta.epoch) {
+            result = value.bits;
+            value.bits = value.bits | meta.sets;
+        } else {
+            value.epoch = meta.epoch;
+            value.bits = meta.sets;
+        })
+    STAMPED_OP(advance, milestones,
+        if (value.epoch == meta.epoch && value.bits != 0) {
+            result = value.bits;
+            value.bits = value.bits | meta.sets;
+        } else {
+            value.epoch = meta.epoch;
+            value.bits = 0;
+        })
+
+    action answers() {
+        meta.answers = 1;
+        meta.sets = TCP_ANSWERED;
+    }
+
+    action sets(bit<16> milestone) {
+        meta.sets = milestone;
+    }
+
+// A FIN follows data that is still in flight, which is seldom 16 MiB.
+#define IN_FLIGHT 0 &&& 0xff000000
+// A server may send data before the handshake ends.
+#define JUST_AFTER 0 &&& 0xffff0000
+
+    table events {
+        key = {
+            meta.reply : ternary @name("reply");
+            hdr.tcp.flags : ternary @name("flags");
+            meta.client_lead : ternary @name("client_lead");
+            meta.server_lead : ternary @name("server_lead");
+            meta.past_handshake : ternary @name("past_handshake");
+        }
+        actions = { answers; sets; NoAction; }
+        const entries = {
+            (1, SYN &&& SYN, _, _, _) : answers;
+            (1, RST &&& RST, _, 0, _) : sets(TCP_RESET);
+            (1, FIN &&& FIN, _, IN_FLIGHT, _) : sets(TCP_SERVER_FIN);
+            (0, RST &&& RST, 0, _, _) : sets(TCP_RESET);
+            (0, FIN &&& FIN, _, _, JUST_AFTER) : sets(TCP_ESTABLISHED | TCP_CLIENT_FIN);
+            (0, FIN &&& FIN, IN_FLIGHT, _, _) : sets(TCP_CLIENT_FIN);
+            (0, ACK &&& (ACK | RST), _, _, JUST_AFTER) : sets(TCP_ESTABLISHED);
+        }
+        const default_action = NoAction;
+    }
+
+    action conduct(conduct_t found) {
+        meta.conduct = found;
+    }
+
+    action closes() {
+        meta.closes = 1;
+    }
+
+#define HAS(bits) (bits) &&& (bits)
+#define UNANSWERED 0 &&& TCP_ANSWERED
+#define BOTH_FINS (TCP_CLIENT_FIN | TCP_SERVER_FIN)
+
+    table transitions {
+        key = {
+            meta.reply : ternary @name("reply");
+            hdr.tcp.flags : ternary @name("flags");
+            meta.seen : ternary @name("seen");
+            meta.sets : ternary @name("sets");
+        }
+        actions = { conduct; closes; NoAction; }
+        const entries = {
+            (_, SYN &&& (SYN | ACK), HAS(TCP_RESET), _) : conduct(conduct_t.REOPENS);
+            (_, SYN &&& (SYN | ACK), HAS(BOTH_FINS), _) : conduct(conduct_t.REOPENS);
+            (_, _, HAS(TCP_RESET), _) : NoAction;
+            (_, _, HAS(BOTH_FINS), _) : NoAction;
+            (0, SYN &&& CONTROL_FLAGS, UNANSWERED, _) : NoAction;
+            (1, HAS(SYN), UNANSWERED, _) : NoAction;
+            (_, HAS(RST), UNANSWERED, _) : NoAction;
+            // A server that still holds an older connection challenges the SYN.
+            (1, ACK &&& 0x3f, UNANSWERED, _) : NoAction;
+            (_, _, UNANSWERED, _) : conduct(conduct_t.IMPROPER);
+            (_, _, _, HAS(TCP_RESET)) : closes;
+            (_, _, HAS(TCP_CLIENT_FIN), HAS(TCP_SERVER_FIN)) : closes;
+            (_, _, HAS(TCP_SERVER_FIN), HAS(TCP_CLIENT_FIN)) : closes;
+        }
+        const default_action = NoAction;
+    }
+
+#define TRACKED (meta.known == 1 && hdr.tcp.isValid() && meta.reason == reason_t.NONE)
+
+    apply {
+        if (TRACKED) {
+            if (meta.reply == 1) {
+                RUN(measure_server, meta.server_lead);
+            } else if (hdr.tcp.flags[4:4] == 1) {
+                DO(save_client_ack, bit<32>);
+            }
+            if (meta.reply == 0) {
+                RUN(measure_client, meta.client_lead);
+            } else if (hdr.tcp.flags[4:4] == 1) {
+                DO(save_server_ack, bit<32>);
+            }
+            if (meta.reply == 0) {
+                RUN(measure_handshake, meta.past_handshake);
+            } else if (hdr.tcp.flags[1:1] == 1) {
+                DO(save_handshake, bit<32>);
+            }
+            events.apply();
+        } else if (meta.kind == kind_t.QUERY) {
+            meta.answers = 1;
+            meta.sets = hdr.shim.note;
+        }
+        if (meta.answers == 1) {
+            RUN(answer, meta.seen);
+        } else if (TRACKED) {
+            RUN(advance, meta.seen);
+        }
+        if (TRACKED) {
+            transitions.apply();
+        }
+    }
+}
+
+#endif

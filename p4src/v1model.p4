@@ -1,0 +1,135 @@
+// The shell for BMv2 and the embedded switch.
+#include <core.p4>
+#include <v1model.p4>
+
+#define REGISTER(name, T) register<T>(SESSIONS) name
+#define REGISTER_OP(op, cells, T, body) \
+    action op(out T result) { \
+        T value; \
+        result = 0; \
+        cells.read(value, (bit<32>)meta.slot); \
+        body \
+        cells.write((bit<32>)meta.slot, value); \
+    }
+#define STAMPED_REGISTER(name) register<bit<32>>(SESSIONS) name
+#define STAMPED_OP(op, cells, body) \
+    action op(out bit<16> result) { \
+        bit<32> cell; \
+        result = 0; \
+        cells.read(cell, (bit<32>)meta.slot); \
+        stamped_t value = { cell[31:16], cell[15:0] }; \
+        body \
+        cells.write((bit<32>)meta.slot, value.epoch ++ value.bits); \
+    }
+#define RUN(op, into) op(into)
+#define DO(op, T) { T unused; op(unused); }
+
+#define DIRECT_COUNTER(name) direct_counter(CounterType.packets_and_bytes) name
+#define COUNT(name) name.count()
+#define COUNTER(name, cells) counter(cells, CounterType.packets) name
+#define COUNT_AT(name, index) name.count((bit<32>)index)
+#define PACKET_METER(name, cells) meter(cells, MeterType.packets) name
+#define BYTE_METER(name, cells) meter(cells, MeterType.bytes) name
+#define MARK(name, index, into) name.execute_meter((bit<32>)index, into)
+#define GREEN 0
+#define HASHER(name) const HashAlgorithm name = HashAlgorithm.crc16
+#define HASH8(name, into, slot, tag) hash(into, name, 8w0, { (bit<32>)slot, tag }, 9w256)
+
+#define INGRESS_PARAMS inout standard_metadata_t standard
+#define INGRESS_ARGS standard
+#define EGRESS_PARAMS inout standard_metadata_t standard
+#define DROP mark_to_drop(standard)
+#define SEND(port) standard.egress_spec = port
+#define MULTICAST(group) standard.mcast_grp = group
+// The clone session has the id and the replica of the controller's group.
+#define COPY_TO_CONTROLLER clone_preserving_field_list(CloneType.I2E, (bit<32>)CONTROLLER_GROUP, 1)
+#define KEPT_IN_COPY @field_list(1)
+
+// In software each lookup costs time, so skip those whose findings would go unused.
+#define WORTH_SCREENING (meta.kind == kind_t.WIRE)
+#define WORTH_JUDGING \
+    (meta.kind == kind_t.WIRE && (meta.known == 0 || (hdr.tcp.isValid() && meta.midstream == 0)))
+
+#define TARGET_HEADERS
+#define TARGET_METADATA bit<32> arrived_src; bit<32> arrived_dst;
+
+#define AFTER_IPV4 meta.arrived_src = hdr.ipv4.src; meta.arrived_dst = hdr.ipv4.dst;
+#define AFTER_IPV4_WITHOUT_OPTIONS
+#define AFTER_TCP4
+#define AFTER_UDP4
+#define AFTER_SUMMED_UDP4
+#define AFTER_ICMP4
+
+#include "firewall.p4"
+
+#define PLAIN_IPV4 hdr.ipv4.isValid() && hdr.ipv4.ihl == 5
+#define IPV4_FIELDS { \
+    hdr.ipv4.version, hdr.ipv4.ihl, hdr.ipv4.tos, hdr.ipv4.length, hdr.ipv4.id, hdr.ipv4.flags, \
+    hdr.ipv4.more_fragments, hdr.ipv4.offset, hdr.ipv4.ttl, hdr.ipv4.protocol, hdr.ipv4.src, \
+    hdr.ipv4.dst }
+
+// RFC 1624: take the old words out of the checksum and put the new ones in.
+#define PATCH_CHECKSUM(checksum) \
+    hash(checksum, HashAlgorithm.csum16, 16w0, { \
+        ~checksum, ~meta.arrived_src, ~meta.arrived_dst, ~meta.src_port, ~meta.dst_port, \
+        hdr.ipv4.src, hdr.ipv4.dst, hdr.ports.src, hdr.ports.dst }, 17w65536)
+
+parser Parse(packet_in pkt, out headers_t hdr, inout meta_t meta,
+             inout standard_metadata_t standard) {
+    state start {
+        meta.in_port = standard.ingress_port;
+        transition link;
+    }
+#include "parser.p4"
+}
+
+control Verify(inout headers_t hdr, inout meta_t meta) {
+    apply {
+        verify_checksum(PLAIN_IPV4, IPV4_FIELDS, hdr.ipv4.checksum, HashAlgorithm.csum16);
+    }
+}
+
+control Ingress(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+    Firewall() firewall;
+
+    apply {
+        meta.bad_checksum = standard.checksum_error;
+        firewall.apply(hdr, meta, standard);
+    }
+}
+
+control Egress(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+    Leave() leave;
+
+    apply {
+        meta.replica = standard.egress_rid;
+        leave.apply(hdr, meta, standard);
+        if (meta.translated == 1) {
+            if (hdr.tcp.isValid()) {
+                PATCH_CHECKSUM(hdr.tcp.checksum);
+            } else if (hdr.udp.isValid() && hdr.udp.checksum != 0) {
+                PATCH_CHECKSUM(hdr.udp.checksum);
+                if (hdr.udp.checksum == 0) {
+                    hdr.udp.checksum = 0xffff;
+                }
+            } else if (hdr.icmp.isValid()) {
+                hash(hdr.icmp.checksum, HashAlgorithm.csum16, 16w0,
+                     { ~hdr.icmp.checksum, ~meta.src_port, hdr.icmp.id }, 17w65536);
+            }
+        }
+    }
+}
+
+control Update(inout headers_t hdr, inout meta_t meta) {
+    apply {
+        update_checksum(PLAIN_IPV4, IPV4_FIELDS, hdr.ipv4.checksum, HashAlgorithm.csum16);
+    }
+}
+
+control Deparse(packet_out pkt, in headers_t hdr) {
+    apply {
+        pkt.emit(hdr);
+    }
+}
+
+V1Switch(Parse(), Verify(), Ingress(), Egress(), Update(), Deparse()) main;
