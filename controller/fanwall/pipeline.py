@@ -1,0 +1,191 @@
+"""A compiled P4 program: its sizes and ids, and entries as P4Runtime messages."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from finsy.proto import p4i, p4r
+from google.protobuf import text_format
+
+from fanwall.entries import Entry, Match
+from fanwall.errors import FanwallError
+from fanwall.wire import P4SRC
+
+GENERATED = P4SRC / "generated"
+DEFAULT_PROFILE = "standard"
+
+UpdateType = p4r.Update.Type.ValueType
+INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
+
+
+class _Template(NamedTuple):
+    text: bytes  # a serialised update with %b for each value
+    widths: tuple[int, ...]
+
+
+def _last_name(preamble: p4i.Preamble) -> str:
+    return preamble.name.rpartition(".")[2]
+
+
+def _width(field: p4i.MatchField | p4i.Action.Param) -> int:
+    return (field.bitwidth + 7) // 8
+
+
+def serialise(kind: UpdateType, entity: p4r.Entity) -> bytes:
+    """One update. Any number of these, joined, are the body of a WriteRequest."""
+    return p4r.WriteRequest(updates=[p4r.Update(type=kind, entity=entity)]).SerializeToString()
+
+
+class Pipeline:
+    """Tables, actions, counters and meters go by the last part of their names."""
+
+    def __init__(self, p4info: p4i.P4Info, device_config: bytes) -> None:
+        self.p4info = p4info
+        self.device_config = device_config
+        self.tables = {_last_name(table.preamble): table for table in p4info.tables}
+        self.counters = {_last_name(counter.preamble): counter for counter in p4info.counters}
+        self.meters = {_last_name(meter.preamble): meter for meter in p4info.meters}
+        self._table_names = {table.preamble.id: name for name, table in self.tables.items()}
+        self._actions_by_id = {action.preamble.id: action for action in p4info.actions}
+        self._actions = {
+            (name, _last_name(action.preamble)): action
+            for name, table in self.tables.items()
+            for action in (self._actions_by_id[ref.id] for ref in table.action_refs)
+        }
+        self._keys = {
+            name: {field.name: field for field in table.match_fields}
+            for name, table in self.tables.items()
+        }
+        self._templates: dict[object, _Template] = {}
+
+    @classmethod
+    def load(cls, profile: str = DEFAULT_PROFILE) -> "Pipeline":
+        """One of the programs that ship for BMv2 and the embedded switch."""
+        profiles = sorted(path.parent.name for path in GENERATED.glob("*/bmv2.json"))
+        if profile not in profiles:
+            raise FanwallError(f'unknown profile "{profile}"; use {" or ".join(profiles)}')
+        directory = GENERATED / profile
+        return cls.from_files(directory / "p4info.txtpb", (directory / "bmv2.json").read_bytes())
+
+    @classmethod
+    def from_files(cls, p4info: Path, device_config: bytes) -> "Pipeline":
+        return cls(text_format.Parse(p4info.read_text(), p4i.P4Info()), device_config)
+
+    @cached_property
+    def cookie(self) -> int:
+        """Tells whether a switch already runs this program."""
+        return int.from_bytes(hashlib.sha256(self.device_config).digest()[:8])
+
+    def size(self, table: str) -> int:
+        return self.tables[table].size
+
+    def encode(self, entry: Entry) -> p4r.TableEntry:
+        """With no action, only the entry's key."""
+        message = p4r.TableEntry(
+            table_id=self.tables[entry.table].preamble.id, priority=entry.priority
+        )
+        keys = self._keys[entry.table]
+        for name, match in entry.match:
+            _add_match(message, keys[name], match)
+        if entry.action:
+            action = self._actions[entry.table, entry.action]
+            message.action.action.action_id = action.preamble.id
+            params = {param.name: param for param in action.params}
+            for name, value in entry.params:
+                param = params[name]
+                message.action.action.params.add(
+                    param_id=param.id, value=value.to_bytes(_width(param))
+                )
+        return message
+
+    def decode(self, message: p4r.TableEntry) -> Entry:
+        """Keys and parameters come in the program's order."""
+        table = self._table_names[message.table_id]
+        matches = {match.field_id: _read_match(match) for match in message.match}
+        key = tuple(
+            (name, matches[field.id])
+            for name, field in self._keys[table].items()
+            if field.id in matches
+        )
+        called = message.action.action
+        if not called.action_id:
+            return Entry(table, key, "", (), message.priority)
+        action = self._actions_by_id[called.action_id]
+        values = {param.param_id: int.from_bytes(param.value) for param in called.params}
+        params = tuple((param.name, values[param.id]) for param in action.params)
+        return Entry(table, key, _last_name(action.preamble), params, message.priority)
+
+    def update(self, kind: UpdateType, entry: Entry) -> bytes:
+        """The entry as serialise() would give it, but several times as fast."""
+        if kind == DELETE:
+            entry = Entry(entry.table, entry.match, "", (), entry.priority)
+        if entry.priority:
+            return serialise(kind, p4r.Entity(table_entry=self.encode(entry)))
+        shape: list[object] = [kind, entry.table, entry.action]
+        values: list[int] = []
+        for name, match in entry.match:
+            if isinstance(match, int):
+                shape.append(name)
+                values.append(match)
+            elif match[1]:
+                shape.append((name, match[1]))
+                values.append(match[0])
+        for name, value in entry.params:
+            shape.append(name)
+            values.append(value)
+        key = tuple(shape)
+        template = self._templates.get(key)
+        if template is None:
+            template = self._templates[key] = self._make_template(kind, entry)
+        return template.text % tuple(map(int.to_bytes, values, template.widths))
+
+    def _make_template(self, kind: UpdateType, entry: Entry) -> _Template:
+        """Finds where the values go by serialising the entry with all their bits clear, and set."""
+
+        def filled(fill: Callable[[int], bytes]) -> bytes:
+            message = self.encode(entry)
+            for match in message.match:
+                field = match.lpm if match.HasField("lpm") else match.exact
+                field.value = fill(len(field.value))
+            for param in message.action.action.params:
+                param.value = fill(len(param.value))
+            return serialise(kind, p4r.Entity(table_entry=message))
+
+        clear, full = filled(bytes), filled(lambda width: b"\xff" * width)
+        difference = bytes(a ^ b for a, b in zip(clear, full, strict=True))
+        spans = [found.span() for found in re.finditer(b"\xff+", difference)]
+        edges = [0, *(edge for span in spans for edge in span), len(clear)]
+        fixed = (clear[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        return _Template(
+            b"%b".join(part.replace(b"%", b"%%") for part in fixed),
+            tuple(end - start for start, end in spans),
+        )
+
+
+def _add_match(message: p4r.TableEntry, field: p4i.MatchField, match: Match) -> None:
+    """P4Runtime wants a field that matches anything left out."""
+    width = _width(field)
+    if field.match_type == p4i.MatchField.EXACT:
+        assert isinstance(match, int)
+        message.match.add(field_id=field.id).exact.value = match.to_bytes(width)
+        return
+    assert not isinstance(match, int)
+    value, extent = match
+    if not extent:
+        return
+    added = message.match.add(field_id=field.id)
+    if field.match_type == p4i.MatchField.LPM:
+        added.lpm.value, added.lpm.prefix_len = value.to_bytes(width), extent
+    else:
+        added.ternary.value, added.ternary.mask = value.to_bytes(width), extent.to_bytes(width)
+
+
+def _read_match(match: p4r.FieldMatch) -> Match:
+    if match.HasField("exact"):
+        return int.from_bytes(match.exact.value)
+    if match.HasField("lpm"):
+        return int.from_bytes(match.lpm.value), match.lpm.prefix_len
+    return int.from_bytes(match.ternary.value), int.from_bytes(match.ternary.mask)
