@@ -1,6 +1,6 @@
 """A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from enum import StrEnum
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
-from fanwall.policy.ranges import Range, Ranges, contains
+from fanwall.policy.ranges import Range, Ranges, contains, merge
 from fanwall.wire import CONSTANTS
 
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
@@ -26,6 +26,9 @@ ANY_SERVICE: Ranges = ((0, 0xFFFFFF),)
 def service_key(protocol: int, destination_port: int) -> int:
     """A service as one number. A set of services is `Ranges` of these."""
     return protocol << 16 | destination_port
+
+
+TCP_AND_UDP: Ranges = tuple((service_key(p, 0), service_key(p, 0xFFFF)) for p in (TCP, UDP))
 
 
 def ip(version: int, address: int) -> IPv4Address | IPv6Address:
@@ -56,6 +59,10 @@ class AddressSet(NamedTuple):
 
     def holds(self, version: int, address: int) -> bool:
         return contains(self.of(version), address)
+
+
+def address_set(version: int, ranges: Ranges) -> AddressSet:
+    return AddressSet(v4=ranges) if version == 4 else AddressSet(v6=ranges)
 
 
 ANY_ADDRESS = AddressSet(((0, 2**32 - 1),), ((0, 2**128 - 1),))
@@ -161,11 +168,27 @@ class Route:
         return self.network, self.network | (1 << ADDRESS_BITS[self.version] - self.length) - 1
 
 
+class RoutingTable:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        tables: dict[int, dict[int, dict[int, Route]]] = {version: {} for version in ADDRESS_BITS}
+        for route in routes:
+            shift = ADDRESS_BITS[route.version] - route.length
+            tables[route.version].setdefault(shift, {})[route.network >> shift] = route
+        self._by_length = {version: sorted(table.items()) for version, table in tables.items()}
+
+    def find(self, version: int, address: int) -> Route | None:
+        """The route with the longest prefix that holds the address."""
+        for shift, routes in self._by_length[version]:
+            if route := routes.get(address >> shift):
+                return route
+        return None
+
+
 @dataclass(frozen=True)
 class Schedule:
     name: str
     minutes: Ranges  # of the week, from Monday 00:00
-    timezone: tzinfo
+    timezone: tzinfo | None  # None: the machine's own
     start: float | None = None  # Unix time
     end: float | None = None
 
@@ -217,12 +240,18 @@ class Forward:
     port: int | None  # None: unchanged
     line: int = field(default=0, compare=False)
 
+    @property
+    def selector(self) -> Selector:
+        outside = address_set(self.version, (self.outside,))
+        return Selector(self.from_zones, destination=outside, services=self.services)
+
 
 class SourceNatKind(StrEnum):
     MASQUERADE = "masquerade"
     POOL = "pool"
     ONE_TO_ONE = "one_to_one"
     HAIRPIN = "hairpin"
+    EXEMPT = "exempt"  # masquerade: false
 
 
 @dataclass(frozen=True)
@@ -298,20 +327,23 @@ class Policy:
             for version in ADDRESS_BITS
         }
 
+    @cached_property
+    def nat_addresses(self) -> AddressSet:
+        """Outside addresses of pools, mappings and forwards: ours to answer ARP and ND for."""
+        ranges: dict[int, list[Range]] = {
+            version: [run for nat in self.source_nats for run in nat.addresses.of(version)]
+            for version in ADDRESS_BITS
+        }
+        for forward in self.forwards:
+            ranges[forward.version].append(forward.outside)
+        return AddressSet(merge(ranges[4]), merge(ranges[6]))
+
     def route(self, version: int, address: int) -> Route | None:
-        """The route with the longest prefix that holds the address."""
-        for shift, routes in self._routes_by_length[version]:
-            if route := routes.get(address >> shift):
-                return route
-        return None
+        return self._routing_table.find(version, address)
 
     @cached_property
-    def _routes_by_length(self) -> dict[int, list[tuple[int, dict[int, Route]]]]:
-        tables: dict[int, dict[int, dict[int, Route]]] = {version: {} for version in ADDRESS_BITS}
-        for route in self.routes:
-            shift = ADDRESS_BITS[route.version] - route.length
-            tables[route.version].setdefault(shift, {})[route.network >> shift] = route
-        return {version: sorted(by_shift.items()) for version, by_shift in tables.items()}
+    def _routing_table(self) -> RoutingTable:
+        return RoutingTable(self.routes)
 
     @cached_property
     def schedules(self) -> frozenset[Schedule]:

@@ -1,0 +1,152 @@
+"""What a policy does with a first packet. The switch's tables must agree with this."""
+
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import finalize
+
+from fanwall.policy.matcher import Matcher, members
+from fanwall.policy.model import (
+    Action,
+    AddressSet,
+    Flow,
+    Forward,
+    Interface,
+    Policy,
+    Rule,
+    Selector,
+    SourceNat,
+    SourceNatKind,
+)
+from fanwall.policy.ranges import Range, Ranges
+
+
+class SourceChoice(NamedTuple):
+    """The source NAT that applies. Whoever opens the session picks the address and port."""
+
+    kind: SourceNatKind
+    addresses: Ranges
+    ports: Range | None  # None: any. ONE_TO_ONE keeps the port
+    line: int
+
+
+class Path(NamedTuple):
+    egress: Interface | None  # None: for the firewall itself, or there is no route
+    local: bool
+    destination: int  # after destination NAT, as is the port
+    destination_port: int
+    forward: Forward | None
+    source: SourceChoice | None
+
+
+class Decision(NamedTuple):
+    rule: Rule | None  # None: no rule matches, or there is no route
+    action: Action
+    path: Path
+
+
+class Matchers(NamedTuple):
+    rules: Matcher
+    forwards: Matcher
+    source_nats: Matcher
+
+
+_matchers: dict[int, Matchers] = {}  # by the identity of each living policy
+
+
+def matchers(policy: Policy) -> Matchers:
+    """Built at first use, which takes a while for a large policy: call it ahead of traffic."""
+    if id(policy) not in _matchers:
+        _matchers[id(policy)] = Matchers(
+            Matcher([rule.selector for rule in policy.rules], policy.zones),
+            Matcher([forward.selector for forward in policy.forwards], policy.zones),
+            Matcher([_translated_by(nat) for nat in policy.source_nats], policy.zones),
+        )
+        finalize(policy, _matchers.pop, id(policy))
+    return _matchers[id(policy)]
+
+
+def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Decision:
+    path = translate(policy, interface, flow)
+    if path.egress is None and not path.local:
+        return Decision(None, Action.DENY, path)
+    if path.forward:
+        flow = flow._replace(destination=path.destination, destination_port=path.destination_port)
+    to_zone = path.egress.zone.name if path.egress else None
+    for position in members(matchers(policy).rules.matching(interface.zone.name, to_zone, flow)):
+        rule = policy.rules[position]
+        if rule.schedule is None or rule.schedule.active(now):
+            return Decision(rule, rule.action, path)
+    return Decision(None, Action.DENY, path)
+
+
+def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
+    """Destination NAT, the route and source NAT, whatever the rules say."""
+    if interface.wire_to:
+        far_end = policy.interfaces[interface.wire_to]
+        return Path(far_end, False, flow.destination, flow.destination_port, None, None)
+
+    dialled = flow.destination
+    forward = _find_forward(policy, interface, flow)
+    if forward:
+        flow = flow._replace(
+            destination=forward.inside + dialled - forward.outside[0],
+            destination_port=forward.port or flow.destination_port,
+        )
+    local = flow.destination in policy.own_addresses[flow.version]
+    route = None if local else policy.route(flow.version, flow.destination)
+    if route is None:
+        return Path(None, local, flow.destination, flow.destination_port, forward, None)
+
+    source: SourceChoice | None
+    if forward and route.interface.id == interface.id:
+        # Otherwise the server would answer its neighbour directly, from the wrong address.
+        source = SourceChoice(SourceNatKind.HAIRPIN, ((dialled, dialled),), None, forward.line)
+    else:
+        source = _choose_source(policy, interface, route.interface, route.gateway, flow)
+    return Path(route.interface, False, flow.destination, flow.destination_port, forward, source)
+
+
+def routes_back(policy: Policy, interface: Interface, flow: Flow) -> bool:
+    """Whether the source passes its zone's check against spoofing, which precedes the rules."""
+    if interface.wire_to or not interface.zone.check_source:
+        return True
+    route = policy.route(flow.version, flow.source)
+    return route is not None and route.interface.zone.id == interface.zone.id
+
+
+def _find_forward(policy: Policy, interface: Interface, flow: Flow) -> Forward | None:
+    if not policy.nat_addresses.holds(flow.version, flow.destination):
+        return None
+    found = matchers(policy).forwards.matching(interface.zone.name, None, flow)
+    return policy.forwards[next(members(found))] if found else None
+
+
+def _choose_source(
+    policy: Policy, ingress: Interface, egress: Interface, gateway: int | None, flow: Flow
+) -> SourceChoice | None:
+    if not policy.source_nats:
+        return None
+    found = matchers(policy).source_nats.matching(ingress.zone.name, egress.zone.name, flow)
+    if not found:
+        return None
+    nat = policy.source_nats[next(members(found))]
+    addresses = nat.addresses.of(flow.version)
+    if nat.kind is SourceNatKind.EXEMPT:
+        return None
+    if nat.kind is SourceNatKind.ONE_TO_ONE:
+        mapped = addresses[0][0] + flow.source - nat.selector.source.of(flow.version)[0][0]
+        addresses = ((mapped, mapped),)
+    elif nat.kind is SourceNatKind.MASQUERADE:
+        own = egress.address_for(flow.version, gateway or flow.destination)
+        assert own is not None  # the loader refuses a route by an interface without one
+        addresses = ((own, own),)
+    return SourceChoice(nat.kind, addresses, nat.ports, nat.line)
+
+
+def _translated_by(nat: SourceNat) -> Selector:
+    """A NAT rule passes over the IP versions that it has no address for."""
+    if nat.kind is SourceNatKind.EXEMPT:
+        return nat.selector
+    source = nat.selector.source
+    v4 = source.v4 if nat.addresses.v4 or nat.kind is SourceNatKind.MASQUERADE else ()
+    return replace(nat.selector, source=AddressSet(v4, source.v6 if nat.addresses.v6 else ()))

@@ -1,0 +1,130 @@
+"""Lists of members, with named groups and negation, flattened to ranges."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from fanwall.policy.document import Node
+from fanwall.policy.problems import Invalid, PolicyError, quote, unknown
+from fanwall.policy.ranges import Range, Ranges, merge, subtract
+from fanwall.policy.reader import Reader
+from fanwall.policy.values import label
+
+MAX_NESTING = 32
+MAX_MEMBERS = 2_000_000  # over all lists, with the groups in them written out
+
+_NEGATION = re.compile(r"(?:not\s|!)\s*(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class Groups:
+    """One kind of set. A list is its plain members less its negated ones."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        kind: str,
+        *,
+        literal: Callable[[str], Ranges],
+        everything: Ranges,
+        definitions: Mapping[str, Node] | None = None,
+        section: str = "",
+    ) -> None:
+        self._reader = reader
+        self._kind = kind
+        self._literal = literal
+        self._everything = everything
+        self._definitions = definitions or {}
+        self._section = section
+        self._groups: dict[str, Ranges | None] = {}
+        self._lists: dict[tuple[str, ...], Ranges] = {}
+        self._open: list[str] = []
+        self._members = 0
+        for name, node in self._definitions.items():
+            reader.attempt(node.line, self._check_name, name)
+            self._group(name)
+
+    def read(self, node: Node | None, what: str) -> Ranges | None:
+        """Everything if the key is absent; None after a problem. Equal lists share one tuple."""
+        if node is None:
+            return self._everything
+        words = self._reader.words(node, what)
+        key = tuple(word for word, _ in words)
+        if key in self._lists:
+            return self._lists[key]
+        included: list[Ranges] = []
+        excluded: list[Ranges] = []
+        for word, line in words:
+            negation = _NEGATION.fullmatch(word)
+            member = self._reader.attempt(line, self._member, negation[1] if negation else word)
+            if member is not None:
+                (excluded if negation else included).append(member)
+        if not words or len(included) + len(excluded) < len(words):
+            return None
+        ranges = self._combine(included or [self._everything], excluded, node.line)
+        if not ranges:
+            self._reader.report(node.line, f'{what} matches nothing; "not" takes away all of it')
+            return None
+        self._lists[key] = ranges
+        return ranges
+
+    def _combine(self, included: list[Ranges], excluded: list[Ranges], line: int) -> Ranges:
+        if len(included) == 1 and not excluded:
+            return included[0]
+        self._members += sum(map(len, included)) + sum(map(len, excluded))
+        if self._members > MAX_MEMBERS:
+            self._reader.report(
+                line,
+                f"lists have more than {MAX_MEMBERS:,} members once their groups are written out; "
+                "give a large group a rule of its own rather than adding to it in many lists",
+            )
+            raise PolicyError(*self._reader.problems)
+        return subtract(_union(included), _union(excluded))
+
+    def _member(self, word: str) -> Ranges | None:
+        if word.lower() == "any":
+            return self._everything
+        if word in self._definitions:
+            return self._group(word)
+        try:
+            return self._literal(word)
+        except Invalid:
+            if not self._section or not _looks_like_a_name(word):
+                raise
+        advice = f"declare it under {self._section}"
+        raise unknown(self._kind, word, self._definitions, advice)
+
+    def _group(self, name: str) -> Ranges | None:
+        if name in self._groups:
+            return self._groups[name]
+        if name in self._open:
+            with suppress(Invalid):  # `gre: [gre]` means the protocol
+                return self._literal(name)
+            circle = " -> ".join([*self._open[self._open.index(name) :], name])
+            raise Invalid(f"group {quote(name)} contains itself: {quote(circle)}")
+        if len(self._open) == MAX_NESTING:
+            raise Invalid(f"groups are nested more than {MAX_NESTING} deep; flatten them")
+        self._open.append(name)
+        self._groups[name] = self.read(self._definitions[name], f"group {quote(name)}")
+        self._open.pop()
+        return self._groups[name]
+
+    def _check_name(self, name: str) -> None:
+        label(name)
+        if name.lower() == "any" or "," in name or name != name.strip() or _NEGATION.match(name):
+            raise Invalid(f"{quote(name)} would be misread in a list; rename the group")
+        if _looks_like_a_name(name):
+            return
+        try:
+            self._literal(name)
+        except Invalid:
+            return
+        raise Invalid(f"{quote(name)} would hide the {self._kind} itself; rename the group")
+
+
+def _union(sets: list[Ranges]) -> Ranges:
+    runs: list[Range] = [run for ranges in sets for run in ranges]
+    return merge(runs)
+
+
+def _looks_like_a_name(word: str) -> bool:
+    return word[:1].isalpha() and "/" not in word and ":" not in word and word.lower() != "ah"

@@ -1,0 +1,87 @@
+"""Finds which of many selectors match a flow, by one bit per selector in each field."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from fanwall.policy.model import ADDRESS_BITS, Flow, Selector
+from fanwall.policy.ranges import Ranges
+
+
+def members(bits: int) -> Iterator[int]:
+    """The positions of the set bits, lowest first."""
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
+
+
+class Axis:
+    """One field, cut into pieces wherever any set starts or ends."""
+
+    def __init__(self, sets: Iterable[Ranges]) -> None:
+        # By identity: rules that name one group share its tuple, which may be slow to hash.
+        users: dict[int, tuple[Ranges, list[int]]] = {}
+        for position, ranges in enumerate(sets):
+            users.setdefault(id(ranges), (ranges, []))[1].append(position)
+        changes: defaultdict[int, list[int]] = defaultdict(list, {0: []})
+        for ranges, positions in users.values():
+            bits = sum(1 << position for position in positions)
+            for first, last in ranges:
+                changes[first].append(bits)
+                changes[last + 1].append(bits)
+
+        self.starts = sorted(changes)
+        self.bits: list[int] = []  # for each piece, the sets that hold it
+        shared: dict[int, int] = {}
+        current = 0
+        for start in self.starts:
+            for bits in changes[start]:
+                current ^= bits
+            self.bits.append(shared.setdefault(current, current))
+
+    def at(self, value: int) -> int:
+        return self.bits[bisect_right(self.starts, value) - 1]
+
+    def across(self, ranges: Ranges) -> Iterator[int]:
+        """The bits of each piece that the ranges touch."""
+        for first, last in ranges:
+            start = bisect_right(self.starts, first) - 1
+            for piece in range(start, bisect_right(self.starts, last, start)):
+                yield self.bits[piece]
+
+
+class Matcher:
+    def __init__(self, selectors: Sequence[Selector], zones: Iterable[str]) -> None:
+        self.sources = {v: Axis(each.source.of(v) for each in selectors) for v in ADDRESS_BITS}
+        self.destinations = {
+            v: Axis(each.destination.of(v) for each in selectors) for v in ADDRESS_BITS
+        }
+        self.services = Axis(each.services for each in selectors)
+        self.source_ports = Axis(each.source_ports for each in selectors)
+        names = [*zones, None]  # None is the firewall itself, or nowhere
+        self.from_zones = _by_zone([each.from_zones for each in selectors], names)
+        self.to_zones = _by_zone([each.to_zones for each in selectors], names)
+
+    def matching(self, from_zone: str, to_zone: str | None, flow: Flow) -> int:
+        version, protocol, source, destination, source_port, destination_port = flow
+        return (
+            self.sources[version].at(source)
+            & self.destinations[version].at(destination)
+            & self.services.at(protocol << 16 | destination_port)
+            & self.source_ports.at(source_port)
+            & self.from_zones[from_zone]
+            & self.to_zones[to_zone]
+        )
+
+
+def _by_zone(
+    sets: Sequence[frozenset[str] | None], names: Sequence[str | None]
+) -> dict[str | None, int]:
+    users: defaultdict[frozenset[str] | None, int] = defaultdict(int)
+    for position, zones in enumerate(sets):
+        users[zones] |= 1 << position
+    return {
+        name: sum(bits for zones, bits in users.items() if zones is None or name in zones)
+        for name in names
+    }

@@ -1,0 +1,182 @@
+"""The shape of a policy, as JSON Schema. The loader takes each section's keys from here."""
+
+from typing import Any
+
+Schema = dict[str, Any]
+
+
+def _text(description: str, *also: str) -> Schema:
+    return {"description": description, "type": ["string", *also]}
+
+
+def _number(description: str) -> Schema:
+    return _text(description, "number")
+
+
+def _switch(description: str) -> Schema:
+    return _text(description, "boolean")
+
+
+def _name(description: str) -> Schema:
+    # An editor's YAML parser may type a name such as `no` or `100`.
+    return _text(description, "number", "boolean")
+
+
+def _choice(description: str, *words: str) -> Schema:
+    any_case = ("".join(f"[{letter}{letter.upper()}]" for letter in word) for word in words)
+    pattern = {"type": "string", "pattern": f"^({'|'.join(any_case)})$"}
+    return {"description": description, "anyOf": [{"enum": list(words)}, pattern]}
+
+
+def _several(description: str) -> Schema:
+    return _text(description, "number", "boolean", "array")
+
+
+def _fields(properties: dict[str, Schema], *required: str) -> Schema:
+    return {
+        "type": "object" if required else ["object", "null"],
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+def _named(description: str, each: Schema) -> Schema:
+    return {"description": description, "type": ["object", "null"], "additionalProperties": each}
+
+
+def _list(description: str, each: Schema) -> Schema:
+    return {"description": description, "type": ["array", "null"], "items": each}
+
+
+INTERFACE = _fields(
+    {
+        "port": _number("The switch's port number."),
+        "zone": _name("The zone that it belongs to."),
+        "addresses": _several("The firewall's addresses here, such as 10.0.1.1/24."),
+        "vlan": _number("Its VLAN tag. Several interfaces on one port make a trunk."),
+        "mac": _text("Its MAC address.", "number"),
+        "mtu": _number("The largest IP packet that it sends."),
+        "wire_to": _name("The interface at the other end of a bump in the wire."),
+    },
+    "port",
+    "zone",
+)
+
+ZONE = _fields(
+    {
+        "new_sessions": _number("Most new sessions a second from this zone."),
+        "sessions": _number("Most open sessions from this zone."),
+        "new_sessions_per_source": _number("Most new sessions a second from one address."),
+        "sessions_per_source": _number("Most open sessions from one address."),
+        "check_source": _switch("Drop sources that do not route back by this zone."),
+    }
+)
+
+ROUTE = _fields(
+    {
+        "to": _text("A network, such as 0.0.0.0/0."),
+        "via": _text("The next router's address."),
+        "interface": _name("The way out, where via is absent or link-local."),
+    },
+    "to",
+)
+
+SCHEDULE = _fields(
+    {
+        "days": _several("Such as mon-fri or [sat, sun]."),
+        "hours": _several("Such as 08:00-18:00."),
+        "timezone": _text("Such as Europe/Berlin. The default is the controller's."),
+        "start": _text("The first moment, such as 2030-01-31 08:00."),
+        "end": _text("The moment it ends. A date alone includes that day."),
+    }
+)
+
+SELECTOR = {
+    "from": _several("Zones that the first packet comes from."),
+    "to": _several("Zones that it is routed to."),
+    "source": _several("Addresses, networks, ranges or groups."),
+    "destination": _several("Addresses, networks, ranges or groups."),
+    "service": _several("Such as tcp/443, udp/5000-5100, ping, gre, or groups."),
+    "source_port": _several("TCP or UDP source ports or ranges."),
+}
+
+RULE = _fields(
+    {
+        "name": _name("Shown in counters and logs."),
+        "description": _name("Free text."),
+        **SELECTOR,
+        "action": _choice("What to do.", "allow", "inspect", "monitor", "deny", "reject"),
+        "stateless": _switch("Allow each packet on its own, with no session."),
+        "log": _switch("Log what this rule decides."),
+        "rate_limit": _number("Most new sessions a second, or packets if stateless."),
+        "schedule": _name("The schedule during which the rule applies."),
+        "express_after": _number("Stop inspecting a session after this much, such as 10MB."),
+    },
+    "action",
+)
+
+ONE_TO_ONE = _fields(
+    {
+        "inside": _name("An address, network or range."),
+        "outside": _name("As many addresses, by which they are known outside."),
+    },
+    "inside",
+    "outside",
+)
+
+NAT = _fields(
+    {
+        "description": _name("Free text."),
+        **SELECTOR,
+        "masquerade": _switch("Use the outgoing interface's IPv4 address; false exempts from NAT."),
+        "pool": _several("Use these source addresses."),
+        "ports": _number("The source ports to use, such as 20000-29999."),
+        "one_to_one": ONE_TO_ONE,
+        "forward_to": _text("The inside ADDRESS or ADDRESS:PORT."),
+    }
+)
+
+TIMEOUTS = _fields(
+    {
+        "tcp_opening": _number("Until the handshake completes."),
+        "tcp_established": _number("Idle time of an open or half-closed connection."),
+        "tcp_closing": _number("After both FINs, or a reset."),
+        "udp": _number("Idle time of a UDP session."),
+        "icmp": _number("Idle time of a ping."),
+        "other": _number("Idle time of any other protocol."),
+        "services": _named("Idle times by service.", _number("Such as 90s, 5m or 2h.")),
+    }
+)
+
+SERVER = _fields({"port": _number("The switch port that it is cabled to.")}, "port")
+
+INSPECTION = _fields(
+    {
+        "servers": _named("The Suricata servers.", SERVER),
+        "on_failure": _choice("For inspected traffic while no server is live.", "drop", "pass"),
+    }
+)
+
+POLICY: Schema = {
+    "$schema": "https://json-schema.org/draft/2020-12/schema",
+    "title": "fanwall policy",
+    **_fields(
+        {
+            "interfaces": _named("Where the firewall meets each network.", INTERFACE),
+            "mtu": _number("The default for every interface."),
+            "zones": _named("Limits and screens by zone.", ZONE),
+            "routes": _list("Static routes.", ROUTE),
+            "addresses": _named("Address groups.", _several("Addresses or other groups.")),
+            "services": _named("Service groups.", _several("Services or other groups.")),
+            "schedules": _named("Times at which rules apply.", SCHEDULE),
+            "rules": _list("The first that matches decides. The rest is denied.", RULE),
+            "nat": _list("Address translation.", NAT),
+            "timeouts": TIMEOUTS,
+            "pickup": _number("For how long after start running connections are adopted."),
+            "block_lists": _several("Files of addresses to drop, relative to the policy."),
+            "inspection": INSPECTION,
+        },
+        "interfaces",
+    ),
+}
