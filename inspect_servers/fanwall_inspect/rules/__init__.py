@@ -1,0 +1,1 @@
+"""Reading Suricata rules, and working out where each has to run."""

@@ -1,0 +1,111 @@
+"""What each keyword of Suricata 7 reads or does. A keyword that is not here is never guessed at."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Describe the rule or its alert, and decide nothing about what matches.
+DESCRIPTIVE = _names(
+    "alert classtype gid metadata msg noalert prefilter priority reference requires rev sid target"
+)
+
+# Act on a match, or ration its alerts.
+EFFECTS = _names(
+    "bypass config detection_filter filestore nfq_set_mark replace tag threshold tls.store tls_store"
+)
+
+# Read nothing but the buffer they follow, which by default is the packet's payload.
+PAYLOAD_MATCHES = _names("byte_extract byte_jump byte_math byte_test content isdataat pcre")
+PAYLOAD_MODIFIERS = _names(
+    "depth distance endswith fast_pattern nocase offset rawbytes startswith within"
+)
+
+# Turn the matches that follow to something other than the payload, until `pkt_data`.
+PACKET_BUFFERS = _names(
+    "base64_data icmpv4.hdr icmpv6.hdr ip.dst ip.src ipv4.hdr ipv6.hdr tcp.hdr udp.hdr"
+)
+TRANSFORMS = _names(
+    """
+    compress_whitespace dotprefix header_lowercase pcrexform strip_pseudo_headers strip_whitespace
+    to_lowercase to_md5 to_sha1 to_sha256 to_uppercase url_decode xor
+    """
+)
+
+# May read the current buffer or move the position in it, in ways that a helper cannot repeat.
+OPAQUE = _names("base64_decode bsize datarep dataset lua luajit")
+
+# Read the packet's headers or Suricata's memory. Leaving one out only widens a rule.
+CONDITIONS = _names(
+    """
+    ack app-layer-protocol asn1 dsize flags flow flow.age flowbits flowint flowvar fragbits
+    fragoffset geoip hostbits id ip_proto iprep l3_proto pktvar rpc sameip seq stream_size tcp.ack
+    tcp.flags tcp.mss tcp.seq tcp.window tos ttl window xbits
+    """
+)
+CHECKSUMS = _names("ipv4-csum tcpv4-csum tcpv6-csum udpv4-csum udpv6-csum")
+
+# Match only packets that the agent always sends home.
+ODDITIES = _names("app-layer-event decode-event engine-event ipopts stream-event")
+ICMP = _names(
+    "icmp_id icmp_seq icmpv4-csum icmpv4.hdr icmpv6-csum icmpv6.hdr icmpv6.mtu icode itype"
+)
+
+# Read what an application-layer parser made of the reassembled stream. In a tail none runs.
+PCRE_APPLICATION_FLAGS = frozenset("CDHIMPQSUVWYZ")
+PCRE_PLAIN_FLAGS = frozenset("ABEGORimsx")
+APPLICATION = _names(
+    """
+    cip_service dce_iface dce_opnum dce_stub_data dcerpc.iface dcerpc.opnum dcerpc.stub_data
+    dhcp.leasetime dhcp.rebinding_time dhcp.renewal_time dnp3.data dnp3_func dnp3_ind dnp3_obj
+    dns.opcode dns.query dns_query enip_command file.data file.magic file.name file_data fileext
+    filemagic filemd5 filename filesha1 filesha256 filesize frame ftpbounce ftpdata_command
+    http.accept http.accept_enc http.accept_lang http.connection http.content_len http.content_type
+    http.cookie http.header http.header.raw http.header_names http.host http.host.raw http.location
+    http.method http.protocol http.referer http.request_body http.request_header http.request_line
+    http.response_body http.response_header http.response_line http.server http.start http.stat_code
+    http.stat_msg http.uri http.uri.normalized http.uri.raw http.user_agent http2.errorcode
+    http2.frametype http2.header_name http2.priority http2.settings http2.size_update http2.window
+    http_accept http_accept_enc http_accept_lang http_client_body http_connection http_content_len
+    http_content_type http_cookie http_header http_header_names http_host http_method http_protocol
+    http_raw_header http_raw_host http_raw_uri http_referer http_request_line http_response_line
+    http_server_body http_start http_stat_code http_stat_msg http_uri http_user_agent
+    ike.chosen_sa_attribute ike.exchtype ike.init_spi ike.key_exchange_payload
+    ike.key_exchange_payload_length ike.nonce_payload ike.nonce_payload_length ike.resp_spi
+    ike.vendor ja3.hash ja3.string ja3_hash ja3_string ja3s.hash ja3s.string ja4.hash ja4_hash
+    krb5.cname krb5.sname krb5.ticket_encryption krb5_cname krb5_err_code krb5_msg_type krb5_sname
+    modbus mqtt.connack.return_code mqtt.connack.session_present mqtt.connect.clientid
+    mqtt.connect.flags mqtt.connect.password mqtt.connect.username mqtt.connect.willmessage
+    mqtt.connect.willtopic mqtt.flags mqtt.protocol_version mqtt.publish.message mqtt.publish.topic
+    mqtt.qos mqtt.reason_code mqtt.subscribe.topic mqtt.type mqtt.unsubscribe.topic nfs.version
+    nfs_procedure nfs_version quic.cyu.hash quic.cyu.string quic.sni quic.ua quic.version rfb.name
+    rfb.secresult rfb.sectype sip.method sip.protocol sip.request_line sip.response_line
+    sip.stat_code sip.stat_msg sip.uri smb.named_pipe smb.ntlmssp_domain smb.ntlmssp_user smb.share
+    snmp.community snmp.pdu_type snmp.usm snmp.version ssh-hassh ssh-hassh-server
+    ssh-hassh-server-string ssh-hassh-string ssh.hassh ssh.hassh.server ssh.hassh.server.string
+    ssh.hassh.string ssh.proto ssh.protoversion ssh.software ssh.softwareversion ssh_proto
+    ssh_software ssl_state ssl_version tls.cert_chain_len tls.cert_fingerprint tls.cert_issuer
+    tls.cert_serial tls.cert_subject tls.certs tls.fingerprint tls.issuerdn tls.random
+    tls.random_bytes tls.random_time tls.sni tls.subject tls.version tls_cert_expired
+    tls_cert_fingerprint tls_cert_issuer tls_cert_notafter tls_cert_notbefore tls_cert_serial
+    tls_cert_subject tls_cert_valid tls_sni uricontent urilen
+    """
+)
+
+KNOWN = frozenset({"pkt_data"}).union(
+    APPLICATION,
+    CHECKSUMS,
+    CONDITIONS,
+    DESCRIPTIVE,
+    EFFECTS,
+    ICMP,
+    ODDITIES,
+    OPAQUE,
+    PACKET_BUFFERS,
+    PAYLOAD_MATCHES,
+    PAYLOAD_MODIFIERS,
+    TRANSFORMS,
+)
+
+# Keywords that Suricata's IP-only engine can take; it runs on a direction's first packet alone.
+ADDRESS_ONLY = _names("detection_filter iprep tag threshold") | DESCRIPTIVE

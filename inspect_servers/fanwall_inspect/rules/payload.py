@@ -1,0 +1,62 @@
+"""The part of a rule that a helper can test on a packet's payload."""
+
+from dataclasses import dataclass
+
+from fanwall_inspect.rules import keywords
+from fanwall_inspect.rules.syntax import Option, Rule
+
+
+@dataclass(frozen=True)
+class Payload:
+    options: tuple[Option, ...]  # match every payload that the rule's own options match
+    required: bool  # the rule never matches a packet without payload
+    widened_by: str = ""  # the keyword that left only the rule's literals usable
+
+
+def payload_of(rule: Rule) -> Payload:
+    """The rule must hold only known keywords, and none of an application layer."""
+    chain: list[Option] = []
+    obstacle = ""
+    on_payload = True
+    for option in rule.options:
+        if option.name in keywords.PACKET_BUFFERS or option.name == "pkt_data":
+            on_payload = option.name == "pkt_data"
+            # Byte variables and modifiers can reach from one buffer into another.
+            obstacle = obstacle or ("" if on_payload else option.name)
+        elif _is_opaque(option):
+            obstacle = obstacle or option.name
+        if on_payload and (
+            option.name in keywords.PAYLOAD_MATCHES or option.name in keywords.PAYLOAD_MODIFIERS
+        ):
+            chain.append(option)
+
+    required = any(option.name in keywords.PAYLOAD_MATCHES for option in chain)
+    if not obstacle:
+        return Payload(tuple(chain), required)
+    literals = [option for option in chain if is_literal(option)]
+    options = tuple(option for literal in literals for option in (literal, Option("nocase")))
+    return Payload(options, required, obstacle)
+
+
+def is_literal(option: Option) -> bool:
+    return option.name == "content" and not option.value.startswith("!")
+
+
+def reads_application_buffer(pcre: Option) -> bool:
+    return not _captures(pcre) and not keywords.PCRE_APPLICATION_FLAGS.isdisjoint(_flags(pcre))
+
+
+def _is_opaque(option: Option) -> bool:
+    if option.name == "pcre":
+        return _captures(option) or not keywords.PCRE_PLAIN_FLAGS.issuperset(_flags(option))
+    if option.name.startswith("byte_"):
+        return "dce" in option.value.lower()  # the byte order comes from the DCERPC parser
+    return option.name in keywords.OPAQUE or option.name in keywords.TRANSFORMS
+
+
+def _captures(pcre: Option) -> bool:
+    return "flow:" in pcre.value or "pkt:" in pcre.value
+
+
+def _flags(pcre: Option) -> str:
+    return pcre.value.rstrip('"').rpartition("/")[2]

@@ -1,0 +1,123 @@
+"""Whether a rule can match a packet that skips its home Suricata.
+
+Such a packet is a plain TCP segment of an established session, past the reassembly depth or empty,
+or a datagram of a UDP flow in which Suricata found no protocol. The agent sends all else home.
+"""
+
+import re
+from collections.abc import Mapping
+
+from fanwall_inspect.rules import keywords
+from fanwall_inspect.rules.payload import reads_application_buffer
+from fanwall_inspect.rules.syntax import Option, Rule
+
+_BOTH = ("tcp", "udp")
+# Any other protocol in a header is an application's.
+_TRANSPORTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("tcp", "tcp-pkt", "tcp-stream"), ("tcp",)),
+    **dict.fromkeys(("ip", "ip4", "ip6", "ipv4", "ipv6", "pkthdr"), _BOTH),
+    **dict.fromkeys(("icmp", "icmpv4", "icmpv6", "sctp"), ()),
+    "udp": ("udp",),
+}
+_IP_PROTOCOLS = {"6": "tcp", "17": "udp", "tcp": "tcp", "udp": "udp"}
+_OTHER_IP_PROTOCOL = re.compile(r"[1-9]\d*|icmp|igmp|gre|esp|ah|sctp|ospf|pim|vrrp")
+_TCP_ONLY = frozenset({"flags", "tcp.flags", "tcp.hdr", "stream_size"})
+_TCP_FLAGS = re.compile(r"([+*]?)\s*([SAPRFU12CE]+)([+*]?)(?:\s*,\s*[SAPRFU12CE]+)?")
+_VARIABLE = re.compile(r"\$([\w.-]+)")
+
+
+def transports(rule: Rule) -> tuple[str, ...]:
+    """Those of "tcp" and "udp" on which the rule could match a skipped packet."""
+    possible = set(_TRANSPORTS.get(rule.header.protocol, ("tcp",)))
+    if rule.keywords & keywords.ICMP:
+        return ()
+    if rule.keywords & _TCP_ONLY:
+        possible &= {"tcp"}
+    if "udp.hdr" in rule.keywords:
+        possible &= {"udp"}
+    if "not_established" in flow_words(rule):
+        possible &= {"udp"}  # a UDP flow that is never answered stays so
+    for option in rule.all("ip_proto"):
+        if option.value.lower() in _IP_PROTOCOLS:
+            possible &= {_IP_PROTOCOLS[option.value.lower()]}
+        elif _OTHER_IP_PROTOCOL.fullmatch(option.value.lower()):
+            return ()
+    return tuple(sorted(possible))
+
+
+def names_application(rule: Rule) -> bool:
+    return rule.header.protocol not in _TRANSPORTS
+
+
+def reads_application_layer(rule: Rule) -> bool:
+    return not rule.keywords.isdisjoint(keywords.APPLICATION) or any(
+        map(reads_application_buffer, rule.all("pcre"))
+    )
+
+
+def needs_unusual_packet(rule: Rule) -> bool:
+    return "only_frag" in flow_words(rule) or any(map(_is_unusual, rule.options))
+
+
+def runs_on_first_packets(rule: Rule, address_variables: Mapping[str, str]) -> bool:
+    """Suricata tries some rules once per direction: on its first packet, or on recognising it."""
+    if names_application(rule):
+        return False
+    rest = [option for option in rule.options if not _suits_address_engine(option)]
+    if any(option.name == "app-layer-protocol" for option in rest):
+        return all(option.name == "app-layer-protocol" or _is_direction(option) for option in rest)
+    addresses = f"{rule.header.source} {rule.header.destination}"
+    return not rest and not _negates(addresses, address_variables)
+
+
+def flow_words(rule: Rule) -> list[str]:
+    return [word.lower() for option in rule.all("flow") for word in option.arguments]
+
+
+def _is_unusual(option: Option) -> bool:
+    if option.name in ("flags", "tcp.flags"):
+        return _needs_control_flag(option.value)
+    if option.name in keywords.CHECKSUMS:
+        return option.value.strip('"').lower() == "invalid"
+    if option.name == "fragbits":
+        return re.fullmatch(r"\+?\s*[DR]*M[DR]*", option.value.upper()) is not None
+    if option.name == "fragoffset":
+        return re.fullmatch(r">\s*\d+|[1-9]\d*", option.value) is not None
+    return option.name in keywords.ODDITIES
+
+
+def _needs_control_flag(value: str) -> bool:
+    """True only if every segment that matches has SYN, FIN, RST or URG set, or no flag at all."""
+    if value == "0":
+        return True
+    match = _TCP_FLAGS.fullmatch(value)
+    if not match:
+        return False
+    any_of = "*" in (match[1], match[3])
+    is_control = [flag in "SFRU" for flag in match[2]]
+    return all(is_control) if any_of else any(is_control)
+
+
+def _suits_address_engine(option: Option) -> bool:
+    if option.name in ("flowbits", "xbits", "hostbits"):
+        return option.name != "flowbits" or option.arguments[0] in ("set", "noalert")
+    return option.name in keywords.ADDRESS_ONLY
+
+
+def _is_direction(option: Option) -> bool:
+    directions = ("to_server", "to_client", "from_server", "from_client")
+    return option.name == "flow" and option.value.lower() in directions
+
+
+def _negates(addresses: str, variables: Mapping[str, str]) -> bool:
+    """A negated address takes a rule out of the IP-only engine, so that it meets every packet."""
+    seen: set[str] = set()
+    pending = [addresses]
+    while pending:
+        text = pending.pop()
+        if "!" in text:
+            return True
+        names = set(_VARIABLE.findall(text)) - seen
+        seen |= names
+        pending += [variables.get(name, "") for name in names]
+    return False

@@ -1,0 +1,164 @@
+"""Everything that a server runs on, read at one moment: rules, settings and the files they name."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from fanwall_inspect.rules.affinity import Affinity, affinity_of
+from fanwall_inspect.rules.files import Signature, read_signatures
+from fanwall_inspect.rules.placement import Match, Place, Placement, place_rule
+from fanwall_inspect.rules.side_files import SideFiles
+from fanwall_inspect.rules.syntax import Header, Option, Rule, join, parse_rule
+from fanwall_inspect.suricata import roles
+from fanwall_inspect.suricata.check import encode_lines, rejections
+from fanwall_inspect.suricata.program import suricata
+from fanwall_inspect.suricata.settings import Settings, parse_assignments, read_settings
+from fanwall_inspect.system import Account
+
+MAX_RULE_BYTES = 8190  # Suricata would read a longer line as two rules
+_GUARD = Option("ttl", ">0")  # probes have a TTL of 0
+_FILE_SETTINGS = re.compile(
+    r"(classification|reference-config|threshold|reputation-categories)-file"
+    r"|reputation-files\.\d+|datasets\.[^.]+\.load"
+)
+_STOCK_THRESHOLDS = "/etc/suricata/threshold.config"
+_EVERY_RULE = re.compile(r"^\s*[a-z_]+\s+gen_id\s+[01]\s*,\s*sig_id\s+0\b", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Sources:
+    signatures: Sequence[Path]
+    config: Path | None = None
+    assignments: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class PlacedRule:
+    signature: Signature
+    text: str  # names copies of its side files
+    placement: Placement
+
+    @property
+    def home_text(self) -> str:
+        rule = parse_rule(self.text) if self.placement.guard else None
+        return str(rule.with_options([_GUARD, *rule.options])) if rule else self.text
+
+
+@dataclass(frozen=True)
+class Rejection:
+    signature: Signature
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.signature.place}: {self.cause}"
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    rules: Sequence[PlacedRule]
+    rejected: Sequence[Rejection]  # so far: Suricata finds the rest as it loads them
+    settings: Settings
+    files: dict[str, bytes]
+
+    @cached_property
+    def filters(self) -> list[tuple[PlacedRule, str]]:
+        """The filter Suricata's rules, each with the rule that it stands for."""
+        pairs = [(rule, match) for rule in self.rules for match in rule.placement.filters]
+        return [
+            (rule, f"drop {match.header} ({join(match.options)} noalert; sid:{sid};)")
+            for sid, (rule, match) in enumerate(pairs, 1)
+        ]
+
+    @property
+    def pins(self) -> list[Header]:
+        if self.obstacles:
+            return [Header("ip")]
+        return [pin for rule in self.rules for pin in rule.placement.pins] + self._tunnels
+
+    @property
+    def holds(self) -> list[Match]:
+        return [hold for rule in self.rules for hold in rule.placement.holds]
+
+    @property
+    def obstacles(self) -> list[str]:
+        """Settings under which a probe's answer cannot be trusted, so that nothing spreads."""
+        found = []
+        if self.settings.get("action-order.0", "pass") != "pass":
+            found.append("action-order does not start with pass")
+        if _EVERY_RULE.search(self._thresholds):
+            found.append("the threshold file has a line for every rule (sig_id 0)")
+        return found
+
+    @cached_property
+    def affinity(self) -> tuple[Affinity, list[Rule]]:
+        parsed = [rule.signature.rule for rule in self.rules if rule.signature.rule]
+        return affinity_of(parsed, self._thresholds)
+
+    @cached_property
+    def digest(self) -> int:
+        """Equal on two servers only if either can judge packets for the other. Never 0."""
+        matching = self.settings.only("vars", "pcre", "detect", "datasets")
+        lines = [suricata()[1], *(f"{key}={value}" for key, value in matching.values.items())]
+        lines += [rule.text for rule in self.rules] + [text for _, text in self.filters]
+        lines += map(str, self.pins)
+        return int.from_bytes(hashlib.sha256(encode_lines(lines)).digest()[:8]) or 1
+
+    def checked(self, doubtful: Sequence[PlacedRule], account: Account) -> "RuleSet":
+        """Without those of the doubtful rules that Suricata rejects."""
+        texts = [rule.text for rule in doubtful]
+        causes = rejections(texts, roles.home_settings(self.settings), self.files, account)
+        found = [Rejection(doubtful[index].signature, cause) for index, cause in causes.items()]
+        gone = {id(rejection.signature) for rejection in found}
+        rules = [rule for rule in self.rules if id(rule.signature) not in gone]
+        return replace(self, rules=rules, rejected=[*self.rejected, *found])
+
+    @property
+    def _thresholds(self) -> str:
+        content = self.files.get(self.settings.get("threshold-file"), b"")
+        return content.decode(errors="replace").replace("\\\n", "")
+
+    @property
+    def _tunnels(self) -> list[Header]:
+        """What a tunnel carries has sessions of its own, which the agent knows nothing of."""
+        ports = (self.settings.get(f"decoder.{tunnel}.ports") for tunnel in ("geneve", "vxlan"))
+        return [Header("udp", destination_port="".join(text.split())) for text in ports if text]
+
+
+def load_ruleset(sources: Sources, account: Account) -> RuleSet:
+    signatures = read_signatures(sources.signatures)
+    settings = read_settings(sources.config)
+    if sources.config is None:
+        settings = roles.quieted(settings)
+    settings = settings.updated(parse_assignments(sources.assignments))
+    roles.refuse_unworkable(settings)
+    files = SideFiles(Path(settings.get("default-rule-path")))
+    settings = _naming_copies(settings, files)
+
+    addresses = settings.under("vars.address-groups")
+    rules, rejected = [], []
+    for signature in signatures:
+        rule = PlacedRule(signature, files.text_of(signature), place_rule(signature.rule, addresses))
+        if len(rule.home_text.encode(errors="surrogateescape")) > MAX_RULE_BYTES:
+            rejected.append(Rejection(signature, f"longer than {MAX_RULE_BYTES} bytes"))
+        else:
+            rules.append(rule)
+
+    # A rule that Suricata will not run must not keep sessions at home.
+    ruleset = RuleSet(rules, rejected, settings, files.contents)
+    homebound = [rule for rule in rules if rule.placement.place is Place.HOME]
+    return ruleset.checked(homebound, account) if homebound else ruleset
+
+
+def _naming_copies(settings: Settings, files: SideFiles) -> Settings:
+    if not settings.get("threshold-file") and Path(_STOCK_THRESHOLDS).is_file():
+        settings = settings.updated({"threshold-file": _STOCK_THRESHOLDS})
+    directories = (Path(), Path(settings.get("default-reputation-path")), files.rule_path)
+    copies = {
+        key: files.add(value, directories)
+        for key, value in settings.values.items()
+        if value and _FILE_SETTINGS.fullmatch(key)
+    }
+    return settings.updated({**copies, "default-reputation-path": "."})

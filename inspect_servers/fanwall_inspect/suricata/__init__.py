@@ -1,0 +1,1 @@
+"""Configuring and running stock Suricata."""

@@ -1,0 +1,52 @@
+"""Asking Suricata which rules it accepts."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.suricata.program import LoadLog, suricata
+from fanwall_inspect.suricata.settings import Settings
+from fanwall_inspect.system import Account
+
+_RULES = "checked.rules"
+# Nothing will be matched, so use the matchers that are quickest to build.
+_QUICK = {
+    "mpm-algo": "ac-bs",
+    "spm-algo": "bm",
+    "detect.sgh-mpm-context": "single",
+    "detect.profile": "low",
+    "default-data-dir": ".",  # or it would overwrite the saved datasets as it exits
+}
+
+
+def encode_lines(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+
+
+def rejections(
+    rules: Sequence[str], settings: Settings, files: Mapping[str, bytes], account: Account
+) -> dict[int, str]:
+    """The cause for each rule that Suricata rejects, by the rule's index."""
+    config = settings.without("outputs").updated(_QUICK).to_yaml().encode()
+    with tempfile.TemporaryDirectory(prefix="fanwall-") as name:
+        directory = Path(name)
+        for file, content in {**files, _RULES: encode_lines(rules), "check.yaml": config}.items():
+            (directory / file).write_bytes(content)
+            (directory / file).chmod(0o644)
+        os.chown(directory, account.uid, account.gid)
+        result = subprocess.run(
+            [*account.prefix(), suricata()[0], "-T", "-c", "check.yaml", "-S", _RULES, "-l", "."],
+            cwd=directory,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            check=False,
+        )
+    log = LoadLog()
+    for line in result.stdout.decode(errors="replace").split("\n"):
+        log.read(line)
+    if result.returncode != 0 and not log.rejected:
+        raise FanwallError(f"Suricata refuses its configuration: {log.why(result.returncode)}")
+    return {line - 1: cause for (_, line), cause in log.rejected.items()}

@@ -1,0 +1,58 @@
+"""The installed Suricata, and what its log says."""
+
+import re
+import signal
+import subprocess
+from dataclasses import dataclass, field
+from functools import cache
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.system import find_program
+
+SUPPORTED_SERIES = "7"
+LOG_FORMAT = "%d: %M"
+_REJECTED = re.compile(r'error parsing signature ".*" from file (?:.*/)?(\S+) at line (\d+)$')
+_DUPLICATE = re.compile(r'Duplicate signature ".*|Signature with newer revision.*')
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@cache
+def suricata() -> tuple[str, str]:
+    """Its path and version. Where a rule can match is known for one series only."""
+    path = find_program("suricata", "suricata")
+    banner = subprocess.run([path, "-V"], capture_output=True, text=True, check=False).stdout
+    version = next(iter(re.findall(r"\d+\.\d+\S*", banner)), "of an unknown version")
+    if version.partition(".")[0] != SUPPORTED_SERIES:
+        raise FanwallError(
+            f"{path} is Suricata {version}; install Suricata {SUPPORTED_SERIES} "
+            "(on Debian 12, from bookworm-backports)"
+        )
+    return path, version
+
+
+@dataclass
+class LoadLog:
+    """Sorts Suricata's errors into the causes of rejected rules, and the rest."""
+
+    rejected: dict[tuple[str, int], str] = field(default_factory=dict)  # by file name and line
+    errors: list[str] = field(default_factory=list)
+
+    def read(self, line: str) -> None:
+        level, _, message = _COLOUR.sub("", line).strip().partition(": ")
+        if level != "Error":
+            return
+        if match := _REJECTED.search(message):
+            cause = self.errors[-1] if self.errors else "Suricata gives no cause"
+            if _DUPLICATE.fullmatch(cause):
+                cause = "another rule has the same sid"
+            self.rejected[match[1], int(match[2])] = cause
+            self.errors.clear()
+        else:
+            self.errors.append(message)
+            del self.errors[:-5]
+
+    def why(self, status: int | None) -> str:
+        """What to tell the user about a Suricata that has exited."""
+        if status is not None and status < 0:
+            return signal.strsignal(-status) or f"signal {-status}"
+        return "; ".join(self.errors) or f"exit status {status}"

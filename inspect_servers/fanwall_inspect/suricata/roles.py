@@ -1,0 +1,176 @@
+"""The settings of a server's two Suricatas: the user's, and over them what the agent relies on."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.suricata.program import LOG_FORMAT
+from fanwall_inspect.suricata.settings import Settings
+
+EVE_FILE = "eve.json"
+EMPTY_FILE = "empty"
+LINK_OVERHEAD = 64  # bytes that a server's links carry beyond the data ports' MTU
+
+
+class Role(StrEnum):
+    HOME = "home"
+    FILTER = "filter"
+
+
+@dataclass(frozen=True)
+class Links:
+    """Two veth pairs: the agent feeds `capture`, and hears on `back` what passed to `copy`."""
+
+    feed: str
+    capture: str
+    copy: str
+    back: str
+
+    @staticmethod
+    def of(role: Role) -> "Links":
+        return Links(*(f"{role}-{end}" for end in ("feed", "capture", "copy", "back")))
+
+
+_RING_FRAMES = {Role.HOME: 1024, Role.FILTER: 4096}
+# How the process runs is decided by `fanwall serve`.
+_REPLACED = (
+    "af-packet",
+    "bpf-filter",
+    "coredump",
+    "daemon-directory",
+    "default-log-dir",
+    "engine",
+    "logging",
+    "pid-file",
+    "rule-files",
+    "run-as",
+    "threading",
+    "unix-command",
+)
+_REQUIRED = {
+    "default-rule-path": ".",
+    "coredump.max-dump": "0",
+    "host-mode": "sniffer-only",  # so that `reject` answers on the link that the packet came by
+    "logging.default-log-level": "notice",
+    "logging.outputs.0.console.enabled": "yes",
+    "logging.outputs.0.console.format": LOG_FORMAT,
+    "stream.bypass": "no",
+    "stream.checksum-validation": "no",  # the agent has checked
+    "stream.inline": "yes",
+    "unix-command.enabled": "no",
+}
+_APPLICATIONS = """
+    bittorrent-dht dcerpc dhcp dnp3 dns enip ftp http http2 ike imap krb5 modbus mqtt nfs ntp pgsql
+    quic rdp rfb sip smb smtp snmp ssh telnet tftp tls
+"""
+_STATELESS = {
+    "classification-file": EMPTY_FILE,
+    "reference-config-file": EMPTY_FILE,
+    "threshold-file": EMPTY_FILE,
+    "exception-policy": "ignore",  # short of memory for a flow, it still runs the rules
+    "stats.enabled": "no",
+    "stream.drop-invalid": "no",
+    "stream.midstream": "no",
+    "stream.midstream-policy": "ignore",
+    "stream.prealloc-sessions": "16",
+    "stream.reassembly.segment-prealloc": "16",
+    "defrag.hash-size": "64",
+    "defrag.prealloc": "no",
+    "flow.hash-size": "4096",
+    "flow.prealloc": "1000",
+    "security.limit-noproc": "yes",
+    **{f"decoder.{tunnel}.enabled": "no" for tunnel in ("geneve", "teredo", "vxlan")},
+    **{f"app-layer.protocols.{name}.enabled": "no" for name in _APPLICATIONS.split()},
+}
+
+
+def quieted(stock: Settings) -> Settings:
+    """The stock settings without what costs an idle server CPU, or repeats or miscounts."""
+    unwanted = [*_eve_records(stock, "stats", "flow"), *_outputs(stock, "fast", "stats")]
+    return stock.without(*unwanted).updated({"stats.enabled": "no"})
+
+
+def refuse_unworkable(user: Settings) -> None:
+    if user.get("stream.inline") != "auto" and not user.is_on("stream.inline", default=True):
+        raise FanwallError(
+            "stream.inline is off, so Suricata would judge data after it has left; set it to auto"
+        )
+    if user.is_on("multi-detect.enabled"):
+        raise FanwallError("multi-detect is on, but a server runs one rule set; turn it off")
+
+
+def overridden(user: Settings) -> list[str]:
+    """Choices of the user's that are not followed, and why."""
+    notes = []
+    if user.is_on("stream.bypass"):
+        notes.append("stream.bypass is turned off: it would let tails leave uninspected")
+    if _eve_records(user, "drop"):
+        notes.append('EVE "drop" records are turned off: they would list the agent\'s probes')
+    return notes
+
+
+def home_settings(user: Settings) -> Settings:
+    settings = user.without(*_REPLACED, *_eve_records(user, "drop")).updated(_REQUIRED)
+    return settings.updated(_alert_log(settings))
+
+
+def filter_settings(user: Settings) -> Settings:
+    matching = user.only("vars", "pcre", "detect", "mpm-algo", "spm-algo")
+    return matching.updated(_REQUIRED).updated(_STATELESS)
+
+
+def capturing(settings: Settings, role: Role, mtu: int) -> Settings:
+    links = Links.of(role)
+    changes = {
+        "runmode": "workers",
+        "capture.disable-offloading": "no",
+        "default-packet-size": str(mtu + LINK_OVERHEAD),
+        "af-packet.0.bpf-filter": "ether[0] == 2",  # the agent's frames, not its own rejects
+    }
+    sides = ((links.capture, links.copy, _RING_FRAMES[role]), (links.copy, links.capture, 32))
+    for index, (interface, peer, frames) in enumerate(sides):
+        side = {
+            "interface": interface,
+            "copy-iface": peer,
+            "copy-mode": "ips",
+            "threads": "1",
+            "cluster-id": str(2 * list(Role).index(role) + index + 1),
+            "ring-size": str(frames),
+            "use-mmap": "yes",
+            "tpacket-v3": "no",
+            "checksum-checks": "no",
+            "defrag": "no",
+        }
+        changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
+    return settings.updated(changes)
+
+
+def _outputs(settings: Settings, *names: str) -> list[str]:
+    return _items(settings, r"outputs\.\d+", names)
+
+
+def _eve_records(settings: Settings, *names: str) -> list[str]:
+    return _items(settings, r"outputs\.\d+\.eve-log\.types\.\d+", names)
+
+
+def _items(settings: Settings, pattern: str, names: tuple[str, ...]) -> list[str]:
+    return [
+        key
+        for key, value in settings.values.items()
+        if value in names and re.fullmatch(pattern, key)
+    ]
+
+
+def _alert_log(settings: Settings) -> dict[str, str]:
+    """Points the user's EVE file of alerts at eve.json, or adds one."""
+    for record in _eve_records(settings, "alert"):
+        log = record.rpartition(".types.")[0]
+        if (
+            settings.is_on(f"{log}.enabled")
+            and settings.is_on(f"{record}.alert.enabled", default=True)
+            and settings.get(f"{log}.filetype", "regular") == "regular"
+        ):
+            return {f"{log}.filename": EVE_FILE, f"{log}.threaded": "no", f"{log}.append": "yes"}
+    log = f"outputs.{len(settings.under('outputs'))}.eve-log"
+    return {f"{log}.enabled": "yes", f"{log}.filename": EVE_FILE, f"{log}.types.0": "alert"}

@@ -1,0 +1,53 @@
+"""The programs and the account that a server needs from its machine."""
+
+import os
+import pwd
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from fanwall.errors import FanwallError
+
+
+@dataclass(frozen=True)
+class Account:
+    uid: int
+    gid: int
+
+    @staticmethod
+    def unprivileged(name: str | None = None) -> "Account":
+        """The named account, or else `suricata` or `nobody`. Only root can become another."""
+        if os.geteuid() != 0:
+            return Account(os.geteuid(), os.getegid())
+        for candidate in [name] if name else ["suricata", "nobody"]:
+            try:
+                entry = pwd.getpwnam(candidate)
+            except KeyError:
+                continue
+            return Account(entry.pw_uid, entry.pw_gid)
+        raise FanwallError(f'there is no account "{name or "nobody"}"; name another with --user')
+
+    def prefix(self, *capabilities: str) -> list[str]:
+        """Runs a command in this account, with these capabilities alone, and ends it with us."""
+        command = [find_program("setpriv", "util-linux"), "--no-new-privs", "--pdeathsig=KILL"]
+        if os.geteuid() == 0:
+            kept = ",".join(["-all", *(f"+{capability}" for capability in capabilities)])
+            command += [f"--reuid={self.uid}", f"--regid={self.gid}", "--clear-groups"]
+            command += [f"--{kind}={kept}" for kind in ("inh-caps", "ambient-caps", "bounding-set")]
+        return [*command, "--"]
+
+
+def find_program(name: str, package: str) -> str:
+    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
+    if path is None:
+        raise FanwallError(f"{name} is not installed; install the package {package}")
+    return path
+
+
+def run(*command: str, stdin: str = "") -> str:
+    result = subprocess.run(
+        command, input=stdin, capture_output=True, text=True, errors="replace", check=False
+    )
+    if result.returncode != 0:
+        raise FanwallError(f"{' '.join(command)}: {result.stderr.strip()}")
+    return result.stdout
