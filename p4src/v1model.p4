@@ -89,7 +89,7 @@ control Verify(inout headers_t hdr, inout meta_t meta) {
     }
 }
 
-control Ingress(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+control In(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
     Firewall() firewall;
 
     apply {
@@ -98,7 +98,7 @@ control Ingress(inout headers_t hdr, inout meta_t meta, inout standard_metadata_
     }
 }
 
-control Egress(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
     Leave() leave;
 
     apply {
@@ -132,4 +132,4 @@ control Deparse(packet_out pkt, in headers_t hdr) {
     }
 }
 
-V1Switch(Parse(), Verify(), Ingress(), Egress(), Update(), Deparse()) main;
+V1Switch(Parse(), Verify(), In(), Out(), Update(), Deparse()) main;

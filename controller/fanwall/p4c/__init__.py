@@ -1,0 +1,1 @@
+"""Runs p4c on the P4 source: `python -m fanwall.p4c --help`."""

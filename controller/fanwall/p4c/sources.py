@@ -1,0 +1,54 @@
+"""What goes into a compilation, and a stamp that shows whether its output is up to date."""
+
+import hashlib
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.wire import P4SRC
+
+STAMP = "sources.sha256"
+
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    shell: str
+    sizes: tuple[str, ...] = ()  # NAME=VALUE, overriding sizes.p4
+
+    @property
+    def defines(self) -> list[str]:
+        return [f"-D{size}" for size in self.sizes]
+
+    def digest(self, directory: Path = P4SRC) -> str:
+        """Covers the sizes, the shell and all that it includes."""
+        digest = hashlib.sha256(repr(self.sizes).encode())
+        names = [self.shell]
+        for name in names:
+            text = (directory / name).read_text()
+            digest.update(text.encode())
+            names += [included for included in _INCLUDE.findall(text) if included not in names]
+        return digest.hexdigest()
+
+    def stamp(self, output: Path) -> None:
+        (output / STAMP).write_text(self.digest() + "\n")
+
+    def is_current(self, output: Path) -> bool:
+        stamp = output / STAMP
+        return stamp.exists() and stamp.read_text().strip() == self.digest()
+
+
+def run_compiler(names: Sequence[str], arguments: Sequence[str | Path]) -> None:
+    """Runs the first of `names` that is on PATH, in p4src so that no path gets into its output."""
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    if compiler is None:
+        raise FanwallError(f"{' or '.join(names)} is not on PATH; see docs/contributing.md")
+    status = subprocess.run([compiler, *arguments], cwd=P4SRC, check=False).returncode
+    if status != 0:
+        raise FanwallError(f"{Path(compiler).name} failed with status {status}")
