@@ -92,9 +92,9 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
             destination=forward.inside + dialled - forward.outside[0],
             destination_port=forward.port or flow.destination_port,
         )
-    local = flow.destination in policy.own_addresses[flow.version]
-    route = None if local else policy.route(flow.version, flow.destination)
+    route = policy.route(flow.version, flow.destination)
     if route is None:
+        local = flow.destination in policy.own_addresses[flow.version]
         return Path(None, local, flow.destination, flow.destination_port, forward, None)
 
     source: SourceChoice | None
@@ -106,12 +106,12 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
     return Path(route.interface, False, flow.destination, flow.destination_port, forward, source)
 
 
-def routes_back(policy: Policy, interface: Interface, flow: Flow) -> bool:
-    """Whether the source passes its zone's check against spoofing, which precedes the rules."""
+def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> bool:
+    """Whether the source fails to route back by its zone. This test precedes the rules."""
     if interface.wire_to or not interface.zone.check_source:
-        return True
-    route = policy.route(flow.version, flow.source)
-    return route is not None and route.interface.zone.id == interface.zone.id
+        return False
+    route = policy.route(version, source)
+    return route is None or route.interface.zone.id != interface.zone.id
 
 
 def _find_forward(policy: Policy, interface: Interface, flow: Flow) -> Forward | None:
@@ -144,9 +144,5 @@ def _choose_source(
 
 
 def _translated_by(nat: SourceNat) -> Selector:
-    """A NAT rule passes over the IP versions that it has no address for."""
-    if nat.kind is SourceNatKind.EXEMPT:
-        return nat.selector
-    source = nat.selector.source
-    v4 = source.v4 if nat.addresses.v4 or nat.kind is SourceNatKind.MASQUERADE else ()
-    return replace(nat.selector, source=AddressSet(v4, source.v6 if nat.addresses.v6 else ()))
+    """Only IPv4 is translated."""
+    return replace(nat.selector, source=AddressSet(v4=nat.selector.source.v4))

@@ -127,4 +127,4 @@ def _union(sets: list[Ranges]) -> Ranges:
 
 
 def _looks_like_a_name(word: str) -> bool:
-    return word[:1].isalpha() and "/" not in word and ":" not in word and word.lower() != "ah"
+    return word[:1].isalpha() and "/" not in word and ":" not in word

@@ -9,20 +9,20 @@ from fanwall.policy.model import (
     TCP_AND_UDP,
     AddressSet,
     Forward,
-    Route,
     Selector,
     SourceNat,
     SourceNatKind,
-    address_set,
     ip,
 )
 from fanwall.policy.problems import Invalid
-from fanwall.policy.ranges import Range, size, subtract
+from fanwall.policy.ranges import Range, Ranges, intersect, size, subtract
 from fanwall.policy.reader import Fields, Reader
 
 MAX_NAT_RULES = 4096
 MAX_POOL = 65_536
 MAX_FORWARDED_ADDRESSES = 16  # of one port forward
+
+_ONLY_IPV4 = "NAT translates only IPv4; route IPv6 as it is, and permit it under rules"
 
 # Each kind of NAT rule, and the other keys that it takes.
 _KINDS = {
@@ -66,6 +66,8 @@ class Nat:
         selector = self._selectors.read(fields)
         if selector is None:
             return
+        if not (selector.source.v4 and selector.destination.v4):
+            raise Invalid(_ONLY_IPV4)
         if kind == "forward_to":
             self._read_forward(fields, selector)
         elif kind == "one_to_one":
@@ -77,54 +79,42 @@ class Nat:
 
     def _read_masquerade(self, fields: Fields, selector: Selector) -> None:
         translates = fields.get("masquerade", values.switch, True)
-        if translates and not (selector.source.v4 and selector.destination.v4):
-            raise Invalid("masquerade translates only IPv4; use a pool for IPv6")
         kind = SourceNatKind.MASQUERADE if translates else SourceNatKind.EXEMPT
         ports = fields.get("ports", _nat_ports)
         self._shared.append(SourceNat(selector, kind, AddressSet(), ports, fields.line))
 
     def _read_pool(self, fields: Fields, selector: Selector) -> None:
-        pool = self._selectors.addresses(fields.node("pool"), "pool")
+        pool = self._addresses(fields, "pool")
         ports = fields.get("ports", _nat_ports)
         if pool is None:
             return
-        if size(pool.v4) + size(pool.v6) > MAX_POOL:
+        if size(pool) > MAX_POOL:
             raise Invalid(f"a pool holds at most {MAX_POOL:,} addresses; use a smaller range")
-        if not any(pool.of(v) and selector.source.of(v) for v in (4, 6)):
-            raise Invalid("pool and source share no IP version, so nothing is translated")
-        self._shared.append(SourceNat(selector, SourceNatKind.POOL, pool, ports, fields.line))
+        self._shared.append(
+            SourceNat(selector, SourceNatKind.POOL, AddressSet(pool), ports, fields.line)
+        )
 
     def _read_mapping(self, fields: Fields, selector: Selector) -> None:
         halves = self._reader.fields(fields.node("one_to_one"), "one_to_one", schema.ONE_TO_ONE)
-        inside_half, outside_half = self._half(halves, "inside"), self._half(halves, "outside")
-        if inside_half is None or outside_half is None or not self._network.complete:
+        inside, outside = self._addresses(halves, "inside"), self._addresses(halves, "outside")
+        if inside is None or outside is None or not self._network.complete:
             return
-        (version, inside), (outside_version, outside) = inside_half, outside_half
-        if version != outside_version or size((inside,)) != size((outside,)):
-            raise Invalid("inside and outside must be equally large and of one IP version")
-        self._check_target(version, inside)
-        to_zones = selector.to_zones
-        if to_zones is None:
-            route = self._route(version, outside[0])
-            if route is None:
-                raise Invalid('add "to", the zones that know these hosts by the outside addresses')
-            to_zones = frozenset((route.interface.zone.name,))
-        outbound = Selector(to_zones=to_zones, source=address_set(version, (inside,)))
-        addresses = address_set(version, (outside,))
+        if len(inside) != 1 or len(outside) != 1 or size(inside) != size(outside):
+            raise Invalid(
+                "inside and outside must be one address, network or range each, of equal size"
+            )
+        for other in self._mappings:
+            if intersect(other.addresses.v4, outside):
+                raise Invalid(f"line {other.line} maps these outside addresses too; use others")
+        self._check_target(*inside[0])
+        to_zones = selector.to_zones or frozenset((self._outer_zone(outside[0][0]),))
+        outbound = Selector(to_zones=to_zones, source=AddressSet(inside))
         self._mappings.append(
-            SourceNat(outbound, SourceNatKind.ONE_TO_ONE, addresses, None, fields.line)
+            SourceNat(outbound, SourceNatKind.ONE_TO_ONE, AddressSet(outside), None, fields.line)
         )
         self.forwards.append(
-            Forward(None, version, outside, ANY_SERVICE, inside[0], None, fields.line)
+            Forward(None, 4, outside[0], ANY_SERVICE, inside[0][0], None, fields.line)
         )
-
-    def _half(self, halves: Fields, key: str) -> tuple[int, Range] | None:
-        addresses = self._selectors.addresses(halves.node(key), key) if key in halves else None
-        if addresses is None:
-            return None
-        if len(addresses.v4) + len(addresses.v6) != 1:
-            raise Invalid(f"{key} must be one address, network or range")
-        return (4, addresses.v4[0]) if addresses.v4 else (6, addresses.v6[0])
 
     def _read_forward(self, fields: Fields, selector: Selector) -> None:
         target = fields.get("forward_to", values.endpoint)
@@ -133,23 +123,23 @@ class Nat:
         if target is None or not self._network.complete:
             return
         version, inside, port = target
-        outside = selector.destination.of(version)
-        if selector.destination != address_set(version, outside):
-            raise Invalid("destination and forward_to must be of one IP version")
+        outside = selector.destination.v4
         if size(outside) > MAX_FORWARDED_ADDRESSES:
             raise Invalid(
                 f"a forward takes at most {MAX_FORWARDED_ADDRESSES} destinations; "
                 "use one_to_one for a network"
             )
+        if version == 6 or selector.destination.v6:
+            raise Invalid(_ONLY_IPV4)
         if port == 0:
             raise Invalid("cannot forward to port 0; leave the port out to keep the client's")
         if port is not None and subtract(selector.services, TCP_AND_UDP):
             raise Invalid("forwarding to a port needs a TCP or UDP service, such as tcp/80")
-        self._check_target(version, (inside, inside))
+        self._check_target(inside, inside)
         self.forwards += [
             Forward(
                 from_zones=selector.from_zones,
-                version=version,
+                version=4,
                 outside=(address, address),
                 services=selector.services,
                 inside=inside,
@@ -160,12 +150,27 @@ class Nat:
             for address in range(first, last + 1)
         ]
 
-    def _check_target(self, version: int, inside: Range) -> None:
-        if self._route(version, inside[0]) is None:
-            raise Invalid(f"no route leads to {ip(version, inside[0])}; add one under routes")
+    def _addresses(self, fields: Fields, key: str) -> Ranges | None:
+        addresses = self._selectors.addresses(fields.node(key), key) if key in fields else None
+        if addresses is not None and addresses.v6:
+            raise Invalid(_ONLY_IPV4)
+        return None if addresses is None else addresses.v4
 
-    def _route(self, version: int, address: int) -> Route | None:
-        return self._network.routing_table.find(version, address)
+    def _check_target(self, first: int, last: int) -> None:
+        unrouted = self._network.routing_table.by_zone[None].v4
+        if not subtract(((first, last),), unrouted):
+            raise Invalid(
+                f"no route leads to {ip(4, first)}; name a host behind the firewall, or add a route"
+            )
+
+    def _outer_zone(self, outside: int) -> str:
+        for interface in self._network.interfaces.values():
+            if any(ip(4, outside) in own.network for own in interface.addresses):
+                return interface.zone.name
+        route = self._network.routing_table.find(4, outside)
+        if route is None:
+            raise Invalid('add "to", the zones that know these hosts by the outside addresses')
+        return route.interface.zone.name
 
 
 def _nat_ports(text: str) -> Range:

@@ -7,9 +7,13 @@ from typing import TypeVar
 
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
+from fanwall.policy.ids import IdPool
 from fanwall.policy.model import (
     ADDRESS_BITS,
+    MAX_PORT,
     MAX_SERVERS,
+    UNROUTABLE,
+    Ids,
     Interface,
     Limits,
     Route,
@@ -26,7 +30,6 @@ T = TypeVar("T")
 MAX_INTERFACES = 255
 MAX_ZONES = 63
 MAX_ROUTES = 65_536
-MAX_PORT = 509  # 510 is the controller's, and 511 drops
 DEFAULT_MTU = 1500
 SMALLEST_IPV6_MTU = 1280
 
@@ -45,8 +48,11 @@ def one_named(kind: str, known: Mapping[str, T], advice: str) -> Callable[[str],
 
 
 class Network:
-    def __init__(self, reader: Reader, top: Fields) -> None:
+    def __init__(self, reader: Reader, top: Fields, ids: Ids) -> None:
         self._reader = reader
+        self._zone_ids = IdPool("zones", MAX_ZONES, ids.get("zones"))
+        self._interface_ids = IdPool("interfaces", MAX_INTERFACES, ids.get("interfaces"))
+        self._server_ids = IdPool("servers", MAX_SERVERS, ids.get("servers"))
         self.zones: dict[str, Zone] = {}
         self.interfaces: dict[str, Interface] = {}
         self._routes: dict[tuple[int, int, int], Route] = {}
@@ -62,7 +68,7 @@ class Network:
             reader.attempt(node.line, self.zone, name)
         for node in reader.items(top.node("routes"), "routes", MAX_ROUTES):
             self._read_route(reader.fields(node, "a route", schema.ROUTE))
-        self.routing_table = RoutingTable(self.routes)
+        self.routing_table = RoutingTable(self.routes, self.interfaces.values())
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -80,11 +86,12 @@ class Network:
             if name in self.interfaces:
                 fields.report("", f"{quote(name)} also names an interface; rename the server")
             port = fields.get("port", _port)
-            if port is None:
+            number = self._reader.attempt(entry.line, self._server_ids.take, name)
+            if port is None or number is None:
                 continue
             if users.setdefault(port, name) != name:
                 fields.report("port", f"port {port} is taken by {quote(users[port])}; use another")
-            servers.append(Server(name, len(servers) + 1, port))
+            servers.append(Server(name, number, port))
         return tuple(servers)
 
     def _read_interfaces(self, top: Fields) -> None:
@@ -102,11 +109,12 @@ class Network:
             zone = fields.get("zone", self._declare_zone)
             port = fields.get("port", _port)
             addresses = tuple(fields.each("addresses", _own_address))
-            if zone is None or port is None:
+            number = self._reader.attempt(fields.line, self._interface_ids.take, name)
+            if zone is None or port is None or number is None:
                 continue
             interface = Interface(
                 name=name,
-                id=len(self.interfaces) + 1,
+                id=number,
                 port=port,
                 zone=zone,
                 addresses=addresses,
@@ -123,8 +131,7 @@ class Network:
     def _declare_zone(self, name: str) -> Zone:
         if values.identifier(name) in self.zones:
             return self.zones[name]
-        if len(self.zones) == MAX_ZONES:
-            raise Invalid(f"more than {MAX_ZONES} zones; let interfaces share one")
+        number = self._zone_ids.take(name)
         fields = self._reader.fields(
             self._zone_settings.get(name), f"zone {quote(name)}", schema.ZONE
         )
@@ -135,7 +142,7 @@ class Network:
             sessions_per_source=fields.get("sessions_per_source", _count),
         )
         check_source = fields.get("check_source", values.switch, True)
-        self.zones[name] = Zone(name, len(self.zones) + 1, limits, check_source)
+        self.zones[name] = Zone(name, number, limits, check_source)
         return self.zones[name]
 
     def _claim_port(self, interface: Interface, fields: Fields) -> None:
@@ -246,7 +253,8 @@ def _own_address(text: str) -> IPv4Interface | IPv6Interface:
     if version == 4:
         edges.append(own.network.broadcast_address)
     is_edge = length < ADDRESS_BITS[version] - 1 and own.ip in edges
-    if is_edge or own.ip.is_multicast or own.ip.is_unspecified:
+    is_link_local = version == 6 and own.is_link_local
+    if is_edge or (_is_unroutable(version, address, ADDRESS_BITS[version]) and not is_link_local):
         raise Invalid(f"{own} is not a host's address; give the firewall's own, like 10.0.1.1/24")
     return own
 
@@ -254,7 +262,14 @@ def _own_address(text: str) -> IPv4Interface | IPv6Interface:
 def _route_target(text: str) -> tuple[int, int, int]:
     if text.lower() in ("default", "any"):
         raise Invalid('write the default route as 0.0.0.0/0, or "::/0" for IPv6')
-    return values.network(text)
+    target = values.network(text)
+    if _is_unroutable(*target):
+        raise Invalid(f"{text} is never routed; remove this route")
+    return target
+
+
+def _is_unroutable(version: int, address: int, length: int) -> bool:
+    return any(ip(version, address) in hole and length >= hole.prefixlen for hole in UNROUTABLE)
 
 
 def _derived_mac(*identity: object) -> int:

@@ -11,6 +11,7 @@ from fanwall.policy.problems import quote
 from fanwall.policy.reader import Fields, Reader
 
 MAX_RULES = 32_000
+MAX_RATE_LIMITS = 255
 
 
 def read_rules(
@@ -30,7 +31,7 @@ def read_rules(
         action = fields.get("action", parse_action)
         stateless = fields.get("stateless", values.switch, False)
         log = fields.get("log", values.switch, False)
-        rate_limit = fields.get("rate_limit", values.rate)
+        rate_limit = fields.get("rate_limit", values.bandwidth)
         schedule = fields.get("schedule", find_schedule)
         express_after = fields.get("express_after", values.byte_count)
         if selector is None or action is None:
@@ -49,6 +50,10 @@ def read_rules(
         )
         _check_options(rule, fields)
         rules.append(rule)
+    limited = [rule for rule in rules if rule.rate_limit]
+    if len(limited) > MAX_RATE_LIMITS:
+        cause = f"more than {MAX_RATE_LIMITS} rules have a rate_limit; use fewer"
+        reader.report(limited[MAX_RATE_LIMITS].line, cause)
     return tuple(rules)
 
 
@@ -57,6 +62,8 @@ def _check_options(rule: Rule, fields: Fields) -> None:
         fields.report("stateless", f"stateless goes with action allow, not {rule.action}")
     if rule.stateless and rule.log:
         fields.report("log", "a stateless rule opens no sessions to log; remove log")
+    if rule.stateless and rule.rate_limit:
+        fields.report("rate_limit", "rate_limit needs sessions; remove it or stateless")
     if rule.rate_limit and not rule.action.permits:
         fields.report("rate_limit", f"{rule.action} lets nothing through; remove rate_limit")
     if rule.express_after and rule.action not in (Action.INSPECT, Action.MONITOR):

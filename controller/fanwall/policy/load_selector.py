@@ -3,11 +3,12 @@
 from fanwall.policy import values
 from fanwall.policy.document import Node
 from fanwall.policy.groups import Groups
-from fanwall.policy.load_network import Network
+from fanwall.policy.load_network import MAX_ZONES, Network
 from fanwall.policy.model import (
     ANY_ADDRESS,
     ANY_PORT,
     ANY_SERVICE,
+    IPV6_START,
     TCP_AND_UDP,
     AddressSet,
     Selector,
@@ -15,17 +16,14 @@ from fanwall.policy.model import (
 from fanwall.policy.ranges import Ranges, contains, intersect
 from fanwall.policy.reader import Fields, Reader
 
-# While groups are flattened, both IP versions lie on one number line, with IPv6 from here.
-_IPV6_START = 1 << 128
-
 
 def _address(text: str) -> Ranges:
     version, (first, last) = values.address_range(text)
-    start = _IPV6_START if version == 6 else 0
+    start = IPV6_START if version == 6 else 0
     return ((start + first, start + last),)
 
 
-_EVERY_ADDRESS = _address("0.0.0.0/0") + _address("::/0")
+_EVERY_ADDRESS = ANY_ADDRESS.line()
 
 
 class Selectors:
@@ -50,7 +48,7 @@ class Selectors:
         self._ports = Groups(
             reader, "port", literal=lambda text: (values.port_range(text),), everything=ANY_PORT
         )
-        self._any_zone: Ranges = ((0, len(network.zones)),)  # 0 is the firewall itself
+        self._any_zone: Ranges = ((0, MAX_ZONES),)  # 0 is the firewall itself
         self._zones = Groups(reader, "zone", literal=self._zone, everything=self._any_zone)
         # By identity, since hashing a large group for every rule that names it would be slow.
         self._address_sets: dict[int, AddressSet] = {id(_EVERY_ADDRESS): ANY_ADDRESS}
@@ -78,9 +76,7 @@ class Selectors:
         if ranges is None:
             return None
         if id(ranges) not in self._address_sets:
-            v4 = tuple(run for run in ranges if run[0] < _IPV6_START)
-            v6 = tuple((low - _IPV6_START, high - _IPV6_START) for low, high in ranges[len(v4) :])
-            self._address_sets[id(ranges)] = AddressSet(v4, v6)
+            self._address_sets[id(ranges)] = AddressSet.from_line(ranges)
         return self._address_sets[id(ranges)]
 
     def _zone(self, name: str) -> Ranges:

@@ -1,18 +1,16 @@
 """From a policy's file to its model."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fanwall.policy import schema, values
+from fanwall.policy.collector import collector_paused
 from fanwall.policy.document import Node, parse_document
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
 from fanwall.policy.load_rules import read_rules
 from fanwall.policy.load_schedules import read_schedules
 from fanwall.policy.load_selector import Selectors
-from fanwall.policy.model import OnFailure, Policy, Timeouts
+from fanwall.policy.model import Ids, OnFailure, Policy, Timeouts
 from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.policy.reader import Reader
 
@@ -20,8 +18,8 @@ MAX_POLICY_BYTES = 16 << 20
 MAX_SERVICE_TIMEOUTS = 256
 
 
-def load_policy(path: Path | str) -> Policy:
-    return parse_policy(read_text(path), str(path), Path(path).parent)
+def load_policy(path: Path | str, ids: Ids | None = None) -> Policy:
+    return parse_policy(read_text(path), str(path), Path(path).parent, ids)
 
 
 def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
@@ -37,27 +35,21 @@ def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
     return text
 
 
-def parse_policy(text: str, name: str = "policy", base_dir: Path | str = ".") -> Policy:
-    """Raises PolicyError with every problem. Block lists are named here, and read elsewhere."""
+def parse_policy(
+    text: str, name: str = "policy", base_dir: Path | str = ".", ids: Ids | None = None
+) -> Policy:
+    """Raises PolicyError with every problem. Block lists are named here, and read elsewhere.
+
+    With the `ids` of the running policy, zones, interfaces and servers keep theirs.
+    """
     _check_size(text, name, MAX_POLICY_BYTES)
     reader = Reader(name)
     with collector_paused():
-        policy = _read(reader, parse_document(text, name, reader.report), Path(base_dir))
+        root = parse_document(text, name, reader.report)
+        policy = _read(reader, root, Path(base_dir), ids or {})
     if reader.problems:
         raise PolicyError(*reader.problems)
     return policy
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """While millions of lasting objects are made, the cycle collector only rescans them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check_size(text: str, name: str, limit: int) -> None:
@@ -65,9 +57,9 @@ def _check_size(text: str, name: str, limit: int) -> None:
         raise PolicyError(Problem(name, 1, f"the file is larger than the limit, {limit >> 20} MiB"))
 
 
-def _read(reader: Reader, root: Node, base_dir: Path) -> Policy:
+def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
     top = reader.fields(root, "a policy", schema.POLICY)
-    network = Network(reader, top)
+    network = Network(reader, top, ids)
     if not network.zones:
         raise PolicyError(*reader.problems)
     selectors = Selectors(reader, top, network)

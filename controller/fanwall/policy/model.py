@@ -5,19 +5,34 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from enum import StrEnum
 from functools import cached_property
-from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
-from itertools import count
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, ip_network
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
-from fanwall.policy.ranges import Range, Ranges, contains, merge
+from fanwall.policy.ids import IdPool
+from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge
 from fanwall.wire import CONSTANTS
 
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
 ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
+MAX_PORT = 509  # 510 is the controller's, and 511 drops
 MINUTES_A_DAY = 24 * 60
+DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
+IPV6_START = 1 << 128  # where both IP versions share one number line
+
+# Never a source or a destination of routed traffic (RFC 1812, RFC 4291).
+UNROUTABLE = tuple(
+    ip_network(network)
+    for network in (
+        *("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/4", "255.255.255.255/32"),
+        *("::/127", "::ffff:0:0/96", "fe80::/10", "ff00::/8"),
+    )
+)
+
+Ids = Mapping[str, Mapping[str, int]]  # of "zones", "interfaces" and "servers", by name
 
 ANY_PORT: Ranges = ((0, 0xFFFF),)
 ANY_SERVICE: Ranges = ((0, 0xFFFFFF),)
@@ -59,6 +74,16 @@ class AddressSet(NamedTuple):
 
     def holds(self, version: int, address: int) -> bool:
         return contains(self.of(version), address)
+
+    def line(self) -> Ranges:
+        return self.v4 + tuple((low + IPV6_START, high + IPV6_START) for low, high in self.v6)
+
+    @classmethod
+    def from_line(cls, line: Ranges) -> "AddressSet":
+        v4 = tuple(run for run in line if run[0] < IPV6_START)
+        return cls(
+            v4, tuple((low - IPV6_START, high - IPV6_START) for low, high in line[len(v4) :])
+        )
 
 
 def address_set(version: int, ranges: Ranges) -> AddressSet:
@@ -169,19 +194,48 @@ class Route:
 
 
 class RoutingTable:
-    def __init__(self, routes: Iterable[Route]) -> None:
-        tables: dict[int, dict[int, dict[int, Route]]] = {version: {} for version in ADDRESS_BITS}
+    """The routes, with holes for the addresses that nothing is routed to."""
+
+    def __init__(self, routes: Iterable[Route], interfaces: Iterable[Interface]) -> None:
+        self.entries: dict[int, dict[Prefix, Route | None]] = {4: {}, 6: {}}
         for route in routes:
-            shift = ADDRESS_BITS[route.version] - route.length
-            tables[route.version].setdefault(shift, {})[route.network >> shift] = route
-        self._by_length = {version: sorted(table.items()) for version, table in tables.items()}
+            self.entries[route.version][route.network, route.length] = route
+        holes = list(UNROUTABLE)
+        for own in (own for interface in interfaces for own in interface.addresses):
+            holes.append(ip_network(own.ip))
+            if own.version == 4 and own.network.prefixlen < 31:
+                holes.append(ip_network(own.network.broadcast_address))
+        for hole in holes:
+            self.entries[hole.version][int(hole.network_address), hole.prefixlen] = None
+
+        self._by_length: dict[int, list[tuple[int, dict[int, Route | None]]]] = {}
+        for version, entries in self.entries.items():
+            tables: dict[int, dict[int, Route | None]] = {}
+            for (network, length), target in entries.items():
+                shift = ADDRESS_BITS[version] - length
+                tables.setdefault(shift, {})[network >> shift] = target
+            self._by_length[version] = sorted(tables.items())
 
     def find(self, version: int, address: int) -> Route | None:
         """The route with the longest prefix that holds the address."""
         for shift, routes in self._by_length[version]:
-            if route := routes.get(address >> shift):
-                return route
+            if address >> shift in routes:
+                return routes[address >> shift]
         return None
+
+    @cached_property
+    def by_zone(self) -> Mapping[str | None, AddressSet]:
+        """The addresses that are routed to each zone. Under None are those routed nowhere."""
+        runs: dict[str | None, dict[int, list[Range]]] = {}
+        for version, entries in self.entries.items():
+            bits = ADDRESS_BITS[version]
+            ends = (network + (1 << bits - length) for network, length in entries)
+            edges = sorted({0, 1 << bits, *(network for network, _ in entries), *ends})
+            for first, end in pairwise(edges):
+                route = self.find(version, first)
+                zone = route.interface.zone.name if route else None
+                runs.setdefault(zone, {4: [], 6: []})[version].append((first, end - 1))
+        return {zone: AddressSet(merge(by[4]), merge(by[6])) for zone, by in runs.items()}
 
 
 @dataclass(frozen=True)
@@ -222,7 +276,7 @@ class Rule:
     action: Action
     stateless: bool = False
     log: bool = False
-    rate_limit: int | None = None  # new sessions a second; packets, for a stateless rule
+    rate_limit: int | None = None  # bytes a second, over all of its sessions and both directions
     schedule: Schedule | None = None
     express_after: int | None = None  # bytes
     line: int = field(default=0, compare=False)
@@ -314,6 +368,14 @@ class Policy:
         """The largest of any interface."""
         return max(interface.mtu for interface in self.interfaces.values())
 
+    @property
+    def ids(self) -> dict[str, dict[str, int]]:
+        return {
+            "zones": {name: zone.id for name, zone in self.zones.items()},
+            "interfaces": {name: interface.id for name, interface in self.interfaces.items()},
+            "servers": {server.name: server.id for server in self.servers},
+        }
+
     @cached_property
     def interfaces_by_id(self) -> Mapping[int, Interface]:
         return {interface.id: interface for interface in self.interfaces.values()}
@@ -339,11 +401,12 @@ class Policy:
         return AddressSet(merge(ranges[4]), merge(ranges[6]))
 
     def route(self, version: int, address: int) -> Route | None:
-        return self._routing_table.find(version, address)
+        """None too for the firewall's own addresses, and for multicast and the like."""
+        return self.routing_table.find(version, address)
 
     @cached_property
-    def _routing_table(self) -> RoutingTable:
-        return RoutingTable(self.routes)
+    def routing_table(self) -> RoutingTable:
+        return RoutingTable(self.routes, self.interfaces.values())
 
     @cached_property
     def schedules(self) -> frozenset[Schedule]:
@@ -358,11 +421,12 @@ class Policy:
         if not 0 <= number <= MAX_SERVERS:
             raise FanwallError(f"cannot have {number} servers; use 0 to {MAX_SERVERS}")
         servers = list(self.servers[:number])
-        taken_ports = {interface.port for interface in self.interfaces.values()}
-        taken_names = {*self.interfaces, *(server.name for server in servers)}
-        first_port = max((server.port for server in servers), default=10) + 1
-        ports = (port for port in count(first_port) if port not in taken_ports)
-        names = (name for n in count(len(servers) + 1) if (name := f"ids{n}") not in taken_names)
-        while len(servers) < number:
-            servers.append(Server(next(names), len(servers) + 1, next(ports)))
+        ports = {each.port for each in self.interfaces.values()} | {s.port for s in servers}
+        names = {*self.interfaces, *(server.name for server in servers)}
+        ids = IdPool("servers", MAX_SERVERS, {server.name: server.id for server in servers})
+        after = max((server.port for server in servers), default=10) + 1
+        free_ports = (p for p in (*range(after, MAX_PORT + 1), *range(after)) if p not in ports)
+        free_names = (name for n in count(len(servers) + 1) if (name := f"ids{n}") not in names)
+        for name in islice(free_names, number - len(servers)):
+            servers.append(Server(name, ids.take(name), next(free_ports)))
         return replace(self, servers=tuple(servers))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 Range = tuple[int, int]  # first and last, both included
 Ranges = tuple[Range, ...]  # sorted, and no two overlap or touch
+Prefix = tuple[int, int]  # value and length
 
 
 def merge(ranges: Iterable[Range]) -> Ranges:
@@ -23,20 +24,31 @@ def merge(ranges: Iterable[Range]) -> Ranges:
 def subtract(ranges: Ranges, removed: Ranges) -> Ranges:
     left: list[Range] = []
     for first, last in ranges:
-        index = max(bisect_right(removed, (first, first)) - 1, 0)
-        while index < len(removed) and removed[index][0] <= last:
-            cut_first, cut_last = removed[index]
+        for cut_first, cut_last in _reaching(removed, first, last):
             if cut_first > first:
                 left.append((first, cut_first - 1))
-            first = max(first, cut_last + 1)
-            index += 1
+            first = cut_last + 1
         if first <= last:
             left.append((first, last))
     return tuple(left)
 
 
 def intersect(ranges: Ranges, others: Ranges) -> Ranges:
-    return subtract(ranges, subtract(ranges, others))
+    if len(ranges) > len(others):
+        ranges, others = others, ranges
+    common: list[Range] = []
+    for first, last in ranges:
+        for low, high in _reaching(others, first, last):
+            common.append((max(first, low), min(last, high)))
+    return tuple(common)
+
+
+def _reaching(ranges: Ranges, first: int, last: int) -> Ranges:
+    """The runs that overlap first..last."""
+    start = bisect_right(ranges, (first,))
+    if start and ranges[start - 1][1] >= first:
+        start -= 1
+    return ranges[start : bisect_right(ranges, (last + 1,), start)]
 
 
 def contains(ranges: Ranges, value: int) -> bool:
@@ -48,8 +60,8 @@ def size(ranges: Ranges) -> int:
     return sum(last - first + 1 for first, last in ranges)
 
 
-def prefixes(first: int, last: int, width: int) -> Iterator[tuple[int, int]]:
-    """The fewest (value, prefix length) pairs that cover a run of `width`-bit numbers."""
+def prefixes(first: int, last: int, width: int) -> Iterator[Prefix]:
+    """The fewest prefixes that cover a run of `width`-bit numbers."""
     while first <= last:
         alignment = (first & -first).bit_length() - 1 if first else width
         free_bits = min(alignment, (last - first + 1).bit_length() - 1)

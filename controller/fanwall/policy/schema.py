@@ -109,7 +109,7 @@ RULE = _fields(
         "action": _choice("What to do.", "allow", "inspect", "monitor", "deny", "reject"),
         "stateless": _switch("Allow each packet on its own, with no session."),
         "log": _switch("Log what this rule decides."),
-        "rate_limit": _number("Most new sessions a second, or packets if stateless."),
+        "rate_limit": _text("For all of its sessions together, such as 10Mbit/s."),
         "schedule": _name("The schedule during which the rule applies."),
         "express_after": _number("Stop inspecting a session after this much, such as 10MB."),
     },

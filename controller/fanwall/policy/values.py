@@ -23,6 +23,7 @@ PROTOCOLS = {
     "udp": UDP,
     "gre": 47,
     "esp": 50,
+    "ah": 51,
     "icmp6": ICMP6,
     "icmpv6": ICMP6,
     "ospf": 89,
@@ -35,8 +36,6 @@ ICMP_TYPES = {
     ICMP: {"echo-reply": 0, "echo-request": 8, "timestamp": 13, "timestamp-reply": 14},
     ICMP6: {"echo-request": 128, "echo-reply": 129},
 }
-# The firewall looks past these headers, so no packet ever has them as its protocol.
-EXTENSION_HEADERS = frozenset((0, 43, 44, 51, 60))
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -128,6 +127,18 @@ def byte_count(text: str) -> int:
 
 def rate(text: str) -> int:
     return integer(text.lower().removesuffix("/s"), 1, 10**9, "a rate per second")
+
+
+def bandwidth(text: str) -> int:
+    """Bytes a second. Here letter case tells bits (Mb/s) from bytes (MB/s)."""
+    match = re.fullmatch(r"(.*?)((?i:bit|bps)|b|B)(?:/s)?", text)
+    count = _quantity(match[1] + "b", _BYTES) if match else None
+    if match is None or count is None or match[2] == "Bps":
+        raise Invalid(f"{quote(text)} is not a rate; write 10Mbit/s, or 10MB/s for bytes")
+    per_second = int(count if match[2] == "B" else count / 8)
+    if not 1000 <= per_second <= 10**12:
+        raise Invalid(f"{quote(text)} is not a rate from 8kbit/s to 8Tbit/s")
+    return per_second
 
 
 def mac(text: str) -> int:
@@ -223,11 +234,9 @@ def protocol(text: str) -> int:
     if text in PROTOCOLS:
         return PROTOCOLS[text]
     number = text.removeprefix("proto/")
-    if text != "ah" and not number.isdigit():
+    if not number.isdigit():
         raise Invalid(f"unknown protocol {quote(text)}; use {', '.join(PROTOCOLS)} or proto/NUMBER")
-    if text == "ah" or (value := integer(number, 0, 255, "a protocol")) in EXTENSION_HEADERS:
-        raise Invalid(f"{quote(text)} is an extension header; name the protocol that it carries")
-    return value
+    return integer(number, 0, 255, "a protocol")
 
 
 def icmp_range(number: int, text: str) -> Range:
