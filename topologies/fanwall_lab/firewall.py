@@ -1,5 +1,6 @@
 """The processes of one firewall, on interfaces that a rig or a lab has laid out."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from fanwall_lab.switches import Switch, SwitchKind
 from fanwall_lab.waiting import wait_until
 
 FANWALL = (sys.executable, "-m", "fanwall")
+LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
 SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
 
+_PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
 _READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
 
 
@@ -34,6 +37,8 @@ class Settings:
     servers: int | None = None  # None: those of the policy
     signatures: Path | None = None
     spread: str = "auto"
+    profile: str | None = None  # None: the largest tables that the switch is good for
+    switch_options: tuple[str, ...] = ()  # more for the switch's command
     controller_options: tuple[str, ...] = ()  # more for `fanwall run`
     server_options: tuple[str, ...] = ()  # more for `fanwall serve`
 
@@ -52,10 +57,11 @@ class Settings:
 
 
 class Firewall:
-    """Starts and stops the parts. Logs and the control socket are in `directory`.
+    """Starts and stops the parts.
 
     `namespace` has switch_interface(port) for each port, and each of `server_namespaces` has
-    SERVER_INTERFACE.
+    SERVER_INTERFACE. Logs go to `directory`, as does the control socket unless there is a
+    `run_directory`. A server that is named in `cgroups` runs its Suricatas there.
     """
 
     def __init__(
@@ -64,9 +70,13 @@ class Firewall:
         directory: Path,
         namespace: Namespace,
         server_namespaces: Mapping[str, Namespace],
+        *,
+        run_directory: Path | None = None,
     ) -> None:
         self.settings = settings
         self.directory = directory.absolute()
+        self.run_directory = (run_directory or directory).absolute()
+        self.cgroups: Mapping[str, Path] = {}
         self.namespace = namespace
         self.server_namespaces = server_namespaces
         self.switch: Switch | None = None
@@ -75,7 +85,7 @@ class Firewall:
 
     @property
     def control_socket(self) -> Path:
-        return self.directory / control_socket().name
+        return self.run_directory / control_socket().name
 
     @property
     def parts(self) -> list[Process]:
@@ -96,7 +106,8 @@ class Firewall:
             grpc_port = self.switch.grpc_port
         ports = {port: switch_interface(port) for port in self.settings.port_mtus}
         log = self.directory / "switch.log"
-        self.switch = Switch(self.settings.switch, self.namespace, ports, log, grpc_port)
+        kind, options = self.settings.switch, self.settings.switch_options
+        self.switch = Switch(kind, self.namespace, ports, log, grpc_port, options)
         self.switch.wait_listening()
         return self.switch
 
@@ -106,9 +117,17 @@ class Firewall:
         if self.controller:
             self.controller.stop()
         settings = self.settings
+        profile = settings.profile or _PROFILES[settings.switch]
         command: Command = [
             *(*FANWALL, "run", settings.policy_file),
-            *("--p4runtime", self.switch.address, "--spread", settings.spread),
+            *(
+                "--p4runtime",
+                self.switch.address,
+                "--profile",
+                profile,
+                "--spread",
+                settings.spread,
+            ),
             *(() if settings.servers is None else ("--servers", settings.servers)),
             *settings.controller_options,
         ]
@@ -116,7 +135,7 @@ class Firewall:
             "the controller",
             command,
             self.directory / "controller.log",
-            {"FANWALL_RUN_DIR": str(self.directory)},
+            {"FANWALL_RUN_DIR": str(self.run_directory)},
         )
         return self.controller
 
@@ -129,6 +148,7 @@ class Firewall:
             *(*FANWALL, "serve", "--interface", SERVER_INTERFACE),
             *("--signatures", self.settings.signatures),
             *("--log-dir", directory, "--mtu", self.settings.policy.mtu),
+            *(("--cgroup", self.cgroups[name]) if name in self.cgroups else ()),
             *self.settings.server_options,
         ]
         self.servers[name] = self.server_namespaces[name].start(
@@ -143,6 +163,16 @@ class Firewall:
     def server_directory(self, name: str) -> Path:
         """The server's --log-dir."""
         return self.directory / "servers" / name
+
+    def alerts(self) -> list[dict[str, Any]]:
+        """The EVE alerts of all servers so far, each with its `server` added."""
+        events = [
+            json.loads(line) | {"server": name}
+            for name in self.server_namespaces
+            for log in self.server_directory(name).glob("eve.json")
+            for line in log.read_bytes().split(b"\n")[:-1]
+        ]
+        return [event for event in events if event["event_type"] == "alert"]
 
     def status(self) -> dict[str, Any]:
         from fanwall.api import call

@@ -6,14 +6,16 @@ interfaces go with it, so nothing is left behind and names inside it cannot clas
 
 import ctypes
 import os
+import signal
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from fanwall.errors import FanwallError
-from fanwall_lab.processes import Command, Process, require, run
+from fanwall_lab.processes import Command, Process, require, run, send_signal
+from fanwall_lab.waiting import wait_until
 
 _CLONE_NEWNET = 0x40000000
 _THIS_THREAD = "/proc/thread-self/ns/net"
@@ -50,7 +52,7 @@ class Namespace:
     @classmethod
     def create(cls) -> Self:
         """A new namespace with loopback up, whose kernel sends nothing of its own accord."""
-        require("ip", "ethtool", "nsenter", "setpriv")
+        require("ip", "ethtool", "setpriv")
         with _returning():
             _check(_libc.unshare(_CLONE_NEWNET))
             namespace = cls.current()
@@ -95,6 +97,25 @@ class Namespace:
     ) -> Process:
         with self.entered():
             return Process(name, command, log, env)
+
+    def kill_all(self) -> None:
+        """Ends every other process in here, which would keep the namespace alive."""
+
+        def emptied() -> bool:
+            pids = self._processes()
+            send_signal(pids, signal.SIGKILL)
+            return not pids
+
+        wait_until(emptied, what="the processes of a namespace to end")
+
+    def _processes(self) -> list[int]:
+        this = os.fstat(self._file.fileno())
+        pids = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):  # it has ended
+                if os.path.samestat(this, (process / "ns/net").stat()):
+                    pids.append(int(process.name))
+        return [pid for pid in pids if pid != os.getpid()]
 
     def sysctl(self, name: str, value: str | int) -> None:
         """Sets `net/NAME` for this namespace alone, as in sysctl("ipv4/ip_forward", 1)."""

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Self
 
 from fanwall.errors import FanwallError
+from fanwall_lab.waiting import wait_until
 
 Command = Sequence[str | int | float | Path]
 
 _GRACE_SECONDS = 10
 _QUOTED_LINES = 12
 _DEBIAN_PACKAGES = {
+    "ifconfig": "net-tools",
     "ip": "iproute2",
     "mnexec": "mininet",
     "nft": "nftables",
-    "nsenter": "util-linux",
     "ping": "iputils-ping",
     "setpriv": "util-linux",
     "ss": "iproute2",
@@ -129,6 +130,17 @@ class Process:
                 poll.register(ended, select.POLLIN)
                 poll.poll(max(timeout, 0) * 1000)
         return self.exit_code
+
+    def wait_for_output(self, text: str, timeout: float = 60) -> None:
+        def printed() -> bool:
+            ended = self.exit_code is not None
+            if text in self.output():
+                return True
+            if ended:
+                self.check()
+            return False
+
+        wait_until(printed, timeout, f'{self.name} to print "{text}"')
 
     def signal_all(self, number: int) -> None:
         """Signals it and all that it has started: SIGKILL crashes a part, SIGSTOP freezes it."""

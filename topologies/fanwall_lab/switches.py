@@ -40,10 +40,11 @@ def choose_switch(wanted: str | None = None) -> SwitchKind:
     return SwitchKind(wanted)
 
 
-def _command(kind: SwitchKind, address: str, ports: Mapping[int, str]) -> Command:
+def _command(kind: SwitchKind, address: str, ports: Mapping[int, str], options: Command) -> Command:
     common: Command = [
         *("--device-id", DEVICE_ID),
         *(word for port, name in ports.items() for word in ("-i", f"{port}@{name}")),
+        *options,
     ]
     if kind is SwitchKind.BMV2:
         target: Command = ["--grpc-server-addr", address, "--cpu-port", CPU_PORT]
@@ -65,6 +66,7 @@ class Switch(Process):
         ports: Mapping[int, str],
         log: Path,
         grpc_port: int = 0,
+        options: Command = (),
     ) -> None:
         self.kind = kind
         self.namespace = namespace
@@ -72,7 +74,8 @@ class Switch(Process):
             with socket.create_server((_LOOPBACK, grpc_port)) as free:
                 self.grpc_port: int = free.getsockname()[1]
             self.address = f"{_LOOPBACK}:{self.grpc_port}"
-            super().__init__(f"the {kind} switch", _command(kind, self.address, ports), log)
+            command = _command(kind, self.address, ports, options)
+            super().__init__(f"the {kind} switch", command, log)
 
     def wait_listening(self) -> None:
         wait_until(self._listens, _START_SECONDS, f"{self.name} to listen")

@@ -1,0 +1,55 @@
+# `make demo` and `make test` each set up a fresh Debian machine first, and say what they install.
+# SWITCH=embedded or SWITCH=bmv2 chooses the switch. By default it is BMv2 if that is on PATH.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Labs make network namespaces. What runs as root leaves no files of root's in the checkout.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+AS_ROOT := $(SUDO) env "PATH=$$PATH:/usr/sbin:/sbin" "SWITCH=$(SWITCH)" \
+	$(if $(SUDO),PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
+PYTEST := $(AS_ROOT) $(BIN)/python -m pytest $(if $(SUDO),-p no:cacheprovider)
+
+.PHONY: build build-test demo test test-long lint p4 tofino clean
+.NOTPARALLEL:
+
+build: packages-run .venv/installed-run
+
+build-test: packages-test .venv/installed-test
+
+demo: build
+	@$(AS_ROOT) $(BIN)/fanwall lab demo $(if $(SWITCH),--switch "$(SWITCH)")
+
+test: build-test lint
+	$(PYTEST)
+
+test-long: build-test
+	$(PYTEST) -m long
+
+lint: build-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
+
+.PHONY: packages-run packages-test
+packages-run:
+	@scripts/setup scripts/packages-run.txt
+
+packages-test:
+	@scripts/setup scripts/packages-run.txt scripts/packages-test.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-run: pyproject.toml | $(BIN)/pip
+	@echo "Installing fanwall and its Python dependencies into .venv."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/installed-test: pyproject.toml | $(BIN)/pip
+	@echo "Installing fanwall, its Python dependencies and the test tools into .venv."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch $@ .venv/installed-run

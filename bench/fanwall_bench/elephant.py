@@ -1,0 +1,101 @@
+"""One TCP stream on one server, and on several."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.report import Report
+from fanwall_bench.testbed import CLIENT, CONGESTION_CONTROL, SERVER, Progress, Testbed
+from fanwall_lab.arrivals import checking_order
+from fanwall_lab.lab import Lab
+from fanwall_lab.streams import Tally, shares, stream
+
+WARM_UP_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    servers: int
+    megabits_per_second: Figure
+    gain: Figure  # over one server
+    packets: int  # checked for order at the receiver's interface
+    out_of_order: int
+    shares: dict[str, float]  # of the packets that Suricatas judged
+
+
+@dataclass(frozen=True)
+class Elephant(Report):
+    seconds: int
+    download: bool
+    rows: list[Row]
+
+    def title(self) -> str:
+        repeats = len(self.rows[0].gain.runs)
+        way = "download" if self.download else "upload"
+        return f"One iperf3 {way}: the median and range of {repeats} runs of {self.seconds} s"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "servers": str(row.servers),
+                "Mb/s": row.megabits_per_second.show(0),
+                "gain": row.gain.show(2),
+                "out of order": f"{row.out_of_order} of {row.packets:,}",
+                "shares, %": " ".join(f"{share * 100:.0f}" for share in row.shares.values()),
+            }
+            for row in self.rows
+        ]
+
+
+@dataclass
+class Runs:
+    """Streams through one lab."""
+
+    lab: Lab
+    rates: list[float] = field(default_factory=list)  # Mb/s
+    packets: int = 0
+    out_of_order: int = 0
+    judged: Counter[str] = field(default_factory=Counter)
+
+    def add(self, seconds: int, download: bool = False) -> None:
+        options = ["--congestion", CONGESTION_CONTROL, *(["--reverse"] if download else [])]
+        tally = Tally(self.lab)
+        with checking_order(self.lab, CLIENT if download else SERVER) as order:
+            rate = stream(
+                self.lab, CLIENT, SERVER, seconds, warm_up=WARM_UP_SECONDS, options=options
+            )
+        self.rates.append(rate / 1e6)
+        self.packets += order.packets
+        self.out_of_order += order.out_of_order
+        self.judged.update(tally.judged())
+
+    def row(self, baseline: "Runs") -> Row:
+        rate = Figure.of(self.rates)
+        gain = rate.over(Figure.of(baseline.rates))
+        servers = len(self.lab.firewall.servers)
+        return Row(servers, rate, gain, self.packets, self.out_of_order, shares(self.judged))
+
+
+def measure(
+    testbed: Testbed,
+    servers: Sequence[int],
+    *,
+    seconds: int,
+    repeats: int,
+    download: bool = False,
+    progress: Progress = lambda text: None,
+) -> Elephant:
+    """All the labs are up at once and take turns, so a busy spell slows each of them alike."""
+    with ExitStack() as stack:
+        sides = {
+            count: Runs(stack.enter_context(testbed.lab(count, progress)))
+            for count in sorted({1, *servers})
+        }
+        for repeat in range(1, repeats + 1):
+            for count, runs in sides.items():
+                progress(f"run {repeat} of {repeats}, servers: {count}")
+                runs.add(seconds, download)
+        rows = [runs.row(sides[1]) for runs in sides.values()]
+        return Elephant(Circumstances.of(sides[1].lab.settings), seconds, download, rows)

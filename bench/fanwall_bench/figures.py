@@ -1,0 +1,73 @@
+"""Repeated measurements, and the circumstances that every result states."""
+
+import os
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fanwall_bench.testbed import CONGESTION_CONTROL
+from fanwall_lab.processes import run
+from fanwall_lab.topology import LabSettings
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    least: float
+    most: float
+    runs: tuple[float, ...]
+
+    @classmethod
+    def of(cls, runs: Sequence[float]) -> Self:
+        return cls(statistics.median(runs), min(runs), max(runs), tuple(runs))
+
+    def over(self, baseline: "Figure") -> "Figure":
+        """The ratio of each run to the baseline's run beside it."""
+        return Figure.of([a / b for a, b in zip(self.runs, baseline.runs, strict=True)])
+
+    def show(self, digits: int) -> str:
+        return f"{self.median:.{digits}f} ({self.least:.{digits}f} to {self.most:.{digits}f})"
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    switch: str
+    signatures: str
+    server_cpu: float | None  # cores for all the Suricatas of a server
+    mtu: int
+    added_round_trip_ms: float
+    congestion_control: str
+    suricata: str
+    processor: str
+    cores: int
+    kernel: str
+
+    @classmethod
+    def of(cls, settings: LabSettings) -> Self:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return cls(
+            switch=settings.switch,
+            signatures=str(settings.signatures),
+            server_cpu=settings.server_cpu,
+            mtu=settings.policy.mtu,
+            added_round_trip_ms=2000 * sum(settings.delays.values()),
+            congestion_control=CONGESTION_CONTROL,
+            suricata=run(["suricata", "-V"]).partition("version ")[2].split()[0],
+            processor=model[1] if model else platform.machine(),
+            cores=len(os.sched_getaffinity(0)),
+            kernel=platform.release(),
+        )
+
+    def lines(self) -> list[str]:
+        cap = f"CAPPED at {self.server_cpu * 100:g}% of a core" if self.server_cpu else "uncapped"
+        return [
+            f"Each server's Suricatas are {cap}, and run {self.signatures}.",
+            f"Switch: {self.switch}. MTU {self.mtu}, {self.added_round_trip_ms:g} ms added to the "
+            f"round trip, {self.congestion_control}.",
+            f"Suricata {self.suricata} on {self.cores} cores of {self.processor}, "
+            f"Linux {self.kernel}.",
+        ]

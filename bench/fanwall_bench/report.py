@@ -1,0 +1,36 @@
+"""A benchmark's result, as a table or as JSON."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fanwall_bench.figures import Circumstances
+
+
+@dataclass(frozen=True)
+class Report(ABC):
+    circumstances: Circumstances
+
+    @abstractmethod
+    def title(self) -> str: ...
+
+    @abstractmethod
+    def table(self) -> list[dict[str, str]]:
+        """Rows of cells, by heading."""
+
+    def print(self, as_json: bool) -> None:
+        if as_json:
+            print(json.dumps(asdict(self), indent=2))
+            return
+        rows = self.table()
+        table = Table(*rows[0], box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*row.values())
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.print(self.title(), style="bold", soft_wrap=True)
+        console.print(table)
+        console.print("\n".join(self.circumstances.lines()), soft_wrap=True)

@@ -1,0 +1,142 @@
+"""`fanwall lab`, the demo and the benchmarks, as a user runs them."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import fanwall_lab
+from fanwall_lab.waiting import wait_until
+from tests.support.labs import OFFICE, WIRE, Terminal
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    terminal = Terminal(tmp_path)
+    yield terminal
+    terminal.run("lab", "down")
+
+
+@pytest.fixture
+def up(switch_kind):
+    return ("lab", "up", "--switch", switch_kind, "--servers", 1, "--policy")
+
+
+def running(terminal, word):
+    return [pid for pid, command in terminal.processes().items() if word in command]
+
+
+def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp_path):
+    said = terminal.run(*up, OFFICE, "--server-cpu", 0.05, "--pcap", tmp_path / "my captures")
+    assert f"switch: {switch_kind}" in said
+    assert "host lan: 10.0.1.2/24" in said
+
+    assert "1 received" in terminal.run("lab", "exec", "lan", "--", "ping", "-4c1", "wan")
+    assert terminal.run("lab", "exec", "dmz", "--", "echo", "$HOME; *") == "$HOME; *\n"
+    terminal.run("lab", "exec", "dmz", "sh", "-c", "exit 7", status=7)
+    assert 'no host "lab"; use one of' in terminal.run("lab", "exec", "lab", "true", status=1)
+    assert "already running" in terminal.run(*up, OFFICE, status=1)
+
+    prompt = terminal.run("lab", "cli", typed="net\nlan ping -c1 dmz\nexit\n")
+    assert "lan eth0:sw1" in prompt
+    assert "64 bytes from 10.0.2.2" in prompt
+
+    [cgroup] = terminal.note_cgroups()
+    capped = {int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()}
+    assert [Path(f"/proc/{pid}/comm").read_text() for pid in capped] == ["Suricata-Main\n"] * 2
+
+    terminal.run("lab", "exec", "wan", "--", "sh", "-c", "setsid sleep 600 >/dev/null 2>&1 &")
+    assert "down" in terminal.run("lab", "down")
+    terminal.assert_nothing_is_left()
+    assert bytes([10, 0, 1, 2]) in (tmp_path / "my captures/lan.pcap").read_bytes()
+    assert bytes([10, 0, 1, 2]) not in (tmp_path / "my captures/wan.pcap").read_bytes()
+
+
+@pytest.mark.parametrize("moment", ["mininet:", "fanwall serve", "fanwall run"])
+def test_ctrl_c_while_a_lab_starts_leaves_nothing(terminal, up, moment):
+    command = terminal.start(*up, OFFICE, "--server-cpu", 0.05)
+    wait_until(lambda: running(terminal, moment))
+    os.killpg(command.pid, signal.SIGINT)
+    terminal.note_cgroups()
+    output, _ = command.communicate(timeout=60)
+    assert command.returncode == 130, output
+    terminal.assert_nothing_is_left()
+
+
+def test_down_clears_up_after_a_lab_that_was_killed(terminal, up):
+    terminal.run(*up, WIRE, "--server-cpu", 0.05)
+    assert terminal.note_cgroups()
+    [keeper] = running(terminal, "lab up")
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: not terminal.processes())
+    assert "no lab is running" in terminal.run("lab", "exec", "near", "true", status=1)
+    terminal.run("lab", "down")
+    terminal.assert_nothing_is_left()
+
+
+def test_a_part_that_fails_to_start_is_quoted(terminal, up, tmp_path):
+    rules = tmp_path / "broken.rules"
+    rules.write_text("alert tcp any any -> any any (nonsense; sid:1;)\n")
+    said = terminal.run(*up, WIRE, "--signatures", rules, status=1)
+    assert "server ids1 exited" in said
+    assert "nonsense" in said
+    terminal.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--server-cpu", "500"], "such as 0.05"),
+        (["--servers", "99"], "cannot have 99 servers"),
+        (["--delay", "moon=5"], 'no interface or server "moon"'),
+        (["--loss", "near"], "write it as in --loss"),
+        (["--signatures", "absent.rules"], "absent.rules"),
+    ],
+)
+def test_bad_options_are_refused_with_the_cause(terminal, up, options, cause):
+    assert cause in terminal.run(*up, WIRE, *options, status=1)
+    terminal.assert_nothing_is_left()
+
+
+def test_the_topology_works_with_mininets_own_command(terminal, switch_kind):
+    custom = Path(fanwall_lab.__file__).with_name("custom.py")
+    topo = f"fanwall,{WIRE},servers=1,switch={switch_kind}"
+    said = terminal.run("--custom", custom, "--topo", topo, "--test", "pingall", program="mn")
+    assert "0% dropped (2/2 received)" in said
+    terminal.assert_nothing_is_left()
+
+
+def test_the_demo_holds_and_leaves_nothing(terminal, switch_kind):
+    demo = terminal.start("lab", "demo", "--switch", switch_kind)
+    first_step = next((line for line in demo.stdout if line.startswith("1. ")), None)
+    terminal.note_cgroups()
+    said = demo.stdout.read()
+    assert demo.wait() == 0, said
+    assert first_step
+    assert len(terminal.cgroups) == 4
+    assert "6. The same stream, spread" in said
+    terminal.assert_nothing_is_left()
+
+
+def test_ctrl_c_in_the_demo_leaves_nothing(terminal, switch_kind):
+    demo = terminal.start("lab", "demo", "--switch", switch_kind)
+    wait_until(lambda: running(terminal, "curl"), timeout=120)
+    assert terminal.note_cgroups()
+    os.killpg(demo.pid, signal.SIGINT)
+    said, _ = demo.communicate(timeout=60)
+    assert demo.returncode == 130, said
+    terminal.assert_nothing_is_left()
+
+
+def test_the_elephant_benchmark_reports_both_sides(terminal):
+    brief = ("--servers", 2, "--seconds", 1, "--repeats", 1, "--server-cpu", 0.02)
+    result = json.loads(terminal.run("bench", "elephant", *brief, "--json"))
+    assert result["circumstances"]["server_cpu"] == 0.02
+    one, two = result["rows"]
+    assert (one["servers"], list(two["shares"])) == (1, ["ids1", "ids2"])
+    for row in (one, two):
+        assert row["packets"] > 0
+        assert row["out_of_order"] == 0
+    terminal.assert_nothing_is_left()

@@ -1,0 +1,124 @@
+"""CPU caps, as cgroups below the caller's own, on cgroup v1 or v2."""
+
+import os
+import re
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+
+LEAST_SHARE = 0.001  # the kernel's longest period is a second
+
+# With the default period of 100 ms, a capped process would freeze for nearly that long at a time.
+_QUOTA_MICROSECONDS = 1000
+_GROUP_NAME = re.compile(r"fanwall-(\d+)-\d+")
+
+_numbers = count(1)
+
+
+def check_share(share: float) -> None:
+    cores = os.cpu_count() or 1
+    if not LEAST_SHARE <= share <= cores:
+        raise FanwallError(
+            f"cannot cap a server at {share:g} cores; "
+            f"use {LEAST_SHARE} to {cores}, such as 0.05 for 5% of a core"
+        )
+
+
+def _own_group() -> tuple[Path, Path]:
+    """The top of the hierarchy that has the CPU controller, and this process's place in it."""
+    places = {
+        controller: place
+        for line in Path("/proc/self/cgroup").read_text().splitlines()
+        for _, controllers, place in [line.split(":", 2)]
+        for controller in controllers.split(",")
+    }
+    version_1 = "cpu" in places
+    for line in Path("/proc/self/mountinfo").read_text().splitlines():
+        mount, source = (part.split() for part in line.split(" - "))
+        if version_1:
+            found = source[0] == "cgroup" and "cpu" in source[-1].split(",")
+        else:
+            found = source[0] == "cgroup2"
+        place = Path(places["cpu" if version_1 else ""])
+        if found and place.is_relative_to(mount[3]):
+            return Path(mount[4]), Path(mount[4]) / place.relative_to(mount[3])
+    raise FanwallError("cannot cap the servers: no cgroup file system with a CPU controller")
+
+
+class Caps:
+    """The cgroups of one lab."""
+
+    def __init__(self) -> None:
+        self.groups: dict[str, Path] = {}
+        self._top, self._parent = _own_group()
+        self._version_2 = (self._top / "cgroup.controllers").exists()
+        self._delegating: list[Path] = []
+
+    def set(self, name: str, share: float) -> None:
+        """Makes or changes the group for `name`, whose processes get `share` of a core in all."""
+        check_share(share)
+        quota = round(_QUOTA_MICROSECONDS * max(share, 1))
+        period = round(quota / share)
+        try:
+            group = self.groups.get(name) or self._make_group(name)
+            if self._version_2:
+                (group / "cpu.max").write_text(f"{quota} {period}")
+            else:
+                (group / "cpu.cfs_period_us").write_text(str(period))
+                (group / "cpu.cfs_quota_us").write_text(str(quota))
+        except OSError as error:
+            raise FanwallError(
+                f"cannot cap the servers in cgroup {self._parent}: {error.strerror}"
+            ) from error
+
+    def lift(self) -> None:
+        """Takes the caps off, so that the processes can end quickly."""
+        file, unlimited = ("cpu.max", "max") if self._version_2 else ("cpu.cfs_quota_us", "-1")
+        for group in self.groups.values():
+            with suppress(OSError):  # set() failed halfway
+                (group / file).write_text(unlimited)
+
+    def _make_group(self, name: str) -> Path:
+        if not self.groups:
+            self._remove_orphans()
+            if self._version_2:
+                self._delegate()
+        group = self.groups[name] = self._parent / f"fanwall-{os.getpid()}-{next(_numbers)}"
+        group.mkdir()
+        if self._version_2:
+            # The only kind of child that a cgroup may have while it holds processes of its own.
+            (group / "cgroup.type").write_text("threaded")
+        return group
+
+    def _delegate(self) -> None:
+        for group in (*reversed(self._parent.parents), self._parent):
+            control = group / "cgroup.subtree_control"
+            if group.is_relative_to(self._top) and "cpu" not in control.read_text().split():
+                control.write_text("+cpu")
+                self._delegating.append(control)
+
+    def _labs_groups(self) -> dict[Path, int]:
+        """The groups of any lab beside ours, with their owners' process ids."""
+        names = {group: _GROUP_NAME.fullmatch(group.name) for group in self._parent.iterdir()}
+        return {group: int(name[1]) for group, name in names.items() if name}
+
+    def _remove_orphans(self) -> None:
+        """A lab that was killed could not remove its groups."""
+        for group, owner in self._labs_groups().items():
+            if not Path(f"/proc/{owner}").exists():
+                remove_group(group)
+
+    def close(self) -> None:
+        for group in self.groups.values():
+            remove_group(group)
+        if not self._labs_groups():
+            for control in reversed(self._delegating):
+                with suppress(OSError):  # something else has come to use the controller
+                    control.write_text("-cpu")
+
+
+def remove_group(group: Path) -> None:
+    with suppress(OSError):  # it is gone already, or still in use
+        group.rmdir()

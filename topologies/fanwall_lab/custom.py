@@ -1,0 +1,58 @@
+"""The lab as a file for Mininet's own command:
+
+mn --custom custom.py --topo fanwall,POLICY[,servers=N][,switch=KIND][,signatures=F][,server_cpu=S]
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mininet.net
+
+from fanwall.paths import run_dir
+from fanwall_lab.firewall import LAB_RULES
+from fanwall_lab.lab import Lab
+from fanwall_lab.nodes import spare_host_sysctls
+from fanwall_lab.switches import choose_switch
+from fanwall_lab.topology import LabSettings, LabTopo
+
+
+def fanwall_topo(
+    policy: str, switch: str | None = None, signatures: str | Path = LAB_RULES, **options: Any
+) -> LabTopo:
+    return LabTopo(
+        LabSettings(
+            policy_file=Path(policy),
+            switch=choose_switch(switch),
+            signatures=Path(signatures),
+            **options,
+        )
+    )
+
+
+class FanwallNet(mininet.net.Mininet):  # type: ignore[misc]
+    def __init__(self, **options: Any) -> None:
+        spare_host_sysctls()
+        super().__init__(**options | {"controller": None})
+        self.logs = tempfile.TemporaryDirectory(prefix="fanwall-")
+        self.lab = Lab(self, Path(self.logs.name), run_dir())
+
+    def start(self) -> None:
+        try:
+            self.lab.start()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self.lab.stop()
+        self.logs.cleanup()
+
+
+# mn takes these names in place of its own.
+topos = {"fanwall": fanwall_topo}
+Mininet = FanwallNet
+
+
+def cleanup() -> None:
+    """After a failure mn would kill processes by name, and so end other labs too."""

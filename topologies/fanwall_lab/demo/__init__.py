@@ -1,0 +1,161 @@
+"""A tour of the firewall in a lab of its own. Each claim on the screen is checked."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fanwall_lab.arrivals import checking_order, recording
+from fanwall_lab.demo.screen import Screen
+from fanwall_lab.lab import Lab, running_lab
+from fanwall_lab.streams import Tally, shares, stream
+from fanwall_lab.switches import SwitchKind
+from fanwall_lab.topology import LabSettings
+from fanwall_lab.waiting import wait_until
+from fanwall_lab.web import Page, download, start_origin
+
+MARK = b"FANWALL-DROP-ME"
+MEGABYTE = 1_000_000
+
+_POLICY = Path(__file__).with_name("policy.yaml")
+_CLIENT, _SERVER = "laptop", "internet"
+_WEBSITE = "203.0.113.10"
+_NAT_ADDRESS = "198.51.100.1"
+_PASSWORD_FILE_SID, _MARK_SID = 9000001, 9000004
+_PATIENCE = 2  # seconds that curl waits for what is blocked
+_STREAM_SECONDS = 6
+# Low enough that Suricata is the bottleneck, with so few rules, and not the switch.
+_SERVER_CPU = {SwitchKind.EMBEDDED: 0.03, SwitchKind.BMV2: 0.01}
+
+
+def run_demo(switch: SwitchKind) -> None:
+    screen = Screen()
+    cap = _SERVER_CPU[switch]
+    settings = LabSettings(policy_file=_POLICY, switch=switch, server_cpu=cap)
+    screen.console.print("fanwall: one session, inspected by four Suricatas at once", style="bold")
+    screen.say(f"{_CLIENT} --- P4 switch ({switch}) --- {_SERVER}")
+    screen.say(f"Four servers hang off the switch, each with {cap:.0%} of a core for Suricata.")
+
+    with _lab(screen, settings) as lab:
+        start_origin(lab, _SERVER)
+        _download_through_nat(screen, lab)
+        _denied_port(screen, lab)
+        _blocked_request(screen, lab)
+        _blocked_deep_inside(screen, lab)
+        with _lab(screen, replace(settings, spread="never")) as pinning:
+            pinned = _pinned_stream(screen, pinning)
+        spread = _spread_stream(screen, lab)
+    screen.console.print(
+        f"\nSpread, the stream ran {spread / pinned:.1f} times as fast. The lab is gone.",
+        style="bold",
+    )
+
+
+@contextmanager
+def _lab(screen: Screen, settings: LabSettings) -> Iterator[Lab]:
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
+        with screen.waiting("building a lab") as update:
+            starting = running_lab(
+                settings, directory, lambda late: update(f"waiting for {', '.join(late)}")
+            )
+            lab = stack.enter_context(starting)
+        yield lab
+
+
+def _download_through_nat(screen: Screen, lab: Lab) -> None:
+    screen.step("A download through NAT")
+    page = Page(_WEBSITE, 10 * MEGABYTE)
+    screen.command(_CLIENT, f"curl '{page.url}' | sha256sum")
+    with screen.transfer(page.size) as progress:
+        got = download(lab.hosts[_CLIENT], page, progress=progress)
+    screen.expect(got.sha256 == page.sha256(), f"it arrived intact: {got.sha256[:16]} {got.error}")
+    screen.expect(
+        got.seen_from == _NAT_ADDRESS,
+        f"the server saw {got.seen_from}, and not {lab.hosts[_CLIENT].address()}",
+    )
+
+
+def _denied_port(screen: Screen, lab: Lab) -> None:
+    screen.step("A denied port")
+    page = Page(_WEBSITE, port=23)
+    start_origin(lab, _SERVER, page.port)
+    screen.command(_CLIENT, f"curl http://{page.address}:{page.port}")
+    with screen.waiting("connecting"):
+        got = download(lab.hosts[_CLIENT], page, _PATIENCE)
+    screen.expect(got.error, f"a server listens there, but: {got.error}")
+    hits = lab.firewall.status()["rules"]["no-telnet"]
+    screen.expect(hits, f"the switch counted {hits} packets for the rule no-telnet")
+
+
+def _blocked_request(screen: Screen, lab: Lab) -> None:
+    screen.step("A request that a Suricata rule blocks")
+    page = Page(_WEBSITE, path="/etc/passwd")
+    screen.command(_CLIENT, f"curl http://{page.address}{page.path}")
+    with screen.waiting("waiting for an answer"):
+        got = download(lab.hosts[_CLIENT], page, _PATIENCE)
+    screen.expect(got.error and not got.seen_from, "no answer came")
+    _show_alert(screen, lab, _PASSWORD_FILE_SID)
+
+
+def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
+    depth = 16 * MEGABYTE
+    screen.step(f"A marked payload, {depth // MEGABYTE} MB into a spread download")
+    # Twice over, so that one copy lies within a segment wherever TCP cuts.
+    page = Page(_WEBSITE, 20 * MEGABYTE, {depth: MARK * 2})
+    screen.command(_CLIENT, f"curl 'http://{page.address}/?size={page.size}&plant={depth}:...'")
+    tally = Tally(lab)
+    arrivals = lab.directory / "arrivals.pcap"
+    with recording(lab, _CLIENT, arrivals), screen.transfer(page.size) as progress:
+        got = download(lab.hosts[_CLIENT], page, _PATIENCE, progress)
+    helpers = [name for name, count in tally.by_server("helped").items() if count]
+    screen.expect(
+        len(helpers) > 1, f"{tally.total('spread'):,} packets were cleared by {', '.join(helpers)}"
+    )
+    screen.expect(
+        depth - MEGABYTE < got.size < depth + len(MARK) * 2 and MARK not in arrivals.read_bytes(),
+        f"it stopped at byte {got.size:,}, and the mark never reached the {_CLIENT}",
+    )
+    _show_alert(screen, lab, _MARK_SID)
+
+
+def _show_alert(screen: Screen, lab: Lab, sid: int) -> None:
+    event, *_ = wait_until(
+        lambda: [event for event in lab.firewall.alerts() if event["alert"]["signature_id"] == sid],
+        timeout=10,
+        what=f"alert {sid}",
+    )
+    alert = event["alert"]
+    screen.expect(
+        alert["action"] == "blocked",
+        f"alert on {event['server']}: [{sid}] {alert['signature']}, {alert['action']}, "
+        f"{event['src_ip']} -> {event['dest_ip']}",
+    )
+
+
+def _pinned_stream(screen: Screen, lab: Lab) -> float:
+    screen.step("One iperf3 stream, pinned to a server as other firewalls do")
+    rate, busy = _stream(screen, lab)
+    screen.expect(busy == 1, f"{rate / 1e6:.0f} Mb/s, with one server at work")
+    return rate
+
+
+def _spread_stream(screen: Screen, lab: Lab) -> float:
+    screen.step("The same stream, spread")
+    rate, busy = _stream(screen, lab)
+    screen.expect(busy == len(lab.firewall.servers), f"{rate / 1e6:.0f} Mb/s, with all at work")
+    return rate
+
+
+def _stream(screen: Screen, lab: Lab) -> tuple[float, int]:
+    """Its rate, and how many servers judged a fair part of it."""
+    screen.command(_CLIENT, f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS}")
+    tally = Tally(lab)
+    with screen.workload(tally.judged), checking_order(lab, _SERVER) as order:
+        rate = stream(lab, _CLIENT, _SERVER, _STREAM_SECONDS)
+    screen.expect(
+        order.packets and not order.out_of_order,
+        f"{order.packets:,} packets arrived, {order.out_of_order} out of order",
+    )
+    return rate, sum(share > 0.05 for share in shares(tally.judged()).values())

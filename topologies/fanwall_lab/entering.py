@@ -1,0 +1,17 @@
+"""Running a command in a node of a lab."""
+
+import os
+
+from fanwall.errors import FanwallError
+from fanwall_lab.processes import Command
+
+
+def require_root() -> None:
+    if os.geteuid() != 0:
+        raise FanwallError("a lab is made of network namespaces, which need root; use sudo")
+
+
+def inside(pid: int, command: Command) -> list[str]:
+    """The command, run in the node whose shell is `pid`, and with no proxy: none is in reach."""
+    proxies = [f"--unset={name}" for name in os.environ if name.lower().endswith("_proxy")]
+    return ["mnexec", "-a", str(pid), "env", *proxies, "--", *map(str, command)]

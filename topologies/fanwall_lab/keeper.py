@@ -1,0 +1,201 @@
+"""The background process behind `fanwall lab up`, and how other commands find it."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, TextIO
+
+from fanwall.errors import FanwallError
+from fanwall.paths import control_socket, run_dir
+from fanwall_lab.caps import remove_group
+from fanwall_lab.interrupts import uninterrupted, unwind_on_signals
+from fanwall_lab.waiting import wait_until
+
+if TYPE_CHECKING:
+    from fanwall_lab.lab import Lab
+    from fanwall_lab.topology import LabSettings
+
+_DOWN_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class State:
+    """What other commands need to know of a running lab."""
+
+    hosts: dict[str, int]  # the process id of each one's shell
+    boxes: dict[str, int]
+    links: list[list[str]]  # node, interface, node, interface
+    cgroups: list[str]
+    p4runtime: str  # in the firewall node's namespace
+    firewall: str
+
+    def pid_of(self, node: str) -> int:
+        nodes = self.hosts | self.boxes
+        if node not in nodes:
+            raise FanwallError(f'the lab has no host "{node}"; use one of {", ".join(nodes)}')
+        return nodes[node]
+
+
+def lab_dir() -> Path:
+    return run_dir().absolute() / "lab"
+
+
+def _lock_file() -> Path:
+    """Locked by the keeper for as long as it lives, and holds its process id."""
+    return lab_dir() / "keeper.lock"
+
+
+def _state_file() -> Path:
+    return lab_dir() / "state.json"
+
+
+def _keeper() -> int | None:
+    with suppress(FileNotFoundError), _lock_file().open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(wait_until(lock.read, what="the lab to start"))
+    return None
+
+
+def read_state() -> State:
+    if not _keeper():
+        raise FanwallError(f"no lab is running in {run_dir()}; start one with `fanwall lab up`")
+    try:
+        return State(**json.loads(_state_file().read_text()))
+    except FileNotFoundError:
+        raise FanwallError("the lab is still starting; wait for `fanwall lab up`") from None
+
+
+def up(settings: "LabSettings", logs: Path | None, report: Callable[[list[str]], None]) -> None:
+    """Starts a keeper and returns once its lab is ready. If this is interrupted, so is the lab."""
+    listener, speaker = Pipe(duplex=False)
+    sys.stdout.flush()
+    keeper, ready = 0, False
+    try:
+        with uninterrupted():
+            lock = _claim()
+            keeper = os.fork()
+        if not keeper:
+            listener.close()
+            _keep(settings, logs, lock, speaker)
+        lock.close()
+        speaker.close()
+        while late := listener.recv():
+            if isinstance(late, FanwallError):
+                raise late
+            report(late)
+        ready = True
+    except EOFError:
+        raise FanwallError("the lab was stopped before it was ready") from None
+    finally:
+        if keeper and not ready:
+            with uninterrupted():
+                os.kill(keeper, signal.SIGTERM)
+                os.waitpid(keeper, 0)
+                down()
+
+
+def down() -> bool:
+    """Removes the lab, or what a killed one left. False if there was none."""
+    if not _lock_file().exists():
+        return False
+    if keeper := _keeper():
+        os.kill(keeper, signal.SIGTERM)
+        wait_until(lambda: not _keeper(), _DOWN_SECONDS, f"the lab (process {keeper}) to stop")
+    _remove_files()
+    return True
+
+
+def _claim() -> TextIO:
+    if not _keeper():
+        down()
+    try:
+        run_dir().mkdir(parents=True, exist_ok=True)
+        lab_dir().mkdir()
+        lock = _lock_file().open("w")
+    except FileExistsError:
+        if _keeper():
+            raise FanwallError(
+                "a lab is already running; stop it with `fanwall lab down`, "
+                "or set FANWALL_RUN_DIR to another directory to run a second"
+            ) from None
+        raise FanwallError(f"{lab_dir()} is in the way; set FANWALL_RUN_DIR elsewhere") from None
+    except OSError as error:
+        raise FanwallError(f"cannot make {lab_dir()}: {error.strerror}") from error
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
+
+
+def _remove_files() -> None:
+    with suppress(FileNotFoundError):
+        groups = [Path(group) for group in json.loads(_state_file().read_text())["cgroups"]]
+        for group in groups:
+            remove_group(group)
+        control_socket().unlink()
+    shutil.rmtree(lab_dir(), ignore_errors=True)
+    with suppress(OSError):  # it holds something else
+        run_dir().rmdir()
+
+
+def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connection) -> NoReturn:
+    """The keeper's whole life. It tells `up` which parts are late, or what failed."""
+    try:
+        from fanwall_lab.lab import running_lab
+
+        unwind_on_signals()
+        print(os.getpid(), file=lock, flush=True)
+        _detach()
+
+        def report(late: Iterable[str]) -> None:
+            if names := list(late):
+                up.send(names)
+
+        with running_lab(settings, logs or lab_dir(), report, run_dir()) as lab:
+            _write_state(lab)
+            up.send([])
+            while True:
+                signal.pause()
+    except FanwallError as error:
+        up.send(error)
+    except Exception:
+        up.send(FanwallError(f"the lab failed:\n{traceback.format_exc()}"))
+    finally:
+        try:
+            _remove_files()
+        finally:
+            os._exit(0)
+
+
+def _detach() -> None:
+    os.setsid()
+    with Path(os.devnull).open("r+") as nothing:
+        for stream in range(3):
+            os.dup2(nothing.fileno(), stream)
+
+
+def _write_state(lab: "Lab") -> None:
+    assert lab.firewall.switch
+    state = State(
+        hosts={node.name: node.pid for node in lab.net.hosts},
+        boxes={node.name: node.pid for node in lab.net.switches},
+        links=[
+            [word for end in (link.intf1, link.intf2) for word in (end.node.name, end.name)]
+            for link in lab.net.links
+        ],
+        cgroups=[str(group) for group in lab.firewall.cgroups.values()],
+        p4runtime=lab.firewall.switch.address,
+        firewall=lab.topo.firewall,
+    )
+    draft = _state_file().with_suffix(".new")
+    draft.write_text(json.dumps(asdict(state)))
+    draft.rename(_state_file())

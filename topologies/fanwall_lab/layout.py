@@ -1,0 +1,109 @@
+"""The hosts that a policy implies: one for each interface, with its addresses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv6Address,
+    IPv6Interface,
+    ip_address,
+    ip_interface,
+)
+from itertools import chain, islice
+
+from fanwall.policy.model import Interface, Policy, Route, ip
+
+Address = IPv4Address | IPv6Address
+LinkAddress = IPv4Interface | IPv6Interface
+
+# Documentation addresses that stand for the internet, behind a default route.
+INTERNET = tuple(
+    ip_address(address)
+    for last in (10, 11, 12)
+    for address in (f"203.0.113.{last}", f"2001:db8:e::{last}")
+)
+_WIRE_NETWORKS = (ip_interface("10.0.0.0/16"), ip_interface("2001:db8::/64"))
+_NEARBY = 256  # how far from the firewall's address a free one is looked for
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    interface: Interface
+    addresses: tuple[LinkAddress, ...]
+    routers: tuple[Address, ...] = ()  # the firewall, once for each IP version
+    beyond: tuple[Address, ...] = ()  # it answers for these too, as if it routed to them
+
+    @property
+    def name(self) -> str:
+        return self.interface.name
+
+    def address(self, version: int = 4) -> Address:
+        return next(own.ip for own in self.addresses if own.version == version)
+
+
+def plan_hosts(policy: Policy) -> list[HostPlan]:
+    wired = [interface for interface in policy.interfaces.values() if interface.wire_to]
+    return [
+        _wire_host(interface, wired.index(interface) + 1)
+        if interface.wire_to
+        else _routed_host(policy, interface)
+        for interface in policy.interfaces.values()
+    ]
+
+
+def _wire_host(interface: Interface, number: int) -> HostPlan:
+    return HostPlan(interface, tuple(_sibling(net, int(net) + number) for net in _WIRE_NETWORKS))
+
+
+def _routed_host(policy: Policy, interface: Interface) -> HostPlan:
+    routes = [route for route in policy.routes if route.interface.name == interface.name]
+    addresses = [host for own in interface.addresses for host in islice(_free(policy, own), 1)]
+    addresses += [
+        _gateway(interface, ip(route.version, route.gateway)) for route in routes if route.gateway
+    ]
+    routers = {own.version: own.ip for own in reversed(interface.addresses)}
+    beyond = [address for route in routes if route.gateway for address in _beyond(policy, route)]
+    return HostPlan(
+        interface,
+        tuple({host.ip: host for host in addresses}.values()),
+        tuple(routers.values()),
+        tuple(beyond),
+    )
+
+
+def _sibling(own: LinkAddress, address: int) -> LinkAddress:
+    return ip_interface((ip(own.version, address), own.network.prefixlen))
+
+
+def _free(policy: Policy, own: LinkAddress) -> Iterator[LinkAddress]:
+    """The addresses after the firewall's, and then those before it."""
+    first, last = int(own.network.network_address), int(own.network.broadcast_address)
+    if last - first > 1:
+        first, last = first + 1, last - 1
+    after = range(int(own) + 1, min(last, int(own) + _NEARBY) + 1)
+    before = range(int(own) - 1, max(first, int(own) - _NEARBY) - 1, -1)
+    for address in chain(after, before):
+        if address not in policy.own_addresses[own.version]:
+            yield _sibling(own, address)
+
+
+def _gateway(interface: Interface, gateway: Address) -> LinkAddress:
+    for own in interface.addresses:
+        if gateway in own.network:
+            return _sibling(own, int(gateway))
+    return ip_interface(
+        (gateway, 64 if gateway.is_link_local and gateway.version == 6 else gateway.max_prefixlen)
+    )
+
+
+def _beyond(policy: Policy, route: Route) -> list[Address]:
+    """A few addresses that the policy reaches by this route."""
+    first, last = route.range
+    candidates = INTERNET if route.length == 0 else [ip(route.version, min(first + 1, last))]
+    return [
+        address
+        for address in candidates
+        if policy.route(address.version, int(address)) == route
+        and int(address) not in policy.own_addresses[address.version]
+    ]

@@ -1,0 +1,100 @@
+"""Mininet's nodes as a lab needs them. Each has its own network namespace."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mininet.net import Mininet
+from mininet.node import Node, Switch
+
+from fanwall_lab.entering import inside
+from fanwall_lab.layout import HostPlan
+from fanwall_lab.namespaces import Namespace
+from fanwall_lab.processes import Command, Process, run
+
+HOST_INTERFACE = "eth0"
+
+
+def spare_host_sysctls() -> None:
+    """Mininet's start-up raises a dozen machine-wide limits for good. A lab needs none of that."""
+    Mininet.inited = True
+
+
+class LabNode(Node):  # type: ignore[misc]
+    def __init__(self, name: str, **params: Any) -> None:
+        super().__init__(name, **params | {"inNamespace": True})
+        self.namespace = Namespace.of(self.pid)
+
+    def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
+        """What a command prints in this node. Unlike cmd(), it uses no shell and checks status."""
+        return run(inside(self.pid, command), stdin=stdin, timeout=timeout)
+
+    def spawn(self, name: str, command: Command, log: Path) -> Process:
+        return Process(name, inside(self.pid, command), log)
+
+    def keep_order(self, interface: str) -> None:
+        """Has one CPU receive all of a flow's frames.
+
+        A veth delivers on the sending CPU, and TCP sends from several, so frames would overtake.
+        """
+        steering = Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/queues/rx-0/rps_cpus")
+        cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
+        words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
+        with suppress(FileNotFoundError):  # a kernel for one CPU
+            steering.write_text(",".join(f"{word:x}" for word in reversed(words)))
+
+    def terminate(self) -> None:
+        if self.shell:
+            self.namespace.kill_all()
+            self.namespace.close()
+        super().terminate()
+
+
+class Box(LabNode, Switch):  # type: ignore[misc]
+    """The firewall, a server or a cable: it has no addresses, and sends nothing by itself."""
+
+    controlIntf = None
+
+    def __init__(self, name: str, **params: Any) -> None:
+        super().__init__(name, **params | {"dpid": "1"})
+        self.namespace.silence()
+
+    def start(self, controllers: object) -> None:
+        """The lab starts what runs here."""
+
+
+class Host(LabNode):
+    def __init__(self, name: str, plan: HostPlan, **params: Any) -> None:
+        super().__init__(name, **params | {"ip": None})
+        self.plan = plan
+        if any(address.version == 6 for address in plan.addresses):
+            self.namespace.sysctl("ipv6/conf/default/accept_dad", 0)
+            self.namespace.sysctl("ipv6/conf/default/accept_ra", 0)
+        else:
+            self.namespace.silence()
+
+    def address(self, version: int = 4) -> str:
+        return str(self.plan.address(version))
+
+    def config(self, **params: Any) -> None:
+        plan = self.plan
+        lines = [
+            "link set lo up",
+            *(f"address add {address} dev {HOST_INTERFACE}" for address in plan.addresses),
+            *(f"address add {address} dev lo" for address in plan.beyond),
+            *(
+                f"route add {'0.0.0.0' if router.version == 4 else '::'}/0 "
+                f"via {router} dev {HOST_INTERFACE} onlink"
+                for router in plan.routers
+            ),
+        ]
+        self.namespace.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
+        self.defaultIntf().updateIP()
+
+    def replace_files(self, files: Mapping[str, Path]) -> None:
+        """Puts files over some in /etc, for this host alone."""
+        for target, source in files.items():
+            if Path(target).exists():
+                self.run("mount", "--no-mtab", "--bind", source, target)

@@ -1,0 +1,42 @@
+"""Mininet's prompt, on a lab that another process keeps."""
+
+from typing import Any
+
+from mininet.cli import CLI
+from mininet.link import Link
+from mininet.log import setLogLevel
+from mininet.net import Mininet
+from mininet.node import Node
+
+from fanwall_lab.keeper import State
+from fanwall_lab.nodes import spare_host_sysctls
+
+
+class _Visitor(Node):  # type: ignore[misc]
+    """A second shell in a node that exists."""
+
+    def startShell(self, mnopts: str | None = None) -> None:
+        super().startShell(f"-cda{self.params['visits']}")
+
+
+class _ExistingLink(Link):  # type: ignore[misc]
+    @classmethod
+    def makeIntfPair(cls, *args: Any, **kwargs: Any) -> None:
+        """The pair is there already."""
+
+
+def prompt(state: State) -> None:
+    spare_host_sysctls()
+    setLogLevel("output")
+    net = Mininet(host=_Visitor, switch=_Visitor, link=_ExistingLink, controller=None)
+    try:
+        for add, nodes in ((net.addHost, state.hosts), (net.addSwitch, state.boxes)):
+            for name, pid in nodes.items():
+                add(name, visits=pid, inNamespace=False)
+        for near, name, far, peer in state.links:
+            link = net.addLink(near, far, intfName1=name, intfName2=peer, up=None)
+            link.intf2.updateAddr()
+        CLI(net)
+    finally:
+        for node in net.values():
+            node.terminate()

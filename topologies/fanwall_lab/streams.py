@@ -1,0 +1,70 @@
+"""One iperf3 stream between lab hosts, and who inspected it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fanwall.errors import FanwallError
+from fanwall_lab.lab import Lab
+from fanwall_lab.processes import Command, Process, require
+
+IPERF_PORT = 5201
+
+_GRACE_SECONDS = 60
+
+
+def start_iperf(lab: Lab, host: str, port: int = IPERF_PORT) -> Process:
+    """A server for one stream. A fresh one cannot be busy with the end of the last."""
+    require("iperf3")
+    server = lab.spawn(
+        host, "iperf3", ["iperf3", "--server", "--one-off", "--forceflush", "-p", port]
+    )
+    server.wait_for_output("listening")
+    return server
+
+
+def stream(
+    lab: Lab, client: str, server: str, seconds: int, *, warm_up: int = 0, options: Command = ()
+) -> float:
+    """The bits a second that the receiver got, after `warm_up` seconds."""
+    command: Command = [
+        *("iperf3", "--json", "--client", lab.hosts[server].address()),
+        *("--time", seconds, "--omit", warm_up, *options),
+    ]
+    with start_iperf(lab, server):
+        output = lab.hosts[client].run(*command, timeout=seconds + warm_up + _GRACE_SECONDS)
+    result = json.loads(output)
+    if "error" in result:
+        raise FanwallError(f"iperf3: {result['error']}")
+    return float(result["end"]["sum_received"]["bits_per_second"])
+
+
+class Tally:
+    """What the servers have counted since this was made."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._firewall = lab.firewall
+        self._before = self._now()
+
+    def _now(self) -> Mapping[str, Mapping[str, Any]]:
+        servers: Mapping[str, Mapping[str, Any]] = self._firewall.status()["servers"]
+        return servers
+
+    def by_server(self, *counters: str) -> dict[str, int]:
+        """Sums of heartbeat counters. A server that has restarted counts from its restart."""
+        counts = {}
+        for name, now in self._now().items():
+            before = self._before[name] if self._before[name].get("boot") == now.get("boot") else {}
+            counts[name] = sum(now.get(key, 0) - before.get(key, 0) for key in counters)
+        return counts
+
+    def total(self, *counters: str) -> int:
+        return sum(self.by_server(*counters).values())
+
+    def judged(self) -> dict[str, int]:
+        """Packets that each server's Suricatas looked at, as their home or as a helper."""
+        return self.by_server("inspected", "helped")
+
+
+def shares(counts: Mapping[str, int]) -> dict[str, float]:
+    return {name: count / max(sum(counts.values()), 1) for name, count in counts.items()}

@@ -1,0 +1,90 @@
+"""Downloads between lab hosts, with curl."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlencode
+
+from fanwall_lab import origin
+from fanwall_lab.entering import inside
+from fanwall_lab.lab import Lab
+from fanwall_lab.nodes import Host
+from fanwall_lab.processes import Command, Process, require
+
+_READ_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Page:
+    """Something that an origin serves."""
+
+    address: str
+    size: int = 0
+    plants: Mapping[int, bytes] = field(default_factory=dict)  # by offset
+    path: str = "/"
+    port: int = 80
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        # In hex, or a rule for the text would match the request.
+        plants = [f"{offset}:{text.hex()}" for offset, text in self.plants.items()]
+        query = urlencode({"size": self.size, "plant": plants}, doseq=True)
+        return f"http://{host}:{self.port}{self.path}?{query}"
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for block in origin.content(self.size, self.plants):
+            digest.update(block)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Download:
+    size: int
+    sha256: str
+    error: str  # curl's, or empty
+    seen_from: str  # the client's address, as the server saw it
+    longest_pause: float  # seconds between two reads
+
+
+def start_origin(lab: Lab, host: str, port: int = 80) -> Process:
+    server = lab.spawn(host, "origin", [sys.executable, "-m", origin.__name__, port])
+    server.wait_for_output(origin.READY)
+    return server
+
+
+def download(
+    client: Host,
+    page: Page,
+    patience: int = 30,
+    progress: Callable[[int], None] = lambda size: None,
+) -> Download:
+    """Gives up after `patience` seconds without a byte. `progress` hears the size so far."""
+    require("curl")
+    command: Command = [
+        *("curl", "--disable", "--silent", "--show-error", "--no-buffer", "--globoff", "--fail"),
+        *("--connect-timeout", patience, "--speed-limit", 1, "--speed-time", patience),
+        *("--write-out", "%{stderr}%header{x-client}", page.url),
+    ]
+    digest, size, longest_pause = hashlib.sha256(), 0, 0.0
+    words = inside(client.pid, command)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as curl:
+        assert curl.stdout and curl.stderr
+        try:
+            last = time.monotonic()
+            while data := os.read(curl.stdout.fileno(), _READ_BYTES):
+                if size:
+                    longest_pause = max(longest_pause, time.monotonic() - last)
+                last = time.monotonic()
+                digest.update(data)
+                size += len(data)
+                progress(size)
+            error, _, seen_from = curl.stderr.read().decode().rpartition("\n")
+        finally:
+            curl.kill()
+    return Download(size, digest.hexdigest(), error, seen_from, longest_pause)
