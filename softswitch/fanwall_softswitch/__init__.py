@@ -1,1 +1,1 @@
-"""The embedded switch: BMv2 JSON translated to C, behind standard P4Runtime."""
+"""The embedded switch: runs any v1model program that it can translate, and serves P4Runtime."""

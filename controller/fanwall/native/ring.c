@@ -233,6 +233,15 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
     return count;
 }
 
+uint64_t ring_next_arrival(const struct ring *ring)
+{
+    const struct tpacket2_hdr *slot = ring->slots[ring->next];
+    if (ring->held == ring->slot_count ||
+        !(__atomic_load_n(&slot->tp_status, __ATOMIC_ACQUIRE) & TP_STATUS_USER))
+        return 0;
+    return slot->tp_sec * UINT64_C(1000000000) + slot->tp_nsec;
+}
+
 void ring_release(struct ring *ring)
 {
     for (; ring->held > 0; ring->held--) {

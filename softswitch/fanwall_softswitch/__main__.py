@@ -1,0 +1,102 @@
+"""Runs the embedded switch. It starts with no program, and waits for a controller to push one."""
+
+import argparse
+import asyncio
+import ipaddress
+import json
+import logging
+import signal
+import sys
+
+from fanwall.errors import FanwallError
+
+from .library import PORT_COUNT
+from .ports import Ports
+from .server import Service, serving
+
+DROP_PORT = PORT_COUNT - 1
+MAX_RING_SLOTS = 1 << 18
+
+
+def number_between(text: str, low: int, high: int) -> int:
+    if not text.isdecimal() or not low <= int(text) <= high:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low} to {high}")
+    return int(text)
+
+
+def port_number(text: str) -> int:
+    return number_between(text, 0, DROP_PORT - 1)
+
+
+def interface(text: str) -> tuple[int, str]:
+    port, _, name = text.partition("@")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not PORT@INTERFACE")
+    return port_number(port), name
+
+
+def loopback_address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    number_between(port, 1, 65535)
+    if host != "localhost" and not ipaddress.ip_address(host.strip("[]")).is_loopback:
+        raise argparse.ArgumentTypeError(f"{host} is not loopback, and P4Runtime has no password")
+    return text
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m fanwall_softswitch", description=__doc__)
+    add = parser.add_argument
+    add("-i", dest="interfaces", type=interface, action="append", default=[], metavar="N@IFACE")
+    add("--grpc", type=loopback_address, default="127.0.0.1:9559", metavar="HOST:PORT")
+    add("--cpu-port", type=port_number, default=DROP_PORT - 1)
+    add("--device-id", type=lambda text: number_between(text, 0, 2**64 - 1), default=1)
+    add(
+        "--ring-slots",
+        type=lambda text: number_between(text, 1, MAX_RING_SLOTS),
+        default=4096,
+        help="frames that can wait at each interface",
+    )
+    add("--arrival-order", action="store_true", help="keep frames in order across interfaces")
+    add("--stratum-subset", action="store_true", help="refuse the P4Runtime that Stratum lacks")
+    arguments = parser.parse_args()
+    given = [arguments.cpu_port, *(part for pair in arguments.interfaces for part in pair)]
+    if repeated := [part for part in given if given.count(part) > 1]:
+        parser.error(f"port or interface {repeated[0]} is given twice")
+    return arguments
+
+
+async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
+    def report() -> None:
+        print(json.dumps({"ports": ports.stats()}), flush=True)
+
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    loop.add_signal_handler(signal.SIGINT, stopping.set)
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    loop.add_signal_handler(signal.SIGUSR1, report)
+    service = Service(ports, arguments.device_id, stratum_subset=arguments.stratum_subset)
+    async with serving(service, arguments.grpc):
+        await stopping.wait()
+    report()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    try:
+        ports = Ports(
+            dict(arguments.interfaces),
+            arguments.cpu_port,
+            arguments.ring_slots,
+            arrival_order=arguments.arrival_order,
+        )
+        try:
+            asyncio.run(serve(ports, arguments))
+        finally:
+            ports.close()
+    except FanwallError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Compiles a translated program with the runtime, and declares its C interface to ctypes."""
+
+import ctypes
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_int,
+    c_size_t,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+from fanwall import native
+
+from .status import Refused
+
+RUNTIME = Path(__file__).parent / "runtime"
+PORT_COUNT = 512
+PROGRAM_SOURCES = (
+    native.DIRECTORY / "ring.h",
+    *sorted(path for path in RUNTIME.glob("*.[ch]") if path.name != "ports.c"),
+)
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (("code", c_int), ("message", c_char_p))
+
+    def refusal(self) -> Refused:
+        return Refused(self.code, self.message.decode())
+
+
+class TableHead(ctypes.Structure):
+    _fields_ = (("pool", c_void_p), ("notes", POINTER(c_void_p)), ("used", c_uint32))
+
+
+class Workload(ctypes.Structure):
+    _fields_ = (
+        ("count", c_size_t),
+        ("ports", POINTER(c_uint32)),
+        ("lengths", POINTER(c_uint32)),
+        ("data", c_char_p),
+    )
+
+
+UpdateListener = ctypes.CFUNCTYPE(None, c_size_t, POINTER(Problem))
+FrameListener = ctypes.CFUNCTYPE(None, c_uint32, c_void_p, c_size_t)
+
+Signatures = dict[str, tuple[Any, ...]]  # the result, then the arguments
+
+PROGRAM_FUNCTIONS: Signatures = {
+    "decode_meter": (POINTER(Problem), c_char_p, c_size_t, c_void_p),
+    "pipeline_array": (c_void_p, c_void_p, c_uint32),
+    "pipeline_create": (c_void_p,),
+    "pipeline_destroy": (None, c_void_p),
+    "pipeline_feed": (None, c_void_p, POINTER(Workload), c_uint64, c_void_p, c_void_p),
+    "pipeline_find": (POINTER(Problem), POINTER(TableHead), c_char_p, c_size_t, POINTER(c_uint32)),
+    "pipeline_set_replicas": (None, c_void_p, c_bool, c_uint16, c_void_p),
+    "pipeline_store": (None, c_void_p, c_void_p, c_void_p, c_size_t),
+    "pipeline_table": (POINTER(TableHead), c_void_p, c_uint32),
+    "pipeline_write": (None, c_void_p, c_char_p, c_size_t, UpdateListener),
+}
+
+
+def load(path: Path, signatures: Signatures) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def load_program(source: str) -> ctypes.CDLL:
+    path = native.build(
+        "program",
+        PROGRAM_SOURCES,
+        generated={"program.c": source},
+        shared=True,
+        flags=["-fno-strict-aliasing", "-fno-var-tracking"],
+    )
+    return load(path, PROGRAM_FUNCTIONS)

@@ -1,0 +1,152 @@
+"""One compiled program with its tables. It needs no interfaces: frames can come from memory."""
+
+import ctypes
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from finsy.proto import p4i, p4r, rpc_code
+from google.protobuf import text_format
+
+from fanwall.errors import FanwallError
+
+from . import library
+from .cells import Cells
+from .replication import Replication
+from .status import Refused, WriteFailed, unimplemented
+from .table_entries import TableEntries
+from .translate import translate
+
+Frame = tuple[int, bytes]  # with its port
+
+
+@dataclass(frozen=True)
+class Timing:
+    packets: int
+    seconds: float  # of this thread's CPU
+    sent: dict[int, int]  # frames by port
+
+    @property
+    def packets_per_second(self) -> float:
+        return self.packets / self.seconds
+
+
+class CompiledPipeline:
+    """For one Python thread at a time. The forwarding thread may run beside it."""
+
+    def __init__(self, device_config: bytes, p4info: p4i.P4Info) -> None:
+        translation = translate(device_config, p4info)
+        self.p4info = p4info
+        self.library = library.load_program(translation.source)
+        self.handle: int = self.library.pipeline_create()
+        if not self.handle:
+            raise FanwallError("there is not enough memory for the program's tables")
+        # Not at exit, when the forwarding thread may still be running it.
+        weakref.finalize(self, self.library.pipeline_destroy, self.handle).atexit = False
+        try:
+            self._cells = Cells(self.library, self.handle, translation, p4info)
+        except KeyError as error:
+            raise FanwallError(f"P4Info has {error}, which the program lacks") from error
+        self._tables = TableEntries(self.library, self.handle, translation, self._cells)
+        self._replication = Replication(self.library, self.handle)
+
+    @classmethod
+    def load(cls, json_file: Path, p4info_file: Path) -> Self:
+        return cls(json_file.read_bytes(), text_format.Parse(p4info_file.read_text(), p4i.P4Info()))
+
+    def write(self, updates: Iterable[p4r.Update]) -> None:
+        """Applies what it can, in order, and raises WriteFailed for the rest."""
+        self.write_request(p4r.WriteRequest(updates=updates))
+
+    def write_request(self, request: p4r.WriteRequest) -> None:
+        failures: dict[int, Refused] = {}
+
+        def listen(position: int, problem: Any) -> None:
+            try:
+                if problem:
+                    raise problem.contents.refusal()
+                self._write_other(request.updates[position])
+            except Refused as refusal:
+                failures[position] = refusal
+            except Exception as error:  # ctypes would swallow it, and the update pass for applied
+                failures[position] = Refused(rpc_code.INTERNAL, repr(error))
+
+        encoded = request.SerializeToString()
+        listener = library.UpdateListener(listen)
+        self.library.pipeline_write(self.handle, encoded, len(encoded), listener)
+        if failures:
+            raise WriteFailed(failures, len(request.updates))
+
+    def read(self, entity: p4r.Entity) -> Iterator[p4r.Entity]:
+        match entity.WhichOneof("entity"):
+            case "table_entry":
+                return self._tables.read(entity.table_entry)
+            case "direct_counter_entry":
+                return self._tables.read_counters(entity.direct_counter_entry)
+            case "direct_meter_entry":
+                return self._tables.read_meters(entity.direct_meter_entry)
+            case "counter_entry":
+                return self._cells.read_counters(entity.counter_entry)
+            case "meter_entry":
+                return self._cells.read_meters(entity.meter_entry)
+            case "packet_replication_engine_entry":
+                return self._replication.read(entity.packet_replication_engine_entry)
+            case "action_profile_member" | "action_profile_group" | "digest_entry":
+                return iter(())  # a program that has any is refused
+            case kind:
+                raise _unknown_entity(kind)
+
+    def process(self, port: int, frame: bytes) -> list[Frame]:
+        """What leaves, for one frame that arrives. The CPU port is a port like any other."""
+        leaving: list[Frame] = []
+        listener = library.FrameListener(
+            lambda out, data, length: leaving.append((out, ctypes.string_at(data, length)))
+        )
+        self._feed([(port, frame)], 1, listener)
+        return leaving
+
+    def time(self, frames: Sequence[Frame], rounds: int = 1) -> Timing:
+        """Runs the frames again and again, all in C, and counts what leaves."""
+        return self._feed(frames, rounds, None)
+
+    def _feed(self, frames: Sequence[Frame], rounds: int, listener: object) -> Timing:
+        if not all(0 <= port < library.PORT_COUNT for port, _ in frames):
+            raise FanwallError(f"ports are numbered from 0 to {library.PORT_COUNT - 1}")
+        numbers = ctypes.c_uint32 * len(frames)
+        workload = library.Workload(
+            len(frames),
+            numbers(*(port for port, _ in frames)),
+            numbers(*(len(data) for _, data in frames)),
+            b"".join(data for _, data in frames),
+        )
+        sent = (ctypes.c_uint64 * library.PORT_COUNT)()
+        start = time.thread_time()
+        self.library.pipeline_feed(self.handle, workload, rounds, sent, listener)
+        seconds = time.thread_time() - start
+        by_port = {} if listener else {port: count for port, count in enumerate(sent) if count}
+        return Timing(len(frames) * rounds, seconds, by_port)
+
+    def _write_other(self, update: p4r.Update) -> None:
+        entity = update.entity
+        match entity.WhichOneof("entity"):
+            case "direct_counter_entry":
+                self._tables.write_counter(update.type, entity.direct_counter_entry)
+            case "direct_meter_entry":
+                self._tables.write_meter(update.type, entity.direct_meter_entry)
+            case "counter_entry":
+                self._cells.write_counter(update.type, entity.counter_entry)
+            case "meter_entry":
+                self._cells.write_meter(update.type, entity.meter_entry)
+            case "packet_replication_engine_entry":
+                self._replication.write(update.type, entity.packet_replication_engine_entry)
+            case kind:
+                raise _unknown_entity(kind)
+
+
+def _unknown_entity(kind: str | None) -> Refused:
+    if kind is None:
+        return Refused(rpc_code.UNKNOWN, "the entity is empty")
+    return unimplemented(f"{kind} is not implemented")

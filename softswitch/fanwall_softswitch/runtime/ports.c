@@ -1,0 +1,226 @@
+/* The forwarding thread: from the interfaces and the CPU port, through a program, and out again.
+ * It sleeps in poll when idle. The CPU port is a packet socket whose other end Python holds. */
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "sink.h"
+
+enum {
+    SWEEPS_PER_POLL = 4, /* how long busy interfaces can keep the CPU port waiting */
+    WATCH_STOP = 0,
+    WATCH_CPU,
+    WATCH_INTERFACES,
+};
+
+struct ports {
+    struct sink sink;
+    process_frames *process; /* NULL until there is a program */
+    struct pipeline *pipeline;
+    pthread_t thread;
+    bool running;
+    bool arrival_order;
+
+    u32 count;
+    u32 numbers[PORT_COUNT];
+    struct ring *rings[PORT_COUNT]; /* by port number */
+    u64 too_long[PORT_COUNT];
+    struct pollfd watched[WATCH_INTERFACES + PORT_COUNT];
+
+    u32 cpu_port;
+    struct ring_stats cpu_stats;
+    u8 from_cpu[MAX_FRAME_BYTES];
+    u8 to_cpu[MAX_FRAME_BYTES];
+};
+
+static u8 *reserve(struct sink *sink, u32 port, size_t length)
+{
+    struct ports *ports = (struct ports *)sink;
+    if (port == ports->cpu_port)
+        return length <= sizeof ports->to_cpu ? ports->to_cpu : NULL;
+    struct ring *ring = port < PORT_COUNT ? ports->rings[port] : NULL;
+    if (!ring)
+        return NULL;
+    if (length <= ring_frame_capacity(ring))
+        return ring_reserve(ring);
+    ports->too_long[port]++;
+    return NULL;
+}
+
+static void commit(struct sink *sink, u32 port, size_t length)
+{
+    struct ports *ports = (struct ports *)sink;
+    if (port != ports->cpu_port)
+        ring_commit(ports->rings[port], length);
+    else if (send(ports->watched[WATCH_CPU].fd, ports->to_cpu, length, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+        ports->cpu_stats.unsent++;
+    else
+        ports->cpu_stats.sent++;
+}
+
+static void forward(struct ports *ports, u32 port, const struct ring_frame *frames, size_t count)
+{
+    if (ports->process)
+        ports->process(ports->pipeline, port, frames, count, &ports->sink);
+}
+
+static void flush(struct ports *ports)
+{
+    for (u32 i = 0; i < ports->count; i++)
+        ring_flush(ports->rings[ports->numbers[i]]);
+}
+
+static size_t forward_from(struct ports *ports, u32 port, size_t limit)
+{
+    struct ring_frame frames[PIPELINE_BATCH];
+    size_t count = ring_receive(ports->rings[port], frames, limit);
+    if (count > 0) {
+        forward(ports, port, frames, count);
+        ring_release(ports->rings[port]);
+    }
+    return count;
+}
+
+/* The port whose next frame is the oldest, or PORT_COUNT. */
+static u32 oldest_port(const struct ports *ports)
+{
+    u32 oldest = PORT_COUNT;
+    u64 earliest = UINT64_MAX;
+    for (u32 i = 0; i < ports->count; i++) {
+        u64 arrival = ring_next_arrival(ports->rings[ports->numbers[i]]);
+        if (arrival != 0 && arrival < earliest) {
+            earliest = arrival;
+            oldest = ports->numbers[i];
+        }
+    }
+    return oldest;
+}
+
+static bool merge_interfaces(struct ports *ports)
+{
+    int count = 0;
+    /* Looks twice: an older frame may land in one ring while the first look is at another. */
+    for (; count < PIPELINE_BATCH && oldest_port(ports) != PORT_COUNT; count++)
+        forward_from(ports, oldest_port(ports), 1);
+    flush(ports);
+    return count > 0;
+}
+
+static bool sweep_interfaces(struct ports *ports)
+{
+    if (ports->arrival_order)
+        return merge_interfaces(ports);
+    bool busy = false;
+    for (u32 i = 0; i < ports->count; i++) {
+        if (forward_from(ports, ports->numbers[i], PIPELINE_BATCH) > 0) {
+            flush(ports);
+            busy = true;
+        }
+    }
+    return busy;
+}
+
+static void drain_cpu_port(struct ports *ports)
+{
+    for (int i = 0; i < SWEEPS_PER_POLL * PIPELINE_BATCH; i++) {
+        ssize_t length =
+            recv(ports->watched[WATCH_CPU].fd, ports->from_cpu, sizeof ports->from_cpu, MSG_DONTWAIT);
+        if (length <= 0)
+            break;
+        ports->cpu_stats.received++;
+        forward(ports, ports->cpu_port, &(struct ring_frame){ports->from_cpu, (u32)length, false}, 1);
+    }
+    flush(ports);
+}
+
+static void *run(void *argument)
+{
+    struct ports *ports = argument;
+    for (;;) {
+        for (int sweeps = 0; sweeps < SWEEPS_PER_POLL && sweep_interfaces(ports);)
+            sweeps++;
+        if (poll(ports->watched, WATCH_INTERFACES + ports->count, -1) < 0)
+            continue;
+        if (ports->watched[WATCH_STOP].revents)
+            return NULL;
+        if (ports->watched[WATCH_CPU].revents)
+            drain_cpu_port(ports);
+        for (u32 i = 0; i < ports->count; i++)
+            if (ports->watched[WATCH_INTERFACES + i].revents & POLLERR)
+                ring_take_error(ports->rings[ports->numbers[i]]);
+    }
+}
+
+/* NULL on failure. */
+struct ports *ports_create(u32 cpu_port, int cpu_socket, bool arrival_order)
+{
+    struct ports *ports = calloc(1, sizeof *ports);
+    int stop = ports ? eventfd(0, EFD_CLOEXEC) : -1;
+    if (stop < 0) {
+        free(ports);
+        return NULL;
+    }
+    ports->sink = (struct sink){reserve, commit};
+    ports->cpu_port = cpu_port;
+    ports->arrival_order = arrival_order;
+    ports->watched[WATCH_STOP] = (struct pollfd){.fd = stop, .events = POLLIN};
+    ports->watched[WATCH_CPU] = (struct pollfd){.fd = cpu_socket, .events = POLLIN};
+    return ports;
+}
+
+/* Returns 0 or an errno, as does ports_start. */
+int ports_add(struct ports *ports, u32 port, const char *interface, u32 slots)
+{
+    if (port >= PORT_COUNT || ports->rings[port] || ports->running)
+        return EINVAL;
+    int error = ring_open(interface, slots, &ports->rings[port]);
+    if (error)
+        return error;
+    ports->watched[WATCH_INTERFACES + ports->count] =
+        (struct pollfd){.fd = ring_fd(ports->rings[port]), .events = POLLIN};
+    ports->numbers[ports->count++] = port;
+    return 0;
+}
+
+static void stop(struct ports *ports)
+{
+    if (!ports->running)
+        return;
+    eventfd_t signals;
+    eventfd_write(ports->watched[WATCH_STOP].fd, 1);
+    pthread_join(ports->thread, NULL);
+    eventfd_read(ports->watched[WATCH_STOP].fd, &signals);
+    ports->running = false;
+}
+
+/* On return, the previous pipeline is no longer in use. */
+int ports_start(struct ports *ports, process_frames *process, struct pipeline *pipeline)
+{
+    stop(ports);
+    ports->process = process;
+    ports->pipeline = pipeline;
+    int error = pthread_create(&ports->thread, NULL, run, ports);
+    ports->running = error == 0;
+    if (ports->running)
+        pthread_setname_np(ports->thread, "forwarding");
+    return error;
+}
+
+void ports_stats(struct ports *ports, u32 port, struct ring_stats *stats)
+{
+    *stats = port == ports->cpu_port ? ports->cpu_stats : ring_stats(ports->rings[port]);
+    stats->unsent += ports->too_long[port];
+}
+
+void ports_destroy(struct ports *ports)
+{
+    stop(ports);
+    for (u32 i = 0; i < ports->count; i++)
+        ring_close(ports->rings[ports->numbers[i]]);
+    close(ports->watched[WATCH_STOP].fd);
+    free(ports);
+}

@@ -1,0 +1,84 @@
+/* Just enough of the protobuf wire format to read a table entry without allocating. */
+#ifndef SOFTSWITCH_PROTOBUF_H
+#define SOFTSWITCH_PROTOBUF_H
+
+#include "bits.h"
+
+struct bytes {
+    const u8 *start;
+    const u8 *end;
+};
+
+/* One field of a message. Of `number` and `bytes`, the one that it does not have is empty. */
+struct item {
+    u64 tag;
+    u64 number;
+    struct bytes bytes;
+    struct bytes encoded;
+};
+
+enum wire_type { WIRE_VARINT = 0, WIRE_FIXED64 = 1, WIRE_BYTES = 2, WIRE_FIXED32 = 5 };
+
+INLINE size_t length_of(struct bytes bytes)
+{
+    return bytes.start ? (size_t)(bytes.end - bytes.start) : 0;
+}
+
+INLINE bool take_varint(struct bytes *from, u64 *value)
+{
+    *value = 0;
+    for (unsigned shift = 0; shift < 64 && from->start != from->end; shift += 7) {
+        u8 byte = *from->start++;
+        *value |= (u64)(byte & 0x7f) << shift;
+        if (byte < 0x80)
+            return true;
+    }
+    return false;
+}
+
+/* False at the end of the message, or where it is malformed. */
+static inline bool take_item(struct bytes *message, struct item *item)
+{
+    const u8 *start = message->start;
+    u64 key;
+    u64 length = 0;
+    if (!take_varint(message, &key))
+        return false;
+    *item = (struct item){.tag = key >> 3};
+    switch (key & 7) {
+    case WIRE_VARINT:
+        if (!take_varint(message, &item->number))
+            return false;
+        break;
+    case WIRE_BYTES:
+        if (!take_varint(message, &length))
+            return false;
+        break;
+    case WIRE_FIXED64:
+        length = 8;
+        break;
+    case WIRE_FIXED32:
+        length = 4;
+        break;
+    default:
+        return false;
+    }
+    if (length > length_of(*message))
+        return false;
+    if ((key & 7) == WIRE_BYTES)
+        item->bytes = (struct bytes){message->start, message->start + length};
+    message->start += length;
+    item->encoded = (struct bytes){start, message->start};
+    return true;
+}
+
+/* Puts the last field with each tag below `count` at items[tag]. Absent ones keep tag 0. */
+INLINE void index_items(struct bytes message, struct item *items, size_t count)
+{
+    memset(items, 0, sizeof *items * count);
+    for (struct item item; take_item(&message, &item);)
+        if (item.tag < count)
+            items[item.tag] = item;
+}
+
+#endif

@@ -1,0 +1,233 @@
+/* Match tables. One thread changes them, under the pipeline's lock, while another looks up.
+ *
+ * Entries lie in a pool and never move. A `group` is a hash index over some bits of the key. An
+ * exact table has one group, or a plain array when its key is short. An LPM or ternary table has
+ * several: an entry joins any group whose bits it matches on, so that many masks share one probe.
+ * A prefix is a ternary entry whose priority is its length. */
+#ifndef SOFTSWITCH_TABLE_H
+#define SOFTSWITCH_TABLE_H
+
+#include <pthread.h>
+
+#include "bits.h"
+
+enum {
+    MAX_KEY_WORDS = 16,
+    MAX_ENTRY_WORDS = 160,
+    DEFAULT_ENTRY = 0, /* also ends a chain, and stands for a miss */
+};
+
+/* Both as in P4Info. */
+enum match { MATCH_EXACT = 2, MATCH_LPM, MATCH_TERNARY, MATCH_RANGE, MATCH_OPTIONAL };
+enum scope { SCOPE_TABLE_AND_DEFAULT, SCOPE_TABLE_ONLY, SCOPE_DEFAULT_ONLY };
+
+enum table_kind { TABLE_ARRAY, TABLE_HASHED, TABLE_PREFIX, TABLE_TERNARY };
+
+/* A match field or action parameter. It shares a word, or starts one if it is wider. */
+struct field {
+    u32 id;
+    u32 offset;
+    u32 width;
+    enum match match;
+    u128 ignored; /* bits that the program masks out of this key */
+};
+
+struct action_shape {
+    u32 id;
+    enum scope scope;
+    u32 param_count;
+    const struct field *params;
+};
+
+/* An entry's words start with its key. A ternary or prefix entry goes on with its mask and its
+ * priority, then with a key of low bounds and one of high bounds if the table has ranges. */
+struct table_shape {
+    u32 id; /* 0: hidden from P4Runtime */
+    enum table_kind kind;
+    u32 capacity;
+    u32 key_bits, key_words;
+    u32 params_at, counter_at, meter_at, entry_words; /* each part ends where the next begins */
+    bool has_ranges, fixed_entries, fixed_default, ages;
+    u32 field_count, action_count, initial_count;
+    const struct field *fields;
+    const struct action_shape *actions;
+    const u64 *initial; /* whole entries, the default first */
+};
+
+struct __attribute__((may_alias)) entry {
+    u32 next;   /* of the same hash, by falling priority; or the next free entry */
+    u32 action; /* counts from 1 in the table's actions; 0 in a free entry */
+    u64 words[];
+};
+
+struct slot {
+    u32 hash;
+    u32 first;
+};
+
+struct group {
+    struct slot *slots;
+    u32 last_slot; /* a power of two, less one */
+    u32 chains;
+    u64 top_priority; /* no entry's is higher */
+    u64 mask[MAX_KEY_WORDS];
+};
+
+/* What the controller asked to keep with an entry, as encoded TableEntry fields. */
+struct note {
+    size_t length;
+    u8 bytes[];
+};
+
+struct table {
+    u64 *pool; /* Python reads these three */
+    struct note **notes;
+    u32 used; /* entries from here on were never handed out */
+    u32 count;
+    u32 first_free;
+    u32 group_count;
+    struct group *groups; /* by falling top_priority */
+    u32 *array;
+    u64 seed;
+    const struct table_shape *shape;
+    pthread_mutex_t *lock;
+};
+
+/* Zeros that take up memory only once written. NULL on failure. */
+void *reserve_memory(size_t bytes);
+void release_memory(void *memory, size_t bytes);
+
+bool table_open(struct table *table, const struct table_shape *shape, pthread_mutex_t *lock);
+void table_close(struct table *table);
+
+/* The entry with the same match and priority, or DEFAULT_ENTRY. */
+u32 table_find(const struct table *table, const struct entry *like);
+
+/* Adds an entry that table_find does not find. Returns it, or DEFAULT_ENTRY if there is no room. */
+u32 table_insert(struct table *table, const struct entry *entry);
+void table_delete(struct table *table, u32 index);
+
+/* Lookups take the shape apart from the table, as a constant for the compiler to fold. */
+
+INLINE struct entry *entry_at(const struct table *table, const struct table_shape *shape, u32 index)
+{
+    return (struct entry *)(table->pool + (size_t)index * (1 + shape->entry_words));
+}
+
+INLINE const u64 *entry_mask(const struct table_shape *shape, const struct entry *entry)
+{
+    return entry->words + shape->key_words;
+}
+
+INLINE size_t priority_at(const struct table_shape *shape)
+{
+    return (size_t)2 * shape->key_words;
+}
+
+INLINE u128 get_field(const u64 *words, u32 offset, u32 width)
+{
+    const u64 *word = words + offset / 64;
+    return width > 64 ? U128(word[1], word[0]) : *word >> offset % 64 & (u64)low_bits(width);
+}
+
+/* Seeded at random, so that senders cannot choose keys that collide. */
+INLINE u32 hash_key(u64 seed, const u64 *key, const u64 *mask, u32 words)
+{
+    u64 state = seed;
+#pragma GCC unroll 16
+    for (u32 i = 0; i < words; i++) {
+        u128 product = (u128)(state ^ (mask ? key[i] & mask[i] : key[i])) * 0x9e3779b97f4a7c15;
+        state = (u64)product ^ (u64)(product >> 64);
+    }
+    return (u32)(state * 0xd6e8feb86659fd93 >> 32);
+}
+
+/* The slot that holds this hash, or the empty one where it would go. */
+INLINE struct slot *group_slot(const struct group *group, u32 hash)
+{
+    for (u32 i = hash;; i++) {
+        struct slot *slot = &group->slots[i & group->last_slot];
+        if (slot->hash == hash || slot->first == DEFAULT_ENTRY)
+            return slot;
+    }
+}
+
+INLINE bool key_matches(const u64 *key, const u64 *wanted, const u64 *mask, u32 words)
+{
+    u64 difference = 0;
+#pragma GCC unroll 16
+    for (u32 i = 0; i < words; i++)
+        difference |= (mask ? key[i] & mask[i] : key[i]) ^ wanted[i];
+    return difference == 0;
+}
+
+INLINE bool within_ranges(const struct table_shape *shape, const struct entry *entry, const u64 *key)
+{
+    const u64 *lows = entry->words + priority_at(shape) + 1;
+    const u64 *highs = lows + shape->key_words;
+    for (u32 i = 0; shape->has_ranges && i < shape->field_count; i++) {
+        const struct field *field = &shape->fields[i];
+        u128 value = get_field(key, field->offset, field->width);
+        if (field->match == MATCH_RANGE && (value < get_field(lows, field->offset, field->width) ||
+                                            value > get_field(highs, field->offset, field->width)))
+            return false;
+    }
+    return true;
+}
+
+INLINE u32 lookup_hashed(const struct table *table, const struct table_shape *shape, const u64 *key)
+{
+    if (table->count == 0)
+        return DEFAULT_ENTRY;
+    u32 index = group_slot(table->groups, hash_key(table->seed, key, NULL, shape->key_words))->first;
+    while (index != DEFAULT_ENTRY) {
+        const struct entry *entry = entry_at(table, shape, index);
+        if (key_matches(key, entry->words, NULL, shape->key_words))
+            break;
+        index = entry->next;
+    }
+    return index;
+}
+
+INLINE u32 lookup_masked(const struct table *table, const struct table_shape *shape, const u64 *key)
+{
+    u32 best = DEFAULT_ENTRY;
+    u64 best_priority = 0;
+    for (u32 i = 0; i < table->group_count && table->groups[i].top_priority > best_priority; i++) {
+        const struct group *group = &table->groups[i];
+        u32 hash = hash_key(table->seed, key, group->mask, shape->key_words);
+        for (u32 index = group_slot(group, hash)->first; index != DEFAULT_ENTRY;) {
+            const struct entry *entry = entry_at(table, shape, index);
+            u64 priority = entry->words[priority_at(shape)];
+            if (priority <= best_priority)
+                break;
+            if (key_matches(key, entry->words, entry_mask(shape, entry), shape->key_words) &&
+                within_ranges(shape, entry, key)) {
+                best = index;
+                best_priority = priority;
+                break;
+            }
+            index = entry->next;
+        }
+    }
+    return best;
+}
+
+INLINE u32 table_lookup(const struct table *table, const struct table_shape *shape, const u64 *key)
+{
+    if (shape->kind == TABLE_ARRAY)
+        return table->array[key[0]];
+    if (shape->kind == TABLE_HASHED)
+        return lookup_hashed(table, shape, key);
+    return lookup_masked(table, shape, key);
+}
+
+INLINE void put_field(u64 *words, const struct field *field, u128 value)
+{
+    u64 *word = words + field->offset / 64;
+    *word |= (u64)value << field->offset % 64;
+    if (field->width > 64)
+        word[1] |= (u64)(value >> 64);
+}
+
+#endif

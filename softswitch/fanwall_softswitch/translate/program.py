@@ -1,0 +1,155 @@
+"""What the JSON declares: headers, fields and arrays, each with its name in C."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .source import Json, Names, Unsupported, block, checked_width, storage_type
+
+COUNTER_WORDS = 2
+METER_WORDS = 8
+
+UNSUPPORTED_SECTIONS = {
+    "extern_instances": "extern objects",
+    "header_unions": "header unions",
+    "learn_lists": "digests",
+    "parse_vsets": "parser value sets",
+}
+
+# v1model.h indexes arrays by these.
+STANDARD_WIDTHS = {"egress_spec": 9, "mcast_grp": 16}
+
+
+@dataclass(frozen=True)
+class Field:
+    member: str  # within struct packet
+    width: int
+    signed: bool = False
+
+    @property
+    def code(self) -> str:
+        return f"p->{self.member}"
+
+
+@dataclass(frozen=True)
+class Header:
+    member: str
+    type_name: str
+    fields: dict[str, Field]
+    is_metadata: bool
+
+    @property
+    def code(self) -> str:
+        return f"p->{self.member}"
+
+    @property
+    def valid(self) -> str:
+        return "true" if self.is_metadata else f"{self.code}.is_valid"
+
+    @property
+    def size(self) -> int:
+        bits = sum(field.width for field in self.fields.values())
+        if bits % 8:
+            raise Unsupported(f"headers that end within a byte ({self.member})")
+        return bits // 8
+
+
+@dataclass(frozen=True)
+class Array:
+    """A register, or an indexed counter or meter."""
+
+    index: int
+    name: str
+    size: int
+    width: int  # of a register's cell
+    words: int  # of a counter or meter
+    counts_bytes: bool
+
+    @property
+    def cell_type(self) -> str:
+        return "u64" if self.words else storage_type(self.width)
+
+
+class Program:
+    def __init__(self, json: Json) -> None:
+        for section, feature in UNSUPPORTED_SECTIONS.items():
+            if json.get(section):
+                raise Unsupported(feature)
+        self.json = json
+        self.names = Names()
+        self.errors = {name: int(code) for name, code in json["errors"]}
+        self.calculations = {node["name"]: node for node in json["calculations"]}
+        self.headers: dict[str, Header] = {}
+        self.arrays: dict[tuple[str, str], Array] = {}
+        self.reads_time = False
+        self._types: dict[str, list[str]] = {}
+        self._declare_headers()
+        self._declare_arrays()
+        for name, width in STANDARD_WIDTHS.items():
+            if self.field(["standard_metadata", name]).width != width:
+                raise Unsupported("architectures other than v1model")
+
+    def field(self, reference: Sequence[str]) -> Field:
+        header_name, name = reference
+        header = self.headers[header_name]
+        if name == "$valid$":
+            return Field(f"{header.member}.is_valid", 1)
+        if header_name == "standard_metadata":
+            self.reads_time |= name.endswith("global_timestamp")
+            if name.startswith(("enq_", "deq_")) or name == "priority":
+                raise Unsupported(f"queues (standard_metadata.{name})")
+        return header.fields[name]
+
+    def declarations(self) -> list[str]:
+        lines = []
+        for name, members in self._types.items():
+            lines += [*block(f"struct {name}", members, "};"), ""]
+        members = []
+        for part in ("hdr", "meta"):
+            instances = [
+                f"struct {header.type_name} {header.member.removeprefix(f'{part}.')};"
+                for header in self.headers.values()
+                if header.member.startswith(f"{part}.")
+            ]
+            members += block("struct", instances, f"}} {part};")
+        members += [
+            "const u8 *payload;",
+            "u32 payload_length, received_length, length, truncated_length;",
+            "u16 clone_session, clone_field_list;",
+            "bool cloned;",
+        ]
+        lines += [*block("struct packet", members, "};"), ""]
+        for array in self.arrays.values():
+            cells = f"(({array.cell_type} *)pipeline->arrays[{array.index}])"
+            lines.append(f"#define {array.name} {cells}")
+        return [*lines, ""]
+
+    def _declare_headers(self) -> None:
+        types = {node["name"]: node["fields"] for node in self.json["header_types"]}
+        type_names = {name: self.names.claim(f"header_{name}") for name in types}
+        instance_names = Names()
+        for node in self.json["headers"]:
+            part = "meta" if node["metadata"] else "hdr"
+            member = f"{part}.{instance_names.claim(node['name'])}"
+            field_names = Names()
+            fields, members = {}, []
+            for name, width, *signed in types[node["header_type"]]:
+                c_name = field_names.claim(name)
+                width = checked_width(width, f"{node['name']}.{name}")
+                fields[name] = Field(f"{member}.{c_name}", width, any(signed))
+                members.append(f"{storage_type(width)} {c_name};")
+            type_name = type_names[node["header_type"]]
+            self._types[type_name] = [*members, "bool is_valid;"]
+            self.headers[node["name"]] = Header(member, type_name, fields, node["metadata"])
+
+    def _declare_arrays(self) -> None:
+        for kind, words in (("register", 0), ("counter", COUNTER_WORDS), ("meter", METER_WORDS)):
+            for node in self.json[f"{kind}_arrays"]:
+                if not node.get("is_direct"):
+                    self.arrays[f"{kind}_array", node["name"]] = Array(
+                        index=len(self.arrays),
+                        name=self.names.claim(f"{kind}_{node['name']}"),
+                        size=int(node["size"]) % 2**32,
+                        width=checked_width(node.get("bitwidth", 0), node["name"]),
+                        words=words,
+                        counts_bytes=node.get("type") == "bytes",
+                    )

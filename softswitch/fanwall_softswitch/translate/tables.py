@@ -1,0 +1,158 @@
+"""A table's description for the runtime, and the code that applies it."""
+
+from collections.abc import Callable, Sequence
+
+from .actions import mark
+from .expressions import Expressions
+from .layout import InitialEntry, Key, Match, Slot, Table, Wanted
+from .source import block, literal, ones
+
+MAX_COMPILED_ENTRIES = 128
+
+Jump = Callable[[str | None], str]
+
+
+def shape(table: Table) -> list[str]:
+    fields = [_field(key.slot, key.match, ones(key.slot.width) & ~key.kept) for key in table.keys]
+    actions = []
+    for choice in table.choices:
+        params = ", ".join(_field(slot, Match.EXACT, 0) for slot in choice.params)
+        listed = f"(const struct field[]){{{params}}}" if params else "NULL"
+        actions.append(f"{{{choice.id}, {choice.scope}, {len(choice.params)}, {listed}}},")
+    initial = [_entry_words(table, entry) for entry in (table.default, *table.entries)]
+    settings = {
+        "id": table.info.preamble.id,
+        "capacity": table.capacity,
+        "key_bits": table.key_bits,
+        "key_words": table.key_words,
+        "params_at": table.params_at,
+        "counter_at": table.counter_at,
+        "meter_at": table.meter_at,
+        "entry_words": table.entry_words,
+        "has_ranges": table.has_ranges,
+        "fixed_entries": table.fixed_entries,
+        "fixed_default": table.fixed_default,
+        "ages": table.info.idle_timeout_behavior != 0,
+        "field_count": len(fields),
+        "action_count": len(actions),
+        "initial_count": len(initial),
+    }
+    members = [
+        f".kind = TABLE_{table.kind.name},",
+        *(f".{name} = {int(value)}," for name, value in settings.items() if value),
+        *block(".actions = (const struct action_shape[])", actions, "},"),
+        *block(".initial = (const u64[])", initial, "},"),
+    ]
+    if fields:
+        members += block(".fields = (const struct field[])", [f"{f}," for f in fields], "},")
+    return [*block(f"static const struct table_shape {table.c_name} =", members, "};"), ""]
+
+
+def _field(slot: Slot, match: Match, ignored: int) -> str:
+    return f"{{{slot.id}, {slot.offset}, {slot.width}, MATCH_{match.name}, {literal(ignored)}}}"
+
+
+def _entry_words(table: Table, entry: InitialEntry) -> str:
+    whole = table.encode(entry) << 64 | entry.choice + 1 << 32
+    return " ".join(f"{literal(whole >> 64 * i & ones(64))}," for i in range(1 + table.entry_words))
+
+
+def apply(scope: Expressions, table: Table, index: int, jump: Jump) -> list[str]:
+    """Constant entries become plain tests, where no counter or meter needs them looked up."""
+    compiled = (
+        (table.fixed_entries or not table.keys)
+        and len(table.entries) <= MAX_COMPILED_ENTRIES
+        and not (table.counted or table.meter)
+    )
+    lines = [f"const struct table *table = &pipeline->tables[{index}];"]
+    if not compiled:
+        return block("", [*lines, *_lookup(scope, table, jump), *_run_entry(table, jump)])
+
+    tests = []
+    for entry in sorted(table.entries, key=lambda entry: -entry.priority):
+        asked = [_test(key, wanted) for key, wanted in zip(table.keys, entry.match, strict=True)]
+        condition = " && ".join(filter(None, asked)) or "true"
+        tests += block(f"if ({condition})", _run_constant(table, entry, jump, hit=True))
+    if table.fixed_default:
+        return [*tests, *_run_constant(table, table.default, jump, hit=False)]
+    lines += ["u32 found = DEFAULT_ENTRY;", _entry_pointer(table)]
+    return [*tests, *block("", [*lines, *_run_entry(table, jump)])]
+
+
+def _key_code(key: Key, mask: int) -> str:
+    return (
+        key.field.code if mask == ones(key.slot.width) else f"({key.field.code} & {literal(mask)})"
+    )
+
+
+def _test(key: Key, wanted: Wanted) -> str | None:
+    if wanted.bounds:
+        low, high = wanted.bounds
+        code = _key_code(key, key.kept)
+        above = [f"{code} >= {literal(low)}"] if low else []
+        below = [f"{code} <= {literal(high)}"] if high < ones(key.slot.width) else []
+        return " && ".join(above + below)
+    return f"{_key_code(key, wanted.mask)} == {literal(wanted.value)}" if wanted.mask else None
+
+
+def _next(table: Table, choice: int, jump: Jump, *, hit: bool) -> str:
+    following = table.node["next_tables"]
+    if "__HIT__" in following or "__MISS__" in following:
+        name = "__HIT__" if hit else "__MISS__"
+    else:
+        name = table.choices[choice].action.name
+    return jump(following.get(name, table.node["base_default_next"]))
+
+
+def _run_constant(table: Table, entry: InitialEntry, jump: Jump, *, hit: bool) -> list[str]:
+    call = table.choices[entry.choice].action.call([literal(value) for value in entry.arguments])
+    return [*call, _next(table, entry.choice, jump, hit=hit)]
+
+
+def _key_words(keys: Sequence[Key], count: int) -> list[str]:
+    terms: list[list[str]] = [[] for _ in range(count)]
+    for key in keys:
+        word, shift = divmod(key.slot.offset, 64)
+        code = _key_code(key, key.kept)
+        terms[word].append(f"(u64){code} << {shift}" if shift else f"(u64){code}")
+        if key.slot.width > 64:
+            terms[word + 1].append(f"(u64)({code} >> 64)")
+    return [f"{' | '.join(word) or 0}," for word in terms]
+
+
+def _entry_pointer(table: Table) -> str:
+    return f"struct entry *entry = entry_at(table, &{table.c_name}, found);"
+
+
+def _lookup(scope: Expressions, table: Table, jump: Jump) -> list[str]:
+    lines = [
+        *block("const u64 key[] =", _key_words(table.keys, table.key_words), "};"),
+        f"u32 found = table_lookup(table, &{table.c_name}, key);",
+    ]
+    if table.fixed_default:
+        miss = _run_constant(table, table.default, jump, hit=False)
+        lines += block("if (found == DEFAULT_ENTRY)", miss)
+    lines.append(_entry_pointer(table))
+    on_hit = []
+    if table.counted:
+        on_hit.append(f"count_packet(entry->words + {table.counter_at}, p->received_length);")
+    if table.meter:
+        target = {"type": "field", "value": table.meter["result_target"]}
+        meter = f"entry->words + {table.meter_at}"
+        on_hit.append(mark(scope, target, meter, table.meter["type"] == "bytes"))
+    return lines + (block("if (found != DEFAULT_ENTRY)", on_hit) if on_hit else [])
+
+
+def _run_entry(table: Table, jump: Jump) -> list[str]:
+    cases = []
+    for position, choice in enumerate(table.choices):
+        arguments = [
+            f"get_field(entry->words + {table.params_at}, {slot.offset}, {slot.width})"
+            for slot in choice.params
+        ]
+        on_hit, on_miss = (_next(table, position, jump, hit=hit) for hit in (True, False))
+        cases += [f"case {position + 1}:", *choice.action.call(arguments)]
+        if on_miss != on_hit:
+            cases.append(f"if (found == DEFAULT_ENTRY) {on_miss}")
+        cases.append(on_hit)
+    return block("switch (entry->action)", [*cases, "default:", "__builtin_unreachable();"])
