@@ -89,7 +89,7 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
     forward = _find_forward(policy, interface, flow)
     if forward:
         flow = flow._replace(
-            destination=forward.inside + dialled - forward.outside[0],
+            destination=forward.translate(dialled),
             destination_port=forward.port or flow.destination_port,
         )
     route = policy.route(flow.version, flow.destination)

@@ -1,11 +1,11 @@
 """The schedules section."""
 
 import re
-from datetime import datetime, timedelta, tzinfo
+from datetime import tzinfo
 from functools import partial
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from fanwall.policy import schema
+from fanwall.policy import schema, values
 from fanwall.policy.document import Node
 from fanwall.policy.model import MINUTES_A_DAY, Schedule
 from fanwall.policy.problems import Invalid, quote
@@ -17,7 +17,6 @@ MAX_SCHEDULES = 256
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MINUTES_A_WEEK = 7 * MINUTES_A_DAY
 _TIME = r"([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])"
-_DATE_ALONE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def read_schedules(reader: Reader, section: Node | None) -> dict[str, Schedule]:
@@ -29,8 +28,8 @@ def read_schedules(reader: Reader, section: Node | None) -> dict[str, Schedule]:
         days = {day for span in fields.each("days", _days) for day in span} or set(range(7))
         hours = merge(fields.each("hours", _hours)) or ((0, MINUTES_A_DAY - 1),)
         timezone = fields.get("timezone", _timezone)
-        start = fields.get("start", partial(_moment, timezone=timezone, is_end=False))
-        end = fields.get("end", partial(_moment, timezone=timezone, is_end=True))
+        start = fields.get("start", partial(values.moment, timezone=timezone))
+        end = fields.get("end", partial(values.moment, timezone=timezone, is_end=True))
         if start is not None and end is not None and end <= start:
             fields.report("end", f"schedule {quote(name)} ends before it starts")
         minutes = merge(run for day in days for span in hours for run in _in_week(day, span))
@@ -77,14 +76,3 @@ def _timezone(text: str) -> tzinfo:
         return ZoneInfo(text)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise Invalid(f"unknown timezone {quote(text)}; use UTC or like Europe/Berlin") from None
-
-
-def _moment(text: str, timezone: tzinfo | None, is_end: bool) -> float:
-    try:
-        moment = datetime.fromisoformat(text)
-        if is_end and _DATE_ALONE.fullmatch(text):
-            moment += timedelta(days=1)
-        moment = moment.replace(second=0, microsecond=0, tzinfo=moment.tzinfo or timezone)
-        return moment.timestamp()
-    except (ValueError, OverflowError):
-        raise Invalid(f"{quote(text)} is not a date; write it like 2030-01-31 08:00") from None

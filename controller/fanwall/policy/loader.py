@@ -13,6 +13,7 @@ from fanwall.policy.load_selector import Selectors
 from fanwall.policy.model import Ids, OnFailure, Policy, Timeouts
 from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.policy.reader import Reader
+from fanwall.policy.stateless import stateless_conflicts
 
 MAX_POLICY_BYTES = 16 << 20
 MAX_SERVICE_TIMEOUTS = 256
@@ -47,6 +48,9 @@ def parse_policy(
     with collector_paused():
         root = parse_document(text, name, reader.report)
         policy = _read(reader, root, Path(base_dir), ids or {})
+        if not reader.problems:
+            for line, cause in stateless_conflicts(policy):
+                reader.report(line, cause)
     if reader.problems:
         raise PolicyError(*reader.problems)
     return policy

@@ -32,6 +32,7 @@ class Axis:
                 changes[last + 1].append(bits)
 
         self.starts = sorted(changes)
+        self._touching: dict[Ranges, int] = {}
         self.bits: list[int] = []  # for each piece, the sets that hold it
         shared: dict[int, int] = {}
         current = 0
@@ -43,12 +44,17 @@ class Axis:
     def at(self, value: int) -> int:
         return self.bits[bisect_right(self.starts, value) - 1]
 
-    def across(self, ranges: Ranges) -> Iterator[int]:
-        """The bits of each piece that the ranges touch."""
+    def touching(self, ranges: Ranges) -> int:
+        """The sets that share a value with the ranges."""
+        if ranges in self._touching:
+            return self._touching[ranges]
+        bits = 0
         for first, last in ranges:
             start = bisect_right(self.starts, first) - 1
             for piece in range(start, bisect_right(self.starts, last, start)):
-                yield self.bits[piece]
+                bits |= self.bits[piece]
+        self._touching[ranges] = bits
+        return bits
 
 
 class Matcher:
@@ -73,6 +79,16 @@ class Matcher:
             & self.from_zones[from_zone]
             & self.to_zones[to_zone]
         )
+
+    def touching(
+        self, from_zone: str, to_zone: str | None, version: int, sets: Sequence[Ranges]
+    ) -> Iterator[int]:
+        """Positions of the selectors that match some flow made from one set for each field."""
+        axes = self.sources[version], self.destinations[version], self.services, self.source_ports
+        bits = self.from_zones[from_zone] & self.to_zones[to_zone]
+        for axis, ranges in zip(axes, sets, strict=True):
+            bits = bits and bits & axis.touching(ranges)
+        return members(bits)
 
 
 def _by_zone(

@@ -96,7 +96,6 @@ ANY_ADDRESS = AddressSet(((0, 2**32 - 1),), ((0, 2**128 - 1),))
 class Action(StrEnum):
     ALLOW = "allow"
     INSPECT = "inspect"
-    MONITOR = "monitor"
     DENY = "deny"
     REJECT = "reject"
 
@@ -276,9 +275,9 @@ class Rule:
     action: Action
     stateless: bool = False
     log: bool = False
-    rate_limit: int | None = None  # bytes a second, over all of its sessions and both directions
+    rate_limit: int | None = None  # new sessions a second
+    bandwidth: int | None = None  # bytes a second, over all of its sessions and both directions
     schedule: Schedule | None = None
-    express_after: int | None = None  # bytes
     line: int = field(default=0, compare=False)
 
 
@@ -298,6 +297,19 @@ class Forward:
     def selector(self) -> Selector:
         outside = address_set(self.version, (self.outside,))
         return Selector(self.from_zones, destination=outside, services=self.services)
+
+    def translate(self, address: int) -> int:
+        return self.inside + address - self.outside[0]
+
+    @property
+    def translated(self) -> Selector:
+        """Its traffic as the rules see it."""
+        inside = address_set(self.version, ((self.inside, self.translate(self.outside[1])),))
+        services = self.services
+        if self.port is not None:
+            keys = (service_key(key >> 16, self.port) for run in services for key in run)
+            services = merge((key, key) for key in keys)
+        return Selector(self.from_zones, destination=inside, services=services)
 
 
 class SourceNatKind(StrEnum):
@@ -388,6 +400,10 @@ class Policy:
             version: frozenset(int(own) for own in every if own.version == version)
             for version in ADDRESS_BITS
         }
+
+    @cached_property
+    def own_ranges(self) -> AddressSet:
+        return AddressSet(*(merge((a, a) for a in own) for own in self.own_addresses.values()))
 
     @cached_property
     def nat_addresses(self) -> AddressSet:

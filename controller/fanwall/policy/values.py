@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime, timedelta, tzinfo
 from enum import StrEnum
 from socket import AF_INET, AF_INET6, inet_pton
 from typing import TypeVar
@@ -39,11 +40,7 @@ ICMP_TYPES = {
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _INTEGER = re.compile(r"[0-9]{1,20}(_[0-9]{3}){0,6}")
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *([a-z]*)")
 
@@ -118,27 +115,34 @@ def timeout(text: str) -> float:
     return seconds
 
 
-def byte_count(text: str) -> int:
-    count = _quantity(text, _BYTES)
-    if count is None or not 1 <= count < 2**63:
-        raise Invalid(f"{quote(text)} is not a size; write 500kB, 10MB or 1GiB")
-    return int(count)
-
-
 def rate(text: str) -> int:
-    return integer(text.lower().removesuffix("/s"), 1, 10**9, "a rate per second")
+    number = text.lower().removesuffix("/s")
+    if re.search(r"bit|bps|[kmg]b", number):
+        raise Invalid(f"{quote(text)} is not a number of sessions a second; a rule has bandwidth")
+    return integer(number, 1, 10**9, "a number of sessions a second")
 
 
 def bandwidth(text: str) -> int:
     """Bytes a second. Here letter case tells bits (Mb/s) from bytes (MB/s)."""
-    match = re.fullmatch(r"(.*?)((?i:bit|bps)|b|B)(?:/s)?", text)
-    count = _quantity(match[1] + "b", _BYTES) if match else None
-    if match is None or count is None or match[2] == "Bps":
-        raise Invalid(f"{quote(text)} is not a rate; write 10Mbit/s, or 10MB/s for bytes")
-    per_second = int(count if match[2] == "B" else count / 8)
+    match = re.fullmatch(r"(.*?)((?i:bit(?:/s)?)|bps|b/s|B/s)", text)
+    count = _quantity(match[1], _MULTIPLES) if match else None
+    if match is None or count is None:
+        raise Invalid(f"{quote(text)} is not a bandwidth; write 10Mbit/s, or 10MB/s for bytes")
+    per_second = int(count if match[2] == "B/s" else count / 8)
     if not 1000 <= per_second <= 10**12:
-        raise Invalid(f"{quote(text)} is not a rate from 8kbit/s to 8Tbit/s")
+        raise Invalid(f"{quote(text)} is not a bandwidth from 8kbit/s to 8Tbit/s")
     return per_second
+
+
+def moment(text: str, timezone: tzinfo | None = None, *, is_end: bool = False) -> float:
+    """Unix time, to the minute. As an end, a date alone includes that day."""
+    try:
+        when = datetime.fromisoformat(text)
+        if is_end and len(text) <= len("2030-01-31"):
+            when += timedelta(days=1)
+        return when.replace(second=0, microsecond=0, tzinfo=when.tzinfo or timezone).timestamp()
+    except (ValueError, OverflowError):
+        raise Invalid(f"{quote(text)} is not a date; write it like 2030-01-31 08:00") from None
 
 
 def mac(text: str) -> int:
@@ -173,7 +177,7 @@ def address_and_length(text: str) -> tuple[int, int, int]:
         return version, value, bits
     if version == 4 and "." in suffix:
         host_mask = address(suffix)[1] ^ 0xFFFFFFFF
-        if host_mask & (host_mask + 1) or host_mask < 0 or host_mask >> bits:
+        if host_mask & (host_mask + 1) or host_mask >> bits:
             raise Invalid(f"{quote(suffix)} is not a netmask; write a prefix length, such as /24")
         return version, value, bits - host_mask.bit_length()
     return version, value, integer(suffix, 0, bits, "a prefix length")

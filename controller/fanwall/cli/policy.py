@@ -1,0 +1,108 @@
+"""`fanwall check`, `explain` and `schema`: a policy file on its own, with no switch."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fanwall.policy.check import Report
+
+app = typer.Typer()
+
+PolicyFile = Annotated[Path, typer.Argument(help="The policy.", readable=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def check(
+    policy: PolicyFile,
+    profile: Annotated[
+        str | None, typer.Option(help="The switch that it must fit: standard (Tofino) or large.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    tables: Annotated[bool, typer.Option("--tables", help="Show how full each table is.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find a policy's errors, its shadowed rules, and what will not fit the switch."""
+    from fanwall.policy.check import check
+
+    report = check(policy, profile)
+    passed = not report.errors and not (strict and report.warnings)
+    if as_json:
+        print(json.dumps({"ok": passed, **_report_as_json(report)}, indent=2))
+    else:
+        _print_report(report, passed, tables)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _report_as_json(report: "Report") -> dict[str, object]:
+    return {
+        "errors": [problem._asdict() for problem in report.errors],
+        "warnings": [problem._asdict() for problem in report.warnings],
+        "profile": report.profile,
+        "tables": {table: used._asdict() for table, used in report.tables.items()},
+    }
+
+
+def _print_report(report: "Report", passed: bool, tables: bool) -> None:
+    from fanwall.policy.problems import PolicyError
+
+    for problem in report.warnings:
+        print(problem._replace(cause=f"warning: {problem.cause}"), file=sys.stderr)
+    if report.errors:
+        print(PolicyError(*report.errors), file=sys.stderr)
+    if tables:
+        for table, (needed, room) in report.tables.items():
+            print(f"{table:<18}{needed:>10,} of {room:,}")
+    if passed and (policy := report.policy):
+        print(
+            f"{policy.name}: ok (interfaces: {len(policy.interfaces)}, "
+            f"rules: {len(policy.rules):,}, fits profile {report.profile})"
+        )
+
+
+@app.command()
+def explain(
+    policy: PolicyFile,
+    protocol: Annotated[str, typer.Argument(help="tcp, udp, ping, icmp/TYPE, gre, proto/47...")],
+    source: Annotated[
+        str, typer.Argument(help="ADDRESS:PORT. Put IPv6 in brackets before a port.")
+    ],
+    destination: Annotated[str, typer.Argument(help="ADDRESS:PORT, as the client dials it.")],
+    place: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="ZONE",
+            help="The zone or interface where it arrives. By default, where the source routes.",
+        ),
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(help="The time, for schedules, such as '2030-01-31 08:00'.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a policy does with a new connection: the action, the rule and the translation."""
+    from fanwall.policy import load_policy, values
+    from fanwall.policy.explain import explain, find_ingress, parse_flow
+
+    flow = parse_flow(protocol, source, destination)
+    now = time.time() if at is None else values.moment(at)
+    loaded = load_policy(policy)
+    explanation = explain(loaded, find_ingress(loaded, place, flow), flow, now)
+    if as_json:
+        print(json.dumps(explanation.as_json(), indent=2))
+    else:
+        print("\n".join(explanation.as_lines()))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of policies, for an editor's completion and checks."""
+    from fanwall.policy.schema import POLICY
+
+    print(json.dumps(POLICY, indent=2))

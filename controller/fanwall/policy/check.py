@@ -1,0 +1,66 @@
+"""All that can be learnt about a policy file without a switch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fanwall.pipeline import DEFAULT_PROFILE, Pipeline
+from fanwall.policy.block_list import read_block_list
+from fanwall.policy.collector import collector_paused
+from fanwall.policy.findings import blocked_own_networks, warnings
+from fanwall.policy.fit import Usage, misfits, usage
+from fanwall.policy.loader import load_policy
+from fanwall.policy.model import AddressSet, Policy
+from fanwall.policy.plan import make_plan
+from fanwall.policy.problems import PolicyError, Problem
+from fanwall.policy.ranges import merge
+
+LARGEST_PROFILE = "large"
+
+
+@dataclass
+class Report:
+    profile: str
+    policy: Policy | None = None
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    tables: dict[str, Usage] = field(default_factory=dict)
+
+
+def check(path: Path, profile: str | None = None) -> Report:
+    """With no profile named, a policy that fits only the largest passes with a warning."""
+    report = Report(profile or DEFAULT_PROFILE)
+    pipeline = Pipeline.load(report.profile)
+    try:
+        with collector_paused():
+            policy = report.policy = load_policy(path)
+            report.warnings += warnings(policy)
+            blocked = _read_lists(policy, report)
+            plan = make_plan(policy)
+    except PolicyError as error:
+        report.errors += error.problems
+        return report
+
+    overflows = misfits(policy, plan, pipeline, blocked)
+    if overflows and profile is None:
+        advice = f", or run with --profile {LARGEST_PROFILE} on the embedded switch"
+        advised = [problem._replace(cause=problem.cause + advice) for problem in overflows]
+        report.profile, pipeline = LARGEST_PROFILE, Pipeline.load(LARGEST_PROFILE)
+        if not (overflows := misfits(policy, plan, pipeline, blocked)):
+            report.warnings += advised
+    report.errors += overflows
+    report.tables = usage(plan, pipeline, blocked)
+    return report
+
+
+def _read_lists(policy: Policy, report: Report) -> AddressSet:
+    lists = []
+    for path in policy.block_lists:
+        try:
+            lists.append(read_block_list(path))
+            report.warnings += sorted(set(blocked_own_networks(policy, path, lists[-1])))
+        except PolicyError as error:
+            report.errors += error.problems
+    return AddressSet(
+        merge(run for each in lists for run in each.v4),
+        merge(run for each in lists for run in each.v6),
+    )

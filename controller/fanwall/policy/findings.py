@@ -1,0 +1,200 @@
+"""Parts of a valid policy that cannot do what they seem meant to."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from fanwall.policy.decision import matchers
+from fanwall.policy.matcher import Matcher
+from fanwall.policy.model import (
+    Action,
+    AddressSet,
+    Forward,
+    Policy,
+    Rule,
+    Selector,
+    ip,
+)
+from fanwall.policy.overlap import Box, TooIntricate, boxes, common, deciders, sets_of
+from fanwall.policy.problems import Problem, quote
+from fanwall.policy.ranges import intersect
+
+# Runs handled, for the whole policy and at the least for each question.
+_BUDGET = 2_000_000
+_SMALLEST_BUDGET = 200
+_MOST_NAMED = 3
+
+
+def warnings(policy: Policy) -> list[Problem]:
+    review = _Review(policy)
+    found = [*review.idle_rules(), *review.idle_nat(), *_missing_servers(policy)]
+    return sorted({Problem(policy.name, line, cause) for line, cause in found})
+
+
+def blocked_own_networks(policy: Policy, path: Path, blocked: AddressSet) -> Iterator[Problem]:
+    """Feeds often list the private networks, and a block list applies in every zone."""
+    for route in policy.routes:
+        if route.gateway is None:
+            whole = intersect((route.range,), blocked.of(route.version)) == (route.range,)
+            cut_off = f"{ip(route.version, route.network)}/{route.length}, the network of"
+        else:
+            whole = blocked.holds(route.version, route.gateway)
+            cut_off = f"{ip(route.version, route.gateway)}, the router on"
+        if whole:
+            cause = f"blocks {cut_off} {quote(route.interface.name)}; take it off the list"
+            yield Problem(str(path), 0, cause)
+
+
+class _Review:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._matchers = matchers(policy)
+        self._selectors = [rule.selector for rule in policy.rules]
+        self._always = _bits(rule.schedule is None for rule in policy.rules)
+        questions = len(policy.rules) + len(policy.forwards) + len(policy.source_nats)
+        self._budget = max(_BUDGET // max(questions, 1), _SMALLEST_BUDGET)
+
+    def idle_rules(self) -> Iterator[tuple[int, str]]:
+        rules = self._policy.rules
+        # A rule with a schedule hides only those with the same one.
+        hiding = {
+            schedule: self._always | _bits(rule.schedule is schedule for rule in rules)
+            for schedule in self._policy.schedules
+        }
+        for position, rule in enumerate(rules):
+            earlier = (1 << position) - 1
+            earlier &= hiding[rule.schedule] if rule.schedule else self._always
+            region = boxes(self._policy, rule.selector)
+            hiders = self._hiders(region, self._selectors, self._matchers.rules, earlier)
+            if hiders:
+                names = [f"{quote(rules[each].name)} (line {rules[each].line})" for each in hiders]
+                yield (
+                    rule.line,
+                    f"rule {quote(rule.name)} is shadowed by {_listed(names)}; "
+                    "move it up or remove it",
+                )
+            elif hiders is not None:
+                yield rule.line, f"rule {quote(rule.name)} never matches: {self._unreached(rule)}"
+            elif advice := self._outside_address(rule):
+                yield rule.line, f"rule {quote(rule.name)} misses a forward: {advice}"
+
+    def idle_nat(self) -> Iterator[tuple[int, str]]:
+        policy = self._policy
+        selectors = [nat.selector for nat in policy.source_nats]
+        for position, nat in enumerate(policy.source_nats):
+            region = (
+                box
+                for box in boxes(policy, nat.selector, wires=False)
+                if box.version == 4 and box.to_zone
+            )
+            earlier = (1 << position) - 1
+            hiders = self._hiders(region, selectors, self._matchers.source_nats, earlier)
+            if hiders:
+                yield nat.line, _shadowed_nat(policy.source_nats[each].line for each in hiders)
+            elif hiders is not None:
+                yield nat.line, "this NAT rule never applies: no IPv4 route fits its from and to"
+
+        selectors = [forward.selector for forward in policy.forwards]
+        for position, forward in enumerate(policy.forwards):
+            earlier = (1 << position) - 1
+            arriving = _arriving(policy, forward)
+            if hiders := self._hiders(arriving, selectors, self._matchers.forwards, earlier):
+                yield forward.line, _shadowed_nat(policy.forwards[each].line for each in hiders)
+            elif not self._is_permitted(forward):
+                yield (
+                    forward.line,
+                    f"no rule permits this forward to {_target(forward)}; add one with that "
+                    "destination, since rules see the inside address and port",
+                )
+
+    def _hiders(
+        self, region: Iterable[Box], selectors: Sequence[Selector], matcher: Matcher, among: int
+    ) -> list[int] | None:
+        """The selectors that between them take the whole region. None if they may not."""
+        hiders = set()
+        try:
+            for position in deciders(region, selectors, matcher, among, self._budget):
+                if position is None:
+                    return None
+                hiders.add(position)
+        except TooIntricate:
+            return None
+        return sorted(hiders)
+
+    def _is_permitted(self, forward: Forward) -> bool:
+        """Whether some permitting rule gets a part of it before the denying ones."""
+        rules = self._policy.rules
+        matcher = self._matchers.rules
+        denying = self._always & self._denying
+        for box in boxes(self._policy, forward.translated, wires=False):
+            for position in matcher.touching(box.from_zone, box.to_zone, 4, box.sets):
+                part = common(box, rules[position].selector)
+                if part and rules[position].action.permits:
+                    earlier = denying & (1 << position) - 1
+                    if self._hiders([part], self._selectors, matcher, earlier) is None:
+                        return True
+        return False
+
+    @cached_property
+    def _denying(self) -> int:
+        return _bits(not rule.action.permits for rule in self._policy.rules)
+
+    def _unreached(self, rule: Rule) -> str:
+        if advice := self._outside_address(rule):
+            return advice
+        if rule.selector.to_zones:
+            zones = " or ".join(map(quote, sorted(rule.selector.to_zones)))
+            return f"no route or wire takes its destination to {zones}; check to and routes"
+        return "no route leads to its destination; check routes"
+
+    def _outside_address(self, rule: Rule) -> str | None:
+        """The usual slip: naming the address that clients dial."""
+        selector = rule.selector
+        if len(selector.destination.v4) != 1:
+            return None
+        first, last = selector.destination.v4[0]
+        if first != last or not self._policy.nat_addresses.holds(4, first):
+            return None
+        for forward in self._policy.forwards:
+            from_all = forward.from_zones is None or (
+                selector.from_zones is not None and selector.from_zones <= forward.from_zones
+            )
+            takes_all = intersect(selector.services, forward.services) == selector.services
+            if from_all and takes_all and forward.outside[0] <= first <= forward.outside[1]:
+                target = _target(replace(forward, inside=forward.translate(first)))
+                return f"rules see addresses after destination NAT; name {target} instead"
+        return None
+
+
+def _bits(flags: Iterable[bool]) -> int:
+    return int("".join("01"[flag] for flag in flags)[::-1] or "0", 2)
+
+
+def _arriving(policy: Policy, forward: Forward) -> Iterator[Box]:
+    for zone in sorted(forward.from_zones or policy.zones):
+        yield Box(zone, None, 4, sets_of(forward.selector, 4))
+
+
+def _target(forward: Forward) -> str:
+    return str(ip(4, forward.inside)) + (f" port {forward.port}" if forward.port else "")
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _shadowed_nat(lines: Iterable[int]) -> str:
+    places = _listed([f"line {line}" for line in sorted(set(lines))])
+    return f"this NAT rule is shadowed by {places}; move it up or remove it"
+
+
+def _missing_servers(policy: Policy) -> Iterator[tuple[int, str]]:
+    inspecting = next((rule for rule in policy.rules if rule.action is Action.INSPECT), None)
+    if inspecting and not policy.servers:
+        yield (
+            inspecting.line,
+            f"rule {quote(inspecting.name)} inspects, but there are no servers; "
+            "list them under inspection",
+        )

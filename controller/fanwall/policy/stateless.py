@@ -1,0 +1,53 @@
+"""Only sessions are translated, so a stateless rule must not match what NAT applies to."""
+
+from collections.abc import Iterator
+
+from fanwall.policy.decision import matchers
+from fanwall.policy.matcher import Matcher
+from fanwall.policy.model import Policy, Rule, SourceNatKind
+from fanwall.policy.overlap import Box, TooIntricate, boxes, common, deciders
+from fanwall.policy.problems import quote
+
+_BUDGET = 100_000
+
+
+def stateless_conflicts(policy: Policy) -> Iterator[tuple[int, str]]:
+    rules = [rule for rule in policy.rules if rule.stateless]
+    if not rules or not (policy.forwards or policy.source_nats):
+        return
+    targets = Matcher([forward.translated for forward in policy.forwards], policy.zones)
+    for rule in rules:
+        if line := _first_conflict(policy, rule, targets):
+            yield (
+                rule.line,
+                f"stateless rule {quote(rule.name)} would let packets skip the NAT on line {line}; "
+                'narrow one of them, or exempt this traffic with "masquerade: false"',
+            )
+
+
+def _first_conflict(policy: Policy, rule: Rule, targets: Matcher) -> int | None:
+    for box in boxes(policy, rule.selector, wires=False):
+        if box.version != 4:
+            continue
+        for position in targets.touching(box.from_zone, box.to_zone, 4, box.sets):
+            return policy.forwards[position].line
+        if box.to_zone and (line := _source_conflict(policy, box)):
+            return line
+    return None
+
+
+def _source_conflict(policy: Policy, box: Box) -> int | None:
+    nats = policy.source_nats
+    matcher = matchers(policy).source_nats
+    selectors = [nat.selector for nat in nats]
+    exemptions = 0
+    for position in matcher.touching(box.from_zone, box.to_zone, 4, box.sets):
+        if nats[position].kind is SourceNatKind.EXEMPT:
+            exemptions |= 1 << position
+        elif part := common(box, selectors[position]):
+            try:
+                if None in deciders([part], selectors, matcher, exemptions, _BUDGET):
+                    return nats[position].line
+            except TooIntricate:
+                return nats[position].line
+    return None
