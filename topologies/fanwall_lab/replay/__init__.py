@@ -1,0 +1,1 @@
+"""`fanwall replay`: a capture through the real switch, controller and servers."""

@@ -1,0 +1,147 @@
+"""Capture files. libpcap reads them, as it does for Suricata and tcpdump."""
+
+import ctypes
+import gzip
+import os
+import shutil
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_long, c_uint32, c_void_p
+from ctypes.util import find_library
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from fanwall.errors import FanwallError
+
+ETHERNET = 1  # a link type
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_ERROR_BYTES = 256
+_END_OF_FILE = -2
+_MICROSECONDS = 1_000_000
+_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 262144, ETHERNET)
+_RECORD_HEADER = struct.Struct("<IIII")
+
+
+class Record(NamedTuple):
+    time: int  # in microseconds
+    link_type: int
+    data: bytes
+    length: int  # on the wire
+
+
+class _PacketHeader(ctypes.Structure):
+    _fields_ = (
+        ("seconds", c_long),
+        ("microseconds", c_long),
+        ("captured", c_uint32),
+        ("length", c_uint32),
+    )
+
+
+@cache
+def _libpcap() -> ctypes.CDLL:
+    name = find_library("pcap")
+    if not name:
+        raise FanwallError("libpcap is needed to read captures; on Debian, install libpcap0.8")
+    library = ctypes.CDLL(name)
+    library.pcap_open_offline.argtypes = (c_char_p, c_char_p)
+    library.pcap_open_offline.restype = c_void_p
+    library.pcap_next_ex.argtypes = (c_void_p, POINTER(POINTER(_PacketHeader)), POINTER(c_void_p))
+    library.pcap_datalink.argtypes = library.pcap_close.argtypes = (c_void_p,)
+    library.pcap_geterr.argtypes = (c_void_p,)
+    library.pcap_geterr.restype = c_char_p
+    library.pcap_datalink_val_to_description_or_dlt.argtypes = (c_int,)
+    library.pcap_datalink_val_to_description_or_dlt.restype = c_char_p
+    return library
+
+
+def describe_link_type(link_type: int) -> str:
+    description: bytes = _libpcap().pcap_datalink_val_to_description_or_dlt(link_type)
+    return description.decode()
+
+
+@dataclass(frozen=True)
+class CaptureFile:
+    """A pcap or pcapng file, which can be read any number of times."""
+
+    name: str  # as the user knows it
+    path: Path
+
+    def __iter__(self) -> Iterator[Record]:
+        library = _libpcap()
+        error = ctypes.create_string_buffer(_ERROR_BYTES)
+        handle = library.pcap_open_offline(os.fsencode(self.path.absolute()), error)
+        if not handle:
+            raise self._unreadable(error.value, 0)
+        try:
+            link_type = library.pcap_datalink(handle)
+            header, data = POINTER(_PacketHeader)(), c_void_p()
+            whole = 0
+            while (result := library.pcap_next_ex(handle, byref(header), byref(data))) > 0:
+                fields = header.contents
+                time = fields.seconds * _MICROSECONDS + fields.microseconds
+                yield Record(
+                    time, link_type, ctypes.string_at(data, fields.captured), fields.length
+                )
+                whole += 1
+            if result != _END_OF_FILE:
+                raise self._unreadable(library.pcap_geterr(handle), whole)
+        finally:
+            library.pcap_close(handle)
+
+    def _unreadable(self, message: bytes, whole: int) -> FanwallError:
+        cause = message.decode(errors="replace")
+        if cause.startswith("truncated"):
+            advice = f"; `tcpdump -r FILE -w NEW` saves the {whole} whole ones" if whole else ""
+            return FanwallError(
+                f"{self.name}: truncated: the file ends before packet {whole + 1} does{advice}"
+            )
+        place = f"packet {whole + 1}" if whole else "it as pcap or pcapng"
+        return FanwallError(f"{self.name}: cannot read {place}: {cause}")
+
+
+@contextmanager
+def open_capture(path: Path) -> Iterator[CaptureFile]:
+    """A gzipped file or a pipe is first copied to a temporary file."""
+    with ExitStack() as stack:
+        plain = path
+        try:
+            with path.open("rb") as file:
+                gzipped = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+                if gzipped or not file.seekable():
+                    copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="fanwall-"))
+                    shutil.copyfileobj(gzip.GzipFile(fileobj=file) if gzipped else file, copy)
+                    copy.flush()
+                    plain = Path(copy.name)
+        except EOFError:
+            raise FanwallError(f"{path}: truncated: its gzip stream ends early") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise FanwallError(f"{path}: its gzip stream is damaged: {error}") from None
+        except OSError as error:
+            raise FanwallError(f"{path}: {error.strerror}") from None
+        yield CaptureFile(str(path), plain)
+
+
+class PcapWriter:
+    """Writes Ethernet frames."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._file.write(_FILE_HEADER)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, time: int, frame: bytes) -> None:
+        seconds, microseconds = divmod(time, _MICROSECONDS)
+        header = _RECORD_HEADER.pack(seconds % 2**32, microseconds, len(frame), len(frame))
+        self._file.write(header + frame)
