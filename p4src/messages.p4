@@ -9,6 +9,13 @@ enum bit<8> spread_t {
     NEVER = 2
 }
 
+// Which sessions must share a home, because the rules keep state across them.
+enum bit<8> affinity_t {
+    PAIR = 0,    // those between the same two addresses
+    CLIENT = 1,  // those from one address
+    ALL = 2
+}
+
 // Counters count packets since the agent started.
 header heartbeat_h {
     bit<64> digest;    // of the rules and variables in force
@@ -16,7 +23,8 @@ header heartbeat_h {
     bit<32> capacity;  // packets a second that it could judge as a helper; 0 until measured
     bit<8> server;     // its id from the last roster, or 0
     bit<8> ready;      // 1: its Suricatas answer, and it can be a home
-    bit<16> pad;
+    affinity_t affinity;
+    bit<8> pad;
     bit<32> held;      // packets now waiting in it, as their home
     bit<64> received;  // as home; equals released + dropped + shed + held
     bit<64> released;

@@ -1,6 +1,8 @@
 """Where a running firewall keeps its files."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -11,3 +13,19 @@ def run_dir() -> Path:
 
 def control_socket() -> Path:
     return run_dir() / "control.sock"
+
+
+def state_dir() -> Path:
+    """What outlasts a restart. A firewall with a run directory of its own keeps it there."""
+    default = run_dir() / "state" if "FANWALL_RUN_DIR" in os.environ else "/var/lib/fanwall"
+    return Path(os.environ.get("FANWALL_STATE_DIR", default))
+
+
+@contextmanager
+def short_address(socket: Path) -> Iterator[str]:
+    """A name for a Unix socket however deep it lies, as an address holds only 107 bytes."""
+    directory = os.open(socket.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{socket.name}"
+    finally:
+        os.close(directory)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from finsy.proto import p4i, p4r
 from google.protobuf import text_format
@@ -17,7 +17,7 @@ from fanwall.wire import P4SRC
 GENERATED = P4SRC / "generated"
 DEFAULT_PROFILE = "standard"
 
-UpdateType = p4r.Update.Type.ValueType
+UpdateType: TypeAlias = p4r.Update.Type.ValueType
 INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
 
 

@@ -91,7 +91,9 @@ if TYPE_CHECKING:
     class _Member(int, metaclass=_OpenEnum):
         name: str
 
-    Kind = Reason = Spread = _Member
+    Kind = _Member
+    Reason = _Member
+    Spread = _Member
 else:
     Kind = IntEnum("Kind", ENUMS["kind_t"])
     Reason = IntEnum("Reason", ENUMS["reason_t"])

@@ -1,0 +1,87 @@
+"""Serves the control socket, which only its owner and group can use."""
+
+import asyncio
+import fcntl
+import json
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+from pathlib import Path
+
+from pydantic import ValidationError, validate_call
+
+from fanwall.errors import FanwallError
+from fanwall.paths import short_address
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 128 << 20
+
+Operation = Callable[..., Awaitable[object]]
+
+
+@asynccontextmanager
+async def serving(path: Path, operations: Mapping[str, Operation]) -> AsyncIterator[None]:
+    """An operation's arguments are checked against its annotations."""
+    checked = {name: validate_call(operation) for name, operation in operations.items()}
+    with ExitStack() as stack:
+        try:
+            listener = _listen(path, stack)
+        except BlockingIOError:
+            raise FanwallError(
+                f"a controller is already running at {path}; give this one another FANWALL_RUN_DIR"
+            ) from None
+        except OSError as error:
+            raise FanwallError(
+                f"cannot make {path}: {error.strerror}; run as root, or set FANWALL_RUN_DIR"
+            ) from None
+        answer = partial(_answer, checked)
+        with closing(
+            await asyncio.start_unix_server(answer, sock=listener, limit=MAX_REQUEST_BYTES)
+        ):
+            yield
+
+
+def _listen(path: Path, stack: ExitStack) -> socket.socket:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    path.unlink(missing_ok=True)
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    with short_address(path) as address:
+        listener.bind(address)
+    stack.callback(path.unlink, missing_ok=True)
+    path.chmod(0o660)  # nobody can connect before it listens
+    return listener
+
+
+async def _answer(
+    operations: Mapping[str, Operation], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    with closing(writer), suppress(ConnectionError):
+        try:
+            answer = {"result": await _perform(operations, reader)}
+        except FanwallError as error:
+            answer = {"error": str(error)}
+        except ValidationError as error:
+            problem = error.errors()[0]
+            answer = {"error": f"bad request: {problem['loc'][0]}: {problem['msg']}"}
+        except Exception:
+            log.exception("a request failed")
+            answer = {"error": "a fault in fanwall stopped the request; see the controller's log"}
+        writer.write(json.dumps(answer).encode() + b"\n")
+        await writer.drain()
+
+
+async def _perform(operations: Mapping[str, Operation], reader: asyncio.StreamReader) -> object:
+    try:
+        request = json.loads(await reader.readline())
+        operation, arguments = operations[request["operation"]], dict(request["arguments"])
+    except (ValueError, KeyError, TypeError):
+        raise FanwallError(
+            f"bad request: send one line of JSON, under {MAX_REQUEST_BYTES >> 20} MiB, with"
+            f' "arguments" and an "operation": {", ".join(operations)}'
+        ) from None
+    return await operation(**arguments)

@@ -1,0 +1,244 @@
+"""The controller, for as long as it is primary on one connection to the switch."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fanwall.barrier import Barrier
+from fanwall.blocks import Blocks, Network
+from fanwall.context import Context
+from fanwall.dispatch import Dispatch
+from fanwall.installer import Installer
+from fanwall.meters import outcome_index, read_counter
+from fanwall.neighbours import Neighbours
+from fanwall.packets.parsing import Unfit
+from fanwall.pipeline import DELETE
+from fanwall.policy.model import Action, Policy
+from fanwall.policy.plan import Plan
+from fanwall.punts import Punts
+from fanwall.servers import Servers
+from fanwall.sessions import review
+from fanwall.sessions.expiry import Expiry
+from fanwall.sessions.limits import Limits
+from fanwall.sessions.opening import Opener
+from fanwall.sessions.table import MAX_HELD, SessionTable, in_turns
+from fanwall.switch import Refused
+from fanwall.wire import ENUMS, Reason, message_body, split_shim
+
+log = logging.getLogger(__name__)
+
+_REASONS = {name.lower(): value for name, value in ENUMS["reason_t"].items() if value}
+_DROPPED_ON_EXIT = (Reason.NO_EXIT, Reason.RULE_RATE)
+
+
+class Controller:
+    def __init__(self, context: Context, drained: Mapping[str, bool]) -> None:
+        self.context = context
+        self.table = SessionTable(context)
+        self.expiry = Expiry(context, self.table)
+        self.blocks = Blocks(context.switch)
+        self._barrier = Barrier(context)
+        self._dispatch = Dispatch()
+        self._limits = Limits(context, self.table)
+        self._neighbours = Neighbours(context)
+        self.installer = Installer(context, self._neighbours)
+        self.servers = Servers(context, self.table, self._dispatch, self._barrier, drained)
+        opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
+        self.punts = Punts(context, self.table, opener, self.expiry, self._neighbours, self.blocks)
+        self._early: list[bytes] | None = []  # punts that come before we can handle them
+
+    async def run(self, blocked: set[Network], on_ready: Callable[[], None]) -> None:
+        """Until the connection fails."""
+        switch = self.context.switch
+        async with asyncio.TaskGroup() as tasks:
+            # Read from the start: BMv2 stalls if its packets to us back up.
+            tasks.create_task(switch.keep_receiving(self._on_punt))
+            tasks.create_task(switch.keep_sending())
+            await self._take_over(blocked)
+            for job in (
+                self.table.keep_writing,
+                self.expiry.keep_expiring,
+                self._limits.keep_throttling,
+                self._neighbours.keep_writing,
+                self._neighbours.keep_fresh,
+                self.servers.keep_watching,
+                self.servers.keep_dispatching,
+            ):
+                tasks.create_task(job())
+            early, self._early = self._early, None
+            for frame in early or ():
+                self._on_punt(frame)
+            on_ready()
+
+    async def _take_over(self, blocked: set[Network]) -> None:
+        """A switch that already runs our program keeps its sessions, and never stops forwarding."""
+        switch, policy = self.context.switch, self.context.policy
+        if not await switch.runs_our_program():
+            log.info("loading the P4 program")
+            await switch.load_program()
+        sessions, strays = review.recover(policy, await switch.read_tables(review.TABLES))
+        for last in (False, True):
+            await switch.write(
+                switch.pipeline.update(DELETE, entry)
+                for entry in strays
+                if (entry.table == "destination_nat") == last
+            )
+        self.table.adopt(sessions)
+        if sessions or strays:
+            log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
+        await self._neighbours.adopt()
+        await self.servers.adopt()
+        await self.installer.adopt()
+        await self.blocks.become(blocked)
+        await self._switch_to(policy, await self.installer.prepare(policy))
+        now = time.monotonic()
+        for session in sessions:
+            self.expiry.watch(session, now)
+
+    async def apply(self, policy: Policy) -> None:
+        """If the switch refuses any of it, the policy in force stays so."""
+        before = self.context.policy
+        try:
+            await self._switch_to(policy, await self.installer.prepare(policy))
+        except Refused:
+            self.context.policy = before
+            await self.installer.adopt()
+            await self._switch_to(before, await self.installer.prepare(before))
+            raise
+
+    async def _switch_to(self, policy: Policy, plan: Plan) -> None:
+        await self._limits.configure(policy)
+        timeouts_changed = policy.timeouts != self.context.policy.timeouts
+        self.context.policy = policy
+        await self.servers.follow_policy()
+        if self.installer.reroutes(plan):
+            # Routes have no generations, so first end the sessions that they would mislead.
+            self.table.paused = True
+            try:
+                await self._review_sessions(timeouts_changed)
+                await self.installer.flip(plan)
+            finally:
+                self.table.resume()
+        else:
+            await self.installer.flip(plan)
+            await self._review_sessions(timeouts_changed)
+        await self.installer.tidy()
+
+    async def _review_sessions(self, timeouts_changed: bool) -> None:
+        policy, now = self.context.policy, time.time()
+        async for session in in_turns(self.table):
+            found = review.judge_again(policy, session, now)
+            if found is None:
+                self.table.end(session, "policy")
+                continue
+            session.rule, session.ingress, session.egress = found
+            lane, limit = session.lane, self._limits.bandwidth_cell(session.rule)
+            if session.rule.action is not Action.INSPECT:
+                lane = None
+            elif lane is None:
+                lane = self._dispatch.lane(session.client.inside)
+            if (lane, limit) != (session.lane, session.limit):
+                self.table.change(session, lane, limit)
+            if timeouts_changed:
+                self.expiry.watch(session, time.monotonic())
+        await self.table.flush()
+
+    async def block(self, networks: set[Network]) -> int:
+        """Returns how many sessions that ended."""
+        grew = not networks <= self.blocks.networks
+        await self.blocks.become(networks)
+        ended, cover = 0, self.blocks.cover
+        async for session in in_turns(self.table if grew else ()):
+            version, _, source, destination, *_ = session.client.inside
+            if cover(version, source) or cover(version, destination):
+                self.table.end(session, "blocked")
+                ended += 1
+        await self.table.flush()
+        return ended
+
+    def _on_punt(self, punted: bytes) -> None:
+        try:
+            shim, frame = split_shim(punted)
+            if shim["reason"] == Reason.HEARTBEAT:
+                self._on_heartbeat(shim, frame)
+            elif self._early is None:
+                self._on_packet(shim, frame)
+            elif len(self._early) < MAX_HELD:
+                self._early.append(punted)
+            else:
+                raise Unfit("shed_held")
+        except Unfit as unfit:
+            self.context.events[str(unfit)] += 1
+        except Exception:  # one packet must never stop the firewall
+            self.context.events["fault"] += 1
+            if self.context.events["fault"] <= 10:
+                log.exception("a fault in fanwall dropped this packet: %s", punted[:200].hex())
+
+    def _on_heartbeat(self, shim: dict[str, int], frame: bytes) -> None:
+        if shim["home"]:
+            self.servers.on_heartbeat(shim["home"], message_body(frame))
+        else:
+            self._barrier.on_return(shim["epoch"])
+
+    def _on_packet(self, shim: dict[str, int], frame: bytes) -> None:
+        reason = shim["reason"]
+        if handle := self.punts.handlers.get(reason):
+            interface = self.context.policy.interfaces_by_id.get(shim["interface"])
+            if interface is None:
+                raise Unfit("no_interface")
+            handle(interface, shim, frame)
+        elif session := self.table.at(shim["slot"], shim["epoch"]):
+            if reason == Reason.CLOSED:
+                self.expiry.on_closed(session)
+            else:
+                self.expiry.on_state(session, shim["note"])
+
+    async def settle(self) -> None:
+        """Returns once every packet punted so far has been dealt with."""
+        while True:
+            await self._barrier.cross()
+            await self.table.flush()
+            await self._barrier.cross()
+            if self._neighbours.settled:
+                return
+            await asyncio.sleep(0.002)
+
+    async def status(self) -> dict[str, Any]:
+        switch = self.context.switch
+        zones = {zone.name: zone.id for zone in self.context.policy.zones.values()} | {"": 0}
+        cells = [
+            outcome_index(reason, zone) for reason in _REASONS.values() for zone in zones.values()
+        ]
+        outcomes, exit_drops, rules = await asyncio.gather(
+            read_counter(switch, "outcomes", cells),
+            read_counter(switch, "exit_drops", _DROPPED_ON_EXIT),
+            self.installer.rule_hits(),
+        )
+        by_zone = {
+            zone: {
+                name: outcomes[outcome_index(value, zone_id)] for name, value in _REASONS.items()
+            }
+            for zone, zone_id in zones.items()
+        }
+        packets = {
+            name: sum(counts[name] for counts in by_zone.values()) + exit_drops.get(value, 0)
+            for name, value in _REASONS.items()
+        }
+        return {
+            "sessions": len(self.table),
+            "capacity": self.table.capacity,
+            "blocked": len(self.blocks.networks),
+            "servers": self.servers.status(),
+            "packets": packets,
+            "zones": {
+                zone: {
+                    "sessions": self.table.by_zone[zones[zone]],
+                    "packets": {name: count for name, count in counts.items() if count},
+                }
+                for zone, counts in by_zone.items()
+                if zone
+            },
+            "rules": rules,
+        }

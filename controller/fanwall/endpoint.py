@@ -1,0 +1,55 @@
+"""Where the switch is, and how we prove ourselves to it."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import grpc
+
+from fanwall.errors import FanwallError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    device_id: int = 1
+    credentials: grpc.ChannelCredentials | None = None
+
+
+def make_endpoint(
+    address: str, device_id: int, tls_files: tuple[Path | None, ...], clear_text: bool
+) -> Endpoint:
+    """`tls_files` are the authority's certificate, ours, and our key."""
+    host = _host(address)
+    given = [path.read_bytes() for path in tls_files if path]
+    if len(given) == len(tls_files):
+        authority, certificate, key = given
+        return Endpoint(
+            address, device_id, grpc.ssl_channel_credentials(authority, key, certificate)
+        )
+    if given:
+        raise FanwallError("mutual TLS needs all of --tls-ca, --tls-cert and --tls-key")
+    if not clear_text and not _is_loopback(host):
+        raise FanwallError(
+            f"{host} is not this machine, and whoever can reach a switch in clear text controls it;"
+            " give --tls-ca, --tls-cert and --tls-key, or ask for --clear-text"
+        )
+    return Endpoint(address, device_id)
+
+
+def _host(address: str) -> str:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname
+    except ValueError:
+        pass
+    raise FanwallError(f'"{address}" is not HOST:PORT, as in 127.0.0.1:9559')
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

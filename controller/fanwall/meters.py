@@ -1,0 +1,39 @@
+"""The switch's meters and counters."""
+
+from collections.abc import Iterable
+
+from finsy.proto import p4r
+
+from fanwall.pipeline import MODIFY, Pipeline, serialise
+from fanwall.switch import Switch
+
+_ZONE_BITS = 6
+
+
+def outcome_index(reason: int, zone_id: int) -> int:
+    """The cell of the `outcomes` counter, and of the `punts` meter."""
+    return reason << _ZONE_BITS | zone_id
+
+
+def set_meter(pipeline: Pipeline, meter: str, index: int, rate: int, burst: int) -> bytes:
+    config = p4r.MeterConfig(cir=rate, cburst=burst, pir=rate, pburst=burst)
+    cell = p4r.MeterEntry(
+        meter_id=pipeline.meters[meter].preamble.id, index=p4r.Index(index=index), config=config
+    )
+    return serialise(MODIFY, p4r.Entity(meter_entry=cell))
+
+
+async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> dict[int, int]:
+    """Packets, by index."""
+    counter_id = switch.pipeline.counters[counter].preamble.id
+    cells = [
+        p4r.Entity(
+            counter_entry=p4r.CounterEntry(counter_id=counter_id, index=p4r.Index(index=index))
+        )
+        for index in indexes
+    ]
+    return {
+        entity.counter_entry.index.index: entity.counter_entry.data.packet_count
+        async for entities in switch.read(cells)
+        for entity in entities
+    }

@@ -1,0 +1,78 @@
+"""Operations on the block lists. None needs a commit."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fanwall.blocks import Network, addresses_of, networks_of
+from fanwall.daemon import Daemon
+from fanwall.errors import FanwallError
+from fanwall.policy.model import AddressSet
+from fanwall.policy.ranges import Ranges, intersect, merge, subtract
+from fanwall.revisions import read_blocked
+from fanwall.store import network_text
+
+
+def _combine(
+    one: AddressSet, other: AddressSet, how: Callable[[Ranges, Ranges], Ranges]
+) -> set[Network]:
+    return set(networks_of(AddressSet(how(one.v4, other.v4), how(one.v6, other.v6))))
+
+
+class Blocking:
+    """Addresses come as runs of first and last, by IP version."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    async def block_add(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
+        async with self._daemon.changing:
+            before = self._daemon.store.blocks()
+            after = await asyncio.to_thread(
+                _combine, addresses_of(before), AddressSet(v4, v6), lambda a, b: merge(a + b)
+            )
+            return await self._change(before, after, self._daemon.listed)
+
+    async def block_remove(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
+        daemon, given = self._daemon, AddressSet(merge(v4), merge(v6))
+        async with daemon.changing:
+            listed = await asyncio.to_thread(addresses_of, daemon.listed)
+            if in_files := _combine(given, listed, intersect):
+                files = ", ".join(map(str, daemon.policy.block_lists))
+                raise FanwallError(
+                    f"{network_text(min(in_files))} is blocked by a list file ({files});"
+                    " take it out there and run `fanwall block reload`"
+                )
+            before = daemon.store.blocks()
+            after = await asyncio.to_thread(_combine, addresses_of(before), given, subtract)
+            if after == before:
+                raise FanwallError("none of those addresses is blocked; see `fanwall block list`")
+            return await self._change(before, after, daemon.listed)
+
+    async def block_reload(self) -> dict[str, Any]:
+        """Reads the policy's list files again."""
+        daemon = self._daemon
+        async with daemon.changing:
+            by_hand = daemon.store.blocks()
+            listed = await asyncio.to_thread(read_blocked, daemon.policy)
+            return await self._change(by_hand, by_hand, listed)
+
+    async def block_list(self, files: bool = False) -> dict[str, Any]:
+        """The networks that were added by hand, and on request those of the list files."""
+        daemon = self._daemon
+        shown = daemon.store.blocks() | (daemon.listed if files else set())
+        return {
+            "networks": await asyncio.to_thread(lambda: list(map(network_text, sorted(shown)))),
+            "from_files": len(daemon.listed),
+            "files": list(map(str, daemon.policy.block_lists)),
+        }
+
+    async def _change(
+        self, before: set[Network], after: set[Network], listed: set[Network]
+    ) -> dict[str, Any]:
+        daemon = self._daemon
+        controller, blocked = daemon.controller, listed | after
+        controller.blocks.check_room(blocked)
+        daemon.store.change_blocks(after - before, before - after)
+        daemon.listed = listed
+        return {"blocked": len(blocked), "sessions_ended": await controller.block(blocked)}

@@ -1,0 +1,1 @@
+"""Reading, rewriting and making the few packets that pass through the controller."""

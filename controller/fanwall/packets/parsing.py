@@ -1,0 +1,186 @@
+"""Parses and screens a frame, including the kinds that the switch cannot."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Flow
+from fanwall.wire import CONSTANTS, MACS
+
+ETHER_TYPES = {4: CONSTANTS["TYPE_IPV4"], 6: CONSTANTS["TYPE_IPV6"]}
+ICMP_OF = {4: ICMP, 6: ICMP6}
+IPV4_HEADER, IPV6_HEADER, ICMP_HEADER = 20, 40, 8
+FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
+DONT_FRAGMENT, MORE_FRAGMENTS = 0x4000, 0x2000
+IPV6_FRAGMENT = 44
+
+_VLAN_TYPE = CONSTANTS["TYPE_VLAN"].to_bytes(2)
+_PROPER_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
+_ICMP4_ERRORS = {3, 4, 5, 11, 12}
+_SOURCE_ROUTE_OPTIONS = {131, 137}
+_HOP_BY_HOP, _ROUTING, _AUTHENTICATION = 0, 43, 51
+_EXTENSIONS = {_HOP_BY_HOP, _ROUTING, IPV6_FRAGMENT, _AUTHENTICATION, 60, 135, 139, 140}
+_MAX_EXTENSIONS = 8
+
+
+class Unfit(Exception):
+    """A packet that may not pass. The argument is the name that it is counted under."""
+
+
+class Fragment(NamedTuple):
+    ident: int
+    offset: int  # of its data in the datagram, in bytes
+    more: bool
+    shared: int  # length of the headers that every fragment repeats
+    protocol_at: int  # where those headers name the protocol that follows them
+
+
+@dataclass(slots=True)
+class Packet:
+    link: bytes  # MAC addresses, any VLAN tag, and the type
+    ip: bytes  # without the link's padding
+    flow: Flow  # a fragment's has no ports
+    transport: int  # where the transport header, or a fragment's data, starts in `ip`
+    fragment: Fragment | None = None
+
+    @property
+    def frame(self) -> bytes:
+        return self.link + self.ip
+
+    @property
+    def vlan(self) -> int:
+        return int.from_bytes(self.link[MACS + 2 : MACS + 4]) & 0xFFF
+
+    @property
+    def ttl(self) -> int:
+        return self.ip[ttl_offset(self.flow.version)]
+
+    @property
+    def tcp_flags(self) -> int:
+        """Only those that drive the state; 0 for other protocols."""
+        is_tcp = self.flow.protocol == TCP and not self.fragment
+        return self.ip[self.transport + 13] & (FIN | SYN | RST | ACK) if is_tcp else 0
+
+    @property
+    def is_icmp_error(self) -> bool:
+        if not is_icmp(self.flow) or self.fragment:
+            return False
+        icmp_type = self.flow.destination_port >> 8
+        return icmp_type in _ICMP4_ERRORS if self.flow.version == 4 else icmp_type < 128
+
+    @property
+    def may_fragment(self) -> bool:
+        return self.flow.version == 4 and not int.from_bytes(self.ip[6:8]) & DONT_FRAGMENT
+
+
+def is_icmp(flow: Flow) -> bool:
+    return flow.protocol == ICMP_OF[flow.version]
+
+
+def ttl_offset(version: int) -> int:
+    return 8 if version == 4 else 7
+
+
+def ones_sum(data: bytes | bytearray) -> int:
+    """The Internet checksum's sum, in which 0xffff is 0."""
+    return (int.from_bytes(data) << 8 * (len(data) % 2)) % 0xFFFF
+
+
+def parse_frame(frame: bytes) -> Packet:
+    start = MACS + (6 if frame[MACS : MACS + 2] == _VLAN_TYPE else 2)
+    packet = parse_ip(frame[:start], frame[start:])
+    if int.from_bytes(frame[start - 2 : start]) != ETHER_TYPES[packet.flow.version]:
+        raise Unfit("malformed")
+    return packet
+
+
+def parse_ip(link: bytes, ip: bytes, *, quoted: bool = False) -> Packet:
+    """The quote in an ICMP error is cut short, and may be a datagram's first fragment."""
+    version = ip[0] >> 4 if ip else 0
+    if version not in ETHER_TYPES:
+        raise Unfit("malformed")
+    packet = _parse_ipv4(link, ip, quoted) if version == 4 else _parse_ipv6(link, ip, quoted)
+    if packet.fragment and quoted:
+        if packet.fragment.offset:
+            raise Unfit("icmp_unrelated")
+        packet.fragment = None
+    if not packet.fragment:
+        _parse_transport(packet, quoted)
+    return packet
+
+
+def _trimmed(ip: bytes, length: int, header: int, quoted: bool) -> bytes:
+    if length < header or len(ip) < (header if quoted else length):
+        raise Unfit("bad_length")
+    return ip[:length]
+
+
+def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
+    header = (ip[0] & 0xF) * 4
+    if len(ip) < IPV4_HEADER or header < IPV4_HEADER:
+        raise Unfit("bad_length")
+    length, ident, place, protocol, source, destination = struct.unpack_from("!2xHHHxB2xII", ip)
+    ip = _trimmed(ip, length, header, quoted)
+    if ones_sum(ip[:header]):
+        raise Unfit("bad_checksum")
+    if header > IPV4_HEADER:
+        _screen_options(ip[IPV4_HEADER:header])
+    fragment = None
+    if place & 0x3FFF:
+        fragment = Fragment(ident, (place & 0x1FFF) * 8, bool(place & MORE_FRAGMENTS), header, 9)
+    return Packet(link, ip, Flow(4, protocol, source, destination), header, fragment)
+
+
+def _screen_options(options: bytes) -> None:
+    while options and options[0] != 0:
+        if options[0] in _SOURCE_ROUTE_OPTIONS:
+            raise Unfit("source_route")
+        if options[0] == 1:
+            options = options[1:]
+        elif len(options) >= 2 and 2 <= options[1] <= len(options):
+            options = options[options[1] :]
+        else:
+            raise Unfit("malformed")
+
+
+def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
+    ip = _trimmed(ip, IPV6_HEADER + int.from_bytes(ip[4:6]), IPV6_HEADER, quoted)
+    protocol_at, start = 6, IPV6_HEADER
+    fragment = None
+    for _ in range(_MAX_EXTENSIONS + 1):
+        protocol = ip[protocol_at]
+        if protocol not in _EXTENSIONS or (fragment and not quoted):
+            flow = Flow(6, protocol, int.from_bytes(ip[8:24]), int.from_bytes(ip[24:40]))
+            return Packet(link, ip, flow, start, fragment)
+        if len(ip) < start + 8 or (protocol == _HOP_BY_HOP and start != IPV6_HEADER):
+            break
+        length = (ip[start + 1] + 2) * 4 if protocol == _AUTHENTICATION else (ip[start + 1] + 1) * 8
+        if protocol == IPV6_FRAGMENT:
+            place, ident = struct.unpack_from("!HI", ip, start + 2)
+            fragment = Fragment(ident, place & 0xFFF8, bool(place & 1), start, protocol_at)
+            length = 8
+        elif protocol == _ROUTING and (ip[start + 2] == 0 or ip[start + 3]):
+            raise Unfit("source_route")
+        protocol_at, start = start, start + length
+        if start > len(ip):
+            break
+    raise Unfit("malformed")
+
+
+def _parse_transport(packet: Packet, quoted: bool) -> None:
+    flow = packet.flow
+    if flow.protocol not in (TCP, UDP) and not is_icmp(flow):
+        return
+    room = len(packet.ip) - packet.transport
+    if room < 8:
+        raise Unfit("bad_length")
+    first, second, third = struct.unpack_from("!HHH", packet.ip, packet.transport)
+    if flow.protocol == TCP and not quoted:
+        if room < 20 or not 20 <= (packet.ip[packet.transport + 12] >> 4) * 4 <= room:
+            raise Unfit("bad_length")
+        if packet.tcp_flags not in _PROPER_FLAGS:
+            raise Unfit("bad_flags")
+    elif flow.protocol == UDP and not quoted and not 8 <= third <= room:
+        raise Unfit("bad_length")
+    ports = (first, second) if flow.protocol in (TCP, UDP) else (third, first)
+    packet.flow = Flow(*flow[:4], *ports)

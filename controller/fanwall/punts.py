@@ -1,0 +1,205 @@
+"""Handles each packet of the wire that the switch sends to the controller."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from fanwall.blocks import Blocks
+from fanwall.context import Context
+from fanwall.neighbours import Neighbours
+from fanwall.packets.fragments import Datagram, Reassembly
+from fanwall.packets.making import icmp_is_intact
+from fanwall.packets.parsing import SYN, Packet, Unfit, is_icmp, parse_frame
+from fanwall.packets.rewriting import quote, reverse, translated
+from fanwall.policy import Decision, decide, spoofed
+from fanwall.policy.model import Action, Flow, Interface
+from fanwall.sessions.expiry import Expiry
+from fanwall.sessions.opening import Opener, vlan_of
+from fanwall.sessions.session import Session, State
+from fanwall.sessions.table import SessionTable
+from fanwall.slow_path import SlowPath
+from fanwall.wire import Kind, Reason
+
+Shim = dict[str, int]
+
+_NEIGHBOUR_DISCOVERY = range(133, 138)
+_ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6633)
+
+
+class Punts:
+    """A handler raises Unfit to drop its packet."""
+
+    def __init__(
+        self,
+        context: Context,
+        table: SessionTable,
+        opener: Opener,
+        expiry: Expiry,
+        neighbours: Neighbours,
+        blocks: Blocks,
+    ) -> None:
+        self._context = context
+        self._table = table
+        self._opener = opener
+        self._expiry = expiry
+        self._neighbours = neighbours
+        self._blocks = blocks
+        self._slow_path = SlowPath(context, expiry)
+        self._reassemblies: defaultdict[object, Reassembly] = defaultdict(
+            lambda: Reassembly(context.events)
+        )
+        self.on_denied: list[Callable[[Interface, Flow, Decision], None]] = []
+        self.handlers: dict[int, Callable[[Interface, Shim, bytes], None]] = {
+            Reason.NEW_SESSION: self._on_first_packet,
+            Reason.REPORT: self._on_report,
+            Reason.REOPEN: self._on_reopen,
+            Reason.SLOW: self._on_slow,
+            Reason.SLOW_RELEASED: self._on_slow_released,
+            Reason.TTL_EXPIRED: self._on_hindered,
+            Reason.TOO_BIG: self._on_hindered,
+            Reason.UNRESOLVED: self._on_unresolved,
+            Reason.NEIGHBOUR: lambda interface, _, frame: neighbours.on_discovery(interface, frame),
+        }
+
+    def _on_first_packet(self, interface: Interface, _: Shim, frame: bytes) -> None:
+        self._admit(interface, Datagram(parse_frame(frame)), frame)
+
+    def _on_report(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        if shim["epoch"]:  # a denied SYN on a closed session
+            self._on_reopen(interface, shim, frame)
+        else:
+            self._on_first_packet(interface, shim, frame)
+
+    def _on_reopen(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        session = self._session(shim)
+        self._expiry.on_closed(session)
+        packet = translated(parse_frame(frame), session.views(bool(shim["reply"])).arrives)
+        self._admit(interface, Datagram(packet), packet.frame)
+
+    def _on_hindered(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        packet = parse_frame(frame)
+        if shim["epoch"]:  # the switch has translated its destination already
+            packet = translated(packet, self._session(shim).views(bool(shim["reply"])).arrives)
+        self._admit(interface, Datagram(packet))
+
+    def _on_slow(self, interface: Interface, _: Shim, frame: bytes) -> None:
+        packet = parse_frame(frame)
+        place = (interface.id, vlan_of(interface, packet))
+        datagram = self._reassemblies[interface.zone.id].add(place, packet, time.monotonic())
+        if datagram is None:
+            return
+        flow = datagram.packet.flow
+        if (
+            flow.version == 6
+            and is_icmp(flow)
+            and flow.destination_port >> 8 in _NEIGHBOUR_DISCOVERY
+        ):
+            raise Unfit("malformed")  # RFC 6980: it is hiding from the switches on its link
+        if datagram.packet.is_icmp_error:
+            self._relate(interface, datagram)
+        else:
+            self._admit(interface, datagram)
+
+    def _on_slow_released(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        """Fragments are gathered again, so none leaves unless Suricata passed them all."""
+        session, reply = self._session(shim), bool(shim["reply"])
+        reassembly = self._reassemblies["released", interface.zone.id]
+        place = (session.slot, session.epoch)
+        if datagram := reassembly.add(place, parse_frame(frame), time.monotonic()):
+            if interface.wire_to and shim["back"]:
+                interface = self._context.policy.interfaces[interface.wire_to]
+            self._slow_path.let_out(session, reply, interface, datagram)
+
+    def _on_unresolved(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        # It goes on from where it was stopped.
+        kind = Kind.RELEASE if shim["epoch"] else Kind.SEND if shim["slow"] else Kind.INJECT
+        kept = {name: shim[name] for name in ("slot", "epoch", "reply", "slow", "interface")}
+        send = partial(self._context.send, frame, kind, **kept)
+        self._neighbours.when_resolved(parse_frame(frame).flow, send)
+
+    def _session(self, shim: Shim) -> Session:
+        session = self._table.at(shim["slot"], shim["epoch"])
+        if session is None:
+            raise Unfit("no_session")
+        return session
+
+    def _admit(self, interface: Interface, datagram: Datagram, frame: bytes | None = None) -> None:
+        """Finds or opens the session. `frame` is given if the switch can take it from there."""
+        packet = datagram.packet
+        key = (interface.zone.id, vlan_of(interface, packet), packet.flow)
+        session = self._table.find(key)
+        reopens = session and session.state is State.CLOSING and packet.tcp_flags == SYN
+        if session is None or reopens:
+            decision = self._judge(interface, packet)
+            if session:
+                self._table.end(session, "closed")
+            if not self._needs_session(interface, datagram, decision):
+                return
+            session = self._opener.open(interface, packet, decision)
+        if frame is None:
+            self._carry(session, key != session.both_keys()[0], interface, datagram)
+        else:
+            send = partial(self._context.send, frame, Kind.INJECT, interface=interface.id)
+            self._table.when_installed(session, send)
+
+    def _judge(self, interface: Interface, packet: Packet) -> Decision:
+        policy, flow = self._context.policy, packet.flow
+        if flow.source == flow.destination:
+            raise Unfit("land")
+        if spoofed(policy, interface, flow.version, flow.source):
+            raise Unfit("spoofed")
+        decision = decide(policy, interface, flow, time.time())
+        if decision.path.egress is None and not decision.path.local:
+            raise Unfit("no_route")
+        if decision.path.forward and self._blocks.cover(flow.version, decision.path.destination):
+            raise Unfit("block_list")
+        return decision
+
+    def _needs_session(self, interface: Interface, datagram: Datagram, decision: Decision) -> bool:
+        """Deals with the datagram itself if it does not."""
+        packet = datagram.packet
+        if decision.rule is None or not decision.action.permits:
+            self._context.events["denied"] += 1
+            for listener in self.on_denied:
+                listener(interface, packet.flow, decision)
+            if decision.action is Action.REJECT:
+                self._slow_path.reject(interface, packet)
+        elif decision.path.local:
+            self._slow_path.answer_locally(interface, datagram)
+        elif not decision.rule.stateless:
+            return True
+        elif self._slow_path.can_forward(interface, datagram, packet.flow.destination):
+            self._slow_path.forward(interface, datagram)
+        return False
+
+    def _relate(self, interface: Interface, datagram: Datagram) -> None:
+        """An ICMP error passes as a packet of the session that it quotes."""
+        error = datagram.packet
+        flow = reverse(quote(error).flow)
+        if not icmp_is_intact(error):
+            raise Unfit("bad_checksum")
+        if (flow.version, flow.destination) != (error.flow.version, error.flow.destination) or (
+            flow.version == 4 and error.flow.destination_port >> 8 not in _ICMP4_FORWARDED_ERRORS
+        ):
+            raise Unfit("icmp_unrelated")
+        key = (interface.zone.id, vlan_of(interface, error), flow)
+        if session := self._table.find(key):
+            self._carry(session, key != session.both_keys()[0], interface, datagram)
+            return
+        decision = decide(self._context.policy, interface, flow, time.time())
+        if not (decision.rule and decision.rule.stateless and decision.action.permits):
+            raise Unfit("icmp_unrelated")
+        if self._slow_path.can_forward(interface, datagram, flow.destination):
+            self._slow_path.forward(interface, datagram)
+
+    def _carry(
+        self, session: Session, reply: bool, interface: Interface, datagram: Datagram
+    ) -> None:
+        def carry() -> None:
+            try:
+                self._slow_path.carry(session, reply, interface, datagram)
+            except Unfit as unfit:  # by now our caller may be gone
+                self._context.events[str(unfit)] += 1
+
+        self._table.when_installed(session, carry)

@@ -1,0 +1,61 @@
+"""The switch's multicast groups, by which packets reach servers and the controller."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from finsy.proto import p4r
+
+from fanwall.pipeline import DELETE, INSERT, MODIFY, serialise
+from fanwall.policy.model import Server
+from fanwall.switch import Switch
+from fanwall.wire import CONSTANTS
+
+_CONTROLLER_GROUP = CONSTANTS["CONTROLLER_GROUP"]
+_CONTROLLER_REPLICA = CONSTANTS["CONTROLLER_REPLICA"]
+
+_Replicas = frozenset[tuple[int, int]]  # port and instance
+_Key = tuple[str, int]  # the kind of entry, and its id
+_ID_FIELDS = {"multicast_group_entry": "multicast_group_id", "clone_session_entry": "session_id"}
+
+
+def wanted_groups(servers: Sequence[Server], cpu_port: int) -> dict[_Key, _Replicas]:
+    controller = frozenset({(cpu_port, _CONTROLLER_REPLICA)})
+    groups = {(kind, _CONTROLLER_GROUP): controller for kind in _ID_FIELDS}
+    for home in servers:
+        groups["multicast_group_entry", home.id << 8] = frozenset({(home.port, 0)})
+        for helper in servers:
+            replicas = frozenset({(home.port, 0), (helper.port, 0)})
+            groups["multicast_group_entry", home.id << 8 | helper.id] = replicas
+    return groups
+
+
+def _entity(key: _Key, replicas: _Replicas = frozenset()) -> p4r.Entity:
+    kind, number = key
+    group: dict[str, Any] = {
+        _ID_FIELDS[kind]: number,
+        "replicas": [{"egress_port": port, "instance": n} for port, n in sorted(replicas)],
+    }
+    fields: dict[str, Any] = {kind: group}
+    return p4r.Entity(packet_replication_engine_entry=p4r.PacketReplicationEngineEntry(**fields))
+
+
+async def write_groups(switch: Switch, servers: Sequence[Server], cpu_port: int) -> None:
+    present: dict[_Key, _Replicas] = {}
+    async for entities in switch.read(_entity((kind, 0)) for kind in _ID_FIELDS):
+        for entity in entities:
+            ((field, group),) = entity.packet_replication_engine_entry.ListFields()
+            present[field.name, getattr(group, _ID_FIELDS[field.name])] = frozenset(
+                (replica.egress_port or int.from_bytes(replica.port), replica.instance)
+                for replica in group.replicas
+            )
+    wanted = wanted_groups(servers, cpu_port)
+    await switch.write(
+        [
+            *(
+                serialise(MODIFY if key in present else INSERT, _entity(key, replicas))
+                for key, replicas in wanted.items()
+                if present.get(key) != replicas
+            ),
+            *(serialise(DELETE, _entity(key)) for key in present.keys() - wanted.keys()),
+        ]
+    )

@@ -1,0 +1,65 @@
+"""From a policy's text to something that is ready to be put in force."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fanwall.blocks import Network, networks_of
+from fanwall.context import Options
+from fanwall.errors import FanwallError
+from fanwall.pipeline import Pipeline
+from fanwall.policy import PolicyError, make_plan, parse_policy
+from fanwall.policy.block_list import read_block_list
+from fanwall.policy.decision import matchers
+from fanwall.policy.fit import misfits
+from fanwall.policy.model import Policy
+from fanwall.store import Revision, Store
+
+
+@dataclass(frozen=True)
+class Draft:
+    revision: Revision  # numbered 0 until it is stored
+    policy: Policy
+
+    def stored(self, store: Store) -> "Draft":
+        return Draft(store.add_revision(self.revision), self.policy)
+
+
+def draft(revision: Revision, pipeline: Pipeline, options: Options) -> Draft:
+    """Raises PolicyError. Names in the revision's `ids` keep their numbers."""
+    policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
+    if options.servers is not None:
+        policy = policy.with_servers(options.servers)
+    ports = {each.port: each.name for each in policy.interfaces.values()}
+    ports |= {server.port: server.name for server in policy.servers}
+    if options.cpu_port in ports:
+        raise FanwallError(
+            f"{revision.path}: {ports[options.cpu_port]} is on port {options.cpu_port},"
+            " which is the switch's CPU port"
+        )
+    if problems := misfits(policy, make_plan(policy), pipeline):
+        raise PolicyError(*problems)
+    matchers(policy)
+    return Draft(replace(revision, ids=policy.ids), policy)
+
+
+def first_draft(path: Path, text: str, store: Store, pipeline: Pipeline, options: Options) -> Draft:
+    """A restart resumes the latest commit, unless it is given a policy file that is news."""
+    path, history = path.absolute(), store.revisions()
+    started_with = next((old.path for old in history if old.cause == "start"), path)
+    if history and started_with == path and _is_known(path, text, history):
+        return draft(history[0], pipeline, options)
+    ids = history[0].ids if history else {}
+    return draft(Revision(0, time.time(), "start", path, text, ids), pipeline, options)
+
+
+def _is_known(path: Path, text: str, history: list[Revision]) -> bool:
+    if text == history[0].text:
+        return True
+    return any(old.text == text for old in history) and path.stat().st_mtime <= history[0].time
+
+
+def read_blocked(policy: Policy) -> set[Network]:
+    return {
+        network for path in policy.block_lists for network in networks_of(read_block_list(path))
+    }

@@ -1,0 +1,233 @@
+"""Follows the servers' heartbeats, and keeps the switch sending only to those that live."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fanwall.barrier import Barrier
+from fanwall.context import Context
+from fanwall.dispatch import NOBODY, Dispatch
+from fanwall.entries import Entry, entry
+from fanwall.installed import Installed
+from fanwall.policy.model import Server
+from fanwall.replication import write_groups
+from fanwall.sessions.session import Session
+from fanwall.sessions.table import SessionTable
+from fanwall.wire import CONSTANTS, HEADERS, Kind, Reason
+
+log = logging.getLogger(__name__)
+
+_INTERVAL = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
+SILENCE_SECONDS = 4 * _INTERVAL
+_REPLAY_SILENCE_SECONDS = 30
+_ROSTER_SECONDS = 1
+_HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
+_FROM_CONTROLLER = (
+    *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY),
+    Kind.HEARTBEAT,  # the barrier
+)
+
+
+@dataclass
+class Health:
+    server: Server
+    heard: float = 0  # when it last said that it was ready
+    live: bool = False
+    serving: bool = False  # live, and the switch knows it
+    heartbeat: dict[str, int] = field(default_factory=dict)
+
+
+class Servers:
+    def __init__(
+        self,
+        context: Context,
+        table: SessionTable,
+        dispatch: Dispatch,
+        barrier: Barrier,
+        drained: Mapping[str, bool],
+    ) -> None:
+        """`drained` names the servers that get no new work; true if their sessions must move."""
+        self._context = context
+        self._table = table
+        self._dispatch = dispatch
+        self._barrier = barrier
+        self._drained = drained
+        self.health: dict[int, Health] = {}
+        self._signals = Installed(context.switch, ("signals",))
+        self._lanes = Installed(context.switch, ("lanes",))
+        self._buckets = Installed(context.switch, ("buckets",))
+        self._changed = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._placed: object = None
+
+    async def adopt(self) -> None:
+        """Servers that the switch is using stay in use until they fall silent."""
+        for installed in (self._signals, self._lanes, self._buckets):
+            await installed.load()
+        self._dispatch.adopt([*self._lanes.entries, *self._buckets.entries])
+        for server in self._context.policy.servers:
+            live = all(map(self._signals.holds, _server_signals(server, live=True)))
+            self.health[server.id] = Health(server, time.monotonic(), live)
+
+    async def follow_policy(self) -> None:
+        known = {health.server: health for health in self.health.values()}
+        servers = self._context.policy.servers
+        await write_groups(self._context.switch, servers, self._context.options.cpu_port)
+        self.health = {server.id: known.get(server) or Health(server) for server in servers}
+        await self.apply()
+
+    def on_heartbeat(self, server_id: int, body: bytes) -> None:
+        health = self.health.get(server_id)
+        if health is None or len(body) < _HEARTBEAT.size:
+            self._context.events["bad_heartbeat"] += 1
+            return
+        health.heartbeat = _HEARTBEAT.unpack(body)
+        if health.heartbeat["server"] != server_id:
+            self._send_roster(server_id)
+        elif health.heartbeat["ready"]:
+            health.heard = time.monotonic()
+            self._set_live(health, True, "is live")
+        else:
+            self._set_live(health, False, "is not ready")
+
+    def _set_live(self, health: Health, live: bool, news: str) -> None:
+        if health.live != live:
+            health.live = live
+            log.log(logging.INFO if live else logging.WARNING, "%s %s", health.server.name, news)
+            self._context.events["server_joined" if live else "server_lost"] += 1
+            self._changed.set()
+
+    def _send_roster(self, server_id: int) -> None:
+        helpers = len(set(self._dispatch.helpers) - {NOBODY})
+        body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread)
+        self._context.signal(Kind.ROSTER, body, home=server_id)
+
+    async def keep_watching(self) -> None:
+        silence = _REPLAY_SILENCE_SECONDS if self._context.options.replay else SILENCE_SECONDS
+        while True:
+            heard = [health.heard for health in self.health.values() if health.live]
+            wait = min(heard, default=time.monotonic()) + silence - time.monotonic()
+            await asyncio.sleep(max(wait, 0))
+            cutoff = time.monotonic() - silence
+            if any(health.live and health.heard <= cutoff for health in self.health.values()):
+                # The heartbeats may only be queued, behind a flood or a pause of our own.
+                await self._barrier.cross()
+                for health in self.health.values():
+                    if health.heard <= cutoff:
+                        self._set_live(health, False, "has fallen silent")
+
+    async def keep_dispatching(self) -> None:
+        announced = 0.0
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * _INTERVAL):
+                    await self._changed.wait()
+            self._changed.clear()
+            await self.apply()
+            if time.monotonic() - announced >= _ROSTER_SECONDS:
+                announced = time.monotonic()
+                for server_id in self.health:
+                    self._send_roster(server_id)
+
+    async def apply(self) -> None:
+        """Brings the switch's dispatch up to date."""
+        async with self._writing:
+            live = [health for health in self.health.values() if health.live]
+            # Draining the last servers must not stop inspection.
+            working = [h for h in live if h.server.name not in self._drained] or live
+            keeping = [h for h in live if h in working or not self._drained[h.server.name]]
+            await self._place_homes(live, working, keeping)
+            if all(health.heartbeat for health in working):
+                await self._place_helpers(working)
+            for health in self.health.values():
+                health.serving = health in live
+
+    async def _place_homes(
+        self, live: list[Health], working: list[Health], keeping: list[Health]
+    ) -> None:
+        affinities = [health.heartbeat["affinity"] for health in live if health.heartbeat]
+        self._dispatch.affinity = max(affinities, default=self._dispatch.affinity)
+        policy = self._context.policy
+        # An emptied lane can be placed afresh, which matters only now and then.
+        epoch = int(time.monotonic() / 5)
+        state = (_ids(live), _ids(working), _ids(keeping), policy.servers, policy.on_failure, epoch)
+        if state == self._placed:
+            return
+        self._placed = state
+        await self._signals.become(self._signal_entries(_ids(live)))
+        async with self._table.writing:  # no session may start on a lane while it moves
+            self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_lane)
+            await self._lanes.become(self._dispatch.lane_entries(policy.on_failure))
+
+    async def _place_helpers(self, working: list[Health]) -> None:
+        digests = Counter(health.heartbeat["digest"] for health in working)
+        del digests[0]  # it is reloading
+        usual = max(digests, key=lambda digest: (digests[digest], digest), default=None)
+        helpers = [health for health in working if health.heartbeat["digest"] == usual]
+        measured = [h.heartbeat["capacity"] for h in helpers if h.heartbeat["capacity"]] or [1]
+        mean = sum(measured) / len(measured)
+        before = self._dispatch.helpers
+        self._dispatch.place_helpers(
+            {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
+        )
+        if self._dispatch.helpers != before:
+            await self._buckets.become(self._dispatch.bucket_entries())
+            if set(self._dispatch.helpers) != set(before):
+                for server_id in self.health:
+                    self._send_roster(server_id)
+
+    def _signal_entries(self, live: frozenset[int]) -> Iterable[Entry]:
+        cpu_port = self._context.options.cpu_port
+        yield entry("signals", {"port": cpu_port, "kind": Kind.INJECT}, "inject")
+        for kind in _FROM_CONTROLLER:
+            yield _signal(cpu_port, kind, NOBODY)
+        for health in self.health.values():
+            yield from _server_signals(health.server, live=health.server.id in live)
+
+    def home_of(self, session: Session) -> str | None:
+        home = NOBODY if session.lane is None else self._dispatch.homes[session.lane]
+        return self.health[home].server.name if home in self.health else None
+
+    def sessions_at(self, server_id: int) -> int:
+        homes = self._dispatch.homes
+        return sum(count for lane, count in self._table.by_lane.items() if homes[lane] == server_id)
+
+    def status(self) -> dict[str, dict[str, int]]:
+        return {
+            health.server.name: {
+                **{each.name: 0 for each in _HEARTBEAT.fields},
+                **health.heartbeat,
+                "id": server_id,
+                "live": health.live and health.serving,
+                "draining": health.server.name in self._drained,
+                "weight": self._dispatch.helpers.count(server_id),
+                "sessions": self.sessions_at(server_id),
+            }
+            for server_id, health in self.health.items()
+        }
+
+
+def _ids(servers: Iterable[Health]) -> frozenset[int]:
+    return frozenset(health.server.id for health in servers)
+
+
+def _signal(port: int, kind: Kind, server_id: int) -> Entry:
+    stores_note = server_id != NOBODY and kind in (Kind.RELEASE, Kind.NOTE)
+    match = {"port": port, "kind": kind}
+    return entry("signals", dict(match), "signal", server=server_id, stores_note=int(stores_note))
+
+
+def _server_signals(server: Server, *, live: bool) -> Iterable[Entry]:
+    """A server that wakes after its sessions have moved must not release what it still holds."""
+    yield _signal(server.port, Kind.HEARTBEAT, server.id)
+    for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT):
+        if live:
+            yield _signal(server.port, kind, server.id)
+        else:
+            yield entry(
+                "signals", {"port": server.port, "kind": kind}, "refuse", reason=Reason.DEAD_SERVER
+            )

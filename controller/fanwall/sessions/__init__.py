@@ -1,0 +1,1 @@
+"""Sessions: opening, translating, limiting and ending them."""

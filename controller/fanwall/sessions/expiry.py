@@ -1,0 +1,129 @@
+"""Ends idle sessions. It reads their counters, since not every switch can time an entry out."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from finsy.proto import p4r
+
+from fanwall.context import Context
+from fanwall.policy.model import TCP
+from fanwall.sessions.session import Session, State, Traffic
+from fanwall.sessions.table import SessionTable
+from fanwall.wire import CONSTANTS, Kind
+
+ANSWERED, ESTABLISHED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
+_RESET = CONSTANTS["TCP_RESET"]
+_BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
+_TICK = 0.125
+_CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
+_BATCH = 32  # new sessions wait for a read, and BMv2 queues only 64 answers
+
+
+class Expiry:
+    def __init__(self, context: Context, table: SessionTable) -> None:
+        self._context = context
+        self._table = table
+        self._due: defaultdict[int, list[Session]] = defaultdict(list)
+        self._tick = int(time.monotonic() / _TICK)
+
+    def timeout(self, session: Session) -> float:
+        if session.state is State.ESTABLISHED:
+            return self._established_timeout(session)
+        timeouts = self._context.policy.timeouts
+        return timeouts.tcp_opening if session.state is State.OPENING else timeouts.tcp_closing
+
+    def _established_timeout(self, session: Session) -> float:
+        flow = session.client.inside
+        return self._context.policy.timeouts.idle(flow.protocol, flow.destination_port)
+
+    def watch(self, session: Session, now: float) -> None:
+        """Also after its state or its timeout has changed."""
+        self._check_at(session, now + self._interval(session))
+
+    def _interval(self, session: Session) -> float:
+        timeout = self.timeout(session)
+        if session.state is State.OPENING:  # the switch may have moved on, to a shorter timeout
+            timeout = min(timeout, self._established_timeout(session))
+        return timeout / _CHECKS_IN_A_TIMEOUT
+
+    def _check_at(self, session: Session, when: float) -> None:
+        if not self._context.options.replay:
+            session.due = max(math.ceil(when / _TICK), self._tick + 1)
+            self._due[session.due].append(session)
+
+    def ask_state(self, session: Session, adding: int = 0) -> None:
+        """The answer comes to on_state(). `adding` are milestones that the switch missed."""
+        self._context.signal(Kind.QUERY, slot=session.slot, epoch=session.epoch, note=adding)
+
+    def on_state(self, session: Session, milestones: int) -> None:
+        if milestones & _RESET or milestones & _BOTH_FINS == _BOTH_FINS:
+            self.on_closed(session)
+        elif session.state is State.OPENING:
+            now = time.monotonic()
+            if milestones & ESTABLISHED:
+                session.state = State.ESTABLISHED
+                self.watch(session, now)
+            elif now - session.last_active >= self.timeout(session):
+                self._table.end(session, "half_open")
+
+    def on_closed(self, session: Session) -> None:
+        if session.state is not State.CLOSING:
+            session.state = State.CLOSING
+            session.last_active = time.monotonic()
+            self.watch(session, session.last_active)
+
+    async def keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            while self._tick < int(time.monotonic() / _TICK):
+                self._tick += 1
+                due = [s for s in self._due.pop(self._tick, ()) if s.due == self._tick]
+                for start in range(0, len(due), _BATCH):
+                    await self._check(due[start : start + _BATCH])
+
+    async def _check(self, sessions: Sequence[Session]) -> None:
+        await self.read_traffic(sessions)
+        now = time.monotonic()
+        for session in sessions:
+            if session.ended:
+                continue
+            timeout, idle = self.timeout(session), now - session.last_active
+            if idle >= timeout and session.state is not State.OPENING:
+                self._table.end(session, "closed" if session.state is State.CLOSING else "idle")
+                continue
+            wait = self._interval(session)
+            if session.state is State.CLOSING:
+                wait = timeout - idle  # its last packets are gone, so spare the reads
+            elif idle < timeout:
+                wait = min(wait, timeout - idle)
+            self._check_at(session, now + wait)
+            # Only the switch knows whether a handshake ended, and a notice of closing can be lost.
+            if session.client.inside.protocol == TCP and session.state is not State.CLOSING:
+                self.ask_state(session)
+
+    async def read_traffic(self, sessions: Sequence[Session]) -> None:
+        """Brings the sessions' counters, and their time of last activity, up to date."""
+        switch = self._context.switch
+        async with self._table.writing:  # one missing entry would fail the whole read
+            present = [session for session in sessions if session.installed and not session.ended]
+            exits = [entry for session in present for entry in session.exit_entries()]
+            wanted = [
+                p4r.Entity(direct_counter_entry=p4r.DirectCounterEntry(table_entry=key))
+                for key in (switch.pipeline.encode(entry._replace(action="")) for entry in exits)
+            ]
+            counted = {
+                switch.pipeline.decode(cell.table_entry).match: cell.data
+                async for entities in switch.read(wanted)
+                for cell in (entity.direct_counter_entry for entity in entities)
+            }
+        now = time.monotonic()
+        for session, client, server in zip(present, exits[::2], exits[1::2], strict=True):
+            sent, answered = counted[client.match], counted[server.match]
+            traffic = Traffic(
+                sent.packet_count, sent.byte_count, answered.packet_count, answered.byte_count
+            )
+            if traffic != session.traffic:
+                session.traffic, session.last_active = traffic, now

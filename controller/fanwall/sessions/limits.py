@@ -1,0 +1,145 @@
+"""Limits on sessions, so that no zone, source or rule can take what the others need."""
+
+import asyncio
+import time
+from collections import Counter
+
+from fanwall.context import Context
+from fanwall.counting import TokenBucket
+from fanwall.entries import Entry, entry
+from fanwall.installed import Installed
+from fanwall.meters import outcome_index, set_meter
+from fanwall.packets.parsing import Unfit
+from fanwall.policy.model import Flow, Policy, Quota, Rule, Zone
+from fanwall.sessions.table import SessionTable, source_key
+from fanwall.wire import Reason
+
+# Packets a second that each zone may send the controller, other than to open sessions.
+PUNT_RATES = {
+    Reason.REPORT: 500,
+    Reason.NEIGHBOUR: 500,
+    Reason.SLOW: 2000,
+    Reason.UNRESOLVED: 1000,
+    Reason.TTL_EXPIRED: 200,
+    Reason.TOO_BIG: 500,
+}
+_BURST_SECONDS = 0.25
+_LEAST_BURST = 64
+_REVIEW_SECONDS = 2
+_MOST_SOURCES = 65536
+
+_Source = tuple[int, int]
+
+
+def _burst(rate: int) -> int:
+    """A low rate may come all at once, and a high one in quarters."""
+    return max(int(rate * _BURST_SECONDS), min(rate, _LEAST_BURST))
+
+
+class Limits:
+    def __init__(self, context: Context, table: SessionTable) -> None:
+        self._context = context
+        self._table = table
+        self._quotas: dict[int, Quota] = {}
+        self._bandwidth_cells: dict[str, int] = {}
+        self._source_buckets: dict[_Source, TokenBucket] = {}
+        self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
+        self._throttled: dict[_Source, int] = {}  # the rate of each
+        self._throttled_arrivals: Counter[_Source] = Counter()
+        self._has_new_throttles = asyncio.Event()
+
+    async def configure(self, policy: Policy) -> None:
+        """Sets the switch's meters."""
+        options, pipeline = self._context.options, self._context.switch.pipeline
+        self._quotas |= {
+            zone.id: zone.limits.within(
+                options.session_rate, self._table.capacity, len(policy.zones)
+            )
+            for zone in policy.zones.values()
+        }
+        if options.replay:
+            return
+        updates = []
+        for zone in policy.zones.values():
+            opening = self._quotas[zone.id].new_sessions
+            rates = PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
+            for reason, rate in rates.items():
+                index = outcome_index(reason, zone.id)
+                updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
+        limited = [rule for rule in policy.rules if rule.rate_limit]
+        self._bandwidth_cells = {rule.name: cell for cell, rule in enumerate(limited, 1)}
+        for cell, rule in enumerate(limited, 1):
+            assert rule.rate_limit
+            burst = max(int(rule.rate_limit * _BURST_SECONDS), 4 * policy.mtu)
+            updates.append(set_meter(pipeline, "rate_limits", cell, rule.rate_limit, burst))
+        await self._context.switch.write(updates)
+
+    def bandwidth_cell(self, rule: Rule) -> int:
+        return self._bandwidth_cells.get(rule.name, 0)
+
+    def admit(self, zone: Zone, flow: Flow, now: float) -> None:
+        """Raises Unfit if one more session would break a limit."""
+        if self._context.options.replay:
+            return
+        quota, source = self._quotas[zone.id], source_key(flow)
+        if not self._within_source_rate(source, quota.new_sessions_per_source, now):
+            raise Unfit("source_rate")
+        if self._table.by_source[source] >= quota.sessions_per_source:
+            raise Unfit("source_sessions")
+        if self._table.by_zone[zone.id] >= quota.sessions:
+            raise Unfit("zone_sessions")
+
+    def _within_source_rate(self, source: _Source, rate: int, now: float) -> bool:
+        bucket = self._source_buckets.get(source)
+        if bucket is None:
+            if len(self._source_buckets) >= _MOST_SOURCES:
+                self._source_buckets.clear()
+            bucket = self._source_buckets[source] = TokenBucket(rate, _burst(rate), now)
+        within = bucket.take(now)
+        if source in self._throttled:
+            self._throttled_arrivals[source] += 1
+        elif not within and len(self._throttled) < self._context.switch.pipeline.size("throttled4"):
+            self._throttled[source] = rate
+            self._has_new_throttles.set()
+        return within
+
+    async def keep_throttling(self) -> None:
+        """Has the switch hold a flooding source to its rate, so its zone's punts stay free."""
+        await self._throttles.load()
+        cells: dict[_Source, int] = {}
+        reviewed = time.monotonic()
+        while True:
+            if time.monotonic() - reviewed >= _REVIEW_SECONDS:
+                reviewed = time.monotonic()
+                self._pardon(set(cells))
+            cells = await self._write_throttles(cells)
+            try:
+                async with asyncio.timeout(_REVIEW_SECONDS):
+                    await self._has_new_throttles.wait()
+            except TimeoutError:
+                self._source_buckets.clear()
+            self._has_new_throttles.clear()
+
+    def _pardon(self, sources: set[_Source]) -> None:
+        for source in sources:
+            if self._throttled_arrivals.pop(source, 0) < self._throttled[source] / 2:
+                del self._throttled[source]
+
+    async def _write_throttles(self, before: dict[_Source, int]) -> dict[_Source, int]:
+        switch = self._context.switch
+        cells = {source: cell for source, cell in before.items() if source in self._throttled}
+        await self._throttles.become(map(_throttle_entry, cells, cells.values()))
+        added = {source: rate for source, rate in self._throttled.items() if source not in cells}
+        taken = set(cells.values())
+        free = (cell for cell in range(switch.pipeline.size("throttled4")) if cell not in taken)
+        cells |= zip(added, free, strict=False)
+        await switch.write(
+            set_meter(switch.pipeline, "source_limits", cells[source], rate, _burst(rate))
+            for source, rate in added.items()
+        )
+        await self._throttles.put(_throttle_entry(source, cells[source]) for source in added)
+        return cells
+
+
+def _throttle_entry(source: _Source, cell: int) -> Entry:
+    return entry(f"throttled{source[0]}", {"address": source[1]}, "throttle", index=cell)

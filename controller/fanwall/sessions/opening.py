@@ -1,0 +1,90 @@
+"""Opens a session for a first packet that the policy permits."""
+
+import time
+
+from fanwall.context import Context
+from fanwall.dispatch import Dispatch
+from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
+from fanwall.packets.rewriting import ICMP_REPLIES, reverse
+from fanwall.policy.decision import Decision, Path
+from fanwall.policy.model import TCP, Action, Flow, Interface
+from fanwall.sessions.expiry import ANSWERED, ESTABLISHED, Expiry
+from fanwall.sessions.limits import Limits
+from fanwall.sessions.session import Session, State, Views
+from fanwall.sessions.table import SessionTable
+
+
+def inside_flow(flow: Flow, path: Path) -> Flow:
+    if path.forward is None:
+        return flow
+    return flow._replace(destination=path.destination, destination_port=path.destination_port)
+
+
+def vlan_of(interface: Interface, packet: Packet) -> int:
+    """Only a wire's packets still have their tag when they come here."""
+    return packet.vlan if interface.wire_to and len(packet.link) > 14 else 0
+
+
+class Opener:
+    def __init__(
+        self,
+        context: Context,
+        table: SessionTable,
+        limits: Limits,
+        expiry: Expiry,
+        dispatch: Dispatch,
+    ) -> None:
+        self._context = context
+        self._table = table
+        self._limits = limits
+        self._expiry = expiry
+        self._dispatch = dispatch
+
+    def open(self, interface: Interface, packet: Packet, decision: Decision) -> Session:
+        rule, path, flow = decision.rule, decision.path, packet.flow
+        assert rule and path.egress
+        began, now = time.time(), time.monotonic()
+        picked_up = self._is_picked_up(packet, began)
+        self._limits.admit(interface.zone, flow, now)
+        inside = inside_flow(flow, path)
+        session = Session(
+            interface,
+            path.egress,
+            vlan_of(interface, packet),
+            Views(flow, inside, self._outside_flow(inside, path)),
+            rule,
+            began,
+            now,
+            State.OPENING if flow.protocol == TCP and not picked_up else State.ESTABLISHED,
+            lane=self._dispatch.lane(inside) if rule.action is Action.INSPECT else None,
+            limit=self._limits.bandwidth_cell(rule),
+        )
+        self._table.add(session)
+        self._expiry.watch(session, now)
+        if picked_up:
+            self._expiry.ask_state(session, adding=ANSWERED | ESTABLISHED)
+        self._context.events["opened"] += 1
+        return session
+
+    def _is_picked_up(self, packet: Packet, now: float) -> bool:
+        """Whether this is the middle of a connection. Raises Unfit if it may not open one."""
+        flow = packet.flow
+        if flow.protocol == TCP and packet.tcp_flags != SYN:
+            if packet.tcp_flags != ACK or now >= self._context.picks_up_until:
+                raise Unfit("no_session")
+            return True
+        if is_icmp(flow) and flow.destination_port >> 8 in ICMP_REPLIES[flow.version]:
+            raise Unfit("no_session")
+        return False
+
+    def _outside_flow(self, inside: Flow, path: Path) -> Flow:
+        if path.source is None:
+            return inside
+        assert path.egress
+        zone = path.egress.zone.id
+        outside = self._table.mappings.choose(
+            inside, path.source, lambda flow: not self._table.find((zone, 0, reverse(flow)))
+        )
+        if outside is None:
+            raise Unfit("nat_exhausted")
+        return outside

@@ -1,0 +1,224 @@
+"""The open sessions, and the order in which the switch learns of them."""
+
+import asyncio
+import secrets
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+
+from fanwall.context import Context
+from fanwall.counting import count_down
+from fanwall.entries import Entry
+from fanwall.packets.parsing import Unfit
+from fanwall.pipeline import DELETE, INSERT, MODIFY, UpdateType
+from fanwall.policy.model import Flow
+from fanwall.sessions.nat import Mappings
+from fanwall.sessions.session import SESSION_TABLES, Key, Session
+from fanwall.switch import Refused
+
+MAX_HELD = 16384
+MAX_HELD_BY_ONE = 256
+_TURN = 500
+_EPOCHS = 0xFFFF  # counted from 1: a shim with epoch 0 has no session
+
+_Change = tuple[UpdateType, Session, Iterable[Entry]]
+
+
+class SessionTable:
+    """Changes take effect here at once, and reach the switch in rounds of two writes."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        pipeline = context.switch.pipeline
+        self.capacity = pipeline.size("exits") // 2
+        self._room = {version: pipeline.size(name) // 2 for version, name in SESSION_TABLES.items()}
+        self.mappings = Mappings()
+        self.by_zone: Counter[int] = Counter()
+        self.by_source: Counter[tuple[int, int]] = Counter()
+        self.by_lane: Counter[int] = Counter()
+        self.on_end: list[Callable[[Session, str], None]] = []
+        self.writing = asyncio.Lock()  # held through a round
+        self.paused = False  # new sessions wait, while old ones still end
+
+        self._by_key: dict[Key, Session] = {}
+        self._by_slot: dict[int, Session] = {}
+        self._fresh_slots: Iterator[int] = iter(range(self.capacity))
+        # The longest rested goes first, so that stragglers of its last session are gone.
+        self._freed: deque[tuple[int, int]] = deque()
+        # Registers and servers may remember the epochs of an earlier controller.
+        self._first_epoch = secrets.randbelow(_EPOCHS) + 1
+
+        self._opening: list[Session] = []
+        self._changing: list[Session] = []
+        self._ending: list[Session] = []
+        self._held: list[tuple[Session, Callable[[], None]]] = []
+        self._has_work = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._by_slot)
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(list(self._by_slot.values()))
+
+    def find(self, key: Key) -> Session | None:
+        return self._by_key.get(key)
+
+    def at(self, slot: int, epoch: int) -> Session | None:
+        session = self._by_slot.get(slot)
+        return session if session and session.epoch == epoch else None
+
+    def add(self, session: Session) -> None:
+        keys = session.both_keys()
+        if keys[0] == keys[1] or keys[1] in self._by_key:
+            raise Unfit("session_clash")
+        if not self._room[session.client.arrives.version]:
+            raise Unfit("table_full")
+        session.slot, session.epoch = self._take_slot()
+        self._index(session, keys)
+        self._opening.append(session)
+        self._has_work.set()
+
+    def adopt(self, sessions: Iterable[Session]) -> None:
+        """Takes over sessions that the switch already carries, before any other is added."""
+        for session in sessions:
+            session.installed = True
+            self._index(session, session.both_keys())
+        taken = set(self._by_slot)
+        self._fresh_slots = (slot for slot in range(self.capacity) if slot not in taken)
+
+    def _take_slot(self) -> tuple[int, int]:
+        slot = next(self._fresh_slots, None)
+        if slot is not None:
+            return slot, self._first_epoch
+        if not self._freed:
+            raise Unfit("table_full")
+        slot, epoch = self._freed.popleft()
+        return slot, epoch % _EPOCHS + 1
+
+    def _index(self, session: Session, keys: tuple[Key, Key]) -> None:
+        arrives, inside, leaves = session.client
+        self._by_key[keys[0]] = self._by_key[keys[1]] = self._by_slot[session.slot] = session
+        self._room[arrives.version] -= 1
+        self.by_zone[session.ingress.zone.id] += 1
+        self.by_source[source_key(arrives)] += 1
+        if session.lane is not None:
+            self.by_lane[session.lane] += 1
+        if inside != leaves:
+            self.mappings.hold(inside, leaves)
+
+    def change(self, session: Session, lane: int | None, limit: int) -> None:
+        if session.lane is not None:
+            count_down(self.by_lane, session.lane)
+        if lane is not None:
+            self.by_lane[lane] += 1
+        session.lane, session.limit = lane, limit
+        self._changing.append(session)
+        self._has_work.set()
+
+    def end(self, session: Session, cause: str) -> None:
+        if session.ended:
+            return
+        session.ended = True
+        arrives, inside, leaves = session.client
+        for key in session.both_keys():
+            del self._by_key[key]
+        del self._by_slot[session.slot]
+        self._room[arrives.version] += 1
+        count_down(self.by_zone, session.ingress.zone.id)
+        count_down(self.by_source, source_key(arrives))
+        if session.lane is not None:
+            count_down(self.by_lane, session.lane)
+        if inside != leaves:
+            self.mappings.release(inside, leaves)
+        self._ending.append(session)
+        self._has_work.set()
+        self._context.events[f"ended_{cause}"] += 1
+        for listener in self.on_end:
+            listener(session, cause)
+
+    def when_installed(self, session: Session, send: Callable[[], None]) -> None:
+        """Holds a packet until its session is in the switch. Packets keep their order."""
+        if session.installed:
+            send()
+        elif session.held >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
+            raise Unfit("shed_held")
+        else:
+            session.held += 1
+            self._held.append((session, send))
+
+    def resume(self) -> None:
+        self.paused = False
+        self._has_work.set()
+
+    async def keep_writing(self) -> None:
+        while await self._has_work.wait():
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Returns once the switch has every change made so far."""
+        async with self.writing:
+            self._has_work.clear()
+            ending, self._ending = self._ending, []
+            changing, self._changing = self._changing, []
+            opening: list[Session] = []
+            if not self.paused:
+                opening, self._opening = [s for s in self._opening if not s.ended], []
+            await self._write_round(opening, changing, ending)
+            self._freed.extend((session.slot, session.epoch) for session in ending)
+            for session in opening:
+                session.installed = True
+            self._send_held()
+
+    async def _write_round(
+        self, opening: list[Session], changing: list[Session], ending: list[Session]
+    ) -> None:
+        # A batch has no order, so translations come a write before their packets and go one after.
+        ending = [session for session in ending if session.installed]
+        changing = [session for session in changing if session.installed and not session.ended]
+        await self._write(
+            *((DELETE, s, s.exit_entries() + s.match_entries()) for s in ending),
+            *((INSERT, s, s.exit_entries() + s.destination_entries()) for s in opening),
+            *((MODIFY, s, s.exit_entries() + s.match_entries()) for s in changing),
+        )
+        await self._write(
+            *((DELETE, s, s.destination_entries()) for s in ending),
+            *((INSERT, s, s.match_entries()) for s in opening if not s.ended),
+        )
+
+    async def _write(self, *changes: _Change) -> None:
+        update = self._context.switch.pipeline.update
+        updates, owners = [], []
+        for kind, session, entries in changes:
+            for entry in entries:
+                updates.append(update(kind, entry))
+                owners.append(session)
+        try:
+            await self._context.switch.write(updates)
+        except Refused as refusal:
+            if not refusal.updates:
+                raise
+            # A hashed table can be full below its size.
+            for index in refusal.updates:
+                self.end(owners[index], "refused_by_switch")
+
+    def _send_held(self) -> None:
+        held, self._held = self._held, []
+        for session, send in held:
+            if session.ended:
+                self._context.events["ended_while_held"] += 1
+            elif session.installed:
+                send()
+            else:
+                self._held.append((session, send))
+
+
+def source_key(flow: Flow) -> tuple[int, int]:
+    return flow.version, flow.source
+
+
+async def in_turns(sessions: Iterable[Session]) -> AsyncIterator[Session]:
+    """The sessions that are still open, with pauses so that new ones need not wait for all."""
+    for number, session in enumerate(sessions, 1):
+        if number % _TURN == 0:
+            await asyncio.sleep(0.001)
+        if not session.ended:
+            yield session
