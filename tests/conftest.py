@@ -41,11 +41,13 @@ def pytest_terminal_summary(terminalreporter):
     """Says which switch the results stand for."""
     write = terminalreporter.write_line
     if choose_switch(os.environ.get("SWITCH")) is SwitchKind.BMV2:
-        write("BMv2: nothing skipped. The PTF, controller and system tests ran on it.")
+        write(
+            "BMv2: nothing skipped. The tests that use a switch (PTF, controller, system) had it."
+        )
         return
     why = "SWITCH=embedded" if has_bmv2() else f"{BMV2_PROGRAM} is not on PATH"
     write(f"BMv2: SKIPPED ({why}).", yellow=True, bold=True)
-    write("  The PTF, controller and system tests ran on the embedded switch only.")
+    write("  The tests that use a switch (PTF, controller, system) had the embedded one only.")
     for report in terminalreporter.stats.get("skipped", []):
         if "bmv2" in report.keywords:
             write(f"  Not run at all: {report.nodeid}")

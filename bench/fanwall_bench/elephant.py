@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.report import Report
-from fanwall_bench.testbed import CLIENT, CONGESTION_CONTROL, SERVER, Progress, Testbed
+from fanwall_bench.report import Report, show_shares
+from fanwall_bench.testbed import CLIENT, CONGESTION_CONTROL, SERVER, Testbed
 from fanwall_lab.arrivals import checking_order
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally, shares, stream
@@ -43,7 +43,7 @@ class Elephant(Report):
                 "Mb/s": row.megabits_per_second.show(0),
                 "gain": row.gain.show(2),
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
-                "shares, %": " ".join(f"{share * 100:.0f}" for share in row.shares.values()),
+                "shares, %": show_shares(row.shares),
             }
             for row in self.rows
         ]
@@ -62,9 +62,13 @@ class Runs:
     def add(self, seconds: int, download: bool = False) -> None:
         options = ["--congestion", CONGESTION_CONTROL, *(["--reverse"] if download else [])]
         tally = Tally(self.lab)
-        with checking_order(self.lab, CLIENT if download else SERVER) as order:
+        with checking_order(self.lab.hosts[CLIENT if download else SERVER]) as order:
             rate = stream(
-                self.lab, CLIENT, SERVER, seconds, warm_up=WARM_UP_SECONDS, options=options
+                self.lab.hosts[CLIENT],
+                self.lab.hosts[SERVER],
+                seconds,
+                warm_up=WARM_UP_SECONDS,
+                options=options,
             )
         self.rates.append(rate / 1e6)
         self.packets += order.packets
@@ -85,17 +89,15 @@ def measure(
     seconds: int,
     repeats: int,
     download: bool = False,
-    progress: Progress = lambda text: None,
 ) -> Elephant:
     """All the labs are up at once and take turns, so a busy spell slows each of them alike."""
     with ExitStack() as stack:
         sides = {
-            count: Runs(stack.enter_context(testbed.lab(count, progress)))
-            for count in sorted({1, *servers})
+            count: Runs(stack.enter_context(testbed.lab(count))) for count in sorted({1, *servers})
         }
         for repeat in range(1, repeats + 1):
             for count, runs in sides.items():
-                progress(f"run {repeat} of {repeats}, servers: {count}")
+                testbed.progress(f"run {repeat} of {repeats}, servers: {count}")
                 runs.add(seconds, download)
         rows = [runs.row(sides[1]) for runs in sides.values()]
-        return Elephant(Circumstances.of(sides[1].lab.settings), seconds, download, rows)
+        return Elephant(Circumstances.of(sides[1].lab.network.settings), seconds, download, rows)

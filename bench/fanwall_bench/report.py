@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from rich import box
@@ -9,6 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from fanwall_bench.figures import Circumstances
+
+
+def show_shares(shares: Mapping[str, float]) -> str:
+    return " ".join(f"{share * 100:.0f}" for share in shares.values())
 
 
 @dataclass(frozen=True)

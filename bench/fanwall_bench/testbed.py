@@ -1,4 +1,4 @@
-"""The lab that benchmarks run in: a client inside, a server outside, and NAT between them."""
+"""The lab that benchmarks run in: a client, a server, and every session between them inspected."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall_lab.firewall import LAB_RULES
-from fanwall_lab.lab import Lab, running_lab
+from fanwall_lab.lab import Lab, running_firewall
+from fanwall_lab.network import Network, running_network
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 
@@ -16,35 +17,43 @@ CONGESTION_CONTROL = "cubic"  # Linux's own default, whatever this machine's is
 
 Progress = Callable[[str], None]
 
-_POLICY = """\
+_WITH_NAT = """
 interfaces:
-  client: {{port: 1, zone: inside, addresses: [10.0.1.1/24], mtu: {mtu}}}
-  server: {{port: 2, zone: outside, addresses: [198.51.100.1/24], mtu: {mtu}}}
-rules:
-  - {{name: everything, from: inside, action: inspect}}
+  client: {port: 1, zone: inside, addresses: [10.0.1.1/24]}
+  server: {port: 2, zone: outside, addresses: [198.51.100.1/24]}
 nat:
-  - {{from: inside, to: outside, masquerade: true}}
+  - {from: inside, to: outside, masquerade: true}
+"""
+_WIRE = """
+interfaces:
+  client: {port: 1, zone: inside, wire_to: server}
+  server: {port: 2, zone: outside}
+"""
+_INSPECTED = """
+rules:
+  - {name: everything, from: inside, action: inspect}
 inspection:
   servers:
-    ids1: {{port: 11}}
+    ids1: {port: 11}
 """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Testbed:
-    __test__ = False  # to pytest
-
     switch: SwitchKind
     signatures: Path = LAB_RULES
     server_cpu: float | None = None
     mtu: int = 1500
     round_trip: float = 0  # seconds to add
+    wire: bool = False  # in place of routing with NAT
+    progress: Progress = lambda text: None
 
     @contextmanager
-    def lab(self, servers: int, progress: Progress, spread: str = "auto") -> Iterator[Lab]:
+    def network(self, servers: int = 0, spread: str = "auto") -> Iterator[Network]:
+        """Hosts and cables, for fanwall or for a peer to go between."""
         with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
             policy = Path(directory, "testbed.yaml")
-            policy.write_text(_POLICY.format(mtu=self.mtu))
+            policy.write_text(f"mtu: {self.mtu}{_WIRE if self.wire else _WITH_NAT}{_INSPECTED}")
             settings = LabSettings(
                 policy_file=policy,
                 switch=self.switch,
@@ -54,7 +63,13 @@ class Testbed:
                 server_cpu=self.server_cpu,
                 delays={SERVER: self.round_trip / 2},
             )
-            with running_lab(
-                settings, Path(directory), lambda late: progress(f"waiting for {', '.join(late)}")
-            ) as lab:
-                yield lab
+            with running_network(settings, Path(directory)) as network:
+                yield network
+
+    @contextmanager
+    def lab(self, servers: int, spread: str = "auto") -> Iterator[Lab]:
+        def report(late: list[str]) -> None:
+            self.progress(f"waiting for {', '.join(late)}")
+
+        with self.network(servers, spread) as network, running_firewall(network, report) as lab:
+            yield lab

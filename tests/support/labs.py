@@ -39,10 +39,6 @@ def live_servers(lab):
     return {name for name, server in lab.firewall.status()["servers"].items() if server["live"]}
 
 
-def busiest(counts):
-    return max(counts, key=counts.get)
-
-
 class Terminal:
     """Runs commands as a user would, with a run directory of their own."""
 
@@ -50,7 +46,10 @@ class Terminal:
         self.run_dir = directory / "run"
         self.temporary = directory / "tmp"
         self.temporary.mkdir()
-        self.env = os.environ | {"FANWALL_RUN_DIR": str(self.run_dir), "TMPDIR": str(self.temporary)}
+        self.env = os.environ | {
+            "FANWALL_RUN_DIR": str(self.run_dir),
+            "TMPDIR": str(self.temporary),
+        }
         self.cgroups = set()
 
     def start(self, *words, program="fanwall"):

@@ -27,9 +27,9 @@ from tests.support.labs import (
 @pytest.fixture(scope="module")
 def lab(switch_kind, tmp_path_factory):
     with lab_for(OFFICE, switch_kind, tmp_path_factory, spread="always") as lab:
-        start_origin(lab, "wan")
-        start_origin(lab, "dmz", 8080)
-        start_origin(lab, "dmz", 22)
+        start_origin(lab.hosts["wan"])
+        start_origin(lab.hosts["dmz"], 8080)
+        start_origin(lab.hosts["dmz"], 22)
         yield lab
 
 
@@ -41,7 +41,7 @@ def lan(lab):
 @pytest.mark.parametrize("size", [10 * MB, pytest.param(1000 * MB, marks=pytest.mark.long)])
 def test_a_spread_download_through_nat_arrives_intact_and_in_order(lab, lan, size):
     page, tally = Page(WEBSITE, size), Tally(lab)
-    with checking_order(lab, "lan") as order:
+    with checking_order(lan) as order:
         got = download(lan, page)
     assert (got.sha256, got.seen_from) == (page.sha256(), "198.51.100.1")
     assert order.packets > size / 1500 * 0.9
@@ -52,8 +52,8 @@ def test_a_spread_download_through_nat_arrives_intact_and_in_order(lab, lan, siz
 
 def test_a_spread_upload_arrives_in_order(lab):
     tally = Tally(lab)
-    with checking_order(lab, "wan") as order:
-        stream(lab, "lan", "wan", 2)
+    with checking_order(lab.hosts["wan"]) as order:
+        stream(lab.hosts["lan"], lab.hosts["wan"], 2)
     assert order.packets > 0
     assert order.out_of_order == 0
     assert tally.total("spread") > 0
@@ -62,7 +62,7 @@ def test_a_spread_upload_arrives_in_order(lab):
 @pytest.mark.parametrize("address", [WEBSITE, "2001:db8:e::10"])
 def test_a_payload_planted_in_a_spread_tail_never_arrives(lab, lan, address, tmp_path):
     before, tally = len(alerts(lab, DROP_SID)), Tally(lab)
-    with recording(lab, "lan", tmp_path / "lan.pcap"):
+    with recording(lan, tmp_path / "lan.pcap"):
         got = download(lan, Page(address, 6 * MB, {5 * MB: DROPPED}), patience=2)
     assert 4 * MB < got.size < 5 * MB + len(DROPPED)
     arrived = (tmp_path / "lan.pcap").read_bytes()
@@ -101,7 +101,7 @@ def test_a_port_that_no_rule_permits_is_denied_and_counted(lab):
 
 
 def test_a_rejected_port_is_refused_at_once(lab, lan):
-    start_origin(lab, "wan", 23)
+    start_origin(lab.hosts["wan"], 23)
     assert "(7)" in download(lan, Page(WEBSITE, port=23)).error
 
 
@@ -113,7 +113,7 @@ def test_an_allowed_transfer_stays_in_the_switch(lab, lan):
 
 @pytest.mark.parametrize("kind", list(Kind), ids=lambda kind: kind.name)
 def test_a_shim_from_a_data_port_is_dropped_and_counted(lab, lan, kind):
-    inner = lab.settings.policy.interfaces["lan"]
+    inner = lab.network.settings.policy.interfaces["lan"]
     packet = Ether(dst=inner.mac.to_bytes(6), src="02:00:00:00:00:02")
     packet /= IP(src="10.0.1.2", dst=WEBSITE) / UDP() / b"forged"
     before = counted(lab, "forged_shim")

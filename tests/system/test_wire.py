@@ -15,7 +15,7 @@ def lab(switch_kind, tmp_path_factory):
     with lab_for(
         WIRE, switch_kind, tmp_path_factory, spread="always", delays={"far": 0.005}
     ) as lab:
-        start_origin(lab, "far")
+        start_origin(lab.hosts["far"])
         yield lab
 
 

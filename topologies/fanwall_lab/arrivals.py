@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall_lab import capture
-from fanwall_lab.lab import Lab
-from fanwall_lab.nodes import HOST_INTERFACE
+from fanwall_lab.nodes import HOST_INTERFACE, Host
 
 _FLUSH_SECONDS = 1.2  # tcpdump hears of a packet up to a second late
 _PCAP_HEADER = 24
@@ -42,10 +41,10 @@ class Order:
 
 
 @contextmanager
-def recording(lab: Lab, host: str, file: Path, *options: str | int) -> Iterator[None]:
+def recording(host: Host, file: Path, *options: str | int) -> Iterator[None]:
     """Writes what arrives at the host during the block to `file`."""
     command = capture.tcpdump(HOST_INTERFACE, file, "--direction=in", *options)
-    with lab.spawn(host, "tcpdump", command) as tcpdump:
+    with host.spawn("tcpdump", command) as tcpdump:
         tcpdump.wait_for_output(capture.LISTENING)
         yield
         time.sleep(_FLUSH_SECONDS)
@@ -53,13 +52,13 @@ def recording(lab: Lab, host: str, file: Path, *options: str | int) -> Iterator[
 
 
 @contextmanager
-def checking_order(lab: Lab, host: str) -> Iterator[Order]:
+def checking_order(host: Host) -> Iterator[Order]:
     """The order of the IPv4 TCP segments that arrive during the block, filled in at its end."""
     order = Order()
     # A listener's SYN-ACK and a reset are outside the connection's numbering.
     numbered = "ip and tcp and tcp[tcpflags] & (tcp-syn|tcp-rst) == 0"
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
         file = Path(directory, "arrivals.pcap")
-        with recording(lab, host, file, "--snapshot-length", _HEADERS, numbered):
+        with recording(host, file, "--snapshot-length", _HEADERS, numbered):
             yield order
         order.read(file.read_bytes())

@@ -3,10 +3,13 @@
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from fanwall.errors import FanwallError
+from fanwall_lab.interrupts import uninterrupted
 
 LEAST_SHARE = 0.001  # the kernel's longest period is a second
 
@@ -26,8 +29,15 @@ def check_share(share: float) -> None:
         )
 
 
-def _own_group() -> tuple[Path, Path]:
-    """The top of the hierarchy that has the CPU controller, and this process's place in it."""
+class _Place(NamedTuple):
+    top: Path
+    own: Path
+    version_2: bool
+
+
+@cache
+def _place() -> _Place:
+    """Where this process is, in the hierarchy that has the CPU controller."""
     places = {
         controller: place
         for line in Path("/proc/self/cgroup").read_text().splitlines()
@@ -43,7 +53,8 @@ def _own_group() -> tuple[Path, Path]:
             found = source[0] == "cgroup2"
         place = Path(places["cpu" if version_1 else ""])
         if found and place.is_relative_to(mount[3]):
-            return Path(mount[4]), Path(mount[4]) / place.relative_to(mount[3])
+            top = Path(mount[4])
+            return _Place(top, top / place.relative_to(mount[3]), not version_1)
     raise FanwallError("cannot cap the servers: no cgroup file system with a CPU controller")
 
 
@@ -52,9 +63,14 @@ class Caps:
 
     def __init__(self) -> None:
         self.groups: dict[str, Path] = {}
-        self._top, self._parent = _own_group()
-        self._version_2 = (self._top / "cgroup.controllers").exists()
         self._delegating: list[Path] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with uninterrupted():
+            self._remove_groups()
 
     def set(self, name: str, share: float) -> None:
         """Makes or changes the group for `name`, whose processes get `share` of a core in all."""
@@ -63,45 +79,47 @@ class Caps:
         period = round(quota / share)
         try:
             group = self.groups.get(name) or self._make_group(name)
-            if self._version_2:
+            if _place().version_2:
                 (group / "cpu.max").write_text(f"{quota} {period}")
             else:
                 (group / "cpu.cfs_period_us").write_text(str(period))
                 (group / "cpu.cfs_quota_us").write_text(str(quota))
         except OSError as error:
             raise FanwallError(
-                f"cannot cap the servers in cgroup {self._parent}: {error.strerror}"
+                f"cannot cap the servers in cgroup {_place().own}: {error.strerror}"
             ) from error
 
     def lift(self) -> None:
         """Takes the caps off, so that the processes can end quickly."""
-        file, unlimited = ("cpu.max", "max") if self._version_2 else ("cpu.cfs_quota_us", "-1")
         for group in self.groups.values():
+            file, unlimited = (
+                ("cpu.max", "max") if _place().version_2 else ("cpu.cfs_quota_us", "-1")
+            )
             with suppress(OSError):  # set() failed halfway
                 (group / file).write_text(unlimited)
 
     def _make_group(self, name: str) -> Path:
         if not self.groups:
             self._remove_orphans()
-            if self._version_2:
+            if _place().version_2:
                 self._delegate()
-        group = self.groups[name] = self._parent / f"fanwall-{os.getpid()}-{next(_numbers)}"
+        group = self.groups[name] = _place().own / f"fanwall-{os.getpid()}-{next(_numbers)}"
         group.mkdir()
-        if self._version_2:
+        if _place().version_2:
             # The only kind of child that a cgroup may have while it holds processes of its own.
             (group / "cgroup.type").write_text("threaded")
         return group
 
     def _delegate(self) -> None:
-        for group in (*reversed(self._parent.parents), self._parent):
+        for group in (*reversed(_place().own.parents), _place().own):
             control = group / "cgroup.subtree_control"
-            if group.is_relative_to(self._top) and "cpu" not in control.read_text().split():
+            if group.is_relative_to(_place().top) and "cpu" not in control.read_text().split():
                 control.write_text("+cpu")
                 self._delegating.append(control)
 
     def _labs_groups(self) -> dict[Path, int]:
         """The groups of any lab beside ours, with their owners' process ids."""
-        names = {group: _GROUP_NAME.fullmatch(group.name) for group in self._parent.iterdir()}
+        names = {group: _GROUP_NAME.fullmatch(group.name) for group in _place().own.iterdir()}
         return {group: int(name[1]) for group, name in names.items() if name}
 
     def _remove_orphans(self) -> None:
@@ -110,10 +128,10 @@ class Caps:
             if not Path(f"/proc/{owner}").exists():
                 remove_group(group)
 
-    def close(self) -> None:
+    def _remove_groups(self) -> None:
         for group in self.groups.values():
             remove_group(group)
-        if not self._labs_groups():
+        if self._delegating and not self._labs_groups():
             for control in reversed(self._delegating):
                 with suppress(OSError):  # something else has come to use the controller
                     control.write_text("-cpu")

@@ -3,7 +3,9 @@
 mn --custom custom.py --topo fanwall,POLICY[,servers=N][,switch=KIND][,signatures=F][,server_cpu=S]
 """
 
+import atexit
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ import mininet.net
 
 from fanwall.paths import run_dir
 from fanwall_lab.firewall import LAB_RULES
-from fanwall_lab.lab import Lab
+from fanwall_lab.lab import running_firewall
+from fanwall_lab.network import Network
 from fanwall_lab.nodes import spare_host_sysctls
 from fanwall_lab.switches import choose_switch
 from fanwall_lab.topology import LabSettings, LabTopo
@@ -34,19 +37,22 @@ class FanwallNet(mininet.net.Mininet):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         spare_host_sysctls()
         super().__init__(**options | {"controller": None})
-        self.logs = tempfile.TemporaryDirectory(prefix="fanwall-")
-        self.lab = Lab(self, Path(self.logs.name), run_dir())
+        self._running = ExitStack()
 
     def start(self) -> None:
-        try:
-            self.lab.start()
-        except BaseException:
-            self.stop()
-            raise
+        with ExitStack() as stack:
+            directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-"))
+            network = Network(self, Path(directory))
+            stack.callback(network.stop)
+            network.start()
+            stack.enter_context(running_firewall(network, run_directory=run_dir()))
+            self._running = stack.pop_all()
+        atexit.register(self.stop)
 
     def stop(self) -> None:
-        self.lab.stop()
-        self.logs.cleanup()
+        self._running.close()
+        with suppress(OSError):  # it holds something else
+            run_dir().rmdir()
 
 
 # mn takes these names in place of its own.

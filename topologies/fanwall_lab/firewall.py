@@ -2,12 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fanwall import api
 from fanwall.errors import FanwallError
 from fanwall.paths import control_socket
 from fanwall.policy import load_policy
@@ -21,6 +22,8 @@ FANWALL = (sys.executable, "-m", "fanwall")
 LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
 SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
+
+Report = Callable[[list[str]], None]  # hears the names of the parts that are not ready
 
 _PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
 _READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
@@ -60,8 +63,8 @@ class Firewall:
     """Starts and stops the parts.
 
     `namespace` has switch_interface(port) for each port, and each of `server_namespaces` has
-    SERVER_INTERFACE. Logs go to `directory`, as does the control socket unless there is a
-    `run_directory`. A server that is named in `cgroups` runs its Suricatas there.
+    SERVER_INTERFACE. All files go to `directory`, unless the logs or the control socket are given
+    a place of their own. A server that is named in `cgroups` runs its Suricatas there.
     """
 
     def __init__(
@@ -71,10 +74,12 @@ class Firewall:
         namespace: Namespace,
         server_namespaces: Mapping[str, Namespace],
         *,
+        logs: Path | None = None,
         run_directory: Path | None = None,
     ) -> None:
         self.settings = settings
         self.directory = directory.absolute()
+        self.logs = (logs or directory).absolute()
         self.run_directory = (run_directory or directory).absolute()
         self.cgroups: Mapping[str, Path] = {}
         self.namespace = namespace
@@ -105,7 +110,7 @@ class Firewall:
             self.switch.stop()
             grpc_port = self.switch.grpc_port
         ports = {port: switch_interface(port) for port in self.settings.port_mtus}
-        log = self.directory / "switch.log"
+        log = self.logs / "switch.log"
         kind, options = self.settings.switch, self.settings.switch_options
         self.switch = Switch(kind, self.namespace, ports, log, grpc_port, options)
         self.switch.wait_listening()
@@ -134,8 +139,11 @@ class Firewall:
         self.controller = self.namespace.start(
             "the controller",
             command,
-            self.directory / "controller.log",
-            {"FANWALL_RUN_DIR": str(self.run_directory)},
+            self.logs / "controller.log",
+            {
+                "FANWALL_RUN_DIR": str(self.run_directory),
+                "FANWALL_STATE_DIR": str(self.directory / "state"),
+            },
         )
         return self.controller
 
@@ -156,13 +164,20 @@ class Firewall:
         )
         return self.servers[name]
 
+    def restart_server(self, name: str) -> None:
+        """Returns once the server is live again, and not merely still thought to be."""
+        self.stop_server(name)
+        wait_until(lambda: not self.status()["servers"][name]["live"], what=f"{name} to be missed")
+        self.start_server(name)
+        self.wait_ready()
+
     def stop_server(self, name: str) -> None:
         if server := self.servers.pop(name, None):
             server.stop()
 
     def server_directory(self, name: str) -> Path:
-        """The server's --log-dir."""
-        return self.directory / "servers" / name
+        """Its --log-dir."""
+        return self.logs / "servers" / name
 
     def alerts(self) -> list[dict[str, Any]]:
         """The EVE alerts of all servers so far, each with its `server` added."""
@@ -175,12 +190,13 @@ class Firewall:
         return [event for event in events if event["event_type"] == "alert"]
 
     def status(self) -> dict[str, Any]:
-        from fanwall.api import call
-
-        status: dict[str, Any] = call("status", socket=self.control_socket)
+        status: dict[str, Any] = self.call("status")
         return status
 
-    def wait_ready(self, report: Callable[[Iterable[str]], None] = lambda late: None) -> None:
+    def call(self, operation: str, **arguments: object) -> Any:
+        return api.call(operation, socket=self.control_socket, **arguments)
+
+    def wait_ready(self, report: Report = lambda late: None) -> None:
         """Waits for the controller and every started server, telling `report` which are late."""
         late: list[Process] = []
 
@@ -188,7 +204,8 @@ class Firewall:
             for part in self.parts:
                 part.check()
             late[:] = self._late_parts()
-            report(part.name for part in late)
+            if late:
+                report([part.name for part in late])
             return not late
 
         try:

@@ -7,13 +7,14 @@ import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from fanwall import api
 from fanwall.errors import FanwallError
 from fanwall.paths import control_socket, run_dir
 from fanwall_lab.caps import remove_group
@@ -119,6 +120,7 @@ def down() -> bool:
 def _claim() -> TextIO:
     if not _keeper():
         down()
+        _refuse_real_firewall()
     try:
         run_dir().mkdir(parents=True, exist_ok=True)
         lab_dir().mkdir()
@@ -136,6 +138,14 @@ def _claim() -> TextIO:
     return lock
 
 
+def _refuse_real_firewall() -> None:
+    try:
+        api.call("status")
+    except FanwallError:
+        return
+    raise FanwallError(f"a firewall is running in {run_dir()}; set FANWALL_RUN_DIR elsewhere")
+
+
 def _remove_files() -> None:
     with suppress(FileNotFoundError):
         groups = [Path(group) for group in json.loads(_state_file().read_text())["cgroups"]]
@@ -150,17 +160,16 @@ def _remove_files() -> None:
 def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connection) -> NoReturn:
     """The keeper's whole life. It tells `up` which parts are late, or what failed."""
     try:
-        from fanwall_lab.lab import running_lab
+        from fanwall_lab.lab import running_firewall
+        from fanwall_lab.network import running_network
 
         unwind_on_signals()
         print(os.getpid(), file=lock, flush=True)
         _detach()
-
-        def report(late: Iterable[str]) -> None:
-            if names := list(late):
-                up.send(names)
-
-        with running_lab(settings, logs or lab_dir(), report, run_dir()) as lab:
+        with (
+            running_network(settings, lab_dir()) as network,
+            running_firewall(network, up.send, logs=logs, run_directory=run_dir()) as lab,
+        ):
             _write_state(lab)
             up.send([])
             while True:
@@ -186,15 +195,15 @@ def _detach() -> None:
 def _write_state(lab: "Lab") -> None:
     assert lab.firewall.switch
     state = State(
-        hosts={node.name: node.pid for node in lab.net.hosts},
-        boxes={node.name: node.pid for node in lab.net.switches},
+        hosts={node.name: node.pid for node in lab.network.net.hosts},
+        boxes={node.name: node.pid for node in lab.network.net.switches},
         links=[
             [word for end in (link.intf1, link.intf2) for word in (end.node.name, end.name)]
-            for link in lab.net.links
+            for link in lab.network.net.links
         ],
         cgroups=[str(group) for group in lab.firewall.cgroups.values()],
         p4runtime=lab.firewall.switch.address,
-        firewall=lab.topo.firewall,
+        firewall=lab.network.topo.firewall,
     )
     draft = _state_file().with_suffix(".new")
     draft.write_text(json.dumps(asdict(state)))

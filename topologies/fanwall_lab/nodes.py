@@ -12,7 +12,7 @@ from mininet.node import Node, Switch
 from fanwall_lab.entering import inside
 from fanwall_lab.layout import HostPlan
 from fanwall_lab.namespaces import Namespace
-from fanwall_lab.processes import Command, Process, run
+from fanwall_lab.processes import Command, Process, run, stop_all
 
 HOST_INTERFACE = "eth0"
 
@@ -23,16 +23,22 @@ def spare_host_sysctls() -> None:
 
 
 class LabNode(Node):  # type: ignore[misc]
+    logs: Path  # set by the network that it joins
+
     def __init__(self, name: str, **params: Any) -> None:
         super().__init__(name, **params | {"inNamespace": True})
         self.namespace = Namespace.of(self.pid)
+        self._spawned: list[Process] = []
 
     def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
         """What a command prints in this node. Unlike cmd(), it uses no shell and checks status."""
         return run(inside(self.pid, command), stdin=stdin, timeout=timeout)
 
-    def spawn(self, name: str, command: Command, log: Path) -> Process:
-        return Process(name, inside(self.pid, command), log)
+    def spawn(self, name: str, command: Command) -> Process:
+        """Starts a command in this node. It ends with the node at the latest."""
+        log = self.logs / f"{len(self._spawned)}-{name}.log"
+        self._spawned.append(Process(f"{name} on {self.name}", inside(self.pid, command), log))
+        return self._spawned[-1]
 
     def keep_order(self, interface: str) -> None:
         """Has one CPU receive all of a flow's frames.
@@ -47,6 +53,7 @@ class LabNode(Node):  # type: ignore[misc]
 
     def terminate(self) -> None:
         if self.shell:
+            stop_all(self._spawned)
             self.namespace.kill_all()
             self.namespace.close()
         super().terminate()

@@ -6,33 +6,30 @@ from typing import Any
 
 from fanwall.errors import FanwallError
 from fanwall_lab.lab import Lab
+from fanwall_lab.nodes import Host
 from fanwall_lab.processes import Command, Process, require
-
-IPERF_PORT = 5201
 
 _GRACE_SECONDS = 60
 
 
-def start_iperf(lab: Lab, host: str, port: int = IPERF_PORT) -> Process:
+def start_iperf(host: Host) -> Process:
     """A server for one stream. A fresh one cannot be busy with the end of the last."""
     require("iperf3")
-    server = lab.spawn(
-        host, "iperf3", ["iperf3", "--server", "--one-off", "--forceflush", "-p", port]
-    )
+    server = host.spawn("iperf3", ["iperf3", "--server", "--one-off", "--forceflush"])
     server.wait_for_output("listening")
     return server
 
 
 def stream(
-    lab: Lab, client: str, server: str, seconds: int, *, warm_up: int = 0, options: Command = ()
+    client: Host, server: Host, seconds: int, *, warm_up: int = 0, options: Command = ()
 ) -> float:
     """The bits a second that the receiver got, after `warm_up` seconds."""
     command: Command = [
-        *("iperf3", "--json", "--client", lab.hosts[server].address()),
+        *("iperf3", "--json", "--client", server.address()),
         *("--time", seconds, "--omit", warm_up, *options),
     ]
-    with start_iperf(lab, server):
-        output = lab.hosts[client].run(*command, timeout=seconds + warm_up + _GRACE_SECONDS)
+    with start_iperf(server):
+        output = client.run(*command, timeout=seconds + warm_up + _GRACE_SECONDS)
     result = json.loads(output)
     if "error" in result:
         raise FanwallError(f"iperf3: {result['error']}")
@@ -60,6 +57,11 @@ class Tally:
 
     def total(self, *counters: str) -> int:
         return sum(self.by_server(*counters).values())
+
+    def home(self) -> str | None:
+        """The server that was home to the most packets, once a heartbeat has told of any."""
+        received = self.by_server("received")
+        return max(received, key=received.__getitem__) if any(received.values()) else None
 
     def judged(self) -> dict[str, int]:
         """Packets that each server's Suricatas looked at, as their home or as a helper."""

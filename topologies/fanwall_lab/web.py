@@ -11,7 +11,6 @@ from urllib.parse import urlencode
 
 from fanwall_lab import origin
 from fanwall_lab.entering import inside
-from fanwall_lab.lab import Lab
 from fanwall_lab.nodes import Host
 from fanwall_lab.processes import Command, Process, require
 
@@ -52,10 +51,21 @@ class Download:
     longest_pause: float  # seconds between two reads
 
 
-def start_origin(lab: Lab, host: str, port: int = 80) -> Process:
-    server = lab.spawn(host, "origin", [sys.executable, "-m", origin.__name__, port])
+def start_origin(host: Host, port: int = 80) -> Process:
+    server = host.spawn("origin", [sys.executable, "-m", origin.__name__, port])
     server.wait_for_output(origin.READY)
     return server
+
+
+def once_past(size: int, action: Callable[[], object]) -> Callable[[int], None]:
+    """A download's `progress` that acts once, when more than `size` bytes have come."""
+    pending = [action]
+
+    def progress(received: int) -> None:
+        if pending and received > size:
+            pending.pop()()
+
+    return progress
 
 
 def download(

@@ -55,7 +55,7 @@ def up(
     from fanwall_lab import keeper
     from fanwall_lab.firewall import LAB_RULES
     from fanwall_lab.interrupts import unwind_on_signals
-    from fanwall_lab.lab import check_machine
+    from fanwall_lab.network import check_machine
     from fanwall_lab.switches import choose_switch
     from fanwall_lab.topology import LabSettings
 

@@ -38,7 +38,7 @@ def run_demo(switch: SwitchKind) -> None:
     screen.say(f"Four servers hang off the switch, each with {cap:.0%} of a core for Suricata.")
 
     with _lab(screen, settings) as lab:
-        start_origin(lab, _SERVER)
+        start_origin(lab.hosts[_SERVER])
         _download_through_nat(screen, lab)
         _denied_port(screen, lab)
         _blocked_request(screen, lab)
@@ -80,7 +80,7 @@ def _download_through_nat(screen: Screen, lab: Lab) -> None:
 def _denied_port(screen: Screen, lab: Lab) -> None:
     screen.step("A denied port")
     page = Page(_WEBSITE, port=23)
-    start_origin(lab, _SERVER, page.port)
+    start_origin(lab.hosts[_SERVER], page.port)
     screen.command(_CLIENT, f"curl http://{page.address}:{page.port}")
     with screen.waiting("connecting"):
         got = download(lab.hosts[_CLIENT], page, _PATIENCE)
@@ -106,8 +106,8 @@ def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
     page = Page(_WEBSITE, 20 * MEGABYTE, {depth: MARK * 2})
     screen.command(_CLIENT, f"curl 'http://{page.address}/?size={page.size}&plant={depth}:...'")
     tally = Tally(lab)
-    arrivals = lab.directory / "arrivals.pcap"
-    with recording(lab, _CLIENT, arrivals), screen.transfer(page.size) as progress:
+    arrivals = lab.network.directory / "arrivals.pcap"
+    with recording(lab.hosts[_CLIENT], arrivals), screen.transfer(page.size) as progress:
         got = download(lab.hosts[_CLIENT], page, _PATIENCE, progress)
     helpers = [name for name, count in tally.by_server("helped").items() if count]
     screen.expect(
@@ -152,8 +152,8 @@ def _stream(screen: Screen, lab: Lab) -> tuple[float, int]:
     """Its rate, and how many servers judged a fair part of it."""
     screen.command(_CLIENT, f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS}")
     tally = Tally(lab)
-    with screen.workload(tally.judged), checking_order(lab, _SERVER) as order:
-        rate = stream(lab, _CLIENT, _SERVER, _STREAM_SECONDS)
+    with screen.workload(tally.judged), checking_order(lab.hosts[_SERVER]) as order:
+        rate = stream(lab.hosts[_CLIENT], lab.hosts[_SERVER], _STREAM_SECONDS)
     screen.expect(
         order.packets and not order.out_of_order,
         f"{order.packets:,} packets arrived, {order.out_of_order} out of order",

@@ -1,0 +1,77 @@
+"""How long a download pauses when a server is killed or frozen."""
+
+import signal
+from dataclasses import dataclass
+
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.report import Report
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_lab.lab import Lab
+from fanwall_lab.streams import Tally
+from fanwall_lab.waiting import wait_until
+from fanwall_lab.web import Download, Page, download, once_past, start_origin
+
+_SIZE = 40_000_000
+_FAULT_AT = 10_000_000
+_FAULTS = {
+    "none": ("home", 0),
+    "helper killed": ("helper", signal.SIGKILL),
+    "helper frozen": ("helper", signal.SIGSTOP),
+    "home killed": ("home", signal.SIGKILL),
+    "home frozen": ("home", signal.SIGSTOP),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    fault: str
+    longest_pause_ms: Figure
+    intact: int
+
+
+@dataclass(frozen=True)
+class Failover(Report):
+    rows: list[Row]
+
+    def title(self) -> str:
+        return "The longest pause in a spread download, as curl sees it: median and range"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "fault": row.fault,
+                "pause, ms": row.longest_pause_ms.show(0),
+                "intact": f"{row.intact} of {len(row.longest_pause_ms.runs)}",
+            }
+            for row in self.rows
+        ]
+
+
+def _download_with_fault(lab: Lab, page: Page, role: str, number: int) -> Download:
+    firewall, tally = lab.firewall, Tally(lab)
+    victims = []
+
+    def strike() -> None:
+        home = wait_until(tally.home)
+        victims.append(
+            next(name for name in firewall.servers if (name == home) == (role == "home"))
+        )
+        firewall.servers[victims[0]].signal_all(number)
+
+    got = download(lab.hosts[CLIENT], page, progress=once_past(_FAULT_AT, strike))
+    if number and victims:
+        firewall.restart_server(victims[0])
+    return got
+
+
+def measure(testbed: Testbed, servers: int, *, repeats: int) -> Failover:
+    with testbed.lab(servers, spread="always") as lab:
+        start_origin(lab.hosts[SERVER])
+        page = Page(lab.hosts[SERVER].address(), _SIZE)
+        sha256, rows = page.sha256(), []
+        for fault, (role, number) in _FAULTS.items():
+            testbed.progress(f"fault: {fault}")
+            runs = [_download_with_fault(lab, page, role, number) for _ in range(repeats)]
+            pauses = Figure.of([1000 * got.longest_pause for got in runs])
+            rows.append(Row(fault, pauses, sum(got.sha256 == sha256 for got in runs)))
+        return Failover(Circumstances.of(lab.network.settings), rows)

@@ -1,0 +1,109 @@
+"""A lab's hosts and cables, on Mininet, with nothing yet in the firewall's place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mininet.net import Mininet
+
+from fanwall.errors import FanwallError
+from fanwall_lab import cable, capture
+from fanwall_lab.entering import require_root
+from fanwall_lab.firewall import switch_interface
+from fanwall_lab.interrupts import uninterrupted
+from fanwall_lab.nodes import Box, Host, spare_host_sysctls
+from fanwall_lab.processes import require
+from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
+
+
+def check_machine() -> None:
+    require_root()
+    require("mnexec", "ifconfig", "ip", "ethtool", "setpriv")
+
+
+class Network:
+    """Takes over a Mininet that is made from a LabTopo. Its files go to `directory`."""
+
+    def __init__(self, net: Mininet, directory: Path) -> None:
+        self.net = net
+        self.topo: LabTopo = net.topo
+        self.settings = self.topo.settings
+        self.directory = directory.absolute()
+
+    @property
+    def hosts(self) -> dict[str, Host]:
+        return {host.name: host for host in self.net.hosts}
+
+    @property
+    def middle(self) -> Box:
+        """Where the firewall goes. It has switch_interface(port) for each port."""
+        box: Box = self.net[self.topo.firewall]
+        return box
+
+    def start(self) -> None:
+        if not self.net.built:
+            with uninterrupted():
+                self.net.build()
+        self.directory.mkdir(parents=True, exist_ok=True)
+        for node in self.net.values():
+            node.logs = self.directory / "nodes" / node.name
+        self._prepare_links()
+        self._name_hosts()
+        self._start_cables()
+        if self.settings.pcap:
+            self._record_ports(self.settings.pcap)
+
+    def stop(self) -> None:
+        with uninterrupted():
+            for node in self.net.values():
+                node.terminate()
+
+    def _prepare_links(self) -> None:
+        for link in self.net.links:
+            for end in (link.intf1, link.intf2):
+                end.node.namespace.bring_up(end.name, end.params["mtu"])
+            if link.intf2.node.name in self.hosts:
+                link.intf1.node.keep_order(link.intf1.name)
+
+    def _name_hosts(self) -> None:
+        """Hosts know each other by name, and wait for no name server: none is in reach."""
+        names = ["127.0.0.1 localhost", "::1 localhost"] + [
+            f"{host.address(version)} {name}"
+            for name, host in self.hosts.items()
+            for version in sorted({address.version for address in host.plan.addresses})
+        ]
+        files = {"/etc/hosts": "\n".join(names), "/etc/resolv.conf": "nameserver 127.0.0.1"}
+        copies = {target: self.directory / Path(target).name for target in files}
+        for target, text in files.items():
+            copies[target].write_text(text + "\n")
+        for host in self.hosts.values():
+            host.replace_files(copies)
+
+    def _start_cables(self) -> None:
+        for plan in self.topo.cables:
+            command = cable.command(TRUNK_INTERFACE, plan.ends, plan.delay, plan.loss)
+            self.net[plan.node].spawn("cable", command).wait_for_output(cable.READY)
+
+    def _record_ports(self, directory: Path) -> None:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FanwallError(f"cannot make {directory}: {error.strerror}") from error
+        for port, ends in self.topo.ends.items():
+            file = directory / f"{'+'.join(end.node for end in ends)}.pcap"
+            at_once = ("--immediate-mode", "--packet-buffered")
+            command = capture.tcpdump(switch_interface(port), file, *at_once)
+            self.middle.spawn("tcpdump", command).wait_for_output(capture.LISTENING)
+
+
+@contextmanager
+def running_network(settings: LabSettings, directory: Path) -> Iterator[Network]:
+    topo = LabTopo(settings)
+    check_machine()
+    spare_host_sysctls()
+    network = Network(Mininet(topo=topo, controller=None, build=False), directory)
+    try:
+        network.start()
+        yield network
+    finally:
+        network.stop()
