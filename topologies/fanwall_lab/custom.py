@@ -5,7 +5,7 @@ mn --custom custom.py --topo fanwall,POLICY[,servers=N][,switch=KIND][,signature
 
 import atexit
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import mininet.net
 
 from fanwall.paths import run_dir
 from fanwall_lab.firewall import LAB_RULES
+from fanwall_lab.keeper import tidy_run_dir
 from fanwall_lab.lab import running_firewall
 from fanwall_lab.network import Network
 from fanwall_lab.nodes import spare_host_sysctls
@@ -41,6 +42,7 @@ class FanwallNet(mininet.net.Mininet):  # type: ignore[misc]
 
     def start(self) -> None:
         with ExitStack() as stack:
+            stack.callback(tidy_run_dir)
             directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-"))
             network = Network(self, Path(directory))
             stack.callback(network.stop)
@@ -51,8 +53,6 @@ class FanwallNet(mininet.net.Mininet):  # type: ignore[misc]
 
     def stop(self) -> None:
         self._running.close()
-        with suppress(OSError):  # it holds something else
-            run_dir().rmdir()
 
 
 # mn takes these names in place of its own.

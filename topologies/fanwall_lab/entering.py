@@ -1,6 +1,7 @@
 """Running a command in a node of a lab."""
 
 import os
+from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall_lab.processes import Command
@@ -14,4 +15,6 @@ def require_root() -> None:
 def inside(pid: int, command: Command) -> list[str]:
     """The command, run in the node whose shell is `pid`, and with no proxy: none is in reach."""
     proxies = [f"--unset={name}" for name in os.environ if name.lower().endswith("_proxy")]
-    return ["mnexec", "-a", str(pid), "env", *proxies, "--", *map(str, command)]
+    # Unlike `mnexec -a`, this stays within a chroot.
+    enter = ["nsenter", f"--target={pid}", "--net", "--mount", "--root"]
+    return [*enter, "env", f"--chdir={Path.cwd()}", *proxies, "--", *map(str, command)]

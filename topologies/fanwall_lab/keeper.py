@@ -151,8 +151,17 @@ def _remove_files() -> None:
         groups = [Path(group) for group in json.loads(_state_file().read_text())["cgroups"]]
         for group in groups:
             remove_group(group)
-        control_socket().unlink()
     shutil.rmtree(lab_dir(), ignore_errors=True)
+    tidy_run_dir()
+
+
+def tidy_run_dir() -> None:
+    """Removes what a controller leaves there, unless one still runs."""
+    lock_file = control_socket().with_suffix(".lock")
+    with suppress(FileNotFoundError, BlockingIOError), lock_file.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        control_socket().unlink(missing_ok=True)
+        lock_file.unlink()
     with suppress(OSError):  # it holds something else
         run_dir().rmdir()
 

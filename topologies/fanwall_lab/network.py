@@ -18,7 +18,7 @@ from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
 
 def check_machine() -> None:
     require_root()
-    require("mnexec", "ifconfig", "ip", "ethtool", "setpriv")
+    require("mnexec", "ifconfig", "ip", "ethtool", "nsenter", "setpriv")
 
 
 class Network:

@@ -102,6 +102,9 @@ class Host(LabNode):
 
     def replace_files(self, files: Mapping[str, Path]) -> None:
         """Puts files over some in /etc, for this host alone."""
+        mounts = Path(f"/proc/{self.pid}/mountinfo").read_text().splitlines()
+        if not any(mount.split()[4] == "/" for mount in mounts):
+            return  # a bare chroot, where Mininet could not make this host's mounts private
         for target, source in files.items():
             if Path(target).exists():
                 self.run("mount", "--no-mtab", "--bind", source, target)

@@ -23,6 +23,7 @@ _DEBIAN_PACKAGES = {
     "ip": "iproute2",
     "mnexec": "mininet",
     "nft": "nftables",
+    "nsenter": "util-linux",
     "ping": "iputils-ping",
     "setpriv": "util-linux",
     "ss": "iproute2",

@@ -8,15 +8,16 @@ from mininet.log import setLogLevel
 from mininet.net import Mininet
 from mininet.node import Node
 
+from fanwall_lab.entering import inside
 from fanwall_lab.keeper import State
 from fanwall_lab.nodes import spare_host_sysctls
 
 
-class _Visitor(Node):  # type: ignore[misc]
+class Visitor(Node):  # type: ignore[misc]
     """A second shell in a node that exists."""
 
-    def startShell(self, mnopts: str | None = None) -> None:
-        super().startShell(f"-cda{self.params['visits']}")
+    def _popen(self, cmd: list[str], **params: Any) -> Any:
+        return super()._popen(inside(self.params["visits"], cmd), **params)
 
 
 class _ExistingLink(Link):  # type: ignore[misc]
@@ -28,7 +29,7 @@ class _ExistingLink(Link):  # type: ignore[misc]
 def prompt(state: State) -> None:
     spare_host_sysctls()
     setLogLevel("output")
-    net = Mininet(host=_Visitor, switch=_Visitor, link=_ExistingLink, controller=None)
+    net = Mininet(host=Visitor, switch=Visitor, link=_ExistingLink, controller=None)
     try:
         for add, nodes in ((net.addHost, state.hosts), (net.addSwitch, state.boxes)):
             for name, pid in nodes.items():

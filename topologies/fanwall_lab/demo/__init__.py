@@ -6,9 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fanwall.errors import FanwallError
 from fanwall_lab.arrivals import checking_order, recording
+from fanwall_lab.caps import Caps
 from fanwall_lab.demo.screen import Screen
 from fanwall_lab.lab import Lab, running_lab
+from fanwall_lab.network import check_machine
 from fanwall_lab.streams import Tally, shares, stream
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
@@ -31,11 +34,10 @@ _SERVER_CPU = {SwitchKind.EMBEDDED: 0.03, SwitchKind.BMV2: 0.01}
 
 def run_demo(switch: SwitchKind) -> None:
     screen = Screen()
-    cap = _SERVER_CPU[switch]
-    settings = LabSettings(policy_file=_POLICY, switch=switch, server_cpu=cap)
+    check_machine()
     screen.console.print("fanwall: one session, inspected by four Suricatas at once", style="bold")
     screen.say(f"{_CLIENT} --- P4 switch ({switch}) --- {_SERVER}")
-    screen.say(f"Four servers hang off the switch, each with {cap:.0%} of a core for Suricata.")
+    settings = _settings(screen, switch)
 
     with _lab(screen, settings) as lab:
         start_origin(lab.hosts[_SERVER])
@@ -50,6 +52,18 @@ def run_demo(switch: SwitchKind) -> None:
         f"\nSpread, the stream ran {spread / pinned:.1f} times as fast. The lab is gone.",
         style="bold",
     )
+
+
+def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
+    cap = _SERVER_CPU[switch]
+    try:
+        with Caps() as trial:
+            trial.set("trial", cap)
+    except FanwallError as error:
+        screen.say(f"Four servers share this machine's cores, so expect no gain ({error}).")
+        return LabSettings(policy_file=_POLICY, switch=switch, spread="always")
+    screen.say(f"Four servers hang off the switch, each with {cap:.0%} of a core for Suricata.")
+    return LabSettings(policy_file=_POLICY, switch=switch, server_cpu=cap)
 
 
 @contextmanager

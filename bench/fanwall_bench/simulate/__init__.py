@@ -1,0 +1,1 @@
+"""`fanwall simulate`: how many servers some traffic needs, and what spreading would gain."""

@@ -1,0 +1,36 @@
+"""What the traffic runs through. Speeds are in bits a second, and sizes in bytes."""
+
+import math
+from dataclasses import dataclass
+
+GIGA = 1e9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    server_speed: float = 1 * GIGA  # of one Suricata, on a tail
+    helper_speed: float | None = None  # of a server that runs only filter rules; None: the same
+    head_speed: float | None = None  # of one Suricata, on a head; None: the same
+    agent_speed: float | None = None  # the most that one home can put in order
+    link_speed: float = math.inf  # of each server's link, each way
+    flow_limit: float = math.inf  # the most that a sender puts into one flow
+    backplane: float = math.inf  # all the links together, both ways
+    switch_speed: float = math.inf
+    delay: float = 1e-3  # seconds from the switch to a verdict
+    head: float = 1 << 20
+    suspect: float = 0.007  # the share of a tail that the filter sends home
+    state: float = 8192  # of a session, in the designs that move it
+
+
+def _paper(server_speed: float, flow_limit: float) -> Hardware:
+    return Hardware(
+        server_speed=server_speed,
+        flow_limit=flow_limit,
+        backplane=19_200 * GIGA,
+        switch_speed=4800 * GIGA,
+        delay=3e-6,
+    )
+
+
+PRESETS = {"mid-end": _paper(10 * GIGA, 10 * GIGA), "high-end": _paper(50 * GIGA, 100 * GIGA)}
+PRESET_SERVERS = {"mid-end": (1, 2, 4, 6, 8, 10), "high-end": (10, 20, 30, 40, 50)}

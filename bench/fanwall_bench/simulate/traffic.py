@@ -1,0 +1,63 @@
+"""Traffic as the simulator sees it: how much each flow sends in each moment."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Each array has an item for each direction of each flow in each moment, in order of time."""
+
+    name: str
+    moment: Integers  # from 0
+    flow: Integers  # from 0, in the order they start
+    hosts: Integers  # equal for flows between the same two addresses
+    size: Floats  # bytes
+    packets: Floats
+    before: Floats  # bytes that the direction has sent in earlier moments
+    large: Flags  # the flow is among the largest, which carry half of the bytes
+    copies: Floats  # a model lets an item stand for many small flows, and sums their sizes
+    moment_seconds: float | None = None  # None: a model, which has no rate of its own
+
+    @cached_property
+    def moments(self) -> int:
+        return int(self.moment[-1]) + 1
+
+    @cached_property
+    def bits(self) -> float:
+        return 8 * float(self.size.sum())
+
+    def per_moment(self, values: Floats) -> Floats:
+        return np.bincount(self.moment, values, self.moments).astype(np.float64)
+
+    def per_server(self, values: Floats, server: Integers, servers: int) -> Floats:
+        """A row for each moment, and a column for each server."""
+        cells = np.bincount(self.moment * servers + server, values, self.moments * servers)
+        return cells.reshape(self.moments, servers).astype(np.float64)
+
+    @cached_property
+    def largest_item(self) -> Floats:
+        """The most bytes that any one flow sends one way, in each moment."""
+        largest = np.zeros(self.moments)
+        np.maximum.at(largest, self.moment, self.size / self.copies)
+        return largest
+
+    def within_head(self, head: float) -> Floats:
+        """The bytes of each item that are among the first `head` of their direction."""
+        return np.minimum(np.maximum(head - self.before, 0) * self.copies, self.size)
+
+
+def largest_half(flow: Integers, size: Floats) -> Flags:
+    totals = np.bincount(flow, size)
+    order = np.argsort(-totals, kind="stable")
+    ahead = np.cumsum(totals[order]) - totals[order]
+    large = np.zeros(len(totals), np.bool_)
+    large[order] = ahead < totals.sum() / 2
+    return large[flow]
