@@ -11,7 +11,7 @@ from fanwall_inspect.rules.affinity import Affinity, affinity_of
 from fanwall_inspect.rules.files import Signature, read_signatures
 from fanwall_inspect.rules.placement import Match, Place, Placement, place_rule
 from fanwall_inspect.rules.side_files import SideFiles
-from fanwall_inspect.rules.syntax import Header, Option, Rule, join, parse_rule
+from fanwall_inspect.rules.syntax import Header, Rule, join
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines, rejections
 from fanwall_inspect.suricata.program import suricata
@@ -19,7 +19,6 @@ from fanwall_inspect.suricata.settings import Settings, parse_assignments, read_
 from fanwall_inspect.system import Account
 
 MAX_RULE_BYTES = 8190  # Suricata would read a longer line as two rules
-_GUARD = Option("ttl", ">0")  # probes have a TTL of 0
 _FILE_SETTINGS = re.compile(
     r"(classification|reference-config|threshold|reputation-categories)-file"
     r"|reputation-files\.\d+|datasets\.[^.]+\.load"
@@ -42,9 +41,8 @@ class PlacedRule:
     placement: Placement
 
     @property
-    def home_text(self) -> str:
-        rule = parse_rule(self.text) if self.placement.guard else None
-        return str(rule.with_options([_GUARD, *rule.options])) if rule else self.text
+    def uses_dataset(self) -> bool:
+        return bool(self.signature.rule and self.signature.rule.all("dataset", "datarep"))
 
 
 @dataclass(frozen=True)
@@ -73,24 +71,22 @@ class RuleSet:
         ]
 
     @property
-    def pins(self) -> list[Header]:
+    def stay_home(self) -> list[Header]:
         if self.obstacles:
             return [Header("ip")]
-        return [pin for rule in self.rules for pin in rule.placement.pins] + self._tunnels
+        headers = [header for rule in self.rules for header in rule.placement.stay_home]
+        return headers + self._tunnels
 
     @property
-    def holds(self) -> list[Match]:
-        return [hold for rule in self.rules for hold in rule.placement.holds]
+    def pins(self) -> list[Match]:
+        return [pin for rule in self.rules for pin in rule.placement.pins]
 
     @property
     def obstacles(self) -> list[str]:
         """Settings under which a probe's answer cannot be trusted, so that nothing spreads."""
-        found = []
-        if self.settings.get("action-order.0", "pass") != "pass":
-            found.append("action-order does not start with pass")
         if _EVERY_RULE.search(self._thresholds):
-            found.append("the threshold file has a line for every rule (sig_id 0)")
-        return found
+            return ["the threshold file has a line for every rule (sig_id 0)"]
+        return []
 
     @cached_property
     def affinity(self) -> tuple[Affinity, list[Rule]]:
@@ -103,11 +99,14 @@ class RuleSet:
         matching = self.settings.only("vars", "pcre", "detect", "datasets")
         lines = [suricata()[1], *(f"{key}={value}" for key, value in matching.values.items())]
         lines += [rule.text for rule in self.rules] + [text for _, text in self.filters]
-        lines += map(str, self.pins)
+        lines += map(str, self.stay_home)
         return int.from_bytes(hashlib.sha256(encode_lines(lines)).digest()[:8]) or 1
 
     def checked(self, doubtful: Sequence[PlacedRule], account: Account) -> "RuleSet":
         """Without those of the doubtful rules that Suricata rejects."""
+        chosen = set(map(id, doubtful))
+        # One rule may declare a dataset that the next only names.
+        doubtful = [rule for rule in self.rules if id(rule) in chosen or rule.uses_dataset]
         texts = [rule.text for rule in doubtful]
         causes = rejections(texts, roles.home_settings(self.settings), self.files, account)
         found = [Rejection(doubtful[index].signature, cause) for index, cause in causes.items()]
@@ -140,8 +139,10 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     addresses = settings.under("vars.address-groups")
     rules, rejected = [], []
     for signature in signatures:
-        rule = PlacedRule(signature, files.text_of(signature), place_rule(signature.rule, addresses))
-        if len(rule.home_text.encode(errors="surrogateescape")) > MAX_RULE_BYTES:
+        rule = PlacedRule(
+            signature, files.text_of(signature), place_rule(signature.rule, addresses)
+        )
+        if len(rule.text.encode(errors="surrogateescape")) > MAX_RULE_BYTES:
             rejected.append(Rejection(signature, f"longer than {MAX_RULE_BYTES} bytes"))
         else:
             rules.append(rule)

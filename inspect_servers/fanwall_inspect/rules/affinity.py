@@ -38,9 +38,7 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
 
     deciding = [rule for rule in rules if rule.action != "alert" or is_named(rule, escalated)]
     causes = [
-        rule
-        for rule in deciding
-        if is_named(rule, gated) or any(map(_gates_action, rule.options))
+        rule for rule in deciding if is_named(rule, gated) or any(map(_gates_action, rule.options))
     ]
     causes += [
         rule

@@ -12,7 +12,9 @@ DESCRIPTIVE = _names(
 
 # Act on a match, or ration its alerts.
 EFFECTS = _names(
-    "bypass config detection_filter filestore nfq_set_mark replace tag threshold tls.store tls_store"
+    """
+    bypass config detection_filter filestore nfq_set_mark replace tag threshold tls.store tls_store
+    """
 )
 
 # Read nothing but the buffer they follow, which by default is the packet's payload.

@@ -9,13 +9,6 @@ from fanwall_inspect.rules import keywords, reach
 from fanwall_inspect.rules.payload import Payload, is_literal, payload_of
 from fanwall_inspect.rules.syntax import Header, Option, Rule
 
-_DIRECTIONS = {
-    "to_server": "to_server",
-    "from_client": "to_server",
-    "to_client": "to_client",
-    "from_server": "to_client",
-}
-_OPPOSITE = {"to_server": "to_client", "to_client": "to_server"}
 _FLOWINT_TESTS = frozenset({"<", "<=", "==", "!=", ">=", ">", "isset", "notset", "isnotset"})
 _NONZERO_SIZE = re.compile(r"(>=?\s*)?0*[1-9]\d*|>\s*\d+|\d+\s*<>\s*\d+")
 _ANCHORS = frozenset({"depth", "startswith", "endswith", "dsize"})
@@ -39,15 +32,15 @@ class Placement:
     place: Place
     reason: str
     filters: tuple[Match, ...] = ()  # packets that helpers must send home
-    pins: tuple[Header, ...] = ()  # sessions that never spread
-    holds: tuple[Match, ...] = ()  # sessions that stay home while their state matches
-    guard: bool = False  # probes could set off the rule's effects
+    stay_home: tuple[Header, ...] = ()  # sessions that never spread
+    pins: tuple[Match, ...] = ()  # TCP sessions that stay home while their state matches
+    guard: bool = False  # the rule must be kept from matching probes
     slow: bool = False  # the filters match much of ordinary traffic
 
 
 def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Placement:
     if rule is None:
-        return Placement(Place.HOME, "fanwall cannot read it", pins=(Header("ip"),))
+        return Placement(Place.HOME, "fanwall cannot read it", stay_home=(Header("ip"),))
     if reach.reads_application_layer(rule):
         return Placement(Place.HEAD, "reads the application layer")
     if rule.keywords <= keywords.KNOWN:
@@ -59,8 +52,8 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
         return Placement(Place.HEAD, "matches only packets that always go home")
 
     if unknown := sorted(rule.keywords - keywords.KNOWN):
-        pins = tuple(rule.header.over(transport) for transport in transports)
-        return Placement(Place.HOME, f'fanwall does not know the keyword "{unknown[0]}"', pins=pins)
+        reason = f'fanwall does not know the keyword "{unknown[0]}"'
+        return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
     if reach.runs_on_first_packets(rule, address_variables):
         return Placement(Place.HEAD, "runs once, at the start of a session")
 
@@ -68,7 +61,7 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
     sizes = rule.all("dsize")
     if payload.required or any(_NONZERO_SIZE.fullmatch(size.value) for size in sizes):
         return _on_helpers(rule, transports, payload)
-    return _at_home(rule, transports, "can match a packet without payload", matches_probes=True)
+    return _at_home(rule, transports)
 
 
 def _before_side_effects(rule: Rule) -> Rule:
@@ -84,11 +77,16 @@ def _before_side_effects(rule: Rule) -> Rule:
 
 
 def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Placement:
+    if reach.names_application(rule):
+        if "tcp" not in transports:
+            return Placement(Place.HEAD, "matches only UDP of a known protocol, which stays home")
+        transports = ("tcp",)
     options = (*rule.all("dsize"), *payload.options)
     slow = not _is_selective(options)
-    if slow and any(option.arguments[0] == "isset" for option in rule.all("flowbits")):
+    needs_flowbit = any(option.arguments[0] == "isset" for option in rule.all("flowbits"))
+    if slow and needs_flowbit and transports == ("tcp",):
         # Few sessions have the flowbit, whereas every session would pay for the filter.
-        return _at_home(rule, transports, "has little to match on but a flowbit", matches_probes=False)
+        return Placement(Place.HOME, "has little to match on but a flowbit", pins=_pins(rule))
 
     # A rule with nothing but addresses would run once per session, not on each packet.
     options = options or (Option("dsize", ">0"),)
@@ -102,30 +100,30 @@ def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Pl
     return Placement(Place.TAIL, reason, filters=filters, slow=slow)
 
 
-def _at_home(
-    rule: Rule, transports: tuple[str, ...], reason: str, *, matches_probes: bool
-) -> Placement:
-    state = tuple(filter(_reads_session_state, rule.options))
-    headers = tuple(rule.header.over(transport) for transport in transports)
+def _at_home(rule: Rule, transports: tuple[str, ...]) -> Placement:
+    """Empty ACKs skip home without meeting a helper, and the agent's probes are empty too."""
+    reason = "can match a packet without payload"
+    has_state = any(map(_reads_session_state, rule.options))
+    if reach.names_application(rule) and reach.decides_whole_session(rule):
+        return Placement(Place.HOME, reason, pins=_pins(rule))
+    # A guard suits TCP alone, and would change how Suricata runs a rule with no other condition.
+    can_guard = reach.is_tcp_only(rule) and (has_state or "established" in reach.flow_words(rule))
+    if can_guard and (has_state or reach.names_application(rule)):
+        return Placement(Place.HOME, reason, pins=_pins(rule), guard=True)
+    return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
+
+
+def _headers(rule: Rule, transports: tuple[str, ...]) -> tuple[Header, ...]:
+    return tuple(rule.header.over(transport) for transport in transports)
+
+
+def _pins(rule: Rule) -> tuple[Match, Match]:
+    """Both ways, because Suricata recognises the protocol of each direction apart."""
+    conditions = list(filter(_reads_session_state, rule.options))
     if reach.names_application(rule):
-        headers = (rule.header,)
-    elif not state:
-        return Placement(Place.HOME, reason, pins=headers)
-    holds = tuple(hold for header in headers for hold in _both_ways(rule, header, state))
-    # Without a condition of its own, a guard would change the kind of rule that Suricata sees.
-    return Placement(Place.HOME, reason, holds=holds, guard=matches_probes and bool(state))
-
-
-def _both_ways(rule: Rule, header: Header, state: tuple[Option, ...]) -> tuple[Match, Match]:
-    """A probe in either direction must find the hold, since the ACKs of a tail skip home too."""
-    words = reach.flow_words(rule)
-    direction = next((_DIRECTIONS[word] for word in words if word in _DIRECTIONS), None)
-    if direction is None:
-        return Match(header, state), Match(header.reversed(), state)
-    return (
-        Match(header, (Option("flow", direction), *state)),
-        Match(header.reversed(), (Option("flow", _OPPOSITE[direction]), *state)),
-    )
+        conditions.append(Option("app-layer-protocol", rule.header.protocol))
+    header = rule.header.over("tcp")
+    return Match(header, tuple(conditions)), Match(header.reversed(), tuple(conditions))
 
 
 def _reads_session_state(option: Option) -> bool:

@@ -12,23 +12,32 @@ from fanwall_inspect.rules.payload import reads_application_buffer
 from fanwall_inspect.rules.syntax import Option, Rule
 
 _BOTH = ("tcp", "udp")
-# Any other protocol in a header is an application's.
 _TRANSPORTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("tcp", "tcp-pkt", "tcp-stream"), ("tcp",)),
     **dict.fromkeys(("ip", "ip4", "ip6", "ipv4", "ipv6", "pkthdr"), _BOTH),
     **dict.fromkeys(("icmp", "icmpv4", "icmpv6", "sctp"), ()),
     "udp": ("udp",),
 }
+# Any other protocol in a header is an application's, and unless it is here it may use both.
+_APPLICATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("ftp", "ftp-data", "http", "http1", "http2", "imap", "mqtt"), ("tcp",)),
+    **dict.fromkeys(("pgsql", "rdp", "rfb", "smb", "smtp", "ssh", "telnet", "tls"), ("tcp",)),
+    **dict.fromkeys(("bittorrent-dht", "dhcp", "ike", "ntp", "quic", "snmp", "tftp"), ("udp",)),
+}
 _IP_PROTOCOLS = {"6": "tcp", "17": "udp", "tcp": "tcp", "udp": "udp"}
 _OTHER_IP_PROTOCOL = re.compile(r"[1-9]\d*|icmp|igmp|gre|esp|ah|sctp|ospf|pim|vrrp")
 _TCP_ONLY = frozenset({"flags", "tcp.flags", "tcp.hdr", "stream_size"})
 _TCP_FLAGS = re.compile(r"([+*]?)\s*([SAPRFU12CE]+)([+*]?)(?:\s*,\s*[SAPRFU12CE]+)?")
+_MAY_BE_UNUSUAL = (
+    keywords.CHECKSUMS | keywords.ODDITIES | {"flags", "tcp.flags", "fragbits", "fragoffset"}
+)
 _VARIABLE = re.compile(r"\$([\w.-]+)")
 
 
 def transports(rule: Rule) -> tuple[str, ...]:
-    """Those of "tcp" and "udp" on which the rule could match a skipped packet."""
-    possible = set(_TRANSPORTS.get(rule.header.protocol, ("tcp",)))
+    """Those of "tcp" and "udp" on which the rule could match an established session."""
+    protocol = rule.header.protocol
+    possible = set(_TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol, _BOTH)))
     if rule.keywords & keywords.ICMP:
         return ()
     if rule.keywords & _TCP_ONLY:
@@ -45,6 +54,11 @@ def transports(rule: Rule) -> tuple[str, ...]:
     return tuple(sorted(possible))
 
 
+def is_tcp_only(rule: Rule) -> bool:
+    protocol = rule.header.protocol
+    return _TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol)) == ("tcp",)
+
+
 def names_application(rule: Rule) -> bool:
     return rule.header.protocol not in _TRANSPORTS
 
@@ -56,18 +70,25 @@ def reads_application_layer(rule: Rule) -> bool:
 
 
 def needs_unusual_packet(rule: Rule) -> bool:
-    return "only_frag" in flow_words(rule) or any(map(_is_unusual, rule.options))
+    return "only_frag" in flow_words(rule) or any(map(_is_unusual, rule.all(*_MAY_BE_UNUSUAL)))
 
 
 def runs_on_first_packets(rule: Rule, address_variables: Mapping[str, str]) -> bool:
     """Suricata tries some rules once per direction: on its first packet, or on recognising it."""
-    if names_application(rule):
+    if names_application(rule) or "content" in rule.keywords:
         return False
-    rest = [option for option in rule.options if not _suits_address_engine(option)]
+    rest = _beyond_addresses(rule)
     if any(option.name == "app-layer-protocol" for option in rest):
         return all(option.name == "app-layer-protocol" or _is_direction(option) for option in rest)
     addresses = f"{rule.header.source} {rule.header.destination}"
     return not rest and not _negates(addresses, address_variables)
+
+
+def decides_whole_session(rule: Rule) -> bool:
+    """A `drop` or `pass` that asks only for a protocol settles the session at its first match."""
+    rationed = rule.all("threshold", "detection_filter")
+    bare = all(map(_is_direction, _beyond_addresses(rule)))
+    return rule.action in ("drop", "reject", "pass") and bare and not rationed
 
 
 def flow_words(rule: Rule) -> list[str]:
@@ -96,6 +117,10 @@ def _needs_control_flag(value: str) -> bool:
     any_of = "*" in (match[1], match[3])
     is_control = [flag in "SFRU" for flag in match[2]]
     return all(is_control) if any_of else any(is_control)
+
+
+def _beyond_addresses(rule: Rule) -> list[Option]:
+    return [option for option in rule.options if not _suits_address_engine(option)]
 
 
 def _suits_address_engine(option: Option) -> bool:

@@ -12,10 +12,9 @@ from fanwall_inspect.suricata.settings import Settings
 from fanwall_inspect.system import Account
 
 _RULES = "checked.rules"
-# Nothing will be matched, so use the matchers that are quickest to build.
+# Nothing will be matched, so group the rules in the way that is quickest to build. The matcher
+# stays the real one: there are rules that parse and then make Suricata exit as it compiles them.
 _QUICK = {
-    "mpm-algo": "ac-bs",
-    "spm-algo": "bm",
     "detect.sgh-mpm-context": "single",
     "detect.profile": "low",
     "default-data-dir": ".",  # or it would overwrite the saved datasets as it exits
@@ -48,5 +47,7 @@ def rejections(
     for line in result.stdout.decode(errors="replace").split("\n"):
         log.read(line)
     if result.returncode != 0 and not log.rejected:
-        raise FanwallError(f"Suricata refuses its configuration: {log.why(result.returncode)}")
+        raise FanwallError(
+            f"Suricata cannot run these rules and settings: {log.why(result.returncode)}"
+        )
     return {line - 1: cause for (_, line), cause in log.rejected.items()}

@@ -1,0 +1,56 @@
+"""`fanwall serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer()
+
+Config = Annotated[
+    Path | None, typer.Option(help="Your suricata.yaml.", show_default="the installed one")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one of Suricata's settings."),
+]
+
+
+@app.command()
+def serve(
+    interface: Annotated[str, typer.Option(help="The interface that is cabled to the switch.")],
+    signatures: Annotated[
+        list[Path], typer.Option(help="Suricata rules: a file or a directory. May be repeated.")
+    ],
+    config: Config = None,
+    assignments: Assignments = None,
+    log_dir: Annotated[
+        Path | None,
+        typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall/INTERFACE"),
+    ] = None,
+    mtu: Annotated[int, typer.Option(min=576, max=16000, help="The policy's MTU.")] = 1500,
+    user: Annotated[
+        str | None,
+        typer.Option(help="The account that inspects.", show_default="suricata, or else nobody"),
+    ] = None,
+    cgroup: Annotated[
+        Path | None, typer.Option(help="A control group for each Suricata to join once loaded.")
+    ] = None,
+) -> None:
+    """Run an inspection server. SIGHUP reloads its rules."""
+    import logging
+
+    from fanwall_inspect import server
+    from fanwall_inspect.ruleset import Sources
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    server.serve(
+        server.Options(
+            interface=interface,
+            sources=Sources(signatures, config, assignments or ()),
+            log_dir=log_dir or Path("/var/log/fanwall") / interface,
+            mtu=mtu,
+            user=user,
+            cgroup=cgroup,
+        )
+    )

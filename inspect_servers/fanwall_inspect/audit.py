@@ -1,0 +1,122 @@
+"""`fanwall signatures audit`: where a rule set runs, and what in it stops or slows spreading."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.rules.placement import Place, Placement
+from fanwall_inspect.rules.syntax import Header, join
+from fanwall_inspect.ruleset import PlacedRule, Rejection, Sources, load_ruleset
+from fanwall_inspect.system import Account
+
+_LONGEST_HEADER = 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    place: str  # file:line
+    sid: str
+    message: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    heads: int  # every rule that Suricata accepts
+    tails: int  # of those, the ones that helpers also run
+    home_only: int  # the ones that keep the sessions that they could match at home
+    head_only: dict[str, int]  # the rest, by why no tail can concern them
+    affinity: str
+    obstacles: list[str]
+    stop: list[Finding]
+    slow: list[Finding]
+    one_home: list[Finding]
+    rejected: list[Finding]
+
+
+def audit(sources: Sources) -> Audit:
+    account = Account.unprivileged()
+    ruleset = load_ruleset(sources, account)
+    ruleset = ruleset.checked(ruleset.rules, account)
+    if ruleset.rejected and not ruleset.rules:
+        raise FanwallError(f"Suricata accepts none of the rules. {ruleset.rejected[0]}")
+
+    placed = {
+        place: [rule for rule in ruleset.rules if rule.placement.place is place] for place in Place
+    }
+    affinity, causes = ruleset.affinity
+    sharing = set(map(id, causes))
+    return Audit(
+        heads=len(ruleset.rules),
+        tails=len(placed[Place.TAIL]),
+        home_only=len(placed[Place.HOME]),
+        head_only=dict(Counter(rule.placement.reason for rule in placed[Place.HEAD]).most_common()),
+        affinity=affinity.name.lower(),
+        obstacles=ruleset.obstacles,
+        stop=[_finding(rule, _kept_home(rule.placement)) for rule in placed[Place.HOME]],
+        slow=[
+            _finding(rule, _sent_home(rule.placement))
+            for rule in placed[Place.TAIL]
+            if rule.placement.slow
+        ],
+        one_home=[
+            _finding(rule, "what is dropped depends on state that is shared between address pairs")
+            for rule in ruleset.rules
+            if id(rule.signature.rule) in sharing
+        ],
+        rejected=[
+            _finding(rejection, rejection.cause)
+            for rejection in sorted(
+                ruleset.rejected, key=lambda each: (each.signature.path, each.signature.line)
+            )
+        ],
+    )
+
+
+def render(report: Audit) -> str:
+    lines = [
+        f"{report.heads:>7,} rules run on heads, at home",
+        f"{report.tails:>7,} of them also run on tails, on helpers",
+        f"{report.home_only:>7,} run only at home, and keep sessions there",
+        f"{sum(report.head_only.values()):>7,} cannot match a packet that is spread:",
+        *(f"{count:>15,} {reason}" for reason, count in report.head_only.items()),
+        *(f"\nNothing spreads: {obstacle}" for obstacle in report.obstacles),
+    ]
+    for title, findings in (
+        ("Rules that stop spreading", report.stop),
+        ("Rules that slow spreading", report.slow),
+        ("Rules that give all sessions one home", report.one_home),
+        ("Rules that Suricata rejects", report.rejected),
+    ):
+        if findings:
+            lines += ["", f"{title} ({len(findings):,})"]
+        for finding in findings:
+            name = f" sid {finding.sid} {finding.message}" if finding.sid else ""
+            lines += [f"  {finding.place}:{name}".rstrip(), f"    {finding.why}"]
+    # A rule's text must not be able to drive the terminal.
+    return "".join(c if c.isprintable() or c == "\n" else "\ufffd" for c in "\n".join(lines))
+
+
+def _finding(subject: PlacedRule | Rejection, why: str) -> Finding:
+    rule = subject.signature.rule
+    sid, message = (rule.first("sid"), rule.first("msg")) if rule else ("", "")
+    return Finding(subject.signature.place, sid, message, why)
+
+
+def _kept_home(placement: Placement) -> str:
+    if placement.pins:
+        pin = placement.pins[0]
+        sessions = f"{_brief(pin.header)} while {join(pin.options).removesuffix(';')}"
+    else:
+        sessions = " and ".join(map(_brief, placement.stay_home))
+    return f"{placement.reason}; these stay home: {sessions}"
+
+
+def _sent_home(placement: Placement) -> str:
+    packets = " and ".join(_brief(match.header) for match in placement.filters)
+    return f"{placement.reason}; many of these packets go home: {packets}"
+
+
+def _brief(header: Header) -> str:
+    text = str(header).replace("tcp-pkt", "tcp", 1)
+    return text if len(text) <= _LONGEST_HEADER else f"{text[:_LONGEST_HEADER]}..."

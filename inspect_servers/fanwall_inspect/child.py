@@ -1,0 +1,61 @@
+"""A process that the server starts, reads line by line, and ends."""
+
+import asyncio
+import contextlib
+import signal
+from asyncio.subprocess import PIPE, STDOUT, Process
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+_LONGEST_LINE = 1 << 20
+_STOP_SECONDS = 30
+
+
+class Child:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    @staticmethod
+    async def start(
+        command: Sequence[str], *, cwd: Path | None = None, descriptors: Sequence[int] = ()
+    ) -> "Child":
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            cwd=cwd,
+            pass_fds=descriptors,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=STDOUT,
+            limit=_LONGEST_LINE,
+            start_new_session=True,  # Ctrl-C is for the server, which stops its children in order
+        )
+        return Child(process)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def lines(self) -> AsyncIterator[str]:
+        if self._process.stdout:
+            async for line in self._process.stdout:
+                yield line.decode(errors="replace").strip()
+
+    def tell(self, line: str) -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(f"{line}\n".encode())
+
+    def signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+    async def wait(self) -> int:
+        return await self._process.wait()
+
+    async def stop(self) -> None:
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        try:
+            await asyncio.wait_for(self._process.communicate(), _STOP_SECONDS)
+        except TimeoutError:
+            self.signal(signal.SIGKILL)
+            await self.wait()

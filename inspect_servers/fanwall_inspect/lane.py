@@ -1,0 +1,258 @@
+"""An agent and its two Suricatas, each restarted when it dies or hangs."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.agent import launch
+from fanwall_inspect.bundle import Rejected, config_name
+from fanwall_inspect.child import Child
+from fanwall_inspect.network import Namespace
+from fanwall_inspect.rules.affinity import Affinity
+from fanwall_inspect.suricata.program import LoadLog, suricata
+from fanwall_inspect.suricata.roles import Links, Role
+from fanwall_inspect.system import Account
+from fanwall_inspect.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+HUNG_SECONDS = 5  # of silence, on top of the agent's own patience
+_RELOAD_SECONDS = 1800
+_LONGEST_PAUSE = 30
+
+
+@dataclass(frozen=True)
+class Site:
+    interface: str
+    account: Account
+    workspace: Workspace
+    namespace: Namespace
+    cgroup: Path | None
+
+
+@dataclass
+class _Engine:
+    child: Child | None = None
+    log: LoadLog = field(default_factory=LoadLog)
+    running: bool = False  # it has loaded its rules and takes packets
+    reloading: bool = False
+    hung: bool = False
+
+
+class Lane:
+    def __init__(self, site: Site, secret: bytes, mtu: int, on_change: Callable[[], None]) -> None:
+        self._site = site
+        self._secret = secret
+        self._mtu = mtu
+        self._on_change = on_change
+        self._engines = {role: _Engine() for role in Role}
+        self._agent: Child | None = None
+        self._unanswered = 0  # `rules` lines that the agent has yet to acknowledge
+        self._in_force: tuple[int, Affinity] | None = None
+        self._ready = False
+        self._has_served = False
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Raises if a part fails before the lane has first been ready."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep("the agent", self._run_agent))
+            tasks.create_task(self._keep("the home Suricata", lambda: self._run(Role.HOME)))
+            tasks.create_task(self._keep("the filter Suricata", lambda: self._run(Role.FILTER)))
+            tasks.create_task(self._watch())
+
+    async def loaded(self) -> None:
+        await self._until(self._is_loaded)
+
+    @property
+    def rejected(self) -> tuple[Rejected, Rejected]:
+        return self._engines[Role.HOME].log.rejected, self._engines[Role.FILTER].log.rejected
+
+    def state(self) -> dict[str, object]:
+        engines = self._engines.values()
+        return {
+            "ready": self._ready and all(engine.running for engine in engines),
+            "digest": f"{self._in_force[0] if self._in_force else 0:016x}",
+            "agent": self._agent.pid if self._agent else None,
+            "suricata": [engine.child.pid for engine in engines if engine.child and engine.running],
+        }
+
+    def enforce(self, digest: int, affinity: Affinity) -> None:
+        """With a digest of 0 the agent inspects everything at home, and helps no other server."""
+        self._in_force = digest, affinity
+        self._tell_rules()
+        self._notify()
+
+    def reopen_logs(self) -> None:
+        home = self._engines[Role.HOME]
+        if home.child and home.running:
+            home.child.signal(signal.SIGHUP)
+
+    async def reload(self, install: Callable[[], None]) -> None:
+        """Leaves a digest of 0 in force, since for a while the two Suricatas' rules differ."""
+        digest, affinity = self._in_force or (0, Affinity.PAIR)
+        self.enforce(0, affinity)
+        await self._until(lambda: not self._unanswered and self._is_loaded())
+        try:
+            install()
+        except FanwallError:
+            self.enforce(digest, affinity)
+            raise
+        for engine in self._engines.values():
+            engine.log, engine.reloading = LoadLog(), True
+            if engine.child:
+                engine.child.signal(signal.SIGUSR2)
+        if not await self._within(_RELOAD_SECONDS, self._is_loaded):
+            self._kill(*(role for role, engine in self._engines.items() if engine.reloading))
+            await self.loaded()
+
+    async def _keep(self, name: str, run_once: Callable[[], Awaitable[str]]) -> None:
+        pause = 0.0
+        while True:
+            started = time.monotonic()
+            cause = await run_once()
+            self._notify()
+            if not self._has_served:
+                raise FanwallError(f"{name} could not start: {cause}")
+            log.error("%s ended (%s); restarting it", name, cause)
+            if time.monotonic() - started > _LONGEST_PAUSE:
+                pause = 0.0
+            await asyncio.sleep(pause)
+            pause = min(2 * pause + 0.1, _LONGEST_PAUSE)
+
+    async def _run(self, role: Role) -> str:
+        site, workspace = self._site, self._site.workspace
+        command = [*site.namespace.prefix(), *site.account.prefix("net_raw"), suricata()[0]]
+        command += ["-c", config_name(role), "-l", workspace.output_path, "--af-packet"]
+        child = await Child.start(command, cwd=workspace.config, descriptors=[workspace.output])
+        engine = self._engines[role] = _Engine(child)
+        try:
+            async for line in child.lines():
+                engine.log.read(line)
+                if line.endswith("Engine started."):
+                    self._confine(child)
+                    engine.running = True
+                elif line.endswith("rule reload complete"):
+                    engine.reloading = False
+                else:
+                    continue
+                self._notify()
+            return engine.log.why(await child.wait())
+        finally:
+            engine.running = False
+            self._tell(f"forget {role}")
+            await child.stop()
+
+    def _confine(self, child: Child) -> None:
+        if self._site.cgroup:
+            try:
+                (self._site.cgroup / "cgroup.procs").write_text(str(child.pid))
+            except OSError as error:
+                log.error("cannot join %s: %s", self._site.cgroup, error.strerror)
+
+    async def _run_agent(self) -> str:
+        site = self._site
+        home, filter = Links.of(Role.HOME), Links.of(Role.FILTER)
+        command = await asyncio.to_thread(
+            launch.command,
+            interface=site.interface,
+            home=(home.feed, home.back),
+            filter=(filter.feed, filter.back),
+            mtu=self._mtu,
+            user=(site.account.uid, site.account.gid),
+            netns=site.namespace.path,
+        )
+        if self._has_served:
+            # Home knows sessions that the new agent will open afresh.
+            stale = self._engines[Role.HOME]
+            self._kill(Role.HOME)
+            await self._until(lambda: self._engines[Role.HOME] is not stale)
+        agent = self._agent = await Child.start(command)
+        self._tell(f"secret {self._secret.hex()}")
+        self._tell_rules()
+        errors = LoadLog()
+        try:
+            async for line in agent.lines():
+                if not self._hear(line):
+                    errors.errors = [line]
+                self._notify()
+            return errors.why(await agent.wait())
+        finally:
+            self._agent, self._ready, self._unanswered = None, False, 0
+            await agent.stop()
+
+    def _hear(self, line: str) -> bool:
+        match line.split():
+            case ["ok"]:
+                self._unanswered -= 1
+            case ["ready"]:
+                log.info("ready")
+                self._ready = self._has_served = True
+                for engine in self._engines.values():
+                    engine.hung = False
+            case ["unready"]:
+                self._ready = False
+            case ["hung", "home" | "filter" as role]:
+                self._ready = False
+                self._engines[Role(role)].hung = True
+            case _:
+                return False
+        return True
+
+    async def _watch(self) -> None:
+        """Kills what hangs, for `_keep` to restart."""
+        while True:
+            await asyncio.sleep(1)
+            self._tell_rules()
+            if not await self._within(HUNG_SECONDS, lambda: not self._unanswered) and self._agent:
+                log.error("the agent hangs")
+                self._agent.signal(signal.SIGKILL)
+            if not await self._within(HUNG_SECONDS, lambda: not self._hung()):
+                log.error("the %s Suricata hangs", " and ".join(self._hung()))
+                self._kill(*self._hung())
+
+    def _hung(self) -> list[Role]:
+        """A Suricata that is loading cannot answer, and `ready` waits for both."""
+        if self._in_force is None or not all(engine.running for engine in self._engines.values()):
+            return []
+        return [role for role, engine in self._engines.items() if engine.hung]
+
+    def _kill(self, *roles: Role) -> None:
+        for role in roles:
+            if child := self._engines[role].child:
+                child.signal(signal.SIGKILL)
+
+    def _tell(self, line: str) -> None:
+        if self._agent:
+            self._agent.tell(line)
+
+    def _tell_rules(self) -> None:
+        if self._agent and self._in_force:
+            digest, affinity = self._in_force
+            self._tell(f"affinity {affinity}")
+            self._tell(f"rules {digest:016x}")
+            self._unanswered += 1
+
+    def _is_loaded(self) -> bool:
+        return all(engine.running and not engine.reloading for engine in self._engines.values())
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+        self._on_change()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._until(condition)
+        return condition()

@@ -1,0 +1,71 @@
+"""A server's network: its interface to the switch, and the private links to its Suricatas."""
+
+import ctypes
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.suricata.roles import LINK_OVERHEAD, Links, Role
+from fanwall_inspect.system import find_program, run
+
+_CLONE_NEWNET = 0x4000_0000
+_OFFLOADS = ("rx", "tx", "sg", "tso", "gso", "gro", "rxvlan", "txvlan")
+
+
+def prepare_interface(name: str, mtu: int) -> None:
+    ip = find_program("ip", "iproute2")
+    links = {link["ifname"]: link for link in json.loads(run(ip, "-json", "link", "show"))}
+    if name not in links:
+        raise FanwallError(f'there is no interface "{name}"; this machine has {", ".join(links)}')
+    needed = mtu + LINK_OVERHEAD
+    if links[name]["mtu"] < needed:
+        raise FanwallError(
+            f"{name} has an MTU of {links[name]['mtu']}, and packets of {mtu} bytes need {needed} "
+            f"with the switch's header; run: ip link set dev {name} mtu {needed}"
+        )
+    run(ip, "link", "set", "dev", name, "up")
+
+
+class Namespace:
+    """A network namespace with no name, which takes its links with it when its users end."""
+
+    def __init__(self, mtu: int) -> None:
+        # Only the calling thread enters the namespace, so use one that then ends.
+        with ThreadPoolExecutor(1) as thread:
+            self._descriptor = thread.submit(_create, mtu + LINK_OVERHEAD).result()
+
+    @property
+    def path(self) -> str:
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def prefix(self) -> list[str]:
+        return [find_program("nsenter", "util-linux"), f"--net={self.path}", "--"]
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _create(mtu: int) -> int:
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
+        cause = os.strerror(ctypes.get_errno())
+        raise FanwallError(f"cannot make a network namespace: {cause}; run this as root")
+
+    pairs = [
+        pair
+        for links in map(Links.of, Role)
+        for pair in ((links.feed, links.capture), (links.copy, links.back))
+    ]
+    ends = [end for pair in pairs for end in pair]
+    commands = [f"link add {a} mtu {mtu} type veth peer name {b} mtu {mtu}" for a, b in pairs]
+    if Path("/proc/net/if_inet6").exists():
+        # With no address, the kernel has nothing to say on the links.
+        commands += [f"link set {end} addrgenmode none" for end in ends]
+    commands += [f"link set {end} arp off up" for end in ends]
+    run(find_program("ip", "iproute2"), "-batch", "-", stdin="\n".join(commands) + "\n")
+
+    offloads = [word for offload in _OFFLOADS for word in (offload, "off")]
+    for end in ends:
+        run(find_program("ethtool", "ethtool"), "-K", end, *offloads)
+    return os.open("/proc/thread-self/ns/net", os.O_RDONLY)

@@ -1,0 +1,51 @@
+"""Deciding whether new rules may replace those that a server is running."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.ruleset import Rejection, RuleSet, Sources, load_ruleset
+from fanwall_inspect.system import Account
+
+log = logging.getLogger(__name__)
+
+# What a running Suricata reads again. It takes any other setting only as it starts.
+_RELOADED = (
+    "classification-file",
+    "reference-config-file",
+    "reputation-categories-file",
+    "reputation-files",
+    "threshold-file",
+    "vars",
+)
+
+
+def successor(
+    running: RuleSet, skipped: Sequence[Rejection], sources: Sources, account: Account
+) -> RuleSet:
+    """The sources as they are now, unless Suricata rejects a rule that it was not skipping."""
+    fresh = load_ruleset(sources, account)
+    fixed = running.settings.without(*_RELOADED)
+    if fresh.settings.without(*_RELOADED) != fixed:
+        log.warning("settings other than variables and the files they name need a restart")
+    kept = {
+        name: content for name, content in running.files.items() if name in fixed.values.values()
+    }
+    settings = fixed.updated(fresh.settings.only(*_RELOADED).values)
+    fresh = replace(fresh, settings=settings, files={**fresh.files, **kept})
+
+    # A rule that loaded before loads again under the same settings, so test only the others.
+    proven = {rule.text for rule in running.rules} if settings == running.settings else set()
+    known = {rejection.signature.text for rejection in skipped}
+    doubtful = [
+        rule for rule in fresh.rules if rule.text not in proven and rule.signature.text not in known
+    ]
+    verdict = fresh.checked(doubtful, account)
+    broken = [rejection for rejection in verdict.rejected if rejection.signature.text not in known]
+    if broken:
+        others = f" (and {len(broken) - 1} more)" if len(broken) > 1 else ""
+        raise FanwallError(f"{broken[0]}{others}")
+    if running.rules and all(rule.signature.text in known for rule in fresh.rules):
+        raise FanwallError("the files hold no working rule; restart the server to run without any")
+    return fresh

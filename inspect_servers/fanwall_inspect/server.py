@@ -1,0 +1,147 @@
+"""`fanwall serve`: keeps the agent and its two Suricatas running, on the user's latest rules."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.agent import probes
+from fanwall_inspect.bundle import Bundle
+from fanwall_inspect.lane import Lane, Site
+from fanwall_inspect.network import Namespace, prepare_interface
+from fanwall_inspect.reload import successor
+from fanwall_inspect.ruleset import Sources, load_ruleset
+from fanwall_inspect.suricata import roles
+from fanwall_inspect.system import Account
+from fanwall_inspect.workspace import Workspace
+
+log = logging.getLogger(__name__)
+_LISTED_REJECTIONS = 20
+
+
+@dataclass(frozen=True)
+class Options:
+    interface: str
+    sources: Sources
+    log_dir: Path
+    mtu: int = 1500
+    user: str | None = None
+    cgroup: Path | None = None
+
+
+def serve(options: Options) -> None:
+    """Returns on SIGTERM or SIGINT."""
+    if os.geteuid() != 0:
+        raise FanwallError("a server needs root to open its interface; run this with sudo")
+    if options.cgroup and not (options.cgroup / "cgroup.procs").exists():
+        raise FanwallError(f"{options.cgroup} is not a control group's directory")
+    account = Account.unprivileged(options.user)
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(_serve(options, account))
+
+
+async def _serve(options: Options, account: Account) -> None:
+    loop = asyncio.get_running_loop()
+    reload_asked = asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, reload_asked.set)
+    if task := asyncio.current_task():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+
+    ruleset = await asyncio.to_thread(load_ruleset, options.sources, account)
+    prepare_interface(options.interface, options.mtu)
+    with (
+        contextlib.closing(Workspace(options.log_dir, account)) as workspace,
+        contextlib.closing(Namespace(options.mtu)) as namespace,
+    ):
+        site = Site(options.interface, account, workspace, namespace, options.cgroup)
+        server = _Server(options.sources, site, Bundle(ruleset, probes.new_secret(), options.mtu))
+        await server.run(reload_asked)
+
+
+class _Server:
+    def __init__(self, sources: Sources, site: Site, bundle: Bundle) -> None:
+        self._sources = sources
+        self._site = site
+        self._bundle = bundle
+        self._lane = Lane(site, bundle.secret, bundle.mtu, self._publish)
+        self._reloads = 0
+        self._reload_error: str | None = None
+
+    async def run(self, reload_asked: asyncio.Event) -> None:
+        workspace = self._site.workspace
+        workspace.install(self._bundle.files(workspace.output_path))
+        log.info("loading %d rules", len(self._bundle.ruleset.rules))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._lane.run())
+                await self._lane.loaded()
+                self._adopt()
+                while await reload_asked.wait():
+                    reload_asked.clear()
+                    await self._reload()
+        except* FanwallError as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
+
+    def _adopt(self) -> None:
+        """Reports on the rules that both Suricatas have just loaded, and puts them in force."""
+        ruleset = self._bundle.ruleset
+        home, filter = self._lane.rejected
+        rejections = self._bundle.rejections(home)
+        running = len(ruleset.rules) + len(ruleset.rejected) - len(rejections)
+        if rejections and not running:
+            raise FanwallError(f"Suricata accepts none of the rules. {rejections[0]}")
+        for rejection in rejections[:_LISTED_REJECTIONS]:
+            log.warning("%s (rule skipped)", rejection)
+        log.info("%d rules loaded, %d skipped", running, len(rejections))
+        for note in roles.overridden(ruleset.settings):
+            log.warning("%s", note)
+
+        blind_spots = self._bundle.blind_spots(home, filter)
+        for cause in (*ruleset.obstacles, *blind_spots):
+            log.warning("no session will spread: %s", cause)
+        if homebound := sum(bool(rule.placement.stay_home) for rule in ruleset.rules):
+            log.info("%d rules keep sessions at home; see `fanwall signatures audit`", homebound)
+        self._lane.enforce(0 if blind_spots else ruleset.digest, ruleset.affinity[0])
+
+    async def _reload(self) -> None:
+        await self._lane.loaded()
+        workspace = self._site.workspace
+        self._reload_error = None
+        try:
+            workspace.share_alert_log()  # logrotate may have moved it
+            self._lane.reopen_logs()
+            skipped = self._bundle.rejections(self._lane.rejected[0])
+            ruleset = await asyncio.to_thread(
+                successor, self._bundle.ruleset, skipped, self._sources, self._site.account
+            )
+            bundle = replace(self._bundle, ruleset=ruleset)
+            files = bundle.files(workspace.output_path)
+            if files == self._bundle.files(workspace.output_path):
+                log.info("the rules have not changed")
+            else:
+                await self._lane.reload(lambda: workspace.install(files))
+                self._bundle = bundle
+                self._adopt()
+        except FanwallError as error:
+            self._reload_error = str(error)
+            log.error("the old rules stay in force: %s", error)
+        self._reloads += 1
+        self._publish()
+
+    def _publish(self) -> None:
+        state = {
+            "pid": os.getpid(),
+            **self._lane.state(),
+            "reloads": self._reloads,
+            "reload_error": self._reload_error,
+        }
+        with contextlib.suppress(OSError):  # a full disk stops no traffic
+            self._site.workspace.publish(state)

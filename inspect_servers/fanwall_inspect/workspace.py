@@ -1,0 +1,88 @@
+"""A server's log directory, and the files in it from which its Suricatas load."""
+
+import fcntl
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_inspect.suricata.roles import EVE_FILE
+from fanwall_inspect.system import Account
+
+STATE_FILE = "serve.json"
+
+
+class Workspace:
+    """Suricata can read `config` and write `output`, and touch nothing else of the directory.
+
+    It reaches them by working directory and by descriptor, so their parents may be closed to it.
+    """
+
+    def __init__(self, directory: Path, account: Account) -> None:
+        self.directory = directory
+        self.config = directory / "config"
+        self._account = account
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(directory, os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.close(self._own(self.config, os.geteuid()))
+            self.output = self._own(directory / "suricata", account.uid)
+        except BlockingIOError:
+            raise FanwallError(
+                f"another server is using {directory}; give this one its own --log-dir"
+            ) from None
+        except OSError as error:
+            raise FanwallError(f"{error.filename or directory}: {error.strerror}") from error
+        self.share_alert_log()
+
+    @property
+    def output_path(self) -> str:
+        """For a child that inherits `output`."""
+        return f"/proc/self/fd/{self.output}"
+
+    def install(self, files: Mapping[str, bytes]) -> None:
+        """If the disk is full, none of the files is replaced."""
+        drafts = {name: self.config / f"{name}.new" for name in files}
+        try:
+            for name, draft in drafts.items():
+                draft.write_bytes(files[name])
+                os.chown(draft, -1, self._account.gid)
+                draft.chmod(0o640)
+        except OSError as error:
+            raise FanwallError(f"cannot write to {self.config}: {error.strerror}") from error
+        for name, draft in drafts.items():
+            draft.replace(self.config / name)
+        for copy in self.config.glob("file-" + "[0-9a-f]" * 32):
+            if copy.name not in files:
+                copy.unlink()
+
+    def share_alert_log(self) -> None:
+        """One file with two names: where users look for it, and where Suricata may write."""
+        path = self.directory / EVE_FILE
+        try:
+            descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o640)
+            os.fchown(descriptor, self._account.uid, self._account.gid)
+            os.close(descriptor)
+            (self.directory / "suricata" / EVE_FILE).unlink(missing_ok=True)
+            os.link(path, EVE_FILE, dst_dir_fd=self.output)
+        except OSError as error:
+            raise FanwallError(f"{path}: {error.strerror}") from error
+
+    def publish(self, state: Mapping[str, object]) -> None:
+        draft = self.directory / f"{STATE_FILE}.new"
+        draft.write_text(json.dumps(state) + "\n")
+        draft.replace(self.directory / STATE_FILE)
+
+    def close(self) -> None:
+        (self.directory / STATE_FILE).unlink(missing_ok=True)
+        os.close(self.output)
+        os.close(self._lock)
+
+    def _own(self, path: Path, uid: int) -> int:
+        path.mkdir(exist_ok=True)
+        descriptor = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
+        os.fchown(descriptor, uid, self._account.gid)
+        os.fchmod(descriptor, 0o750)
+        return descriptor

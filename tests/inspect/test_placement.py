@@ -1,0 +1,109 @@
+import pytest
+
+from fanwall_inspect.rules.affinity import Affinity, affinity_of
+from fanwall_inspect.rules.placement import Place, place_rule
+from fanwall_inspect.rules.syntax import join, parse_rule
+
+
+def rule(options, header="alert tcp any any -> any 80"):
+    return parse_rule(f"{header} ({options} sid:1;)")
+
+
+def place(*arguments):
+    return place_rule(rule(*arguments), {"HOME": "10.0.0.0/8", "OUT": "$AWAY", "AWAY": "!$HOME"})
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ('flow:established; flowbits:isset,a; content:"evil"; ttl:1;', 'content:"evil";'),
+        ('content:"evil"; content:!"ok"; within:9;', 'content:"evil"; content:!"ok"; within:9;'),
+        ("byte_extract:1,0,n; isdataat:n;", "byte_extract:1,0,n; isdataat:n;"),
+        ('content:"evil"; replace:"good"; dsize:4;', 'dsize:4; content:"evil";'),
+        ('tcp.hdr; content:"x"; pkt_data; content:"evil"; depth:4;', 'content:"evil"; nocase;'),
+        (
+            'content:!"ok"; content:"a"; base64_decode; base64_data; content:"b";',
+            'content:"a"; nocase;',
+        ),
+        ('content:"evil"; lua:a.lua; content:"later"; dsize:9;', 'content:"evil"; nocase;'),
+        ('pcre:"/(a)/,flow:name";', "dsize:>0;"),
+    ],
+)
+def test_a_filter_keeps_only_what_a_helper_can_test(options, kept):
+    assert [join(match.options) for match in place(options).filters] == [kept]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        'http.uri; content:"/a";',
+        'content:"/a"; http_uri;',
+        'pcre:"/a/Ui";',
+        "flags:S,12;",
+        "stream-event:pkt_invalid_ack;",
+        "threshold:type limit, track by_src, count 1, seconds 9; flowbits:set,a;",
+        "app-layer-protocol:!http; flow:to_server;",
+    ],
+)
+def test_a_rule_that_no_tail_can_match_costs_helpers_nothing(options):
+    assert place(options).place is Place.HEAD
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        'content:"evil"; some.new_keyword;',
+        "flow:established;",
+        "dsize:<5;",
+        "stream_size:server,>,9000000;",
+        "lua:a.lua; flags:S;",
+        'content:"evil"; ip.src; dataset:set,seen,type ip;',
+    ],
+)
+def test_a_rule_that_no_filter_can_stand_for_keeps_its_sessions_at_home(options):
+    assert list(map(str, place(options).stay_home)) == ["tcp any any -> any 80"]
+
+
+def test_an_address_rule_meets_every_packet_if_a_variable_hides_a_negation():
+    assert place("", "alert ip $HOME any -> any any").place is Place.HEAD
+    assert place("", "alert ip $OUT any -> any any").place is Place.HOME
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "condition"),
+    [
+        ("alert tcp any any -> any any", "flowint:n,>=,10; flowint:m,+,1;", "flowint:n,>=,10;"),
+        ("alert tcp any any -> any any", 'flowbits:isset,a; content:"x";', "flowbits:isset,a;"),
+        ("drop ssh any any -> any any", "", "app-layer-protocol:ssh;"),
+    ],
+)
+def test_a_rule_on_session_state_keeps_only_sessions_in_that_state(header, options, condition):
+    placement = place(options, header)
+
+    assert placement.stay_home == ()
+    assert {join(pin.options) for pin in placement.pins} == {condition}
+
+
+ALERT, DROP = "alert tcp any any -> any any", "drop tcp any any -> any any"
+
+
+@pytest.mark.parametrize(
+    ("rules", "thresholds", "expected"),
+    [
+        ([rule("xbits:isset,a,track ip_pair;", DROP)], "", Affinity.PAIR),
+        ([rule("detection_filter:track by_src, count 5, seconds 9;")], "", Affinity.CLIENT),
+        ([rule("threshold:type limit, track by_src, count 1;", DROP)], "", Affinity.CLIENT),
+        ([rule("detection_filter:track by_src, count 5, seconds 9;", DROP)], "", Affinity.ALL),
+        ([rule("hostbits:isset,h; flowbits:set,f;"), rule("", DROP)], "", Affinity.CLIENT),
+        (
+            [rule("hostbits:isset,h; flowbits:set,f;"), rule("flowbits:isset,e|f;", DROP)],
+            "",
+            Affinity.ALL,
+        ),
+        ([rule("dataset:isset,d;", DROP)], "", Affinity.PAIR),
+        ([rule("dataset:set,d;"), rule("dataset:isset,d;", DROP)], "", Affinity.ALL),
+        ([rule("")], "rate_filter gen_id 1, sig_id 1, track by_src, new_action drop", Affinity.ALL),
+    ],
+)
+def test_sessions_share_a_home_as_far_as_the_rules_share_state(rules, thresholds, expected):
+    assert affinity_of(rules, thresholds)[0] is expected

@@ -1,0 +1,225 @@
+"""Whatever a rule matches in a tail, its filter matches too, or the session stays home."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import pytest
+
+from fanwall_inspect.rules.placement import Place
+from fanwall_inspect.rules.syntax import join
+from fanwall_inspect.ruleset import Sources, load_ruleset
+from fanwall_inspect.suricata.roles import filter_settings, home_settings
+from fanwall_inspect.system import Account
+from tests.inspect.offline import DEPTH, Session, load, matches, rule_types
+from tests.support.traffic import write_capture
+
+WORDS = ["ab", "AB", "cde", "f", "12", "YWI=", "\x01", "\x00\x02"]
+PROTOCOLS = ["tcp"] * 6 + ["tcp-pkt", "tcp-stream", "udp", "udp", "ip", "ipv6", "http", "dns"]
+ADDRESSES = ["any"] * 5 + ["$HOME_NET", "$EXTERNAL_NET", "[10.0.0.1, 2001:db8::1]", "!10.0.0.1"]
+PORTS = ["any"] * 8 + ["80", "!80", "1024:", "[80,5201]"]
+CONDITIONS = """
+    flow:established flow:to_server flow:from_server,established flow:not_established
+    flow:stateless flow:no_stream flow:only_stream flow:no_frag flow:only_frag
+    flowbits:isset,a flowbits:isnotset,a flowbits:set,a flowbits:toggle,b flowbits:isset,a|b
+    flowint:n,+,1 flowint:n,>,3 flowint:n,notset xbits:set,x,track\tip_src
+    xbits:isset,x,track\tip_src hostbits:isnotset,h stream_size:server,>,300
+    dsize:0 dsize:>0 dsize:>=0 dsize:<20 dsize:0<>30 dsize:!0 dsize:!12 ttl:64 ttl:>3 id:1 sameip
+    flags:A flags:PA flags:A+ flags:S flags:*SP flags:!S flags:S,12 flags:FA+ flags:A,P flags:0
+    window:65535 fragbits:!M fragbits:M fragoffset:0 fragoffset:<8 ip_proto:6 ip_proto:17
+    ip_proto:!6 ip_proto:47 ip_proto:>5 itype:8 flow.age:<100 tcpv4-csum:valid l3_proto:ipv6
+    app-layer-protocol:http app-layer-protocol:failed app-layer-protocol:!dns
+    threshold:type\tlimit,track\tby_src,count\t5,seconds\t60 tag:session,5,packets
+    tcp.hdr;content:"|50|";offset:12;depth:1;pkt_data ipv4.hdr;content:"|45|";pkt_data
+    ip.src;dataset:isset,clients,type\tipv4,load\tclients.lst;pkt_data
+    ip.dst;content:!"|0a|";pkt_data udp.hdr;bsize:8;pkt_data
+    http.uri;content:"/";pkt_data file_data;content:"ab";pkt_data pcre:"/a/U" lua:long.lua
+"""
+PAYLOAD_TESTS = """
+    pcre:"/ab.?c/i" pcre:!"/^f/R" pcre:"/(cde)/,flow:seen" byte_test:1,>,96,0
+    byte_test:1,<,3,1,relative byte_jump:1,0,relative,bitmask\t0x03 isdataat:8,relative
+    content:"f";isdataat:!1,relative content:!"ab";endswith isdataat:!30
+    byte_extract:1,0,v;content:"ab";within:v
+    byte_extract:1,1,w,relative;byte_test:1,=,w,0 base64_decode:relative;base64_data;content:"ab"
+    content:"ab";replace:"ab" content:"ab";http_uri
+"""
+MODIFIERS = """
+    nocase depth:9 offset:3 distance:0 distance:2 within:9 startswith fast_pattern rawbytes
+"""
+ONCE = ("ip_only", "pd_only")
+LUA = """
+function init(args) return {payload = tostring(true)} end
+function match(args) return #args["payload"] > 9 and 1 or 0 end
+"""
+
+
+def pick(rng, choices):
+    return rng.choice(choices.replace("\n", " ").replace("\t", "~").split()).replace("~", " ")
+
+
+def random_content(rng):
+    word = "".join(rng.choices(WORDS, k=rng.choice((1, 1, 2)))).encode().hex(" ")
+    content = f'content:{rng.choice(("", "", "", "!"))}"|{word}|"'
+    return ";".join([content, *(pick(rng, MODIFIERS) for _ in range(rng.choice((0, 1, 1, 2))))])
+
+
+def random_rule(rng, sid):
+    options = [pick(rng, CONDITIONS) for _ in range(rng.randrange(3))]
+    options += [random_content(rng) for _ in range(rng.choice((0, 1, 1, 2)))]
+    options += [pick(rng, PAYLOAD_TESTS) for _ in range(rng.choice((0, 0, 1)))]
+    rng.shuffle(options)
+    ends = [f"{rng.choice(ADDRESSES)} {rng.choice(PORTS)}" for _ in range(2)]
+    header = f"{rng.choice(PROTOCOLS)} {ends[0]} {rng.choice(('->', '->', '<>'))} {ends[1]}"
+    return f"alert {header} ({'; '.join([*options, f'sid:{sid}'])};)"
+
+
+def random_traffic(rng):
+    def data():
+        return "".join(rng.choices(WORDS, k=rng.randrange(1, 14))).encode()
+
+    packets = []
+    pairs = [("10.0.0.1", "192.0.2.1"), ("192.0.2.1", "10.0.0.2"), ("2001:db8::1", "2001:db8::2")]
+    for number in range(9):
+        session = Session(number, packets, *pairs[number % 3], (80, 5201, 5201)[number // 3])
+        if number >= 6:
+            session.open_udp()
+            for _ in range(20):
+                session.udp(rng.randrange(2), data())
+            continue
+        session.open()
+        if number < 3:
+            session.tcp(0, b"GET /ab HTTP/1.1\r\nHost: a\r\n\r\n")
+            session.tcp(1, b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n")
+        sender = int(number < 3)
+        session.tcp(sender, b"ab" * DEPTH)
+        for _ in range(40):
+            side = sender if rng.random() < 0.7 else 1 - sender
+            session.tcp(side, data() if rng.random() < 0.8 else b"", rng.choice(("A", "PA")))
+    return packets
+
+
+def missed_alerts(tmp_path, ruleset, packets):
+    """The alerts that spreading could lose, and how many tail alerts each place accounted for."""
+    capture = tmp_path / "traffic.pcap"
+    write_capture(capture, [packet.frame for packet in packets])
+
+    # Each header or pin that keeps sessions at home becomes a rule that says where it applies.
+    keepers = [
+        (rule, f"alert {header} ({conditions} ttl:>0; sid:SID;)")
+        for rule in ruleset.rules
+        for header, conditions in (
+            *((header, "") for header in rule.placement.stay_home),
+            *((pin.header, join(pin.options)) for pin in rule.placement.pins),
+        )
+    ]
+    first = 1_000_000
+    texts = [rule.text for rule in ruleset.rules]
+    texts += [text.replace("SID", str(sid)) for sid, (_, text) in enumerate(keepers, first)]
+    home, rejected = matches(
+        tmp_path / "home", home_settings(ruleset.settings), texts, ruleset.files, capture
+    )
+    loud = [text.replace("noalert; ", "") for _, text in ruleset.filters]
+    spread = [index for index, packet in enumerate(packets) if packet.skips and not packet.empty]
+    share = write_capture(tmp_path / "spread.pcap", [packets[index].frame for index in spread])
+    verdicts, unloaded = matches(
+        tmp_path / "filter", filter_settings(ruleset.settings), loud, {}, share
+    )
+    helper = {index: verdicts[position] for position, index in enumerate(spread)}
+    idle = {texts[index] for index in rejected}
+    assert {
+        loud[i]: why for i, why in unloaded.items() if ruleset.filters[i][0].text not in idle
+    } == {}
+    assert [index for index in rejected if index >= len(ruleset.rules)] == []
+
+    kept = {
+        (packets[index].session, keepers[sid - first][0].text)
+        for index, sids in home.items()
+        for sid in sids
+        if sid >= first
+    }
+    by_sid = {int(rule.signature.rule.first("sid")): rule for rule in ruleset.rules}
+    missed, caught = [], Counter()
+    for index, packet in enumerate(packets):
+        suspect = {ruleset.filters[sid - 1][0].text for sid in helper.get(index, ())}
+        for rule in (by_sid[sid] for sid in home[index] if packet.skips and sid < first):
+            if rule.text in suspect or (packet.session, rule.text) in kept:
+                caught[rule.placement.place] += 1
+            else:
+                missed.append((index, rule.text))
+    return missed, caught
+
+
+def random_case(tmp_path, seed, count):
+    rng = random.Random(seed)
+    (tmp_path / "clients.lst").write_text("10.0.0.1\n")
+    (tmp_path / "long.lua").write_text(LUA)
+    settings = [f"stream.reassembly.depth={DEPTH}", "security.lua.allow-rules=yes"]
+    rules = [random_rule(rng, sid) for sid in range(1, count + 1)]
+    return load(tmp_path, *rules, settings=settings), random_traffic(rng)
+
+
+@pytest.mark.parametrize(
+    "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 40))]
+)
+def test_no_alert_on_a_tail_escapes_the_filter(tmp_path, seed):
+    missed, caught = missed_alerts(tmp_path, *random_case(tmp_path, seed, 700))
+
+    assert {text: index for index, text in missed} == {}
+    assert caught[Place.TAIL] > 1000
+    assert caught[Place.HOME] > 1000
+
+
+def test_a_filter_that_keeps_the_flow_condition_is_found_out(tmp_path):
+    ruleset = load(
+        tmp_path,
+        'alert tcp any any -> any any (flow:established; content:"ab"; sid:1;)',
+        settings=[f"stream.reassembly.depth={DEPTH}"],
+    )
+    (rule,) = ruleset.rules
+    naive = replace(rule.placement.filters[0], options=rule.signature.rule.options[:2])
+    rule = replace(rule, placement=replace(rule.placement, filters=(naive,)))
+
+    missed, _ = missed_alerts(
+        tmp_path, replace(ruleset, rules=[rule]), random_traffic(random.Random(1))
+    )
+
+    assert len(missed) > 20
+
+
+def disagreements(tmp_path, ruleset):
+    """Rules that we place on heads for a reason that Suricata's analysis does not bear out."""
+    analysis = rule_types(
+        tmp_path / "analysis",
+        home_settings(ruleset.settings),
+        [rule.text for rule in ruleset.rules],
+        ruleset.files,
+    )
+    claims = {
+        "reads the application layer": lambda entry: entry["engines"],
+        "runs once, at the start of a session": lambda entry: entry["type"] in ONCE,
+    }
+    checked = [
+        (rule, analysis[sid])
+        for rule in ruleset.rules
+        if rule.placement.reason in claims
+        and (sid := int(rule.signature.rule.first("sid"))) in analysis
+    ]
+    assert {rule.placement.reason for rule, _ in checked} == set(claims)
+    return [
+        rule.text
+        for rule, entry in checked
+        if not claims[rule.placement.reason](defaultdict(list, entry))
+    ]
+
+
+def test_suricata_agrees_on_which_random_rules_need_a_head(tmp_path):
+    ruleset, _ = random_case(tmp_path, 0, 1000)
+
+    assert disagreements(tmp_path, ruleset) == []
+
+
+@pytest.mark.long
+def test_suricata_agrees_on_which_emerging_threats_rules_need_a_head(tmp_path, et_open):
+    ruleset = load_ruleset(Sources([et_open]), Account.unprivileged())
+
+    assert disagreements(tmp_path, ruleset) == []
