@@ -43,7 +43,9 @@ def _work(traffic: Traffic, hardware: Hardware) -> Floats:
 
 
 def _pinned(traffic: Traffic, work: Floats, size: Floats, server: Integers, servers: int) -> Load:
-    return Load(*(traffic.per_server(each, server, servers) for each in (work, size)))
+    return Load(
+        traffic.per_server(work, server, servers), traffic.per_server(size, server, servers)
+    )
 
 
 def _evenly(traffic: Traffic, values: Floats, servers: int) -> Floats:
@@ -88,7 +90,8 @@ def split_large_flows(traffic: Traffic, hardware: Hardware, servers: int) -> Loa
         server = _hashed(np.arange(len(work)) * _PIECES + piece, servers)
         pieces = _pinned(traffic, work * share, traffic.size * share, server, servers)
         busy, link = busy + pieces.busy, link + pieces.link
-    return Load(busy, link, reordered=traffic.per_moment(traffic.size * traffic.large))
+    split = traffic.per_moment(traffic.size * traffic.large)
+    return Load(busy, link, reordered=split * (servers > 1))
 
 
 def skip_large_flows(traffic: Traffic, hardware: Hardware, servers: int) -> Load:

@@ -77,7 +77,7 @@ def _limits(traffic: Traffic, hardware: Hardware, load: Load) -> dict[str, Float
         "servers": load.busy.max(axis=1),
         "one session's server": np.broadcast_to(load.serial, traffic.moments),
         "link": 8 * load.link.max(axis=1) / hardware.link_speed,
-        "backplane": 2 * 8 * load.link.sum(axis=1) / hardware.backplane,
+        "backplane": 8 * load.link.sum(axis=1) / hardware.backplane,
         "switch": 8 * traffic.per_moment(traffic.size) / hardware.switch_speed,
         "sender": 8 * traffic.largest_item / hardware.flow_limit,
     }

@@ -14,7 +14,7 @@ class Hardware:
     agent_speed: float | None = None  # the most that one home can put in order
     link_speed: float = math.inf  # of each server's link, each way
     flow_limit: float = math.inf  # the most that a sender puts into one flow
-    backplane: float = math.inf  # all the links together, both ways
+    backplane: float = math.inf  # all the links together, each way
     switch_speed: float = math.inf
     delay: float = 1e-3  # seconds from the switch to a verdict
     head: float = 1 << 20

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fanwall.errors import FanwallError
-from fanwall.policy.values import Invalid, bandwidth
+from fanwall.policy.problems import Invalid
+from fanwall.policy.values import bandwidth
 from fanwall_bench.simulate.engine import MOST_SERVERS
 from fanwall_bench.simulate.hardware import PRESET_SERVERS, PRESETS, Hardware
 
 _DEFAULT_SERVERS = (1, 4, 8)
+_BARE_PREFIX = re.compile(r"(?<=[\d ])[kmgt]$", re.IGNORECASE)
 _TERA = re.compile(r"(?<=[\d ])T", re.IGNORECASE)
 
 
 def speed(name: str, text: str) -> float:
     """Bits a second, from a policy's way of writing a bandwidth, or from 10G."""
-    spelt = text.strip() + "bit/s" * text.strip().lower().endswith(tuple("kmgt"))
+    spelt = _BARE_PREFIX.sub(r"\g<0>bit/s", text.strip())
     # A backplane is faster than any bandwidth that a policy may have.
     spelt, teras = _TERA.subn("G", spelt)
     try:

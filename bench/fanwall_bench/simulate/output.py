@@ -70,7 +70,7 @@ def _rows(results: Sequence[Result]) -> list[dict[str, str]]:
             "servers": str(result.servers),
             "design": result.design,
             "throughput": with_unit(result.throughput, "b/s"),
-            "gain": f"{result.throughput / pinned[result.servers]:.2f}x",
+            "gain": f"{result.throughput / pinned[result.servers]:.2f}x".replace("infx", "-"),
             "use": f"{result.utilisation:.0%}",
             "link": with_unit(result.link_load, "b/s"),
             "buffer": with_unit(round(result.reorder_buffer), "B"),

@@ -1,0 +1,68 @@
+"""`fanwall simulate`: capacity planning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+app = typer.Typer()
+
+
+def _speed(meaning: str) -> Any:
+    return typer.Option(metavar="SPEED", help=meaning)
+
+
+@app.command()
+def simulate(
+    traffic: Annotated[
+        str, typer.Argument(help="A capture, a .csv list of flows, or the name of a model.")
+    ] = "heavy-tailed",
+    servers: Annotated[str | None, typer.Option(help="Such as 1,4,8 or 1-50.")] = None,
+    preset: Annotated[
+        Literal["mid-end", "high-end"] | None, typer.Option(help="The paper's hardware.")
+    ] = None,
+    server_speed: Annotated[str | None, _speed("Of one Suricata; by default 1Gbit/s.")] = None,
+    helper_speed: Annotated[str | None, _speed("Of a server as a helper alone.")] = None,
+    head_speed: Annotated[str | None, _speed("Of one Suricata on the heads of sessions.")] = None,
+    agent_speed: Annotated[str | None, _speed("The most that one home can pass.")] = None,
+    link_speed: Annotated[str | None, _speed("Of each server's link.")] = None,
+    flow_limit: Annotated[str | None, _speed("The fastest that one flow is sent.")] = None,
+    backplane: Annotated[str | None, _speed("Of all the links together.")] = None,
+    demand: Annotated[str | None, _speed("Say how many servers carry this much.")] = None,
+    head: Annotated[
+        int | None, typer.Option(min=0, max=2**50, metavar="BYTES", help="The reassembly depth.")
+    ] = None,
+    delay: Annotated[
+        int | None, typer.Option(min=1, max=10**7, metavar="µS", help="Until a verdict.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
+    paper: Annotated[
+        bool, typer.Option("--paper", help="Only compare with the figures of the CCPA paper.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """How many servers does this traffic need, and what would spreading gain?"""
+    from fanwall_bench.simulate import options, output
+    from fanwall_bench.simulate.engine import study
+    from fanwall_bench.simulate.paper import compare_with_paper
+    from fanwall_bench.simulate.sources import load_traffic
+
+    if paper:
+        output.print_comparisons(list(compare_with_paper()), as_json)
+        return
+    speeds = {
+        "server_speed": server_speed,
+        "helper_speed": helper_speed,
+        "head_speed": head_speed,
+        "agent_speed": agent_speed,
+        "link_speed": link_speed,
+        "flow_limit": flow_limit,
+        "backplane": backplane,
+    }
+    hardware = options.hardware(preset, speeds, head=head, delay=delay and delay / 1e6)
+    counts = options.server_counts(servers, preset)
+    wanted = options.speed("demand", demand) if demand else None
+    findings = study(load_traffic(traffic), hardware, counts, wanted)
+    output.print_study(findings, as_json)
+    if plot:
+        output.plot(findings, plot)

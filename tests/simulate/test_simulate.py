@@ -1,0 +1,182 @@
+"""The simulator, on traffic whose right answer can be worked out by hand."""
+
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+
+from fanwall.errors import FanwallError
+from fanwall_bench.simulate import options
+from fanwall_bench.simulate.designs import DESIGNS
+from fanwall_bench.simulate.engine import simulate, study
+from fanwall_bench.simulate.hardware import GIGA, PRESETS, Hardware
+from fanwall_bench.simulate.sources import load_traffic
+from fanwall_lab.firewall import FANWALL
+from fanwall_lab.replay.pcap import PcapWriter
+from tests.support.traffic import SERVER, Connection
+
+ELEPHANT = load_traffic("elephant")
+EXACT = Hardware(head=0, suspect=0, delay=1e-9)
+
+
+def flows(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "flows.csv").write_bytes(text.encode(encoding))
+    return load_traffic(str(tmp_path / "flows.csv"))
+
+
+def gigabits(traffic, hardware, design, servers):
+    return simulate(traffic, hardware, design, servers).throughput / GIGA
+
+
+def test_ten_cards_of_52_gigabits_carry_500_to_520_under_uniform_traffic():
+    cards = replace(PRESETS["high-end"], server_speed=52 * GIGA)
+    assert 500 <= gigabits(load_traffic("uniform"), cards, "paper-ideal", 10) <= 520
+
+
+@pytest.mark.parametrize(
+    "design", ["pin-hash", "pin-round-robin", "pin-least-loaded", "exchange-state"]
+)
+def test_a_flow_that_stays_whole_gets_one_server(design):
+    result = simulate(ELEPHANT, EXACT, design, 8)
+    assert (result.throughput, result.utilisation) == approx((GIGA, 1 / 8))
+
+
+@pytest.mark.parametrize("design", ["paper-ideal", "fanwall"])
+def test_a_spread_flow_gets_them_all(design):
+    assert gigabits(ELEPHANT, EXACT, design, 8) == approx(8)
+
+
+def test_a_head_takes_its_time_at_home():
+    assert gigabits(ELEPHANT, replace(EXACT, head=0.25e9), "fanwall", 8) == approx(4)
+
+
+def test_suspects_are_inspected_twice():
+    assert gigabits(ELEPHANT, replace(EXACT, suspect=0.1), "fanwall", 4) == approx(4 / 1.1)
+
+
+def test_slow_helpers_are_not_used():
+    assert gigabits(ELEPHANT, replace(EXACT, helper_speed=0.1 * GIGA), "fanwall", 4) == approx(1)
+
+
+@pytest.mark.parametrize(
+    ("change", "throughput", "limit"),
+    [
+        ({"agent_speed": 3 * GIGA}, 3, "one session's server"),
+        ({"flow_limit": 2 * GIGA}, 2, "sender"),
+        ({"link_speed": 5 * GIGA}, 5 * 1500 / 1520, "link"),
+        ({"switch_speed": 6 * GIGA}, 6, "switch"),
+    ],
+)
+def test_the_part_that_is_full_sets_the_pace_and_is_named(change, throughput, limit):
+    result = simulate(ELEPHANT, replace(EXACT, **change), "fanwall", 8)
+    assert (result.throughput / GIGA, result.limit) == (approx(throughput), limit)
+
+
+def test_state_that_travels_with_each_packet_fills_the_backplane():
+    hardware = replace(EXACT, backplane=10 * GIGA, state=13_500)
+    assert gigabits(ELEPHANT, hardware, "paper-ideal", 8) == approx(1)
+
+
+def test_the_reorder_buffer_holds_one_delay_of_traffic():
+    result = simulate(ELEPHANT, replace(EXACT, delay=1e-3), "fanwall", 8)
+    assert result.reorder_buffer == approx(1e6)
+
+
+def test_skipping_large_flows_reports_what_goes_unseen(tmp_path):
+    traffic = flows(tmp_path, "start,duration,bytes\n0,1,750000\n0,1,250000")
+    result = simulate(traffic, EXACT, "skip-large", 1)
+    assert (result.throughput / GIGA, result.uninspected) == approx((4, 0.75), rel=1e-3)
+
+
+def test_least_loaded_avoids_the_collision_that_round_robin_makes(tmp_path):
+    traffic = flows(tmp_path, "start,duration,bytes\n0,1,1e9\n0.001,0,1\n0.002,0.998,1e9")
+    assert gigabits(traffic, EXACT, "pin-round-robin", 2) == approx(1, rel=0.01)
+    assert gigabits(traffic, EXACT, "pin-least-loaded", 2) == approx(2, rel=0.01)
+
+
+def test_servers_are_counted_for_the_peak(tmp_path):
+    """A flow of 0.5 Gb/s throughout, and one of 3 Gb/s for a tenth of the time."""
+    traffic = flows(tmp_path, "start,duration,bytes\n100,10,625e6\n104,1,375e6")
+    found = study(traffic, EXACT, [1], None)
+    assert found.demand == approx(3.5 * GIGA)
+    assert (found.needed["fanwall"], found.needed["pin-least-loaded"]) == (4, None)
+
+
+def test_a_flow_list_from_a_spreadsheet_reads_as_a_clean_one(tmp_path):
+    clean = flows(tmp_path, "start,duration,bytes\n0,1,5000\n1,2,7000\n")
+    text = 'Name, Bytes ,Start,Duration\r\n"a, b",7000,1,2\r\n,,,\r\n\r\nc, 5000,0,1\r\n'
+    assert list(flows(tmp_path, text, "utf-8-sig").size) == list(clean.size)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("when,bytes\n1,2", "flows.csv:1: the first line must name"),
+        ("start,duration,bytes\n0,1,2\n0,1,lots", 'flows.csv:3: bytes is "lots"'),
+        ("start,duration,bytes\n0,-1,2", 'flows.csv:2: duration is "-1"'),
+        ("start,duration,bytes\n0,1", 'flows.csv:2: bytes is ""'),
+        ("start,duration,bytes\n", "lists no traffic"),
+    ],
+)
+def test_a_bad_flow_list_is_refused_with_its_line(tmp_path, text, message):
+    with pytest.raises(FanwallError, match=message):
+        flows(tmp_path, text)
+
+
+def test_a_capture_of_headers_alone_gives_what_the_whole_one_does(tmp_path):
+    frames = Connection(("10.0.0.2", 1), ("10.0.0.3", 2)).open().send(SERVER, bytes(10**6)).frames
+    whole, headers = tmp_path / "whole.pcap", tmp_path / "headers.pcap"
+    with PcapWriter(whole) as writer:
+        for number, frame in enumerate(frames):
+            writer.write(1000 * number, frame)
+    headers.write_bytes(
+        whole.read_bytes()[:16] + (64).to_bytes(4, "little") + whole.read_bytes()[20:]
+    )
+
+    for path in (whole, headers):
+        traffic = load_traffic(str(path))
+        assert traffic.size.sum() == sum(len(frame) - 14 for frame in frames)
+        assert set(traffic.flow) == {0}
+        acks = sum(len(frame) - 14 for frame in frames if frame[29] == 2)
+        assert traffic.within_head(100_000).sum() == 100_000 + acks
+
+
+@pytest.mark.parametrize("text", ["10G", "10 Gb/s", "10gbit", "10000Mbps", "1.25GB/s", "0.01T"])
+def test_speeds_are_read_as_people_write_them(text):
+    assert options.speed("demand", text) == approx(10 * GIGA)
+
+
+@pytest.mark.parametrize("text", ["0", "51", "4-2", "many", "1,,2", ""])
+def test_a_number_of_servers_out_of_range_is_refused(text):
+    with pytest.raises(FanwallError, match="write 1 to 50"):
+        options.server_counts(text, None)
+
+
+def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
+    row = st.tuples(st.floats(0, 100), st.floats(0, 100), st.integers(1, 10**10))
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.lists(row, min_size=1, max_size=20), st.integers(1, 50))
+    def check(rows, servers):
+        lines = ["start,duration,bytes", *(",".join(map(str, row)) for row in rows)]
+        traffic = flows(tmp_path, "\n".join(lines))
+        assert traffic.size.sum() == approx(sum(row[2] for row in rows))
+        speeds = {name: gigabits(traffic, Hardware(), name, servers) for name in DESIGNS}
+        del speeds["skip-large"]
+        assert max(speeds.values()) <= speeds["paper-ideal"] * 1.000001 <= servers * 1.00001
+        assert speeds["fanwall"] >= speeds["pin-hash"] * 0.999999
+
+    check()
+
+
+def test_the_command_prints_json_and_draws_a_plot(tmp_path):
+    plot = tmp_path / "gain.svg"
+    arguments = "elephant", "--servers", "1,4", "--demand", "2.5G", "--json", "--plot", plot
+    printed = json.loads(subprocess.check_output([*FANWALL, "simulate", *arguments]))
+    assert len(printed["results"]) == 2 * len(DESIGNS)
+    assert printed["needed"]["fanwall"] == 3
+    assert "Reorder buffer" in plot.read_text()
