@@ -18,7 +18,7 @@ enum bit<8> affinity_t {
 
 // Counters count packets since the agent started.
 header heartbeat_h {
-    bit<64> digest;    // of the rules and variables in force
+    bit<64> digest;    // of the rules and variables in force; 0 during a reload
     bit<32> boot;      // changes whenever the server forgets its sessions
     bit<32> capacity;  // packets a second that it could judge as a helper; 0 until measured
     bit<8> server;     // its id from the last roster, or 0
@@ -34,6 +34,8 @@ header heartbeat_h {
     bit<64> spread;    // released on a helper's clean verdict
     bit<64> helped;    // judged as a helper
     bit<64> adopted;   // sessions taken over midstream, without their old home's memory
+    bit<64> suspect;   // sent to the home Suricata by a helper's verdict
+    bit<64> late;      // sent there for want of a verdict
 }
 
 // The controller's answer to a heartbeat whose `server` is wrong, repeated every second.
@@ -41,4 +43,38 @@ header heartbeat_h {
 header roster_h {
     bit<8> helpers;  // servers that now take a share of spread packets, this one included
     spread_t spread;
+}
+
+enum bit<8> finding_t {
+    CLEAN = 0,
+    SUSPECT = 1,
+    UNJUDGED = 2  // the helper is busy or reloading. Only this finding may overtake others
+}
+
+// The body of a VERDICT is this, then `count` of verdict_h in the order that the packets came.
+// The shim's `helper` names the sender.
+header verdicts_h {
+    bit<64> digest;
+    bit<16> count;
+}
+
+header verdict_h {
+    bit<32> slot;
+    bit<32> tag;
+    bit<16> epoch;
+    finding_t finding;
+    bit<8> pad;
+}
+
+// One part of a batch of a server's alerts: lines of EVE JSON, compressed with zlib. The server
+// repeats a batch until it has the receipt, and only then sends the next.
+header alerts_h {
+    bit<64> batch;  // counts up from a random start
+    bit<16> part;
+    bit<16> parts;
+    bit<16> length;  // of the bytes that follow
+}
+
+header receipt_h {
+    bit<64> batch;
 }

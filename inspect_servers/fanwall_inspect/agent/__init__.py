@@ -1,0 +1,1 @@
+"""The agent: the C program between the switch and a server's two Suricatas."""

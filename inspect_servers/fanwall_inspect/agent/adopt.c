@@ -1,0 +1,68 @@
+/* Suricata drops a session whose start it has not seen. The made-up start has the real window
+ * scales, from the note, and sequence numbers that lead up to the next packet. */
+#include "home.h"
+
+static void tell(struct home *home, struct session *session, enum side from, struct segment segment)
+{
+    struct ticket ticket = {.purpose = FOR_HANDSHAKE, .from = from};
+    inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &segment);
+    if (session_is_tcp(session))
+        mirror_track(&session->real, from, &segment);
+}
+
+/* A SYN starts a new flow only once the old one is closed. */
+static void close_outdated_flow(struct home *home, struct session *session)
+{
+    struct segment reset = mirror_idle_ack(&session->seen, CLIENT);
+    reset.flags |= FLAG_RST;
+    struct ticket ticket = {.purpose = FOR_NOTHING, .from = CLIENT};
+    inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
+}
+
+static struct segment made_up(const struct session *session, const struct held *next,
+                              enum side from, uint8_t flags)
+{
+    const struct segment *real = &next->segment;
+    bool same_side = from == next->from;
+    bool is_syn = flags & FLAG_SYN;
+    return (struct segment){
+        .seq = (same_side ? real->seq : real->ack) - is_syn,
+        .ack = flags & FLAG_ACK ? (same_side ? real->ack : real->seq) : 0,
+        .window = UINT16_MAX,
+        .flags = flags,
+        .has_scale = is_syn,
+        .scale = is_syn ? session->note.scale[from] : 0,
+        .has_timestamp = real->has_timestamp && real->timestamp && real->echo,
+        .timestamp = same_side ? real->timestamp : real->echo,
+        .echo = flags & FLAG_ACK ? (same_side ? real->echo : real->timestamp) : 0,
+    };
+}
+
+static void adopt_tcp(struct home *home, struct session *session, const struct held *next)
+{
+    uint8_t flags = next->segment.flags;
+    /* Without a SYN in the note, the first home took it midstream too. */
+    if (!session->note.syn_seen[CLIENT] || (flags & FLAG_SYN && next->from == CLIENT))
+        return;
+    if (!(flags & FLAG_ACK)) {
+        session->adopting = true; /* it gives no sequence number for the other side */
+        return;
+    }
+    if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
+        close_outdated_flow(home, session);
+    tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
+    if (flags & FLAG_SYN)
+        return;
+    tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_SYN | FLAG_ACK));
+    tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_ACK));
+    tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_ACK));
+}
+
+void adopt_session(struct home *home, struct session *session, const struct held *next)
+{
+    session->adopting = false;
+    if (session_is_tcp(session))
+        adopt_tcp(home, session, next);
+    else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !session->returned)
+        tell(home, session, CLIENT, (struct segment){0}); /* or the server would pass for client */
+}

@@ -1,0 +1,201 @@
+#include "agent.h"
+
+#include <stdlib.h>
+
+#define SWEEP (10 * MILLISECOND) /* between checks of the verdict deadlines */
+#define EARLY_HEARTBEAT (10 * MILLISECOND)
+
+struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
+{
+    struct agent *agent = calloc(1, sizeof *agent);
+    if (!agent)
+        return NULL;
+    struct server *server = &agent->server;
+    server->now = agent->ticked = now;
+    server->link = settings->link;
+    server->longest_frame = MESSAGE_AT + VLAN_BYTES + settings->mtu;
+    server->tunnels = settings->tunnels;
+    agent->boot = settings->boot;
+
+    agent->suricata.server = agent->filter.server = server;
+    agent->suricata.feed = settings->home_feed;
+    agent->filter.feed = settings->filter_feed;
+    agent->home.server = agent->helper.server = server;
+    agent->home.suricata = &agent->suricata;
+    agent->home.filter = agent->helper.filter = &agent->filter;
+    agent->helper.home = &agent->home;
+    if (!home_open(&agent->home, settings->buffers)) {
+        agent_close(agent);
+        return NULL;
+    }
+    return agent;
+}
+
+void agent_close(struct agent *agent)
+{
+    home_close(&agent->home);
+    free(agent);
+}
+
+static void take_packet(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    const struct server *server = &agent->server;
+    const uint8_t *shim = frame + SHIM_AT;
+    struct packet packet;
+    bool parsed = length <= server->longest_frame &&
+                  packet_parse(frame + PACKET_AT, length - PACKET_AT, &server->tunnels, &packet);
+    if (shim_home(shim) == server->id)
+        home_receive(&agent->home, frame, length, parsed ? &packet : NULL);
+    if (shim_helper(shim) == server->id && parsed && packet_needs_verdict(&packet))
+        helper_receive(&agent->helper, frame, length);
+}
+
+static void take_roster(struct server *server, uint8_t id, const uint8_t *body, size_t length)
+{
+    if (length < ROSTER_BYTES || id > MAX_SERVERS || roster_spread(body) > SPREAD_NEVER)
+        return;
+    server->id = id;
+    server->helpers = roster_helpers(body);
+    server->spread = roster_spread(body);
+}
+
+void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    const uint8_t *shim = frame + SHIM_AT;
+    if (length < MESSAGE_AT || shim_ether_type(shim) != TYPE_SHIM)
+        return;
+    const uint8_t *body = frame + MESSAGE_AT;
+    uint8_t id = agent->server.id;
+    if (shim_kind(shim) == KIND_INSPECT && id != 0)
+        take_packet(agent, frame, length);
+    else if (shim_kind(shim) == KIND_VERDICT && shim_home(shim) == id)
+        home_take_verdicts(&agent->home, shim_helper(shim), body, length - MESSAGE_AT);
+    else if (shim_kind(shim) == KIND_ROSTER)
+        take_roster(&agent->server, shim_home(shim), body, length - MESSAGE_AT);
+}
+
+void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    struct answer answer;
+    while (suricata_take_answer(&agent->suricata, frame, length, &answer))
+        home_take_answer(&agent->home, &answer, frame, length);
+}
+
+void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    struct answer answer;
+    while (suricata_take_answer(&agent->filter, frame, length, &answer))
+        if (answer.ticket.purpose == FOR_VERDICT)
+            helper_take_answer(&agent->helper, &answer);
+        else
+            home_take_answer(&agent->home, &answer, frame, length);
+}
+
+void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    home_take_reject(&agent->home, frame, length);
+}
+
+bool agent_is_ready(const struct agent *agent)
+{
+    return agent->has_rules && agent->suricata.up && !suricata_is_hung(&agent->suricata) &&
+           agent->filter.up && !suricata_is_hung(&agent->filter);
+}
+
+static void send_heartbeat(struct agent *agent)
+{
+    struct server *server = &agent->server;
+    const struct counters *counters = &server->counters;
+    agent->beaten = server->now;
+    agent->reported_dropped = counters->dropped;
+    agent->reported_ready = agent_is_ready(agent);
+
+    uint8_t *body = message_body(message_begin(server, KIND_HEARTBEAT, HEARTBEAT_BYTES));
+    set_heartbeat_digest(body, server->digest);
+    set_heartbeat_boot(body, agent->boot);
+    set_heartbeat_capacity(body, (uint32_t)smaller((uint64_t)agent->capacity.estimate, UINT32_MAX));
+    set_heartbeat_server(body, server->id);
+    set_heartbeat_ready(body, agent->reported_ready);
+    set_heartbeat_affinity(body, agent->affinity);
+    set_heartbeat_held(body, agent->home.held);
+    set_heartbeat_received(body, counters->received);
+    set_heartbeat_released(body, counters->released);
+    set_heartbeat_dropped(body, counters->dropped);
+    set_heartbeat_shed(body, counters->shed);
+    set_heartbeat_inspected(body, counters->inspected);
+    set_heartbeat_spread(body, counters->spread);
+    set_heartbeat_helped(body, counters->helped);
+    set_heartbeat_adopted(body, counters->adopted);
+    set_heartbeat_suspect(body, counters->suspect);
+    set_heartbeat_late(body, counters->late);
+    message_send(server, HEARTBEAT_BYTES);
+}
+
+/* A change of readiness is news at once. So is a drop, to a replay that waits for its packets. */
+static uint64_t next_heartbeat(const struct agent *agent)
+{
+    bool has_news = agent->reported_ready != agent_is_ready(agent) ||
+                    (agent->reported_dropped != agent->server.counters.dropped && !agent->home.held);
+    return has_news ? agent->beaten + EARLY_HEARTBEAT : NEVER;
+}
+
+static void tick(struct agent *agent)
+{
+    uint64_t elapsed = agent->server.now - agent->ticked;
+    agent->ticked = agent->server.now;
+    home_tick(&agent->home, suricata_tick(&agent->suricata), elapsed);
+    capacity_observe(&agent->capacity, suricata_tick(&agent->filter), elapsed);
+    send_heartbeat(agent);
+}
+
+uint64_t agent_settle(struct agent *agent)
+{
+    uint64_t now = agent->server.now;
+    helper_flush(&agent->helper);
+    if (agent->home.held > 0 && now >= agent->swept + SWEEP) {
+        agent->swept = now;
+        waits_expire(&agent->home);
+    }
+    home_serve(&agent->home);
+    if (now >= agent->ticked + TICK)
+        tick(agent);
+    else if (now >= next_heartbeat(agent))
+        send_heartbeat(agent);
+
+    uint64_t due = smaller(agent->ticked + TICK, next_heartbeat(agent));
+    due = smaller(due, smaller(suricata_fence(&agent->suricata), suricata_fence(&agent->filter)));
+    ring_flush(agent->suricata.feed);
+    ring_flush(agent->filter.feed);
+    ring_flush(agent->server.link);
+    return agent->home.held > 0 ? smaller(due, agent->swept + SWEEP) : due;
+}
+
+void agent_set_rules(struct agent *agent, uint64_t digest)
+{
+    agent->has_rules = true;
+    if (digest == agent->server.digest)
+        return;
+    helper_flush(&agent->helper); /* under the digest that they were judged by */
+    agent->server.digest = digest;
+    agent->server.era++;
+}
+
+void agent_forget_home(struct agent *agent)
+{
+    suricata_forget(&agent->suricata);
+    home_forget(&agent->home);
+    agent->boot++;
+}
+
+void agent_forget_filter(struct agent *agent)
+{
+    struct suricata *filter = &agent->filter;
+    filter->up = false; /* so that nothing is asked of it again meanwhile */
+    helper_abandon(&agent->helper);
+    for (uint32_t i = 0; i < suricata_backlog(filter); i++) {
+        struct answer void_answer = {.ticket = *suricata_ticket(filter, i)};
+        void_answer.ticket.era = agent->server.era - 1;
+        home_take_answer(&agent->home, &void_answer, NULL, 0);
+    }
+    suricata_forget(filter);
+}

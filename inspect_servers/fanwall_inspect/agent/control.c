@@ -1,0 +1,97 @@
+#include "control.h"
+
+#include <err.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static void say(const char *line)
+{
+    if (puts(line) == EOF || fflush(stdout) == EOF)
+        err(1, "cannot report to the supervisor");
+}
+
+static bool parse_hex(const char *text, uint8_t *bytes, size_t count)
+{
+    if (strlen(text) != 2 * count || strspn(text, "0123456789abcdefABCDEF") != 2 * count)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        bytes[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
+    return true;
+}
+
+static bool set_rules(struct agent *agent, const char *text)
+{
+    char *end = NULL;
+    uint64_t digest = strtoull(text, &end, 16);
+    if (end == text || *end)
+        return false;
+    agent_set_rules(agent, digest);
+    say("ok");
+    return true;
+}
+
+static bool set_affinity(struct agent *agent, const char *text)
+{
+    if (text[0] < '0' || text[0] > '0' + AFFINITY_ALL || text[1])
+        return false;
+    agent->affinity = (enum affinity)(text[0] - '0');
+    return true;
+}
+
+static bool obey(struct control *control, struct agent *agent, const char *verb, const char *rest)
+{
+    if (strcmp(verb, "secret") == 0)
+        return control->has_secret = parse_hex(rest, agent->server.secret, SECRET_BYTES);
+    if (strcmp(verb, "rules") == 0)
+        return control->has_secret && set_rules(agent, rest);
+    if (strcmp(verb, "affinity") == 0)
+        return set_affinity(agent, rest);
+    if (strcmp(verb, "forget") != 0)
+        return false;
+    if (strcmp(rest, "home") == 0)
+        agent_forget_home(agent);
+    else if (strcmp(rest, "filter") == 0)
+        agent_forget_filter(agent);
+    else
+        return false;
+    return true;
+}
+
+bool control_read(struct control *control, struct agent *agent)
+{
+    char input[sizeof control->line];
+    ssize_t count = read(STDIN_FILENO, input, sizeof input);
+    for (ssize_t i = 0; i < count; i++) {
+        if (control->length == sizeof control->line)
+            errx(1, "a control line is too long");
+        control->line[control->length++] = input[i];
+        if (input[i] != '\n')
+            continue;
+        control->line[control->length - 1] = '\0';
+        control->length = 0;
+        char *rest = control->line;
+        const char *verb = strsep(&rest, " ");
+        if (!rest || !obey(control, agent, verb, rest))
+            errx(1, "cannot obey the control line that starts with \"%s\"", verb);
+    }
+    return count > 0;
+}
+
+static void report_hang(bool *reported, const struct suricata *suricata, const char *line)
+{
+    bool hung = suricata_is_hung(suricata);
+    if (hung && !*reported)
+        say(line);
+    *reported = hung;
+}
+
+void control_report(struct control *control, const struct agent *agent)
+{
+    if (control->ready != agent_is_ready(agent)) {
+        control->ready = !control->ready;
+        say(control->ready ? "ready" : "unready");
+    }
+    report_hang(&control->home_hung, &agent->suricata, "hung home");
+    report_hang(&control->filter_hung, &agent->filter, "hung filter");
+}

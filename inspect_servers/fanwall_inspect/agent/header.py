@@ -1,0 +1,46 @@
+"""Writes wire.h, the C view of the formats that the P4 source defines and of the probes."""
+
+from collections.abc import Iterator, Mapping
+
+from fanwall import wire
+from fanwall_inspect.agent import probes
+
+
+def wire_header() -> str:
+    return "\n".join(_lines()) + "\n"
+
+
+def _lines() -> Iterator[str]:
+    yield "/* Generated from wire.p4, messages.p4 and probes.py. */"
+    yield from ("#ifndef FANWALL_WIRE_H", "#define FANWALL_WIRE_H", '#include "bytes.h"')
+    yield from _enum("", {**wire.CONSTANTS, "SECRET_BYTES": probes.SECRET_BYTES})
+    yield from _enum("probe", {probe.name: probe.value for probe in probes.Probe})
+    for name, members in wire.ENUMS.items():
+        yield from _enum(name.removesuffix("_t"), members)
+    for header in wire.HEADERS.values():
+        yield from _accessors(header)
+    yield "#endif"
+
+
+def _enum(name: str, members: Mapping[str, int]) -> Iterator[str]:
+    prefix = f"{name.upper()}_" if name else ""
+    yield f"enum {name} {{"
+    yield from (f"    {prefix}{member} = {value}," for member, value in members.items())
+    yield "};"
+
+
+def _accessors(header: wire.Header) -> Iterator[str]:
+    """For shim_h: SHIM_BYTES, and SHIM_TAG_AT, shim_tag() and set_shim_tag() for each field."""
+    name = header.name.removesuffix("_h")
+    yield f"enum {{ {name.upper()}_BYTES = {header.size} }};"
+    for field in header.fields:
+        full_name = f"{name}_{field.name}"
+        yield f"enum {{ {full_name.upper()}_AT = {field.offset // 8} }};"
+        if field.width > 64:
+            continue
+        integer = f"uint{next(bits for bits in (8, 16, 32, 64) if bits >= field.width)}_t"
+        place = f"at, {field.offset}, {field.width}"
+        yield f"static inline {integer} {full_name}(const uint8_t *at)"
+        yield f"{{ return ({integer})load_bits({place}); }}"
+        yield f"static inline void set_{full_name}(uint8_t *at, {integer} value)"
+        yield f"{{ store_bits({place}, value); }}"

@@ -1,0 +1,243 @@
+#include "home.h"
+
+enum {
+    /* Enough to keep Suricata busy through a burst of its quota. Any more would only delay the
+     * next short session, which has to wait behind them. */
+    HOME_BACKLOG = 128,
+    TURNS = 4,
+    STRAIN_TICKS = 2 * SECOND / TICK,
+    STRAIN_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
+};
+
+#define SLOTS_BYTES (SLOTS * sizeof(struct session *))
+#define WAITS_BYTES ((MAX_SERVERS + 1) * sizeof(struct waits))
+
+bool home_open(struct home *home, uint32_t buffers)
+{
+    size_t buffer_bytes = sizeof(struct held) + home->server->longest_frame;
+    home->slots = (struct session **)memory_reserve(SLOTS_BYTES, false);
+    home->waits = memory_reserve(WAITS_BYTES, false);
+    return home->slots && home->waits && pool_open(&home->buffers, buffers, buffer_bytes, true) &&
+           pool_open(&home->sessions, SLOTS, sizeof(struct session), false);
+}
+
+void home_close(struct home *home)
+{
+    memory_release((void *)home->slots, SLOTS_BYTES);
+    memory_release(home->waits, WAITS_BYTES);
+    pool_close(&home->buffers);
+    pool_close(&home->sessions);
+}
+
+bool home_wants_spreading(const struct home *home)
+{
+    const struct server *server = home->server;
+    return server->spread == SPREAD_ALWAYS ||
+           (server->spread == SPREAD_AUTO && server->helpers > 1 && home->strain.ticks_left > 0);
+}
+
+static void send_note(struct home *home, struct session *session, uint16_t note)
+{
+    uint8_t *shim = message_begin(home->server, KIND_NOTE, 0);
+    set_shim_slot(shim, session->slot);
+    set_shim_epoch(shim, session->epoch);
+    set_shim_home(shim, home->server->id);
+    set_shim_note(shim, note);
+    message_send(home->server, 0);
+    session->noted = note;
+}
+
+static void finish(struct home *home, struct session *session, struct held *held, uint16_t note)
+{
+    struct counters *counters = &home->server->counters;
+    uint8_t *shim = held->frame + SHIM_AT;
+    if (held->state == STATE_DROPPED) {
+        counters->dropped++;
+        session->noted = shim_note(shim);
+    } else {
+        set_shim_kind(shim, KIND_RELEASE);
+        set_shim_note(shim, note);
+        ring_send(home->server->link, held->frame, held->length);
+        session->noted = note;
+        counters->released += held->state != STATE_MADE;
+        counters->spread += held->state == STATE_SKIPPED && held->segment.length > 0;
+    }
+    home->held -= held->state != STATE_MADE;
+    home->holding -= --session->held == 0;
+    pool_give(&home->buffers, held);
+}
+
+static void release(struct home *home, struct session *session)
+{
+    session->note.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
+                           !session->note.blocked;
+    uint16_t note = note_pack(&session->note);
+    while (session->first && session->first->state >= STATE_SKIPPED) {
+        struct held *held = session->first;
+        session->first = held->next;
+        if (session->cursor == held)
+            session->cursor = held->next;
+        finish(home, session, held, note);
+    }
+    /* Only a change of standing cannot wait for the next release. */
+    bool urgent = (note ^ session->noted) & (NOTE_BLOCKED | NOTE_SPREAD);
+    if (urgent && !session->retired)
+        send_note(home, session, note);
+}
+
+static void advance(struct home *home, struct session *session, unsigned turns)
+{
+    if (route_packets(home, session, turns) && !session->in_line) {
+        session->in_line = true;
+        session->next_in_line = NULL;
+        *(home->first_in_line ? &home->last_in_line->next_in_line : &home->first_in_line) = session;
+        home->last_in_line = session;
+    }
+    release(home, session);
+    if (session->retired && !session->first && !session->questions && !session->in_line)
+        pool_give(&home->sessions, session);
+}
+
+static bool has_room(const struct home *home)
+{
+    return suricata_backlog(home->suricata) < HOME_BACKLOG;
+}
+
+void home_advance(struct home *home, struct session *session)
+{
+    advance(home, session, !home->first_in_line && has_room(home) ? TURNS : 0);
+}
+
+void home_serve(struct home *home)
+{
+    while (home->first_in_line && has_room(home)) {
+        struct session *session = home->first_in_line;
+        home->first_in_line = session->next_in_line;
+        session->in_line = false;
+        advance(home, session, TURNS);
+    }
+}
+
+void home_take_verdicts(struct home *home, uint8_t helper, const uint8_t *body, size_t length)
+{
+    if (helper > MAX_SERVERS || length < VERDICTS_BYTES ||
+        verdicts_count(body) > (length - VERDICTS_BYTES) / VERDICT_BYTES)
+        return;
+    bool same_rules = verdicts_digest(body) == home->server->digest;
+    for (size_t i = 0; i < verdicts_count(body); i++)
+        waits_settle(home, helper, body + VERDICTS_BYTES + i * VERDICT_BYTES, same_rules);
+}
+
+static void take_judgement(struct home *home, struct held *held, const uint8_t *frame,
+                           size_t length)
+{
+    struct session *session = held->session;
+    home->server->counters.inspected++;
+    if (frame && length == (size_t)held->length - SHIM_BYTES) {
+        /* Suricata replaces the bytes of a retransmission that contradicts the original. */
+        memcpy(held->frame + PACKET_AT, frame + ETHERNET_BYTES, length - ETHERNET_BYTES);
+        held->state = STATE_PASSED;
+        session->note.blocked &= !held->own;
+    } else {
+        held->state = STATE_DROPPED;
+        session->doubted |= !session->note.blocked;
+        session->note.blocked = true;
+    }
+}
+
+void home_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
+                      size_t length)
+{
+    struct session *session = answer->ticket.session;
+    if (!session)
+        return;
+    session->questions--;
+    inquiry_refresh(home, session);
+    if (answer->ticket.purpose == FOR_PACKET)
+        take_judgement(home, answer->ticket.held, answer->passed ? frame : NULL, length);
+    else
+        inquiry_take_answer(session, answer);
+    home_advance(home, session);
+}
+
+/* It leaves right after the packet that it answers is dropped, with that packet's shim. */
+void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
+{
+    bool to_sender = false;
+    const struct ticket *ticket = suricata_rejected(home->suricata, frame, length, &to_sender);
+    struct packet packet;
+    if (!ticket || !ticket->held || length + SHIM_BYTES > home->server->longest_frame ||
+        !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &home->server->tunnels,
+                      &packet))
+        return;
+    struct held *cause = ticket->held;
+    struct held *made = pool_take(&home->buffers);
+    if (!made)
+        return;
+    struct session *session = cause->session;
+    *made = (struct held){
+        .next = cause->next,
+        .session = session,
+        .arrived = cause->arrived,
+        .length = (uint16_t)(length + SHIM_BYTES),
+        .state = STATE_MADE,
+    };
+    memcpy(made->frame, cause->frame, PACKET_AT);
+    memcpy(made->frame + PACKET_AT, frame + ETHERNET_BYTES, length - ETHERNET_BYTES);
+
+    uint8_t *shim = made->frame + SHIM_AT;
+    uint8_t offender = ticket->purpose == FOR_PACKET ? cause->from : ticket->from;
+    uint8_t from = offender ^ to_sender;
+    set_shim_reply(shim, from);
+    set_shim_slow(shim, packet.tuple.protocol != PROTOCOL_TCP);
+    if (from != cause->from) {
+        set_shim_back(shim, 1);
+        set_ethernet_dst(made->frame, ethernet_src(cause->frame));
+        set_ethernet_src(made->frame, ethernet_dst(cause->frame));
+    }
+    cause->next = made;
+    if (session->last == cause)
+        session->last = made;
+    session->held++;
+}
+
+/* Spreading relieves the home, so its backlog cannot say when to stop. Its load can. */
+static void weigh_strain(struct home *home, struct workload work, uint64_t elapsed)
+{
+    struct strain *strain = &home->strain;
+    uint64_t offered = home->server->counters.received - strain->received;
+    strain->received += offered;
+    bool behind = work.answered >= STRAIN_PACKETS && work.busy >= elapsed / 4 * 3;
+    if (behind)
+        strain->limit = (uint32_t)larger(strain->ticks_left ? strain->limit : 0, work.answered);
+    if (behind || (strain->ticks_left > 0 && offered >= strain->limit / 2))
+        strain->ticks_left = STRAIN_TICKS;
+    else if (strain->ticks_left > 0)
+        strain->ticks_left--;
+}
+
+void home_tick(struct home *home, struct workload work, uint64_t elapsed)
+{
+    weigh_strain(home, work, elapsed);
+    home->pause = home->suricata->pause;
+    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++) {
+        struct waits *waits = &home->waits[helper];
+        if (waits->pause > 0)
+            waits->pause = faded(waits->pause);
+        home->pause = larger(home->pause, waits->pause);
+    }
+}
+
+void home_forget(struct home *home)
+{
+    for (uint32_t i = 0; i < suricata_backlog(home->filter); i++)
+        suricata_ticket(home->filter, i)->session = NULL;
+    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++)
+        home->waits[helper].oldest = home->waits[helper].next;
+    memory_clear((void *)home->slots, SLOTS_BYTES);
+    pool_give_all(&home->buffers);
+    pool_give_all(&home->sessions);
+    home->server->counters.shed += home->held;
+    home->held = home->holding = 0;
+    home->first_in_line = NULL;
+}

@@ -1,0 +1,93 @@
+/* The home's role: holds each session's packets, has them judged, and releases them in order.
+ *
+ * intake.c   finds a packet's session and queues it, or sheds it
+ * route.c    sends each queued packet to the home Suricata, or lets it skip
+ * inquiry.c  the probes that show when it may, and the ACKs that cover what has skipped
+ * adopt.c    the handshake for a session that another home had
+ * home.c     takes answers, shares Suricata between sessions, and releases */
+#ifndef FANWALL_HOME_H
+#define FANWALL_HOME_H
+
+#include "pool.h"
+#include "suricata.h"
+#include "waits.h"
+
+enum { SLOTS = 1 << 22 };
+
+/* Whether the home has lately had more than its Suricata could do alone. */
+struct strain {
+    unsigned ticks_left;
+    uint32_t limit;    /* packets a tick, when it fell behind */
+    uint64_t received; /* the counter, at the last tick */
+};
+
+struct home {
+    struct server *server;
+    struct suricata *suricata;
+    struct suricata *filter;
+
+    struct pool buffers;
+    struct pool sessions;
+    struct session **slots;
+    struct waits *waits; /* by helper */
+    uint32_t held;       /* packets from the switch */
+    uint32_t holding;    /* sessions with any */
+    uint64_t pause;      /* the longest of its Suricata's and its helpers' */
+    struct strain strain;
+
+    struct session *first_in_line;
+    struct session *last_in_line;
+};
+
+bool home_open(struct home *home, uint32_t buffers);
+void home_close(struct home *home);
+
+/* Takes an INSPECT frame. `packet` is NULL if it could not be parsed. */
+void home_receive(struct home *home, const uint8_t *frame, size_t length,
+                  const struct packet *packet);
+
+/* Takes the body of a VERDICT. */
+void home_take_verdicts(struct home *home, uint8_t helper, const uint8_t *body, size_t length);
+
+/* Takes an answer from either Suricata. `frame` is what came back, if it passed. */
+void home_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
+                      size_t length);
+
+/* Takes a packet that the home Suricata made for a `reject` rule. */
+void home_take_reject(struct home *home, const uint8_t *frame, size_t length);
+
+/* Gives the room at the home Suricata to the sessions that wait for it, in turn. */
+void home_serve(struct home *home);
+
+void home_tick(struct home *home, struct workload work, uint64_t elapsed);
+
+/* The home Suricata has exited. Its sessions are adopted again as their packets come. */
+void home_forget(struct home *home);
+
+/* The rest is for the files named above. */
+
+/* Routes and releases what it can. A retired session may be gone afterwards. */
+void home_advance(struct home *home, struct session *session);
+
+bool home_wants_spreading(const struct home *home);
+
+/* Routes queued packets, using the home Suricata for at most `turns` of them. Returns whether
+ * the session stopped for want of another turn. */
+bool route_packets(struct home *home, struct session *session, unsigned turns);
+
+void route_recall(struct session *session, struct held *from);
+
+void adopt_session(struct home *home, struct session *session, const struct held *next);
+
+void inquiry_send(struct home *home, struct session *session, struct ticket ticket,
+                  enum probe question, const struct segment *segment);
+void inquiry_refresh(struct home *home, struct session *session);
+void inquiry_notice_idleness(struct session *session, uint64_t idle);
+void inquiry_catch_up(struct home *home, struct session *session);
+void inquiry_gate(struct home *home, struct session *session, struct held *held);
+void inquiry_follow(struct home *home, struct session *session, const struct held *held);
+void inquiry_settle_doubt(struct home *home, struct session *session);
+void inquiry_take_answer(struct session *session, const struct answer *answer);
+bool inquiry_allows_skipping(const struct home *home, const struct session *session);
+
+#endif

@@ -1,0 +1,244 @@
+/* A session passes three tests before a packet of it skips the home Suricata.
+ *
+ * Vetting  asks the filter whether the rules let the session spread, and be probed, at all.
+ * A survey asks home, now and then, whether a side has reached its tail.
+ * A gate   asks home again after every packet that it inspects, since that packet may have
+ *          dropped the session or set off a pin. Nothing behind a gate leaves before it passes. */
+#include "helper.h"
+#include "home.h"
+#include "probe.h"
+
+enum {
+    MOST_FEEDS = 64,
+    FIRST_SURVEY = 4,    /* data packets from a side; at least as many lie between surveys */
+    FIRST_AUTO_SURVEY = 64,
+    LONGEST_SURVEY_GAP = 128,
+};
+
+/* After this long Suricata may have forgotten a flow. A probe must not start a new one, which
+ * for UDP would spoil protocol detection, and for TCP would restore a tail that is not there. */
+#define UDP_MEMORY (5 * SECOND)
+#define TCP_MEMORY (60 * SECOND)
+
+void inquiry_send(struct home *home, struct session *session, struct ticket ticket,
+                  enum probe question, const struct segment *segment)
+{
+    struct probe_plan plan = {
+        .tuple = ticket.from == CLIENT ? session->tuple : tuple_reversed(&session->tuple),
+        .vlan = session->vlan,
+        .segment = segment ? *segment : mirror_idle_ack(&session->seen, ticket.from),
+        .question = question,
+    };
+    uint8_t bytes[LONGEST_PROBE];
+    size_t length = probe_build(bytes, &plan, home->server->secret);
+    if (ticket.purpose != FOR_NOTHING) {
+        ticket.session = session;
+        ticket.era = session->era;
+        session->questions++;
+    }
+    bool to_filter = question == PROBE_FREE || question == PROBE_UNPINNED;
+    suricata_submit(to_filter ? home->filter : home->suricata, ticket, bytes, length);
+}
+
+static void lose_tails(struct session *session)
+{
+    session->tail[CLIENT] = session->tail[SERVER] = false;
+    session->cleared = false;
+    session->survey_failed = true;
+}
+
+void inquiry_refresh(struct home *home, struct session *session)
+{
+    if (session->era == home->server->era)
+        return;
+    session->era = home->server->era;
+    session->unlatched = true;
+    session->cleared = false;
+    session->survey_failed = true;
+    if (session->vetting != VETTING_ASKED)
+        session->vetting = VETTING_DUE;
+}
+
+void inquiry_notice_idleness(struct session *session, uint64_t idle)
+{
+    if (idle < (session_is_tcp(session) ? TCP_MEMORY : UDP_MEMORY))
+        return;
+    lose_tails(session);
+    session->heard[CLIENT] = session->heard[SERVER] = false;
+}
+
+static bool can_be_probed(const struct home *home, const struct session *session)
+{
+    if (!home->server->digest)
+        return false;
+    if (session_is_tcp(session))
+        return mirror_is_steady(&session->seen);
+    return session->tuple.protocol == PROTOCOL_UDP;
+}
+
+bool inquiry_allows_skipping(const struct home *home, const struct session *session)
+{
+    return (session->tail[CLIENT] || session->tail[SERVER]) && session->vetting == VETTING_FREE &&
+           can_be_probed(home, session);
+}
+
+/* Starts the vetting if it is due. Returns whether the session has passed it. */
+static bool vet(struct home *home, struct session *session)
+{
+    if (session->vetting == VETTING_DUE && filter_has_room(home->filter)) {
+        session->vetting = VETTING_ASKED;
+        session->refused = false;
+        session->pinnable &= session->gates > 0;
+        for (uint8_t side = CLIENT; side <= SERVER; side++) {
+            struct ticket unpinned = {.purpose = FOR_UNPINNED, .from = side};
+            struct ticket free = {.purpose = FOR_FREE, .from = side, .last = side == SERVER};
+            inquiry_send(home, session, unpinned, PROBE_UNPINNED, NULL);
+            inquiry_send(home, session, free, PROBE_FREE, NULL);
+        }
+    }
+    return session->vetting == VETTING_FREE;
+}
+
+void inquiry_catch_up(struct home *home, struct session *session)
+{
+    if (!session->lagging || !session_is_tcp(session))
+        return;
+    enum side from = CLIENT;
+    struct segment feed;
+    for (unsigned i = 0; i < MOST_FEEDS; i++) {
+        if (!mirror_next_feed(&session->seen, &session->real, &from, &feed))
+            break;
+        struct ticket ticket = {.purpose = FOR_NOTHING, .from = from};
+        inquiry_send(home, session, ticket, PROBE_ALIVE, &feed);
+        mirror_track(&session->seen, from, &feed);
+    }
+    session->seen = session->real;
+    session->lagging = false;
+}
+
+static void restore_latches(struct home *home, struct session *session)
+{
+    for (uint8_t side = CLIENT; side <= SERVER; side++)
+        if (session->unlatched && session->tail[side] && session_is_tcp(session))
+            inquiry_send(home, session, (struct ticket){.purpose = FOR_NOTHING, .from = side},
+                         PROBE_LATCH, NULL);
+    session->unlatched = false;
+}
+
+/* Asks whether side `tail` is a tail, and whether the other side lets it spread. */
+static void ask_both_sides(struct home *home, struct session *session, struct ticket ticket,
+                           enum side tail)
+{
+    restore_latches(home, session);
+    ticket.from = !tail;
+    if (session_is_tcp(session))
+        inquiry_send(home, session, ticket, session->tail[!tail] ? PROBE_TAIL : PROBE_CLEAR, NULL);
+    else if (session->heard[!tail])
+        inquiry_send(home, session, ticket, PROBE_TAIL, NULL);
+    ticket.from = tail;
+    ticket.last = true;
+    inquiry_send(home, session, ticket, PROBE_TAIL, NULL);
+}
+
+void inquiry_gate(struct home *home, struct session *session, struct held *held)
+{
+    inquiry_catch_up(home, session);
+    enum side tail = session->tail[held->from] ? held->from : !held->from;
+    ask_both_sides(home, session, (struct ticket){.purpose = FOR_GATE, .held = held}, tail);
+    session->gates++;
+    session->cleared = true;
+    session->contacted = home->server->now;
+}
+
+/* Follows a packet that has just gone home with a survey, if one is due. */
+void inquiry_follow(struct home *home, struct session *session, const struct held *held)
+{
+    uint8_t from = held->from;
+    session->heard[from] |= held->own;
+    if (!held->ordinary || held->segment.length == 0)
+        return;
+    uint32_t count = ++session->head_packets[from];
+    uint32_t first = home->server->spread == SPREAD_AUTO ? FIRST_AUTO_SURVEY : FIRST_SURVEY;
+    if (count < first || !home_wants_spreading(home) || session->note.blocked ||
+        !can_be_probed(home, session) || !vet(home, session) || session->tail[from] ||
+        session->surveying || before(count, session->next_survey[from]))
+        return;
+
+    session->next_survey[from] =
+        count + (uint32_t)smaller(FIRST_SURVEY + count / 16, LONGEST_SURVEY_GAP);
+    session->surveying = true;
+    session->survey_failed = false;
+    inquiry_send(home, session, (struct ticket){.purpose = FOR_CONTROL, .from = from},
+                 PROBE_CONTROL, NULL);
+    ask_both_sides(home, session, (struct ticket){.purpose = FOR_SURVEY}, from);
+}
+
+/* A session that cannot be probed counts as blocked until a packet of it passes. */
+void inquiry_settle_doubt(struct home *home, struct session *session)
+{
+    uint8_t from = session->heard[CLIENT] ? CLIENT : SERVER;
+    bool can_ask = session->note.blocked && session->heard[from] && can_be_probed(home, session);
+    if (can_ask && vet(home, session))
+        inquiry_send(home, session, (struct ticket){.purpose = FOR_ALIVE, .from = from},
+                     PROBE_ALIVE, NULL);
+    session->doubted = can_ask && session->vetting == VETTING_ASKED;
+}
+
+static void take_gate_answer(struct session *session, const struct answer *answer)
+{
+    struct held *held = answer->ticket.held;
+    session->gates -= answer->ticket.last;
+    if (held->state != STATE_GATED)
+        return;
+    if (!answer->passed) {
+        lose_tails(session);
+        route_recall(session, held);
+    } else if (answer->ticket.last) {
+        held->state = STATE_SKIPPED;
+        session->note.blocked = false;
+    }
+}
+
+static void take_vetting_answer(struct session *session, const struct answer *answer)
+{
+    session->refused |= !answer->passed;
+    if (!answer->ticket.last)
+        return;
+    if (answer->ticket.era != session->era)
+        session->vetting = VETTING_DUE;
+    else
+        session->vetting = session->refused ? VETTING_STAYS_HOME : VETTING_FREE;
+}
+
+void inquiry_take_answer(struct session *session, const struct answer *answer)
+{
+    const struct ticket *ticket = &answer->ticket;
+    switch (ticket->purpose) {
+    case FOR_GATE:
+        take_gate_answer(session, answer);
+        break;
+    case FOR_CONTROL:
+        session->survey_failed |= answer->passed;
+        break;
+    case FOR_SURVEY:
+        session->survey_failed |= !answer->passed;
+        session->surveying = !ticket->last;
+        if (ticket->last && !session->survey_failed) {
+            session->tail[ticket->from] = true;
+            session->cleared = false;
+        }
+        break;
+    case FOR_ALIVE:
+        session->note.blocked = !answer->passed;
+        break;
+    case FOR_HANDSHAKE:
+        if (!answer->passed)
+            session->real.phase = session->seen.phase = PHASE_UNTRACKED;
+        break;
+    case FOR_UNPINNED:
+        session->pinnable |= !answer->passed;
+        break;
+    default:
+        take_vetting_answer(session, answer);
+    }
+}

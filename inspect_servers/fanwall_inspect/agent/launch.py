@@ -1,0 +1,52 @@
+"""Builds the agent and says how to run it. docs/protocol.md has its control lines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fanwall import native
+from fanwall_inspect.agent.header import wire_header
+
+DIRECTORY = Path(__file__).parent
+_EDGES = ("main.c", "control.c", "options.c")
+
+
+def logic_sources() -> list[Path]:
+    """All but the process around it. It needs an implementation of ring.h."""
+    return [path for path in sorted(DIRECTORY.glob("*.[ch]")) if path.name not in _EDGES]
+
+
+def executable() -> Path:
+    sources = [*native.RING, *logic_sources(), *(DIRECTORY / name for name in _EDGES)]
+    return native.build("fanwall-agent", sources, generated={"wire.h": wire_header()})
+
+
+def command(
+    *,
+    interface: str,
+    home: tuple[str, str],
+    filter: tuple[str, str],
+    mtu: int = 1500,
+    tunnel_ports: Sequence[int] = (4789, 6081),
+    netns: str | None = None,
+    user: tuple[int, int] | None = None,
+) -> list[str]:
+    """`home` and `filter` name the interfaces that lead to each Suricata and back from it.
+
+    They are opened in the network namespace at `netns`, after which the agent becomes `user`.
+    """
+    options = {
+        "link": interface,
+        "home-feed": home[0],
+        "home-back": home[1],
+        "filter-feed": filter[0],
+        "filter-back": filter[1],
+        "mtu": mtu,
+        "namespace": netns,
+        "uid": user[0] if user else None,
+        "gid": user[1] if user else None,
+    }
+    return [
+        str(executable()),
+        *(f"--{name}={value}" for name, value in options.items() if value is not None),
+        *(f"--tunnel-port={port}" for port in tunnel_ports),
+    ]

@@ -1,0 +1,148 @@
+/* The process around the agent: its rings, its clock and its one loop. */
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <poll.h>
+#include <sched.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "control.h"
+#include "options.h"
+
+enum { BUFFERS = 16384, BATCH = 256, CONTROL = PORTS };
+
+/* A back ring holds every answer that can be outstanding, since a lost one would read as a drop. */
+static const uint32_t RING_SLOTS[PORTS] = {
+    [LINK] = 4096, [HOME_FEED] = 512, [HOME_BACK] = 512, [FILTER_FEED] = 1, [FILTER_BACK] = TICKETS,
+};
+
+typedef void frame_handler(struct agent *agent, const uint8_t *frame, size_t length);
+
+static uint64_t clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+static void enter_namespace(const char *path)
+{
+    int namespace = open(path, O_RDONLY | O_CLOEXEC);
+    if (namespace < 0 || setns(namespace, CLONE_NEWNET) != 0)
+        err(1, "cannot enter the network namespace %s", path);
+    close(namespace);
+}
+
+static void open_rings(const struct options *options, struct ring **rings)
+{
+    for (int port = LINK; port < PORTS; port++) {
+        const char *interface = options->interfaces[port];
+        errno = ring_open(interface, RING_SLOTS[port], &rings[port]);
+        if (errno != 0)
+            err(1, "cannot open %s", interface);
+        uint32_t needed = options->mtu + SHIM_BYTES + VLAN_BYTES;
+        if (ring_frame_capacity(rings[port]) < needed + ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES)
+            errx(1, "%s needs an MTU of at least %u to carry packets of %u bytes", interface,
+                 needed, options->mtu);
+        if (port == LINK && options->namespace)
+            enter_namespace(options->namespace);
+    }
+}
+
+static void drop_privileges(const struct options *options)
+{
+    if (options->uid != 0 &&
+        (setgroups(0, NULL) != 0 || setgid(options->gid) != 0 || setuid(options->uid) != 0))
+        err(1, "cannot become user %u", options->uid);
+}
+
+static void handle(struct agent *agent, frame_handler *handler, const struct ring_frame *frames,
+                   size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        handler(agent, frames[i].data, frames[i].length);
+}
+
+static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ring)
+{
+    struct ring_frame frames[BATCH];
+    size_t count = ring_receive(ring, frames, BATCH);
+    handle(agent, handler, frames, count);
+    ring_release(ring);
+    return count;
+}
+
+/* Returns whether a ring may have more. */
+static bool take_frames(struct agent *agent, struct ring **rings)
+{
+    /* Suricata sends a reject before any later answer, so this order misses none. */
+    struct ring_frame answers[BATCH];
+    size_t most = ring_receive(rings[HOME_BACK], answers, BATCH);
+    while (drain(agent, agent_from_reject, rings[HOME_FEED]) == BATCH)
+        continue;
+    handle(agent, agent_from_home, answers, most);
+    ring_release(rings[HOME_BACK]);
+
+    most = larger(most, drain(agent, agent_from_filter, rings[FILTER_BACK]));
+    most = larger(most, drain(agent, agent_from_switch, rings[LINK]));
+    return most == BATCH;
+}
+
+static void run(struct agent *agent, struct ring **rings)
+{
+    struct control control = {0};
+    struct pollfd sources[PORTS + 1];
+    for (int port = 0; port < PORTS; port++) {
+        bool wakes = port != HOME_FEED && port != FILTER_FEED;
+        sources[port] = (struct pollfd){.fd = ring_fd(rings[port]), .events = wakes ? POLLIN : 0};
+    }
+    sources[CONTROL] = (struct pollfd){.fd = STDIN_FILENO, .events = POLLIN};
+
+    for (;;) {
+        agent_set_time(agent, clock_now());
+        bool more = take_frames(agent, rings);
+        if (sources[CONTROL].revents && !control_read(&control, agent))
+            return;
+        uint64_t due = agent_settle(agent);
+        control_report(&control, agent);
+
+        uint64_t wait = more ? 0 : due - smaller(due, agent->server.now);
+        struct timespec timeout = {(time_t)(wait / SECOND), (long)(wait % SECOND)};
+        if (ppoll(sources, PORTS + 1, &timeout, NULL) < 0 && errno != EINTR)
+            err(1, "cannot wait for packets");
+        for (int port = 0; port < PORTS; port++)
+            if (sources[port].revents & POLLERR)
+                ring_take_error(rings[port]);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    struct options options = options_parse(argc, argv);
+    struct ring *rings[PORTS];
+    open_rings(&options, rings);
+    drop_privileges(&options);
+
+    struct agent_settings settings = {
+        .link = rings[LINK],
+        .home_feed = rings[HOME_FEED],
+        .filter_feed = rings[FILTER_FEED],
+        .mtu = options.mtu,
+        .buffers = BUFFERS,
+        .tunnels = options.tunnels,
+    };
+    if (getrandom(&settings.boot, sizeof settings.boot, 0) < 0)
+        err(1, "cannot get a random number");
+    struct agent *agent = agent_open(&settings, clock_now());
+    if (!agent)
+        errx(1, "cannot reserve memory for %d packets of %u bytes", BUFFERS, options.mtu);
+
+    run(agent, rings);
+    agent_close(agent);
+    for (int port = 0; port < PORTS; port++)
+        ring_close(rings[port]);
+    return 0;
+}

@@ -1,0 +1,252 @@
+/* Where Suricata's behaviour depends on SACK or on the host's policy, the mirror takes the
+ * stricter course. A mirror that falls behind only keeps packets at home. */
+#include "mirror.h"
+
+enum { WINDOWS_PER_CATCH_UP = 8, LONGEST_CATCH_UP = 1 << 28 };
+
+static void track_syn(struct mirror *mirror, const struct segment *syn)
+{
+    mirror->streams[CLIENT] = (struct stream){
+        .next_seq = syn->seq + 1 + syn->length,
+        .last_ack = syn->seq + 1,
+        .last_ts = syn->timestamp,
+        .scale = syn->has_scale, /* until the answer: whether scaling was offered */
+    };
+    mirror->streams[SERVER] = (struct stream){.window = syn->window, .scale = syn->scale};
+    mirror->timestamps = syn->has_timestamp;
+    mirror->phase = PHASE_SYN_SENT;
+}
+
+static void track_syn_ack(struct mirror *mirror, const struct segment *answer)
+{
+    struct stream *client = &mirror->streams[CLIENT];
+    struct stream *server = &mirror->streams[SERVER];
+    client->last_ack = answer->ack;
+    client->window = answer->window;
+    client->next_win = answer->ack + answer->window;
+    client->scale = client->scale ? answer->scale : 0;
+    server->next_seq = server->last_ack = answer->seq + 1;
+    server->next_win = server->last_ack + server->window;
+    server->last_ts = answer->timestamp;
+    mirror->timestamps &= answer->has_timestamp;
+    mirror->phase = PHASE_SYN_RECEIVED;
+}
+
+static bool timestamp_holds(const struct mirror *mirror, enum side from,
+                            const struct segment *segment)
+{
+    uint32_t last = mirror->streams[from].last_ts;
+    return !mirror->timestamps || !segment->has_timestamp ||
+           (segment->timestamp != 0 && (last == 0 || !before(segment->timestamp, last)));
+}
+
+static bool ack_holds(const struct stream *acked, uint32_t ack)
+{
+    if (before(ack, acked->last_ack))
+        return acked->window == 0 || !before(ack, acked->last_ack - acked->window);
+    return !after(ack, acked->next_win);
+}
+
+static bool is_keep_alive(const struct stream *sent, const struct segment *segment)
+{
+    return segment->length <= 1 && segment->seq == sent->next_seq - 1;
+}
+
+static bool is_window_probe(const struct stream *sent, const struct segment *segment)
+{
+    return segment->length == 1 && segment->seq == sent->next_seq && sent->window == 0;
+}
+
+static bool is_bad_window_update(const struct stream *sent, const struct stream *acked,
+                                 const struct segment *segment)
+{
+    uint32_t window = (uint32_t)segment->window << acked->scale;
+    if (window >= acked->window || !after(segment->ack, acked->next_seq) ||
+        !after(segment->seq, sent->next_seq))
+        return false;
+    uint32_t shrink = acked->window - window;
+    uint32_t slack = window > 1024 ? 32 : 0;
+    return shrink > segment->length && shrink > segment->ack - acked->last_ack + slack;
+}
+
+static bool is_ignored(const struct stream *sent, const struct stream *acked,
+                       const struct segment *segment)
+{
+    uint32_t end = segment->seq + segment->length;
+    if (is_keep_alive(sent, segment))
+        return segment->ack == acked->last_ack;
+    bool outdated = segment->length == 0 && segment->seq == sent->next_seq &&
+                    before(segment->ack, acked->last_ack);
+    bool fills_acked_gap = after(sent->last_ack, sent->next_seq) && after(end, sent->next_seq);
+    return outdated || (before(end, sent->last_ack) && !fills_acked_gap) ||
+           is_window_probe(sent, segment) || is_bad_window_update(sent, acked, segment);
+}
+
+static void track_ack(struct mirror *mirror, enum side from, const struct segment *segment)
+{
+    struct stream *sent = &mirror->streams[from];
+    struct stream *acked = &mirror->streams[!from];
+    if (is_ignored(sent, acked, segment) || !timestamp_holds(mirror, from, segment) ||
+        !ack_holds(acked, segment->ack))
+        return;
+
+    uint32_t end = segment->seq + segment->length;
+    sent->next_seq = later(sent->next_seq, end);
+    if (after(end, sent->next_win))
+        return;
+    acked->window = (uint32_t)segment->window << acked->scale;
+    acked->last_ack = later(acked->last_ack, segment->ack);
+    acked->next_win = later(acked->next_win, acked->last_ack + acked->window);
+    if (mirror->timestamps && segment->has_timestamp && segment->seq == sent->next_seq)
+        sent->last_ts = segment->timestamp;
+}
+
+/* Suricata drops such a FIN or RST under every host policy, so a blind sender changes nothing. */
+static bool is_stray(const struct stream *sent, const struct segment *segment)
+{
+    return after(segment->seq, sent->next_win + sent->window) ||
+           before(segment->seq + segment->length, sent->last_ack - sent->window);
+}
+
+static void track_established(struct mirror *mirror, enum side from, const struct segment *segment)
+{
+    if (segment->flags & (FLAG_FIN | FLAG_RST)) {
+        if (!mirror_is_steady(mirror) || !is_stray(&mirror->streams[from], segment))
+            mirror->phase = PHASE_UNTRACKED;
+    } else if (segment->flags & FLAG_URG) {
+        mirror->phase = PHASE_UNTRACKED;
+    } else if ((segment->flags & (FLAG_SYN | FLAG_ACK)) == FLAG_ACK) {
+        track_ack(mirror, from, segment);
+    }
+}
+
+static void track_handshake(struct mirror *mirror, enum side from, const struct segment *segment)
+{
+    const struct stream *client = &mirror->streams[CLIENT];
+    const struct stream *server = &mirror->streams[SERVER];
+    unsigned flags = segment->flags & ~(FLAG_PSH | FLAG_ECE | FLAG_CWR);
+    bool is_syn = from == CLIENT && flags == FLAG_SYN;
+    bool is_answer = from == SERVER && flags == (FLAG_SYN | FLAG_ACK) && segment->length == 0 &&
+                     segment->ack == client->next_seq;
+    bool answered = mirror->phase == PHASE_SYN_RECEIVED;
+
+    if (mirror->phase == PHASE_NEW && is_syn) {
+        track_syn(mirror, segment);
+    } else if (mirror->phase == PHASE_SYN_SENT && is_answer) {
+        track_syn_ack(mirror, segment);
+    } else if (answered && from == CLIENT && flags == FLAG_ACK &&
+               segment->ack == server->next_seq && !before(segment->seq, client->next_seq) &&
+               !after(segment->seq, client->next_win)) {
+        mirror->phase = PHASE_ESTABLISHED;
+        track_ack(mirror, from, segment);
+    } else if (!(is_syn && segment->seq + 1 == client->last_ack) &&
+               !(is_answer && answered && segment->seq + 1 == server->next_seq)) {
+        mirror->phase = PHASE_UNTRACKED; /* anything but a repeated SYN */
+    }
+}
+
+void mirror_track(struct mirror *mirror, enum side from, const struct segment *segment)
+{
+    if (mirror->phase == PHASE_ESTABLISHED)
+        track_established(mirror, from, segment);
+    else if (mirror->phase != PHASE_UNTRACKED)
+        track_handshake(mirror, from, segment);
+}
+
+static bool stream_is_steady(const struct stream *stream)
+{
+    return stream->next_seq - stream->last_ack <= stream->next_win - stream->last_ack;
+}
+
+bool mirror_is_steady(const struct mirror *mirror)
+{
+    return mirror->phase == PHASE_ESTABLISHED && stream_is_steady(&mirror->streams[CLIENT]) &&
+           stream_is_steady(&mirror->streams[SERVER]);
+}
+
+bool mirror_accepts(const struct mirror *mirror, enum side from, const struct segment *segment)
+{
+    const struct stream *sent = &mirror->streams[from];
+    const struct stream *acked = &mirror->streams[!from];
+    uint32_t room = sent->next_win - sent->last_ack;
+    uint32_t offset = segment->seq - sent->last_ack;
+    return mirror_is_steady(mirror) && timestamp_holds(mirror, from, segment) &&
+           offset <= room && segment->length <= room - offset &&
+           segment->ack - acked->last_ack <= acked->next_seq - acked->last_ack &&
+           !is_keep_alive(sent, segment) && !is_window_probe(sent, segment);
+}
+
+struct segment mirror_idle_ack(const struct mirror *mirror, enum side from)
+{
+    const struct stream *sent = &mirror->streams[from];
+    const struct stream *acked = &mirror->streams[!from];
+    return (struct segment){
+        .seq = sent->next_seq,
+        .ack = acked->last_ack,
+        .window = (uint16_t)(acked->window >> acked->scale),
+        .flags = FLAG_ACK,
+        .has_timestamp = mirror->timestamps && sent->last_ts != 0,
+        .timestamp = sent->last_ts,
+        .echo = acked->last_ts,
+    };
+}
+
+/* Moves the window's edge as far as one ACK can: onto the real edge if it can, never past it. */
+static void open_window(const struct stream *seen, const struct stream *real, struct segment *feed)
+{
+    uint32_t room = real->next_win - feed->ack;
+    uint32_t units = (room + (1U << real->scale) - 1) >> real->scale;
+    uint32_t aligned = real->next_win - (units << real->scale);
+    if (units <= UINT16_MAX && !before(aligned, seen->last_ack)) {
+        feed->ack = aligned;
+        feed->window = (uint16_t)units;
+    } else {
+        feed->window = (uint16_t)smaller(room >> real->scale, UINT16_MAX);
+    }
+}
+
+/* The most that one side can tell `seen` now. Returns whether it is news. */
+static bool feed_from(const struct mirror *seen, const struct mirror *real, enum side from,
+                      struct segment *feed)
+{
+    const struct stream *sent = &seen->streams[from];
+    const struct stream *acked = &seen->streams[!from];
+    const struct stream *really_acked = &real->streams[!from];
+    *feed = mirror_idle_ack(real, from);
+    feed->seq = earlier(feed->seq, sent->next_win);
+    feed->ack = earlier(feed->ack, acked->next_seq);
+    uint32_t edge = feed->ack + ((uint32_t)feed->window << acked->scale);
+    if (later(edge, acked->next_win) != really_acked->next_win)
+        open_window(acked, really_acked, feed);
+
+    edge = feed->ack + ((uint32_t)feed->window << acked->scale);
+    return feed->seq != sent->next_seq || feed->ack != acked->last_ack ||
+           after(edge, acked->next_win) || feed->window != acked->window >> acked->scale ||
+           (feed->has_timestamp && feed->timestamp != sent->last_ts);
+}
+
+bool mirror_next_feed(const struct mirror *seen, const struct mirror *real, enum side *from,
+                      struct segment *feed)
+{
+    /* A side with data to announce goes first, so that one ACK can then cover it. */
+    const struct stream *server = &seen->streams[SERVER];
+    bool server_first =
+        server->next_seq != earlier(real->streams[SERVER].next_seq, server->next_win);
+    *from = server_first ? SERVER : CLIENT;
+    if (feed_from(seen, real, *from, feed))
+        return true;
+    *from = server_first ? CLIENT : SERVER;
+    return feed_from(seen, real, *from, feed);
+}
+
+bool mirror_is_far_ahead(const struct mirror *seen, const struct mirror *real)
+{
+    for (unsigned side = CLIENT; side <= SERVER; side++) {
+        const struct stream *stream = &real->streams[side];
+        uint64_t reach = (uint64_t)WINDOWS_PER_CATCH_UP * UINT16_MAX << stream->scale;
+        if (stream->next_seq - seen->streams[side].next_seq > smaller(reach, LONGEST_CATCH_UP) ||
+            stream->last_ts - seen->streams[side].last_ts > LONGEST_CATCH_UP)
+            return true;
+    }
+    return false;
+}

@@ -1,0 +1,64 @@
+#include "options.h"
+
+#include <err.h>
+#include <getopt.h>
+#include <stdlib.h>
+
+enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID };
+enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
+
+static const struct option KNOWN[] = {
+    {"link", required_argument, NULL, LINK},
+    {"home-feed", required_argument, NULL, HOME_FEED},
+    {"home-back", required_argument, NULL, HOME_BACK},
+    {"filter-feed", required_argument, NULL, FILTER_FEED},
+    {"filter-back", required_argument, NULL, FILTER_BACK},
+    {"mtu", required_argument, NULL, MTU},
+    {"namespace", required_argument, NULL, NAMESPACE},
+    {"tunnel-port", required_argument, NULL, TUNNEL_PORT},
+    {"uid", required_argument, NULL, UID},
+    {"gid", required_argument, NULL, GID},
+    {0},
+};
+
+static uint32_t number(int option, uint32_t least, uint32_t most)
+{
+    char *end = NULL;
+    unsigned long value = strtoul(optarg, &end, 10);
+    if (end == optarg || *end || value < least || value > most)
+        errx(1, "--%s must be from %u to %u, not \"%s\"", KNOWN[option].name, least, most, optarg);
+    return (uint32_t)value;
+}
+
+static void add_tunnel_port(struct tunnel_ports *tunnels)
+{
+    size_t most = sizeof tunnels->ports / sizeof *tunnels->ports;
+    if (tunnels->count == most)
+        errx(1, "at most %zu tunnel ports are supported", most);
+    tunnels->ports[tunnels->count++] = (uint16_t)number(TUNNEL_PORT, 0, UINT16_MAX);
+}
+
+struct options options_parse(int argc, char **argv)
+{
+    struct options options = {.mtu = 1500};
+    for (int option = 0; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
+        if (option < PORTS)
+            options.interfaces[option] = optarg;
+        else if (option == MTU)
+            options.mtu = number(MTU, SMALLEST_MTU, LARGEST_MTU);
+        else if (option == NAMESPACE)
+            options.namespace = optarg;
+        else if (option == TUNNEL_PORT)
+            add_tunnel_port(&options.tunnels);
+        else if (option == UID)
+            options.uid = number(UID, 0, UINT32_MAX - 1);
+        else if (option == GID)
+            options.gid = number(GID, 0, UINT32_MAX - 1);
+        else
+            exit(1); /* getopt has said why */
+    }
+    for (int port = 0; port < PORTS; port++)
+        if (!options.interfaces[port])
+            errx(1, "--%s is required", KNOWN[port].name);
+    return options;
+}

@@ -1,0 +1,23 @@
+/* The agent's command line, which launch.py writes. */
+#ifndef FANWALL_OPTIONS_H
+#define FANWALL_OPTIONS_H
+
+#include <sys/types.h>
+
+#include "packet.h"
+
+enum port { LINK, HOME_FEED, HOME_BACK, FILTER_FEED, FILTER_BACK, PORTS };
+
+struct options {
+    const char *interfaces[PORTS];
+    const char *namespace; /* of all but the link, or NULL */
+    uint32_t mtu;
+    struct tunnel_ports tunnels;
+    uid_t uid; /* 0: keep the privileges */
+    gid_t gid;
+};
+
+/* Exits with a message if they are wrong. */
+struct options options_parse(int argc, char **argv);
+
+#endif

@@ -1,0 +1,96 @@
+/* Reads a packet as far as the agent needs: whose it is, and whether it is in any way odd. */
+#ifndef FANWALL_PACKET_H
+#define FANWALL_PACKET_H
+
+#include "wire.h"
+
+enum {
+    FLAG_FIN = 0x01,
+    FLAG_SYN = 0x02,
+    FLAG_RST = 0x04,
+    FLAG_PSH = 0x08,
+    FLAG_ACK = 0x10,
+    FLAG_URG = 0x20,
+    FLAG_ECE = 0x40,
+    FLAG_CWR = 0x80,
+};
+
+enum {
+    OPTION_END = 0,
+    OPTION_NOP = 1,
+    OPTION_SCALE = 3,
+    OPTION_SCALE_BYTES = 3,
+    OPTION_SACK = 5,
+    OPTION_TIMESTAMP = 8,
+    OPTION_TIMESTAMP_BYTES = 10,
+    OPTION_MULTIPATH = 30,
+    LARGEST_SCALE = 14,
+};
+
+enum {
+    IPV6_HOP_OPTIONS = 0,
+    IPV6_ROUTING = 43,
+    IPV6_FRAGMENT = 44,
+    IPV6_AUTHENTICATION = 51,
+    IPV6_DESTINATION_OPTIONS = 60,
+    IPV4_ADDRESS_BYTES = 4,
+    IPV6_ADDRESS_BYTES = 16,
+    TCP_HEADER_BYTES = PORTS_BYTES + TCP_BYTES,
+    UDP_HEADER_BYTES = PORTS_BYTES + UDP_BYTES,
+};
+
+/* The UDP ports on which Suricata looks for VXLAN or Geneve. */
+struct tunnel_ports {
+    uint16_t ports[16];
+    unsigned count;
+};
+
+/* Index 0 is the sender of a packet, or the client of a session. It has no padding. */
+struct tuple {
+    uint8_t address[2][IPV6_ADDRESS_BYTES];
+    uint16_t port[2];
+    uint8_t version;
+    uint8_t protocol;
+};
+
+/* Of a UDP datagram only `length` is set. */
+struct segment {
+    uint32_t seq;
+    uint32_t ack;
+    uint32_t timestamp;
+    uint32_t echo;
+    uint16_t length; /* of the payload */
+    uint16_t window;
+    uint8_t flags;
+    uint8_t scale;
+    bool has_scale;
+    bool has_timestamp;
+};
+
+struct packet {
+    struct tuple tuple;
+    struct segment segment;
+    uint16_t vlan;
+    uint16_t ip_at;
+    uint16_t transport_at;
+    uint16_t end;     /* of the IP packet; padding may follow */
+    bool fragment;    /* then nothing past the IP header was read */
+    bool rerouted;    /* a routing header hides the address that the checksum covers */
+    bool ordinary;    /* TCP or UDP with nothing that only the home Suricata can judge */
+};
+
+/* `bytes` starts at the VLAN tag or type. Returns false unless it is IP of consistent lengths. */
+bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports *tunnels,
+                  struct packet *out);
+
+bool packet_checksums_hold(const uint8_t *bytes, const struct packet *packet);
+
+/* Home and helper both ask this, so a helper stays silent on every other packet. */
+static inline bool packet_needs_verdict(const struct packet *packet)
+{
+    return packet->ordinary && packet->segment.length > 0;
+}
+
+struct tuple tuple_reversed(const struct tuple *tuple);
+
+#endif

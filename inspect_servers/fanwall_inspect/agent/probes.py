@@ -1,0 +1,106 @@
+"""The rules through which the agent asks its Suricatas about a session.
+
+A probe is an empty packet of the session that carries a mark: this server's secret, then the
+question. Passing means yes. The mark follows the options of a TCP header, or of a UDP datagram's
+IP header. The secret never leaves the server, so the wire cannot forge a mark, even in a tunnel.
+
+Probes are not shielded by a `pass` rule: Suricata defers some application-layer inspection to the
+next packet, and a `pass` on that packet would swallow the alert.
+"""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+SECRET_BYTES = 14
+FIRST_SID = 4_200_000_000
+
+_ANYWHERE = "any any -> any any"
+_TAIL_BITS = {"to_server": "fanwall.tail.to_server", "to_client": "fanwall.tail.to_client"}
+_MARKED_BUFFERS = {"tcp": ("tcp.hdr",), "udp": ("ipv4.hdr", "ipv6.hdr")}
+
+_Rule = tuple[str, str]  # header and options
+
+
+class Probe(IntEnum):
+    # To the home Suricata
+    ALIVE = 1  # passes unless the session is dropped or forgotten
+    CONTROL = 2  # is dropped unless a rule of the user's passes the session
+    CLEAR = 3  # as ALIVE, and no pin holds this direction
+    TAIL = 4  # as CLEAR, and this direction is inspected packet by packet
+    LATCH = 5  # restores the record of a tail, which a rule reload erases
+    HANDSHAKE = 6  # opens an adopted session, unseen by the rules
+    # To the filter
+    FREE = 7  # passes unless the session must stay home
+    UNPINNED = 8  # passes unless a pin could ever hold the session
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Keeps the TCP sessions that match `header` at home while `conditions` hold."""
+
+    header: str  # "tcp $HOME_NET any -> any 445"
+    conditions: str  # "flowbits:isset,seen;". Only a packet that home inspects may change them
+
+
+def new_secret() -> bytes:
+    return secrets.token_bytes(SECRET_BYTES)
+
+
+def guard(secret: bytes) -> str:
+    """Options that keep a TCP rule from matching probes. They go last in the rule."""
+    return f'tcp.hdr; content:!"|{secret.hex(" ")}|";'
+
+
+def home_rules(secret: bytes, pins: Iterable[Pin] = ()) -> list[str]:
+    """What the home Suricata loads beside the user's rules."""
+    rules = _marked(secret, Probe.TAIL, "drop", f"udp {_ANYWHERE}", "app-layer-protocol:!failed;")
+    rules += _marked(secret, Probe.CONTROL, "drop", f"ip {_ANYWHERE}")
+    rules += _marked(secret, Probe.HANDSHAKE, "pass", f"ip {_ANYWHERE}")
+    tcp = f"tcp {_ANYWHERE}"
+    for direction, bit in _TAIL_BITS.items():
+        latch = f"flow:{direction}; flowbits:set,{bit};"
+        in_head = f"flow:{direction}; flowbits:isnotset,{bit};"
+        rules.append((f"alert {tcp}", f"stream-event:reassembly_depth_reached; {latch} noalert;"))
+        rules += _marked(secret, Probe.LATCH, "alert", tcp, latch)
+        rules += _marked(secret, Probe.TAIL, "drop", tcp, in_head)
+    for pin in dict.fromkeys(pins):
+        rules += _marked(secret, Probe.CLEAR, "drop", pin.header, pin.conditions)
+        rules += _marked(secret, Probe.TAIL, "drop", pin.header, pin.conditions)
+    return _numbered(rules)
+
+
+def filter_rules(secret: bytes, stay_home: Iterable[str], pins: Iterable[Pin] = ()) -> list[str]:
+    """What the filter Suricata loads beside the filter rules.
+
+    `stay_home` holds rule headers without the action, such as "udp $HOME_NET any -> any 69".
+    A session that one of them matches, in either direction, is never spread or probed.
+    """
+    rules: list[_Rule] = []
+    for header in dict.fromkeys(stay_home):
+        rules += _marked(secret, Probe.FREE, "drop", header)
+    for header in dict.fromkeys(pin.header for pin in pins):
+        rules += _marked(secret, Probe.UNPINNED, "drop", header)
+    return _numbered(rules)
+
+
+def _marked(
+    secret: bytes, probe: Probe, action: str, header: str, conditions: str = ""
+) -> list[_Rule]:
+    protocol, _, ends = header.partition(" ")
+    mark = (secret + bytes([probe])).hex(" ")
+    silence = "" if action == "pass" else " noalert;"
+    return [
+        (f"{action} {transport} {ends}", f'{conditions} {buffer}; content:"|{mark}|";{silence}')
+        for transport, buffers in _MARKED_BUFFERS.items()
+        if protocol in (transport, "ip")
+        for buffer in buffers
+    ]
+
+
+def _numbered(rules: Iterable[_Rule]) -> list[str]:
+    return [
+        f'{header} (msg:"fanwall probe"; {options.lstrip()} sid:{sid};)'
+        for sid, (header, options) in enumerate(rules, FIRST_SID)
+    ]

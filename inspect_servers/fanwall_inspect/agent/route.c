@@ -1,0 +1,151 @@
+#include "home.h"
+
+/* Well within Suricata's shortest flow timeout, which is 10 s for UDP in an emergency. */
+#define KEEP_ALIVE (4 * SECOND)
+
+enum route { ROUTE_WAIT, ROUTE_HOME, ROUTE_GATE, ROUTE_SKIP };
+
+static bool could_skip(const struct home *home, const struct session *session,
+                       const struct held *held)
+{
+    const struct segment *segment = &held->segment;
+    if (!held->ordinary || !inquiry_allows_skipping(home, session))
+        return false;
+    /* An empty ACK is not worth the probes of a gate. */
+    if (segment->length == 0 ? !session->cleared : !session->tail[held->from])
+        return false;
+    if (!session_is_tcp(session))
+        return true;
+    /* What is acknowledged of a head decides how Suricata reassembles it. */
+    bool moves_head = !session->tail[!held->from] &&
+                      segment->ack != session->real.streams[!held->from].last_ack;
+    return !moves_head && mirror_accepts(&session->real, held->from, segment);
+}
+
+static enum route choose_route(const struct home *home, const struct session *session,
+                               const struct held *held)
+{
+    if (held->state == STATE_RECALLED || !could_skip(home, session, held))
+        return ROUTE_HOME;
+    if (held->segment.length > 0) {
+        if (held->opinion == OPINION_AWAITED)
+            return ROUTE_WAIT;
+        if (held->opinion != OPINION_CLEAN || held->era != home->server->era)
+            return ROUTE_HOME;
+    }
+    bool gate_holds = session->cleared && home->server->now - session->contacted < KEEP_ALIVE &&
+                      !mirror_is_far_ahead(&session->seen, &session->real);
+    return gate_holds ? ROUTE_SKIP : ROUTE_GATE;
+}
+
+static void track(struct mirror *mirror, const struct session *session, const struct held *held)
+{
+    if (held->confuses)
+        mirror->phase = PHASE_UNTRACKED;
+    else if (held->own && session_is_tcp(session))
+        mirror_track(mirror, held->from, &held->segment);
+}
+
+static void skip(struct session *session, struct held *held, enum state state)
+{
+    track(&session->real, session, held);
+    session->lagging = true;
+    held->state = state;
+}
+
+static void submit(struct home *home, struct session *session, struct held *held)
+{
+    struct counters *counters = &home->server->counters;
+    counters->suspect += held->opinion == OPINION_SUSPECT;
+    counters->late += held->opinion == OPINION_LATE;
+    waits_cancel(held);
+    held->state = STATE_AT_HOME;
+    session->cleared = false;
+    session->contacted = home->server->now;
+    session->questions++;
+    struct ticket ticket = {.purpose = FOR_PACKET, .session = session, .held = held};
+    suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
+}
+
+static void note_syn(struct note *note, const struct held *held)
+{
+    if (held->segment.flags & FLAG_SYN && !note->syn_seen[held->from]) {
+        note->syn_seen[held->from] = true;
+        note->scale[held->from] = held->segment.scale;
+    }
+}
+
+static void send_home(struct home *home, struct session *session, struct held *held)
+{
+    if (held->state == STATE_RECALLED) {
+        if (session->lagging)
+            track(&session->seen, session, held);
+        submit(home, session, held);
+        return;
+    }
+    if (session->adopting && held->own)
+        adopt_session(home, session, held);
+    inquiry_catch_up(home, session);
+    track(&session->real, session, held);
+    if (!session->adopting)
+        session->seen = session->real;
+    note_syn(&session->note, held);
+    submit(home, session, held);
+    inquiry_follow(home, session, held);
+}
+
+/* Returns whether the packet is now routed. */
+static bool route_packet(struct home *home, struct session *session, struct held *held,
+                         unsigned *turns, bool *starved)
+{
+    if (session->condemned) {
+        waits_cancel(held);
+        held->state = STATE_DROPPED;
+        return true;
+    }
+    enum route route = choose_route(home, session, held);
+    if (route == ROUTE_SKIP) {
+        skip(session, held, STATE_SKIPPED);
+        return true;
+    }
+    /* If a pin fails a gate, Suricata must see the recalled packets before any later one. */
+    if (route == ROUTE_WAIT || (session->pinnable && session->gates > 0))
+        return false;
+    *starved = *turns == 0;
+    if (*starved)
+        return false;
+    --*turns;
+    if (route == ROUTE_HOME) {
+        send_home(home, session, held);
+    } else {
+        inquiry_gate(home, session, held);
+        skip(session, held, STATE_GATED);
+    }
+    return true;
+}
+
+bool route_packets(struct home *home, struct session *session, unsigned turns)
+{
+    inquiry_refresh(home, session);
+    if (session->doubted) {
+        if (turns == 0)
+            return true;
+        inquiry_settle_doubt(home, session);
+    }
+    bool starved = false;
+    for (; session->cursor; session->cursor = session->cursor->next) {
+        struct held *held = session->cursor;
+        bool is_routed = held->state != STATE_QUEUED && held->state != STATE_RECALLED;
+        if (!is_routed && !route_packet(home, session, held, &turns, &starved))
+            break;
+    }
+    return starved;
+}
+
+void route_recall(struct session *session, struct held *from)
+{
+    for (struct held *held = from; held && held->state != STATE_QUEUED; held = held->next)
+        if (held->state == STATE_GATED || held->state == STATE_SKIPPED)
+            held->state = STATE_RECALLED;
+    session->cursor = from;
+}

@@ -1,0 +1,71 @@
+/* What both roles of the agent share: the time, the link to the switch, and standing orders. */
+#ifndef FANWALL_SERVER_H
+#define FANWALL_SERVER_H
+
+#include "packet.h"
+#include "ring.h"
+#include "wire.h"
+
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND (1000 * MICROSECOND)
+#define SECOND (1000 * MILLISECOND)
+#define TICK (HEARTBEAT_INTERVAL_MS * MILLISECOND)
+#define NEVER UINT64_MAX
+
+enum {
+    SHIM_AT = ETHERNET_BYTES,
+    PACKET_AT = SHIM_AT + SHIM_BYTES, /* the packet's VLAN tag or type */
+    MESSAGE_AT = PACKET_AT + TYPE_BYTES,
+    SHORTEST_FRAME = 60,
+};
+
+/* As heartbeat_h defines them. */
+struct counters {
+    uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
+};
+
+struct server {
+    uint64_t now; /* nanoseconds, monotonic */
+    struct ring *link;
+    uint32_t longest_frame; /* on the link, shim included */
+    struct tunnel_ports tunnels;
+    uint8_t secret[SECRET_BYTES];
+
+    uint64_t digest; /* 0 while the rules are changing */
+    uint32_t era;    /* counts changes of the digest */
+
+    uint8_t id; /* 0 until a roster names it */
+    uint8_t helpers;
+    enum spread spread;
+
+    struct counters counters;
+};
+
+/* Starts a frame for the switch, zeroed up to `body_bytes` of body, and returns its shim. */
+static inline uint8_t *message_begin(struct server *server, enum kind kind, size_t body_bytes)
+{
+    uint8_t *frame = ring_reserve(server->link);
+    memset(frame, 0, larger(MESSAGE_AT + body_bytes, SHORTEST_FRAME));
+    set_shim_ether_type(frame + SHIM_AT, TYPE_SHIM);
+    set_shim_kind(frame + SHIM_AT, kind);
+    set_type_value(frame + PACKET_AT, TYPE_MESSAGE);
+    return frame + SHIM_AT;
+}
+
+static inline uint8_t *message_body(uint8_t *shim)
+{
+    return shim + SHIM_BYTES + TYPE_BYTES;
+}
+
+static inline void message_send(struct server *server, size_t body_bytes)
+{
+    ring_commit(server->link, larger(MESSAGE_AT + body_bytes, SHORTEST_FRAME));
+}
+
+/* A recent maximum, such as the longest pause, forgets half of itself in about four seconds. */
+static inline uint64_t faded(uint64_t peak)
+{
+    return peak - peak / 64;
+}
+
+#endif

@@ -1,0 +1,109 @@
+/* What a home keeps of a session: its packets in tag order, and what it has learnt from probes. */
+#ifndef FANWALL_SESSION_H
+#define FANWALL_SESSION_H
+
+#include "mirror.h"
+#include "shedder.h"
+
+enum state {
+    STATE_QUEUED,   /* its route is not chosen yet */
+    STATE_RECALLED, /* it was to skip, but a gate failed: it goes home after all */
+    STATE_AT_HOME,
+    STATE_GATED,    /* skips, as do those behind it, if the probes sent for it pass */
+    STATE_SKIPPED,
+    STATE_PASSED,
+    STATE_DROPPED,
+    STATE_MADE,     /* by Suricata, for a `reject` rule */
+};
+
+enum opinion { OPINION_NONE, OPINION_AWAITED, OPINION_CLEAN, OPINION_SUSPECT, OPINION_LATE };
+
+struct held {
+    struct held *next;
+    struct session *session;
+    struct wait *wait; /* while its opinion is awaited */
+    uint64_t arrived;
+    struct segment segment;
+    uint32_t era; /* of the rules under which it came */
+    uint16_t length;
+    uint8_t state;
+    uint8_t opinion;
+    uint8_t from;
+    bool own;      /* a whole packet of the session itself, not a fragment or an ICMP error */
+    bool ordinary;
+    bool confuses; /* Suricata may learn from it what the mirror cannot */
+    uint8_t frame[];
+};
+
+/* What the switch remembers for the next home. */
+struct note {
+    bool spread;
+    bool blocked;
+    bool known;        /* some home has had the session */
+    bool syn_seen[2];
+    uint8_t scale[2];  /* as each side's SYN gave it */
+    uint8_t adoptions; /* modulo 8 */
+};
+
+enum vetting { VETTING_DUE, VETTING_ASKED, VETTING_FREE, VETTING_STAYS_HOME };
+
+struct session {
+    struct held *first;
+    struct held *last;
+    struct held *cursor; /* the first packet that is queued or recalled, or one before it */
+    struct session *next_in_line;
+    uint32_t held;
+    uint32_t questions; /* open tickets that name it */
+    bool in_line;       /* waits for room at the home Suricata */
+    bool retired;       /* its slot has a new session */
+
+    uint32_t slot;
+    uint16_t epoch;
+    uint16_t vlan;
+    bool has_tuple;
+    struct tuple tuple;
+    struct note note;
+    uint16_t noted; /* what the switch has, as far as the home knows */
+
+    bool condemned; /* an earlier home dropped it */
+    bool adopting;  /* Suricata needs a handshake before the next packet */
+    bool returned;  /* and holds an outdated flow from an earlier stay */
+    bool doubted;   /* a drop may have been of the packet alone */
+
+    struct mirror real; /* as if Suricata had seen every packet */
+    struct mirror seen; /* as it is */
+    bool lagging;
+    uint64_t active;    /* when the last packet came */
+    uint64_t contacted; /* when Suricata last saw the session */
+
+    uint32_t era; /* of the rules that the following were learnt under */
+    uint8_t vetting;
+    bool refused;   /* by the filter, in the vetting under way */
+    bool pinnable;
+    bool heard[2];  /* Suricata has lately had a real packet from this side */
+    bool tail[2];
+    bool unlatched; /* a reload has erased Suricata's record of the tails */
+    bool cleared;   /* a gate was sent after the last packet that went home */
+    bool surveying;
+    bool survey_failed;
+    uint32_t gates; /* unanswered */
+    uint32_t head_packets[2];
+    uint32_t next_survey[2];
+
+    struct shedder shedder;
+};
+
+uint16_t note_pack(const struct note *note);
+struct note note_unpack(uint16_t packed);
+
+/* Whether the switch's note shows that another home has adopted the session since. */
+bool note_is_overtaken(const struct note *own, uint16_t stamped);
+
+void note_count_adoption(struct note *note);
+
+static inline bool session_is_tcp(const struct session *session)
+{
+    return session->tuple.protocol == PROTOCOL_TCP;
+}
+
+#endif

@@ -1,0 +1,17 @@
+/* Drops a session's packets early, so that its sender slows down before the buffers fill. */
+#ifndef FANWALL_SHEDDER_H
+#define FANWALL_SHEDDER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct shedder {
+    uint64_t due; /* of the next drop; 0 while the delay is below the target */
+    uint32_t drops;
+};
+
+/* Asked for each arriving packet, with the age of the session's oldest. As in CoDel, drops begin
+ * once the delay has stayed above the target for an interval, and then come ever closer. */
+bool shedder_drops(struct shedder *shedder, uint64_t now, uint64_t delay, uint64_t target);
+
+#endif

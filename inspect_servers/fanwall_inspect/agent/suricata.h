@@ -1,0 +1,99 @@
+/* Verdicts from a stock Suricata that copies what it passes from one interface to another.
+ *
+ * Each frame carries a serial number in its MAC addresses. One worker keeps their order, so a
+ * frame that comes back has passed and every unanswered frame before it was dropped. A fence,
+ * which no rule can match, follows when nothing else does. */
+#ifndef FANWALL_SURICATA_H
+#define FANWALL_SURICATA_H
+
+#include "server.h"
+
+enum { TICKETS = 4096 };
+
+enum purpose {
+    FOR_FENCE,
+    FOR_NOTHING,   /* the answer does not matter, or no longer does */
+    FOR_PACKET,    /* home's verdict on `held` */
+    FOR_GATE,      /* whether `held` and those behind it may skip */
+    FOR_SURVEY,    /* whether side `from` has reached its tail */
+    FOR_CONTROL,   /* whether the survey's answers mean anything */
+    FOR_ALIVE,     /* whether a drop took the whole session with it */
+    FOR_HANDSHAKE, /* whether Suricata took up an adopted session */
+    FOR_FREE,      /* the filter: whether the session may spread */
+    FOR_UNPINNED,  /* the filter: whether no pin can ever hold it */
+    FOR_VERDICT,   /* the filter: a verdict for the server `home` */
+};
+
+struct ticket {
+    uint8_t purpose;
+    uint8_t from;
+    bool last; /* of the probes that make up one question */
+    uint8_t home;
+    uint16_t epoch;
+    uint32_t slot;
+    uint32_t tag;
+    uint32_t era;
+    struct session *session;
+    struct held *held;
+    uint64_t submitted;
+};
+
+struct answer {
+    struct ticket ticket;
+    bool passed;
+};
+
+/* The work of one interval. */
+struct workload {
+    uint64_t busy; /* time with something unanswered */
+    uint32_t answered;
+};
+
+struct suricata {
+    const struct server *server;
+    struct ring *feed;
+    struct ticket tickets[TICKETS];
+    uint32_t oldest; /* serial numbers */
+    uint32_t next;
+    uint32_t fences;
+
+    bool up;             /* it has answered since it started */
+    unsigned idle_ticks; /* since its last answer */
+    uint64_t progressed; /* when it last answered, or got work while it had none */
+    uint64_t pause;      /* the longest that it has lately kept an answer waiting */
+    uint64_t counted;    /* `work.busy` is complete up to this time */
+    struct workload work;
+};
+
+static inline uint32_t suricata_backlog(const struct suricata *suricata)
+{
+    return suricata->next - suricata->oldest;
+}
+
+/* `bytes` starts at the VLAN tag or type. The caller keeps the backlog within Suricata's ring. */
+void suricata_submit(struct suricata *suricata, struct ticket ticket, const uint8_t *bytes,
+                     size_t length);
+
+/* Takes the next answer that a returned frame implies. Call it until it returns false. */
+bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_t length,
+                          struct answer *out);
+
+/* The open ticket of the frame that a `reject` packet answers, or NULL. */
+const struct ticket *suricata_rejected(const struct suricata *suricata, const uint8_t *frame,
+                                       size_t length, bool *to_sender);
+
+/* The unanswered tickets, from 0 for the oldest. */
+struct ticket *suricata_ticket(struct suricata *suricata, uint32_t index);
+
+/* Sends a fence if one is due, and returns when to ask again. */
+uint64_t suricata_fence(struct suricata *suricata);
+
+/* Checks on its health, and returns its work since the last tick. */
+struct workload suricata_tick(struct suricata *suricata);
+
+bool suricata_is_hung(const struct suricata *suricata);
+
+/* It has exited: no open ticket will be answered. */
+void suricata_forget(struct suricata *suricata);
+
+#endif

@@ -1,0 +1,112 @@
+#include "waits.h"
+
+#include "home.h"
+
+#define SHORTEST_DEADLINE (100 * MILLISECOND)
+#define LONGEST_DEADLINE SECOND
+
+static struct wait *entry(struct waits *waits, uint32_t position)
+{
+    return &waits->entries[position % WAITS];
+}
+
+void waits_cancel(struct held *held)
+{
+    if (held->wait)
+        held->wait->held = NULL;
+    held->wait = NULL;
+}
+
+static void give_opinion(struct home *home, struct wait *wait, enum opinion opinion)
+{
+    struct held *held = wait->held;
+    if (!held)
+        return;
+    waits_cancel(held);
+    held->opinion = opinion;
+    if (held == held->session->cursor)
+        home_advance(home, held->session);
+}
+
+void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held)
+{
+    struct waits *waits = &home->waits[helper];
+    if (waits->next - waits->oldest == WAITS)
+        give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
+
+    struct wait *wait = entry(waits, waits->next++);
+    *wait = (struct wait){
+        .held = waits->silent ? NULL : held,
+        .since = home->server->now,
+        .slot = shim_slot(shim),
+        .tag = shim_tag(shim),
+        .epoch = shim_epoch(shim),
+    };
+    if (held) {
+        held->wait = wait->held ? wait : NULL;
+        held->opinion = wait->held ? OPINION_AWAITED : OPINION_LATE;
+    }
+}
+
+/* Searches from the end where the verdict is likely to be, until the session's tags pass it by. */
+static bool find(struct waits *waits, const uint8_t *verdict, bool backwards, uint32_t *position)
+{
+    uint32_t tag = verdict_tag(verdict);
+    for (uint32_t i = 0; i < waits->next - waits->oldest; i++) {
+        *position = backwards ? waits->next - 1 - i : waits->oldest + i;
+        const struct wait *wait = entry(waits, *position);
+        if (wait->slot != verdict_slot(verdict) || wait->epoch != verdict_epoch(verdict))
+            continue;
+        if (wait->tag == tag)
+            return !wait->answered;
+        if (backwards ? before(wait->tag, tag) : after(wait->tag, tag))
+            return false;
+    }
+    return false;
+}
+
+static uint64_t silence(const struct waits *waits, const struct wait *wait, uint64_t now)
+{
+    return now - larger(wait->since, waits->heard);
+}
+
+void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules)
+{
+    struct waits *waits = &home->waits[helper];
+    uint8_t finding = verdict_finding(verdict);
+    bool judged = finding == FINDING_CLEAN || finding == FINDING_SUSPECT;
+    uint32_t position = 0;
+    if (!find(waits, verdict, !judged, &position))
+        return;
+
+    struct wait *wait = entry(waits, position);
+    if (judged) {
+        uint64_t pause = smaller(silence(waits, wait, home->server->now), LONGEST_DEADLINE);
+        waits->pause = larger(waits->pause, pause);
+        waits->heard = home->server->now;
+        waits->silent = false;
+        while (waits->oldest != position)
+            give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
+    }
+    wait->answered = true;
+    if (judged && same_rules)
+        give_opinion(home, wait, finding == FINDING_CLEAN ? OPINION_CLEAN : OPINION_SUSPECT);
+    else
+        give_opinion(home, wait, OPINION_LATE);
+    while (waits->oldest != waits->next && entry(waits, waits->oldest)->answered)
+        waits->oldest++;
+}
+
+void waits_expire(struct home *home)
+{
+    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++) {
+        struct waits *waits = &home->waits[helper];
+        uint64_t deadline = smaller(SHORTEST_DEADLINE + 2 * waits->pause, LONGEST_DEADLINE);
+        if (waits->silent || waits->oldest == waits->next ||
+            silence(waits, entry(waits, waits->oldest), home->server->now) < deadline)
+            continue;
+        waits->silent = true;
+        for (uint32_t position = waits->oldest; position != waits->next; position++)
+            give_opinion(home, entry(waits, position), OPINION_LATE);
+    }
+}
