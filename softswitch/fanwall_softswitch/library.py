@@ -21,6 +21,7 @@ from .status import Refused
 
 RUNTIME = Path(__file__).parent / "runtime"
 PORT_COUNT = 512
+MAX_FRAME_BYTES = 1 << 17
 PROGRAM_SOURCES = (
     native.DIRECTORY / "ring.h",
     *sorted(path for path in RUNTIME.glob("*.[ch]") if path.name != "ports.c"),

@@ -115,6 +115,8 @@ class CompiledPipeline:
     def _feed(self, frames: Sequence[Frame], rounds: int, listener: object) -> Timing:
         if not all(0 <= port < library.PORT_COUNT for port, _ in frames):
             raise FanwallError(f"ports are numbered from 0 to {library.PORT_COUNT - 1}")
+        if any(len(data) > library.MAX_FRAME_BYTES for _, data in frames):
+            raise FanwallError(f"a frame has at most {library.MAX_FRAME_BYTES} bytes")
         numbers = ctypes.c_uint32 * len(frames)
         workload = library.Workload(
             len(frames),

@@ -16,7 +16,6 @@ from .pipeline import CompiledPipeline
 
 SO_SNDBUFFORCE = 32
 CPU_QUEUE_BYTES = 16 << 20
-MAX_FRAME_BYTES = 1 << 17
 STAT_NAMES = ("received", "sent", "overflowed", "oversized", "unsent")
 Stats = c_uint64 * len(STAT_NAMES)
 

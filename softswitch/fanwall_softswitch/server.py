@@ -14,9 +14,10 @@ from fanwall.errors import FanwallError
 
 from . import stratum
 from .arbitration import Arbitration, Controller
+from .library import MAX_FRAME_BYTES
 from .packet_io import ControllerHeader
 from .pipeline import CompiledPipeline
-from .ports import MAX_FRAME_BYTES, Ports
+from .ports import Ports
 from .status import Refused, WriteFailed, invalid, unimplemented
 
 API_VERSION = "1.3.0"

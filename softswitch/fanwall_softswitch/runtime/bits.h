@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15 /* odd, with well-mixed bits */
 #define U128(high, low) ((u128)(high) << 64 | (low))
 
 _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "table entries are read as little-endian integers");
@@ -21,6 +22,24 @@ typedef uint64_t u64;
 typedef int64_t i64;
 typedef unsigned __int128 u128;
 typedef __int128 i128;
+
+enum { CACHE_LINE = 64 };
+
+/* Line by line: for one memset of this size, GCC picks a string instruction that is slow to start. */
+INLINE void clear(void *lines, size_t bytes)
+{
+#pragma GCC unroll 32
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE) {
+        memset((u8 *)lines + offset, 0, CACHE_LINE);
+        __asm__("" : "+r"(lines));
+    }
+}
+
+/* Keeps GCC from testing neighbouring fields with one wide load, which waits for narrow stores. */
+INLINE u64 read_field(u64 value)
+{
+    return value;
+}
 
 INLINE u128 low_bits(unsigned width)
 {

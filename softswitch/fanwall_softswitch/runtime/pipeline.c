@@ -70,6 +70,14 @@ void pipeline_set_replicas(struct pipeline *pipeline, bool is_clone_session, u16
     pthread_mutex_unlock(&pipeline->lock);
 }
 
+bool has_large_table(const struct pipeline *pipeline)
+{
+    for (u32 i = 0; i < program.table_count; i++)
+        if (is_large(&pipeline->tables[i]))
+            return true;
+    return false;
+}
+
 u64 pipeline_now(struct pipeline *pipeline)
 {
     if (pipeline->now == 0)
@@ -80,7 +88,7 @@ u64 pipeline_now(struct pipeline *pipeline)
 /* SplitMix64. */
 u64 pipeline_random(struct pipeline *pipeline, u64 low, u64 high)
 {
-    u64 bits = pipeline->random += 0x9e3779b97f4a7c15;
+    u64 bits = pipeline->random += GOLDEN_RATIO;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
     return low + (u64)((bits ^ bits >> 31) * ((u128)(high - low) + 1) >> 64);

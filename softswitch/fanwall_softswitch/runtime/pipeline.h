@@ -68,6 +68,7 @@ void pipeline_store(struct pipeline *pipeline, void *to, const void *from, size_
 void pipeline_set_replicas(struct pipeline *pipeline, bool is_clone_session, u16 id,
                            const struct replicas *replicas);
 
+bool has_large_table(const struct pipeline *pipeline);
 u64 pipeline_now(struct pipeline *pipeline);
 u64 pipeline_random(struct pipeline *pipeline, u64 low, u64 high);
 enum colour meter_mark(struct pipeline *pipeline, u64 *meter_words, u64 tokens);

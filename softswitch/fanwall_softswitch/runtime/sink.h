@@ -20,6 +20,7 @@ struct sink {
 
 struct pipeline;
 
+/* No frame may be longer than MAX_FRAME_BYTES. */
 typedef void process_frames(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
                             size_t count, struct sink *sink);
 

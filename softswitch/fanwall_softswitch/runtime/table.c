@@ -10,25 +10,35 @@ enum {
     FIRST_SLOTS = 16,
     CHAIN_LIMIT = 6, /* a chain this long takes no more entries that a finer group could take */
     HUGE_PAGE_BYTES = 2 << 20,
+    SMALL_START_BYTES = 1 << 17,
     COARSEST_STEP = 16,
 };
 
+static size_t whole_huge_pages(size_t bytes)
+{
+    return (bytes / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES;
+}
+
+/* It starts with small pages, so that what holds little stays small, and goes on in huge ones. */
 void *reserve_memory(size_t bytes)
 {
-    u8 *memory = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE,
+    size_t size = SMALL_START_BYTES + whole_huge_pages(bytes);
+    u8 *mapped = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED)
+    if (mapped == MAP_FAILED)
         return NULL;
-    /* Small pages first, so that a table with few entries stays small. */
-    if (bytes > HUGE_PAGE_BYTES)
-        (void)madvise(memory + HUGE_PAGE_BYTES, bytes - HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    size_t before = -((uintptr_t)mapped + SMALL_START_BYTES) % HUGE_PAGE_BYTES;
+    u8 *memory = mapped + before;
+    munmap(mapped, before);
+    munmap(memory + size, HUGE_PAGE_BYTES - before);
+    (void)madvise(memory + SMALL_START_BYTES, size - SMALL_START_BYTES, MADV_HUGEPAGE);
     return memory;
 }
 
 void release_memory(void *memory, size_t bytes)
 {
     if (memory)
-        munmap(memory, bytes + 1);
+        munmap(memory, SMALL_START_BYTES + whole_huge_pages(bytes));
 }
 
 static size_t entry_bytes(const struct table_shape *shape)
@@ -267,6 +277,7 @@ u32 table_insert(struct table *table, const struct entry *entry)
     else
         table->array[entry->words[0]] = index;
     table->count++;
+    table->version++;
     pthread_mutex_unlock(table->lock);
     return index;
 }
@@ -311,6 +322,7 @@ void table_delete(struct table *table, u32 index)
     else
         unlink_entry(table, entry);
     table->count--;
+    table->version++;
     pthread_mutex_unlock(table->lock);
     entry->action = 0;
     entry->next = table->first_free;
@@ -319,12 +331,13 @@ void table_delete(struct table *table, u32 index)
 
 bool table_open(struct table *table, const struct table_shape *shape, pthread_mutex_t *lock)
 {
-    *table = (struct table){.shape = shape, .lock = lock, .used = 1};
+    *table = (struct table){.shape = shape, .lock = lock, .used = 1, .version = 1};
+    table->memos = calloc(is_masked(shape) ? 1 << MEMO_BITS : 1, sizeof(u64) * memo_words(shape));
     table->pool = reserve_memory(pool_entries(shape) * entry_bytes(shape));
     table->notes = reserve_memory(pool_entries(shape) * sizeof(struct note *));
     if (shape->kind == TABLE_ARRAY)
         table->array = reserve_memory(sizeof(u32) << shape->key_bits);
-    if (!table->pool || !table->notes || (shape->kind == TABLE_ARRAY && !table->array) ||
+    if (!table->pool || !table->notes || !table->memos || (shape->kind == TABLE_ARRAY && !table->array) ||
         getrandom(&table->seed, sizeof table->seed, 0) < 0)
         return false;
 
@@ -349,6 +362,7 @@ void table_close(struct table *table)
     for (u32 i = 0; table->notes && i < table->used; i++)
         free(table->notes[i]);
     free(table->groups);
+    free(table->memos);
     release_memory(table->pool, pool_entries(shape) * entry_bytes(shape));
     release_memory(table->notes, pool_entries(shape) * sizeof(struct note *));
     if (table->array)

@@ -14,6 +14,8 @@
 enum {
     MAX_KEY_WORDS = 16,
     MAX_ENTRY_WORDS = 160,
+    MEMO_BITS = 9,
+    LARGE_TABLE = 2048, /* more entries than the nearest caches are likely to hold */
     DEFAULT_ENTRY = 0, /* also ends a chain, and stands for a miss */
 };
 
@@ -88,9 +90,23 @@ struct table {
     u32 group_count;
     struct group *groups; /* by falling top_priority */
     u32 *array;
+    u64 *memos; /* recent answers of a masked table */
+    u64 version; /* counts from 1; a change voids the memos */
     u64 seed;
     const struct table_shape *shape;
     pthread_mutex_t *lock;
+};
+
+struct memo {
+    u64 version;
+    u64 found;
+    u64 key[];
+};
+
+/* A lookup whose memory is on its way. */
+struct awaited {
+    const struct table *table;
+    u32 hash;
 };
 
 /* Zeros that take up memory only once written. NULL on failure. */
@@ -136,7 +152,7 @@ INLINE u32 hash_key(u64 seed, const u64 *key, const u64 *mask, u32 words)
     u64 state = seed;
 #pragma GCC unroll 16
     for (u32 i = 0; i < words; i++) {
-        u128 product = (u128)(state ^ (mask ? key[i] & mask[i] : key[i])) * 0x9e3779b97f4a7c15;
+        u128 product = (u128)(state ^ (mask ? key[i] & mask[i] : key[i])) * GOLDEN_RATIO;
         state = (u64)product ^ (u64)(product >> 64);
     }
     return (u32)(state * 0xd6e8feb86659fd93 >> 32);
@@ -189,7 +205,7 @@ INLINE u32 lookup_hashed(const struct table *table, const struct table_shape *sh
     return index;
 }
 
-INLINE u32 lookup_masked(const struct table *table, const struct table_shape *shape, const u64 *key)
+INLINE u32 search_groups(const struct table *table, const struct table_shape *shape, const u64 *key)
 {
     u32 best = DEFAULT_ENTRY;
     u64 best_priority = 0;
@@ -213,6 +229,30 @@ INLINE u32 lookup_masked(const struct table *table, const struct table_shape *sh
     return best;
 }
 
+INLINE size_t memo_words(const struct table_shape *shape)
+{
+    return sizeof(struct memo) / sizeof(u64) + shape->key_words;
+}
+
+INLINE u32 lookup_masked(const struct table *table, const struct table_shape *shape, const u64 *key)
+{
+    if (table->count == 0)
+        return DEFAULT_ENTRY;
+    u64 mixed = 0;
+#pragma GCC unroll 16
+    for (u32 i = 0; i < shape->key_words; i++)
+        mixed = (mixed ^ key[i]) * GOLDEN_RATIO;
+    struct memo *memo = (void *)(table->memos + (mixed >> (64 - MEMO_BITS)) * memo_words(shape));
+    if (memo->version != table->version || !key_matches(key, memo->key, NULL, shape->key_words)) {
+        memo->version = table->version;
+        memo->found = search_groups(table, shape, key);
+#pragma GCC unroll 16
+        for (u32 i = 0; i < shape->key_words; i++)
+            memo->key[i] = key[i];
+    }
+    return (u32)memo->found;
+}
+
 INLINE u32 table_lookup(const struct table *table, const struct table_shape *shape, const u64 *key)
 {
     if (shape->kind == TABLE_ARRAY)
@@ -220,6 +260,28 @@ INLINE u32 table_lookup(const struct table *table, const struct table_shape *sha
     if (shape->kind == TABLE_HASHED)
         return lookup_hashed(table, shape, key);
     return lookup_masked(table, shape, key);
+}
+
+INLINE bool is_large(const struct table *table)
+{
+    return table->count > LARGE_TABLE && table->shape->kind == TABLE_HASHED;
+}
+
+INLINE struct awaited prefetch_slot(const struct table *table, const struct table_shape *shape,
+                                    const u64 *key)
+{
+    u32 hash = hash_key(table->seed, key, NULL, shape->key_words);
+    __builtin_prefetch(&table->groups->slots[hash & table->groups->last_slot]);
+    return (struct awaited){table, hash};
+}
+
+INLINE void prefetch_entry(struct awaited awaited)
+{
+    const struct table *table = awaited.table;
+    const struct entry *entry =
+        entry_at(table, table->shape, group_slot(table->groups, awaited.hash)->first);
+    __builtin_prefetch(entry);
+    __builtin_prefetch(&entry->words[table->shape->entry_words - 1]);
 }
 
 INLINE void put_field(u64 *words, const struct field *field, u128 value)

@@ -1,13 +1,19 @@
 /* A packet's way through v1model, as BMv2's simple_switch has it. Generated code includes this
- * last, having defined struct packet and the stages. */
+ * last, having defined struct packet and the stages.
+ *
+ * With large tables, most of a packet's time is spent waiting for memory. So packets go in
+ * platoons: each runs a control up to its first large table, and all wait at once. A control
+ * also pauses before any register or meter, so those see the packets one by one, in order. */
 #ifndef SOFTSWITCH_V1MODEL_H
 #define SOFTSWITCH_V1MODEL_H
 
 enum { INSTANCE_NORMAL = 0, INSTANCE_INGRESS_CLONE = 1, INSTANCE_REPLICATION = 5 };
+enum { PLATOON = 16 };
 
-INLINE void begin(struct pipeline *pipeline, struct packet *p, u32 port,
+static void begin(struct pipeline *pipeline, struct packet *p, u32 port,
                   const struct ring_frame *frame)
 {
+    clear(p, sizeof *p);
     p->payload = frame->data;
     p->payload_length = p->received_length = p->length = frame->length;
     p->truncated_length = UINT32_MAX;
@@ -19,67 +25,111 @@ INLINE void begin(struct pipeline *pipeline, struct packet *p, u32 port,
     verify_checksums(pipeline, p);
 }
 
-INLINE void finish(struct pipeline *pipeline, struct packet *p, u32 port, struct sink *sink)
+INLINE void enter_egress(struct pipeline *pipeline, struct packet *p, u32 port, bool may_pause)
 {
+    p->port = port;
     p->meta.standard_metadata.egress_port = port;
     p->meta.standard_metadata.egress_spec = 0;
     p->meta.standard_metadata.packet_length = p->length;
     if (READS_TIME)
         p->meta.standard_metadata.egress_global_timestamp = pipeline_now(pipeline);
-    egress(pipeline, p);
+    egress(pipeline, p, may_pause);
+}
+
+static void transmit(struct pipeline *pipeline, struct packet *p, struct sink *sink)
+{
     if (p->meta.standard_metadata.egress_spec == DROP_PORT)
         return;
     update_checksums(pipeline, p);
-
     size_t header_length = deparsed_length(p);
     size_t length = header_length + p->payload_length;
-    u8 *out = sink->reserve(sink, port, length);
+    u8 *out = sink->reserve(sink, p->port, length);
     if (!out)
         return;
     deparse(p, out);
     memcpy(out + header_length, p->payload, p->payload_length);
-    sink->commit(sink, port, length < p->truncated_length ? length : p->truncated_length);
+    sink->commit(sink, p->port, length < p->truncated_length ? length : p->truncated_length);
 }
 
-/* Packets go by value to what is not inlined, so that a unicast packet can live in registers. */
-static __attribute__((noinline)) void replicate(struct pipeline *pipeline, struct packet original,
-                                                const struct replicas *replicas, struct sink *sink)
+static void replicate(struct pipeline *pipeline, struct packet *original,
+                      const struct replicas *replicas, struct sink *sink)
 {
     for (u32 i = 0; replicas && i < replicas->count; i++) {
-        struct packet copy = original;
-        copy.meta.standard_metadata.egress_rid = replicas->each[i].instance;
-        finish(pipeline, &copy, replicas->each[i].port, sink);
+        struct packet copy;
+        struct packet *p = i + 1 == replicas->count ? original : memcpy(&copy, original, sizeof copy);
+        p->meta.standard_metadata.egress_rid = replicas->each[i].instance;
+        enter_egress(pipeline, p, replicas->each[i].port, false);
+        transmit(pipeline, p, sink);
     }
 }
 
-static __attribute__((noinline, cold)) void clone_to_egress(struct pipeline *pipeline,
-                                                            struct packet original, u32 port,
-                                                            const struct ring_frame *frame,
-                                                            struct sink *sink)
+static void clone_to_egress(struct pipeline *pipeline, const struct packet *original, u32 port,
+                            const struct ring_frame *frame, struct sink *sink)
 {
-    struct packet copy = {0};
+    struct packet copy;
     begin(pipeline, &copy, port, frame);
     memset(&copy.meta, 0, sizeof copy.meta);
-    keep_field_list(&copy, &original);
+    keep_field_list(&copy, original);
     copy.meta.standard_metadata.instance_type = INSTANCE_INGRESS_CLONE;
-    replicate(pipeline, copy, pipeline->clone_sessions[original.clone_session], sink);
+    replicate(pipeline, &copy, pipeline->clone_sessions[original->clone_session], sink);
 }
 
-INLINE void process_frame(struct pipeline *pipeline, u32 port, const struct ring_frame *frame,
-                          struct sink *sink)
+INLINE void enter_egress_if_unicast(struct pipeline *pipeline, struct packet *p, bool may_pause)
 {
-    struct packet p = {0};
-    begin(pipeline, &p, port, frame);
-    ingress(pipeline, &p);
-    if (p.cloned)
-        clone_to_egress(pipeline, p, port, frame, sink);
-    if (p.meta.standard_metadata.mcast_grp != 0) {
-        p.meta.standard_metadata.instance_type = INSTANCE_REPLICATION;
-        replicate(pipeline, p, pipeline->groups[p.meta.standard_metadata.mcast_grp], sink);
-    } else if (p.meta.standard_metadata.egress_spec != DROP_PORT) {
-        p.meta.standard_metadata.instance_type = INSTANCE_NORMAL;
-        finish(pipeline, &p, p.meta.standard_metadata.egress_spec, sink);
+    p->in_egress = p->meta.standard_metadata.mcast_grp == 0 &&
+                   p->meta.standard_metadata.egress_spec != DROP_PORT;
+    if (p->in_egress) {
+        p->meta.standard_metadata.instance_type = INSTANCE_NORMAL;
+        enter_egress(pipeline, p, p->meta.standard_metadata.egress_spec, may_pause);
     }
+}
+
+/* All that follows ingress, or what is left of it. */
+INLINE void finish(struct pipeline *pipeline, struct packet *p, u32 port,
+                   const struct ring_frame *frame, struct sink *sink)
+{
+    if (p->cloned)
+        clone_to_egress(pipeline, p, port, frame, sink);
+    if (!p->in_egress)
+        enter_egress_if_unicast(pipeline, p, false);
+    else if (p->paused_at)
+        egress(pipeline, p, false);
+
+    if (p->in_egress) {
+        transmit(pipeline, p, sink);
+    } else if (p->meta.standard_metadata.mcast_grp != 0) {
+        p->meta.standard_metadata.instance_type = INSTANCE_REPLICATION;
+        replicate(pipeline, p, pipeline->groups[p->meta.standard_metadata.mcast_grp], sink);
+    }
+}
+
+static void prefetch_entries(struct packet *packets, size_t count)
+{
+    for (struct packet *p = packets; p < packets + count; p++) {
+        if (p->awaited.table)
+            prefetch_entry(p->awaited);
+        p->awaited.table = NULL;
+    }
+}
+
+static void process_platoon(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
+                            size_t count, struct sink *sink)
+{
+    struct packet packets[PLATOON];
+    for (size_t i = 0; i < count; i++) {
+        begin(pipeline, &packets[i], port, &frames[i]);
+        ingress(pipeline, &packets[i], true);
+    }
+    prefetch_entries(packets, count);
+    for (struct packet *p = packets; p < packets + count; p++) {
+        if (p->paused_at)
+            ingress(pipeline, p, false);
+        if (!p->cloned) /* a clone's fields come from the packet as ingress left it */
+            enter_egress_if_unicast(pipeline, p, true);
+    }
+    prefetch_entries(packets, count);
+    for (size_t i = 0; i < count; i++)
+        finish(pipeline, &packets[i], port, &frames[i], sink);
 }
 
 void pipeline_process(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
@@ -87,9 +137,17 @@ void pipeline_process(struct pipeline *pipeline, u32 port, const struct ring_fra
 {
     pthread_mutex_lock(&pipeline->lock);
     pipeline->now = 0;
-    for (size_t i = 0; i < count; i++)
-        if (frames[i].length <= MAX_FRAME_BYTES)
-            process_frame(pipeline, port, &frames[i], sink);
+    if (MAY_INTERLEAVE && count > 1 && has_large_table(pipeline)) {
+        for (size_t i = 0; i < count; i += PLATOON)
+            process_platoon(pipeline, port, frames + i, count - i < PLATOON ? count - i : PLATOON, sink);
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            struct packet p;
+            begin(pipeline, &p, port, &frames[i]);
+            ingress(pipeline, &p, false);
+            finish(pipeline, &p, port, &frames[i], sink);
+        }
+    }
     pthread_mutex_unlock(&pipeline->lock);
 }
 

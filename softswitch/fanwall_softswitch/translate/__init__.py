@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 
 from finsy.proto import p4i
 
@@ -12,11 +11,11 @@ from fanwall.errors import FanwallError
 from . import tables
 from .actions import field_lists, translate_action
 from .calculations import calculations, checksums
-from .expressions import Expressions
+from .controls import control, may_interleave
 from .layout import Table
 from .parser import deparser, parser
 from .program import Array, Program
-from .source import Json, Names, Unsupported, block, comment, stage
+from .source import Unsupported, block
 
 __all__ = ("Translation", "Unsupported", "translate")
 
@@ -47,18 +46,16 @@ def translate(device_config: bytes, p4info: p4i.P4Info) -> Translation:
 def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
     calculated = calculations(program)
     actions = {node["id"]: translate_action(program, node) for node in program.json["actions"]}
-    controls = {control["name"]: control for control in program.json["pipelines"]}
+    controls = {graph["name"]: graph for graph in program.json["pipelines"]}
     every_table = [
         Table(program, p4info, actions, node)
-        for control in controls.values()
-        for node in control["tables"]
+        for graph in controls.values()
+        for node in graph["tables"]
     ]
     if missing := {t.preamble.name for t in p4info.tables} - {t.name for t in every_table}:
         raise FanwallError(
             f"P4Info has tables that the program lacks: {', '.join(sorted(missing))}"
         )
-    if any(step["op"].startswith("clone") for step in _steps(program, controls["egress"])):
-        raise Unsupported("cloning in egress")
 
     lines = [
         "/* Generated from BMv2 JSON by fanwall_softswitch. */",
@@ -71,54 +68,17 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
         *(line for table in every_table for line in tables.shape(table)),
         *parser(program),
         *checksums(program),
-        *stage("ingress", _control(program, controls["ingress"], every_table)),
-        *stage("egress", _control(program, controls["egress"], every_table)),
+        *control(program, "ingress", controls["ingress"], every_table),
+        *control(program, "egress", controls["egress"], every_table),
         *deparser(program),
         *field_lists(program),
         *_inventory(program, every_table),
         f"enum {{ READS_TIME = {int(program.reads_time)} }};",
+        f"enum {{ MAY_INTERLEAVE = {int(may_interleave(program, controls))} }};",
         '#include "v1model.h"',
         "",
     ]
     return Translation("\n".join(lines), every_table, program.arrays)
-
-
-def _steps(program: Program, control: Json) -> list[Json]:
-    used = {number for table in control["tables"] for number in table["action_ids"]}
-    return [step for a in program.json["actions"] if a["id"] in used for step in a["primitives"]]
-
-
-def _control(program: Program, control: Json, every_table: list[Table]) -> list[str]:
-    scope = Expressions(program)
-    nodes = {node["name"]: node for node in (*control["tables"], *control["conditionals"])}
-    names = Names()
-    labels = {name: names.claim(f"at_{name}") for name in nodes}
-    positions = {table.name: position for position, table in enumerate(every_table)}
-
-    def jump(name: str | None) -> str:
-        return "return;" if name is None else f"goto {labels[name]};"
-
-    body = [jump(control["init_table"])]
-    for name in _in_running_order(nodes):
-        node = nodes[name]
-        body += [f"{labels[name]}:", comment(node, name)]
-        if name in positions:
-            body += tables.apply(scope, every_table[positions[name]], positions[name], jump)
-        else:
-            condition = scope.number(node["expression"]).test()
-            body += [f"if ({condition}) {jump(node['true_next'])}", jump(node["false_next"])]
-    return body
-
-
-def _in_running_order(nodes: Mapping[str, Json]) -> list[str]:
-    """Also refuses a loop, which would hold the forwarding thread for ever."""
-    order: TopologicalSorter[str] = TopologicalSorter()
-    for name, node in nodes.items():
-        order.add(name)
-        following = [node.get(way) for way in ("true_next", "false_next", "base_default_next")]
-        for later in filter(None, [*following, *node.get("next_tables", {}).values()]):
-            order.add(later, name)
-    return list(order.static_order())
 
 
 def _inventory(program: Program, every_table: list[Table]) -> list[str]:

@@ -87,8 +87,12 @@ def sign_extended(number: Number, width: int) -> Number:
     return Number(-(1 << width - 1), ones(width - 1), render)
 
 
+def bits_of(field: Field) -> str:
+    return f"read_field({field.code})" if field.width <= 64 else field.code
+
+
 def read(field: Field) -> Number:
-    number = unsigned(field.code, field.width)
+    number = unsigned(bits_of(field), field.width)
     return sign_extended(number, field.width) if field.signed else number
 
 

@@ -17,7 +17,7 @@ from .source import Json, Unsupported, ones
 MAX_KEY_WORDS = 16
 MAX_ENTRY_WORDS = 160
 MAX_FIELDS = 64
-MAX_ARRAY_KEY_BITS = 16
+MAX_SPARSENESS = 4  # of an array that stands in for a hash index
 MAX_CAPACITY = 2**28
 TOP_PRIORITY = 2**31 - 1
 
@@ -140,7 +140,8 @@ class Table:
         matches = {key.match for key in self.keys} - {Match.EXACT}
         if matches:
             return Kind.PREFIX if matches == {Match.LPM} else Kind.TERNARY
-        short = sum(key.slot.width for key in self.keys) <= MAX_ARRAY_KEY_BITS
+        bits = sum(key.slot.width for key in self.keys)
+        short = bits <= 16 or 2**bits <= MAX_SPARSENESS * min(self.node["max_size"], MAX_CAPACITY)
         return Kind.ARRAY if short else Kind.HASHED
 
     @property

@@ -114,10 +114,12 @@ class Program:
         members += [
             "const u8 *payload;",
             "u32 payload_length, received_length, length, truncated_length;",
-            "u16 clone_session, clone_field_list;",
-            "bool cloned;",
+            "u32 paused_at; /* the table to go on from, counting from 1 */",
+            "struct awaited awaited;",
+            "u16 port, clone_session, clone_field_list;",
+            "bool cloned, in_egress;",
         ]
-        lines += [*block("struct packet", members, "};"), ""]
+        lines += [*block("struct __attribute__((aligned(CACHE_LINE))) packet", members, "};"), ""]
         for array in self.arrays.values():
             cells = f"(({array.cell_type} *)pipeline->arrays[{array.index}])"
             lines.append(f"#define {array.name} {cells}")

@@ -1,9 +1,9 @@
 """A table's description for the runtime, and the code that applies it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from .actions import mark
-from .expressions import Expressions
+from .expressions import Expressions, bits_of
 from .layout import InitialEntry, Key, Match, Slot, Table, Wanted
 from .source import block, literal, ones
 
@@ -70,7 +70,7 @@ def apply(scope: Expressions, table: Table, index: int, jump: Jump) -> list[str]
 
     tests = []
     for entry in sorted(table.entries, key=lambda entry: -entry.priority):
-        asked = [_test(key, wanted) for key, wanted in zip(table.keys, entry.match, strict=True)]
+        asked = [_test(*pair) for pair in zip(table.keys, entry.match, strict=True)]
         condition = " && ".join(filter(None, asked)) or "true"
         tests += block(f"if ({condition})", _run_constant(table, entry, jump, hit=True))
     if table.fixed_default:
@@ -80,9 +80,8 @@ def apply(scope: Expressions, table: Table, index: int, jump: Jump) -> list[str]
 
 
 def _key_code(key: Key, mask: int) -> str:
-    return (
-        key.field.code if mask == ones(key.slot.width) else f"({key.field.code} & {literal(mask)})"
-    )
+    code = bits_of(key.field)
+    return code if mask == ones(key.slot.width) else f"({code} & {literal(mask)})"
 
 
 def _test(key: Key, wanted: Wanted) -> str | None:
@@ -109,15 +108,15 @@ def _run_constant(table: Table, entry: InitialEntry, jump: Jump, *, hit: bool) -
     return [*call, _next(table, entry.choice, jump, hit=hit)]
 
 
-def _key_words(keys: Sequence[Key], count: int) -> list[str]:
-    terms: list[list[str]] = [[] for _ in range(count)]
-    for key in keys:
-        word, shift = divmod(key.slot.offset, 64)
-        code = _key_code(key, key.kept)
+def key(table: Table) -> list[str]:
+    terms: list[list[str]] = [[] for _ in range(table.key_words)]
+    for each in table.keys:
+        word, shift = divmod(each.slot.offset, 64)
+        code = _key_code(each, each.kept)
         terms[word].append(f"(u64){code} << {shift}" if shift else f"(u64){code}")
-        if key.slot.width > 64:
+        if each.slot.width > 64:
             terms[word + 1].append(f"(u64)({code} >> 64)")
-    return [f"{' | '.join(word) or 0}," for word in terms]
+    return block("const u64 key[] =", [f"{' | '.join(word) or 0}," for word in terms], "};")
 
 
 def _entry_pointer(table: Table) -> str:
@@ -126,7 +125,7 @@ def _entry_pointer(table: Table) -> str:
 
 def _lookup(scope: Expressions, table: Table, jump: Jump) -> list[str]:
     lines = [
-        *block("const u64 key[] =", _key_words(table.keys, table.key_words), "};"),
+        *key(table),
         f"u32 found = table_lookup(table, &{table.c_name}, key);",
     ]
     if table.fixed_default:
