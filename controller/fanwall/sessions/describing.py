@@ -1,8 +1,10 @@
 """A session as the control socket shows it."""
 
+import time
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import TYPE_CHECKING, Any
 
+from fanwall.observing.community_id import community_id
 from fanwall.policy.model import Flow
 from fanwall.sessions.session import Session
 
@@ -16,26 +18,42 @@ def address_text(version: int, address: int) -> str:
     return inet_ntop(AF_INET6, address.to_bytes(16))
 
 
-def _ends(flow: Flow) -> dict[str, Any]:
+def describe_flow(flow: Flow) -> dict[str, Any]:
+    version, _, source, destination, source_port, destination_port = flow
     return {
-        "source": address_text(flow.version, flow.source),
-        "source_port": flow.source_port,
-        "destination": address_text(flow.version, flow.destination),
-        "destination_port": flow.destination_port,
+        "source": address_text(version, source),
+        "source_port": source_port,
+        "destination": address_text(version, destination),
+        "destination_port": destination_port,
     }
 
 
 def describe(session: Session, controller: "Controller") -> dict[str, Any]:
-    arrives, _, leaves = session.client
+    """Its counters are those last read. Its addresses are as the client sent them."""
+    return describe_at(session, controller.servers.home_of(session), time.time())
+
+
+def describe_at(session: Session, home: str | None, now: float) -> dict[str, Any]:
+    arrives, inside, leaves = session.client
+    packets, octets, reply_packets, reply_octets = session.traffic
     return {
         "id": session.slot,
+        "community_id": community_id(inside),
         "protocol": arrives.protocol,
-        **_ends(arrives),
-        "translated": None if leaves == arrives else _ends(leaves),
+        **describe_flow(arrives),
+        "translated": None if leaves == arrives else describe_flow(leaves),
         "from": session.ingress.zone.name,
         "to": session.egress.zone.name,
         "rule": session.rule.name,
         "state": session.state,
         "inspected": session.lane is not None,
-        "home": controller.servers.home_of(session),
+        "monitored": session.monitored,
+        "handed_over": session.handed_over,
+        "home": home,
+        "spread": getattr(session, "spread", False),
+        "packets": packets,
+        "bytes": octets,
+        "reply_packets": reply_packets,
+        "reply_bytes": reply_octets,
+        "age": int(now - session.began),
     }

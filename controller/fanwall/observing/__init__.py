@@ -1,0 +1,1 @@
+"""What an operator sees of a running firewall: its logs, alerts, metrics and terminal views."""

@@ -1,0 +1,58 @@
+"""Why packets are dropped, in an operator's words."""
+
+from collections import Counter
+from typing import Any
+
+# Keyed by the switch's reasons and the controller's events, which share a name where they agree.
+MEANINGS = {
+    "policy": "denied by a rule, or matched by none; see `fanwall why`",
+    "denied": "rejected by a rule, or denied and logged",
+    "block_list": "to or from a blocked address",
+    "no_interface": "from a port, VLAN or to a MAC address that is not in the policy",
+    "forged_shim": "carried fanwall's header, from a port that may not send it",
+    "not_ip": "neither IP nor ARP",
+    "no_session": "the middle of a connection that has no session",
+    "tcp_state": "did not fit the state of its TCP handshake",
+    "no_route": "no route leads to its destination, or it is multicast",
+    "no_server": "had to be inspected, and no server was live",
+    "no_exit": "its session ended while it was on its way",
+    "punt_rate": "over its zone's rate for new sessions or other work for the controller",
+    "rule_rate": "over its rule's bandwidth limit",
+    "malformed": "a header that makes no sense",
+    "bad_checksum": "a wrong checksum",
+    "bad_length": "its lengths disagree",
+    "bad_flags": "an impossible set of TCP flags",
+    "land": "its source is its destination",
+    "spoofed": "its source does not route back by its zone",
+    "dead_server": "from a server that had been given up",
+    "source_limit": "its source opens sessions too fast",
+    "source_rate": "its source opens sessions too fast",
+    "source_sessions": "its source has as many sessions as its zone's limits allow",
+    "zone_sessions": "its zone has as many sessions as its limits allow",
+    "table_full": "the switch has no room for another session",
+    "nat_exhausted": "no NAT port is free",
+    "session_clash": "its replies could not be told from another session's",
+    "shed_held": "too many packets were waiting for their sessions",
+    "shed_unresolved": "too many packets were waiting for ARP or ND",
+    "shed_unsent": "the switch took the controller's packets too slowly",
+    "neighbour_silent": "the next hop does not answer ARP or ND",
+    "neighbour_table_full": "the switch has no room for another neighbour",
+    "ended_while_held": "its session ended before it could leave",
+    "fragment_overlap": "overlapping fragments",
+    "fragments_unfinished": "fragments whose datagram never became whole",
+    "too_many_fragments": "a datagram in too many pieces",
+    "icmp_unrelated": "an ICMP error about no session",
+    "source_route": "an IP source route",
+    "router_discovery": "a router solicitation or advertisement",
+    "fault": "a fault in fanwall; see the controller's log",
+    "inspection": "by a signature, or as unfit to inspect; see `fanwall alerts`",
+    "server_full": "a server had no room to hold it",
+}
+
+
+def drop_counts(status: dict[str, Any]) -> Counter[str]:
+    """What the switch, the controller and the servers have dropped, by reason."""
+    counts = Counter(status.get("packets", {})) + Counter(status["controller"])
+    for server in status.get("servers", {}).values():
+        counts.update(inspection=server["dropped"], server_full=server["shed"])
+    return +Counter({reason: counts[reason] for reason in MEANINGS})
