@@ -47,7 +47,7 @@ def test_a_spread_download_raises_the_same_alerts_and_loses_the_same_packets(dow
     assert found.forwarded == expected.forwarded
     assert {alert[0]: n for alert, n in found.alerts.items() if alert[0] in (2, 3)} == {2: 20, 3: 5}
     assert summary.drops == {"inspection": 5}
-    assert summary.spread > 0.7 * len(frames)
+    assert summary.spread > 0.9 * (SIZE - HEAD) / 1460
     assert all(summary.helped.values())
 
 

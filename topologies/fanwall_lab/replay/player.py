@@ -11,6 +11,7 @@ from typing import Any, Self
 from fanwall import wire
 from fanwall.api import call
 from fanwall.errors import FanwallError
+from fanwall.policy.model import Action
 from fanwall_lab.replay.cables import Cables, framed_for
 from fanwall_lab.replay.capture import Captured
 from fanwall_lab.replay.conversations import Conversations, Leg
@@ -27,6 +28,7 @@ _FENCE = wire.message()
 _FENCE_REASON = "forged_shim"
 _SHIM_TYPE = _FENCE[wire.MACS : wire.MACS + 2]
 _REMEMBERED = 4096  # frames that may still leave late, as a fragment waits for its datagram
+_UNSEEN_COPIES = 256
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 0.005, 0.05
 _SYNC_POLL = 0.001
 _STALL_SECONDS = 120
@@ -45,6 +47,7 @@ class Player:
         self._firewall = rig.firewall
         self._window = window
         self._ordered = ordered
+        self._monitors = any(rule.action is Action.MONITOR for rule in policy.rules)
         self._cables = Cables(policy, rig.ports)
         self._conversations = Conversations(policy)
         self._cutter = Cutter()
@@ -70,15 +73,13 @@ class Player:
 
     def play(self, capture: Iterable[Captured]) -> Status:
         """Returns the firewall's status once every frame has left it or been dropped."""
+        self._fences = self._sync()["packets"].get(_FENCE_REASON, 0)
         for self._time, frame, packet in capture:
             self._play(frame, packet)
             if len(self._ledger) > 2 * _REMEMBERED:
                 self._write(keep=_REMEMBERED)
         self._wait_until(lambda: self._ledger.all_settled)
-        deadline = time.monotonic() + _STALL_SECONDS
-        while not (status := self._status_if_empty()):
-            self._check_alive(deadline)
-            self._collect(_FIRST_PATIENCE)
+        status = self._wait_until_empty()
         self._write(keep=0)
         self.counts["reordered"] = self._ledger.reordered
         status["packets"][_FENCE_REASON] = status["packets"].get(_FENCE_REASON, 0) - self._fences
@@ -128,6 +129,9 @@ class Player:
             self.unsent[obstacle] += 1
             sent.settled = True
         ledger.add(sent)
+        # A monitored packet leaves at once, so the window does not bound the copies that wait.
+        if self._monitors and self.counts["packets"] % _UNSEEN_COPIES == 0:
+            self._wait_until_empty()
 
     def _transmit(self, frame: bytes, leg: Leg) -> str | None:
         """Returns why the frame cannot enter, if it cannot."""
@@ -168,6 +172,13 @@ class Player:
             else:
                 self._check_alive(deadline)
                 patience = min(patience * 1.5, _LONGEST_PATIENCE)
+
+    def _wait_until_empty(self) -> Status:
+        deadline = time.monotonic() + _STALL_SECONDS
+        while not (status := self._status_if_empty()):
+            self._check_alive(deadline)
+            self._collect(_FIRST_PATIENCE)
+        return status
 
     def _status_if_empty(self) -> Status | None:
         """Follows what was sent through the switch, then the controller, then the servers."""
@@ -228,4 +239,5 @@ def _servers_are_done(status: Status) -> bool:
     servers = status["servers"].values()
     received = sum(server.get("received", 0) for server in servers)
     holding = any(server.get("held") for server in servers)
-    return received >= status["packets"].get("dispatched", 0) and not holding
+    sent = sum(status["packets"].get(reason, 0) for reason in ("dispatched", "monitored"))
+    return not servers or (received >= sent and not holding)

@@ -165,6 +165,8 @@ def _refuse_losses(status: Status) -> None:
     losses = Counter({"shed by servers": _total(status, "shed")})
     losses.update({reason: status["packets"].get(reason, 0) for reason in _OVERLOAD_REASONS})
     losses.update({name: n for name, n in status["controller"].items() if name.startswith("shed_")})
+    if status["controller"].get("fault"):
+        raise FanwallError(f"the controller failed on a packet; see {_LOGS}/controller.log")
     if +losses:
         causes = ", ".join(f"{count} {cause}" for cause, count in (+losses).items())
         raise FanwallError(f"packets were lost for lack of room ({causes}), so there is no result")
