@@ -11,15 +11,10 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         DROP;
     }
 
-    action drop_excess() {
-        meta.reason = reason_t.PUNT_RATE;
-        DROP;
-    }
-
     action leave(bit<1> needs_exit, bit<1> ages) {
-        meta.leaving = 1;
-        meta.needs_exit = needs_exit;
-        meta.ages = ages;
+        FOR_EGRESS.leaving = 1;
+        FOR_EGRESS.needs_exit = needs_exit;
+        FOR_EGRESS.ages = ages;
         SEND(meta.out_port);
     }
 
@@ -57,6 +52,7 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         hdr.shim.reason = meta.reason;
         hdr.shim.home = meta.server;
         hdr.shim.note = meta.seen;
+        FOR_EGRESS.punted = 1;
         MULTICAST(CONTROLLER_GROUP);
     }
 
@@ -65,7 +61,7 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             meta.reason : ternary @name("reason");
             meta.color : ternary @name("color");
         }
-        actions = { drop; drop_excess; leave; relay; dispatch; punt; }
+        actions = { drop; leave; relay; dispatch; punt; }
         const entries = {
             (reason_t.EXPRESS, _) : leave(1, 1);
             (reason_t.RELEASED, _) : leave(1, 1);
@@ -76,25 +72,31 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             (reason_t.DISPATCHED, _) : dispatch;
             (reason_t.SIGNALLING, _) : relay;
             (PUNTED, GREEN) : punt;
-            (PUNTED, _) : drop_excess;
         }
         const default_action = drop;
     }
 
     // Both are indexed by reason << 6 | zone.
-    PACKET_METER(punts, OUTCOMES / 2);
-    COUNTER(outcomes, OUTCOMES);
-#define OUTCOME (bit<16>)(((bit<8>)meta.reason)[5:0] ++ meta.zone)
+    PACKET_METER(punts, OUTCOMES / 2, bit<12>);
+    COUNTER(outcomes, OUTCOMES, bit<12>);
+    PAIRER(punt_index);
+    PAIRER(outcome_index);
+    PAIRER(excess_index);
+#define OUTCOME(pairer, reason) PAIR(pairer, ((bit<8>)reason)[5:0], meta.zone)
 #define REASON_GROUP ((bit<8>)meta.reason)[5:4]
 
     apply {
         if (REASON_GROUP == 1) {
-            MARK(punts, OUTCOME, meta.color);
+            MARK(punts, OUTCOME(punt_index, meta.reason), meta.color);
         } else if (REASON_GROUP == 0 && meta.closes == 1) {
             COPY_TO_CONTROLLER;
         }
         acts.apply();
-        COUNT_AT(outcomes, OUTCOME);
+        if (meta.color == GREEN) {
+            COUNT_AT(outcomes, OUTCOME(outcome_index, meta.reason));
+        } else {
+            COUNT_AT(outcomes, OUTCOME(excess_index, reason_t.PUNT_RATE));
+        }
     }
 }
 

@@ -41,6 +41,7 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         meta.checks_source = checks_source;
         meta.out_interface = interface;
         meta.out_port = port;
+        meta.vlan = 0;
         hdr.vlan.setInvalid();
     }
 
@@ -74,10 +75,6 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
             signals.apply();
         }
         interfaces.apply();
-        // Only a wire keeps its tag, and each of its VLANs has its own sessions.
-        if (hdr.vlan.isValid()) {
-            meta.vlan = hdr.vlan.id;
-        }
     }
 }
 

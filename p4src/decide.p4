@@ -49,7 +49,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.midstream : ternary @name("midstream");
             meta.picks_up : ternary @name("picks_up");
             meta.injected : ternary @name("injected");
-            meta.throttled : ternary @name("throttled");
+            meta.source_color : ternary @name("source_color");
             meta.known : ternary @name("known");
         }
         actions = { settle; settle_by_hindrance; }
@@ -62,10 +62,10 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             (_, _, _, 1, 0, _, _, _) : SETTLE(NO_SESSION);
             (_, _, _, _, _, 1, _, _) : SETTLE(NO_SESSION);
             (_, verdict_t.REPORT, _, _, _, _, _, _) : SETTLE(REPORT);
-            (_, _, _, _, _, _, 1, _) : SETTLE(SOURCE_LIMIT);
-            (_, _, _, _, _, _, _, 1) : SETTLE(REOPEN);
+            (_, _, _, _, _, _, GREEN, 0) : SETTLE(NEW_SESSION);
+            (_, _, _, _, _, _, GREEN, 1) : SETTLE(REOPEN);
         }
-        const default_action = SETTLE(NEW_SESSION);
+        const default_action = SETTLE(SOURCE_LIMIT);
     }
 
     table by_shim {
@@ -76,29 +76,31 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.shape : ternary @name("shape");
             meta.hindrance : ternary @name("hindrance");
             meta.cover : ternary @name("cover");
+            meta.note : ternary @name("note");
         }
         actions = { settle; settle_by_hindrance; settle_by_refusal; }
         const entries = {
-            (kind_t.REFUSED, _, _, _, _, _) : settle_by_refusal;
-            (kind_t.VERDICT, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.ROSTER, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.NOTE, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.HEARTBEAT, _, _, _, _, _) : SETTLE(HEARTBEAT);
-            (kind_t.QUERY, _, _, _, _, _) : SETTLE(STATE);
-            (_, 0, _, _, _, _) : SETTLE(NO_INTERFACE);
-            (kind_t.RELEASE, _, 1, _, _, _) : SETTLE(SLOW_RELEASED);
-            (kind_t.RELEASE, _, _, shape_t.FLOW, reason_t.NONE, _) : SETTLE(RELEASED);
-            (kind_t.RELEASE, _, _, shape_t.FLOW, _, _) : settle_by_hindrance;
-            (kind_t.STEER, _, _, _, _, cover_t.HOME) : SETTLE(DISPATCHED);
-            (kind_t.STEER, _, _, _, _, _) : SETTLE(NO_SERVER);
-            (kind_t.SEND, _, _, _, reason_t.NONE, _) : SETTLE(ORIGINATED);
-            (kind_t.SEND, _, _, _, _, _) : settle_by_hindrance;
-            (kind_t.EMIT, _, _, _, _, _) : SETTLE(ORIGINATED);
+            (kind_t.REFUSED, _, _, _, _, _, _) : settle_by_refusal;
+            (kind_t.VERDICT, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.ROSTER, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.NOTE, _, _, _, _, _, _) : SETTLE(NOTED);
+            (kind_t.HEARTBEAT, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
+            (kind_t.QUERY, _, _, _, _, _, _) : SETTLE(STATE);
+            (_, 0, _, _, _, _, _) : SETTLE(NO_INTERFACE);
+            (kind_t.RELEASE, _, 1, _, _, _, _) : SETTLE(SLOW_RELEASED);
+            (kind_t.RELEASE, _, _, shape_t.FLOW, reason_t.NONE, _, _) : SETTLE(RELEASED);
+            (kind_t.RELEASE, _, _, shape_t.FLOW, _, _, _) : settle_by_hindrance;
+            (kind_t.STEER, _, _, _, _, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (kind_t.STEER, _, _, _, _, cover_t.BYPASS, 0 &&& NOTE_BLOCKED) : SETTLE(SLOW_RELEASED);
+            (kind_t.STEER, _, _, _, _, _, _) : SETTLE(NO_SERVER);
+            (kind_t.SEND, _, _, _, reason_t.NONE, _, _) : SETTLE(ORIGINATED);
+            (kind_t.SEND, _, _, _, _, _, _) : settle_by_hindrance;
+            (kind_t.EMIT, _, _, _, _, _, _) : SETTLE(ORIGINATED);
         }
         const default_action = SETTLE(MALFORMED);
     }
 
-    COUNTER(rule_hits, RULE_COUNTERS);
+    COUNTER(rule_hits, RULE_COUNTERS, bit<16>);
 
     apply {
         if (meta.kind != kind_t.WIRE) {

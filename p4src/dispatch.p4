@@ -47,6 +47,8 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         size = 256;
     }
 
+#define SPREAD (meta.note & NOTE_SPREAD == NOTE_SPREAD)
+
     apply {
         if (meta.inspect == 1) {
             RUN(read_note, meta.note);
@@ -56,12 +58,14 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         if (meta.inspect == 1) {
             RUN(next_tag, meta.tag);
             lanes.apply();
-            if (meta.note & NOTE_SPREAD != 0) {
-                pick_bucket();
-                buckets.apply();
-            }
         } else if (meta.kind != kind_t.WIRE) {
             meta.group[15:8] = meta.lane;
+        }
+        if (WORTH(SPREAD)) {
+            pick_bucket();
+        }
+        if (SPREAD) {
+            buckets.apply();
         }
     }
 }

@@ -1,5 +1,7 @@
 // The ingress pipeline, shared by both architectures. Upper-case macros come from the shell.
 // Each control only records findings until Decide weighs them, so that they can share stages.
+// Tofino 1 places nothing else until it has finished an `if`, so a branch holds one stage's work,
+// even where that repeats a condition.
 #ifndef FIREWALL_P4
 #define FIREWALL_P4
 
@@ -13,7 +15,11 @@
 #include "screens.p4"
 #include "sessions.p4"
 #include "tcp.p4"
+#include "throttle.p4"
 #include "triage.p4"
+
+// A packet with no session, or a SYN, which may follow a closed one.
+#define MAY_OPEN (meta.kind == kind_t.WIRE && (meta.known == 0 || meta.syn == 1))
 
 control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     Admit() admit;
@@ -22,6 +28,7 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     Triage() triage;
     Sessions() sessions;
     Policy() policy;
+    Throttle() throttle;
     TcpState() tcp;
     Dispatch() dispatch;
     Route() route;
@@ -30,14 +37,17 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
 
     apply {
         admit.apply(hdr, meta);
-        if (WORTH_SCREENING) {
+        if (WORTH(meta.kind == kind_t.WIRE)) {
             screens.apply(hdr, meta);
             block_lists.apply(hdr, meta);
         }
         triage.apply(hdr, meta);
         sessions.apply(hdr, meta);
-        if (WORTH_JUDGING) {
+        if (WORTH(MAY_OPEN)) {
             policy.apply(hdr, meta);
+        }
+        if (MAY_OPEN) {
+            throttle.apply(hdr, meta);
         }
         tcp.apply(hdr, meta);
         dispatch.apply(hdr, meta);

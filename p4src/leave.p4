@@ -7,9 +7,9 @@
 control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     DIRECT_COUNTER(traffic);
     // Indexed by reason. Ingress has already counted these packets as forwarded.
-    COUNTER(exit_drops, 64);
+    COUNTER(exit_drops, 64, bit<8>);
     // Index 0 is no limit.
-    BYTE_METER(rate_limits, 256);
+    BYTE_METER(rate_limits, 256, bit<8>);
 
     action as_is(bit<8> limit) {
         COUNT(traffic);
@@ -34,6 +34,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
 
     action no_exit() {
         COUNT(traffic);
+        meta.no_exit = 1;
     }
 
     // A session's packet leaves only by its entry here, so it cannot leave untranslated.
@@ -50,7 +51,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     }
 
     action drop(reason_t reason) {
-        COUNT_AT(exit_drops, (bit<16>)(bit<8>)reason);
+        COUNT_AT(exit_drops, (bit<8>)reason);
         DROP;
     }
 
@@ -85,7 +86,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
 
     apply {
         if (meta.replica == CONTROLLER_REPLICA) {
-            if (meta.closes == 1) {
+            if (meta.punted == 0) {
                 announce_close();
             }
         } else if (meta.leaving == 1) {
@@ -98,14 +99,15 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
                 }
             }
             if (meta.needs_exit == 1) {
-                if (exits.apply().miss) {
-                    drop(reason_t.NO_EXIT);
-                } else if (meta.limit != 0) {
-                    MARK(rate_limits, (bit<16>)meta.limit, meta.color);
-                    if (meta.color != GREEN) {
-                        drop(reason_t.RULE_RATE);
-                    }
-                }
+                exits.apply();
+            }
+            if (meta.limit != 0) {
+                MARK(rate_limits, meta.limit, meta.color);
+            }
+            if (meta.no_exit == 1) {
+                drop(reason_t.NO_EXIT);
+            } else if (meta.color != GREEN) {
+                drop(reason_t.RULE_RATE);
             }
         }
     }

@@ -25,6 +25,9 @@ enum bit<2> verdict_t {
     STATELESS = 3
 }
 
+// The part of a TCP connection's life that a segment belongs to.
+enum bit<2> step_t { LATER = 0, ANSWER = 1, ESTABLISH = 2 }
+
 enum bit<2> conduct_t { PROPER = 0, IMPROPER = 1, REOPENS = 2 }
 
 enum bit<2> cover_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
@@ -49,6 +52,12 @@ struct headers_t {
     icmp_h icmp;
 }
 
+// What the IPv4 header checksum covers.
+#define IPV4_FIELDS { \
+    hdr.ipv4.version, hdr.ipv4.ihl, hdr.ipv4.tos, hdr.ipv4.length, hdr.ipv4.id, hdr.ipv4.flags, \
+    hdr.ipv4.more_fragments, hdr.ipv4.offset, hdr.ipv4.ttl, hdr.ipv4.protocol, hdr.ipv4.src, \
+    hdr.ipv4.dst }
+
 struct meta_t {
     // Parser. ICMP has its id as the source port, and its type and code as the destination port.
     bit<9> in_port;
@@ -57,6 +66,8 @@ struct meta_t {
     bit<8> protocol;
     bit<8> ttl;
     bit<16> length;
+    bit<12> vlan;         // kept only on a wire, where each VLAN has its own sessions
+    bit<32> arrived_dst;  // IPv4, before destination NAT
     bit<16> src_port;
     bit<16> dst_port;
 
@@ -68,7 +79,6 @@ struct meta_t {
     bit<1> injected;
     bit<8> interface;
     zone_t zone;
-    bit<12> vlan;
     bit<1> generation;
     bit<1> wired;
     bit<1> picks_up;
@@ -76,11 +86,11 @@ struct meta_t {
 
     // Screens and block lists
     reason_t flaw;
+    bit<1> syn;
     bit<1> midstream;
     bit<1> land;
     bit<1> blocked_source;
     bit<1> blocked_destination;
-    bit<1> throttled;
 
     // Policy
     bit<16> src_class;
@@ -91,6 +101,9 @@ struct meta_t {
     bit<1> spoofed;
     bit<16> rule;
     verdict_t verdict;
+
+    // Throttle
+    bit<8> source_color;
 
     // Sessions
     bit<1> known;
@@ -104,12 +117,12 @@ struct meta_t {
     // TCP state
     bit<32> client_lead;
     bit<32> server_lead;
-    bit<32> past_handshake;
-    bit<1> answers;
+    bit<16> past_handshake;
+    step_t step;
     bit<16> sets;
     bit<16> seen;
     conduct_t conduct;
-    KEPT_IN_COPY bit<1> closes;
+    bit<1> closes;
 
     // Dispatch
     cover_t cover;
@@ -130,7 +143,10 @@ struct meta_t {
 
     // Decide
     reason_t reason;
+
+    // Act
     bit<8> color;
+    bit<1> punted;
     bit<1> leaving;
     bit<1> needs_exit;
     bit<1> ages;
@@ -138,6 +154,7 @@ struct meta_t {
     // Leave
     bit<16> replica;
     bit<8> limit;
+    bit<1> no_exit;
 
     TARGET_METADATA
 }

@@ -1,6 +1,16 @@
 // The parser's states, from Ethernet on. A shell includes them and defines the AFTER_ hooks, which
 // serve its checksums. A packet that ends early never gets a shape, and so is MALFORMED.
 
+// Tofino's parser can copy a field only in the state that extracts it.
+#define EXTRACT_PORTS \
+    pkt.extract(hdr.ports); \
+    meta.src_port = hdr.ports.src; \
+    meta.dst_port = hdr.ports.dst;
+#define EXTRACT_ICMP \
+    pkt.extract(hdr.icmp); \
+    meta.src_port = hdr.icmp.id; \
+    meta.dst_port = hdr.icmp.type_code;
+
 state link {
     pkt.extract(hdr.ethernet);
     transition select(pkt.lookahead<bit<16>>()) {
@@ -20,6 +30,7 @@ state shim {
 
 state vlan {
     pkt.extract(hdr.vlan);
+    meta.vlan = hdr.vlan.id;
     transition ether_type;
 }
 
@@ -40,6 +51,7 @@ state ipv4 {
     meta.protocol = hdr.ipv4.protocol;
     meta.ttl = hdr.ipv4.ttl;
     meta.length = hdr.ipv4.length;
+    meta.arrived_dst = hdr.ipv4.dst;
     AFTER_IPV4
     transition select(hdr.ipv4.version, hdr.ipv4.ihl) {
         (4, 5): ipv4_without_options;
@@ -62,29 +74,29 @@ state ipv4_without_options {
 }
 
 state tcp4 {
-    pkt.extract(hdr.ports);
+    EXTRACT_PORTS
     pkt.extract(hdr.tcp);
     AFTER_TCP4
-    transition flow_with_ports;
+    transition flow;
 }
 
 state udp4 {
-    pkt.extract(hdr.ports);
+    EXTRACT_PORTS
     pkt.extract(hdr.udp);
     AFTER_UDP4
     transition select(hdr.udp.checksum) {
-        0: flow_with_ports;
+        0: flow;
         default: summed_udp4;
     }
 }
 
 state summed_udp4 {
     AFTER_SUMMED_UDP4
-    transition flow_with_ports;
+    transition flow;
 }
 
 state icmp4 {
-    pkt.extract(hdr.icmp);
+    EXTRACT_ICMP
     AFTER_ICMP4
     transition select(hdr.icmp.type_code[15:8]) {
         3: slow;   // unreachable
@@ -92,7 +104,7 @@ state icmp4 {
         5: slow;   // redirect
         11: slow;  // time exceeded
         12: slow;  // parameter problem
-        default: flow_with_id;
+        default: flow;
     }
 }
 
@@ -119,19 +131,19 @@ state ipv6 {
 }
 
 state tcp6 {
-    pkt.extract(hdr.ports);
+    EXTRACT_PORTS
     pkt.extract(hdr.tcp);
-    transition flow_with_ports;
+    transition flow;
 }
 
 state udp6 {
-    pkt.extract(hdr.ports);
+    EXTRACT_PORTS
     pkt.extract(hdr.udp);
-    transition flow_with_ports;
+    transition flow;
 }
 
 state icmp6 {
-    pkt.extract(hdr.icmp);
+    EXTRACT_ICMP
     transition select(hdr.icmp.type_code[15:8]) {
         0 &&& 0x80: slow;  // errors
         133: neighbour;
@@ -139,20 +151,8 @@ state icmp6 {
         135: neighbour;
         136: neighbour;
         137: neighbour;
-        default: flow_with_id;
+        default: flow;
     }
-}
-
-state flow_with_ports {
-    meta.src_port = hdr.ports.src;
-    meta.dst_port = hdr.ports.dst;
-    transition flow;
-}
-
-state flow_with_id {
-    meta.src_port = hdr.icmp.id;
-    meta.dst_port = hdr.icmp.type_code;
-    transition flow;
 }
 
 state flow {

@@ -28,7 +28,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
     }
 
     ADDRESS_CLASSES(sources4, hdr.ipv4.src, source, PREFIXES4)
-    ADDRESS_CLASSES(destinations4, hdr.ipv4.dst, destination, PREFIXES4)
+    ADDRESS_CLASSES(destinations4, meta.arrived_dst, destination, PREFIXES4)
     ADDRESS_CLASSES(sources6, hdr.ipv6.src, source, PREFIXES6)
     ADDRESS_CLASSES(destinations6, hdr.ipv6.dst, destination, PREFIXES6)
 
@@ -72,7 +72,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         key = {
             meta.generation : exact @name("generation");
             meta.interface : ternary @name("interface");
-            hdr.ipv4.dst : ternary @name("address");
+            meta.arrived_dst : ternary @name("address");
             meta.protocol : ternary @name("protocol");
             meta.dst_port : ternary @name("port");
         }
@@ -105,12 +105,17 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         services.apply();
         source_ports.apply();
         if (hdr.ipv4.isValid()) {
-            sources4.apply();
             destinations4.apply();
-            forwards.apply();
+        } else if (hdr.ipv6.isValid()) {
+            destinations6.apply();
+        }
+        if (hdr.ipv4.isValid()) {
+            sources4.apply();
         } else if (hdr.ipv6.isValid()) {
             sources6.apply();
-            destinations6.apply();
+        }
+        if (hdr.ipv4.isValid()) {
+            forwards.apply();
         }
         rules.apply();
         if (meta.source_zone != meta.zone) {

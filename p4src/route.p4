@@ -112,24 +112,30 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         const default_action = NoAction;
     }
 
+#define ROUTING (meta.wired == 0 && meta.kind != kind_t.EMIT && meta.reason == reason_t.NONE)
+
     apply {
         if (meta.known == 1 && hdr.ipv4.isValid() && meta.reason == reason_t.NONE) {
             destination_nat.apply();
         }
-        if (meta.wired == 0 && meta.kind != kind_t.EMIT && meta.reason == reason_t.NONE) {
+        if (ROUTING) {
             if (hdr.ipv4.isValid()) {
                 routes4.apply();
             } else if (hdr.ipv6.isValid()) {
                 routes6.apply();
             }
+        }
+        if (meta.routed == 1) {
             if (meta.gateway != 0) {
                 gateways.apply();
             } else if (hdr.ipv4.isValid()) {
                 neighbours4.apply();
-            } else if (hdr.ipv6.isValid()) {
+            } else {
                 neighbours6.apply();
             }
             mtus.apply();
+        }
+        if (ROUTING) {
             hindrances.apply();
         }
     }

@@ -15,6 +15,10 @@ control Screens(in headers_t hdr, inout meta_t meta) {
         meta.flaw = reason;
     }
 
+    action syn() {
+        meta.syn = 1;
+    }
+
     action midstream() {
         meta.midstream = 1;
     }
@@ -37,7 +41,7 @@ control Screens(in headers_t hdr, inout meta_t meta) {
             hdr.tcp.flags : ternary @name("flags");
             hdr.udp.length : ternary @name("udp_length");
         }
-        actions = { flaw; midstream; NoAction; }
+        actions = { flaw; syn; midstream; NoAction; }
         const entries = {
             (true, _, _, _, _, 0 .. 19, _, _, _) : flaw(reason_t.BAD_LENGTH);
             TOO_SHORT(_, true, _, _, 8)
@@ -56,7 +60,7 @@ control Screens(in headers_t hdr, inout meta_t meta) {
             (_, _, _, true, _, _, _, _, 0 &&& 0xfff8) : flaw(reason_t.BAD_LENGTH);
             (_, _, true, _, _, _, 0 &&& 0xc, _, _) : flaw(reason_t.BAD_LENGTH);
             (_, _, true, _, _, _, 4, _, _) : flaw(reason_t.BAD_LENGTH);
-            (_, _, true, _, _, _, _, SYN &&& CONTROL_FLAGS, _) : NoAction;
+            (_, _, true, _, _, _, _, SYN &&& CONTROL_FLAGS, _) : syn;
             (_, _, true, _, _, _, _, (SYN | ACK) &&& CONTROL_FLAGS, _) : midstream;
             (_, _, true, _, _, _, _, ACK &&& (SYN | RST | ACK), _) : midstream;
             (_, _, true, _, _, _, _, RST &&& (FIN | SYN | RST), _) : midstream;
@@ -83,35 +87,26 @@ control BlockLists(in headers_t hdr, inout meta_t meta) {
         meta.blocked_destination = 1;
     }
 
-    action throttle() {
-        meta.throttled = 1;
-    }
-
-#define ADDRESS_LIST(list, field, match_kind, listed, entries) \
+#define ADDRESS_LIST(list, field, listed, entries) \
     table list { \
-        key = { field : match_kind @name("address"); } \
+        key = { field : lpm @name("address"); } \
         actions = { listed; NoAction; } \
         const default_action = NoAction; \
         size = entries; \
     }
 
-    ADDRESS_LIST(blocked_sources4, hdr.ipv4.src, lpm, block_source, BLOCKS4)
-    ADDRESS_LIST(blocked_destinations4, hdr.ipv4.dst, lpm, block_destination, BLOCKS4)
-    ADDRESS_LIST(blocked_sources6, hdr.ipv6.src, lpm, block_source, BLOCKS6)
-    ADDRESS_LIST(blocked_destinations6, hdr.ipv6.dst, lpm, block_destination, BLOCKS6)
-    // Sources over their limit of new sessions, kept from using up their zone's punts.
-    ADDRESS_LIST(throttled4, hdr.ipv4.src, exact, throttle, 1024)
-    ADDRESS_LIST(throttled6, hdr.ipv6.src, exact, throttle, 1024)
+    ADDRESS_LIST(blocked_sources4, hdr.ipv4.src, block_source, BLOCKS4)
+    ADDRESS_LIST(blocked_destinations4, hdr.ipv4.dst, block_destination, BLOCKS4)
+    ADDRESS_LIST(blocked_sources6, hdr.ipv6.src, block_source, BLOCKS6)
+    ADDRESS_LIST(blocked_destinations6, hdr.ipv6.dst, block_destination, BLOCKS6)
 
     apply {
         if (hdr.ipv4.isValid()) {
             blocked_sources4.apply();
             blocked_destinations4.apply();
-            throttled4.apply();
         } else if (hdr.ipv6.isValid()) {
             blocked_sources6.apply();
             blocked_destinations6.apply();
-            throttled6.apply();
         }
     }
 }

@@ -26,7 +26,7 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
             meta.src_port : exact @name("src_port"); \
             meta.dst_port : exact @name("dst_port"); \
         } \
-        actions = { session; NoAction; } \
+        actions = { session; @defaultonly NoAction; } \
         const default_action = NoAction; \
         size = entries; \
     }

@@ -19,7 +19,7 @@
 #define PREFIXES6 1024
 #endif
 #ifndef SERVICE_ENTRIES
-#define SERVICE_ENTRIES 2048
+#define SERVICE_ENTRIES 5120
 #endif
 #ifndef BLOCKS4
 #define BLOCKS4 4096

@@ -4,7 +4,6 @@
 #define TCP_P4
 
 #include "metadata.p4"
-
 #include "screens.p4"
 
 control TcpState(in headers_t hdr, inout meta_t meta) {
@@ -16,13 +15,13 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
     REGISTER_OP(save_server_ack, server_acks, bit<32>, value = hdr.tcp.ack;)
     REGISTER_OP(measure_client, server_acks, bit<32>, result = hdr.tcp.seq - value;)
 
-    // What a client that has really seen the server's SYN acknowledges.
-    REGISTER(handshakes, bit<32>);
-    REGISTER_OP(save_handshake, handshakes, bit<32>, value = hdr.tcp.seq + 1;)
-    REGISTER_OP(measure_handshake, handshakes, bit<32>, result = hdr.tcp.ack - value;)
+    // The upper half of the server's first sequence number, which a blind client cannot know.
+    REGISTER(handshakes, bit<16>);
+    REGISTER_OP(save_handshake, handshakes, bit<16>, value = hdr.tcp.seq[31:16];)
+    REGISTER_OP(measure_handshake, handshakes, bit<16>, result = hdr.tcp.ack[31:16] - value;)
 
-    // Until the server has answered, the registers above hold another session's numbers,
-    // so nothing else is recorded.
+    // Each step needs the one before it. Until the handshake has ended, the registers above may
+    // hold another session's numbers, and a forged segment can draw a real RST from either end.
     STAMPED_REGISTER(milestones);
     STAMPED_OP(answer, milestones,
         if (value.epoch == meta.epoch) {
@@ -32,28 +31,29 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             value.epoch = meta.epoch;
             value.bits = meta.sets;
         })
-    STAMPED_OP(advance, milestones,
-        if (value.epoch == meta.epoch && value.bits != 0) {
-            result = value.bits;
-            value.bits = value.bits | meta.sets;
-        } else {
-            value.epoch = meta.epoch;
-            value.bits = 0;
+#define RECORD_FROM(op, least) \
+    STAMPED_OP(op, milestones, \
+        if (value.epoch == meta.epoch) { \
+            result = value.bits; \
+            if (value.bits >= least) { \
+                value.bits = value.bits | meta.sets; \
+            } \
+        } else { \
+            value.epoch = meta.epoch; \
+            value.bits = 0; \
         })
+    RECORD_FROM(establish, TCP_ANSWERED)
+    RECORD_FROM(advance, TCP_ESTABLISHED)
 
-    action answers() {
-        meta.answers = 1;
-        meta.sets = TCP_ANSWERED;
-    }
-
-    action sets(bit<16> milestone) {
+    action event(step_t step, bit<16> milestone) {
+        meta.step = step;
         meta.sets = milestone;
     }
 
 // A FIN follows data that is still in flight, which is seldom 16 MiB.
 #define IN_FLIGHT 0 &&& 0xff000000
-// A server may send data before the handshake ends.
-#define JUST_AFTER 0 &&& 0xffff0000
+// The same upper half or the next, since a server may send data before the handshake ends.
+#define JUST_AFTER 0 &&& 0xfffe
 
     table events {
         key = {
@@ -63,15 +63,16 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             meta.server_lead : ternary @name("server_lead");
             meta.past_handshake : ternary @name("past_handshake");
         }
-        actions = { answers; sets; NoAction; }
+        actions = { event; NoAction; }
         const entries = {
-            (1, SYN &&& SYN, _, _, _) : answers;
-            (1, RST &&& RST, _, 0, _) : sets(TCP_RESET);
-            (1, FIN &&& FIN, _, IN_FLIGHT, _) : sets(TCP_SERVER_FIN);
-            (0, RST &&& RST, 0, _, _) : sets(TCP_RESET);
-            (0, FIN &&& FIN, _, _, JUST_AFTER) : sets(TCP_ESTABLISHED | TCP_CLIENT_FIN);
-            (0, FIN &&& FIN, IN_FLIGHT, _, _) : sets(TCP_CLIENT_FIN);
-            (0, ACK &&& (ACK | RST), _, _, JUST_AFTER) : sets(TCP_ESTABLISHED);
+            (1, SYN &&& SYN, _, _, _) : event(step_t.ANSWER, TCP_ANSWERED);
+            (1, RST &&& RST, _, 0, _) : event(step_t.LATER, TCP_RESET);
+            (1, FIN &&& FIN, _, IN_FLIGHT, _) : event(step_t.LATER, TCP_SERVER_FIN);
+            (0, RST &&& RST, 0, _, _) : event(step_t.LATER, TCP_RESET);
+            (0, FIN &&& FIN, IN_FLIGHT, _, JUST_AFTER) :
+                event(step_t.ESTABLISH, TCP_ESTABLISHED | TCP_CLIENT_FIN);
+            (0, FIN &&& FIN, IN_FLIGHT, _, _) : event(step_t.LATER, TCP_CLIENT_FIN);
+            (0, ACK &&& (ACK | RST), _, _, JUST_AFTER) : event(step_t.ESTABLISH, TCP_ESTABLISHED);
         }
         const default_action = NoAction;
     }
@@ -107,7 +108,7 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             // A server that still holds an older connection challenges the SYN.
             (1, ACK &&& 0x3f, UNANSWERED, _) : NoAction;
             (_, _, UNANSWERED, _) : conduct(conduct_t.IMPROPER);
-            (_, _, _, HAS(TCP_RESET)) : closes;
+            (_, _, HAS(TCP_ESTABLISHED), HAS(TCP_RESET)) : closes;
             (_, _, HAS(TCP_CLIENT_FIN), HAS(TCP_SERVER_FIN)) : closes;
             (_, _, HAS(TCP_SERVER_FIN), HAS(TCP_CLIENT_FIN)) : closes;
         }
@@ -131,15 +132,19 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             if (meta.reply == 0) {
                 RUN(measure_handshake, meta.past_handshake);
             } else if (hdr.tcp.flags[1:1] == 1) {
-                DO(save_handshake, bit<32>);
+                DO(save_handshake, bit<16>);
             }
+        }
+        if (TRACKED) {
             events.apply();
         } else if (meta.kind == kind_t.QUERY) {
-            meta.answers = 1;
+            meta.step = step_t.ANSWER;
             meta.sets = hdr.shim.note;
         }
-        if (meta.answers == 1) {
+        if (meta.step == step_t.ANSWER) {
             RUN(answer, meta.seen);
+        } else if (meta.step == step_t.ESTABLISH) {
+            RUN(establish, meta.seen);
         } else if (TRACKED) {
             RUN(advance, meta.seen);
         }

@@ -26,34 +26,36 @@
 
 #define DIRECT_COUNTER(name) direct_counter(CounterType.packets_and_bytes) name
 #define COUNT(name) name.count()
-#define COUNTER(name, cells) counter(cells, CounterType.packets) name
-#define COUNT_AT(name, index) name.count((bit<32>)index)
-#define PACKET_METER(name, cells) meter(cells, MeterType.packets) name
-#define BYTE_METER(name, cells) meter(cells, MeterType.bytes) name
-#define MARK(name, index, into) name.execute_meter((bit<32>)index, into)
+#define COUNTER(name, cells, I) counter(cells, CounterType.packets) name
+#define COUNT_AT(name, index) name.count((bit<32>)(index))
+#define PACKET_METER(name, cells, I) meter(cells, MeterType.packets) name
+#define BYTE_METER(name, cells, I) meter(cells, MeterType.bytes) name
+#define MARK(name, index, into) name.execute_meter((bit<32>)(index), into)
 #define GREEN 0
-#define HASHER(name) const HashAlgorithm name = HashAlgorithm.crc16
+#define HASHER(name) const HashAlgorithm name = HashAlgorithm.crc32
 #define HASH8(name, into, slot, tag) hash(into, name, 8w0, { (bit<32>)slot, tag }, 9w256)
+#define PAIRER(name) const bit<1> name = 0
+#define PAIR(name, high, low) (high ++ low)
 
 #define INGRESS_PARAMS inout standard_metadata_t standard
 #define INGRESS_ARGS standard
 #define EGRESS_PARAMS inout standard_metadata_t standard
 #define DROP mark_to_drop(standard)
 #define SEND(port) standard.egress_spec = port
-#define MULTICAST(group) standard.mcast_grp = group
+// Group 0 would otherwise leave by port 0.
+#define MULTICAST(group) DROP; standard.mcast_grp = group
+#define FOR_EGRESS meta
 // The clone session has the id and the replica of the controller's group.
 #define COPY_TO_CONTROLLER clone_preserving_field_list(CloneType.I2E, (bit<32>)CONTROLLER_GROUP, 1)
 #define KEPT_IN_COPY @field_list(1)
 
 // In software each lookup costs time, so skip those whose findings would go unused.
-#define WORTH_SCREENING (meta.kind == kind_t.WIRE)
-#define WORTH_JUDGING \
-    (meta.kind == kind_t.WIRE && (meta.known == 0 || (hdr.tcp.isValid() && meta.midstream == 0)))
+#define WORTH(condition) (condition)
 
 #define TARGET_HEADERS
-#define TARGET_METADATA bit<32> arrived_src; bit<32> arrived_dst;
+#define TARGET_METADATA bit<32> arrived_src;
 
-#define AFTER_IPV4 meta.arrived_src = hdr.ipv4.src; meta.arrived_dst = hdr.ipv4.dst;
+#define AFTER_IPV4 meta.arrived_src = hdr.ipv4.src;
 #define AFTER_IPV4_WITHOUT_OPTIONS
 #define AFTER_TCP4
 #define AFTER_UDP4
@@ -63,10 +65,6 @@
 #include "firewall.p4"
 
 #define PLAIN_IPV4 hdr.ipv4.isValid() && hdr.ipv4.ihl == 5
-#define IPV4_FIELDS { \
-    hdr.ipv4.version, hdr.ipv4.ihl, hdr.ipv4.tos, hdr.ipv4.length, hdr.ipv4.id, hdr.ipv4.flags, \
-    hdr.ipv4.more_fragments, hdr.ipv4.offset, hdr.ipv4.ttl, hdr.ipv4.protocol, hdr.ipv4.src, \
-    hdr.ipv4.dst }
 
 // RFC 1624: take the old words out of the checksum and put the new ones in.
 #define PATCH_CHECKSUM(checksum) \

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from fanwall.p4c.sources import Profile, run_compiler
+from fanwall.p4c.sources import QUIET, Profile, run_compiler
 
 MILLION = 1 << 20
 
@@ -35,7 +35,7 @@ def generate(profile: Profile, output: Path) -> None:
         program, p4info = Path(scratch, "bmv2.json"), Path(scratch, "p4info.txtpb")
         run_compiler(
             ["p4c-bm2-ss"],
-            [*profile.defines, "-o", program, "--p4runtime-files", p4info, profile.shell],
+            [*profile.defines, QUIET, "-o", program, "--p4runtime-files", p4info, profile.shell],
         )
         compact = json.dumps(json.loads(program.read_text()), separators=(",", ":"))
         program.write_text(compact + "\n")

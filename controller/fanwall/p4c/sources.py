@@ -12,6 +12,7 @@ from fanwall.errors import FanwallError
 from fanwall.wire import P4SRC
 
 STAMP = "sources.sha256"
+QUIET = "--Wdisable=unused"  # wire.p4 also has constants for Python and C
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 

@@ -1,0 +1,37 @@
+// Holds a source to its rate of new sessions, so that it cannot use up its zone's punts.
+#ifndef THROTTLE_P4
+#define THROTTLE_P4
+
+#include "metadata.p4"
+
+control Throttle(in headers_t hdr, inout meta_t meta) {
+    PACKET_METER(source_limits, 1024, bit<10>);
+
+    action throttle(bit<10> index) {
+        MARK(source_limits, index, meta.source_color);
+    }
+
+#define THROTTLED(sources, ip) \
+    table sources { \
+        key = { ip.src : exact @name("address"); } \
+        actions = { throttle; @defaultonly NoAction; } \
+        const default_action = NoAction; \
+        size = 1024; \
+    }
+
+    THROTTLED(throttled4, hdr.ipv4)
+    THROTTLED(throttled6, hdr.ipv6)
+
+    apply {
+        // An injected packet was metered when it first came.
+        if (meta.injected == 0 && meta.reason == reason_t.NONE) {
+            if (hdr.ipv4.isValid()) {
+                throttled4.apply();
+            } else if (hdr.ipv6.isValid()) {
+                throttled6.apply();
+            }
+        }
+    }
+}
+
+#endif

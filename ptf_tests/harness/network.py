@@ -1,0 +1,110 @@
+"""The network of policy.yaml, and the entries that stay in the switch for all tests."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from string import Template
+
+import ptf
+from scapy.layers.l2 import Dot1Q, Ether
+
+from fanwall.entries import entry
+from fanwall.pipeline import INSERT
+from fanwall.policy import make_plan, parse_policy
+from fanwall.policy.model import Interface, Server
+from fanwall.replication import write_groups
+from fanwall.wire import Kind
+from harness.packets import number
+from harness.target import connect
+
+# The cables, in the order of ptf's --interface options.
+CABLES = ("lan", "wan", "trunk", "near", "far", "first", "second")
+
+CLIENT, CLIENT6 = "10.0.1.2", "2001:db8:1::2"
+SITE, SITE6 = "198.51.100.10", "2001:db8:a::10"
+PUBLIC, WEB, GUEST = "192.0.2.1", "10.0.2.2", "10.0.3.2"
+STATELESS_PORT = 7000
+
+_NEIGHBOURS = (("lan", CLIENT), ("lan", CLIENT6), ("dmz", WEB), ("guest", GUEST))
+_FROM_CONTROLLER = (
+    *(Kind.RELEASE, Kind.HEARTBEAT, Kind.ROSTER, Kind.STEER),
+    *(Kind.SEND, Kind.EMIT, Kind.QUERY),
+)
+
+
+@dataclass(frozen=True)
+class Link:
+    """An interface, and the one neighbour on it."""
+
+    interface: Interface
+
+    @property
+    def port(self):
+        return self.interface.port
+
+    @property
+    def neighbour_mac(self):
+        return 0x0A0000000000 | self.interface.id
+
+    def frame(self, packet, dst=None, vlan=None):
+        """As the neighbour sends it."""
+        vlan = self.interface.vlan if vlan is None else vlan
+        return ethernet(dst or self.interface.mac, self.neighbour_mac, vlan, packet)
+
+    def delivery(self, packet):
+        """As the firewall routes it to the neighbour."""
+        return ethernet(self.neighbour_mac, self.interface.mac, self.interface.vlan, packet)
+
+
+def ethernet(dst, src, vlan, packet):
+    header = Ether(dst=dst.to_bytes(6).hex(":"), src=src.to_bytes(6).hex(":"))
+    return bytes((header if vlan is None else header / Dot1Q(vlan=vlan)) / packet)
+
+
+def signal(server: Server, kind):
+    stores_note = int(kind in (Kind.RELEASE, Kind.NOTE))
+    key = {"port": server.port, "kind": kind}
+    return entry("signals", key, "signal", server=server.id, stores_note=stores_note)
+
+
+class Network:
+    def __init__(self, target):
+        ports = [port for _, port, _ in ptf.config["interfaces"]]
+        if len(ports) != len(CABLES):
+            raise ValueError(f"give one --interface PORT@NAME for each of {', '.join(CABLES)}")
+        self.target = target
+        self._cabling = dict(zip(CABLES, ports, strict=True))
+        self.policy = self.read_policy()
+        self.plan = make_plan(self.policy)
+        self.links = {name: Link(found) for name, found in self.policy.interfaces.items()}
+        target.write(INSERT, [*self.plan.entries, *self._neighbours(), *self._signals()])
+        target.run(write_groups(target.switch, self.policy.servers, target.cpu_port))
+
+    def read_policy(self, edit=str):
+        path = Path(__file__).with_name("policy.yaml")
+        text = Template(path.read_text()).substitute(self._cabling)
+        return parse_policy(edit(text), path.name, path.parent)
+
+    def _neighbours(self):
+        for name, address in _NEIGHBOURS:
+            link = self.links[name]
+            key = {"interface": link.interface.id, "address": number(address)}
+            table = "neighbours6" if ":" in address else "neighbours4"
+            yield entry(table, key, "address_to", mac=link.neighbour_mac)
+        for (interface, _, _), gateway in self.plan.gateways.items():
+            mac = Link(self.policy.interfaces_by_id[interface]).neighbour_mac
+            yield entry("gateways", {"gateway": gateway}, "address_to", mac=mac)
+
+    def _signals(self):
+        cpu = self.target.cpu_port
+        yield entry("signals", {"port": cpu, "kind": Kind.INJECT}, "inject")
+        for kind in _FROM_CONTROLLER:
+            yield entry("signals", {"port": cpu, "kind": kind}, "signal", server=0, stores_note=0)
+        for server in self.policy.servers:
+            for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT):
+                yield signal(server, kind)
+
+
+@cache
+def build_network():
+    return Network(connect())

@@ -1,0 +1,223 @@
+"""Dispatch to home and helper, notes, and release."""
+
+from collections import Counter
+
+from fanwall.entries import entry
+from fanwall.wire import CONSTANTS, Kind, Reason, add_shim, message
+from harness.base import CPU, FirewallTest, released
+from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
+from harness.packets import aged, tcp, udp
+
+SPREAD, BLOCKED = CONSTANTS["NOTE_SPREAD"], CONSTANTS["NOTE_BLOCKED"]
+LANE, BUCKETS = 9, 256
+
+
+class InspectionTest(FirewallTest):
+    def setUp(self):
+        super().setUp()
+        self.session = self.open(udp(CLIENT, SITE), becomes=udp(PUBLIC, SITE, sport=5), lane=LANE)
+
+    def set_note(self, note, session=None):
+        session = session or self.session
+        frame = message(kind=Kind.NOTE, slot=session.slot, epoch=session.epoch, note=note)
+        self.check(Reason.NOTED, self.first, frame)
+
+    def set_helpers(self, choose):
+        self.install(
+            *(
+                entry("buckets", {"bucket": n}, "helper", server=choose(n).id)
+                for n in range(BUCKETS)
+            )
+        )
+
+    def round_trip(self, session, reply=0, note=0, **fields):
+        way = session.direction(reply)
+        shim, frame = self.dispatches(session, self.first, reply, **fields)
+        self.check(Reason.RELEASED, self.first, released(shim, frame, note=note), zone=way.inlet)
+        self.expect(way.outlet, way.outlet.delivery(aged(way.leaving.packet(**fields))))
+        return shim
+
+    def steered(self):
+        """A fragment, which the controller has found to be the session's."""
+        fragment = self.session.forth.arriving.packet()
+        fragment.flags = "MF"
+        names = {"slot": self.session.slot, "epoch": self.session.epoch, "home": LANE, "slow": 1}
+        frame = self.lan.frame(fragment)
+        return fragment, add_shim(frame, kind=Kind.STEER, interface=self.lan.interface.id, **names)
+
+
+class HomeSeesInsideAddressesAndReleasesBothWays(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        for session in (self.session, self.open(udp(CLIENT6, SITE6), lane=LANE)):
+            self.round_trip(session)
+            self.round_trip(session, reply=1)
+
+
+class HomeSeesNoVlanTag(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        session = self.open(udp(WEB, SITE), self.dmz, lane=LANE)
+        self.round_trip(session)
+        self.round_trip(session, reply=1)
+
+
+class BothDirectionsShareOneSequenceOfTags(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        other = self.open(udp(CLIENT, SITE, 9), lane=LANE)
+        tags = []
+        for reply in (0, 1, 1, 0):
+            tags.append(self.round_trip(self.session, reply)["tag"])
+            self.round_trip(other)
+        self.assertEqual(tags, [1, 2, 3, 4])
+
+
+class ReusedSlotKeepsItsTagsAndLosesItsNote(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        old = self.session
+        self.round_trip(old, note=0xFFFC)
+        self.remove(*old.entries)
+        new = self.open(udp(CLIENT, SITE), lane=LANE, slot=old.slot, epoch=old.epoch + 1)
+        self.dispatches(new, self.first, shim={"tag": 2, "note": 0})
+
+
+class LateReleaseCannotUseTheSlotsNextSession(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        old = self.session
+        late = released(*self.dispatches(old, self.first))
+        self.remove(*old.entries)
+        self.open(udp(CLIENT, SITE), slot=old.slot, epoch=old.epoch + 1)
+        with self.counted("exit_drops", Reason.NO_EXIT):
+            self.check(Reason.RELEASED, self.first, late, zone=self.lan)
+
+
+class NoteOutlivesItsHome(InspectionTest):
+    def runTest(self):
+        first = entry("lanes", {"lane": LANE}, "home", server=self.first.id)
+        self.install(first)
+        self.round_trip(self.session, note=0xABC0)
+        self.remove(first)
+        self.give_home(LANE, self.second)
+        self.dispatches(self.session, self.second, reply=1, shim={"note": 0xABC0, "tag": 2})
+
+
+class ControllersReleaseLeavesTheNoteAlone(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_note(BLOCKED)
+        shim, frame = self.dispatches(self.session, self.first)
+        self.check(Reason.RELEASED, CPU, released(shim, frame, note=0), zone=self.lan)
+        self.receive(self.wan)
+        self.dispatches(self.session, self.first, shim={"note": BLOCKED})
+
+
+class OnlyASpreadSessionReachesAHelper(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_helpers(lambda _: self.second)
+        self.dispatches(self.session, self.first, shim={"helper": 0})
+        self.set_note(SPREAD)
+        at_home = self.dispatches(self.session, self.first, shim={"helper": self.second.id})
+        self.assertEqual(self.expect_shim(self.second), at_home)
+        self.set_note(0)
+        self.dispatches(self.session, self.first, shim={"helper": 0})
+
+
+class HomeThatHelpsItselfGetsOneCopy(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_helpers(lambda _: self.first)
+        self.set_note(SPREAD)
+        self.dispatches(self.session, self.first, shim={"helper": self.first.id})
+
+
+class SpreadSessionWithNoHelperStillGoesHome(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_note(SPREAD)
+        self.dispatches(self.session, self.first, shim={"helper": 0})
+
+
+class HelpersGetTheirShareOfEveryRunOfTags(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_helpers(lambda bucket: self.second if bucket < 37 else self.first)
+        self.set_note(SPREAD)
+        burst = [self.lan.frame(self.session.forth.arriving.packet())] * 16
+        helpers = Counter()
+        for _ in range(BUCKETS // len(burst)):
+            self.check(Reason.DISPATCHED, self.lan, *burst)
+            chosen = [self.expect_shim(self.first)[0]["helper"] for _ in burst]
+            for _ in range(chosen.count(self.second.id)):
+                self.receive(self.second)
+            helpers.update(chosen)
+        # Tags start at 1, so the last belongs to the next run.
+        self.assertAlmostEqual(helpers[self.second.id], 37, delta=1)
+
+
+class VerdictIsRelayedToHome(InspectionTest):
+    def runTest(self):
+        verdict = message(b"clean", kind=Kind.VERDICT, home=self.first.id, helper=self.second.id)
+        self.check(Reason.SIGNALLING, self.second, verdict)
+        self.expect(self.first, verdict)
+
+
+class VerdictForNobodyGoesNowhere(InspectionTest):
+    def runTest(self):
+        for home in (0, 3):
+            self.check(Reason.SIGNALLING, self.second, message(kind=Kind.VERDICT, home=home))
+
+
+class WithNoServerOnlyInspectedTrafficStops(InspectionTest):
+    def runTest(self):
+        self.refuses(Reason.NO_SERVER, self.session)
+        self.check(Reason.NO_SERVER, CPU, self.steered()[1], zone=self.lan)
+        self.passes(self.open(udp(CLIENT, SITE, 9)))
+
+
+class BypassSparesAllButBlockedSessions(InspectionTest):
+    def runTest(self):
+        self.install(entry("lanes", {"lane": LANE}, "bypass"))
+        fragment, steered = self.steered()
+        self.passes(self.session, reason=Reason.BYPASSED)
+        self.check(Reason.SLOW_RELEASED, CPU, steered, zone=self.lan)
+        self.expect_shim(CPU, fragment, reason=Reason.SLOW_RELEASED, slot=self.session.slot)
+        self.set_note(BLOCKED)
+        self.refuses(Reason.NO_SERVER, self.session)
+        self.check(Reason.NO_SERVER, CPU, steered, zone=self.lan)
+
+
+class SlowPacketIsInspectedInTurnAndReturnsToTheController(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.round_trip(self.session)
+        fragment, steered = self.steered()
+        self.check(Reason.DISPATCHED, CPU, steered, zone=self.lan)
+        held = self.expect_shim(self.first, fragment, tag=2, slow=1, home=self.first.id)
+        self.check(Reason.SLOW_RELEASED, self.first, released(*held), zone=self.lan)
+        self.expect_shim(CPU, fragment, reason=Reason.SLOW_RELEASED, slot=self.session.slot)
+        # Without the mark it would leave with its ports untranslated.
+        self.check(Reason.MALFORMED, self.first, released(*held, slow=0), zone=self.lan)
+
+
+class PacketIsInspectedBeforeItWaitsForANeighbour(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        session = self.open(udp(CLIENT, "10.0.2.3"), self.lan, self.dmz, lane=LANE)
+        held = self.dispatches(session, self.first)
+        self.check(Reason.UNRESOLVED, self.first, released(*held), zone=self.lan)
+        self.expect_shim(CPU, session.forth.inside.packet(), reason=Reason.UNRESOLVED)
+
+
+class ClosingSegmentReachesHomeAndTheController(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        session = self.open(tcp(CLIENT, SITE), becomes=tcp(PUBLIC, SITE), lane=LANE)
+        self.round_trip(session, flags="S", seq=10)
+        self.round_trip(session, reply=1, flags="SA", seq=50, ack=11)
+        self.round_trip(session, flags="A", seq=11, ack=51)
+        self.round_trip(session, reply=1, flags="R", seq=51)
+        self.expect_shim(CPU, kind=Kind.PUNT, reason=Reason.CLOSED, slot=session.slot)
