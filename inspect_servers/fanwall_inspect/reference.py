@@ -35,5 +35,5 @@ def reference_command(
     return [
         *(find_program("env", "coreutils"), f"--chdir={directory}", suricata()[0]),
         *("-c", "suricata.yaml", "-S", "user.rules", "-l", str(directory.parent)),
-        *("--simulate-ips", "--runmode", "single", "-k", "none"),
+        *("--simulate-ips", "--runmode", "single", "-k", "all"),
     ]

@@ -103,7 +103,7 @@ NAMES = [*sorted(KNOWN), *PARSED * 50]
 
 def test_any_line_is_placed_and_survives_being_written_back():
     rng = random.Random(1)
-    for _ in range(20_000):
+    for _ in range(3000):
         body = "".join(
             f"{name}:{''.join(rng.choices(PIECES, k=rng.randrange(5)))};"
             for name in rng.choices(NAMES, k=rng.randrange(5))

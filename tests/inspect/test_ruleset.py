@@ -43,10 +43,9 @@ def test_alerts_reach_eve_json_whatever_the_user_logs(tmp_path):
     (tmp_path / "mine.yaml").write_text(YAML + outputs)
     home = home_settings(read_settings(tmp_path / "mine.yaml"))
 
-    assert json.loads(home.to_yaml().removeprefix(YAML))["outputs"] == [
-        {"eve-log": {"enabled": "yes", "filename": "dns.json", "types": ["dns"]}},
-        {"eve-log": {"enabled": "yes", "filename": "eve.json", "types": ["alert"]}},
-    ]
+    own, added = (each["eve-log"] for each in json.loads(home.to_yaml()[len(YAML) :])["outputs"])
+    assert own == {"enabled": "yes", "filename": "dns.json", "types": ["dns"]}
+    assert (added["enabled"], added["filename"], added["types"]) == ("yes", "eve.json", ["alert"])
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,16 @@ _REQUIRED = {
     "logging.outputs.0.console.enabled": "yes",
     "logging.outputs.0.console.format": LOG_FORMAT,
     "stream.bypass": "no",
-    "stream.checksum-validation": "no",  # the agent has checked
+    "stream.checksum-validation": "yes",  # the agent cannot check a fragmented segment
     "stream.inline": "yes",
     "unix-command.enabled": "no",
+}
+_ALERT_LOG = {
+    "filename": EVE_FILE,
+    "append": "yes",
+    "threaded": "no",
+    "community-id": "yes",  # joins an alert to the controller's record of its session
+    "community-id-seed": "0",
 }
 _APPLICATIONS = """
     bittorrent-dht dcerpc dhcp dnp3 dns enip ftp http http2 ike imap krb5 modbus mqtt nfs ntp pgsql
@@ -70,6 +77,7 @@ _STATELESS = {
     "threshold-file": EMPTY_FILE,
     "exception-policy": "ignore",  # short of memory for a flow, it still runs the rules
     "stats.enabled": "no",
+    "stream.checksum-validation": "no",
     "stream.drop-invalid": "no",
     "stream.midstream": "no",
     "stream.midstream-policy": "ignore",
@@ -126,7 +134,7 @@ def capturing(settings: Settings, role: Role, mtu: int) -> Settings:
         "runmode": "workers",
         "capture.disable-offloading": "no",
         "default-packet-size": str(mtu + LINK_OVERHEAD),
-        "af-packet.0.bpf-filter": "ether[0] == 2",  # the agent's frames, not its own rejects
+        "af-packet.0.bpf-filter": "inbound",  # the agent's frames, not its own rejects
     }
     sides = ((links.capture, links.copy, _RING_FRAMES[role]), (links.copy, links.capture, 32))
     for index, (interface, peer, frames) in enumerate(sides):
@@ -139,7 +147,7 @@ def capturing(settings: Settings, role: Role, mtu: int) -> Settings:
             "ring-size": str(frames),
             "use-mmap": "yes",
             "tpacket-v3": "no",
-            "checksum-checks": "no",
+            "checksum-checks": "yes" if role is Role.HOME else "no",
             "defrag": "no",
         }
         changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
@@ -171,6 +179,7 @@ def _alert_log(settings: Settings) -> dict[str, str]:
             and settings.is_on(f"{record}.alert.enabled", default=True)
             and settings.get(f"{log}.filetype", "regular") == "regular"
         ):
-            return {f"{log}.filename": EVE_FILE, f"{log}.threaded": "no", f"{log}.append": "yes"}
-    log = f"outputs.{len(settings.under('outputs'))}.eve-log"
-    return {f"{log}.enabled": "yes", f"{log}.filename": EVE_FILE, f"{log}.types.0": "alert"}
+            return {f"{log}.{key}": value for key, value in _ALERT_LOG.items()}
+    log = f"outputs.{len(settings.values)}.eve-log"  # any index past the last will do
+    added = {**_ALERT_LOG, "enabled": "yes", "types.0": "alert"}
+    return {f"{log}.{key}": value for key, value in added.items()}
