@@ -16,11 +16,17 @@ MAX_LIST_BYTES = 128 << 20
 MAX_LIST_LINES = 4_000_000
 
 _LONGEST_ENTRY = 1000
-_COMMENT = re.compile(r"#|//|;(?!\s*[0-9a-fA-F.:/]*[.:][0-9a-fA-F.:/]*\s*(?:;|$))")
+# Nearly every line of a feed, which skips the general way.
+_USUAL = re.compile(r"([0-9.]+)(/[0-9]+|)\s*(?:(?:#|;\s*[G-Zg-z]).*)?")
+_HOST_MASKS = {"": 0} | {f"/{length}": (1 << 32 - length) - 1 for length in range(1, 33)}
+# After a semicolon, an address is no comment: it may be a spreadsheet's next column.
+_COMMENT = re.compile(r'#|//|;(?![\s"]*(?:\d+\.\d+\.\d+\.|[0-9a-fA-F:]*:[0-9a-fA-F]*:))')
 # An entry, perhaps quoted, and then perhaps a spreadsheet's further columns.
 _ENTRY = re.compile(r'"?\s*([^\s",;-]+(?:\s*-\s*[^\s",;]+)?)[\s",;]*(.*)')
 # A second address, a mask or a prefix length might belong to the entry.
-_NOT_A_NOTE = re.compile(r"^(?:/|\d{1,3}\b(?![-/]))|\d+\.\d+\.\d+\.\d+|::|(?:\w+:){7}")
+_NOT_A_NOTE = re.compile(
+    r"^(?:[/\u2013\u2014-]|\d{1,3}\b(?![-/]))|\d+\.\d+\.\d+\.\d+|::|(?:\w+:){7}"
+)
 _PADDED = re.compile(r"(?<![\d.])\d{3}\.\d{3}\.\d{3}\.\d{3}(?![\d.])")
 
 
@@ -58,16 +64,18 @@ def parse_block_list(text: str, name: str) -> AddressSet:
 
 
 def _read_line(line: str) -> tuple[int, Range] | None:
-    try:
-        address = int.from_bytes(inet_pton(AF_INET, line))  # most lines of most feeds
-        return 4, (address, address)
-    except (OSError, ValueError):
-        pass
-    # Lists that were joined end to end have a BOM in the middle.
-    content = _COMMENT.split(line[:_LONGEST_ENTRY].lstrip("\ufeff"), maxsplit=1)[0].strip()
+    if usual := _USUAL.fullmatch(line):
+        try:
+            address = int.from_bytes(inet_pton(AF_INET, usual[1]))
+            host_mask = _HOST_MASKS[usual[2]]
+            return 4, (address & ~host_mask, address | host_mask)
+        except (OSError, KeyError):
+            pass  # the general way has the message
+    line = line.lstrip("\ufeff")  # lists that were joined end to end have these in the middle
+    content = "" if line.startswith(";") else _COMMENT.split(line, maxsplit=1)[0].strip()
     if not content.strip('",; \t'):
         return None
-    match = _ENTRY.fullmatch(content)
+    match = _ENTRY.fullmatch(content) if len(content) <= _LONGEST_ENTRY else None
     if match is None or _NOT_A_NOTE.search(match[2]):
         raise Invalid(
             f"cannot tell what {quote(content)} blocks; write one ADDRESS, ADDRESS/LENGTH or "

@@ -28,6 +28,7 @@ class Node:
 
 def parse_document(text: str, name: str, report: Callable[[int, str], None]) -> Node:
     """Repeated keys go to `report`. Any other fault ends the reading."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     # A lone surrogate is left for libyaml to refuse, with its position.
     encoded = text.encode(errors="surrogatepass")
     parser = yaml.CBaseLoader(encoded)

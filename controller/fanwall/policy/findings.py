@@ -1,18 +1,20 @@
 """Parts of a valid policy that cannot do what they seem meant to."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from fanwall.policy.decision import matchers
-from fanwall.policy.matcher import Matcher
+from fanwall.policy.matcher import Matcher, bits_at
 from fanwall.policy.model import (
+    ANY_ADDRESS,
     Action,
     AddressSet,
     Forward,
     Policy,
     Rule,
+    Schedule,
     Selector,
     ip,
 )
@@ -24,6 +26,7 @@ from fanwall.policy.ranges import intersect
 _BUDGET = 2_000_000
 _SMALLEST_BUDGET = 200
 _MOST_NAMED = 3
+_NEED_SERVERS = (Action.INSPECT, Action.MONITOR)
 
 
 def warnings(policy: Policy) -> list[Problem]:
@@ -51,20 +54,18 @@ class _Review:
         self._policy = policy
         self._matchers = matchers(policy)
         self._selectors = [rule.selector for rule in policy.rules]
-        self._always = _bits(rule.schedule is None for rule in policy.rules)
+        self._always = _rules_where(policy, lambda rule: rule.schedule is None)
+        self._denying = _rules_where(policy, lambda rule: not rule.action.permits)
         questions = len(policy.rules) + len(policy.forwards) + len(policy.source_nats)
         self._budget = max(_BUDGET // max(questions, 1), _SMALLEST_BUDGET)
 
     def idle_rules(self) -> Iterator[tuple[int, str]]:
         rules = self._policy.rules
-        # A rule with a schedule hides only those with the same one.
-        hiding = {
-            schedule: self._always | _bits(rule.schedule is schedule for rule in rules)
-            for schedule in self._policy.schedules
-        }
+        passed: defaultdict[Schedule | None, int] = defaultdict(int)
         for position, rule in enumerate(rules):
-            earlier = (1 << position) - 1
-            earlier &= hiding[rule.schedule] if rule.schedule else self._always
+            # A rule with a schedule hides only those with the same one.
+            earlier = passed[None] | passed[rule.schedule]
+            passed[rule.schedule] |= 1 << position
             region = boxes(self._policy, rule.selector)
             hiders = self._hiders(region, self._selectors, self._matchers.rules, earlier)
             if hiders:
@@ -93,7 +94,10 @@ class _Review:
             if hiders:
                 yield nat.line, _shadowed_nat(policy.source_nats[each].line for each in hiders)
             elif hiders is not None:
-                yield nat.line, "this NAT rule never applies: no IPv4 route fits its from and to"
+                yield (
+                    nat.line,
+                    "this NAT rule never applies: no IPv4 route fits its zones and addresses",
+                )
 
         selectors = [forward.selector for forward in policy.forwards]
         for position, forward in enumerate(policy.forwards):
@@ -136,13 +140,11 @@ class _Review:
                         return True
         return False
 
-    @cached_property
-    def _denying(self) -> int:
-        return _bits(not rule.action.permits for rule in self._policy.rules)
-
     def _unreached(self, rule: Rule) -> str:
         if advice := self._outside_address(rule):
             return advice
+        if any(boxes(self._policy, replace(rule.selector, source=ANY_ADDRESS))):
+            return "its source does not route back by its from zones; check from and routes"
         if rule.selector.to_zones:
             zones = " or ".join(map(quote, sorted(rule.selector.to_zones)))
             return f"no route or wire takes its destination to {zones}; check to and routes"
@@ -167,8 +169,8 @@ class _Review:
         return None
 
 
-def _bits(flags: Iterable[bool]) -> int:
-    return int("".join("01"[flag] for flag in flags)[::-1] or "0", 2)
+def _rules_where(policy: Policy, test: Callable[[Rule], bool]) -> int:
+    return bits_at(position for position, rule in enumerate(policy.rules) if test(rule))
 
 
 def _arriving(policy: Policy, forward: Forward) -> Iterator[Box]:
@@ -191,7 +193,7 @@ def _shadowed_nat(lines: Iterable[int]) -> str:
 
 
 def _missing_servers(policy: Policy) -> Iterator[tuple[int, str]]:
-    inspecting = next((rule for rule in policy.rules if rule.action is Action.INSPECT), None)
+    inspecting = next((rule for rule in policy.rules if rule.action in _NEED_SERVERS), None)
     if inspecting and not policy.servers:
         yield (
             inspecting.line,

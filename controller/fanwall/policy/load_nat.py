@@ -157,7 +157,7 @@ class Nat:
         return None if addresses is None else addresses.v4
 
     def _check_target(self, first: int, last: int) -> None:
-        unrouted = self._network.routing_table.by_zone[None].v4
+        unrouted = self._network.routing_table.reached(None, 4)
         if not subtract(((first, last),), unrouted):
             raise Invalid(
                 f"no route leads to {ip(4, first)}; name a host behind the firewall, or add a route"

@@ -11,7 +11,7 @@ from fanwall.policy.problems import quote
 from fanwall.policy.reader import Fields, Reader
 
 MAX_RULES = 32_000
-MAX_BANDWIDTHS = 127  # the switch has 255 meters, for two generations
+MAX_RATE_LIMITS = 255  # each takes a meter in the switch
 
 
 def read_rules(
@@ -31,8 +31,8 @@ def read_rules(
         action = fields.get("action", parse_action)
         stateless = fields.get("stateless", values.switch, False)
         log = fields.get("log", values.switch, False)
-        rate_limit = fields.get("rate_limit", values.rate)
-        bandwidth = fields.get("bandwidth", values.bandwidth)
+        rate_limit = fields.get("rate_limit", values.bandwidth)
+        express_after = fields.get("express_after", values.byte_count)
         schedule = fields.get("schedule", find_schedule)
         if selector is None or action is None:
             continue
@@ -45,27 +45,25 @@ def read_rules(
             log=log,
             rate_limit=rate_limit,
             schedule=schedule,
-            bandwidth=bandwidth,
+            express_after=express_after,
             line=node.line,
         )
         _check_options(rule, fields)
         rules.append(rule)
-    limited = [rule for rule in rules if rule.bandwidth]
-    if len(limited) > MAX_BANDWIDTHS:
-        cause = f"more than {MAX_BANDWIDTHS} rules have a bandwidth; use fewer"
-        reader.report(limited[MAX_BANDWIDTHS].line, cause)
+    limited = [rule for rule in rules if rule.rate_limit]
+    if len(limited) > MAX_RATE_LIMITS:
+        cause = f"more than {MAX_RATE_LIMITS} rules have a rate_limit; use fewer"
+        reader.report(limited[MAX_RATE_LIMITS].line, cause)
     return tuple(rules)
 
 
 def _check_options(rule: Rule, fields: Fields) -> None:
     if rule.stateless and rule.action is not Action.ALLOW:
         fields.report("stateless", f"stateless goes with action allow, not {rule.action}")
-    for key, is_set in (
-        ("log", rule.log),
-        ("rate_limit", rule.rate_limit),
-        ("bandwidth", rule.bandwidth),
-    ):
+    for key, is_set in (("log", rule.log), ("rate_limit", rule.rate_limit)):
         if is_set and rule.stateless:
             fields.report(key, f"{key} needs sessions; remove it, or remove stateless")
-        elif is_set and key != "log" and not rule.action.permits:
-            fields.report(key, f"{rule.action} lets nothing through; remove {key}")
+    if rule.rate_limit and not rule.action.permits:
+        fields.report("rate_limit", f"{rule.action} lets nothing through; remove rate_limit")
+    if rule.express_after and rule.action is not Action.INSPECT:
+        fields.report("express_after", f"express_after goes with action inspect, not {rule.action}")

@@ -16,6 +16,13 @@ def members(bits: int) -> Iterator[int]:
         bits ^= lowest
 
 
+def bits_at(positions: Iterable[int]) -> int:
+    bits = 0
+    for position in positions:
+        bits |= 1 << position
+    return bits
+
+
 class Axis:
     """One field, cut into pieces wherever any set starts or ends."""
 
@@ -26,20 +33,26 @@ class Axis:
             users.setdefault(id(ranges), (ranges, []))[1].append(position)
         changes: defaultdict[int, list[int]] = defaultdict(list, {0: []})
         for ranges, positions in users.values():
-            bits = sum(1 << position for position in positions)
+            bits = bits_at(positions)
             for first, last in ranges:
                 changes[first].append(bits)
                 changes[last + 1].append(bits)
 
         self.starts = sorted(changes)
-        self._touching: dict[Ranges, int] = {}
         self.bits: list[int] = []  # for each piece, the sets that hold it
-        shared: dict[int, int] = {}
+        self._touching: dict[Ranges, int] = {}
+        # Pieces share their integers, which may be kilobytes long. Python's hashes of sparse
+        # integers collide, so each step and the step back are remembered by identity.
+        steps: dict[tuple[int, int], int] = {}
         current = 0
         for start in self.starts:
             for bits in changes[start]:
-                current ^= bits
-            self.bits.append(shared.setdefault(current, current))
+                step = id(current), id(bits)
+                if step not in steps:
+                    following = steps[step] = current ^ bits
+                    steps.setdefault((id(following), id(bits)), current)
+                current = steps[step]
+            self.bits.append(current)
 
     def at(self, value: int) -> int:
         return self.bits[bisect_right(self.starts, value) - 1]
@@ -70,14 +83,16 @@ class Matcher:
         self.to_zones = _by_zone([each.to_zones for each in selectors], names)
 
     def matching(self, from_zone: str, to_zone: str | None, flow: Flow) -> int:
+        bits = self.from_zones[from_zone] & self.to_zones[to_zone]
+        if not bits:
+            return 0
         version, protocol, source, destination, source_port, destination_port = flow
         return (
             self.sources[version].at(source)
             & self.destinations[version].at(destination)
             & self.services.at(protocol << 16 | destination_port)
             & self.source_ports.at(source_port)
-            & self.from_zones[from_zone]
-            & self.to_zones[to_zone]
+            & bits
         )
 
     def touching(

@@ -96,6 +96,7 @@ ANY_ADDRESS = AddressSet(((0, 2**32 - 1),), ((0, 2**128 - 1),))
 class Action(StrEnum):
     ALLOW = "allow"
     INSPECT = "inspect"
+    MONITOR = "monitor"
     DENY = "deny"
     REJECT = "reject"
 
@@ -222,6 +223,9 @@ class RoutingTable:
                 return routes[address >> shift]
         return None
 
+    def reached(self, zone: str | None, version: int) -> Ranges:
+        return self.by_zone[zone].of(version) if zone in self.by_zone else ()
+
     @cached_property
     def by_zone(self) -> Mapping[str | None, AddressSet]:
         """The addresses that are routed to each zone. Under None are those routed nowhere."""
@@ -275,9 +279,9 @@ class Rule:
     action: Action
     stateless: bool = False
     log: bool = False
-    rate_limit: int | None = None  # new sessions a second
-    bandwidth: int | None = None  # bytes a second, over all of its sessions and both directions
+    rate_limit: int | None = None  # bytes a second, over all of its sessions and both directions
     schedule: Schedule | None = None
+    express_after: int | None = None  # bytes
     line: int = field(default=0, compare=False)
 
 

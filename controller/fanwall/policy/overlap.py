@@ -34,7 +34,7 @@ def sets_of(selector: Selector, version: int) -> tuple[Ranges, ...]:
 
 
 def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator[Box]:
-    """All that a selector can match, given where the routes and wires lead."""
+    """All that a selector can match, given the routes, the wires and the check on sources."""
     crossings: dict[tuple[str, str | None], None] = {}
     for interface in policy.interfaces.values():
         if selector.from_zones is None or interface.zone.name in selector.from_zones:
@@ -43,6 +43,8 @@ def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator
     for from_zone, wired_to in crossings:
         for version in ADDRESS_BITS:
             source, destination, *others = sets_of(selector, version)
+            if wired_to is None and policy.zones[from_zone].check_source:
+                source = intersect(source, policy.routing_table.reached(from_zone, version))
             if not source or not destination:
                 continue
             if wired_to is None:
@@ -57,12 +59,11 @@ def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator
 def _routed(
     policy: Policy, selector: Selector, version: int
 ) -> Iterator[tuple[str | None, Ranges]]:
-    by_zone = policy.routing_table.by_zone
     for zone in sorted(selector.to_zones) if selector.to_zones else (*policy.zones, None):
         if zone is None:
             reached = policy.own_ranges.of(version)
         else:
-            reached = by_zone[zone].of(version) if zone in by_zone else ()
+            reached = policy.routing_table.reached(zone, version)
         if addresses := intersect(selector.destination.of(version), reached):
             yield zone, addresses
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 Range = tuple[int, int]  # first and last, both included
 Ranges = tuple[Range, ...]  # sorted, and no two overlap or touch
@@ -11,7 +12,7 @@ Prefix = tuple[int, int]  # value and length
 def merge(ranges: Iterable[Range]) -> Ranges:
     merged: list[Range] = []
     end = -2
-    for run in sorted(ranges):
+    for run in sorted(ranges, key=itemgetter(0)):
         if run[0] > end + 1:
             merged.append(run)
             end = run[1]

@@ -41,6 +41,11 @@ ICMP_TYPES = {
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BYTES = (
+    _MULTIPLES
+    | {f"{prefix}b": factor for prefix, factor in _MULTIPLES.items()}
+    | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+)
 _INTEGER = re.compile(r"[0-9]{1,20}(_[0-9]{3}){0,6}")
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?) *([a-z]*)")
 
@@ -115,11 +120,15 @@ def timeout(text: str) -> float:
     return seconds
 
 
+def byte_count(text: str) -> int:
+    count = _quantity(text, _BYTES)
+    if count is None or not 1 <= count < 2**63:
+        raise Invalid(f"{quote(text)} is not a size; write 500kB, 10MB or 1GiB")
+    return int(count)
+
+
 def rate(text: str) -> int:
-    number = text.lower().removesuffix("/s")
-    if re.search(r"bit|bps|[kmg]b", number):
-        raise Invalid(f"{quote(text)} is not a number of sessions a second; a rule has bandwidth")
-    return integer(number, 1, 10**9, "a number of sessions a second")
+    return integer(text.lower().removesuffix("/s"), 1, 10**9, "a number of sessions a second")
 
 
 def bandwidth(text: str) -> int:

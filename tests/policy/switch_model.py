@@ -1,0 +1,30 @@
+"""The real P4 program in the embedded switch, in this process, with no controller."""
+
+from finsy.proto import p4r
+
+from fanwall.pipeline import INSERT, Pipeline
+from fanwall.wire import Reason
+from fanwall_softswitch.pipeline import CompiledPipeline
+
+
+class PlannedSwitch:
+    def __init__(self, pipeline: Pipeline, entries):
+        self._pipeline = pipeline
+        self._switch = CompiledPipeline(pipeline.device_config, pipeline.p4info)
+        updates = b"".join(pipeline.update(INSERT, each) for each in entries)
+        self._switch.write_request(p4r.WriteRequest.FromString(updates))
+
+    def counts(self, interface, frame, reason: Reason, rule_index=None):
+        """Whether the frame is counted for that reason in its zone, and by that rule."""
+        cells = [("outcomes", reason << 6 | interface.zone.id)]
+        if rule_index is not None:
+            cells.append(("rule_hits", rule_index))
+        before = [self._count(*cell) for cell in cells]
+        self._switch.process(interface.port, frame)
+        return [self._count(*cell) - 1 for cell in cells] == before
+
+    def _count(self, counter, index):
+        cell = p4r.CounterEntry(counter_id=self._pipeline.counters[counter].preamble.id)
+        cell.index.index = index
+        (found,) = self._switch.read(p4r.Entity(counter_entry=cell))
+        return found.counter_entry.data.packet_count
