@@ -60,8 +60,9 @@ def home_rules(secret: bytes, pins: Iterable[Pin] = ()) -> list[str]:
     rules += _marked(secret, Probe.HANDSHAKE, "pass", f"ip {_ANYWHERE}")
     tcp = f"tcp {_ANYWHERE}"
     for direction, bit in _TAIL_BITS.items():
-        latch = f"flow:{direction}; flowbits:set,{bit};"
-        in_head = f"flow:{direction}; flowbits:isnotset,{bit};"
+        # A direction alone only picks the rule's group, and all groups share one tcp.hdr matcher.
+        flow = f"flow:established,{direction};"
+        latch, in_head = f"{flow} flowbits:set,{bit};", f"{flow} flowbits:isnotset,{bit};"
         rules.append((f"alert {tcp}", f"stream-event:reassembly_depth_reached; {latch} noalert;"))
         rules += _marked(secret, Probe.LATCH, "alert", tcp, latch)
         rules += _marked(secret, Probe.TAIL, "drop", tcp, in_head)
