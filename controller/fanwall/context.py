@@ -23,7 +23,11 @@ class Context:
     policy: Policy  # replaced by a commit
     options: Options
     events: Counter[str] = field(default_factory=Counter)
-    picks_up_until: float = 0  # Unix time
+    started: float = 0  # Unix time
+
+    def picks_up(self, policy: Policy, now: float) -> bool:
+        """Whether connections that were already running may still get a session."""
+        return now < self.started + policy.pickup
 
     def send(self, frame: bytes, kind: Kind, **shim: int) -> None:
         if not self.switch.send(add_shim(frame, kind=kind, **shim)):

@@ -88,6 +88,10 @@ class Controller:
         self.table.adopt(sessions)
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
+        handed_over = [s for s in sessions if s.lane is None and s.rule.express_after]
+        await self.expiry.read_traffic(handed_over)
+        for session in handed_over:
+            session.handed_over = True
         await self._neighbours.adopt()
         await self.servers.adopt()
         await self.installer.adopt()
@@ -134,14 +138,15 @@ class Controller:
                 self.table.end(session, "policy")
                 continue
             session.rule, session.ingress, session.egress = found
-            lane, limit = session.lane, self._limits.bandwidth_cell(session.rule)
-            if session.rule.action is not Action.INSPECT:
+            rule, lane = session.rule, session.lane
+            session.handed_over &= session.has_earned_express()
+            if rule.action is Action.ALLOW or session.handed_over:
                 lane = None
             elif lane is None:
                 lane = self._dispatch.lane(session.client.inside)
-            if (lane, limit) != (session.lane, session.limit):
-                self.table.change(session, lane, limit)
-            if timeouts_changed:
+            monitored = lane is not None and rule.action is Action.MONITOR
+            self.table.change(session, lane, monitored, self._limits.bandwidth_cell(rule))
+            if timeouts_changed or rule.express_after:
                 self.expiry.watch(session, time.monotonic())
         await self.table.flush()
 

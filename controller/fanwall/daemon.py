@@ -91,8 +91,7 @@ class Daemon:
         self._report("programming the switch")
         async with self.changing:
             self._catch_up()
-        context = Context(switch, self.policy, self.options, self.events)
-        context.picks_up_until = self.started + self.policy.pickup
+        context = Context(switch, self.policy, self.options, self.events, self.started)
         controller = Controller(context, self.drained)
 
         def on_ready() -> None:
@@ -123,7 +122,7 @@ class Daemon:
                 now, controller = time.time(), self._controller
                 if controller is None or self.options.replay:
                     continue
-                picks_up = now < controller.context.picks_up_until
+                picks_up = controller.context.picks_up(self.policy, now)
                 phase = (self.policy.active_schedules(now), picks_up)
                 if phase != seen and (self.policy.schedules or self.policy.pickup):
                     try:

@@ -36,7 +36,7 @@ class Installer:
 
     async def _make_plan(self, policy: Policy, generation: int) -> Plan:
         now = time.time()
-        picks_up = now < self._context.picks_up_until
+        picks_up = self._context.picks_up(policy, now)
         gateways = self._plan.gateways if self._plan else None
         return await asyncio.to_thread(
             make_plan, policy, generation, now, picks_up, gateways=gateways

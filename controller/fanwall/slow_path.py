@@ -59,8 +59,9 @@ class SlowPath:
         if reply and packet.tcp_flags & SYN:  # the switch will not see this handshake
             self._expiry.ask_state(session, adding=ANSWERED | ESTABLISHED)
         datagram = datagram._replace(packet=_as(packet, arrives, inside))
-        if session.lane is None:
+        if session.lane is None or session.monitored:
             self.let_out(session, reply, interface, datagram)
+        if session.lane is None:
             return
         for frame in datagram.frames():
             self._context.send(
@@ -72,6 +73,7 @@ class SlowPath:
                 home=session.lane,
                 interface=interface.id,
                 slow=1,
+                **({"copy": 1} if session.monitored else {}),
             )
 
     def let_out(

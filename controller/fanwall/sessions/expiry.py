@@ -19,6 +19,7 @@ _RESET = CONSTANTS["TCP_RESET"]
 _BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
 _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
+_LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
 _BATCH = 32  # new sessions wait for a read, and BMv2 queues only 64 answers
 
 
@@ -47,7 +48,11 @@ class Expiry:
         timeout = self.timeout(session)
         if session.state is State.OPENING:  # the switch may have moved on, to a shorter timeout
             timeout = min(timeout, self._established_timeout(session))
-        return timeout / _CHECKS_IN_A_TIMEOUT
+        interval = timeout / _CHECKS_IN_A_TIMEOUT
+        if session.rule.express_after and session.lane is not None:
+            idle = time.monotonic() - session.last_active
+            return min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
+        return interval
 
     def _check_at(self, session: Session, when: float) -> None:
         if not self._context.options.replay:
@@ -94,6 +99,10 @@ class Expiry:
             if idle >= timeout and session.state is not State.OPENING:
                 self._table.end(session, "closed" if session.state is State.CLOSING else "idle")
                 continue
+            if session.lane is not None and session.has_earned_express():
+                session.handed_over = True
+                self._table.change(session, None, False, session.limit)
+                self._context.events["handed_over"] += 1
             wait = self._interval(session)
             if session.state is State.CLOSING:
                 wait = timeout - idle  # its last packets are gone, so spare the reads

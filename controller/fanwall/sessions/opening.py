@@ -56,7 +56,8 @@ class Opener:
             began,
             now,
             State.OPENING if flow.protocol == TCP and not picked_up else State.ESTABLISHED,
-            lane=self._dispatch.lane(inside) if rule.action is Action.INSPECT else None,
+            lane=None if rule.action is Action.ALLOW else self._dispatch.lane(inside),
+            monitored=rule.action is Action.MONITOR,
             limit=self._limits.bandwidth_cell(rule),
         )
         self._table.add(session)
@@ -70,7 +71,7 @@ class Opener:
         """Whether this is the middle of a connection. Raises Unfit if it may not open one."""
         flow = packet.flow
         if flow.protocol == TCP and packet.tcp_flags != SYN:
-            if packet.tcp_flags != ACK or now >= self._context.picks_up_until:
+            if packet.tcp_flags != ACK or not self._context.picks_up(self._context.policy, now):
                 raise Unfit("no_session")
             return True
         if is_icmp(flow) and flow.destination_port >> 8 in ICMP_REPLIES[flow.version]:

@@ -84,6 +84,7 @@ def _session_of(policy: Policy, entries: list[Entry]) -> Session | None:
                 slot=params["slot"],
                 epoch=params["epoch"],
                 lane=params["lane"] if params["inspect"] else None,
+                monitored=bool(params.get("monitor")),
                 limit=dict(exits[0].params)["limit"],
             )
             whole = session.match_entries() + session.exit_entries() + session.destination_entries()

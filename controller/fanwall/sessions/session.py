@@ -47,12 +47,18 @@ class Session:
     slot: int = 0
     epoch: int = 0
     lane: int | None = None  # None: the express path
+    monitored: bool = False  # its lane gets only a copy
+    handed_over: bool = False  # to the express path, after its rule's express_after
     limit: int = 0  # its cell of the `rate_limits` meter
     traffic: Traffic = Traffic()  # noqa: RUF009 (immutable)
     installed: bool = False
     ended: bool = False
     held: int = 0  # packets that wait for it to be installed
     due: int = 0  # the tick of its next check
+
+    def has_earned_express(self) -> bool:
+        after = self.rule.express_after
+        return after is not None and self.traffic.bytes + self.traffic.reply_bytes >= after
 
     def views(self, reply: bool) -> Views:
         if not reply:

@@ -105,12 +105,14 @@ class SessionTable:
         if inside != leaves:
             self.mappings.hold(inside, leaves)
 
-    def change(self, session: Session, lane: int | None, limit: int) -> None:
+    def change(self, session: Session, lane: int | None, monitored: bool, limit: int) -> None:
+        if (lane, monitored, limit) == (session.lane, session.monitored, session.limit):
+            return
         if session.lane is not None:
             count_down(self.by_lane, session.lane)
         if lane is not None:
             self.by_lane[lane] += 1
-        session.lane, session.limit = lane, limit
+        session.lane, session.monitored, session.limit = lane, monitored, limit
         self._changing.append(session)
         self._has_work.set()
 

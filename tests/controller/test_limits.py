@@ -1,0 +1,66 @@
+"""No source, zone or rule can take what the others need."""
+
+from scapy.layers.inet import UDP
+
+from fanwall_lab.waiting import wait_until
+from tests.controller.wall import D, Talk, policy
+
+
+def limited(**limits):
+    return policy(more=f"zones: {{inside: {limits}}}")
+
+
+def other_zone(wall):
+    return Talk(wall, near="left", far="right", seen_as=None)
+
+
+def test_open_sessions_are_limited_by_source_and_by_zone(wall):
+    wall.commit(limited(sessions=3, sessions_per_source=2))
+    first = Talk(wall).exchange_datagrams()
+    Talk(wall).exchange_datagrams()
+    wall.drops("source_sessions", "lan", Talk(wall).from_client(UDP()))
+    Talk(wall, D).exchange_datagrams()
+    wall.drops("zone_sessions", "lan", Talk(wall, D).from_client(UDP()))
+    first.exchange_datagrams()
+    other_zone(wall).exchange_datagrams()
+
+
+def flood(wall, count, **place):
+    wall.send("lan", *(Talk(wall, **place).from_client(UDP()) for _ in range(count)))
+
+
+def test_the_switch_holds_a_zone_to_its_rate(wall):
+    wall.commit(limited(new_sessions=5, new_sessions_per_source=1000))
+    before = wall.counts()
+    flood(wall, 30)
+    other = other_zone(wall).from_client(UDP())
+    wall.send("left", other)
+    wait_until(lambda: (wall.counts() - before)["punt_rate"] >= 15)
+    wait_until(lambda: "left" in {session["from"] for session in wall.sessions()})
+    assert 5 < len(wall.strays()) <= 16
+
+
+def test_the_switch_holds_a_flooding_source_to_its_rate(wall):
+    wall.commit(limited(new_sessions=1000, new_sessions_per_source=2))
+    before = wall.counts()
+
+    def throttled():
+        flood(wall, 10, client="10.0.0.66")
+        return (wall.counts() - before)["source_limit"]
+
+    wait_until(throttled)
+    wall.strays()
+    wall.send("lan", Talk(wall, D).from_client(UDP()))
+    wait_until(lambda: D in {session["source"] for session in wall.sessions()})
+    wall.strays()
+
+
+def test_a_rules_rate_limit_spares_other_rules(wall):
+    wall.commit(policy("{from: inside, service: udp/9, action: allow, rate_limit: 8kbit/s}"))
+    slow, free = Talk(wall, port=9).exchange_datagrams(), Talk(wall).exchange_datagrams()
+    before = wall.counts()
+    wall.send("lan", *[slow.from_client(UDP() / bytes(8000))] * 20)
+    wait_until(lambda: (wall.counts() - before)["rule_rate"] >= 14)
+    assert len(wall.strays()) <= 6
+    for _ in range(20):
+        free.client_says(UDP() / bytes(8000))

@@ -1,0 +1,69 @@
+"""Damaged frames, through the switch and the controller together."""
+
+import random
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from scapy.layers.inet import IP, TCP, UDP
+from scapy.layers.inet6 import IPv6, IPv6ExtHdrFragment
+from scapy.layers.l2 import Ether
+
+from fanwall_lab.firewall import Settings
+from fanwall_lab.rig import rig
+from tests.controller.mutation import mutate, seeds
+from tests.controller.wall import C6, NETWORK, S6, C, N, S, Wall
+
+PERMITTED_PORT = 443
+POLICY = f"""{NETWORK}
+rules:
+  - {{from: inside, destination: [{S}, "{S6}"], service: [tcp/443, udp/443], action: allow}}
+nat: [{{from: inside, to: outside, masquerade: true}}]
+"""
+_BURST = 32  # BMv2 queues 64
+
+
+def kind_of(frame, leaves_by):
+    """What came out, by Scapy's reading. Fails on anything that the policy denies."""
+    packet = Ether(frame).payload
+    if not isinstance(packet, IP | IPv6) or packet.src in ("10.0.0.1", "2001:db8:1::1"):
+        return "own"
+    icmp_type = getattr(packet.payload, "type", None)
+    if TCP not in packet and UDP not in packet and icmp_type in (3, 11, 135, 136):
+        assert packet.hlim == 255 if icmp_type > 11 else packet.src in (N, "2001:db8:2::1")
+        return "own"
+    assert leaves_by == "wan" and packet.dst in (S, S6), repr(packet)
+    assert packet.version == 6 or packet.src == N, repr(packet)
+    fragment = packet.getlayer(IPv6ExtHdrFragment)
+    if fragment.offset if fragment else packet.version == 4 and packet.frag:
+        return "later fragment"
+    transport = packet.getlayer(TCP) or packet.getlayer(UDP)
+    assert transport.dport == PERMITTED_PORT, repr(packet)
+    return f"ipv{packet.version}"
+
+
+@pytest.mark.parametrize("count", [6000, pytest.param(1_000_000, marks=pytest.mark.long)])
+def test_nothing_crashes_and_nothing_denied_is_forwarded(switch_kind, tmp_path, count):
+    (tmp_path / "policy.yaml").write_text(POLICY)
+    settings = Settings(
+        policy_file=tmp_path / "policy.yaml",
+        switch=switch_kind,
+        controller_options=("--replay",),  # no meter may hide a frame from the controller
+    )
+    generator, kinds = random.Random(11), Counter()
+    with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
+        frames = [("lan", wall.frame("lan", packet)) for packet in seeds()]
+        inbound = seeds(((S, N), (S, C), (S6, C6)), ports=(22,))
+        frames += [("wan", wall.frame("wan", packet)) for packet in inbound]
+        for sent in range(0, count, _BURST):
+            for name, frame in generator.choices(frames, k=_BURST):
+                wall.send(name, mutate(frame, generator))
+            wall.call("sync")
+            if sent % 3200 == 0 or sent + _BURST >= count:
+                kinds.update(kind_of(frame, name) for name, frame in wall.drain())
+                wall.call("sessions", kill=True)
+        counts = wall.counts()
+        for part in running.firewall.parts:
+            part.check()
+    assert "fault" not in counts
+    assert min(kinds["ipv4"], kinds["ipv6"], counts["policy"], counts["denied"]) > count / 300

@@ -1,0 +1,119 @@
+"""The controller and the switch die, and come back."""
+
+import signal
+from contextlib import closing
+
+import pytest
+from scapy.layers.inet import UDP
+
+from fanwall.api import call
+from fanwall.errors import FanwallError
+from fanwall_lab.firewall import FANWALL, Settings
+from fanwall_lab.rig import rig
+from fanwall_lab.waiting import wait_until
+from tests.controller.test_changes import DENY_HTTPS, block
+from tests.controller.test_nat_cases import ROOMY
+from tests.controller.wall import C6, S6, D, Talk, Wall, policy, tcp
+
+POLICY = policy(more=ROOMY)
+
+
+@pytest.fixture
+def wall(switch_kind, tmp_path):
+    (tmp_path / "policy.yaml").write_text(POLICY)
+    settings = Settings(
+        policy_file=tmp_path / "policy.yaml", switch=switch_kind, profile="standard"
+    )
+    with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
+        yield wall
+
+
+def kill_controller(wall):
+    wall.firewall.controller.signal_all(signal.SIGKILL)
+    wall.firewall.controller.wait(20)
+
+
+def restart_controller(wall):
+    wall.firewall.start_controller()
+    wall.firewall.wait_ready()
+
+
+def identities(sessions):
+    return sorted((s["id"], s["source"], s["source_port"], str(s["translated"])) for s in sessions)
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.long)])
+def test_a_restarted_controller_adopts_sessions_and_their_nat_ports(wall, count):
+    first = Talk(wall).open()
+    clashing = Talk(wall, D, client_port=first.client_port).open()
+    talks = [first, clashing, Talk(wall, C6, S6, seen_as=None).open()]
+    wall.fill(Talk(wall), count)
+    before = identities(wall.sessions())
+    assert len(before) == count + len(talks)
+    kill_controller(wall)
+    for talk in talks:
+        talk.exchange_data()
+    restart_controller(wall)
+    assert identities(wall.sessions()) == before
+    newcomer = Talk(wall, "10.0.0.4", client_port=clashing.seen_port).open()
+    assert newcomer.seen_port not in (first.seen_port, clashing.seen_port)
+    for talk in talks:
+        talk.exchange_data(1005, 5005)
+    with wall.counting("ended_closed"):
+        first.close(1009, 5009)
+
+
+def test_a_restart_keeps_commits_and_blocks_until_the_file_changes(wall):
+    wall.commit(policy(DENY_HTTPS))
+    block(wall, "add", "198.51.100.99")
+    kill_controller(wall)
+    restart_controller(wall)
+    wall.drops("policy", "lan", Talk(wall).from_client(tcp("S")))
+    wall.drops("block_list", "lan", Talk(wall, server="198.51.100.99").from_client(UDP()))
+    ssh = Talk(wall, port=22).open()
+    wall.firewall.settings.policy_file.write_text(policy("{service: tcp/22, action: deny}"))
+    restart_controller(wall)
+    wall.drops("policy", "lan", ssh.from_client(tcp("A", 1001, 5001)))
+    Talk(wall).open()
+
+
+def test_an_unconfirmed_commit_is_undone_even_if_the_controller_died_meanwhile(wall):
+    wall.commit(policy(DENY_HTTPS), confirm=1)
+    kill_controller(wall)
+    restart_controller(wall)
+    wait_until(lambda: not wall.call("status")["confirm_by"])
+    Talk(wall).open()
+
+
+def test_a_restarted_switch_is_programmed_again(wall):
+    old = Talk(wall).open()
+    wall.firewall.start_switch()
+    wait_until(lambda: wall.call("status").get("sessions") == 0)
+    wall.drops("no_session", "lan", old.from_client(tcp("A", 1001, 5001)))
+    Talk(wall).open().exchange_data()
+
+
+def test_a_standby_waits_and_then_takes_over(wall, tmp_path):
+    firewall, talk = wall.firewall, Talk(wall).open()
+    wall.commit(policy("{service: tcp/22, action: deny}"))
+    socket = tmp_path / "standby" / "control.sock"
+    command = [*FANWALL, "run", tmp_path / "policy.yaml", "--p4runtime", firewall.switch.address]
+    places = {"FANWALL_RUN_DIR": str(socket.parent), "FANWALL_STATE_DIR": str(tmp_path / "state")}
+
+    def state():
+        try:
+            return call("status", socket=socket)["state"]
+        except FanwallError:
+            return ""
+
+    with firewall.namespace.start("the standby", command, tmp_path / "standby.log", places):
+        wait_until(lambda: state().startswith("standing by"))
+        wall.commit(policy("{service: tcp/21, action: deny}"))
+        with pytest.raises(FanwallError, match="not in charge"):
+            call("sessions", socket=socket)
+        kill_controller(wall)
+        wait_until(lambda: state() == "running")
+        talk.exchange_data()
+        Talk(wall, port=22).open()
+        assert len(call("sessions", socket=socket)) == 2
+        assert call("status", socket=socket)["revision"] == 3
