@@ -9,10 +9,11 @@ import signal
 import sys
 
 from fanwall.errors import FanwallError
+from fanwall.rpc.server import serving
 
 from .library import PORT_COUNT
 from .ports import Ports
-from .server import Service, serving
+from .server import Service
 
 DROP_PORT = PORT_COUNT - 1
 MAX_RING_SLOTS = 1 << 18
@@ -35,12 +36,12 @@ def interface(text: str) -> tuple[int, str]:
     return port_number(port), name
 
 
-def loopback_address(text: str) -> str:
+def loopback_address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    number_between(port, 1, 65535)
-    if host != "localhost" and not ipaddress.ip_address(host.strip("[]")).is_loopback:
+    host = "127.0.0.1" if host == "localhost" else host.strip("[]")
+    if not ipaddress.ip_address(host).is_loopback:
         raise argparse.ArgumentTypeError(f"{host} is not loopback, and P4Runtime has no password")
-    return text
+    return host, number_between(port, 1, 65535)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -67,7 +68,9 @@ def parse_arguments() -> argparse.Namespace:
 
 async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
     def report() -> None:
-        print(json.dumps({"ports": ports.stats()}), flush=True)
+        stats = ports.stats()
+        stats[arguments.cpu_port]["unsent"] += service.cpu_port.undelivered
+        print(json.dumps({"ports": stats}), flush=True)
 
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
@@ -75,7 +78,7 @@ async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGUSR1, report)
     service = Service(ports, arguments.device_id, stratum_subset=arguments.stratum_subset)
-    async with serving(service, arguments.grpc):
+    async with serving(service.handlers(), *arguments.grpc):
         await stopping.wait()
     report()
 

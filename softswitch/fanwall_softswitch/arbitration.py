@@ -1,9 +1,10 @@
 """Which controller is primary: of those connected, the one with the highest election id."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from finsy.proto import U128, p4r, rpc_code
+
+from fanwall.rpc.connection import Call
 
 from .status import Refused, invalid
 
@@ -12,7 +13,7 @@ MAX_CONTROLLERS = 16
 
 @dataclass(eq=False)
 class Controller:
-    send: Callable[[p4r.StreamMessageResponse], None]
+    call: Call
     election_id: int = 0
 
 
@@ -70,4 +71,4 @@ class Arbitration:
             update.status.code, update.status.message = rpc_code.OK, "Is primary"
         else:
             update.status.code, update.status.message = rpc_code.ALREADY_EXISTS, "Is backup"
-        controller.send(response)
+        controller.call.send(response.SerializeToString())

@@ -1,10 +1,11 @@
-"""Counters and meters, direct or indexed, between their words in C and their messages."""
+"""Indexed counters and meters, and writes to direct ones."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
 
 from finsy.proto import p4i, p4r, rpc_code
 
+from .library import Writer, check
 from .status import Refused, invalid, unimplemented
 from .translate import Translation
 from .translate.program import COUNTER_WORDS, METER_WORDS, Array
@@ -26,61 +27,72 @@ class Cells:
         self._counters = located("counter_array", p4info.counters)
         self._meters = located("meter_array", p4info.meters)
 
-    def store_counter(self, address: int, update: int, data: p4r.CounterData) -> None:
+    def write_counter(self, update: int, entry: p4r.CounterEntry | p4r.DirectCounterEntry) -> None:
+        if isinstance(entry, p4r.CounterEntry):
+            address = self._indexed(self._counters, entry.counter_id, entry)
+        else:
+            address = self._direct(entry.table_entry, is_meter=False)
         if update not in (p4r.Update.MODIFY, p4r.Update.DELETE):
             raise invalid("a counter can only be modified")
         words = CounterWords()
         if update == p4r.Update.MODIFY:
-            words = CounterWords(data.packet_count, data.byte_count)
+            words = CounterWords(entry.data.packet_count, entry.data.byte_count)
         self._library.pipeline_store(self._handle, address, words, ctypes.sizeof(words))
 
-    def store_meter(
-        self, address: int, update: int, entry: p4r.MeterEntry | p4r.DirectMeterEntry
-    ) -> None:
+    def write_meter(self, update: int, entry: p4r.MeterEntry | p4r.DirectMeterEntry) -> None:
+        if isinstance(entry, p4r.MeterEntry):
+            address = self._indexed(self._meters, entry.meter_id, entry)
+        else:
+            address = self._direct(entry.table_entry, is_meter=True)
         if update != p4r.Update.MODIFY:
             raise invalid("a meter can only be modified")
         words = MeterWords()
         if entry.HasField("config"):
             config = entry.config.SerializeToString()
-            if problem := self._library.decode_meter(config, len(config), words):
-                raise problem.contents.refusal()
+            check(self._library.decode_meter(config, len(config), words))
         self._library.pipeline_store(self._handle, address, words, ctypes.sizeof(words))
 
-    def write_counter(self, update: int, entry: p4r.CounterEntry) -> None:
-        self.store_counter(self._one(self._counters, entry.counter_id, entry), update, entry.data)
+    def read_counters(self, wanted: p4r.CounterEntry) -> Iterator[bytes]:
+        """As encoded ReadResponses, as is read_meters."""
+        for number, cells, indexes in self._select(self._counters, wanted.counter_id, wanted):
+            start = indexes.start
+            while start < indexes.stop:
+                response = Writer()
+                start = self._library.encode_counters(cells, number, start, indexes.stop, response)
+                yield response.written()
 
-    def write_meter(self, update: int, entry: p4r.MeterEntry) -> None:
-        self.store_meter(self._one(self._meters, entry.meter_id, entry), update, entry)
+    def read_meters(self, wanted: p4r.MeterEntry) -> Iterator[bytes]:
+        for number, cells, indexes in self._select(self._meters, wanted.meter_id, wanted):
+            for index in indexes:
+                entry = p4r.MeterEntry(meter_id=number, index=p4r.Index(index=index))
+                words = MeterWords.from_address(cells + index * ctypes.sizeof(MeterWords))
+                configured, _, cir, cburst, _, pir, pburst, _ = words
+                if configured:
+                    entry.config.CopyFrom(
+                        p4r.MeterConfig(cir=cir, cburst=cburst, pir=pir, pburst=pburst)
+                    )
+                yield p4r.ReadResponse(entities=[p4r.Entity(meter_entry=entry)]).SerializeToString()
 
-    def read_counters(self, wanted: p4r.CounterEntry) -> Iterator[p4r.Entity]:
-        for number, index, address in self._select(self._counters, wanted.counter_id, wanted):
-            entity = p4r.Entity()
-            entry = entity.counter_entry
-            entry.counter_id, entry.index.index = number, index
-            load_counter(address, entry.data)
-            yield entity
+    def _direct(self, entry: p4r.TableEntry, *, is_meter: bool) -> int:
+        encoded = entry.SerializeToString()
+        address = ctypes.c_size_t()
+        check(self._library.pipeline_locate(self._handle, encoded, len(encoded), is_meter, address))
+        return address.value
 
-    def read_meters(self, wanted: p4r.MeterEntry) -> Iterator[p4r.Entity]:
-        for number, index, address in self._select(self._meters, wanted.meter_id, wanted):
-            entity = p4r.Entity()
-            entry = entity.meter_entry
-            entry.meter_id, entry.index.index = number, index
-            load_meter(address, entry.config)
-            yield entity
-
-    def _one(
+    def _indexed(
         self, arrays: dict[int, Array], number: int, entry: p4r.CounterEntry | p4r.MeterEntry
     ) -> int:
-        if number not in arrays:
-            raise invalid("no indexed counter or meter of that kind has this id")
+        if number == 0:
+            raise invalid("a write needs an id")
+        _, cells, indexes = next(self._select(arrays, number, entry))
         if not entry.HasField("index"):
             raise unimplemented("a write needs an index")
-        return next(self._select(arrays, number, entry))[2]
+        return cells + 8 * arrays[number].words * indexes.start
 
     def _select(
         self, arrays: dict[int, Array], number: int, entry: p4r.CounterEntry | p4r.MeterEntry
-    ) -> Iterator[tuple[int, int, int]]:
-        """Gives the id, index and address of each cell. No id or no index means all."""
+    ) -> Iterator[tuple[int, int, range]]:
+        """Gives each array's id and address, and the indexes meant. No id or no index means all."""
         if number and number not in arrays:
             raise invalid("no indexed counter or meter of that kind has this id")
         for each in [number] if number else arrays:
@@ -92,18 +104,4 @@ class Cells:
                 if entry.index.index >= array.size:
                     raise Refused(rpc_code.UNKNOWN, f"the index is not below {array.size}")
                 indexes = range(entry.index.index, entry.index.index + 1)
-            start = self._library.pipeline_array(self._handle, array.index)
-            for index in indexes:
-                yield each, index, start + 8 * array.words * index
-
-
-def load_counter(address: int, data: p4r.CounterData) -> None:
-    words = CounterWords.from_address(address)
-    data.packet_count, data.byte_count = words[0], words[1]
-
-
-def load_meter(address: int, config: p4r.MeterConfig) -> None:
-    """Leaves the message absent for a meter that was never set."""
-    configured, _, cir, cburst, _, pir, pburst, _ = MeterWords.from_address(address)
-    if configured:
-        config.cir, config.cburst, config.pir, config.pburst = cir, cburst, pir, pburst
+            yield each, self._library.pipeline_array(self._handle, array.index), indexes

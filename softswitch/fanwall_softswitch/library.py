@@ -22,6 +22,7 @@ from .status import Refused
 RUNTIME = Path(__file__).parent / "runtime"
 PORT_COUNT = 512
 MAX_FRAME_BYTES = 1 << 17
+RESPONSE_BYTES = 1 << 15
 PROGRAM_SOURCES = (
     native.DIRECTORY / "ring.h",
     *sorted(path for path in RUNTIME.glob("*.[ch]") if path.name != "ports.c"),
@@ -31,12 +32,28 @@ PROGRAM_SOURCES = (
 class Problem(ctypes.Structure):
     _fields_ = (("code", c_int), ("message", c_char_p))
 
-    def refusal(self) -> Refused:
-        return Refused(self.code, self.message.decode())
+
+def check(problem: "ctypes._Pointer[Problem]") -> None:
+    if problem:
+        raise Refused(problem.contents.code, problem.contents.message.decode())
 
 
-class TableHead(ctypes.Structure):
-    _fields_ = (("pool", c_void_p), ("notes", POINTER(c_void_p)), ("used", c_uint32))
+class Writer(ctypes.Structure):
+    _fields_ = (("length", c_size_t), ("full", c_bool), ("bytes", ctypes.c_uint8 * RESPONSE_BYTES))
+
+    def written(self) -> bytes:
+        return ctypes.string_at(self.bytes, self.length)
+
+
+class Reading(ctypes.Structure):
+    _fields_ = (
+        ("request", c_char_p),
+        ("request_length", c_size_t),
+        ("offset", c_size_t),
+        ("position", c_size_t),
+        ("next_entry", c_size_t),
+        ("passed_over", c_bool),
+    )
 
 
 class Workload(ctypes.Structure):
@@ -55,14 +72,15 @@ Signatures = dict[str, tuple[Any, ...]]  # the result, then the arguments
 
 PROGRAM_FUNCTIONS: Signatures = {
     "decode_meter": (POINTER(Problem), c_char_p, c_size_t, c_void_p),
+    "encode_counters": (c_uint32, c_void_p, c_uint32, c_uint32, c_uint32, POINTER(Writer)),
     "pipeline_array": (c_void_p, c_void_p, c_uint32),
     "pipeline_create": (c_void_p,),
     "pipeline_destroy": (None, c_void_p),
     "pipeline_feed": (None, c_void_p, POINTER(Workload), c_uint64, c_void_p, c_void_p),
-    "pipeline_find": (POINTER(Problem), POINTER(TableHead), c_char_p, c_size_t, POINTER(c_uint32)),
+    "pipeline_locate": (POINTER(Problem), c_void_p, c_char_p, c_size_t, c_bool, POINTER(c_size_t)),
+    "pipeline_read": (POINTER(Problem), c_void_p, POINTER(Reading), POINTER(Writer)),
     "pipeline_set_replicas": (None, c_void_p, c_bool, c_uint16, c_void_p),
     "pipeline_store": (None, c_void_p, c_void_p, c_void_p, c_size_t),
-    "pipeline_table": (POINTER(TableHead), c_void_p, c_uint32),
     "pipeline_write": (None, c_void_p, c_char_p, c_size_t, UpdateListener),
 }
 

@@ -1,10 +1,24 @@
 """Between frames on the CPU port and P4Runtime's packet-in and packet-out."""
 
+import asyncio
+import logging
+import socket
+
 from finsy.proto import p4i, p4r
 
-from .status import invalid
-from .table_entries import shortest_bytes
+from .arbitration import Arbitration
+from .library import MAX_FRAME_BYTES
+from .status import Refused, invalid
 from .translate.layout import Slot
+
+PACKET_INS_PER_TURN = 256
+MAX_BACKLOG_BYTES = 16 << 20
+
+log = logging.getLogger(__name__)
+
+
+def shortest_bytes(value: int) -> bytes:
+    return value.to_bytes(max(1, (value.bit_length() + 7) // 8))
 
 
 class ControllerHeader:
@@ -25,8 +39,8 @@ class ControllerHeader:
             return None
         response = p4r.StreamMessageResponse()
         response.packet.payload = frame[self._size :]
-        header = int.from_bytes(frame[: self._size])
         for slot in self._slots.values():
+            header = int.from_bytes(frame[: self._size])
             response.packet.metadata.add(
                 metadata_id=slot.id, value=shortest_bytes(slot.get(header))
             )
@@ -40,4 +54,47 @@ class ControllerHeader:
             if slot is None or value >> slot.width:
                 raise invalid(f"metadata {metadata.metadata_id} is unknown, or its value too wide")
             header |= value << slot.offset
-        return header.to_bytes(self._size) + packet.payload
+        frame = header.to_bytes(self._size) + packet.payload
+        if not 0 < len(frame) <= MAX_FRAME_BYTES:
+            raise invalid(f"it has {len(frame)} bytes")
+        return frame
+
+
+class CpuPort:
+    """Joins the forwarding thread's socket to the primary controller's stream."""
+
+    def __init__(self, cpu: socket.socket, arbitration: Arbitration) -> None:
+        self.undelivered = 0  # packet-ins with no controller, or one that is too far behind
+        self._socket = cpu
+        self._arbitration = arbitration
+        self._buffer = memoryview(bytearray(MAX_FRAME_BYTES))
+        self._sending = asyncio.Lock()
+        self.follow(p4i.P4Info())
+        asyncio.get_running_loop().add_reader(cpu, self._relay_packet_ins)
+
+    def follow(self, p4info: p4i.P4Info) -> None:
+        self._in_header = ControllerHeader(p4info, "packet_in")
+        self._out_header = ControllerHeader(p4info, "packet_out")
+
+    async def packet_out(self, packet: p4r.PacketOut) -> None:
+        try:
+            frame = self._out_header.frame(packet)
+            self._socket.send(frame)
+        except Refused as refusal:
+            log.warning("dropped a packet-out: %s", refusal)
+        except BlockingIOError:
+            async with self._sending:
+                await asyncio.get_running_loop().sock_sendall(self._socket, frame)
+
+    def _relay_packet_ins(self) -> None:
+        primary = self._arbitration.primary
+        for _ in range(PACKET_INS_PER_TURN):
+            try:
+                length = self._socket.recv_into(self._buffer)
+            except BlockingIOError:
+                return
+            response = self._in_header.packet_in(bytes(self._buffer[:length]))
+            if response and primary and primary.call.backlog < MAX_BACKLOG_BYTES:
+                primary.call.send(response.SerializeToString())
+            else:
+                self.undelivered += 1

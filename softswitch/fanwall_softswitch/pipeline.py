@@ -16,8 +16,7 @@ from fanwall.errors import FanwallError
 from . import library
 from .cells import Cells
 from .replication import Replication
-from .status import Refused, WriteFailed, unimplemented
-from .table_entries import TableEntries
+from .status import Refused, WriteFailed, invalid, unimplemented
 from .translate import translate
 
 Frame = tuple[int, bytes]  # with its port
@@ -50,7 +49,6 @@ class CompiledPipeline:
             self._cells = Cells(self.library, self.handle, translation, p4info)
         except KeyError as error:
             raise FanwallError(f"P4Info has {error}, which the program lacks") from error
-        self._tables = TableEntries(self.library, self.handle, translation, self._cells)
         self._replication = Replication(self.library, self.handle)
 
     @classmethod
@@ -66,8 +64,7 @@ class CompiledPipeline:
 
         def listen(position: int, problem: Any) -> None:
             try:
-                if problem:
-                    raise problem.contents.refusal()
+                library.check(problem)
                 self._write_other(request.updates[position])
             except Refused as refusal:
                 failures[position] = refusal
@@ -81,31 +78,31 @@ class CompiledPipeline:
             raise WriteFailed(failures, len(request.updates))
 
     def read(self, entity: p4r.Entity) -> Iterator[p4r.Entity]:
-        match entity.WhichOneof("entity"):
-            case "table_entry":
-                return self._tables.read(entity.table_entry)
-            case "direct_counter_entry":
-                return self._tables.read_counters(entity.direct_counter_entry)
-            case "direct_meter_entry":
-                return self._tables.read_meters(entity.direct_meter_entry)
-            case "counter_entry":
-                return self._cells.read_counters(entity.counter_entry)
-            case "meter_entry":
-                return self._cells.read_meters(entity.meter_entry)
-            case "packet_replication_engine_entry":
-                return self._replication.read(entity.packet_replication_engine_entry)
-            case "action_profile_member" | "action_profile_group" | "digest_entry":
-                return iter(())  # a program that has any is refused
-            case kind:
-                raise _unknown_entity(kind)
+        for response in self.read_request(p4r.ReadRequest(entities=[entity])):
+            yield from p4r.ReadResponse.FromString(response).entities
+
+    def read_request(self, request: p4r.ReadRequest) -> Iterator[bytes]:
+        """Gives encoded ReadResponses, which may be joined. Writes may come between them."""
+        encoded = request.SerializeToString()
+        reading = library.Reading(encoded, len(encoded))
+        while reading.position < len(request.entities):
+            response = library.Writer()
+            problem = self.library.pipeline_read(self.handle, reading, response)
+            yield response.written()
+            library.check(problem)
+            if reading.passed_over:
+                yield from self._read_other(request.entities[reading.position - 1])
 
     def process(self, port: int, frame: bytes) -> list[Frame]:
         """What leaves, for one frame that arrives. The CPU port is a port like any other."""
+        return self.process_all([(port, frame)])
+
+    def process_all(self, frames: Sequence[Frame]) -> list[Frame]:
         leaving: list[Frame] = []
         listener = library.FrameListener(
             lambda out, data, length: leaving.append((out, ctypes.string_at(data, length)))
         )
-        self._feed([(port, frame)], 1, listener)
+        self._feed(frames, 1, listener)
         return leaving
 
     def time(self, frames: Sequence[Frame], rounds: int = 1) -> Timing:
@@ -131,13 +128,35 @@ class CompiledPipeline:
         by_port = {} if listener else {port: count for port, count in enumerate(sent) if count}
         return Timing(len(frames) * rounds, seconds, by_port)
 
+    def _read_other(self, entity: p4r.Entity) -> Iterable[bytes]:
+        match kind := entity.WhichOneof("entity"):
+            case "table_entry":
+                request = p4r.ReadRequest(entities=[entity] * len(self.p4info.tables))
+                for each, table in zip(request.entities, self.p4info.tables, strict=True):
+                    each.table_entry.table_id = table.preamble.id
+                return self.read_request(request)
+            case "direct_counter_entry" | "direct_meter_entry":
+                refuse = unimplemented if getattr(entity, kind).HasField("table_entry") else invalid
+                raise refuse("name the table whose counters or meters to read")
+            case "counter_entry":
+                return self._cells.read_counters(entity.counter_entry)
+            case "meter_entry":
+                return self._cells.read_meters(entity.meter_entry)
+            case "packet_replication_engine_entry":
+                entities = self._replication.read(entity.packet_replication_engine_entry)
+                return [p4r.ReadResponse(entities=entities).SerializeToString()]
+            case "action_profile_member" | "action_profile_group" | "digest_entry":
+                return ()  # a program that has any is refused
+            case _:
+                raise _unknown_entity(kind)
+
     def _write_other(self, update: p4r.Update) -> None:
         entity = update.entity
         match entity.WhichOneof("entity"):
             case "direct_counter_entry":
-                self._tables.write_counter(update.type, entity.direct_counter_entry)
+                self._cells.write_counter(update.type, entity.direct_counter_entry)
             case "direct_meter_entry":
-                self._tables.write_meter(update.type, entity.direct_meter_entry)
+                self._cells.write_meter(update.type, entity.direct_meter_entry)
             case "counter_entry":
                 self._cells.write_counter(update.type, entity.counter_entry)
             case "meter_entry":

@@ -4,15 +4,11 @@ from collections.abc import Mapping
 
 from finsy.proto import p4r, rpc_code, rpc_status
 
-from fanwall.errors import FanwallError
+from fanwall.rpc.connection import RpcError
 
 
-class Refused(FanwallError):
-    """A request, or one update of it, failed with a gRPC status code."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+class Refused(RpcError):
+    """A request failed, or one update of it."""
 
 
 class WriteFailed(Refused):
@@ -20,20 +16,15 @@ class WriteFailed(Refused):
 
     def __init__(self, failures: Mapping[int, Refused], count: int) -> None:
         position, first = next(iter(failures.items()))
-        super().__init__(
-            rpc_code.UNKNOWN, f"{len(failures)} of {count} updates failed; at {position}: {first}"
-        )
-        self.failures = failures
-        self.count = count
-
-    def status(self) -> rpc_status.Status:
-        status = rpc_status.Status(code=self.code, message=str(self))
-        for position in range(self.count):
+        message = f"{len(failures)} of {count} updates failed; at {position}: {first}"
+        status = rpc_status.Status(code=rpc_code.UNKNOWN, message=message)
+        for position in range(count):
             error = p4r.Error()
-            if failure := self.failures.get(position):
+            if failure := failures.get(position):
                 error = p4r.Error(canonical_code=failure.code, message=str(failure))
             status.details.add().Pack(error)
-        return status
+        super().__init__(status.code, message, status.SerializeToString())
+        self.failures = failures
 
 
 def invalid(message: str) -> Refused:

@@ -1,21 +1,78 @@
-"""Refuses what Stratum on Tofino lacks, so that a controller tested here keeps to the subset."""
+"""Refuses what Stratum on Tofino lacks, so that a controller tested here keeps to the subset.
 
-from finsy.proto import p4i, p4r
+The limits are those of Stratum's bfrt table, counter and replication managers. A request that
+crosses one is refused whole.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from finsy.proto import p4r
 
 from .status import unimplemented
 
-
-def check_program(p4info: p4i.P4Info) -> None:
-    for table in p4info.tables:
-        if any(field.match_type == p4i.MatchField.OPTIONAL for field in table.match_fields):
-            raise unimplemented(f"Stratum has no optional match ({table.preamble.name})")
+MAX_PRIORITY = 2**24 - 1
+MAX_CLONE_SESSION = 1015
 
 
 def check_write(request: p4r.WriteRequest) -> None:
-    for update in request.updates:
-        check_read(update.entity)
+    _refuse(lack for update in request.updates for lack in _lacks_to_write(update))
 
 
-def check_read(entity: p4r.Entity) -> None:
-    if entity.table_entry.idle_timeout_ns or entity.table_entry.metadata:
-        raise unimplemented("Stratum keeps no idle timeout or metadata with an entry")
+def check_read(request: p4r.ReadRequest) -> None:
+    _refuse(lack for entity in request.entities for lack in _lacks_to_read(entity))
+
+
+def _refuse(lacks: Iterable[str]) -> None:
+    for lack in lacks:
+        raise unimplemented(f"Stratum does not support {lack}")
+
+
+def _lacks_to_write(update: p4r.Update) -> Iterator[str]:
+    entity = update.entity
+    entry = entity.table_entry
+    yield from _common_lacks(entity)
+    if entry.idle_timeout_ns or entry.metadata or entry.controller_metadata:
+        yield "an idle timeout or metadata on an entry"
+    if entry.HasField("meter_config"):
+        yield "direct meters"
+    if entry.priority > MAX_PRIORITY:
+        yield f"priorities above {MAX_PRIORITY}"
+    if "counter" in str(entity.WhichOneof("entity")) and update.type != p4r.Update.MODIFY:
+        yield "any update of a counter but MODIFY"
+
+    replication = entity.packet_replication_engine_entry
+    session = replication.clone_session_entry
+    if any(
+        replica.port for replica in (*session.replicas, *replication.multicast_group_entry.replicas)
+    ):
+        yield "a replica's `port`; use `egress_port`"
+    if session.session_id > MAX_CLONE_SESSION:
+        yield f"clone session ids above {MAX_CLONE_SESSION}"
+    if session.session_id and update.type != p4r.Update.DELETE:
+        if len(session.replicas) != 1:
+            yield "clone sessions with other than one replica"
+        elif session.replicas[0].instance or not session.replicas[0].egress_port:
+            yield "an instance, or port 0, in a clone session's replica"
+
+
+def _lacks_to_read(entity: p4r.Entity) -> Iterator[str]:
+    yield from _common_lacks(entity)
+    entry = entity.table_entry
+    if not entry.match and (entry.priority or entry.HasField("action") or entry.metadata):
+        yield "filters on a read of all entries"
+    if (
+        entity.HasField("direct_counter_entry")
+        and not entity.direct_counter_entry.table_entry.match
+    ):
+        yield "a read of all direct counters; read the entries with counter_data"
+    if entity.HasField("counter_entry") and not entity.counter_entry.counter_id:
+        yield "a read of counters with no id"
+    if entity.HasField("meter_entry") and not entity.meter_entry.meter_id:
+        yield "a read of meters with no id"
+
+
+def _common_lacks(entity: p4r.Entity) -> Iterator[str]:
+    if entity.HasField("direct_meter_entry"):
+        yield "direct meters"
+    if any(match.HasField("optional") for match in entity.table_entry.match):
+        yield "optional matches"

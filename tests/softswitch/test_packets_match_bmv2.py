@@ -94,11 +94,7 @@ def test_firewall_treats_100000_packets_alike(tmp_path):
 
 
 def random_probe(chance):
-    def value(width):
-        edges = [0, 1, 2**width - 1, 2 ** (width - 1), chance.randrange(32) % 2**width]
-        return chance.choice([*edges, *[chance.getrandbits(width)] * 4])
-
-    values = {name: value(width) for name, width in features.WIDTHS.items() if name != "op"}
+    values = features.random_values(chance)
     op = chance.randrange(features.OP_COUNT)
     if op in (features.PACE, features.TALLY):  # an index that is out of bounds crashes BMv2
         values |= {"small": chance.randrange(4), "odd": chance.randrange(8)}

@@ -45,11 +45,6 @@ void pipeline_destroy(struct pipeline *pipeline)
     free(pipeline);
 }
 
-struct table *pipeline_table(struct pipeline *pipeline, u32 index)
-{
-    return &pipeline->tables[index];
-}
-
 void *pipeline_array(struct pipeline *pipeline, u32 index)
 {
     return pipeline->arrays[index];

@@ -60,7 +60,6 @@ struct pipeline {
 struct pipeline *pipeline_create(void);
 void pipeline_destroy(struct pipeline *pipeline);
 
-struct table *pipeline_table(struct pipeline *pipeline, u32 index);
 void *pipeline_array(struct pipeline *pipeline, u32 index);
 
 /* Copies into the pipeline's memory, between two batches. */

@@ -1,4 +1,4 @@
-/* Just enough of the protobuf wire format to read a table entry without allocating. */
+/* Just enough of the protobuf wire format to read and write table entries without allocating. */
 #ifndef SOFTSWITCH_PROTOBUF_H
 #define SOFTSWITCH_PROTOBUF_H
 
@@ -79,6 +79,65 @@ INLINE void index_items(struct bytes message, struct item *items, size_t count)
     for (struct item item; take_item(&message, &item);)
         if (item.tag < count)
             items[item.tag] = item;
+}
+
+enum { RESPONSE_BYTES = 1 << 15, MAX_VARINT_BYTES = 10 };
+
+/* Once it is full, it takes nothing more, and its last message is unfinished. */
+struct writer {
+    size_t length;
+    bool full;
+    u8 bytes[RESPONSE_BYTES];
+};
+
+INLINE bool has_room(struct writer *out, size_t length)
+{
+    out->full |= length > RESPONSE_BYTES - out->length;
+    return !out->full;
+}
+
+INLINE void put_raw(struct writer *out, const u8 *bytes, size_t length)
+{
+    if (has_room(out, length)) {
+        memcpy(out->bytes + out->length, bytes, length);
+        out->length += length;
+    }
+}
+
+static inline void put_varint(struct writer *out, u64 value)
+{
+    if (!has_room(out, MAX_VARINT_BYTES))
+        return;
+    for (; value >= 0x80; value >>= 7)
+        out->bytes[out->length++] = (u8)value | 0x80;
+    out->bytes[out->length++] = (u8)value;
+}
+
+INLINE void put_number(struct writer *out, u32 tag, u64 value)
+{
+    put_varint(out, tag << 3 | WIRE_VARINT);
+    put_varint(out, value);
+}
+
+/* Returns where the body starts, for close_message. It leaves one byte for the length. */
+INLINE size_t open_message(struct writer *out, u32 tag)
+{
+    put_varint(out, tag << 3 | WIRE_BYTES);
+    put_varint(out, 0);
+    return out->length;
+}
+
+static inline void close_message(struct writer *out, size_t start)
+{
+    size_t length = out->length - start;
+    size_t extra = (length >= 1 << 7) + (length >= 1 << 14);
+    if (!has_room(out, extra + MAX_VARINT_BYTES))
+        return;
+    if (extra)
+        memmove(out->bytes + start + extra, out->bytes + start, length);
+    out->length = start - 1;
+    put_varint(out, length);
+    out->length += length;
 }
 
 #endif

@@ -82,7 +82,7 @@ struct note {
 };
 
 struct table {
-    u64 *pool; /* Python reads these three */
+    u64 *pool;
     struct note **notes;
     u32 used; /* entries from here on were never handed out */
     u32 count;
@@ -138,6 +138,16 @@ INLINE const u64 *entry_mask(const struct table_shape *shape, const struct entry
 INLINE size_t priority_at(const struct table_shape *shape)
 {
     return (size_t)2 * shape->key_words;
+}
+
+INLINE bool has_counter(const struct table_shape *shape)
+{
+    return shape->meter_at > shape->counter_at;
+}
+
+INLINE bool has_meter(const struct table_shape *shape)
+{
+    return shape->entry_words > shape->meter_at;
 }
 
 INLINE u128 get_field(const u64 *words, u32 offset, u32 width)

@@ -23,7 +23,6 @@ __all__ = ("Translation", "Unsupported", "translate")
 @dataclass(frozen=True)
 class Translation:
     source: str
-    tables: list[Table]  # in the runtime's order
     arrays: Mapping[tuple[str, str], Array]
 
 
@@ -44,6 +43,8 @@ def translate(device_config: bytes, p4info: p4i.P4Info) -> Translation:
 
 
 def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
+    if not all(table.preamble.id for table in p4info.tables):
+        raise FanwallError("a table in P4Info has no id")
     calculated = calculations(program)
     actions = {node["id"]: translate_action(program, node) for node in program.json["actions"]}
     controls = {graph["name"]: graph for graph in program.json["pipelines"]}
@@ -78,7 +79,7 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
         '#include "v1model.h"',
         "",
     ]
-    return Translation("\n".join(lines), every_table, program.arrays)
+    return Translation("\n".join(lines), program.arrays)
 
 
 def _inventory(program: Program, every_table: list[Table]) -> list[str]:

@@ -1,6 +1,6 @@
 """How a table's entries lie in memory, as runtime/table.h describes it.
 
-Python handles an entry's words as one little-endian integer, so that each part is a run of bits.
+Python builds an entry's words as one little-endian integer, so that each part is a run of bits.
 """
 
 from collections.abc import Mapping, Sequence
@@ -162,16 +162,6 @@ class Table:
         for slot, value in zip(self.choices[entry.choice].params, entry.arguments, strict=True):
             words |= value << 64 * self.params_at + slot.offset
         return words
-
-    def decode(self, key: Key, words: int) -> Wanted:
-        def part(word: int) -> int:
-            return key.slot.get(words >> 64 * word)
-
-        if key.match is Match.EXACT:
-            return Wanted(part(0), key.kept)
-        lows_at = self.priority_at + 1
-        bounds = (part(lows_at), part(lows_at + self.key_words))
-        return Wanted(part(0), part(self.key_words), bounds if key.match is Match.RANGE else None)
 
     def _keys(self, program: Program) -> list[Key]:
         nodes = self.node["key"]

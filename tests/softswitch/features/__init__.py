@@ -59,3 +59,11 @@ def replicas(kind: str, number: int, *pairs: tuple[int, int]) -> dict:
     listed = [{"egress_port": port, "instance": instance} for port, instance in pairs]
     entry = {f"{kind}_entry": {id_field: number, "replicas": listed}}
     return {"packet_replication_engine_entry": entry}
+
+
+def random_values(chance) -> dict[str, int]:
+    def value(width):
+        edges = [0, 1, 2**width - 1, 2 ** (width - 1), chance.randrange(32) % 2**width]
+        return chance.choice([*edges, *[chance.getrandbits(width)] * 4])
+
+    return {name: value(width) for name, width in WIDTHS.items() if name != "op"}

@@ -1,81 +1,21 @@
-#include "updates.h"
+/* From an encoded TableEntry to an entry's words. */
+#include "p4runtime.h"
 
-#include <stdlib.h>
+enum { MAX_METADATA_BYTES = 1 << 14 };
 
-#include "protobuf.h"
-
-enum code {
-    UNKNOWN = 2,
-    INVALID_ARGUMENT = 3,
-    NOT_FOUND = 5,
-    ALREADY_EXISTS = 6,
-    PERMISSION_DENIED = 7,
-    UNIMPLEMENTED = 12,
-};
-
-/* Field numbers and values from p4runtime.proto. */
-enum { REQUEST_UPDATES = 4 };
-enum { UPDATE_TYPE = 1, UPDATE_ENTITY, UPDATE_TAGS };
-enum { INSERT = 1, MODIFY, DELETE };
-enum { ENTITY_TABLE_ENTRY = 2, ENTITY_TAGS };
-enum {
-    ENTRY_TABLE_ID = 1,
-    ENTRY_MATCH,
-    ENTRY_ACTION,
-    ENTRY_PRIORITY,
-    ENTRY_CONTROLLER_METADATA,
-    ENTRY_METER_CONFIG,
-    ENTRY_COUNTER_DATA,
-    ENTRY_IS_DEFAULT,
-    ENTRY_IDLE_TIMEOUT,
-    ENTRY_TIME_SINCE_LAST_HIT,
-    ENTRY_METADATA,
-    ENTRY_TAGS,
-};
-enum { FIELD_ID = 1, FIELD_EXACT, FIELD_TERNARY, FIELD_LPM, FIELD_RANGE = 6, FIELD_OPTIONAL, FIELD_TAGS };
-enum { MATCH_VALUE = 1, MATCH_EXTENT, MATCH_TAGS }; /* extent: mask, prefix length or high bound */
-enum { TABLE_ACTION_DIRECT = 1, TABLE_ACTION_TAGS };
-enum { ACTION_ID = 1, ACTION_ID_TAGS, ACTION_PARAMS = 4 };
-enum { PARAM_ID = 2, PARAM_VALUE, PARAM_TAGS };
-enum { COUNTER_BYTES = 1, COUNTER_PACKETS, COUNTER_TAGS };
-enum { METER_CIR = 1, METER_CBURST, METER_PIR, METER_PBURST, METER_TAGS };
-
-static const u8 TAG_OF_MATCH[] = {
-    [MATCH_EXACT] = FIELD_EXACT, [MATCH_LPM] = FIELD_LPM,           [MATCH_TERNARY] = FIELD_TERNARY,
-    [MATCH_RANGE] = FIELD_RANGE, [MATCH_OPTIONAL] = FIELD_OPTIONAL,
-};
-
-#define REQUIRE(condition, code, message)                                                          \
-    do {                                                                                           \
-        static const struct problem unmet = {code, message};                                       \
-        if (!(condition))                                                                          \
-            return &unmet;                                                                         \
-    } while (0)
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        const struct problem *failure = (call);                                                    \
-        if (failure)                                                                               \
-            return failure;                                                                        \
-    } while (0)
-
-/* A TableEntry, and the entry that is being made of it. */
-struct draft {
-    const struct table_shape *shape;
-    struct bytes message;
-    struct item items[ENTRY_TAGS];
-    u64 memory[1 + MAX_ENTRY_WORDS];
-};
-
-static struct entry *entry_of(struct draft *draft)
+const struct problem *start_draft(struct pipeline *pipeline, struct bytes message, struct draft *draft)
 {
-    return (struct entry *)draft->memory;
-}
-
-static void start_entry(struct draft *draft, const struct table_shape *shape)
-{
-    draft->shape = shape;
-    memset(draft->memory, 0, sizeof(u64) * (1 + shape->entry_words));
+    draft->message = message;
+    index_items(message, draft->items, ENTRY_TAGS);
+    u64 id = draft->items[ENTRY_TABLE_ID].number;
+    u32 index = 0;
+    while (index < program.table_count && program.tables[index]->id != id)
+        index++;
+    REQUIRE(id != 0 && index < program.table_count, INVALID_ARGUMENT, "no table has this id");
+    draft->table = &pipeline->tables[index];
+    draft->shape = program.tables[index];
+    memset(draft->memory, 0, sizeof(u64) * (1 + draft->shape->entry_words));
+    return NULL;
 }
 
 static const struct problem *decode_value(struct bytes bytes, const struct field *field, u128 *value)
@@ -188,7 +128,7 @@ static const struct problem *decode_fields(struct draft *draft)
     return NULL;
 }
 
-static const struct problem *decode_match(struct draft *draft)
+const struct problem *decode_match(struct draft *draft)
 {
     const struct table_shape *shape = draft->shape;
     int32_t priority = (int32_t)draft->items[ENTRY_PRIORITY].number;
@@ -233,7 +173,7 @@ static const struct problem *decode_params(struct bytes message, const struct ac
     return NULL;
 }
 
-static const struct problem *decode_action(struct draft *draft)
+const struct problem *decode_action(struct draft *draft)
 {
     const struct table_shape *shape = draft->shape;
     struct item choice[TABLE_ACTION_TAGS];
@@ -278,176 +218,27 @@ const struct problem *decode_meter(const u8 *config, size_t length, struct meter
     return NULL;
 }
 
-static const struct problem *decode_resources(struct draft *draft)
+const struct problem *decode_resources(struct draft *draft)
 {
     const struct table_shape *shape = draft->shape;
     u64 *words = entry_of(draft)->words;
     if (draft->items[ENTRY_METER_CONFIG].tag) {
-        REQUIRE(shape->entry_words > shape->meter_at, INVALID_ARGUMENT, "the table has no meter");
+        REQUIRE(has_meter(shape), INVALID_ARGUMENT, "the table has no meter");
         struct bytes config = draft->items[ENTRY_METER_CONFIG].bytes;
         TRY(decode_meter(config.start, length_of(config), (struct meter *)&words[shape->meter_at]));
     }
     if (draft->items[ENTRY_COUNTER_DATA].tag) {
-        REQUIRE(shape->meter_at > shape->counter_at, INVALID_ARGUMENT, "the table has no counter");
+        REQUIRE(has_counter(shape), INVALID_ARGUMENT, "the table has no counter");
         struct item items[COUNTER_TAGS];
         index_items(draft->items[ENTRY_COUNTER_DATA].bytes, items, COUNTER_TAGS);
         struct counter counter = {items[COUNTER_PACKETS].number, items[COUNTER_BYTES].number};
         memcpy(&words[shape->counter_at], &counter, sizeof counter);
     }
+    REQUIRE(length_of(draft->items[ENTRY_METADATA].bytes) <= MAX_METADATA_BYTES, INVALID_ARGUMENT,
+            "an entry's metadata has at most 16 KiB");
     if (draft->items[ENTRY_IDLE_TIMEOUT].number) {
         REQUIRE(shape->ages, INVALID_ARGUMENT, "the table has no idle timeout");
         REQUIRE(false, UNIMPLEMENTED, "idle timeouts are not implemented; poll a counter");
     }
-    return NULL;
-}
-
-/* Tests before it writes, so that tables without notes leave those pages untouched. */
-static void set_note(struct table *table, u32 index, struct note *note)
-{
-    if (table->notes[index] != note) {
-        free(table->notes[index]);
-        table->notes[index] = note;
-    }
-}
-
-static const struct problem *keep_note(struct table *table, u32 index, const struct draft *draft)
-{
-    const struct bytes parts[] = {draft->items[ENTRY_CONTROLLER_METADATA].encoded,
-                                  draft->items[ENTRY_METADATA].encoded};
-    size_t length = length_of(parts[0]) + length_of(parts[1]);
-    struct note *note = length ? calloc(1, sizeof *note + length) : NULL;
-    REQUIRE(note || !length, UNKNOWN, "no memory for the entry's metadata");
-    for (size_t i = 0; note && i < 2; i++) {
-        if (parts[i].start)
-            memcpy(note->bytes + note->length, parts[i].start, length_of(parts[i]));
-        note->length += length_of(parts[i]);
-    }
-    set_note(table, index, note);
-    return NULL;
-}
-
-static const struct problem *insert_entry(struct table *table, struct draft *draft)
-{
-    REQUIRE(!draft->items[ENTRY_IS_DEFAULT].number, INVALID_ARGUMENT,
-            "the default entry can only be modified");
-    TRY(decode_match(draft));
-    TRY(decode_action(draft));
-    TRY(decode_resources(draft));
-    REQUIRE(!table->shape->fixed_entries, UNKNOWN, "the table's entries are constant");
-    REQUIRE(table_find(table, entry_of(draft)) == DEFAULT_ENTRY, ALREADY_EXISTS,
-            "the entry exists already");
-    u32 index = table_insert(table, entry_of(draft));
-    REQUIRE(index != DEFAULT_ENTRY, UNKNOWN, "the table is full");
-    return keep_note(table, index, draft);
-}
-
-static const struct problem *find_changeable(const struct table *table, struct draft *draft,
-                                             u32 *index)
-{
-    *index = table_find(table, entry_of(draft));
-    REQUIRE(*index != DEFAULT_ENTRY, NOT_FOUND, "the entry does not exist");
-    REQUIRE(!table->shape->fixed_entries, UNKNOWN, "the table's entries are constant");
-    return NULL;
-}
-
-static void copy_words(struct entry *to, const struct entry *from, u32 start, u32 end)
-{
-    memcpy(to->words + start, from->words + start, sizeof(u64) * (end - start));
-}
-
-static const struct problem *modify_entry(struct table *table, struct draft *draft)
-{
-    const struct table_shape *shape = table->shape;
-    const struct entry *wanted = entry_of(draft);
-    bool is_default = draft->items[ENTRY_IS_DEFAULT].number;
-    TRY(decode_match(draft));
-    REQUIRE(!is_default || !shape->fixed_default, PERMISSION_DENIED,
-            "the table's default action is constant");
-    if (is_default && !draft->items[ENTRY_ACTION].tag)
-        wanted = (const struct entry *)shape->initial;
-    else
-        TRY(decode_action(draft));
-    TRY(decode_resources(draft));
-    u32 index = DEFAULT_ENTRY;
-    if (!is_default)
-        TRY(find_changeable(table, draft, &index));
-
-    struct entry *entry = entry_at(table, shape, index);
-    pthread_mutex_lock(table->lock);
-    entry->action = wanted->action;
-    copy_words(entry, wanted, shape->params_at, shape->counter_at);
-    if (draft->items[ENTRY_COUNTER_DATA].tag)
-        copy_words(entry, wanted, shape->counter_at, shape->meter_at);
-    if (draft->items[ENTRY_METER_CONFIG].tag)
-        copy_words(entry, wanted, shape->meter_at, shape->entry_words);
-    pthread_mutex_unlock(table->lock);
-    return keep_note(table, index, draft);
-}
-
-static const struct problem *delete_entry(struct table *table, struct draft *draft)
-{
-    REQUIRE(!draft->items[ENTRY_IS_DEFAULT].number, INVALID_ARGUMENT,
-            "the default entry can only be modified");
-    TRY(decode_match(draft));
-    u32 index;
-    TRY(find_changeable(table, draft, &index));
-    table_delete(table, index);
-    set_note(table, index, NULL);
-    return NULL;
-}
-
-static const struct problem *write_entry(struct pipeline *pipeline, u64 type, struct bytes message)
-{
-    struct draft draft;
-    draft.message = message;
-    index_items(message, draft.items, ENTRY_TAGS);
-    u64 id = draft.items[ENTRY_TABLE_ID].number;
-    u32 index = 0;
-    while (index < program.table_count && program.tables[index]->id != id)
-        index++;
-    REQUIRE(id != 0 && index < program.table_count, INVALID_ARGUMENT, "no table has this id");
-    REQUIRE(!draft.items[ENTRY_TIME_SINCE_LAST_HIT].tag, INVALID_ARGUMENT,
-            "time_since_last_hit cannot be written");
-    REQUIRE(type >= INSERT && type <= DELETE, INVALID_ARGUMENT, "the update has no valid type");
-
-    struct table *table = &pipeline->tables[index];
-    start_entry(&draft, table->shape);
-    if (type == INSERT)
-        return insert_entry(table, &draft);
-    return type == MODIFY ? modify_entry(table, &draft) : delete_entry(table, &draft);
-}
-
-void pipeline_write(struct pipeline *pipeline, const u8 *request, size_t length,
-                    update_listener *listener)
-{
-    struct bytes message = {request, request + length};
-    size_t position = 0;
-    for (struct item item; take_item(&message, &item);) {
-        if (item.tag != REQUEST_UPDATES || !item.bytes.start)
-            continue;
-        struct item update[UPDATE_TAGS];
-        struct item entity[ENTITY_TAGS];
-        index_items(item.bytes, update, UPDATE_TAGS);
-        index_items(update[UPDATE_ENTITY].bytes, entity, ENTITY_TAGS);
-        const struct item *entry = &entity[ENTITY_TABLE_ENTRY];
-        const struct problem *problem = NULL;
-        if (entry->tag)
-            problem = write_entry(pipeline, update[UPDATE_TYPE].number, entry->bytes);
-        if (problem || !entry->tag)
-            listener(position, problem);
-        position++;
-    }
-}
-
-const struct problem *pipeline_find(const struct table *table, const u8 *table_entry, size_t length,
-                                    u32 *index)
-{
-    struct draft draft;
-    draft.message = (struct bytes){table_entry, table_entry + length};
-    index_items(draft.message, draft.items, ENTRY_TAGS);
-    start_entry(&draft, table->shape);
-    TRY(decode_match(&draft));
-    bool is_default = draft.items[ENTRY_IS_DEFAULT].number;
-    *index = is_default ? DEFAULT_ENTRY : table_find(table, entry_of(&draft));
     return NULL;
 }

@@ -1,0 +1,86 @@
+"""The calling end."""
+
+import asyncio
+import base64
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import closing
+from urllib.parse import unquote, urlsplit
+
+from finsy.proto import rpc_code
+from h2.exceptions import H2Error
+
+from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
+
+_CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
+_CONNECT_SECONDS = 20
+
+
+class Channel(Connection):
+    """One connection. Once it is lost, every call fails as UNAVAILABLE."""
+
+    def __init__(self, address: str, scheme: bytes) -> None:
+        super().__init__(client_side=True)
+        self._target = ((b":scheme", scheme), (b":authority", address.encode()))
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    def open(self, method: str) -> Call:
+        """Starts a call that streams both ways. The caller closes it."""
+        if self.failure:
+            raise self.failure
+        headers = [(b":method", b"POST"), (b":path", method.encode()), *self._target]
+        try:
+            stream_id = self.http.get_next_available_stream_id()
+            self.http.send_headers(stream_id, [*headers, CONTENT_TYPE, (b"te", b"trailers")])
+        except H2Error as error:
+            raise RpcError(rpc_code.UNAVAILABLE, f"cannot start a call: {error}") from error
+        self.flush_soon()
+        call = self.calls[stream_id] = Call(self, stream_id)
+        return call
+
+    async def stream(self, method: str, request: bytes, timeout: float) -> AsyncIterator[bytes]:
+        """The answers to one request, each of which must come within `timeout`."""
+        with closing(self.open(method)) as call:
+            call.send(request)
+            call.finish()
+            while answers := await receive(call, timeout):
+                for answer in answers:
+                    yield answer
+
+    async def call(self, method: str, request: bytes, timeout: float) -> bytes:
+        async with self._turns:
+            return b"".join([answer async for answer in self.stream(method, request, timeout)])
+
+
+async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
+    target = urlsplit(f"//{address}")
+    if tls:
+        tls.set_alpn_protocols(["h2"])
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, channel = await asyncio.get_running_loop().create_connection(
+                lambda: Channel(address, b"https" if tls else b"http"),
+                target.hostname or "",
+                target.port or 0,
+                ssl=tls,
+            )
+    except OSError as error:
+        raise RpcError(rpc_code.UNAVAILABLE, str(error) or "it does not answer") from error
+    return channel
+
+
+async def receive(call: Call, timeout: float | None = None) -> list[bytes]:
+    """The next answers; none once the call has succeeded."""
+    try:
+        async with asyncio.timeout(timeout):
+            answers = await call.receive()
+    except TimeoutError:
+        raise RpcError(rpc_code.DEADLINE_EXCEEDED, f"no answer in {timeout} s") from None
+    code = call.headers.get(b"grpc-status", b"")
+    if answers or code == b"0":
+        return answers
+    if not code.isdigit():
+        raise RpcError(rpc_code.UNAVAILABLE, "the answer has no gRPC status")
+    message = unquote(call.headers.get(b"grpc-message", b"")) or f"status {int(code)}"
+    status = base64.b64decode(call.headers.get(b"grpc-status-details-bin", b"") + b"==")
+    raise RpcError(int(code), message, status)
