@@ -2,6 +2,7 @@
 // A frame is ethernet_h, shim_h, TYPE_MESSAGE, then the body of the shim's kind.
 
 const bit<16> HEARTBEAT_INTERVAL_MS = 100;
+const bit<8> MAX_WORKERS = 16;  // in one server
 
 enum bit<8> spread_t {
     AUTO = 0,    // while home is falling behind
@@ -63,7 +64,7 @@ header verdict_h {
     bit<32> tag;
     bit<16> epoch;
     finding_t finding;
-    bit<8> pad;
+    bit<8> other_workers;  // in the helper. Verdicts keep their order within tag % workers
 }
 
 // One part of a batch of a server's alerts: lines of EVE JSON, compressed with zlib. The server

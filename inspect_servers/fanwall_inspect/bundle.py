@@ -31,6 +31,7 @@ class Bundle:
     ruleset: RuleSet
     secret: bytes
     mtu: int
+    workers: int = 1
 
     def files(self, data_dir: str) -> dict[str, bytes]:
         """`data_dir` is where to save datasets if the settings' own directory does not exist."""
@@ -97,7 +98,7 @@ class Bundle:
     ) -> dict[str, bytes]:
         probes_name = f"{role}-probes.rules"
         loading = {"rule-files.0": _rules_name(role), "rule-files.1": probes_name}
-        config = roles.capturing(settings, role, self.mtu).updated(loading)
+        config = roles.capturing(settings, role, self.mtu, self.workers).updated(loading)
         return {
             config_name(role): config.to_yaml().encode(),
             _rules_name(role): encode_lines(rules),

@@ -31,10 +31,10 @@ def prepare_interface(name: str, mtu: int) -> None:
 class Namespace:
     """A network namespace with no name, which takes its links with it when its users end."""
 
-    def __init__(self, mtu: int) -> None:
+    def __init__(self, mtu: int, workers: int) -> None:
         # Only the calling thread enters the namespace, so use one that then ends.
         with ThreadPoolExecutor(1) as thread:
-            self._descriptor = thread.submit(_create, mtu + LINK_OVERHEAD).result()
+            self._descriptor = thread.submit(_create, mtu + LINK_OVERHEAD, workers).result()
 
     @property
     def path(self) -> str:
@@ -47,14 +47,14 @@ class Namespace:
         os.close(self._descriptor)
 
 
-def _create(mtu: int) -> int:
+def _create(mtu: int, workers: int) -> int:
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
         cause = os.strerror(ctypes.get_errno())
         raise FanwallError(f"cannot make a network namespace: {cause}; run this as root")
 
     pairs = [
         pair
-        for links in map(Links.of, Role)
+        for links in (Links.of(role, worker) for role in Role for worker in range(workers))
         for pair in ((links.feed, links.capture), (links.copy, links.back))
     ]
     ends = [end for pair in pairs for end in pair]

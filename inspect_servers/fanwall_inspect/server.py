@@ -9,18 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.wire import CONSTANTS
 from fanwall_inspect.agent import probes
 from fanwall_inspect.bundle import Bundle
-from fanwall_inspect.lane import Lane, Site
 from fanwall_inspect.network import Namespace, prepare_interface
 from fanwall_inspect.reload import successor
 from fanwall_inspect.ruleset import Sources, load_ruleset
+from fanwall_inspect.supervisor import Site, Supervisor
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.system import Account
 from fanwall_inspect.workspace import Workspace
 
 log = logging.getLogger(__name__)
 _LISTED_REJECTIONS = 20
+_MAX_WORKERS = CONSTANTS["MAX_WORKERS"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Options:
     sources: Sources
     log_dir: Path
     mtu: int = 1500
+    workers: int = 1
     user: str | None = None
     cgroup: Path | None = None
 
@@ -37,6 +40,8 @@ def serve(options: Options) -> None:
     """Returns on SIGTERM or SIGINT."""
     if os.geteuid() != 0:
         raise FanwallError("a server needs root to open its interface; run this with sudo")
+    if not 1 <= options.workers <= _MAX_WORKERS:
+        raise FanwallError(f"cannot have {options.workers} workers; use 1 to {_MAX_WORKERS}")
     if options.cgroup and not (options.cgroup / "cgroup.procs").exists():
         raise FanwallError(f"{options.cgroup} is not a control group's directory")
     account = Account.unprivileged(options.user)
@@ -56,10 +61,11 @@ async def _serve(options: Options, account: Account) -> None:
     prepare_interface(options.interface, options.mtu)
     with (
         contextlib.closing(Workspace(options.log_dir, account)) as workspace,
-        contextlib.closing(Namespace(options.mtu)) as namespace,
+        contextlib.closing(Namespace(options.mtu, options.workers)) as namespace,
     ):
-        site = Site(options.interface, account, workspace, namespace, options.cgroup)
-        server = _Server(options.sources, site, Bundle(ruleset, probes.new_secret(), options.mtu))
+        mtu, workers = options.mtu, options.workers
+        site = Site(options.interface, mtu, workers, account, workspace, namespace, options.cgroup)
+        server = _Server(options.sources, site, Bundle(ruleset, probes.new_secret(), mtu, workers))
         await server.run(reload_asked)
 
 
@@ -68,7 +74,7 @@ class _Server:
         self._sources = sources
         self._site = site
         self._bundle = bundle
-        self._lane = Lane(site, bundle.secret, bundle.mtu, self._publish)
+        self._supervisor = Supervisor(site, bundle.secret, self._publish)
         self._reloads = 0
         self._reload_error: str | None = None
 
@@ -78,8 +84,8 @@ class _Server:
         log.info("loading %d rules", len(self._bundle.ruleset.rules))
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._lane.run())
-                await self._lane.loaded()
+                tasks.create_task(self._supervisor.run())
+                await self._supervisor.loaded()
                 self._adopt()
                 while await reload_asked.wait():
                     reload_asked.clear()
@@ -93,7 +99,7 @@ class _Server:
     def _adopt(self) -> None:
         """Reports on the rules that both Suricatas have just loaded, and puts them in force."""
         ruleset = self._bundle.ruleset
-        home, filter = self._lane.rejected
+        home, filter = self._supervisor.rejected
         rejections = self._bundle.rejections(home)
         running = len(ruleset.rules) + len(ruleset.rejected) - len(rejections)
         if rejections and not running:
@@ -109,16 +115,16 @@ class _Server:
             log.warning("no session will spread: %s", cause)
         if homebound := sum(bool(rule.placement.stay_home) for rule in ruleset.rules):
             log.info("%d rules keep sessions at home; see `fanwall signatures audit`", homebound)
-        self._lane.enforce(0 if blind_spots else ruleset.digest, ruleset.affinity[0])
+        self._supervisor.enforce(0 if blind_spots else ruleset.digest, ruleset.affinity[0])
 
     async def _reload(self) -> None:
-        await self._lane.loaded()
+        await self._supervisor.loaded()
         workspace = self._site.workspace
         self._reload_error = None
         try:
             workspace.share_alert_log()  # logrotate may have moved it
-            self._lane.reopen_logs()
-            skipped = self._bundle.rejections(self._lane.rejected[0])
+            self._supervisor.reopen_logs()
+            skipped = self._bundle.rejections(self._supervisor.rejected[0])
             ruleset = await asyncio.to_thread(
                 successor, self._bundle.ruleset, skipped, self._sources, self._site.account
             )
@@ -127,7 +133,7 @@ class _Server:
             if files == self._bundle.files(workspace.output_path):
                 log.info("the rules have not changed")
             else:
-                await self._lane.reload(lambda: workspace.install(files))
+                await self._supervisor.reload(lambda: workspace.install(files))
                 self._bundle = bundle
                 self._adopt()
         except FanwallError as error:
@@ -139,7 +145,7 @@ class _Server:
     def _publish(self) -> None:
         state = {
             "pid": os.getpid(),
-            **self._lane.state(),
+            **self._supervisor.state(),
             "reloads": self._reloads,
             "reload_error": self._reload_error,
         }

@@ -100,7 +100,7 @@ def server(running):
 
 
 def children(state):
-    return [state["agent"], *state["suricata"]]
+    return [*state["agents"], *state["suricata"]]
 
 
 def is_running(pid):

@@ -29,6 +29,9 @@ def serve(
         typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall/INTERFACE"),
     ] = None,
     mtu: Annotated[int, typer.Option(min=576, max=16000, help="The policy's MTU.")] = 1500,
+    workers: Annotated[
+        int, typer.Option(help="How many workers share the interface. Each needs two cores.")
+    ] = 1,
     user: Annotated[
         str | None,
         typer.Option(help="The account that inspects.", show_default="suricata, or else nobody"),
@@ -50,6 +53,7 @@ def serve(
             sources=Sources(signatures, config, assignments or ()),
             log_dir=log_dir or Path("/var/log/fanwall") / interface,
             mtu=mtu,
+            workers=workers,
             user=user,
             cgroup=cgroup,
         )

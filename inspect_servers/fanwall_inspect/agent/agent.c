@@ -15,6 +15,7 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->link = settings->link;
     server->longest_frame = MESSAGE_AT + VLAN_BYTES + settings->mtu;
     server->tunnels = settings->tunnels;
+    server->workers = settings->workers;
     agent->boot = settings->boot;
 
     agent->suricata.server = agent->filter.server = server;
@@ -44,9 +45,10 @@ static void take_packet(struct agent *agent, const uint8_t *frame, size_t length
     struct packet packet;
     bool parsed = length <= server->longest_frame &&
                   packet_parse(frame + PACKET_AT, length - PACKET_AT, &server->tunnels, &packet);
-    if (shim_home(shim) == server->id)
+    if (shim_home(shim) == server->id && workers_is_mine(&server->workers, shim_slot(shim)))
         home_receive(&agent->home, frame, length, parsed ? &packet : NULL);
-    if (shim_helper(shim) == server->id && parsed && packet_needs_verdict(&packet))
+    if (shim_helper(shim) == server->id && workers_is_mine(&server->workers, shim_tag(shim)) &&
+        parsed && packet_needs_verdict(&packet))
         helper_receive(&agent->helper, frame, length);
 }
 
@@ -128,7 +130,8 @@ static void send_heartbeat(struct agent *agent)
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
     set_heartbeat_late(body, counters->late);
-    message_send(server, HEARTBEAT_BYTES);
+    if (workers_merge_heartbeat(&server->workers, body, server->now))
+        message_send(server, HEARTBEAT_BYTES);
 }
 
 /* A change of readiness is news at once. So is a drop, to a replay that waits for its packets. */

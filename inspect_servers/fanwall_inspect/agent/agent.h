@@ -14,6 +14,7 @@ struct agent_settings {
     uint32_t mtu; /* of the traffic */
     uint32_t buffers;
     struct tunnel_ports tunnels;
+    struct workers workers;
     uint32_t boot; /* unlike that of any earlier run */
 };
 

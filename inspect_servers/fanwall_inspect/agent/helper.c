@@ -26,7 +26,7 @@ static void send_batch(struct helper *helper, uint8_t home)
     batch->count = 0;
     helper->pending &= ~(UINT64_C(1) << home);
 
-    if (home == server->id) {
+    if (home == server->id && server->workers.others == 0) {
         home_take_verdicts(helper->home, home, body, bytes);
         return;
     }
@@ -45,6 +45,7 @@ static void report(struct helper *helper, const struct ticket *ticket, enum find
     set_verdict_tag(verdict, ticket->tag);
     set_verdict_epoch(verdict, ticket->epoch);
     set_verdict_finding(verdict, finding);
+    set_verdict_other_workers(verdict, (uint8_t)helper->server->workers.others);
     helper->pending |= UINT64_C(1) << ticket->home;
     if (batch->count == VERDICTS_PER_FRAME)
         send_batch(helper, ticket->home);

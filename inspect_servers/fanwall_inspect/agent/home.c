@@ -10,7 +10,7 @@ enum {
 };
 
 #define SLOTS_BYTES (SLOTS * sizeof(struct session *))
-#define WAITS_BYTES ((MAX_SERVERS + 1) * sizeof(struct waits))
+#define WAITS_BYTES (sizeof(struct waits) * (MAX_SERVERS + 1) * MAX_WORKERS)
 
 bool home_open(struct home *home, uint32_t buffers)
 {
@@ -32,8 +32,9 @@ void home_close(struct home *home)
 bool home_wants_spreading(const struct home *home)
 {
     const struct server *server = home->server;
+    bool has_help = server->helpers > 1 || server->workers.others > 0;
     return server->spread == SPREAD_ALWAYS ||
-           (server->spread == SPREAD_AUTO && server->helpers > 1 && home->strain.ticks_left > 0);
+           (server->spread == SPREAD_AUTO && has_help && home->strain.ticks_left > 0);
 }
 
 static void send_note(struct home *home, struct session *session, uint16_t note)
@@ -220,8 +221,8 @@ void home_tick(struct home *home, struct workload work, uint64_t elapsed)
 {
     weigh_strain(home, work, elapsed);
     home->pause = home->suricata->pause;
-    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++) {
-        struct waits *waits = &home->waits[helper];
+    for (unsigned i = 0; i < waits_in_use(home); i++) {
+        struct waits *waits = &home->waits[i];
         if (waits->pause > 0)
             waits->pause = faded(waits->pause);
         home->pause = larger(home->pause, waits->pause);
@@ -232,8 +233,8 @@ void home_forget(struct home *home)
 {
     for (uint32_t i = 0; i < suricata_backlog(home->filter); i++)
         suricata_ticket(home->filter, i)->session = NULL;
-    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++)
-        home->waits[helper].oldest = home->waits[helper].next;
+    for (unsigned i = 0; i < waits_in_use(home); i++)
+        home->waits[i].oldest = home->waits[i].next;
     memory_clear((void *)home->slots, SLOTS_BYTES);
     pool_give_all(&home->buffers);
     pool_give_all(&home->sessions);

@@ -29,7 +29,9 @@ struct home {
     struct pool buffers;
     struct pool sessions;
     struct session **slots;
-    struct waits *waits; /* by helper */
+    struct waits *waits; /* by a helper's worker, then by helper */
+    uint8_t other_workers[MAX_SERVERS + 1]; /* of each helper, by its latest verdict */
+    uint8_t most_other_workers;
     uint32_t held;       /* packets from the switch */
     uint32_t holding;    /* sessions with any */
     uint64_t pause;      /* the longest of its Suricata's and its helpers' */

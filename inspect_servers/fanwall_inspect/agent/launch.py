@@ -29,10 +29,14 @@ def command(
     tunnel_ports: Sequence[int] = (4789, 6081),
     netns: str | None = None,
     user: tuple[int, int] | None = None,
+    workers: int = 1,
+    worker: int = 0,
+    shared_file: int | None = None,
 ) -> list[str]:
     """`home` and `filter` name the interfaces that lead to each Suricata and back from it.
 
     They are opened in the network namespace at `netns`, after which the agent becomes `user`.
+    Several workers must all inherit `shared_file`, the descriptor of an empty file.
     """
     options = {
         "link": interface,
@@ -44,6 +48,9 @@ def command(
         "namespace": netns,
         "uid": user[0] if user else None,
         "gid": user[1] if user else None,
+        "workers": workers,
+        "worker": worker,
+        "shared-file": shared_file,
     }
     return [
         str(executable()),

@@ -91,9 +91,20 @@ static bool take_frames(struct agent *agent, struct ring **rings)
     return most == BATCH;
 }
 
+static void follow_roster(const struct server *server, uint8_t *filtered_for)
+{
+    if (server->workers.others == 0 || server->id == *filtered_for)
+        return;
+    *filtered_for = server->id;
+    errno = workers_filter(&server->workers, ring_fd(server->link), server->id);
+    if (errno != 0)
+        err(1, "cannot filter the link");
+}
+
 static void run(struct agent *agent, struct ring **rings)
 {
     struct control control = {0};
+    uint8_t filtered_for = 0;
     struct pollfd sources[PORTS + 1];
     for (int port = 0; port < PORTS; port++) {
         bool wakes = port != HOME_FEED && port != FILTER_FEED;
@@ -106,6 +117,7 @@ static void run(struct agent *agent, struct ring **rings)
         bool more = take_frames(agent, rings);
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
+        follow_roster(&agent->server, &filtered_for);
         uint64_t due = agent_settle(agent);
         control_report(&control, agent);
 
@@ -125,6 +137,9 @@ int main(int argc, char **argv)
     struct ring *rings[PORTS];
     open_rings(&options, rings);
     drop_privileges(&options);
+    errno = options.workers.others ? workers_join(&options.workers, options.shared_file) : 0;
+    if (errno != 0)
+        err(1, "cannot join the other workers");
 
     struct agent_settings settings = {
         .link = rings[LINK],
@@ -133,6 +148,7 @@ int main(int argc, char **argv)
         .mtu = options.mtu,
         .buffers = BUFFERS,
         .tunnels = options.tunnels,
+        .workers = options.workers,
     };
     if (getrandom(&settings.boot, sizeof settings.boot, 0) < 0)
         err(1, "cannot get a random number");

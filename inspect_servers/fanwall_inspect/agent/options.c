@@ -4,7 +4,7 @@
 #include <getopt.h>
 #include <stdlib.h>
 
-enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID };
+enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE };
 enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
 
 static const struct option KNOWN[] = {
@@ -18,6 +18,9 @@ static const struct option KNOWN[] = {
     {"tunnel-port", required_argument, NULL, TUNNEL_PORT},
     {"uid", required_argument, NULL, UID},
     {"gid", required_argument, NULL, GID},
+    {"workers", required_argument, NULL, WORKERS},
+    {"worker", required_argument, NULL, WORKER},
+    {"shared-file", required_argument, NULL, SHARED_FILE},
     {0},
 };
 
@@ -54,6 +57,12 @@ struct options options_parse(int argc, char **argv)
             options.uid = number(UID, 0, UINT32_MAX - 1);
         else if (option == GID)
             options.gid = number(GID, 0, UINT32_MAX - 1);
+        else if (option == WORKERS)
+            options.workers.others = number(WORKERS, 1, MAX_WORKERS) - 1;
+        else if (option == WORKER)
+            options.workers.index = number(WORKER, 0, options.workers.others);
+        else if (option == SHARED_FILE)
+            options.shared_file = (int)number(SHARED_FILE, 0, INT32_MAX);
         else
             exit(1); /* getopt has said why */
     }

@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include "packet.h"
+#include "workers.h"
 
 enum port { LINK, HOME_FEED, HOME_BACK, FILTER_FEED, FILTER_BACK, PORTS };
 
@@ -13,6 +14,8 @@ struct options {
     const char *namespace; /* of all but the link, or NULL */
     uint32_t mtu;
     struct tunnel_ports tunnels;
+    struct workers workers;
+    int shared_file; /* an inherited descriptor, if there are other workers */
     uid_t uid; /* 0: keep the privileges */
     gid_t gid;
 };

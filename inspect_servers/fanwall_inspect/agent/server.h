@@ -5,6 +5,7 @@
 #include "packet.h"
 #include "ring.h"
 #include "wire.h"
+#include "workers.h"
 
 #define MICROSECOND UINT64_C(1000)
 #define MILLISECOND (1000 * MICROSECOND)
@@ -29,6 +30,7 @@ struct server {
     struct ring *link;
     uint32_t longest_frame; /* on the link, shim included */
     struct tunnel_ports tunnels;
+    struct workers workers;
     uint8_t secret[SECRET_BYTES];
 
     uint64_t digest; /* 0 while the rules are changing */

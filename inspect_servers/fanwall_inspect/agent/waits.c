@@ -10,6 +10,17 @@ static struct wait *entry(struct waits *waits, uint32_t position)
     return &waits->entries[position % WAITS];
 }
 
+static struct waits *waits_for(struct home *home, uint8_t helper, uint32_t tag)
+{
+    uint32_t worker = tag % (home->other_workers[helper] + 1U);
+    return &home->waits[worker * (MAX_SERVERS + 1) + helper];
+}
+
+unsigned waits_in_use(const struct home *home)
+{
+    return (home->most_other_workers + 1U) * (MAX_SERVERS + 1);
+}
+
 void waits_cancel(struct held *held)
 {
     if (held->wait)
@@ -30,7 +41,7 @@ static void give_opinion(struct home *home, struct wait *wait, enum opinion opin
 
 void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held)
 {
-    struct waits *waits = &home->waits[helper];
+    struct waits *waits = waits_for(home, helper, shim_tag(shim));
     if (waits->next - waits->oldest == WAITS)
         give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
 
@@ -72,7 +83,13 @@ static uint64_t silence(const struct waits *waits, const struct wait *wait, uint
 
 void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules)
 {
-    struct waits *waits = &home->waits[helper];
+    uint8_t others = verdict_other_workers(verdict);
+    if (others >= MAX_WORKERS || !workers_is_mine(&home->server->workers, verdict_slot(verdict)))
+        return;
+    home->other_workers[helper] = others;
+    home->most_other_workers = (uint8_t)larger(home->most_other_workers, others);
+
+    struct waits *waits = waits_for(home, helper, verdict_tag(verdict));
     uint8_t finding = verdict_finding(verdict);
     bool judged = finding == FINDING_CLEAN || finding == FINDING_SUSPECT;
     uint32_t position = 0;
@@ -99,8 +116,8 @@ void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, boo
 
 void waits_expire(struct home *home)
 {
-    for (unsigned helper = 1; helper <= MAX_SERVERS; helper++) {
-        struct waits *waits = &home->waits[helper];
+    for (unsigned i = 0; i < waits_in_use(home); i++) {
+        struct waits *waits = &home->waits[i];
         uint64_t deadline = smaller(SHORTEST_DEADLINE + 2 * waits->pause, LONGEST_DEADLINE);
         if (waits->silent || waits->oldest == waits->next ||
             silence(waits, entry(waits, waits->oldest), home->server->now) < deadline)

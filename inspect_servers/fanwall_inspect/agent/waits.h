@@ -1,5 +1,5 @@
-/* The verdicts that a home expects from one helper. They come in order, so one that is passed
- * over is lost, and only a silent helper needs a deadline. */
+/* The verdicts that a home expects from one worker of a helper. They come in order, so one that
+ * is passed over is lost, and only a silent helper needs a deadline. */
 #ifndef FANWALL_WAITS_H
 #define FANWALL_WAITS_H
 
@@ -26,6 +26,9 @@ struct waits {
 };
 
 struct home;
+
+/* How many of a home's lists of waits may hold any. */
+unsigned waits_in_use(const struct home *home);
 
 /* `held` is NULL if the home did not keep the packet. */
 void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held);

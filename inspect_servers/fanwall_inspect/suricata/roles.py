@@ -28,8 +28,8 @@ class Links:
     back: str
 
     @staticmethod
-    def of(role: Role) -> "Links":
-        return Links(*(f"{role}-{end}" for end in ("feed", "capture", "copy", "back")))
+    def of(role: Role, worker: int) -> "Links":
+        return Links(*(f"{role}{worker}-{end}" for end in ("feed", "in", "out", "back")))
 
 
 _RING_FRAMES = {Role.HOME: 1024, Role.FILTER: 4096}
@@ -128,22 +128,26 @@ def filter_settings(user: Settings) -> Settings:
     return matching.updated(_REQUIRED).updated(_STATELESS)
 
 
-def capturing(settings: Settings, role: Role, mtu: int) -> Settings:
-    links = Links.of(role)
+def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Settings:
+    """Each of the agent's workers has its own links, and so its own thread of Suricata."""
+    sides = []
+    for worker in range(workers):
+        links = Links.of(role, worker)
+        sides += [(links.capture, links.copy, _RING_FRAMES[role]), (links.copy, links.capture, 32)]
     changes = {
         "runmode": "workers",
         "capture.disable-offloading": "no",
         "default-packet-size": str(mtu + LINK_OVERHEAD),
-        "af-packet.0.bpf-filter": "inbound",  # the agent's frames, not its own rejects
+        "livedev.use-for-tracking": "yes",  # ports that are reused may come to another thread
     }
-    sides = ((links.capture, links.copy, _RING_FRAMES[role]), (links.copy, links.capture, 32))
     for index, (interface, peer, frames) in enumerate(sides):
         side = {
             "interface": interface,
             "copy-iface": peer,
             "copy-mode": "ips",
             "threads": "1",
-            "cluster-id": str(2 * list(Role).index(role) + index + 1),
+            "cluster-id": str(len(sides) * list(Role).index(role) + index + 1),
+            "bpf-filter": "inbound",  # the agent's frames, not its own rejects
             "ring-size": str(frames),
             "use-mmap": "yes",
             "tpacket-v3": "no",

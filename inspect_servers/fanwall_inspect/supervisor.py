@@ -1,8 +1,9 @@
-"""An agent and its two Suricatas, each restarted when it dies or hangs."""
+"""A server's agent and its two Suricatas, each restarted when it dies or hangs."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -30,6 +31,8 @@ _LONGEST_PAUSE = 30
 @dataclass(frozen=True)
 class Site:
     interface: str
+    mtu: int
+    workers: int
     account: Account
     workspace: Workspace
     namespace: Namespace
@@ -45,22 +48,21 @@ class _Engine:
     hung: bool = False
 
 
-class Lane:
-    def __init__(self, site: Site, secret: bytes, mtu: int, on_change: Callable[[], None]) -> None:
+class Supervisor:
+    def __init__(self, site: Site, secret: bytes, on_change: Callable[[], None]) -> None:
         self._site = site
         self._secret = secret
-        self._mtu = mtu
         self._on_change = on_change
         self._engines = {role: _Engine() for role in Role}
-        self._agent: Child | None = None
-        self._unanswered = 0  # `rules` lines that the agent has yet to acknowledge
+        self._agents: list[Child] = []  # one process for each worker
+        self._unanswered = 0  # `rules` lines that they have yet to acknowledge
         self._in_force: tuple[int, Affinity] | None = None
-        self._ready = False
+        self._ready: set[Child] = set()
         self._has_served = False
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Raises if a part fails before the lane has first been ready."""
+        """Raises if a part fails before the server has first been ready."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep("the agent", self._run_agent))
             tasks.create_task(self._keep("the home Suricata", lambda: self._run(Role.HOME)))
@@ -77,9 +79,9 @@ class Lane:
     def state(self) -> dict[str, object]:
         engines = self._engines.values()
         return {
-            "ready": self._ready and all(engine.running for engine in engines),
+            "ready": self._is_ready() and all(engine.running for engine in engines),
             "digest": f"{self._in_force[0] if self._in_force else 0:016x}",
-            "agent": self._agent.pid if self._agent else None,
+            "agents": [agent.pid for agent in self._agents],
             "suricata": [engine.child.pid for engine in engines if engine.child and engine.running],
         }
 
@@ -157,62 +159,79 @@ class Lane:
                 log.error("cannot join %s: %s", self._site.cgroup, error.strerror)
 
     async def _run_agent(self) -> str:
-        site = self._site
-        home, filter = Links.of(Role.HOME), Links.of(Role.FILTER)
-        command = await asyncio.to_thread(
-            launch.command,
-            interface=site.interface,
-            home=(home.feed, home.back),
-            filter=(filter.feed, filter.back),
-            mtu=self._mtu,
-            user=(site.account.uid, site.account.gid),
-            netns=site.namespace.path,
-        )
+        """The workers start and end together."""
         if self._has_served:
             # Home knows sessions that the new agent will open afresh.
             stale = self._engines[Role.HOME]
             self._kill(Role.HOME)
             await self._until(lambda: self._engines[Role.HOME] is not stale)
-        agent = self._agent = await Child.start(command)
-        self._tell(f"secret {self._secret.hex()}")
-        self._tell_rules()
-        errors = LoadLog()
+        agents: list[Child] = []
+        listeners: list[asyncio.Task[str]] = []
+        shared_file = os.memfd_create("fanwall-workers")
         try:
-            async for line in agent.lines():
-                if not self._hear(line):
-                    errors.errors = [line]
-                self._notify()
-            return errors.why(await agent.wait())
+            for worker in range(self._site.workers):
+                command = await asyncio.to_thread(self._agent_command, worker, shared_file)
+                agents.append(await Child.start(command, descriptors=[shared_file]))
+            self._agents = agents
+            self._tell(f"secret {self._secret.hex()}")
+            self._tell_rules()
+            listeners = [asyncio.create_task(self._listen(agent)) for agent in agents]
+            ended, _ = await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
+            return ended.pop().result()
         finally:
-            self._agent, self._ready, self._unanswered = None, False, 0
-            await agent.stop()
+            os.close(shared_file)
+            for listener in listeners:
+                listener.cancel()
+            await asyncio.gather(*listeners, return_exceptions=True)
+            self._agents, self._ready, self._unanswered = [], set(), 0
+            await asyncio.gather(*(agent.stop() for agent in agents))
 
-    def _hear(self, line: str) -> bool:
-        match line.split():
-            case ["ok"]:
-                self._unanswered -= 1
-            case ["ready"]:
-                log.info("ready")
-                self._ready = self._has_served = True
-                for engine in self._engines.values():
-                    engine.hung = False
-            case ["unready"]:
-                self._ready = False
-            case ["hung", "home" | "filter" as role]:
-                self._ready = False
-                self._engines[Role(role)].hung = True
-            case _:
-                return False
-        return True
+    def _agent_command(self, worker: int, shared_file: int) -> list[str]:
+        site = self._site
+        home, filter = Links.of(Role.HOME, worker), Links.of(Role.FILTER, worker)
+        return launch.command(
+            interface=site.interface,
+            home=(home.feed, home.back),
+            filter=(filter.feed, filter.back),
+            mtu=site.mtu,
+            user=(site.account.uid, site.account.gid),
+            netns=site.namespace.path,
+            workers=site.workers,
+            worker=worker,
+            shared_file=shared_file,
+        )
+
+    async def _listen(self, agent: Child) -> str:
+        complaints = LoadLog()
+        async for line in agent.lines():
+            match line.split():
+                case ["ok"]:
+                    self._unanswered -= 1
+                case ["ready"]:
+                    self._ready.add(agent)
+                    if self._is_ready():
+                        log.info("ready")
+                        self._has_served = True
+                        for engine in self._engines.values():
+                            engine.hung = False
+                case ["unready"]:
+                    self._ready.discard(agent)
+                case ["hung", "home" | "filter" as role]:
+                    self._engines[Role(role)].hung = True
+                case _:
+                    complaints.errors = [line]
+            self._notify()
+        return complaints.why(await agent.wait())
 
     async def _watch(self) -> None:
         """Kills what hangs, for `_keep` to restart."""
         while True:
             await asyncio.sleep(1)
             self._tell_rules()
-            if not await self._within(HUNG_SECONDS, lambda: not self._unanswered) and self._agent:
+            if not await self._within(HUNG_SECONDS, lambda: not self._unanswered):
                 log.error("the agent hangs")
-                self._agent.signal(signal.SIGKILL)
+                for agent in self._agents:
+                    agent.signal(signal.SIGKILL)
             if not await self._within(HUNG_SECONDS, lambda: not self._hung()):
                 log.error("the %s Suricata hangs", " and ".join(self._hung()))
                 self._kill(*self._hung())
@@ -229,15 +248,18 @@ class Lane:
                 child.signal(signal.SIGKILL)
 
     def _tell(self, line: str) -> None:
-        if self._agent:
-            self._agent.tell(line)
+        for agent in self._agents:
+            agent.tell(line)
 
     def _tell_rules(self) -> None:
-        if self._agent and self._in_force:
+        if self._in_force:
             digest, affinity = self._in_force
             self._tell(f"affinity {affinity}")
             self._tell(f"rules {digest:016x}")
-            self._unanswered += 1
+            self._unanswered += len(self._agents)
+
+    def _is_ready(self) -> bool:
+        return len(self._ready) == self._site.workers
 
     def _is_loaded(self) -> bool:
         return all(engine.running and not engine.reloading for engine in self._engines.values())

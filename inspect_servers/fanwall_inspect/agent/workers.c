@@ -1,0 +1,108 @@
+#include "workers.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "server.h"
+
+#define STALE (3 * TICK)
+
+/* Its worker writes the copy that is not the latest, so a reader never has to wait. */
+struct shared_heartbeat {
+    _Atomic uint32_t written;
+    struct beat {
+        uint64_t time;
+        uint8_t body[HEARTBEAT_BYTES];
+    } copies[2];
+};
+
+int workers_join(struct workers *workers, int shared_file)
+{
+    size_t bytes = (workers->others + 1) * sizeof(struct shared_heartbeat);
+    if (ftruncate(shared_file, (off_t)bytes) != 0)
+        return errno;
+    workers->heartbeats = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, shared_file, 0);
+    return workers->heartbeats == MAP_FAILED ? errno : 0;
+}
+
+int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id)
+{
+    uint32_t count = workers->others + 1;
+    struct sock_filter program[] = {
+        /* Messages go to every worker. */
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_KIND_AT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, KIND_INSPECT, 0, 10),
+        /* As home, by slot. */
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HOME_AT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_SLOT_AT),
+        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, count),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 5, 0),
+        /* As helper, by tag. */
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HELPER_AT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_TAG_AT),
+        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, count),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+    };
+    struct sock_fprog filter = {.len = sizeof program / sizeof *program, .filter = program};
+    return setsockopt(socket_fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) ? errno : 0;
+}
+
+static void publish(struct shared_heartbeat *shared, const uint8_t *body, uint64_t now)
+{
+    uint32_t next = shared->written + 1;
+    shared->copies[next % 2].time = now;
+    memcpy(shared->copies[next % 2].body, body, HEARTBEAT_BYTES);
+    shared->written = next;
+}
+
+static struct beat latest(struct shared_heartbeat *shared)
+{
+    for (;;) {
+        uint32_t written = shared->written;
+        struct beat beat = shared->copies[written % 2];
+        atomic_thread_fence(memory_order_acquire);
+        if (shared->written == written)
+            return beat;
+    }
+}
+
+static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
+{
+    const uint8_t *body = beat->body;
+    if (heartbeat_digest(body) != heartbeat_digest(sum))
+        set_heartbeat_digest(sum, 0);
+    if (heartbeat_server(body) != heartbeat_server(sum))
+        set_heartbeat_server(sum, 0);
+    if (!heartbeat_ready(body) || now > beat->time + STALE)
+        set_heartbeat_ready(sum, 0);
+    set_heartbeat_boot(sum, heartbeat_boot(sum) + heartbeat_boot(body));
+    set_heartbeat_held(sum, heartbeat_held(sum) + heartbeat_held(body));
+    /* Tags give every worker the same share, so the slowest sets the pace. */
+    if (heartbeat_capacity(body) < heartbeat_capacity(sum))
+        set_heartbeat_capacity(sum, heartbeat_capacity(body));
+    for (size_t at = HEARTBEAT_RECEIVED_AT; at < HEARTBEAT_BYTES; at += sizeof(uint64_t))
+        store_bytes(sum + at, 8, load_bytes(sum + at, 8) + load_bytes(body + at, 8));
+}
+
+bool workers_merge_heartbeat(struct workers *workers, uint8_t *body, uint64_t now)
+{
+    if (workers->index != 0) {
+        publish(&workers->heartbeats[workers->index], body, now);
+        return false;
+    }
+    for (uint32_t other = 1; other <= workers->others; other++) {
+        struct beat beat = latest(&workers->heartbeats[other]);
+        add(body, &beat, now);
+    }
+    uint64_t capacity = (uint64_t)heartbeat_capacity(body) * (workers->others + 1);
+    set_heartbeat_capacity(body, (uint32_t)smaller(capacity, UINT32_MAX));
+    return true;
+}

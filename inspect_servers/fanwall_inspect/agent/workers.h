@@ -1,0 +1,32 @@
+/* Several agents on one interface, which the switch takes for one server. A session's slot chooses
+ * the worker that is its home, and a spread packet's tag the one that helps with it. */
+#ifndef FANWALL_WORKERS_H
+#define FANWALL_WORKERS_H
+
+#include "wire.h"
+
+struct shared_heartbeat;
+
+/* All zeros stands for the only worker. */
+struct workers {
+    uint32_t index;
+    uint32_t others;
+    struct shared_heartbeat *heartbeats; /* one for each, in memory that they share */
+};
+
+/* Whether a slot or a tag falls to this worker. */
+static inline bool workers_is_mine(const struct workers *workers, uint32_t number)
+{
+    return workers->others == 0 || number % (workers->others + 1) == workers->index;
+}
+
+/* Maps a file that all the workers have open. Returns 0 or an errno. */
+int workers_join(struct workers *workers, int shared_file);
+
+/* Has the kernel keep other workers' packets off this one's socket. Returns 0 or an errno. */
+int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id);
+
+/* Takes this worker's heartbeat. If it returns true, `body` is the whole server's, to be sent. */
+bool workers_merge_heartbeat(struct workers *workers, uint8_t *body, uint64_t now);
+
+#endif

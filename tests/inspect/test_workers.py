@@ -1,0 +1,76 @@
+"""Servers with several workers each, in a lab."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from fanwall_lab.arrivals import checking_order
+from fanwall_lab.streams import Tally
+from fanwall_lab.waiting import wait_until
+from fanwall_lab.web import Page, download, start_origin
+from tests.support.labs import DROPPED, MB, OFFICE, WATCH_SID, WATCHED, WEBSITE, alerts, lab_for
+
+WORKERS = 3
+
+
+@pytest.fixture(scope="module")
+def lab(switch_kind, tmp_path_factory):
+    options = {"servers": 2, "spread": "always", "server_options": ("--workers", str(WORKERS))}
+    with lab_for(OFFICE, switch_kind, tmp_path_factory, **options) as lab:
+        start_origin(lab.hosts["wan"])
+        yield lab
+
+
+def states(lab):
+    directories = map(lab.firewall.server_directory, lab.firewall.servers)
+    return [json.loads((directory / "serve.json").read_text()) for directory in directories]
+
+
+def fed(lab, role):
+    """The packets that each worker of each server has given to that Suricata."""
+    counts = []
+    for state in states(lab):
+        lines = Path(f"/proc/{state['agents'][0]}/net/dev").read_text().splitlines()
+        received = {fields[0]: fields[2] for fields in map(str.split, lines[2:])}
+        counts += [int(received[f"{role}{worker}-in:"]) for worker in range(WORKERS)]
+    return counts
+
+
+def test_one_download_is_inspected_by_every_worker_and_raises_every_alert(lab):
+    page = Page(WEBSITE, 10 * MB, dict.fromkeys(range(MB // 2, 10 * MB, MB // 2), WATCHED))
+    tally, before = Tally(lab), fed(lab, "filter")
+
+    with checking_order(lab.hosts["lan"]) as order:
+        assert download(lab.hosts["lan"], page).sha256 == page.sha256()
+
+    assert order.out_of_order == 0
+    wait_until(lambda: len(alerts(lab, WATCH_SID)) >= len(page.plants))
+    wait_until(lambda: tally.total("spread") > page.size / 1500 / 2)
+    assert all(now - then > 100 for now, then in zip(fed(lab, "filter"), before, strict=True))
+
+
+@pytest.mark.long
+def test_every_worker_is_a_home_that_drops_in_a_tail(lab):
+    before = fed(lab, "home")
+
+    for _ in range(WORKERS):
+        got = download(lab.hosts["lan"], Page(WEBSITE, 3 * MB, {2 * MB: DROPPED}), patience=1)
+        assert MB < got.size < 2 * MB + len(DROPPED)
+
+    heads = [now - then > MB / 1500 for now, then in zip(fed(lab, "home"), before, strict=True)]
+    assert sum(heads) == WORKERS
+
+
+@pytest.mark.long
+def test_the_death_of_one_worker_restarts_them_all(lab):
+    before = states(lab)[0]["agents"]
+
+    os.kill(before[-1], signal.SIGKILL)
+
+    wait_until(lambda: (now := states(lab)[0])["ready"] and set(now["agents"]).isdisjoint(before))
+    lab.firewall.wait_ready()
+    page = Page(WEBSITE, 3 * MB)
+    assert download(lab.hosts["lan"], page).sha256 == page.sha256()
