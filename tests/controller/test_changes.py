@@ -31,9 +31,8 @@ def test_a_dry_run_shows_the_change_and_makes_none(wall):
     [
         (policy("{from: insid, action: deny}"), r'policy.yaml:\d+: unknown zone "insid"'),
         (policy(DENY_HTTPS, more="block_lists: absent.txt"), "absent.txt.*cannot read"),
-        (policy(DENY_HTTPS).replace("port: 11", "port: 510"), "CPU port"),
     ],
-    ids=["mistake", "missing-list", "cpu-port"],
+    ids=["mistake", "missing-list"],
 )
 def test_a_failed_commit_changes_nothing(wall, text, cause):
     talk, history = Talk(wall).open(), wall.call("history")

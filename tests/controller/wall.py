@@ -48,7 +48,7 @@ MASQUERADE = "{from: inside, to: outside, masquerade: true}"
 _ports = count(20000)
 _SOL_PACKET, _PACKET_AUXDATA, _VLAN_VALID = 263, 8, 0x10
 _SO_RCVBUFFORCE = 33
-_WAIT_SECONDS = 20
+_WAIT_SECONDS = 10
 
 
 def policy(*rules, nat=(MASQUERADE,), action="allow", more=""):
