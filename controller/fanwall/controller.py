@@ -55,7 +55,6 @@ class Controller:
         async with asyncio.TaskGroup() as tasks:
             # Read from the start: BMv2 stalls if its packets to us back up.
             tasks.create_task(switch.keep_receiving(self._on_punt))
-            tasks.create_task(switch.keep_sending())
             await self._take_over(blocked)
             for job in (
                 self.table.keep_writing,

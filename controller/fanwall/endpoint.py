@@ -1,11 +1,10 @@
 """Where the switch is, and how we prove ourselves to it."""
 
+import ssl
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import grpc
 
 from fanwall.errors import FanwallError
 
@@ -14,7 +13,7 @@ from fanwall.errors import FanwallError
 class Endpoint:
     address: str
     device_id: int = 1
-    credentials: grpc.ChannelCredentials | None = None
+    credentials: ssl.SSLContext | None = None
 
 
 def make_endpoint(
@@ -22,12 +21,9 @@ def make_endpoint(
 ) -> Endpoint:
     """`tls_files` are the authority's certificate, ours, and our key."""
     host = _host(address)
-    given = [path.read_bytes() for path in tls_files if path]
+    given = [path for path in tls_files if path]
     if len(given) == len(tls_files):
-        authority, certificate, key = given
-        return Endpoint(
-            address, device_id, grpc.ssl_channel_credentials(authority, key, certificate)
-        )
+        return Endpoint(address, device_id, _mutual_tls(*given))
     if given:
         raise FanwallError("mutual TLS needs all of --tls-ca, --tls-cert and --tls-key")
     if not clear_text and not _is_loopback(host):
@@ -36,6 +32,15 @@ def make_endpoint(
             " give --tls-ca, --tls-cert and --tls-key, or ask for --clear-text"
         )
     return Endpoint(address, device_id)
+
+
+def _mutual_tls(authority: Path, certificate: Path, key: Path) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=authority)
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise FanwallError(f"cannot use {authority}, {certificate} and {key}: {error}") from error
+    return context
 
 
 def _host(address: str) -> str:
