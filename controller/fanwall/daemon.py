@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 from fanwall.blocks import Network
@@ -22,6 +22,16 @@ from fanwall.switch import Refused, Switch, SwitchLost
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+
+
+async def _to_the_end(job: Coroutine[None, None, None]) -> None:
+    """Keeps a cancellation, which a task group forgets if one of its tasks fails just then."""
+    task = asyncio.create_task(job)
+    try:
+        await asyncio.shield(task)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 class Daemon:
@@ -73,7 +83,7 @@ class Daemon:
         while True:
             switch = Switch(self.endpoint, self.pipeline)
             try:
-                await self._lead(switch)
+                await _to_the_end(self._lead(switch))
             except* SwitchLost as lost:
                 self._report(str(lost.exceptions[0]))
             except* Refused as refused:

@@ -9,7 +9,8 @@ from tests.controller.wall import Wall, policy
 SIGNATURES = """
 drop ip any any -> any any (msg:"forbidden"; content:"FORBIDDEN"; sid:1;)
 drop udp any any -> any any (msg:"forbidden datagram"; content:"FORBIDDEN"; sid:4;)
-alert tcp any any -> any any (msg:"noted"; content:"NOTED"; sid:2;)
+alert tcp any any -> any any (msg:"stray"; stream-event:est_packet_out_of_window; sid:5;)
+alert tcp-pkt any any -> any any (msg:"noted"; content:"NOTED"; sid:2;)
 alert tcp any any -> any any (msg:"reply"; flow:established,to_client; content:"ECHOED"; sid:3;)
 """
 

@@ -23,13 +23,17 @@ def outlast_closing():
     time.sleep(CLOSING_SECONDS * 1.5)
 
 
-def wait_for_alert(wall, talk, sid):
-    def found():
-        alerts = wall.firewall.alerts()
-        ours = (a for a in alerts if talk.client_port in (a["src_port"], a["dest_port"]))
-        return next((a for a in ours if a["alert"]["signature_id"] == sid), None)
+def alerts_of(wall, talk, sid):
+    return [
+        alert
+        for alert in wall.firewall.alerts()
+        if alert["alert"]["signature_id"] == sid
+        and talk.client_port in (alert["src_port"], alert["dest_port"])
+    ]
 
-    return wait_until(found, what=f"alert {sid}")
+
+def wait_for_alert(wall, talk, sid):
+    return wait_until(lambda: alerts_of(wall, talk, sid), what=f"alert {sid}")[0]
 
 
 @pytest.mark.parametrize(
@@ -149,12 +153,12 @@ def test_window_scale(wall, action, server_scales):
     scale = [("WScale", 7), ("NOP", None)]
     talk = Talk(wall).open(options=scale, server_options=scale if server_scales else [])
     talk.server_says(tcp("A", 5001, 1001, window=1024))
-    allowed = 100_000 if server_scales else 60_000  # unscaled, the SYN's 65,535 is the edge
-    for seq in range(1001, 1001 + allowed, 5000):
+    for seq in range(1001, 101_001, 5000):
         talk.client_says(tcp("A", seq, 5001) / bytes(5000))
-    if action == "inspect" and not server_scales:  # only Suricata polices windows
-        wall.send("lan", talk.from_client(tcp("A", 100_001, 5001) / bytes(1000)))
-        talk.server_says(tcp("A", 5001, 1001 + allowed, window=1024))
+    if action == "inspect":  # the switch has no use for windows, but Suricata has
+        talk.server_says(tcp("A", 5001, 1001, window=1024) / b"NOTED")
+        wait_for_alert(wall, talk, 2)
+        assert bool(alerts_of(wall, talk, 5)) != server_scales
 
 
 def test_syn_retransmit(wall, action):
