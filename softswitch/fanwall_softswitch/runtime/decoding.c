@@ -64,7 +64,7 @@ static const struct problem *decode_range(struct draft *draft, const struct fiel
 {
     u128 high;
     TRY(decode_value(encoded_high, field, &high));
-    REQUIRE(low != 0 || high != *mask, INVALID_ARGUMENT,
+    REQUIRE(!is_wildcard_range(field, low, high), INVALID_ARGUMENT,
             "leave a field out, rather than match its whole range");
     REQUIRE(low <= high, INVALID_ARGUMENT, "a range ends before it starts");
     put_range(draft, field, low, high);

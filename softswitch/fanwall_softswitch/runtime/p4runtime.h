@@ -90,6 +90,12 @@ INLINE struct entry *entry_of(struct draft *draft)
     return (struct entry *)draft->memory;
 }
 
+/* BMv2 takes a range for a wildcard only if it covers whole bytes. */
+INLINE bool is_wildcard_range(const struct field *field, u128 low, u128 high)
+{
+    return low == 0 && high == low_bits((field->width + 7) / 8 * 8);
+}
+
 /* decoding.c */
 const struct problem *start_draft(struct pipeline *pipeline, struct bytes message, struct draft *draft);
 const struct problem *decode_match(struct draft *draft);

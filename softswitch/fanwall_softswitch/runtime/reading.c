@@ -28,7 +28,7 @@ static void put_match_field(struct writer *out, const struct table_shape *shape,
         const u64 *lows = entry->words + priority_at(shape) + 1;
         value = get_field(lows, field->offset, field->width);
         extent = get_field(lows + shape->key_words, field->offset, field->width);
-        if (value == 0 && extent == low_bits(field->width))
+        if (is_wildcard_range(field, value, extent))
             return;
     } else if (field->match != MATCH_EXACT) {
         extent = get_field(entry_mask(shape, entry), field->offset, field->width);
