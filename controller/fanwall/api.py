@@ -1,6 +1,10 @@
-"""The client of a running controller's control socket: one line of JSON each way."""
+"""The client of a running controller's control socket.
+
+A request is one line of JSON. So is its answer, unless that comes as a line for each page.
+"""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from socket import AF_UNIX
 from socket import socket as Socket
@@ -11,14 +15,36 @@ from fanwall.paths import control_socket, short_address
 
 
 def call(operation: str, /, socket: Path | None = None, **arguments: object) -> Any:
-    path = socket or control_socket()
+    """An answer that comes in pages is joined into one list."""
+    joined = []
+    for answer in _answers(operation, socket or control_socket(), arguments):
+        if "result" in answer:
+            return answer["result"]
+        joined += answer["page"]
+    return joined
+
+
+def stream(operation: str, /, socket: Path | None = None, **arguments: object) -> Iterator[Any]:
+    """The pages of an answer, as they come."""
+    for answer in _answers(operation, socket or control_socket(), arguments):
+        yield answer["page"]
+
+
+def _answers(operation: str, path: Path, arguments: Mapping[str, object]) -> Iterator[Any]:
     request = json.dumps({"operation": operation, "arguments": arguments}).encode()
     try:
         with Socket(AF_UNIX) as connection:
             with short_address(path) as address:
                 connection.connect(address)
             connection.sendall(request + b"\n")
-            line = connection.makefile("rb").readline()
+            with connection.makefile("rb", 1 << 18) as lines:
+                while (line := lines.readline()).endswith(b"\n"):
+                    answer = json.loads(line)
+                    if "error" in answer:
+                        raise FanwallError(answer["error"])
+                    if "end" in answer:
+                        return
+                    yield answer
     except (FileNotFoundError, ConnectionRefusedError):
         raise FanwallError(
             f"no firewall is running at {path}; start one with `fanwall run` or `fanwall lab up`"
@@ -27,9 +53,4 @@ def call(operation: str, /, socket: Path | None = None, **arguments: object) -> 
         raise FanwallError(f"you may not use {path}; run as root, or join its group") from None
     except OSError as error:
         raise FanwallError(f"cannot talk to the controller at {path}: {error}") from None
-    if not line.endswith(b"\n"):
-        raise FanwallError("the controller stopped before it answered; see its log")
-    answer = json.loads(line)
-    if "error" in answer:
-        raise FanwallError(answer["error"])
-    return answer["result"]
+    raise FanwallError("the controller stopped before it had answered; see its log")

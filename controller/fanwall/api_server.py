@@ -5,8 +5,8 @@ import fcntl
 import json
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 128 << 20
 
-Operation = Callable[..., Awaitable[object]]
+Pages = AsyncGenerator[list[object], None]
+Operation = Callable[..., Awaitable[object] | Pages]
 
 
 @asynccontextmanager
@@ -62,7 +63,9 @@ async def _answer(
 ) -> None:
     with closing(writer), suppress(ConnectionError):
         try:
-            answer = {"result": await _perform(operations, reader)}
+            answer = await _perform(operations, reader, writer)
+        except ConnectionError:
+            return
         except FanwallError as error:
             answer = {"error": str(error)}
         except ValidationError as error:
@@ -71,11 +74,18 @@ async def _answer(
         except Exception:
             log.exception("a request failed")
             answer = {"error": "a fault in fanwall stopped the request; see the controller's log"}
-        writer.write(json.dumps(answer).encode() + b"\n")
-        await writer.drain()
+        await _send(writer, answer)
 
 
-async def _perform(operations: Mapping[str, Operation], reader: asyncio.StreamReader) -> object:
+async def _send(writer: asyncio.StreamWriter, answer: Mapping[str, object]) -> None:
+    writer.write(json.dumps(answer, check_circular=False).encode() + b"\n")
+    await writer.drain()
+
+
+async def _perform(
+    operations: Mapping[str, Operation], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> dict[str, object]:
+    """Returns the answer's last line."""
     try:
         request = json.loads(await reader.readline())
         operation, arguments = operations[request["operation"]], dict(request["arguments"])
@@ -84,4 +94,11 @@ async def _perform(operations: Mapping[str, Operation], reader: asyncio.StreamRe
             f"bad request: send one line of JSON, under {MAX_REQUEST_BYTES >> 20} MiB, with"
             f' "arguments" and an "operation": {", ".join(operations)}'
         ) from None
-    return await operation(**arguments)
+    work = operation(**arguments)
+    if isinstance(work, Awaitable):
+        return {"result": await work}
+    async with aclosing(work):
+        async for page in work:
+            await _send(writer, {"page": page})
+            await asyncio.sleep(0.001)  # a new session takes many turns of the loop
+    return {"end": True}

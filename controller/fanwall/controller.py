@@ -39,14 +39,15 @@ class Controller:
         self.table = SessionTable(context)
         self.expiry = Expiry(context, self.table)
         self.blocks = Blocks(context.switch)
-        self._barrier = Barrier(context)
+        self.barrier = Barrier(context)
         self._dispatch = Dispatch()
         self._limits = Limits(context, self.table)
         self._neighbours = Neighbours(context)
         self.installer = Installer(context, self._neighbours)
-        self.servers = Servers(context, self.table, self._dispatch, self._barrier, drained)
+        self.servers = Servers(context, self.table, self._dispatch, self.barrier, drained)
         opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
         self.punts = Punts(context, self.table, opener, self.expiry, self._neighbours, self.blocks)
+        self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
         self._early: list[bytes] | None = []  # punts that come before we can handle them
 
     async def run(self, blocked: set[Network], on_ready: Callable[[], None]) -> None:
@@ -184,7 +185,7 @@ class Controller:
         if shim["home"]:
             self.servers.on_heartbeat(shim["home"], message_body(frame))
         else:
-            self._barrier.on_return(shim["epoch"])
+            self.barrier.on_return(shim["epoch"])
 
     def _on_packet(self, shim: dict[str, int], frame: bytes) -> None:
         reason = shim["reason"]
@@ -197,14 +198,15 @@ class Controller:
             if reason == Reason.CLOSED:
                 self.expiry.on_closed(session)
             else:
+                session.spread = session.lane is not None and shim["helper"] != 0
                 self.expiry.on_state(session, shim["note"])
 
     async def settle(self) -> None:
         """Returns once every packet punted so far has been dealt with."""
         while True:
-            await self._barrier.cross()
+            await self.barrier.cross()
             await self.table.flush()
-            await self._barrier.cross()
+            await self.barrier.cross()
             if self._neighbours.settled:
                 return
             await asyncio.sleep(0.002)

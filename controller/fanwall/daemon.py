@@ -52,6 +52,7 @@ class Daemon:
         self.state = "starting"
         self.drained: dict[str, bool] = {}
         self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
+        self.on_start: list[Callable[[Controller], None]] = []  # before it takes over
         self.on_ready: list[Callable[[Controller], None]] = []
         self._controller: Controller | None = None
         self.current: Draft = first_draft(
@@ -103,6 +104,8 @@ class Daemon:
             self._catch_up()
         context = Context(switch, self.policy, self.options, self.events, self.started)
         controller = Controller(context, self.drained)
+        for listener in self.on_start:
+            listener(controller)
 
         def on_ready() -> None:
             if not self.current.revision.number:

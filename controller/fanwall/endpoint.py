@@ -20,7 +20,7 @@ def make_endpoint(
     address: str, device_id: int, tls_files: tuple[Path | None, ...], clear_text: bool
 ) -> Endpoint:
     """`tls_files` are the authority's certificate, ours, and our key."""
-    host = _host(address)
+    host, _ = split_address(address, "127.0.0.1:9559")
     given = [path for path in tls_files if path]
     if len(given) == len(tls_files):
         return Endpoint(address, device_id, _mutual_tls(*given))
@@ -43,14 +43,15 @@ def _mutual_tls(authority: Path, certificate: Path, key: Path) -> ssl.SSLContext
     return context
 
 
-def _host(address: str) -> str:
+def split_address(address: str, example: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address}")
-        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
-            return parts.hostname
+        whole = parts.netloc == address and "@" not in address
+        if whole and parts.hostname and parts.port is not None:
+            return parts.hostname, parts.port
     except ValueError:
         pass
-    raise FanwallError(f'"{address}" is not HOST:PORT, as in 127.0.0.1:9559')
+    raise FanwallError(f'"{address}" is not HOST:PORT, as in {example}')
 
 
 def _is_loopback(host: str) -> bool:

@@ -50,6 +50,7 @@ class Punts:
             lambda: Reassembly(context.events)
         )
         self.on_denied: list[Callable[[Interface, Flow, Decision], None]] = []
+        self.on_refused: list[Callable[[Interface, Flow, Decision, str], None]] = []  # by a limit
         self.handlers: dict[int, Callable[[Interface, Shim, bytes], None]] = {
             Reason.NEW_SESSION: self._on_first_packet,
             Reason.REPORT: self._on_report,
@@ -133,15 +134,23 @@ class Punts:
         if session is None or reopens:
             decision = self._judge(interface, packet)
             if session:
-                self._table.end(session, "closed")
+                self._table.end(session, "reopened")
             if not self._needs_session(interface, datagram, decision):
                 return
-            session = self._opener.open(interface, packet, decision)
+            session = self._open(interface, packet, decision)
         if frame is None:
             self._carry(session, key != session.both_keys()[0], interface, datagram)
         else:
             send = partial(self._context.send, frame, Kind.INJECT, interface=interface.id)
             self._table.when_installed(session, send)
+
+    def _open(self, interface: Interface, packet: Packet, decision: Decision) -> Session:
+        try:
+            return self._opener.open(interface, packet, decision)
+        except Unfit as unfit:
+            for listener in self.on_refused:
+                listener(interface, packet.flow, decision, str(unfit))
+            raise
 
     def _judge(self, interface: Interface, packet: Packet) -> Decision:
         policy, flow = self._context.policy, packet.flow

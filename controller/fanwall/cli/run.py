@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,29 +22,58 @@ def _tls_file(text: str) -> typer.models.OptionInfo:
     return option
 
 
+DeviceId = Annotated[int, typer.Option(min=0, max=2**64 - 1, help="The switch's P4Runtime id.")]
+TlsCa = Annotated[Path | None, _tls_file("Signs the switch's certificate.")]
+TlsCert = Annotated[Path | None, _tls_file("Our certificate.")]
+TlsKey = Annotated[Path | None, _tls_file("Its key.")]
+ClearText = Annotated[bool, typer.Option("--clear-text", help="Reach another machine without TLS.")]
+
+
 @app.command()
 def run(
     policy: Annotated[Path, typer.Argument(help="The policy file.")],
     p4runtime: Annotated[str, typer.Option(metavar="HOST:PORT", help="The switch.")],
     profile: Annotated[str, typer.Option(help="Table sizes: standard or large.")] = "standard",
-    device_id: Annotated[int, typer.Option(min=0, help="The switch's P4Runtime id.")] = 1,
+    tofino: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Load what `make tofino` wrote there, not a profile."),
+    ] = None,
+    tofino_server: Annotated[
+        Literal["stratum", "switchd"], typer.Option(help="What serves P4Runtime on the Tofino.")
+    ] = "stratum",
+    device_id: DeviceId = 1,
     cpu_port: Annotated[int, typer.Option(min=0, max=511, help="Its CPU port.")] = 510,
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's servers.")] = None,
     spread: Annotated[SpreadMode, typer.Option(help="When to spread tails.")] = SpreadMode.AUTO,
     session_rate: Annotated[
         int, typer.Option(min=1, help="New sessions a second to take on, over all zones.")
     ] = 2000,
-    tls_ca: Annotated[Path | None, _tls_file("Signs the switch's certificate.")] = None,
-    tls_cert: Annotated[Path | None, _tls_file("Our certificate.")] = None,
-    tls_key: Annotated[Path | None, _tls_file("Its key.")] = None,
-    clear_text: Annotated[
-        bool, typer.Option("--clear-text", help="Reach another machine without TLS.")
-    ] = False,
+    log_dir: Annotated[
+        Path | None, typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall")
+    ] = None,
+    log_size: Annotated[
+        int, typer.Option(min=1, metavar="MIB", help="Rotate it at this size. Five files are kept.")
+    ] = 256,
+    log_sessions: Annotated[
+        Literal["all", "marked"], typer.Option(help="`marked`: those of rules with `log: true`.")
+    ] = "all",
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="For Prometheus, or `off`.", show_default="127.0.0.1:9464"
+        ),
+    ] = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    clear_text: ClearText = False,
     replay: Annotated[bool, typer.Option("--replay", hidden=True)] = False,
 ) -> None:
     """Run the controller: program a switch with a policy, and open its sessions."""
     from fanwall.context import Options
     from fanwall.endpoint import make_endpoint
+    from fanwall.observing.outputs import Outputs
+    from fanwall.p4c.device_config import load_tofino
     from fanwall.pipeline import Pipeline
     from fanwall.service import serve
     from fanwall.wire import Spread
@@ -57,4 +86,8 @@ def run(
         spread=Spread[spread.name],
         replay=replay,
     )
-    serve(policy, endpoint, Pipeline.load(profile), options)
+    outputs = Outputs()
+    if not replay:
+        outputs = Outputs.chosen(log_dir, log_size << 20, log_sessions == "all", metrics)
+    pipeline = load_tofino(tofino, tofino_server) if tofino else Pipeline.load(profile)
+    serve(policy, endpoint, pipeline, options, outputs)

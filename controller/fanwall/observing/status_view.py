@@ -8,7 +8,7 @@ from fanwall.observing.drops import MEANINGS, drop_counts
 from fanwall.observing.text import printable, span, table
 
 _RULES_SHOWN = 30
-_FORWARDED = {
+FORWARDED = {
     "express": "express",
     "released": "inspected",
     "monitored": "monitored",
@@ -45,7 +45,7 @@ def summary_lines(status: dict[str, Any]) -> Iterator[str]:
         yield f"sessions    {status['sessions']:,} of {status['capacity']:,}"
         yield f"blocked     {status['blocked']:,} networks"
         packets = status["packets"]
-        ways = [f"{packets[key]:,} {way}" for key, way in _FORWARDED.items() if packets.get(key)]
+        ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
         yield f"forwarded   {', '.join(ways) or 'nothing yet'}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
+from fanwall.policy.findings import warnings
 from fanwall.revisions import Draft, draft, read_blocked
 from fanwall.sessions.describing import describe
 from fanwall.sessions.review import judge_again
@@ -97,6 +98,7 @@ class Committing:
         ]
         report = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
+            "warnings": list(map(str, await asyncio.to_thread(warnings, after.policy))),
             "sessions_ended": len(ending),
             "sessions": [describe(session, controller) for session in ending[:_SESSIONS_SHOWN]],
         }

@@ -1,28 +1,49 @@
 """Operations that only look."""
 
+import asyncio
+import json
+import os
 import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
+from pydantic import NonNegativeInt
+
 from fanwall.daemon import Daemon
+from fanwall.observing.journal import Journal
+
+_ALERTS_IN_A_PAGE = 200
 
 
 class Watching:
-    def __init__(self, daemon: Daemon) -> None:
+    def __init__(self, daemon: Daemon, journal: Journal) -> None:
         self._daemon = daemon
+        self._journal = journal
+        self.metrics_url: str | None = None
 
     async def status(self) -> dict[str, Any]:
-        daemon = self._daemon
+        daemon, log = self._daemon, self._journal.log
         from_switch = await daemon.controller.status() if daemon.ready else {}
         revision = daemon.current.revision
+        alerts: dict[str, dict[str, int]] = {}
+        for (server, action), count in self._journal.alert_counts.items():
+            alerts.setdefault(server, {})[action] = count
         return {
             "ready": bool(from_switch),
             "state": daemon.state,
+            "pid": os.getpid(),
             "switch": daemon.endpoint.address,
+            "device_id": daemon.endpoint.device_id,
+            "tls": daemon.endpoint.credentials is not None,
             "uptime": time.time() - daemon.started,
             "policy": str(revision.path),
             "revision": revision.number,
             "confirm_by": revision.confirm_by,
+            "log": log.status() if log else None,
+            "metrics": self.metrics_url,
             "controller": dict(daemon.events),
+            "alerts": alerts,
             **from_switch,
         }
 
@@ -30,3 +51,19 @@ class Watching:
         """The status, once every packet punted so far has been dealt with."""
         await self._daemon.controller.settle()
         return await self.status()
+
+    async def alerts(
+        self, last: NonNegativeInt | None = None, follow: bool = False
+    ) -> AsyncIterator[list[dict[str, Any]]]:
+        """A follower who falls too far behind gets {"missed": count} in place of some."""
+        journal = self._journal
+        kept, end = len(journal.alerts), journal.alert_total
+        seen = end - (kept if last is None else min(last, kept))
+        while follow or seen < end:
+            if seen == journal.alert_total:
+                # An empty page now and then shows whether the reader is still there.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(journal.alert_arrived.wait(), 5)
+            reached, lines = journal.alerts_after(seen, _ALERTS_IN_A_PAGE)
+            missed, seen = reached - seen - len(lines), reached
+            yield ([{"missed": missed}] if missed else []) + list(map(json.loads, lines))

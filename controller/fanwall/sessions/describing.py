@@ -50,7 +50,7 @@ def describe_at(session: Session, home: str | None, now: float) -> dict[str, Any
         "monitored": session.monitored,
         "handed_over": session.handed_over,
         "home": home,
-        "spread": getattr(session, "spread", False),
+        "spread": session.spread,
         "packets": packets,
         "bytes": octets,
         "reply_packets": reply_packets,

@@ -6,11 +6,10 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from finsy.proto import p4r
-
 from fanwall.context import Context
 from fanwall.policy.model import TCP
-from fanwall.sessions.session import Session, State, Traffic
+from fanwall.sessions.counters import read_traffic
+from fanwall.sessions.session import Session, State
 from fanwall.sessions.table import SessionTable
 from fanwall.wire import CONSTANTS, Kind
 
@@ -115,24 +114,6 @@ class Expiry:
 
     async def read_traffic(self, sessions: Sequence[Session]) -> None:
         """Brings the sessions' counters, and their time of last activity, up to date."""
-        switch = self._context.switch
-        async with self._table.writing:  # one missing entry would fail the whole read
+        async with self._table.writing:
             present = [session for session in sessions if session.installed and not session.ended]
-            exits = [entry for session in present for entry in session.exit_entries()]
-            wanted = [
-                p4r.Entity(direct_counter_entry=p4r.DirectCounterEntry(table_entry=key))
-                for key in (switch.pipeline.encode(entry._replace(action="")) for entry in exits)
-            ]
-            counted = {
-                switch.pipeline.decode(cell.table_entry).match: cell.data
-                async for entities in switch.read(wanted)
-                for cell in (entity.direct_counter_entry for entity in entities)
-            }
-        now = time.monotonic()
-        for session, client, server in zip(present, exits[::2], exits[1::2], strict=True):
-            sent, answered = counted[client.match], counted[server.match]
-            traffic = Traffic(
-                sent.packet_count, sent.byte_count, answered.packet_count, answered.byte_count
-            )
-            if traffic != session.traffic:
-                session.traffic, session.last_active = traffic, now
+            await read_traffic(self._context.switch, present)

@@ -49,6 +49,7 @@ class Session:
     lane: int | None = None  # None: the express path
     monitored: bool = False  # its lane gets only a copy
     handed_over: bool = False  # to the express path, after its rule's express_after
+    spread: bool = False  # when the switch was last asked
     limit: int = 0  # its cell of the `rate_limits` meter
     traffic: Traffic = Traffic()  # noqa: RUF009 (immutable)
     installed: bool = False
@@ -97,6 +98,7 @@ class Session:
             ("epoch", self.epoch),
             ("reply", reply),
             ("inspect", int(self.lane is not None)),
+            ("monitor", int(self.monitored)),
             ("lane", self.lane or 0),
         )
         return Entry(SESSION_TABLES[flow.version], match, "session", params)

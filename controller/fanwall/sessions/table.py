@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 from fanwall.context import Context
 from fanwall.counting import count_down
@@ -36,6 +36,8 @@ class SessionTable:
         self.by_source: Counter[tuple[int, int]] = Counter()
         self.by_lane: Counter[int] = Counter()
         self.on_end: list[Callable[[Session, str], None]] = []
+        # Awaited while the ended sessions' entries are still in the switch.
+        self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held through a round
         self.paused = False  # new sessions wait, while old ones still end
 
@@ -164,6 +166,8 @@ class SessionTable:
             opening: list[Session] = []
             if not self.paused:
                 opening, self._opening = [s for s in self._opening if not s.ended], []
+            for listener in self.before_removal if ending else ():
+                await listener(ending)
             await self._write_round(opening, changing, ending)
             self._freed.extend((session.slot, session.epoch) for session in ending)
             for session in opening:

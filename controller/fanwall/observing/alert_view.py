@@ -1,0 +1,21 @@
+"""An alert as a line of text, after Suricata's fast.log."""
+
+from typing import Any
+
+from fanwall.observing.text import endpoint, printable
+
+
+def alert_line(record: dict[str, Any]) -> str:
+    alert = record["alert"]
+    source = endpoint(str(record.get("src_ip", "?")), record.get("src_port"))
+    destination = endpoint(str(record.get("dest_ip", "?")), record.get("dest_port"))
+    parts = (
+        str(record.get("timestamp", "?"))[:19].replace("T", " "),
+        record["host"],
+        "BLOCKED" if alert.get("action") == "blocked" else "allowed",
+        f"[{alert.get('gid')}:{alert.get('signature_id')}:{alert.get('rev')}]",
+        alert.get("signature"),
+        f"{{{record.get('proto', '?')}}} {source} -> {destination}",
+        record.get("community_id", "-"),
+    )
+    return printable("  ".join(map(str, parts)))

@@ -1,0 +1,136 @@
+"""What has happened lately: ended sessions, denials and alerts, in memory and in the log."""
+
+import asyncio
+import json
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from fanwall.controller import Controller
+from fanwall.daemon import Daemon
+from fanwall.observing.alert_gathering import AlertGathering
+from fanwall.observing.eve import Denial, Ending, drop_record, flow_record
+from fanwall.observing.log_file import LogFile
+from fanwall.policy import Decision
+from fanwall.policy.model import Action, Flow, Interface
+from fanwall.sessions.counters import read_traffic
+from fanwall.sessions.opening import inside_flow
+from fanwall.sessions.session import Session
+from fanwall.wire import Kind
+
+KEPT = 10_000  # of each kind
+_KEPT_ALERT_BYTES = 32 << 20
+_JUST_READ = ("idle", "closed", "half_open")  # expiry reads a session's counters before it ends it
+_RECORDS_IN_A_TURN = 100
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
+
+
+class Journal:
+    def __init__(self, daemon: Daemon, log: LogFile | None, all_sessions: bool) -> None:
+        """Without `all_sessions`, the log has only those of rules that say `log: true`."""
+        self.log = log
+        self.endings: deque[Ending] = deque(maxlen=KEPT)
+        self.denials: deque[Denial] = deque(maxlen=KEPT)
+        self.alerts: deque[bytes] = deque()  # lines of JSON
+        self.alert_total = 0
+        self.alert_counts: Counter[tuple[str, str]] = Counter()  # by server and action
+        self.alert_arrived = asyncio.Event()  # replaced after each use
+        self.gathering = AlertGathering(self._on_alert, self._send_receipt, daemon.events)
+        self._daemon = daemon
+        self._all_sessions = all_sessions
+        self._alert_bytes = 0
+        self._unread: dict[Session, Ending] = {}
+        self._unlogged: deque[Ending] = deque()
+        self._has_unlogged = asyncio.Event()
+        daemon.on_start.append(self._watch)
+
+    def _watch(self, controller: Controller) -> None:
+        self._controller = controller
+        self._finish(list(self._unread))  # the last connection broke before they were read
+        controller.table.on_end.append(self._on_end)
+        controller.table.before_removal.append(self._read_final_counters)
+        controller.punts.on_denied.append(self._on_denied)
+        controller.punts.on_refused.append(self._on_refused)
+        controller.on_alerts.append(self.gathering.on_part)
+
+    def _on_end(self, session: Session, cause: str) -> None:
+        ending = Ending(session, cause, time.time(), self._controller.servers.home_of(session))
+        self._unread[session] = ending
+        if cause in _JUST_READ or not session.installed:
+            self._finish([session])
+
+    async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
+        unread = [session for session in sessions if session in self._unread]
+        whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
+        await read_traffic(self._controller.context.switch, whole)
+        self._finish(unread)
+
+    def _finish(self, sessions: Sequence[Session]) -> None:
+        for session in sessions:
+            ending = self._unread.pop(session)
+            self.endings.append(ending)
+            if self.log and (self._all_sessions or session.rule.log):
+                self._unlogged.append(ending)
+                self._has_unlogged.set()
+
+    async def keep_logging(self) -> None:
+        """In turns, since a commit can end a million sessions at once."""
+        try:
+            while await self._has_unlogged.wait():
+                self._has_unlogged.clear()
+                while self._unlogged:
+                    self._log_endings(_RECORDS_IN_A_TURN)
+                    await asyncio.sleep(0.002)
+        finally:
+            self._log_endings(len(self._unlogged))
+
+    def _log_endings(self, most: int) -> None:
+        for _ in range(min(most, len(self._unlogged))):
+            self._write(flow_record(self._unlogged.popleft()))
+
+    def _on_denied(self, interface: Interface, flow: Flow, decision: Decision) -> None:
+        rule, inside = decision.rule, inside_flow(flow, decision.path)
+        name = rule.name if rule else None
+        self._deny(Denial(time.time(), interface, flow, inside, "policy", decision.action, name))
+
+    def _on_refused(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
+        rule, inside = decision.rule, inside_flow(flow, decision.path)
+        name = rule.name if rule else None
+        self._deny(Denial(time.time(), interface, flow, inside, cause, Action.DENY, name))
+
+    def _deny(self, denial: Denial) -> None:
+        self.denials.append(denial)
+        if self.log:
+            self._write(drop_record(denial))
+
+    def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
+        names = {server.id: server.name for server in self._daemon.policy.servers}
+        server = names.get(server_id, str(server_id))
+        blocked = alert["alert"].get("action") == "blocked"
+        self.alert_counts[server, "blocked" if blocked else "allowed"] += 1
+        line = self._write(alert | {"host": server})
+        self.alerts.append(line)
+        self.alert_total += 1
+        self._alert_bytes += len(line)
+        while len(self.alerts) > KEPT or self._alert_bytes > _KEPT_ALERT_BYTES:
+            self._alert_bytes -= len(self.alerts.popleft())
+        self.alert_arrived.set()
+        self.alert_arrived = asyncio.Event()
+
+    def alerts_after(self, number: int, most: int) -> tuple[int, list[bytes]]:
+        """The next that are still kept, and the number of the last of them. They count from 1."""
+        forgotten = self.alert_total - len(self.alerts)
+        start = max(number - forgotten, 0)
+        lines = list(islice(self.alerts, start, start + most))
+        return forgotten + start + len(lines), lines
+
+    def _send_receipt(self, server_id: int, body: bytes) -> None:
+        self._controller.context.signal(Kind.RECEIPT, body, home=server_id)
+
+    def _write(self, record: dict[str, Any]) -> bytes:
+        line = _COMPACT.encode(record).encode() + b"\n"
+        if self.log:
+            self.log.add(line)
+        return line

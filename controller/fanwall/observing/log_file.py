@@ -1,0 +1,104 @@
+"""A rotating file of lines. A slow, full or broken disk costs records, and never time."""
+
+import logging
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from fanwall.errors import FanwallError
+
+log = logging.getLogger(__name__)
+
+KEPT_FILES = 4  # beside the current one
+_MOST_WAITING_BYTES = 32 << 20
+_CLOSING_SECONDS = 2
+
+
+class LogFile:
+    def __init__(self, path: Path, rotate_at: int) -> None:
+        self.path = path.absolute()
+        self._rotate_at = rotate_at
+        self._waiting: list[bytes] = []
+        self._waiting_bytes = 0
+        self._lost = 0
+        self._error: str | None = None
+        self._closing = False
+        self._changed = threading.Condition()
+        try:
+            self.path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+            os.close(self._open())
+        except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise FanwallError(
+                f"cannot write {self.path}: {error.strerror}; choose another --log-dir"
+            ) from None
+        except OSError as error:  # a full disk must not keep the firewall from starting
+            self._fail(error, 0)
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
+        self._writer.start()
+
+    def add(self, line: bytes) -> None:
+        with self._changed:
+            if self._waiting_bytes + len(line) > _MOST_WAITING_BYTES:
+                self._lost += 1
+                return
+            self._waiting.append(line)
+            self._waiting_bytes += len(line)
+            self._changed.notify()
+
+    def status(self) -> dict[str, Any]:
+        return {"path": str(self.path), "lost": self._lost, "error": self._error}
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._writer.join(_CLOSING_SECONDS)
+
+    def _keep_writing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closing)
+                lines, self._waiting, self._waiting_bytes = self._waiting, [], 0
+            if not lines:
+                return
+            try:
+                self._append(b"".join(lines))
+            except OSError as error:
+                self._fail(error, len(lines))
+            else:
+                if self._error:
+                    log.info("writing %s again", self.path)
+                self._error = None
+
+    def _fail(self, error: OSError, records: int) -> None:
+        with self._changed:
+            self._lost += records
+        if not self._error:
+            log.error("cannot write %s: %s; traffic goes on", self.path, error.strerror)
+        self._error = error.strerror
+
+    def _open(self) -> int:
+        return os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+
+    def _append(self, data: bytes) -> None:
+        """Opens the file each time, so that it can be moved or removed at any moment."""
+        self.path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+        with os.fdopen(self._open(), "ab", buffering=0) as file:
+            start, rest = file.tell(), memoryview(data)
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(start)  # half a line would spoil the next one too
+                raise
+        if start + len(data) >= self._rotate_at:
+            rotate(self.path)
+            os.close(self._open())
+
+
+def rotate(path: Path) -> None:
+    older = [path.with_name(f"{path.name}.{n}") for n in range(KEPT_FILES, 0, -1)]
+    for new, old in zip(older, [*older[1:], path], strict=True):
+        if old.exists():
+            old.replace(new)

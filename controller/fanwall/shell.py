@@ -1,0 +1,78 @@
+"""Opens p4runtime-shell on a switch. It pins an old protobuf, so it has its own environment."""
+
+import fcntl
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.native import cache_dir
+
+REQUIREMENT = "p4runtime-shell==0.0.6"
+
+_TLS_OPTIONS = ("--cacert", "--cert", "--private-key")
+
+
+def environment() -> Path:
+    """Its Python. The first use installs it, with pip."""
+    python_version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    directory = cache_dir() / f"{REQUIREMENT.replace('==', '-')}-python{python_version}"
+    python, finished = directory / "bin/python", directory / "finished"
+    if finished.exists() and python.exists():
+        return python
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with (directory / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            print(f"Installing {REQUIREMENT} into {directory}, once.", file=sys.stderr)
+            _run(sys.executable, "-m", "venv", directory)
+            _run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", REQUIREMENT)
+            finished.touch()
+    except OSError as error:
+        raise FanwallError(
+            f"cannot write {directory}: {error.strerror}; set XDG_CACHE_HOME to another place"
+        ) from None
+    return python
+
+
+def _run(*command: str | Path) -> None:
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        raise FanwallError(
+            f"cannot install {REQUIREMENT}, which needs python3-venv and a way to PyPI:\n"
+            + (result.stderr or result.stdout).strip()[-1000:]
+        )
+
+
+def shell_command(
+    address: str, device_id: int, tls_files: tuple[Path | None, ...], write: bool
+) -> list[str]:
+    # A controller's term is one more than the last that the switch saw, and term 0 only watches.
+    # So the clock in microseconds outbids it, however often this is repeated.
+    term = time.time_ns() // 1000 if write else 0
+    command = [str(environment()), "-m", "p4runtime_sh", "--grpc-addr", address]
+    command += ["--device-id", str(device_id), "--election-id", f"{term},{os.getpid()}"]
+    if all(tls_files):
+        command.append("--ssl")
+        for option, path in zip(_TLS_OPTIONS, tls_files, strict=True):
+            command += [option, str(path)]
+    return command
+
+
+def beside(pid: int) -> list[str]:
+    """What runs a command in that process's network namespace, as a lab's switch is in its own."""
+    theirs = Path(f"/proc/{pid}/ns/net")
+    try:
+        # Anyone may read this file, whose inode is particular to the namespace.
+        if Path(f"/proc/{pid}/net/dev").samefile("/proc/self/net/dev"):
+            return []
+        theirs.stat()
+    except OSError:
+        raise FanwallError(
+            "the switch is in another network namespace; use sudo, or name it with --p4runtime"
+        ) from None
+    return ["nsenter", f"--net={theirs}", "--"]
