@@ -4,56 +4,24 @@
 
 #include "metadata.p4"
 
-#define PUNTED (reason_t)0x10 &&& (reason_t)0x30
+#define ANY_PUNT (reason_t)0x10 &&& (reason_t)0x30
 
-control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
+control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     action drop() {
         DROP;
     }
 
-    action leave(bit<1> needs_exit, bit<1> ages) {
-        FOR_EGRESS.leaving = 1;
-        FOR_EGRESS.needs_exit = needs_exit;
-        FOR_EGRESS.ages = ages;
+    action leave() {
         SEND(meta.out_port);
     }
 
-    action relay() {
-        MULTICAST(meta.group);
-    }
-
-    action add_shim() {
-        hdr.shim.setValid();
-        hdr.shim.ether_type = TYPE_SHIM;
-        hdr.shim.slot = (bit<32>)meta.slot;
-        hdr.shim.tag = meta.tag;
-        hdr.shim.epoch = meta.epoch;
-        hdr.shim.helper = meta.group[7:0];
-        hdr.shim.interface = meta.interface;
-        hdr.shim.pad = 0;
-        hdr.shim.back = 0;
-        hdr.shim.slow = meta.slow;
-        hdr.shim.reply = meta.reply;
-    }
-
     // Multicast even with no helper, so that home gets a session's packets through one queue.
-    action dispatch() {
-        add_shim();
-        hdr.shim.kind = kind_t.INSPECT;
-        hdr.shim.reason = reason_t.NONE;
-        hdr.shim.home = meta.group[15:8];
-        hdr.shim.note = meta.note;
-        MULTICAST(meta.group);
+    action relay() {
+        TO_SERVERS(meta.group);
     }
 
     action punt() {
-        add_shim();
-        hdr.shim.kind = kind_t.PUNT;
-        hdr.shim.reason = meta.reason;
-        hdr.shim.home = meta.server;
-        hdr.shim.note = meta.seen;
-        FOR_EGRESS.punted = 1;
-        MULTICAST(CONTROLLER_GROUP);
+        TO_CONTROLLER;
     }
 
     table acts {
@@ -61,17 +29,18 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             meta.reason : ternary @name("reason");
             meta.color : ternary @name("color");
         }
-        actions = { drop; leave; relay; dispatch; punt; }
+        actions = { drop; leave; relay; punt; }
         const entries = {
-            (reason_t.EXPRESS, _) : leave(1, 1);
-            (reason_t.RELEASED, _) : leave(1, 1);
-            (reason_t.BYPASSED, _) : leave(1, 1);
-            (reason_t.STATELESS, _) : leave(0, 1);
-            (reason_t.LINK_CONTROL, _) : leave(0, 0);
-            (reason_t.ORIGINATED, _) : leave(0, 0);
-            (reason_t.DISPATCHED, _) : dispatch;
+            (reason_t.EXPRESS, _) : leave;
+            (reason_t.DISPATCHED, _) : relay;
+            (reason_t.RELEASED, _) : leave;
             (reason_t.SIGNALLING, _) : relay;
-            (PUNTED, GREEN) : punt;
+            (reason_t.MONITORED, _) : leave;
+            (reason_t.BYPASSED, _) : leave;
+            (reason_t.STATELESS, _) : leave;
+            (reason_t.LINK_CONTROL, _) : leave;
+            (reason_t.ORIGINATED, _) : leave;
+            (ANY_PUNT, GREEN) : punt;
         }
         const default_action = drop;
     }
@@ -83,13 +52,15 @@ control Act(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     PAIRER(outcome_index);
     PAIRER(excess_index);
 #define OUTCOME(pairer, reason) PAIR(pairer, ((bit<8>)reason)[5:0], meta.zone)
-#define REASON_GROUP ((bit<8>)meta.reason)[5:4]
 
     apply {
-        if (REASON_GROUP == 1) {
+        if (REASON_GROUP == PUNTED) {
             MARK(punts, OUTCOME(punt_index, meta.reason), meta.color);
-        } else if (REASON_GROUP == 0 && meta.closes == 1) {
+        } else if (REASON_GROUP == FORWARDED && meta.closes == 1) {
             COPY_TO_CONTROLLER;
+        }
+        if (meta.copies == 1) {
+            COPY_TO_SERVERS(meta.group);
         }
         acts.apply();
         if (meta.color == GREEN) {

@@ -11,6 +11,11 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         meta.reason = reason;
     }
 
+    action settle_and_copy(reason_t reason) {
+        settle(reason);
+        meta.copies = 1;
+    }
+
     action settle_by_hindrance() {
         meta.reason = meta.hindrance;
     }
@@ -24,19 +29,23 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.conduct : ternary @name("conduct");
             meta.hindrance : ternary @name("hindrance");
             meta.inspect : ternary @name("inspect");
+            meta.monitor : ternary @name("monitor");
             meta.cover : ternary @name("cover");
             meta.note : ternary @name("note");
         }
-        actions = { settle; settle_by_hindrance; }
+        actions = { settle; settle_and_copy; settle_by_hindrance; }
         const entries = {
-            (conduct_t.IMPROPER, _, _, _, _) : SETTLE(TCP_STATE);
-            (_, _, 1, cover_t.NO_SERVER, _) : SETTLE(NO_SERVER);
-            (_, _, 1, cover_t.BYPASS, NOTE_BLOCKED &&& NOTE_BLOCKED) : SETTLE(NO_SERVER);
-            (_, reason_t.NONE, 0, _, _) : SETTLE(EXPRESS);
-            (_, reason_t.NONE, 1, cover_t.BYPASS, _) : SETTLE(BYPASSED);
-            (_, reason_t.NONE, 1, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (conduct_t.IMPROPER, _, _, _, _, _) : SETTLE(TCP_STATE);
+            (_, reason_t.NONE, 0, _, _, _) : SETTLE(EXPRESS);
+            (_, reason_t.NONE, 1, 0, cover_t.HOME, _) : SETTLE(DISPATCHED);
             // The controller releases what it holds for a neighbour, so inspect first.
-            (_, reason_t.UNRESOLVED, 1, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (_, reason_t.UNRESOLVED, 1, 0, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (_, _, 1, 0, cover_t.NO_SERVER, _) : SETTLE(NO_SERVER);
+            (_, _, 1, 0, cover_t.BYPASS, NOTE_BLOCKED &&& NOTE_BLOCKED) : SETTLE(NO_SERVER);
+            (_, reason_t.NONE, 1, 0, cover_t.BYPASS, _) : SETTLE(BYPASSED);
+            (_, reason_t.NONE, 1, 1, cover_t.HOME, _) : settle_and_copy(reason_t.MONITORED);
+            (_, reason_t.UNRESOLVED, 1, 1, cover_t.HOME, _) : settle_and_copy(reason_t.UNRESOLVED);
+            (_, reason_t.NONE, 1, 1, _, _) : SETTLE(MONITORED);
         }
         const default_action = settle_by_hindrance;
     }
@@ -72,6 +81,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         key = {
             meta.kind : ternary @name("kind");
             meta.interface : ternary @name("interface");
+            meta.monitor : ternary @name("copy");
             meta.slow : ternary @name("slow");
             meta.shape : ternary @name("shape");
             meta.hindrance : ternary @name("hindrance");
@@ -80,22 +90,26 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         }
         actions = { settle; settle_by_hindrance; settle_by_refusal; }
         const entries = {
-            (kind_t.REFUSED, _, _, _, _, _, _) : settle_by_refusal;
-            (kind_t.VERDICT, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.ROSTER, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.NOTE, _, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.HEARTBEAT, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
-            (kind_t.QUERY, _, _, _, _, _, _) : SETTLE(STATE);
-            (_, 0, _, _, _, _, _) : SETTLE(NO_INTERFACE);
-            (kind_t.RELEASE, _, 1, _, _, _, _) : SETTLE(SLOW_RELEASED);
-            (kind_t.RELEASE, _, _, shape_t.FLOW, reason_t.NONE, _, _) : SETTLE(RELEASED);
-            (kind_t.RELEASE, _, _, shape_t.FLOW, _, _, _) : settle_by_hindrance;
-            (kind_t.STEER, _, _, _, _, cover_t.HOME, _) : SETTLE(DISPATCHED);
-            (kind_t.STEER, _, _, _, _, cover_t.BYPASS, 0 &&& NOTE_BLOCKED) : SETTLE(SLOW_RELEASED);
-            (kind_t.STEER, _, _, _, _, _, _) : SETTLE(NO_SERVER);
-            (kind_t.SEND, _, _, _, reason_t.NONE, _, _) : SETTLE(ORIGINATED);
-            (kind_t.SEND, _, _, _, _, _, _) : settle_by_hindrance;
-            (kind_t.EMIT, _, _, _, _, _, _) : SETTLE(ORIGINATED);
+            (kind_t.REFUSED, _, _, _, _, _, _, _) : settle_by_refusal;
+            (kind_t.VERDICT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.ROSTER, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.RECEIPT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.NOTE, _, _, _, _, _, _, _) : SETTLE(NOTED);
+            (kind_t.HEARTBEAT, _, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
+            (kind_t.ALERTS, _, _, _, _, _, _, _) : SETTLE(ALERTS);
+            (kind_t.QUERY, _, _, _, _, _, _, _) : SETTLE(STATE);
+            (_, 0, _, _, _, _, _, _) : SETTLE(NO_INTERFACE);
+            (kind_t.RELEASE, _, 1, _, _, _, _, _) : SETTLE(NOTED);
+            (kind_t.RELEASE, _, _, 1, _, _, _, _) : SETTLE(SLOW_RELEASED);
+            (kind_t.RELEASE, _, _, _, shape_t.FLOW, reason_t.NONE, _, _) : SETTLE(RELEASED);
+            (kind_t.RELEASE, _, _, _, shape_t.FLOW, _, _, _) : settle_by_hindrance;
+            (kind_t.STEER, _, _, _, _, _, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (kind_t.STEER, _, 0, _, _, _, cover_t.BYPASS, 0 &&& NOTE_BLOCKED) :
+                SETTLE(SLOW_RELEASED);
+            (kind_t.STEER, _, _, _, _, _, _, _) : SETTLE(NO_SERVER);
+            (kind_t.SEND, _, _, _, _, reason_t.NONE, _, _) : SETTLE(ORIGINATED);
+            (kind_t.SEND, _, _, _, _, _, _, _) : settle_by_hindrance;
+            (kind_t.EMIT, _, _, _, _, _, _, _) : SETTLE(ORIGINATED);
         }
         const default_action = SETTLE(MALFORMED);
     }

@@ -50,7 +50,7 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
 #define SPREAD (meta.note & NOTE_SPREAD == NOTE_SPREAD)
 
     apply {
-        if (meta.inspect == 1) {
+        if (meta.inspect == 1 || meta.kind == kind_t.QUERY) {
             RUN(read_note, meta.note);
         } else if (meta.stores_note == 1) {
             DO(store_note, bit<16>);

@@ -9,7 +9,6 @@
 #include "admit.p4"
 #include "decide.p4"
 #include "dispatch.p4"
-#include "leave.p4"
 #include "policy.p4"
 #include "route.p4"
 #include "screens.p4"

@@ -1,4 +1,4 @@
-// Egress: source NAT, rate limits and the link header.
+// The way out to a wire: source NAT, rate limits and the link header.
 #ifndef LEAVE_P4
 #define LEAVE_P4
 
@@ -75,40 +75,28 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         size = 256;
     }
 
-    action announce_close() {
-        hdr.shim.setValid();
-        hdr.shim = {
-            ether_type = TYPE_SHIM, kind = kind_t.PUNT, reason = reason_t.CLOSED,
-            slot = (bit<32>)meta.slot, tag = 0, epoch = meta.epoch, note = 0, home = 0, helper = 0,
-            interface = 0, pad = 0, back = 0, slow = 0, reply = 0
-        };
-    }
+#define SESSIONLESS (meta.reason == reason_t.STATELESS || meta.reason == reason_t.LINK_CONTROL || \
+                     meta.reason == reason_t.ORIGINATED)
 
     apply {
-        if (meta.replica == CONTROLLER_REPLICA) {
-            if (meta.punted == 0) {
-                announce_close();
+        hdr.shim.setInvalid();
+        if (links.apply().hit && meta.reason != reason_t.ORIGINATED) {
+            if (hdr.ipv4.isValid()) {
+                hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
+            } else if (hdr.ipv6.isValid()) {
+                hdr.ipv6.ttl = hdr.ipv6.ttl - 1;
             }
-        } else if (meta.leaving == 1) {
-            hdr.shim.setInvalid();
-            if (links.apply().hit && meta.ages == 1) {
-                if (hdr.ipv4.isValid()) {
-                    hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
-                } else {
-                    hdr.ipv6.ttl = hdr.ipv6.ttl - 1;
-                }
-            }
-            if (meta.needs_exit == 1) {
-                exits.apply();
-            }
-            if (meta.limit != 0) {
-                MARK(rate_limits, meta.limit, meta.color);
-            }
-            if (meta.no_exit == 1) {
-                drop(reason_t.NO_EXIT);
-            } else if (meta.color != GREEN) {
-                drop(reason_t.RULE_RATE);
-            }
+        }
+        if (!SESSIONLESS) {
+            exits.apply();
+        }
+        if (meta.limit != 0) {
+            MARK(rate_limits, meta.limit, meta.color);
+        }
+        if (meta.no_exit == 1) {
+            drop(reason_t.NO_EXIT);
+        } else if (meta.color != GREEN) {
+            drop(reason_t.RULE_RATE);
         }
     }
 }

@@ -58,6 +58,10 @@ struct headers_t {
     hdr.ipv4.more_fragments, hdr.ipv4.offset, hdr.ipv4.ttl, hdr.ipv4.protocol, hdr.ipv4.src, \
     hdr.ipv4.dst }
 
+#define REASON_GROUP ((bit<8>)meta.reason)[5:4]
+#define FORWARDED 0
+#define PUNTED 1
+
 struct meta_t {
     // Parser. ICMP has its id as the source port, and its type and code as the destination port.
     bit<9> in_port;
@@ -66,10 +70,10 @@ struct meta_t {
     bit<8> protocol;
     bit<8> ttl;
     bit<16> length;
-    bit<12> vlan;         // kept only on a wire, where each VLAN has its own sessions
-    bit<32> arrived_dst;  // IPv4, before destination NAT
-    bit<16> src_port;
-    bit<16> dst_port;
+    bit<12> vlan;  // kept only on a wire, where each VLAN has its own sessions
+    KEPT_IN_COPY bit<32> arrived_dst;  // IPv4, before destination NAT
+    KEPT_IN_COPY bit<16> src_port;
+    KEPT_IN_COPY bit<16> dst_port;
 
     // Admit
     kind_t kind;
@@ -77,10 +81,10 @@ struct meta_t {
     bit<8> server;
     bit<1> stores_note;
     bit<1> injected;
-    bit<8> interface;
+    KEPT_IN_COPY bit<8> interface;
     zone_t zone;
     bit<1> generation;
-    bit<1> wired;
+    KEPT_IN_COPY bit<1> wired;
     bit<1> picks_up;
     bit<1> checks_source;
 
@@ -109,8 +113,9 @@ struct meta_t {
     bit<1> known;
     KEPT_IN_COPY slot_t slot;
     KEPT_IN_COPY bit<16> epoch;
-    bit<1> reply;
+    KEPT_IN_COPY bit<1> reply;
     bit<1> inspect;
+    KEPT_IN_COPY bit<1> monitor;
     bit<1> slow;
     bit<8> lane;
 
@@ -126,13 +131,13 @@ struct meta_t {
 
     // Dispatch
     cover_t cover;
-    bit<16> note;
-    bit<32> tag;
+    KEPT_IN_COPY bit<16> note;
+    KEPT_IN_COPY bit<32> tag;
     bit<8> bucket;
-    bit<16> group;
+    KEPT_IN_COPY bit<16> group;
 
     // Route
-    bit<1> translated;
+    KEPT_IN_COPY bit<1> translated;
     bit<1> routed;
     bit<8> gateway;
     bit<1> resolved;
@@ -142,16 +147,13 @@ struct meta_t {
     bit<8> out_interface;
 
     // Decide
-    reason_t reason;
+    KEPT_IN_COPY reason_t reason;
+    bit<1> copies;
 
     // Act
     bit<8> color;
-    bit<1> punted;
-    bit<1> leaving;
-    bit<1> needs_exit;
-    bit<1> ages;
 
-    // Leave
+    // Egress
     bit<16> replica;
     bit<8> limit;
     bit<1> no_exit;

@@ -6,12 +6,14 @@
 
 control Sessions(in headers_t hdr, inout meta_t meta) {
     // A lane is a share of the inspected sessions, and all of them have one home.
-    action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<8> lane) {
+    action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<1> monitor,
+                   bit<8> lane) {
         meta.known = 1;
         meta.slot = slot;
         meta.epoch = epoch;
         meta.reply = reply;
         meta.inspect = inspect;
+        meta.monitor = monitor;
         meta.lane = lane;
     }
 
@@ -39,6 +41,7 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         meta.epoch = hdr.shim.epoch;
         meta.reply = hdr.shim.reply;
         meta.slow = hdr.shim.slow;
+        meta.monitor = hdr.shim.copy;
         meta.inspect = inspect;
         meta.lane = hdr.shim.home;
     }

@@ -40,20 +40,34 @@
 #define INGRESS_PARAMS inout standard_metadata_t standard
 #define INGRESS_ARGS standard
 #define EGRESS_PARAMS inout standard_metadata_t standard
+#define EGRESS_ARGS standard
 #define DROP mark_to_drop(standard)
 #define SEND(port) standard.egress_spec = port
-// Group 0 would otherwise leave by port 0.
-#define MULTICAST(group) DROP; standard.mcast_grp = group
-#define FOR_EGRESS meta
-// The clone session has the id and the replica of the controller's group.
-#define COPY_TO_CONTROLLER clone_preserving_field_list(CloneType.I2E, (bit<32>)CONTROLLER_GROUP, 1)
+// Without the DROP, group 0 would leave by port 0.
+#define TO_SERVERS(group) DROP; standard.mcast_grp = group
+#define TO_CONTROLLER standard.mcast_grp = CONTROLLER_GROUP
+
+// Each group has a clone session with the same id. A packet gets only one clone, so every session
+// also has the controller's replica, which Out drops unless it is wanted.
 #define KEPT_IN_COPY @field_list(1)
+#define CLONE(group) clone_preserving_field_list(CloneType.I2E, (bit<32>)group, 1)
+#define COPY_TO_CONTROLLER meta.for_controller = 1; CLONE(CONTROLLER_GROUP)
+#define COPY_TO_SERVERS(group) \
+    meta.inside_dst = hdr.ipv4.dst; \
+    meta.inside_port = hdr.ports.dst; \
+    meta.inside_id = hdr.icmp.id; \
+    CLONE(group)
 
 // In software each lookup costs time, so skip those whose findings would go unused.
 #define WORTH(condition) (condition)
 
 #define TARGET_HEADERS
-#define TARGET_METADATA bit<32> arrived_src;
+#define TARGET_METADATA \
+    KEPT_IN_COPY bit<32> arrived_src; \
+    KEPT_IN_COPY bit<1> for_controller; \
+    KEPT_IN_COPY bit<32> inside_dst; \
+    KEPT_IN_COPY bit<16> inside_port; \
+    KEPT_IN_COPY bit<16> inside_id;
 
 #define AFTER_IPV4 meta.arrived_src = hdr.ipv4.src;
 #define AFTER_IPV4_WITHOUT_OPTIONS
@@ -62,7 +76,10 @@
 #define AFTER_SUMMED_UDP4
 #define AFTER_ICMP4
 
+#include "deliver.p4"
 #include "firewall.p4"
+
+const bit<32> INGRESS_CLONE = 1;
 
 #define PLAIN_IPV4 hdr.ipv4.isValid() && hdr.ipv4.ihl == 5
 
@@ -97,11 +114,29 @@ control In(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t sta
 }
 
 control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
-    Leave() leave;
+    Deliver() deliver;
+
+    // A clone is the packet as it arrived.
+    action repeat_ingress() {
+        if (meta.wired == 0) {
+            hdr.vlan.setInvalid();
+        }
+        if (meta.translated == 1 && meta.monitor == 1) {
+            hdr.ipv4.dst = meta.inside_dst;
+            hdr.ports.dst = meta.inside_port;
+            hdr.icmp.id = meta.inside_id;
+        }
+    }
 
     apply {
         meta.replica = standard.egress_rid;
-        leave.apply(hdr, meta, standard);
+        if (standard.instance_type == INGRESS_CLONE) {
+            repeat_ingress();
+            if (meta.replica == CONTROLLER_REPLICA && meta.for_controller == 0) {
+                DROP;
+            }
+        }
+        deliver.apply(hdr, meta, standard);
         if (meta.translated == 1) {
             if (hdr.tcp.isValid()) {
                 PATCH_CHECKSUM(hdr.tcp.checksum);

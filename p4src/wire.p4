@@ -19,7 +19,9 @@ const bit<8> PROTOCOL_ICMP6 = 58;
 
 // A multicast group's id is home << 8 | helper. Servers count from 1, so low ids are free.
 const bit<16> CONTROLLER_GROUP = 1;
-const bit<16> CONTROLLER_REPLICA = 1;  // instance of the CPU port's replica; servers use 0
+// The instances of a group's replicas. A packet that is no replica has 0.
+const bit<16> CONTROLLER_REPLICA = 1;
+const bit<16> SERVER_REPLICA = 2;
 const bit<8> MAX_SERVERS = 32;
 
 enum bit<8> kind_t {
@@ -36,7 +38,9 @@ enum bit<8> kind_t {
     SEND = 10,      // controller -> wire: route it as if it came from `interface`
     EMIT = 11,      // controller -> wire: out of `interface`, unrouted
     QUERY = 12,     // controller -> switch: add `note` to the TCP milestones, and punt them back
-    REFUSED = 13    // never sent: a shim that its port may not send
+    REFUSED = 13,   // never sent: a shim that its port may not send
+    ALERTS = 14,    // server -> controller; the switch fills in `home`
+    RECEIPT = 15    // controller -> the server named in `home`
 }
 
 // What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
@@ -51,7 +55,8 @@ enum bit<8> reason_t {
     LINK_CONTROL = 6, // ARP, ND, LACP or LLDP across a wire
     SIGNALLING = 7,   // between servers, controller and switch
     ORIGINATED = 8,   // sent by the controller
-    NOTED = 9,        // a NOTE, which ends in the switch
+    NOTED = 9,        // a NOTE or the RELEASE of a copy, which end in the switch
+    MONITORED = 10,   // left at once, and home got a copy if there is one
     // Punted
     NEW_SESSION = 16,
     REOPEN = 17,      // a SYN on a closed session
@@ -65,6 +70,7 @@ enum bit<8> reason_t {
     HEARTBEAT = 25,
     STATE = 26,       // the answer to QUERY
     CLOSED = 27,      // a copy of the segment that closed a session; not counted
+    ALERTS = 28,
     // Dropped
     POLICY = 32,
     NO_INTERFACE = 33,
@@ -117,8 +123,9 @@ header shim_h {
     bit<8> home;
     bit<8> helper;      // 0: none. It may equal `home`, which then gets a single copy
     bit<8> interface;   // where the packet came in
-    bit<5> pad;
+    bit<4> pad;
     bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end
+    bit<1> copy;        // the packet itself has already left, so its RELEASE only stores the note
     bit<1> slow;        // goes to the controller on release, not to the wire
     bit<1> reply;
 }

@@ -6,7 +6,17 @@ from scapy.layers.l2 import ARP, Dot1Q
 from fanwall.entries import entry
 from fanwall.wire import Kind, Reason, add_shim, message
 from harness.base import CPU, FirewallTest, released
-from harness.network import CLIENT, CLIENT6, GUEST, SITE, STATELESS_PORT, WEB, ethernet, signal
+from harness.network import (
+    CLIENT,
+    CLIENT6,
+    FROM_SERVERS,
+    GUEST,
+    SITE,
+    STATELESS_PORT,
+    WEB,
+    ethernet,
+    signal,
+)
 from harness.packets import udp
 
 BROADCAST = (1 << 48) - 1
@@ -91,7 +101,7 @@ class DataPortMaySendNoShim(FirewallTest):
 class ServerMaySendOnlyItsOwnKinds(FirewallTest):
     def runTest(self):
         frame = self.lan.frame(udp(CLIENT, SITE, STATELESS_PORT).packet())
-        kinds = set(Kind) - {Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT}
+        kinds = set(Kind) - set(FROM_SERVERS)
         forged = [add_shim(frame, kind=kind, interface=self.lan.interface.id) for kind in kinds]
         self.check(Reason.FORGED_SHIM, self.first, *forged, zone=self.lan)
         self.check(Reason.NO_INTERFACE, self.first, frame)
@@ -114,6 +124,15 @@ class HeartbeatIsNamedByItsPort(FirewallTest):
         claim = message(b"alive", kind=Kind.HEARTBEAT, home=self.first.id)
         self.check(Reason.HEARTBEAT, self.second, claim)
         self.expect_shim(CPU, b"alive", reason=Reason.HEARTBEAT, home=self.second.id)
+
+
+class AlertsAreNamedByTheirPortAndAcknowledged(FirewallTest):
+    def runTest(self):
+        self.check(Reason.ALERTS, self.second, message(b"alert", kind=Kind.ALERTS))
+        self.expect_shim(CPU, b"alert", reason=Reason.ALERTS, home=self.second.id)
+        receipt = message(b"thanks", kind=Kind.RECEIPT, home=self.second.id)
+        self.check(Reason.SIGNALLING, CPU, receipt)
+        self.expect(self.second, receipt)
 
 
 class InjectedPacketTakesItsSession(FirewallTest):

@@ -126,6 +126,18 @@ class OnlyASpreadSessionReachesAHelper(InspectionTest):
         self.dispatches(self.session, self.first, shim={"helper": 0})
 
 
+class QueryShowsSpreadingAndTakesNoTag(InspectionTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.set_helpers(lambda _: self.first)
+        query = message(kind=Kind.QUERY, slot=self.session.slot, epoch=self.session.epoch)
+        for note, helper in ((0, 0), (SPREAD, self.first.id)):
+            self.set_note(note)
+            self.check(Reason.STATE, CPU, query)
+            self.expect_shim(CPU, reason=Reason.STATE, helper=helper)
+        self.dispatches(self.session, self.first, shim={"tag": 1})
+
+
 class HomeThatHelpsItselfGetsOneCopy(InspectionTest):
     def runTest(self):
         self.give_home(LANE, self.first)

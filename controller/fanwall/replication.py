@@ -12,21 +12,28 @@ from fanwall.wire import CONSTANTS
 
 _CONTROLLER_GROUP = CONSTANTS["CONTROLLER_GROUP"]
 _CONTROLLER_REPLICA = CONSTANTS["CONTROLLER_REPLICA"]
+_SERVER_REPLICA = CONSTANTS["SERVER_REPLICA"]
 
 _Replicas = frozenset[tuple[int, int]]  # port and instance
 _Key = tuple[str, int]  # the kind of entry, and its id
-_ID_FIELDS = {"multicast_group_entry": "multicast_group_id", "clone_session_entry": "session_id"}
+_GROUP, _CLONE = "multicast_group_entry", "clone_session_entry"
+_ID_FIELDS = {_GROUP: "multicast_group_id", _CLONE: "session_id"}
 
 
-def wanted_groups(servers: Sequence[Server], cpu_port: int) -> dict[_Key, _Replicas]:
+def wanted_groups(
+    servers: Sequence[Server], cpu_port: int, clones: bool = True
+) -> dict[_Key, _Replicas]:
+    """v1model makes its copies by `clones`. Tofino makes them by the groups."""
     controller = frozenset({(cpu_port, _CONTROLLER_REPLICA)})
-    groups = {(kind, _CONTROLLER_GROUP): controller for kind in _ID_FIELDS}
+    groups = {_CONTROLLER_GROUP: controller}
     for home in servers:
-        groups["multicast_group_entry", home.id << 8] = frozenset({(home.port, 0)})
+        alone = groups[home.id << 8] = frozenset({(home.port, _SERVER_REPLICA)})
         for helper in servers:
-            replicas = frozenset({(home.port, 0), (helper.port, 0)})
-            groups["multicast_group_entry", home.id << 8 | helper.id] = replicas
-    return groups
+            groups[home.id << 8 | helper.id] = alone | {(helper.port, _SERVER_REPLICA)}
+    wanted = {(_GROUP, number): replicas for number, replicas in groups.items()}
+    if clones:
+        wanted |= {(_CLONE, number): replicas | controller for number, replicas in groups.items()}
+    return wanted
 
 
 def _entity(key: _Key, replicas: _Replicas = frozenset()) -> p4r.Entity:
@@ -40,15 +47,17 @@ def _entity(key: _Key, replicas: _Replicas = frozenset()) -> p4r.Entity:
 
 
 async def write_groups(switch: Switch, servers: Sequence[Server], cpu_port: int) -> None:
+    clones = switch.pipeline.p4info.pkg_info.arch == "v1model"
+    kinds = (_GROUP, _CLONE) if clones else (_GROUP,)
     present: dict[_Key, _Replicas] = {}
-    async for entities in switch.read(_entity((kind, 0)) for kind in _ID_FIELDS):
+    async for entities in switch.read(_entity((kind, 0)) for kind in kinds):
         for entity in entities:
             ((field, group),) = entity.packet_replication_engine_entry.ListFields()
             present[field.name, getattr(group, _ID_FIELDS[field.name])] = frozenset(
                 (replica.egress_port or int.from_bytes(replica.port), replica.instance)
                 for replica in group.replicas
             )
-    wanted = wanted_groups(servers, cpu_port)
+    wanted = wanted_groups(servers, cpu_port, clones)
     await switch.write(
         [
             *(

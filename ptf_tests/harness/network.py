@@ -24,11 +24,12 @@ CLIENT, CLIENT6 = "10.0.1.2", "2001:db8:1::2"
 SITE, SITE6 = "198.51.100.10", "2001:db8:a::10"
 PUBLIC, WEB, GUEST = "192.0.2.1", "10.0.2.2", "10.0.3.2"
 STATELESS_PORT = 7000
+FROM_SERVERS = (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT, Kind.ALERTS)
 
 _NEIGHBOURS = (("lan", CLIENT), ("lan", CLIENT6), ("dmz", WEB), ("guest", GUEST))
 _FROM_CONTROLLER = (
     *(Kind.RELEASE, Kind.HEARTBEAT, Kind.ROSTER, Kind.STEER),
-    *(Kind.SEND, Kind.EMIT, Kind.QUERY),
+    *(Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
 )
 
 
@@ -101,7 +102,7 @@ class Network:
         for kind in _FROM_CONTROLLER:
             yield entry("signals", {"port": cpu, "kind": kind}, "signal", server=0, stores_note=0)
         for server in self.policy.servers:
-            for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT):
+            for kind in FROM_SERVERS:
                 yield signal(server, kind)
 
 

@@ -30,6 +30,7 @@ class Session:
     forth: Direction
     back: Direction
     lane: int | None  # None: not inspected
+    monitor: int
     vlan: int
     limit: int
 
@@ -82,6 +83,7 @@ class Session:
             epoch=self.epoch,
             reply=reply,
             inspect=int(self.lane is not None),
+            monitor=self.monitor,
             lane=self.lane or 0,
         )
 

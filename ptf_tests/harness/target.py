@@ -63,11 +63,8 @@ class Target:
         self.switch = Switch(endpoint, self.pipeline)
         await self.switch.become_primary(refuse)
         await self.switch.load_program()
-        self._streams = asyncio.gather(
-            self.switch.keep_sending(),
-            self.switch.keep_receiving(self.punts.put),
-            return_exceptions=True,
-        )
+        receiving = self.switch.keep_receiving(self.punts.put)
+        self._receiver = asyncio.gather(receiving, return_exceptions=True)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -86,13 +83,14 @@ class Target:
 
     def direct_count(self, entry):
         key = self.pipeline.encode(entry._replace(action=""))
+        key.counter_data.SetInParent()
 
         async def read():
-            wanted = p4r.Entity(direct_counter_entry={"table_entry": key})
+            wanted = p4r.Entity(table_entry=key)
             return [found async for batch in self.switch.read([wanted]) for found in batch]
 
         (found,) = self.run(read())
-        return found.direct_counter_entry.data
+        return found.table_entry.counter_data
 
 
 @cache

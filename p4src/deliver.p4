@@ -1,0 +1,59 @@
+// The egress pipeline: a shim for the controller or a server, or else the way out to a wire.
+#ifndef DELIVER_P4
+#define DELIVER_P4
+
+#include "leave.p4"
+
+control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
+    Leave() leave;
+
+    action add_shim() {
+        hdr.shim.setValid();
+        hdr.shim.ether_type = TYPE_SHIM;
+        hdr.shim.slot = (bit<32>)meta.slot;
+        hdr.shim.tag = meta.tag;
+        hdr.shim.epoch = meta.epoch;
+        hdr.shim.helper = meta.group[7:0];
+        hdr.shim.interface = meta.interface;
+        hdr.shim.pad = 0;
+        hdr.shim.back = 0;
+        hdr.shim.slow = meta.slow;
+        hdr.shim.reply = meta.reply;
+    }
+
+    action for_server() {
+        add_shim();
+        hdr.shim.kind = kind_t.INSPECT;
+        hdr.shim.reason = reason_t.NONE;
+        hdr.shim.home = meta.group[15:8];
+        hdr.shim.note = meta.note;
+        hdr.shim.copy = meta.monitor;
+    }
+
+    action for_controller(reason_t reason) {
+        add_shim();
+        hdr.shim.kind = kind_t.PUNT;
+        hdr.shim.reason = reason;
+        hdr.shim.home = meta.server;
+        hdr.shim.note = meta.seen;
+        hdr.shim.copy = 0;
+    }
+
+    apply {
+        if (meta.replica == CONTROLLER_REPLICA) {
+            if (REASON_GROUP == PUNTED) {
+                for_controller(meta.reason);
+            } else {
+                for_controller(reason_t.CLOSED);
+            }
+        } else if (meta.replica == SERVER_REPLICA) {
+            if (meta.reason != reason_t.SIGNALLING) {
+                for_server();
+            }
+        } else {
+            leave.apply(hdr, meta, EGRESS_ARGS);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,83 @@
+"""Monitored sessions, whose packets leave at once while the servers get a copy."""
+
+from fanwall.entries import entry
+from fanwall.wire import CONSTANTS, Kind, Reason
+from harness.base import CPU, FirewallTest, released
+from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
+from harness.packets import ping, tcp, udp
+
+LANE = 9
+
+
+class MonitoringTest(FirewallTest):
+    def monitor(self, *arguments, **options):
+        return self.open(*arguments, lane=LANE, monitor=1, **options)
+
+    def copies(self, session, reply=0, shim=(), **fields):
+        self.passes(session, reply, Reason.MONITORED, **fields)
+        return self.expect_shim(
+            self.first,
+            session.direction(reply).inside.packet(**fields),
+            kind=Kind.INSPECT,
+            copy=1,
+            slot=session.slot,
+            epoch=session.epoch,
+            reply=reply,
+            home=self.first.id,
+            interface=session.direction(reply).inlet.interface.id,
+            **dict(shim),
+        )
+
+
+class CopyHasInsideAddresses(MonitoringTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        for session in (
+            self.monitor(udp(CLIENT, SITE), becomes=udp(PUBLIC, SITE, sport=5)),
+            self.monitor(ping(CLIENT, SITE), becomes=ping(PUBLIC, SITE, 5)),
+            self.monitor(udp(CLIENT6, SITE6)),
+            self.monitor(udp(WEB, SITE), self.dmz),
+        ):
+            self.copies(session, shim={"tag": 1})
+            self.copies(session, reply=1, shim={"tag": 2})
+
+
+class ReleasedCopyOnlyStoresItsNote(MonitoringTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        self.install(
+            *(entry("buckets", {"bucket": n}, "helper", server=self.second.id) for n in range(256))
+        )
+        session = self.monitor(udp(CLIENT, SITE))
+        note = CONSTANTS["NOTE_SPREAD"] | CONSTANTS["NOTE_BLOCKED"]
+        self.check(
+            Reason.NOTED, self.first, released(*self.copies(session), note=note), zone=self.lan
+        )
+        at_home = self.copies(session, shim={"note": note, "helper": self.second.id})
+        self.assertEqual(self.expect_shim(self.second), at_home)
+
+
+class MonitoredSessionNeedsNoServer(MonitoringTest):
+    def runTest(self):
+        self.passes(self.monitor(udp(CLIENT, SITE)), reason=Reason.MONITORED)
+
+
+class PacketThatWaitsForANeighbourIsCopiedToo(MonitoringTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        flow = udp(CLIENT, "10.0.2.3")
+        self.monitor(flow, self.lan, self.dmz)
+        self.punts(Reason.UNRESOLVED, self.lan, flow.packet(), copy=0)
+        self.expect_shim(self.first, flow.packet(), copy=1)
+
+
+class ClosingSegmentReachesWireHomeAndController(MonitoringTest):
+    def runTest(self):
+        self.give_home(LANE, self.first)
+        session = self.monitor(tcp(CLIENT, SITE), becomes=tcp(PUBLIC, SITE))
+        self.copies(session, flags="S", seq=10)
+        self.refuses(Reason.TCP_STATE, session, flags="PA")
+        self.copies(session, reply=1, flags="SA", seq=50, ack=11)
+        self.copies(session, flags="A", seq=11, ack=51)
+        self.copies(session, reply=1, flags="R", seq=51)
+        self.expect_shim(CPU, reason=Reason.CLOSED, slot=session.slot, epoch=session.epoch)
