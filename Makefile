@@ -31,6 +31,13 @@ lint: build-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+p4: build
+	$(BIN)/python -m fanwall.p4c bmv2
+
+# CHIPS=tofino1 or CHIPS=tofino2 builds only that one.
+tofino: build
+	$(BIN)/python -m fanwall.p4c tofino --record $(CHIPS)
+
 clean:
 	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
 

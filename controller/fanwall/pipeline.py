@@ -79,6 +79,10 @@ class Pipeline:
         """Tells whether a switch already runs this program."""
         return int.from_bytes(hashlib.sha256(self.device_config).digest()[:8])
 
+    @property
+    def on_tofino(self) -> bool:
+        return self.p4info.pkg_info.arch in ("tna", "t2na")
+
     def size(self, table: str) -> int:
         return self.tables[table].size
 

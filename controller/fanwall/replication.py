@@ -47,7 +47,7 @@ def _entity(key: _Key, replicas: _Replicas = frozenset()) -> p4r.Entity:
 
 
 async def write_groups(switch: Switch, servers: Sequence[Server], cpu_port: int) -> None:
-    clones = switch.pipeline.p4info.pkg_info.arch == "v1model"
+    clones = not switch.pipeline.on_tofino
     kinds = (_GROUP, _CLONE) if clones else (_GROUP,)
     present: dict[_Key, _Replicas] = {}
     async for entities in switch.read(_entity((kind, 0)) for kind in kinds):

@@ -8,6 +8,8 @@ import typer
 
 app = typer.Typer()
 
+_SOFTWARE_CPU_PORT = 510
+
 
 class SpreadMode(StrEnum):
     AUTO = "auto"
@@ -42,7 +44,9 @@ def run(
         Literal["stratum", "switchd"], typer.Option(help="What serves P4Runtime on the Tofino.")
     ] = "stratum",
     device_id: DeviceId = 1,
-    cpu_port: Annotated[int, typer.Option(min=0, max=511, help="Its CPU port.")] = 510,
+    cpu_port: Annotated[
+        int | None, typer.Option(min=0, max=511, help="Its CPU port: 510 unless it is a Tofino.")
+    ] = None,
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's servers.")] = None,
     spread: Annotated[SpreadMode, typer.Option(help="When to spread tails.")] = SpreadMode.AUTO,
     session_rate: Annotated[
@@ -72,15 +76,21 @@ def run(
     """Run the controller: program a switch with a policy, and open its sessions."""
     from fanwall.context import Options
     from fanwall.endpoint import make_endpoint
+    from fanwall.errors import FanwallError
     from fanwall.observing.outputs import Outputs
     from fanwall.p4c.device_config import load_tofino
     from fanwall.pipeline import Pipeline
     from fanwall.service import serve
     from fanwall.wire import Spread
 
+    if tofino and cpu_port is None:
+        raise FanwallError(
+            "--tofino needs --cpu-port: 192 on a Tofino 1 with two pipes, 320 on one with four,"
+            " and 0 on a Tofino 2"
+        )
     endpoint = make_endpoint(p4runtime, device_id, (tls_ca, tls_cert, tls_key), clear_text)
     options = Options(
-        cpu_port=cpu_port,
+        cpu_port=_SOFTWARE_CPU_PORT if cpu_port is None else cpu_port,
         session_rate=session_rate,
         servers=servers,
         spread=Spread[spread.name],
