@@ -12,8 +12,8 @@ from fanwall.errors import FanwallError
 from fanwall.p4c.device_config import P4INFO, PIPELINE, PROGRAM
 from fanwall.p4c.sources import QUIET, Profile, run_compiler
 
-_SRAMS_PER_STAGE, _TCAMS_PER_DOUBLED = ("SLOT_BITS=17", "SESSIONS6=16384")
-_STAGE = 80, 24
+_SRAMS_PER_STAGE, _TCAMS_PER_STAGE = 80, 24
+_DOUBLED = ("SLOT_BITS=17", "SESSIONS6=16384")
 _STAGE = re.compile(r"^stage (\d+) \w+:", re.MULTILINE)
 
 
