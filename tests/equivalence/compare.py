@@ -21,6 +21,8 @@ _DROP_LOG = (
     "outputs.99.eve-log.types.0=drop",
     "outputs.99.eve-log.types.0.drop.flows=all",
 )
+# Otherwise each start of Suricata picks another size, and two plain ones would differ.
+_REPEATABLE = ("stream.reassembly.randomize-chunk-size=no",)
 _FLOW_FIELDS = ("proto", "src_ip", "src_port", "dest_ip", "dest_port")
 _SHOWN = 12
 
@@ -50,7 +52,7 @@ def alerts(eve):
 def one_suricata(frames, signatures, directory, settings=()):
     directory.mkdir(parents=True)
     capture = write_capture(directory / "in.pcap", frames)
-    command = reference_command(signatures, directory, settings=settings)
+    command = reference_command(signatures, directory, settings=(*_REPEATABLE, *settings))
     # `reject` rules send real packets, which must have nowhere to go.
     with Namespace.create() as nowhere:
         nowhere.run(*command, *(f"--set={line}" for line in _DROP_LOG), "-r", capture, timeout=900)
@@ -63,7 +65,7 @@ def fanwall(frames, signatures, directory, settings=(), *, policy=WIRE, window=N
     """Returns the outcome, and the replay's summary."""
     directory.mkdir(parents=True)
     capture = write_capture(directory / "in.pcap", frames)
-    options = {"spread": "always", "suricata_settings": settings} | options
+    options = {"spread": "always", "suricata_settings": (*_REPEATABLE, *settings)} | options
     summary = replay(settings_for(policy, signatures, **options), capture, directory, window=window)
     assert summary.reordered == 0
     forwarded = read_frames(directory / "forwarded.pcap")

@@ -11,7 +11,7 @@ SIZE = 10_000_000
 HEAD = 1 << 20
 SERVERS = 4
 RULES = """
-alert http any any -> any any (msg:"asked"; http.uri; content:"/big.iso"; flowbits:set,big; sid:1;)
+alert tcp any any -> any any (msg:"asked"; content:"GET /big.iso"; flowbits:set,big; sid:1;)
 alert tcp any any -> any any (msg:"planted"; flow:to_client; content:"PLANTED-PAYLOAD"; sid:2;)
 drop tcp any any -> any any (msg:"harmful"; flowbits:isset,big; content:"HARMFUL-PAYLOAD"; sid:3;)
 alert tcp any any -> any any (msg:"across segments"; content:"SPLIT-IN-THE-HEAD"; sid:4;)

@@ -34,7 +34,12 @@ drop udp any any -> any any (msg:"stopped"; content:"HARMFUL"; sid:2;)
 
 def fetch(client, server, answer=b"WATCHED" + bytes(5000)):
     return (
-        Connection(client, server).open().send(CLIENT, b"ask").send(SERVER, answer).close().frames
+        Connection(client, server, mss=1400)
+        .open()
+        .send(CLIENT, b"ask")
+        .send(SERVER, answer)
+        .close()
+        .frames
     )
 
 

@@ -1,6 +1,7 @@
 """The far ends of the firewall's cables: sending, receiving, and answering for every neighbour."""
 
 import errno
+import os
 import select
 import socket
 import struct
@@ -42,11 +43,14 @@ def framed_for(interface: Interface, frame: bytes) -> bytes:
 
 
 class Cables:
-    def __init__(self, policy: Policy, ports: Mapping[int, socket.socket]) -> None:
+    def __init__(self, policy: Policy, ports: Mapping[int, socket.socket], wake: int) -> None:
+        """A write to the eventfd `wake` ends a wait."""
+        self._wake = wake
         self._interfaces = {(each.port, each.vlan): each for each in policy.interfaces.values()}
         self._sockets = {port: ports[port] for port, _ in self._interfaces}
         self._ports = {cable.fileno(): port for port, cable in self._sockets.items()}
         self._poll = select.poll()
+        self._poll.register(wake, select.POLLIN)
         for cable in self._sockets.values():
             cable.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
             self._poll.register(cable, select.POLLIN)
@@ -64,6 +68,9 @@ class Cables:
     def receive(self, timeout: float) -> Iterator[tuple[Interface, bytes, Packet | None]]:
         """All that has left the firewall, apart from its own neighbour discovery."""
         for descriptor, _ in self._poll.poll(timeout * 1000):
+            if descriptor == self._wake:
+                os.eventfd_read(descriptor)
+                continue
             port = self._ports[descriptor]
             for vlan, frame in _drain(self._sockets[port]):
                 interface = self._interfaces.get((port, vlan)) or self._interfaces[port, None]

@@ -3,18 +3,17 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fanwall import wire
-from fanwall.api import call
 from fanwall.errors import FanwallError
 from fanwall.policy.model import Action
 from fanwall_lab.replay.cables import Cables, framed_for
 from fanwall_lab.replay.capture import Captured
 from fanwall_lab.replay.conversations import Conversations, Leg
+from fanwall_lab.replay.emptiness import FENCE, FENCE_REASON, Emptiness, Status
 from fanwall_lab.replay.ledger import Ledger, Sent, key_of
 from fanwall_lab.replay.offload import Cutter
 from fanwall_lab.replay.packets import Packet, parse
@@ -23,17 +22,11 @@ from fanwall_lab.rig import Rig
 
 OUTPUTS = ("forwarded.pcap", "dropped.pcap", "generated.pcap")
 
-# The switch drops and counts a shim from a data port. Once it has, it has read all before it.
-_FENCE = wire.message()
-_FENCE_REASON = "forged_shim"
-_SHIM_TYPE = _FENCE[wire.MACS : wire.MACS + 2]
+_SHIM_TYPE = FENCE[wire.MACS : wire.MACS + 2]
 _REMEMBERED = 4096  # frames that may still leave late, as a fragment waits for its datagram
 _UNSEEN_COPIES = 256
-_FIRST_PATIENCE, _LONGEST_PATIENCE = 0.005, 0.05
-_SYNC_POLL = 0.001
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.003, 0.05  # seconds of silence before asking about drops
 _STALL_SECONDS = 120
-
-Status = dict[str, Any]
 
 
 class Player:
@@ -48,17 +41,18 @@ class Player:
         self._window = window
         self._ordered = ordered
         self._monitors = any(rule.action is Action.MONITOR for rule in policy.rules)
-        self._cables = Cables(policy, rig.ports)
+        self._emptiness = Emptiness(rig.firewall.control_socket)
+        self._cables = Cables(policy, rig.ports, wake=self._emptiness.answered)
         self._conversations = Conversations(policy)
         self._cutter = Cutter()
         self._ledger = Ledger()
         self._time = 0
         self._last_port: int | None = None
         self._unfenced_ports: set[int] = set()
-        self._fences = 0
-        self._emptied = False  # the switch and the controller have handled all that was sent
+        self._patience = _LEAST_PATIENCE
+        self._question_holds = False  # nothing has been sent since it was asked
         self._resources = ExitStack()
-        self._caller = self._resources.enter_context(ThreadPoolExecutor(1))
+        self._resources.callback(self._emptiness.close)
         self._forwarded, self._dropped, self._generated = (
             self._resources.enter_context(PcapWriter(directory / name)) for name in OUTPUTS
         )
@@ -73,16 +67,14 @@ class Player:
 
     def play(self, capture: Iterable[Captured]) -> Status:
         """Returns the firewall's status once every frame has left it or been dropped."""
-        self._fences = self._sync()["packets"].get(_FENCE_REASON, 0)
         for self._time, frame, packet in capture:
             self._play(frame, packet)
             if len(self._ledger) > 2 * _REMEMBERED:
                 self._write(keep=_REMEMBERED)
-        self._wait_until(lambda: self._ledger.all_settled)
         status = self._wait_until_empty()
         self._write(keep=0)
         self.counts["reordered"] = self._ledger.reordered
-        status["packets"][_FENCE_REASON] = status["packets"].get(_FENCE_REASON, 0) - self._fences
+        status["packets"][FENCE_REASON] -= self._emptiness.fences
         return status
 
     def _play(self, frame: bytes, packet: Packet | None) -> None:
@@ -138,13 +130,13 @@ class Player:
         if not leg.interface:
             return "no_route_to_source"
         if frame.startswith(_SHIM_TYPE, wire.MACS):
-            return _FENCE_REASON
+            return FENCE_REASON
         port = leg.interface.port
         if not self._cables.send(port, framed_for(leg.interface, frame)):
             return "too_long"
         self._last_port = port
         self._unfenced_ports.add(port)
-        self._emptied = False
+        self._question_holds = False
         return None
 
     def _collect(self, timeout: float) -> bool:
@@ -161,52 +153,43 @@ class Player:
         return any_left
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """A drop is silent, so when nothing leaves for a while, asks whether anything is left."""
-        patience = _FIRST_PATIENCE
         deadline = time.monotonic() + _STALL_SECONDS
         while not condition():
-            if self._collect(patience):
-                continue
-            if self._status_if_empty():
-                self._ledger.settle()
-            else:
-                self._check_alive(deadline)
-                patience = min(patience * 1.5, _LONGEST_PATIENCE)
+            self._wait(deadline, thorough=self._ledger.with_controller > 0)
 
     def _wait_until_empty(self) -> Status:
         deadline = time.monotonic() + _STALL_SECONDS
-        while not (status := self._status_if_empty()):
+        self._question_holds = False
+        while not (status := self._wait(deadline, thorough=True)):
+            pass
+        return status
+
+    def _wait(self, deadline: float, *, thorough: bool) -> Status | None:
+        """Waits for a frame to leave or for an answer. Returns the status of an empty firewall."""
+        emptiness = self._emptiness
+        if emptiness.has_answer:
             self._check_alive(deadline)
-            self._collect(_FIRST_PATIENCE)
-        return status
+            status = emptiness.take_answer()
+            self._collect(0)
+            found_drops = bool(status and self._question_holds and not self._ledger.all_settled)
+            patience = self._patience * (0.5 if found_drops else 1.3)
+            self._patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
+            if status and self._question_holds:
+                self._ledger.settle()
+                return status
+        elif emptiness.is_asking:
+            self._collect(1)
+            self._check_alive(deadline)
+        elif not self._collect(self._patience):
+            for port in self._unfenced_ports:
+                self._cables.send(port, FENCE)
+                emptiness.fences += 1
+            self._unfenced_ports.clear()
+            emptiness.ask(controller_too=thorough)
+            self._question_holds = True
+        return None
 
-    def _status_if_empty(self) -> Status | None:
-        """Follows what was sent through the switch, then the controller, then the servers."""
-        for port in self._unfenced_ports:
-            self._cables.send(port, _FENCE)
-            self._fences += 1
-        self._unfenced_ports.clear()
-        if not self._emptied:
-            self._emptied = self._sync()["packets"].get(_FENCE_REASON, 0) >= self._fences
-        if not (self._emptied and _servers_are_done(status := self._sync())):
-            return None
-        # A slow packet that a server has released passes the controller once more.
-        if status["packets"].get("slow_released") and not _servers_are_done(status := self._sync()):
-            return None
-        self._collect(0)
-        return status
-
-    def _sync(self) -> Status:
-        # The controller may wait for a neighbour, which only this thread can answer for.
-        answer = self._caller.submit(call, "sync", socket=self._firewall.control_socket)
-        while not answer.done():
-            self._collect(_SYNC_POLL)
-        if answer.exception():
-            self._check_alive()
-        status: Status = answer.result()
-        return status
-
-    def _check_alive(self, deadline: float = float("inf")) -> None:
+    def _check_alive(self, deadline: float) -> None:
         for part in self._firewall.parts:
             part.check()
         if time.monotonic() > deadline:
@@ -233,11 +216,3 @@ def _takes_slow_path(packet: Packet) -> bool:
 
 def _shows_translation(packet: Packet) -> bool:
     return not packet.fragment_offset and packet.quoted() is None
-
-
-def _servers_are_done(status: Status) -> bool:
-    servers = status["servers"].values()
-    received = sum(server.get("received", 0) for server in servers)
-    holding = any(server.get("held") for server in servers)
-    sent = sum(status["packets"].get(reason, 0) for reason in ("dispatched", "monitored"))
-    return not servers or (received >= sent and not holding)

@@ -15,8 +15,9 @@ from fanwall.errors import FanwallError
 from fanwall.wire import Reason
 from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.replay.capture import Capture, Captured
+from fanwall_lab.replay.emptiness import Status
 from fanwall_lab.replay.pcap import open_capture
-from fanwall_lab.replay.player import OUTPUTS, Player, Status
+from fanwall_lab.replay.player import OUTPUTS, Player
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
 
