@@ -35,6 +35,10 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.returncode is None
+
     async def lines(self) -> AsyncIterator[str]:
         if self._process.stdout:
             async for line in self._process.stdout:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fanwall.errors import FanwallError
 from fanwall_inspect.ruleset import Rejection, RuleSet, Sources, load_ruleset
+from fanwall_inspect.suricata.program import UNMET_REQUIREMENT
 from fanwall_inspect.system import Account
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,11 @@ def successor(
         rule for rule in fresh.rules if rule.text not in proven and rule.signature.text not in known
     ]
     verdict = fresh.checked(doubtful, account)
-    broken = [rejection for rejection in verdict.rejected if rejection.signature.text not in known]
+    broken = [
+        rejection
+        for rejection in verdict.rejected
+        if rejection.signature.text not in known and rejection.cause != UNMET_REQUIREMENT
+    ]
     if broken:
         others = f" (and {len(broken) - 1} more)" if len(broken) > 1 else ""
         raise FanwallError(f"{broken[0]}{others}")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.observing.alert_sender import keep_sending_alerts
+from fanwall.observing.log_file import rotate
 from fanwall.wire import CONSTANTS
 from fanwall_inspect.agent import probes
 from fanwall_inspect.bundle import Bundle
@@ -21,6 +23,8 @@ from fanwall_inspect.system import Account
 from fanwall_inspect.workspace import Workspace
 
 log = logging.getLogger(__name__)
+ROTATE_AT_BYTES = 1 << 30
+_ROTATION_CHECK_SECONDS = 5
 _LISTED_REJECTIONS = 20
 _MAX_WORKERS = CONSTANTS["MAX_WORKERS"]
 
@@ -87,6 +91,8 @@ class _Server:
                 tasks.create_task(self._supervisor.run())
                 await self._supervisor.loaded()
                 self._adopt()
+                tasks.create_task(keep_sending_alerts(self._site.interface, workspace.alert_log))
+                tasks.create_task(self._keep_rotating())
                 while await reload_asked.wait():
                     reload_asked.clear()
                     await self._reload()
@@ -122,8 +128,7 @@ class _Server:
         workspace = self._site.workspace
         self._reload_error = None
         try:
-            workspace.share_alert_log()  # logrotate may have moved it
-            self._supervisor.reopen_logs()
+            self._reopen_logs()  # logrotate may have moved them
             skipped = self._bundle.rejections(self._supervisor.rejected[0])
             ruleset = await asyncio.to_thread(
                 successor, self._bundle.ruleset, skipped, self._sources, self._site.account
@@ -141,6 +146,20 @@ class _Server:
             log.error("the old rules stay in force: %s", error)
         self._reloads += 1
         self._publish()
+
+    async def _keep_rotating(self) -> None:
+        path = self._site.workspace.alert_log
+        while True:
+            await asyncio.sleep(_ROTATION_CHECK_SECONDS)
+            with contextlib.suppress(OSError, FanwallError):  # a full disk stops no traffic
+                if path.exists() and path.stat().st_size >= ROTATE_AT_BYTES:
+                    rotate(path)
+                if not path.exists():
+                    self._reopen_logs()
+
+    def _reopen_logs(self) -> None:
+        self._site.workspace.share_alert_log()
+        self._supervisor.reopen_logs()
 
     def _publish(self) -> None:
         state = {

@@ -147,8 +147,13 @@ class Supervisor:
                 self._notify()
             return engine.log.why(await child.wait())
         finally:
-            engine.running = False
             self._tell(f"forget {role}")
+            if role is Role.FILTER or not engine.running:
+                child.signal(signal.SIGKILL)  # it has nothing to save, and may be deaf for long
+            elif site.cgroup and child.is_running:
+                with contextlib.suppress(OSError):  # under a cap, a clean exit takes a minute
+                    (site.cgroup.parent / "cgroup.procs").write_text(str(child.pid))
+            engine.running = False
             await child.stop()
 
     def _confine(self, child: Child) -> None:

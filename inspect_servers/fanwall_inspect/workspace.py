@@ -22,7 +22,9 @@ class Workspace:
     def __init__(self, directory: Path, account: Account) -> None:
         self.directory = directory
         self.config = directory / "config"
+        self.alert_log = directory / EVE_FILE
         self._account = account
+        self._published: Mapping[str, object] = {}
         try:
             directory.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(directory, os.O_DIRECTORY)
@@ -60,7 +62,7 @@ class Workspace:
 
     def share_alert_log(self) -> None:
         """One file with two names: where users look for it, and where Suricata may write."""
-        path = self.directory / EVE_FILE
+        path = self.alert_log
         try:
             descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o640)
             os.fchown(descriptor, self._account.uid, self._account.gid)
@@ -71,9 +73,12 @@ class Workspace:
             raise FanwallError(f"{path}: {error.strerror}") from error
 
     def publish(self, state: Mapping[str, object]) -> None:
+        if state == self._published:
+            return
         draft = self.directory / f"{STATE_FILE}.new"
         draft.write_text(json.dumps(state) + "\n")
         draft.replace(self.directory / STATE_FILE)
+        self._published = state
 
     def close(self) -> None:
         (self.directory / STATE_FILE).unlink(missing_ok=True)

@@ -100,6 +100,22 @@ def test_a_rule_that_suricata_rejects_keeps_nothing_at_home(tmp_path):
     assert [header.protocol for header in ruleset.stay_home] == ["udp", "udp"]  # the tunnels
 
 
+def test_a_rule_for_a_later_suricata_keeps_nothing_at_home(tmp_path):
+    later = "alert tcp any any -> any any (requires:version >= 99; mystery; sid:2;)"
+
+    ruleset = load(tmp_path, RULE, later)
+
+    assert [rule.text for rule in ruleset.rules] == [RULE]
+    assert "requires" in ruleset.rejected[0].cause
+
+
+def test_a_rule_is_not_rejected_for_a_dataset_that_another_declares(tmp_path):
+    declares = "alert dns any any -> any any (dns.query; dataset:set,seen,type string; sid:2;)"
+    names = "alert tcp any any -> any 23 (tcp.hdr; dataset:isset,seen; sid:3;)"
+
+    assert load(tmp_path, declares, names).rejected == []
+
+
 def test_a_filter_that_fails_to_load_is_a_blind_spot_unless_its_rule_failed_too(tmp_path):
     bundle = Bundle(load(tmp_path, RULE), bytes(14), 1500)
     failed = {("filter.rules", 1): "why"}

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from fanwall import wire
+from fanwall_inspect.server import ROTATE_AT_BYTES
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
 from tests.support.traffic import CLIENT, Datagrams
@@ -164,6 +165,16 @@ def test_alerts_follow_a_rotated_log(server):
     wait_until(lambda: not server.passes(b"evil") and server.alerts(), what="an alert")
 
     assert set(server.alerts()) == {1}
+
+
+@pytest.mark.long
+def test_a_full_log_is_rotated(server):
+    os.truncate(server.logs / "eve.json", ROTATE_AT_BYTES)
+
+    wait_until(lambda: (server.logs / "eve.json").stat().st_size < ROTATE_AT_BYTES)
+    wait_until(lambda: not server.passes(b"evil") and server.alerts(), what="an alert")
+
+    assert (server.logs / "eve.json.1").stat().st_size >= ROTATE_AT_BYTES
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from fanwall_inspect.system import find_program
 
 SUPPORTED_SERIES = "7"
 LOG_FORMAT = "%d: %M"
+UNMET_REQUIREMENT = "this Suricata does not meet its `requires`"
 _REJECTED = re.compile(r'error parsing signature ".*" from file (?:.*/)?(\S+) at line (\d+)$')
+_UNMET = re.compile(r"missing requirements: .* from file (?:.*/)?(\S+) at line (\d+)$")
 _DUPLICATE = re.compile(r'Duplicate signature ".*|Signature with newer revision.*')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -39,6 +41,8 @@ class LoadLog:
 
     def read(self, line: str) -> None:
         level, _, message = _COLOUR.sub("", line).strip().partition(": ")
+        if match := _UNMET.search(message):
+            self.rejected[match[1], int(match[2])] = UNMET_REQUIREMENT
         if level != "Error":
             return
         if match := _REJECTED.search(message):

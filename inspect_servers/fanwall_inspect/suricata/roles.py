@@ -52,7 +52,7 @@ _REQUIRED = {
     "default-rule-path": ".",
     "coredump.max-dump": "0",
     "host-mode": "sniffer-only",  # so that `reject` answers on the link that the packet came by
-    "logging.default-log-level": "notice",
+    "logging.default-log-level": "info",
     "logging.outputs.0.console.enabled": "yes",
     "logging.outputs.0.console.format": LOG_FORMAT,
     "stream.bypass": "no",
