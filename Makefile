@@ -30,6 +30,7 @@ lint: build-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python scripts/lint_c.py
 
 p4: build
 	$(BIN)/python -m fanwall.p4c bmv2

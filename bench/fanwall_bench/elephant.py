@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.report import Report, show_shares
-from fanwall_bench.testbed import CLIENT, CONGESTION_CONTROL, SERVER, Testbed
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.arrivals import checking_order
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally, shares, stream
@@ -60,7 +60,7 @@ class Runs:
     judged: Counter[str] = field(default_factory=Counter)
 
     def add(self, seconds: int, download: bool = False) -> None:
-        options = ["--congestion", CONGESTION_CONTROL, *(["--reverse"] if download else [])]
+        options = ["--reverse"] if download else []
         tally = Tally(self.lab)
         with checking_order(self.lab.hosts[CLIENT if download else SERVER]) as order:
             rate = stream(

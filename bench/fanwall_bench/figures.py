@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from fanwall_bench.testbed import CONGESTION_CONTROL
 from fanwall_lab.processes import run
 from fanwall_lab.topology import LabSettings
 
@@ -55,7 +54,7 @@ class Circumstances:
             server_cpu=settings.server_cpu,
             mtu=settings.policy.mtu,
             added_round_trip_ms=2000 * sum(settings.delays.values()),
-            congestion_control=CONGESTION_CONTROL,
+            congestion_control=settings.congestion_control or "default TCP",
             suricata=run(["suricata", "-V"]).partition("version ")[2].split()[0],
             processor=model[1] if model else platform.machine(),
             cores=len(os.sched_getaffinity(0)),

@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPException
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import inline_suricata
 from fanwall_bench.report import Report
-from fanwall_bench.testbed import CLIENT, CONGESTION_CONTROL, SERVER, Testbed
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.network import Network
 from fanwall_lab.nodes import Host
 from fanwall_lab.streams import stream
@@ -90,9 +90,8 @@ class _Side:
             start_origin(server),
             ThreadPoolExecutor(_REQUESTS_A_SECOND * _TIMEOUT_SECONDS) as pool,
         ):
-            options = ["--congestion", CONGESTION_CONTROL]
             length = seconds + _WARM_UP_SECONDS + 1
-            transfer = pool.submit(stream, client, server, length, options=options)
+            transfer = pool.submit(stream, client, server, length)
             time.sleep(_WARM_UP_SECONDS)
             requests = []
             for _ in range(seconds * _REQUESTS_A_SECOND):

@@ -11,6 +11,8 @@ from rich.table import Table
 
 from fanwall_bench.figures import Circumstances
 
+_LEAST_WIDTH = 120  # a wrapped figure is harder to read than a long line
+
 
 def show_shares(shares: Mapping[str, float]) -> str:
     return " ".join(f"{share * 100:.0f}" for share in shares.values())
@@ -32,10 +34,11 @@ class Report(ABC):
             print(json.dumps(asdict(self), indent=2))
             return
         rows = self.table()
-        table = Table(*rows[0], box=box.SIMPLE_HEAD)
+        table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
         for row in rows:
             table.add_row(*row.values())
         console = Console(markup=False, highlight=False, emoji=False)
         console.print(self.title(), style="bold", soft_wrap=True)
+        console.width = max(console.width, _LEAST_WIDTH)
         console.print(table)
         console.print("\n".join(self.circumstances.lines()), soft_wrap=True)

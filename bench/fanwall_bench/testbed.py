@@ -13,7 +13,6 @@ from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 
 CLIENT, SERVER = "client", "server"
-CONGESTION_CONTROL = "cubic"  # Linux's own default, whatever this machine's is
 
 Progress = Callable[[str], None]
 
@@ -45,6 +44,7 @@ class Testbed:
     server_cpu: float | None = None
     mtu: int = 1500
     round_trip: float = 0  # seconds to add
+    congestion_control: str = "cubic"  # Linux's own default, whatever this machine's is
     wire: bool = False  # in place of routing with NAT
     progress: Progress = lambda text: None
 
@@ -61,6 +61,7 @@ class Testbed:
                 signatures=self.signatures,
                 spread=spread,
                 server_cpu=self.server_cpu,
+                congestion_control=self.congestion_control,
                 delays={SERVER: self.round_trip / 2},
             )
             with running_network(settings, Path(directory)) as network:

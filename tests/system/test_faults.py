@@ -7,6 +7,7 @@ import pytest
 
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.firewall import LAB_RULES
+from fanwall_lab.origin import mark
 from fanwall_lab.streams import Tally
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, once_past, start_origin
@@ -27,12 +28,8 @@ PLANTS = 400
 LOSSY = {f"ids{number}": 0.01 for number in range(1, 5)}
 
 
-def mark(number):
-    return f"<planted {number}>"
-
-
 # Each has a rule of its own, so that a retransmission's alert cannot stand in for a missed one.
-PLANTED = Page(WEBSITE, SIZE, {n * SIZE // PLANTS: mark(n).encode() * 2 for n in range(PLANTS)})
+PLANTED = Page(WEBSITE, SIZE, marks=PLANTS)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +73,7 @@ def lab(shared_lab):
     return shared_lab
 
 
-def download_with(lab, fault, page=PLANTED, patience=30):
+def download_with(lab, fault, page=PLANTED, patience=10):
     """Calls `fault` with the session's home and a helper, well into the tail."""
     tally = Tally(lab)
 
@@ -171,12 +168,12 @@ def test_a_reload_takes_effect_in_a_running_transfer_with_no_gap(lab, rules):
     def reloaded():
         return len(digests()) == 1 and not digests() & {0, *old}
 
-    missed, old = watch_plants(lab), digests()
+    missed, old, last = watch_plants(lab), digests(), SIZE - 10_000
     reload_done = once_past(SIZE - 2 * MB, lambda: wait_until(reloaded, timeout=120))
     start_reload = once_past(FAULT_AT, reload)
-    page = Page(WEBSITE, SIZE + MB, {**PLANTED.plants, SIZE + MB // 2: b"<newly bad>" * 2})
+    page = Page(WEBSITE, SIZE, {last: b"<newly bad>" * 2}, PLANTS)
     got = download(lab.hosts["lan"], page, 3, lambda size: (start_reload(size), reload_done(size)))
-    assert SIZE < got.size < SIZE + MB // 2 + 22
+    assert last - 2000 < got.size < last + 22
     assert_none_missed(missed)
 
 
@@ -224,11 +221,10 @@ def test_loss_on_the_server_links_hides_no_payload(switch_kind, tmp_path_factory
 @pytest.mark.long
 def test_payloads_are_found_beyond_four_gibibytes(switch_kind, tmp_path_factory, rules):
     size = 4500 * MB
-    plants = {n * size // PLANTS: mark(n).encode() * 2 for n in range(PLANTS)}
     with office(switch_kind, tmp_path_factory, rules) as lab:
         start_origin(lab.hosts["wan"])
         missed, tally = watch_plants(lab), Tally(lab)
-        page = Page(WEBSITE, size + 2 * MB, plants | {size + MB: DROPPED})
+        page = Page(WEBSITE, size + 2 * MB, {size + MB: DROPPED}, PLANTS)
         assert size < download(lab.hosts["lan"], page, patience=10).size < size + MB + len(DROPPED)
         assert_none_missed(missed)
         assert tally.total("spread") > size / 1500 / 2

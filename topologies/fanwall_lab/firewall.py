@@ -134,6 +134,7 @@ class Firewall:
                 settings.spread,
             ),
             *(() if settings.servers is None else ("--servers", settings.servers)),
+            *("--log-dir", self.logs),
             *settings.controller_options,
         ]
         self.controller = self.namespace.start(

@@ -85,15 +85,23 @@ class Host(LabNode):
     def address(self, version: int = 4) -> str:
         return str(self.plan.address(version))
 
-    def config(self, **params: Any) -> None:
+    def config(self, congestion_control: str | None = None, **params: Any) -> None:
         plan = self.plan
+        # By route, since a namespace's sysctl takes only the algorithms that the machine lists.
+        way = f"dev {HOST_INTERFACE}" + (
+            f" congctl {congestion_control}" if congestion_control else ""
+        )
         lines = [
             "link set lo up",
-            *(f"address add {address} dev {HOST_INTERFACE}" for address in plan.addresses),
+            *(
+                f"address add {address} dev {HOST_INTERFACE} noprefixroute"
+                for address in plan.addresses
+            ),
+            *(f"route replace {address.network} {way}" for address in plan.addresses),
             *(f"address add {address} dev lo" for address in plan.beyond),
             *(
                 f"route add {'0.0.0.0' if router.version == 4 else '::'}/0 "
-                f"via {router} dev {HOST_INTERFACE} onlink"
+                f"via {router} {way} onlink"
                 for router in plan.routers
             ),
         ]

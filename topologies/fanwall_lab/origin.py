@@ -1,7 +1,8 @@
 """A web server for a lab host: `python -m fanwall_lab.origin PORT`.
 
 GET /?size=N answers with N bytes of noise, the same each time. Each `&plant=OFFSET:HEX` puts
-those bytes into it. The header X-Client tells which address the request came from.
+those bytes into it, and `&marks=N` spaces out N numbered marks.
+The header X-Client tells which address the request came from.
 """
 
 import random
@@ -19,7 +20,13 @@ _BLOCK = 1 << 18
 _NOISE = random.Random(0).randbytes(_BLOCK)
 
 
-def content(size: int, plants: Mapping[int, bytes]) -> Iterator[bytearray]:
+def mark(number: int) -> str:
+    return f"<planted {number}>"
+
+
+def content(size: int, plants: Mapping[int, bytes], marks: int = 0) -> Iterator[bytearray]:
+    # Twice over, so that one copy lies within a segment wherever TCP cuts.
+    plants = {n * size // marks: mark(n).encode() * 2 for n in range(marks)} | dict(plants)
     for start in range(0, size, _BLOCK):
         block = bytearray(_NOISE)
         block[:8] = start.to_bytes(8)  # so that no two blocks are alike
@@ -39,6 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
         query = parse_qs(urlsplit(self.path).query)
         try:
             size = int(query.get("size", ["0"])[0])
+            marks = int(query.get("marks", ["0"])[0])
             pairs = [plant.split(":", 1) for plant in query.get("plant", [])]
             plants = {int(offset): bytes.fromhex(text) for offset, text in pairs}
         except ValueError:
@@ -50,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("X-Client", self.client_address[0].removeprefix("::ffff:"))
         with suppress(ConnectionError):
             self.end_headers()
-            self.wfile.writelines(content(size, plants))
+            self.wfile.writelines(content(size, plants, marks))
 
 
 class _Server(ThreadingHTTPServer):

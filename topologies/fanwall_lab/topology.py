@@ -23,6 +23,7 @@ class LabSettings(Settings):
     signatures: Path = LAB_RULES
     server_cpu: float | None = None  # cores, for all the Suricatas of each server
     pcap: Path | None = None  # a directory for a capture of each switch port
+    congestion_control: str | None = None  # of the hosts' TCP; None: this machine's default
     # By the name of an interface or a server, for each direction of its cable:
     delays: Mapping[str, float] = field(default_factory=dict)  # seconds
     losses: Mapping[str, float] = field(default_factory=dict)  # share of the frames
@@ -65,7 +66,9 @@ class LabTopo(Topo):  # type: ignore[misc]
         self.cables: list[Cable] = []
         self.ends: dict[int, list[End]] = {port: [] for port in settings.port_mtus}
         for plan in plan_hosts(settings.policy):
-            self.addHost(plan.name, cls=Host, plan=plan)
+            self.addHost(
+                plan.name, cls=Host, plan=plan, congestion_control=settings.congestion_control
+            )
             own = plan.interface
             self.ends[own.port].append(End(own.name, HOST_INTERFACE, own.mtu, own.vlan))
         for server in settings.policy.servers:

@@ -24,6 +24,7 @@ class Page:
     address: str
     size: int = 0
     plants: Mapping[int, bytes] = field(default_factory=dict)  # by offset
+    marks: int = 0
     path: str = "/"
     port: int = 80
 
@@ -32,12 +33,14 @@ class Page:
         host = f"[{self.address}]" if ":" in self.address else self.address
         # In hex, or a rule for the text would match the request.
         plants = [f"{offset}:{text.hex()}" for offset, text in self.plants.items()]
-        query = urlencode({"size": self.size, "plant": plants}, doseq=True)
+        query = urlencode(
+            {"size": self.size, "plant": plants, "marks": self.marks or []}, doseq=True
+        )
         return f"http://{host}:{self.port}{self.path}?{query}"
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
-        for block in origin.content(self.size, self.plants):
+        for block in origin.content(self.size, self.plants, self.marks):
             digest.update(block)
         return digest.hexdigest()
 
