@@ -1,5 +1,6 @@
 """Keeps the switch's block lists equal to a set of networks."""
 
+import asyncio
 from collections.abc import Collection, Iterator
 
 from fanwall.entries import Entry
@@ -40,6 +41,7 @@ class Blocks:
         self.networks: set[Network] = set()
         self._lengths: set[tuple[int, int]] = set()
         self._installed: dict[str, set[Network]] | None = None  # None: not known
+        self._writing = asyncio.Lock()
 
     def cover(self, version: int, address: int) -> bool:
         for each_version, length in self._lengths:
@@ -60,17 +62,18 @@ class Blocks:
 
     async def become(self, networks: set[Network]) -> None:
         self.check_room(networks)
-        installed, self._installed = self._installed or await self._read(), None
-        for side, present in installed.items():
-            added, removed = networks - present, present - networks
-            # Adding first leaves no moment unblocked, but both must fit at once.
-            crowded = removed and added and not self._fits(present | added)
-            steps = [(INSERT, added), (DELETE, removed)]
-            for kind, changed in reversed(steps) if crowded else steps:
-                await self._switch.write(self._updates(kind, side, changed))
-        self.networks = networks
-        self._lengths = {(version, length) for version, _, length in networks}
-        self._installed = dict.fromkeys(_SIDES, networks)
+        async with self._writing:
+            self.networks = networks
+            self._lengths = {(version, length) for version, _, length in networks}
+            installed, self._installed = self._installed or await self._read(), None
+            for side, present in installed.items():
+                added, removed = networks - present, present - networks
+                # Adding first leaves no moment unblocked, but both must fit at once.
+                crowded = removed and added and not self._fits(present | added)
+                steps = [(INSERT, added), (DELETE, removed)]
+                for kind, changed in reversed(steps) if crowded else steps:
+                    await self._switch.write(self._updates(kind, side, changed))
+            self._installed = dict.fromkeys(_SIDES, networks)
 
     def _fits(self, networks: Collection[Network]) -> bool:
         try:

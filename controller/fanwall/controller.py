@@ -56,7 +56,7 @@ class Controller:
         async with asyncio.TaskGroup() as tasks:
             # Read from the start: BMv2 stalls if its packets to us back up.
             tasks.create_task(switch.keep_receiving(self._on_punt))
-            await self._take_over(blocked)
+            is_open = await self._take_over(blocked)
             for job in (
                 self.table.keep_writing,
                 self.expiry.keep_expiring,
@@ -67,13 +67,15 @@ class Controller:
                 self.servers.keep_dispatching,
             ):
                 tasks.create_task(job())
+            if is_open:  # it has its lists, and checking a million entries must not delay sessions
+                tasks.create_task(self.block(blocked))
             early, self._early = self._early, None
             for frame in early or ():
                 self._on_punt(frame)
             on_ready()
 
-    async def _take_over(self, blocked: set[Network]) -> None:
-        """A switch that already runs our program keeps its sessions, and never stops forwarding."""
+    async def _take_over(self, blocked: set[Network]) -> bool:
+        """Returns whether the switch was forwarding already. If so, it keeps its sessions."""
         switch, policy = self.context.switch, self.context.policy
         if not await switch.runs_our_program():
             log.info("loading the P4 program")
@@ -95,11 +97,15 @@ class Controller:
         await self._neighbours.adopt()
         await self.servers.adopt()
         await self.installer.adopt()
-        await self.blocks.become(blocked)
+        is_open = self.installer.is_open
+        self.blocks.check_room(blocked)
+        if not is_open:
+            await self.blocks.become(blocked)
         await self._switch_to(policy, await self.installer.prepare(policy))
         now = time.monotonic()
         for session in sessions:
             self.expiry.watch(session, now)
+        return is_open
 
     async def apply(self, policy: Policy) -> None:
         """If the switch refuses any of it, the policy in force stays so."""

@@ -26,6 +26,11 @@ class Installer:
         for installed in (self._rules, self._network, self._interfaces):
             await installed.load()
 
+    @property
+    def is_open(self) -> bool:
+        """A switch with no interfaces forwards nothing."""
+        return bool(self._generations())
+
     def _generations(self) -> set[int]:
         """Those that interfaces use: both, if a flip was cut short."""
         entries = (entry for entry in self._interfaces.entries if entry.params)

@@ -75,7 +75,12 @@ def error_about(packet: Packet, error: Error, source: int, mtu: int = 0) -> byte
 def echo_reply(request: Packet) -> bytes:
     flow = request.flow
     rest = request.ip[request.transport + 4 :]
-    return icmp(flow.version, flow.destination, flow.source, (_ECHO_REPLY[flow.version], 0), rest)
+    reply = icmp(flow.version, flow.destination, flow.source, (_ECHO_REPLY[flow.version], 0), rest)
+    if flow.version == 6:
+        return reply
+    named = bytearray(reply[:4] + request.ip[4:6] + reply[6:])  # in case it leaves in fragments
+    seal_ipv4(named)
+    return bytes(named)
 
 
 def reset(segment: Packet) -> bytes:
