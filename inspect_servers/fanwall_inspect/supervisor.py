@@ -132,6 +132,7 @@ class Supervisor:
         site, workspace = self._site, self._site.workspace
         command = [*site.namespace.prefix(), *site.account.prefix("net_raw"), suricata()[0]]
         command += ["-c", config_name(role), "-l", workspace.output_path, "--af-packet"]
+        command += ["--reject-dev", Links.of(role, 0).capture]
         child = await Child.start(command, cwd=workspace.config, descriptors=[workspace.output])
         engine = self._engines[role] = _Engine(child)
         try:
@@ -198,6 +199,7 @@ class Supervisor:
             interface=site.interface,
             home=(home.feed, home.back),
             filter=(filter.feed, filter.back),
+            rejects=Links.of(Role.HOME, 0).feed,
             mtu=site.mtu,
             user=(site.account.uid, site.account.gid),
             netns=site.namespace.path,

@@ -7,20 +7,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 
 from fanwall.context import Context
 from fanwall.counting import count_down
-from fanwall.entries import Entry
+from fanwall.entries import Row
 from fanwall.packets.parsing import Unfit
 from fanwall.pipeline import DELETE, INSERT, MODIFY, UpdateType
 from fanwall.policy.model import Flow
+from fanwall.sessions.keys import Key
 from fanwall.sessions.nat import Mappings
-from fanwall.sessions.session import SESSION_TABLES, Key, Session
+from fanwall.sessions.rows import SESSION_TABLES, rows_of
+from fanwall.sessions.session import Session
 from fanwall.switch import Refused
 
 MAX_HELD = 16384
 MAX_HELD_BY_ONE = 256
 _TURN = 500
+_RESTING_SLOTS = 4096
 _EPOCHS = 0xFFFF  # counted from 1: a shim with epoch 0 has no session
 
-_Change = tuple[UpdateType, Session, Iterable[Entry]]
+_Change = tuple[UpdateType, Session, list[Row]]
 
 
 class SessionTable:
@@ -53,6 +56,7 @@ class SessionTable:
         self._changing: list[Session] = []
         self._ending: list[Session] = []
         self._held: list[tuple[Session, Callable[[], None]]] = []
+        self._held_by: Counter[Session] = Counter()
         self._has_work = asyncio.Event()
 
     def __len__(self) -> int:
@@ -69,26 +73,26 @@ class SessionTable:
         return session if session and session.epoch == epoch else None
 
     def add(self, session: Session) -> None:
-        keys = session.both_keys()
-        if keys[0] == keys[1] or keys[1] in self._by_key:
+        if session.server_key == session.client_key or session.server_key in self._by_key:
             raise Unfit("session_clash")
         if not self._room[session.client.arrives.version]:
             raise Unfit("table_full")
         session.slot, session.epoch = self._take_slot()
-        self._index(session, keys)
+        self._index(session)
         self._opening.append(session)
         self._has_work.set()
 
     def adopt(self, sessions: Iterable[Session]) -> None:
         """Takes over sessions that the switch already carries, before any other is added."""
         for session in sessions:
-            session.installed = True
-            self._index(session, session.both_keys())
+            self._index(session)
+            session.mark_installed()
         taken = set(self._by_slot)
         self._fresh_slots = (slot for slot in range(self.capacity) if slot not in taken)
 
     def _take_slot(self) -> tuple[int, int]:
-        slot = next(self._fresh_slots, None)
+        # Servers keep a record for every slot that they have seen, so use no more than needed.
+        slot = next(self._fresh_slots, None) if len(self._freed) < _RESTING_SLOTS else None
         if slot is not None:
             return slot, self._first_epoch
         if not self._freed:
@@ -96,9 +100,10 @@ class SessionTable:
         slot, epoch = self._freed.popleft()
         return slot, epoch % _EPOCHS + 1
 
-    def _index(self, session: Session, keys: tuple[Key, Key]) -> None:
+    def _index(self, session: Session) -> None:
         arrives, inside, leaves = session.client
-        self._by_key[keys[0]] = self._by_key[keys[1]] = self._by_slot[session.slot] = session
+        self._by_key[session.client_key] = self._by_key[session.server_key] = session
+        self._by_slot[session.slot] = session
         self._room[arrives.version] -= 1
         self.by_zone[session.ingress.zone.id] += 1
         self.by_source[source_key(arrives)] += 1
@@ -123,8 +128,7 @@ class SessionTable:
             return
         session.ended = True
         arrives, inside, leaves = session.client
-        for key in session.both_keys():
-            del self._by_key[key]
+        del self._by_key[session.client_key], self._by_key[session.server_key]
         del self._by_slot[session.slot]
         self._room[arrives.version] += 1
         count_down(self.by_zone, session.ingress.zone.id)
@@ -132,7 +136,7 @@ class SessionTable:
         if session.lane is not None:
             count_down(self.by_lane, session.lane)
         if inside != leaves:
-            self.mappings.release(inside, leaves)
+            self.mappings.release(leaves)
         self._ending.append(session)
         self._has_work.set()
         self._context.events[f"ended_{cause}"] += 1
@@ -143,10 +147,10 @@ class SessionTable:
         """Holds a packet until its session is in the switch. Packets keep their order."""
         if session.installed:
             send()
-        elif session.held >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
+        elif self._held_by[session] >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
             raise Unfit("shed_held")
         else:
-            session.held += 1
+            self._held_by[session] += 1
             self._held.append((session, send))
 
     def resume(self) -> None:
@@ -171,50 +175,49 @@ class SessionTable:
             await self._write_round(opening, changing, ending)
             self._freed.extend((session.slot, session.epoch) for session in ending)
             for session in opening:
-                session.installed = True
+                session.mark_installed()
             self._send_held()
 
     async def _write_round(
         self, opening: list[Session], changing: list[Session], ending: list[Session]
     ) -> None:
         # A batch has no order, so translations come a write before their packets and go one after.
-        ending = [session for session in ending if session.installed]
-        changing = [session for session in changing if session.installed and not session.ended]
+        old = [(s, rows_of(s)) for s in ending if s.installed]
+        changed = [(s, rows_of(s)) for s in changing if s.installed and not s.ended]
+        new = [(s, rows_of(s)) for s in opening]
         await self._write(
-            *((DELETE, s, s.exit_entries() + s.match_entries()) for s in ending),
-            *((INSERT, s, s.exit_entries() + s.destination_entries()) for s in opening),
-            *((MODIFY, s, s.exit_entries() + s.match_entries()) for s in changing),
+            *((DELETE, s, rows.exits + rows.matches) for s, rows in old),
+            *((INSERT, s, rows.exits + rows.destinations) for s, rows in new),
+            *((MODIFY, s, rows.exits + rows.matches) for s, rows in changed),
         )
         await self._write(
-            *((DELETE, s, s.destination_entries()) for s in ending),
-            *((INSERT, s, s.match_entries()) for s in opening if not s.ended),
+            *((DELETE, s, rows.destinations) for s, rows in old),
+            *((INSERT, s, rows.matches) for s, rows in new if not s.ended),
         )
 
     async def _write(self, *changes: _Change) -> None:
-        update = self._context.switch.pipeline.update
-        updates, owners = [], []
-        for kind, session, entries in changes:
-            for entry in entries:
-                updates.append(update(kind, entry))
-                owners.append(session)
+        update = self._context.switch.pipeline.row_update
+        updates = [update(kind, shape, values) for kind, _, rows in changes for shape, values in rows]
         try:
             await self._context.switch.write(updates)
         except Refused as refusal:
             if not refusal.updates:
                 raise
             # A hashed table can be full below its size.
+            owners = [session for _, session, rows in changes for _ in rows]
             for index in refusal.updates:
                 self.end(owners[index], "refused_by_switch")
 
     def _send_held(self) -> None:
         held, self._held = self._held, []
+        self._held_by.clear()
         for session, send in held:
             if session.ended:
                 self._context.events["ended_while_held"] += 1
             elif session.installed:
                 send()
             else:
-                self._held.append((session, send))
+                self.when_installed(session, send)
 
 
 def source_key(flow: Flow) -> tuple[int, int]:

@@ -1,5 +1,5 @@
-/* Suricata drops a session whose start it has not seen. The made-up start has the real window
- * scales, from the note, and sequence numbers that lead up to the next packet. */
+/* Suricata drops a session whose start it has not seen. The made-up start has sequence numbers
+ * that lead up to the next packet, and the window scales from the note, or else the largest. */
 #include "home.h"
 
 static void tell(struct home *home, struct session *session, enum side from, struct segment segment)
@@ -31,7 +31,7 @@ static struct segment made_up(const struct session *session, const struct held *
         .window = UINT16_MAX,
         .flags = flags,
         .has_scale = is_syn,
-        .scale = is_syn ? session->note.scale[from] : 0,
+        .scale = session->note.syn_seen[from] ? session->note.scale[from] : LARGEST_SCALE,
         .has_timestamp = real->has_timestamp && real->timestamp && real->echo,
         .timestamp = same_side ? real->timestamp : real->echo,
         .echo = flags & FLAG_ACK ? (same_side ? real->echo : real->timestamp) : 0,
@@ -41,13 +41,14 @@ static struct segment made_up(const struct session *session, const struct held *
 static void adopt_tcp(struct home *home, struct session *session, const struct held *next)
 {
     uint8_t flags = next->segment.flags;
-    /* Without a SYN in the note, the first home took it midstream too. */
-    if (!session->note.syn_seen[CLIENT] || (flags & FLAG_SYN && next->from == CLIENT))
+    if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
         session->adopting = true; /* it gives no sequence number for the other side */
         return;
     }
+    if (!session->note.syn_seen[CLIENT] && session->note.adoptions == 0)
+        home->server->counters.adopted++; /* the switch picked it up, or a commit sent it here */
     if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
         close_outdated_flow(home, session);
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));

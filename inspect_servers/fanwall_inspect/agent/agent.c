@@ -19,6 +19,9 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     agent->boot = settings->boot;
 
     agent->suricata.server = agent->filter.server = server;
+    /* So that no answer to an earlier agent, or to another worker, passes for one's own. */
+    agent->suricata.oldest = agent->suricata.next = settings->boot;
+    agent->filter.oldest = agent->filter.next = settings->boot;
     agent->suricata.feed = settings->home_feed;
     agent->filter.feed = settings->filter_feed;
     agent->home.server = agent->helper.server = server;

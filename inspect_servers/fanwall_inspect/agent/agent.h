@@ -50,7 +50,7 @@ void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
 void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length);
 void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length);
 
-/* What the home Suricata sends back up its feed. It must come before the answer to its cause. */
+/* What the home Suricata sends for a `reject` rule. It must come before the answer to its cause. */
 void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length);
 
 /* Ends a batch: does what is due, flushes the rings, and returns when it must next be called. */

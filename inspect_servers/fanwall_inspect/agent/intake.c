@@ -17,7 +17,6 @@ static void take_over(struct home *home, struct session *session, uint16_t stamp
     session->note = note_unpack(stamped);
     session->note.spread = false;
     session->condemned = session->note.blocked;
-    session->adopting = true;
     note_count_adoption(&session->note);
     home->server->counters.adopted++;
 }
@@ -37,6 +36,7 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
         .slot = shim_slot(shim),
         .epoch = shim_epoch(shim),
         .note.known = true,
+        .adopting = true,
         .noted = shim_note(shim),
         .active = home->server->now,
         .era = home->server->era,

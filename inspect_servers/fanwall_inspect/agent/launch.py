@@ -25,6 +25,7 @@ def command(
     interface: str,
     home: tuple[str, str],
     filter: tuple[str, str],
+    rejects: str,
     mtu: int = 1500,
     tunnel_ports: Sequence[int] = (4789, 6081),
     netns: str | None = None,
@@ -35,6 +36,7 @@ def command(
 ) -> list[str]:
     """`home` and `filter` name the interfaces that lead to each Suricata and back from it.
 
+    `rejects` is the peer of the home Suricata's --reject-dev, which all workers share.
     They are opened in the network namespace at `netns`, after which the agent becomes `user`.
     Several workers must all inherit `shared_file`, the descriptor of an empty file.
     """
@@ -44,6 +46,7 @@ def command(
         "home-back": home[1],
         "filter-feed": filter[0],
         "filter-back": filter[1],
+        "rejects": rejects,
         "mtu": mtu,
         "namespace": netns,
         "uid": user[0] if user else None,

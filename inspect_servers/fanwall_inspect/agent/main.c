@@ -16,7 +16,8 @@ enum { BUFFERS = 16384, BATCH = 256, CONTROL = PORTS };
 
 /* A back ring holds every answer that can be outstanding, since a lost one would read as a drop. */
 static const uint32_t RING_SLOTS[PORTS] = {
-    [LINK] = 4096, [HOME_FEED] = 512, [HOME_BACK] = 512, [FILTER_FEED] = 1, [FILTER_BACK] = TICKETS,
+    [LINK] = 4096,     [HOME_FEED] = 1,         [HOME_BACK] = 512,
+    [FILTER_FEED] = 1, [FILTER_BACK] = TICKETS, [REJECTS] = 512,
 };
 
 typedef void frame_handler(struct agent *agent, const uint8_t *frame, size_t length);
@@ -81,7 +82,7 @@ static bool take_frames(struct agent *agent, struct ring **rings)
     /* Suricata sends a reject before any later answer, so this order misses none. */
     struct ring_frame answers[BATCH];
     size_t most = ring_receive(rings[HOME_BACK], answers, BATCH);
-    while (drain(agent, agent_from_reject, rings[HOME_FEED]) == BATCH)
+    while (drain(agent, agent_from_reject, rings[REJECTS]) == BATCH)
         continue;
     handle(agent, agent_from_home, answers, most);
     ring_release(rings[HOME_BACK]);
@@ -107,7 +108,7 @@ static void run(struct agent *agent, struct ring **rings)
     uint8_t filtered_for = 0;
     struct pollfd sources[PORTS + 1];
     for (int port = 0; port < PORTS; port++) {
-        bool wakes = port != HOME_FEED && port != FILTER_FEED;
+        bool wakes = port == LINK || port == HOME_BACK || port == FILTER_BACK;
         sources[port] = (struct pollfd){.fd = ring_fd(rings[port]), .events = wakes ? POLLIN : 0};
     }
     sources[CONTROL] = (struct pollfd){.fd = STDIN_FILENO, .events = POLLIN};

@@ -120,6 +120,13 @@ static void track_established(struct mirror *mirror, enum side from, const struc
     }
 }
 
+/* Suricata takes an answer to any of the SYNs, of which the mirror has kept the first. */
+static bool echo_holds(const struct mirror *mirror, const struct segment *answer)
+{
+    return !mirror->timestamps || !answer->has_timestamp || answer->echo == 0 ||
+           !before(answer->echo, mirror->streams[CLIENT].last_ts);
+}
+
 static void track_handshake(struct mirror *mirror, enum side from, const struct segment *segment)
 {
     const struct stream *client = &mirror->streams[CLIENT];
@@ -127,7 +134,7 @@ static void track_handshake(struct mirror *mirror, enum side from, const struct 
     unsigned flags = segment->flags & ~(FLAG_PSH | FLAG_ECE | FLAG_CWR);
     bool is_syn = from == CLIENT && flags == FLAG_SYN;
     bool is_answer = from == SERVER && flags == (FLAG_SYN | FLAG_ACK) && segment->length == 0 &&
-                     segment->ack == client->next_seq;
+                     segment->ack == client->next_seq && echo_holds(mirror, segment);
     bool answered = mirror->phase == PHASE_SYN_RECEIVED;
 
     if (mirror->phase == PHASE_NEW && is_syn) {

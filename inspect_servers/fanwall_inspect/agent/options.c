@@ -13,6 +13,7 @@ static const struct option KNOWN[] = {
     {"home-back", required_argument, NULL, HOME_BACK},
     {"filter-feed", required_argument, NULL, FILTER_FEED},
     {"filter-back", required_argument, NULL, FILTER_BACK},
+    {"rejects", required_argument, NULL, REJECTS},
     {"mtu", required_argument, NULL, MTU},
     {"namespace", required_argument, NULL, NAMESPACE},
     {"tunnel-port", required_argument, NULL, TUNNEL_PORT},

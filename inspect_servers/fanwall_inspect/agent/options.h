@@ -7,7 +7,7 @@
 #include "packet.h"
 #include "workers.h"
 
-enum port { LINK, HOME_FEED, HOME_BACK, FILTER_FEED, FILTER_BACK, PORTS };
+enum port { LINK, HOME_FEED, HOME_BACK, FILTER_FEED, FILTER_BACK, REJECTS, PORTS };
 
 struct options {
     const char *interfaces[PORTS];

@@ -66,7 +66,7 @@ struct session {
     uint16_t noted; /* what the switch has, as far as the home knows */
 
     bool condemned; /* an earlier home dropped it */
-    bool adopting;  /* Suricata needs a handshake before the next packet */
+    bool adopting;  /* Suricata needs a handshake, unless the next packet starts one */
     bool returned;  /* and holds an outdated flow from an earlier stay */
     bool doubted;   /* a drop may have been of the packet alone */
 

@@ -1,0 +1,219 @@
+"""One real server, with the test in the place of the switch and of every other server."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from fanwall import wire
+from fanwall.wire import CONSTANTS, ENUMS, HEADERS, Kind, Spread
+from fanwall_lab.namespaces import Namespace, add_veth
+from fanwall_lab.waiting import wait_until
+
+RULES = Path(__file__).with_name("agent.rules")
+DEPTH = 4000
+MTU = 9000
+SERVER, OTHER = 1, 2
+PATIENCE = 30
+FINDINGS = ENUMS["finding_t"]
+_OUTGOING = 4
+
+
+@dataclass
+class Slot:
+    """What the switch keeps of a session, and what came back for it."""
+
+    number: int
+    epoch: int = 1
+    tag: int = 2**32 - 20
+    note: int = 0
+    sent: list = field(default_factory=list)  # (tag, frame)
+    released: list = field(default_factory=list)  # (shim, frame)
+
+    @property
+    def spreads(self):
+        return bool(self.note & CONSTANTS["NOTE_SPREAD"])
+
+    @property
+    def blocked(self):
+        return bool(self.note & CONSTANTS["NOTE_BLOCKED"])
+
+    @property
+    def missing(self):
+        """The frames that did not come back. Those that did were in order, and unchanged."""
+        released = [(shim["tag"], frame) for shim, frame in self.released]
+        tags = {tag for tag, _ in released}
+        assert released == [each for each in self.sent if each[0] in tags]
+        return [frame for tag, frame in self.sent if tag not in tags]
+
+
+class Bed:
+    def __init__(self, process, cable, directory):
+        self.process = process
+        self.directory = directory
+        self.rules = directory / RULES.name
+        self.heartbeat = Counter()
+        self.verdicts = []  # (home, digest, verdict) that the server gave as a helper
+        self.release_order = []  # of slots
+        self._cable = cable
+        self._slots = {}
+        self._numbers = count(1)
+        self._spread = Spread.ALWAYS
+        self._homed = 0  # packets sent to the server as their home
+
+    def new_slot(self):
+        slot = Slot(next(self._numbers))
+        self._slots[slot.number] = slot
+        return slot
+
+    def set_spread(self, spread):
+        self._spread = spread
+        roster = HEADERS["roster_h"].pack(helpers=2, spread=spread)
+        self._cable.send(wire.message(roster, kind=Kind.ROSTER, home=SERVER))
+
+    def dispatch(self, slot, frame, *, home=SERVER, helper=SERVER, **fields):
+        """Returns the packet's tag."""
+        slot.tag = (slot.tag + 1) % 2**32
+        slot.sent.append((slot.tag, frame))
+        self._homed += home == SERVER
+        shim = {"slot": slot.number, "epoch": slot.epoch, "tag": slot.tag, "note": slot.note}
+        helper = helper if slot.spreads or home != SERVER else 0
+        self.send(
+            wire.add_shim(frame, kind=Kind.INSPECT, home=home, helper=helper, **shim | fields)
+        )
+        return slot.tag
+
+    def send(self, frame):
+        self._cable.send(frame)
+
+    def give_verdicts(self, slot, tags, digest=None):
+        self.send(self.verdict_frame(slot, tags, digest))
+
+    def verdict_frame(self, slot, tags, digest=None):
+        """The other server finds them all clean."""
+        body = HEADERS["verdicts_h"].pack(
+            digest=digest or self.heartbeat["digest"], count=len(tags)
+        )
+        for tag in tags:
+            body += HEADERS["verdict_h"].pack(
+                slot=slot.number, epoch=slot.epoch, tag=tag, finding=FINDINGS["CLEAN"]
+            )
+        return wire.message(body, kind=Kind.VERDICT, home=SERVER, helper=OTHER)
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, f"{self.heartbeat}\n{self.process.output()}"
+            self.process.check()
+            with suppress(TimeoutError):
+                frame, address = self._cable.recvfrom(65536)
+                if address[2] != _OUTGOING:
+                    self._take(*wire.split_shim(frame))
+
+    def await_receipt(self):
+        self.until(lambda: self.heartbeat["received"] == self._homed)
+
+    def settle(self):
+        """Waits until the server has accounted for every packet."""
+        self.await_receipt()
+        self.until(lambda: not self.heartbeat["held"])
+        beat = self.heartbeat
+        assert beat["received"] == beat["released"] + beat["dropped"] + beat["shed"]
+
+    def catch_up(self, slot):
+        """Waits until the slot's last packet has come back. It is quicker than `settle`."""
+        self.until(lambda: slot.released and slot.released[-1][0]["tag"] == slot.tag)
+
+    @contextmanager
+    def counting(self):
+        """What the heartbeat's counters gain inside the block."""
+        self.settle()
+        before, gained = self.heartbeat, Counter()
+        yield gained
+        self.settle()
+        gained.update({name: self.heartbeat[name] - before[name] for name in before})
+
+    def _take(self, shim, frame):
+        body = wire.message_body(frame)
+        if shim["kind"] == Kind.HEARTBEAT:
+            self.heartbeat = HEADERS["heartbeat_h"].unpack(body)
+            if self.heartbeat["server"] != SERVER:
+                self.set_spread(self._spread)
+        elif shim["kind"] == Kind.VERDICT:
+            head, each = HEADERS["verdicts_h"], HEADERS["verdict_h"]
+            batch = head.unpack(body)
+            for index in range(batch["count"]):
+                verdict = each.unpack(body, head.size + index * each.size)
+                self.verdicts.append((shim["home"], batch["digest"], verdict))
+        elif shim["kind"] in (Kind.RELEASE, Kind.NOTE):
+            slot = self._slots[shim["slot"]]
+            if shim["epoch"] == slot.epoch:
+                slot.note = shim["note"]
+            if shim["kind"] == Kind.RELEASE:
+                slot.released.append((shim, frame))
+                self.release_order.append(slot.number)
+
+    def alerts(self, port):
+        """The sids raised so far on the session with this client port."""
+        lines = (self.directory / "eve.json").read_text().splitlines()
+        return [
+            event["alert"]["signature_id"]
+            for event in map(json.loads, lines)
+            if event["event_type"] == "alert"
+            and port in (event.get("src_port"), event.get("dest_port"))
+        ]
+
+    def suricata(self, role):
+        def find():
+            for pid in json.loads((self.directory / "serve.json").read_text())["suricata"]:
+                with suppress(OSError):
+                    if f"{role}.yaml" in Path(f"/proc/{pid}/cmdline").read_text():
+                        return pid
+            return None
+
+        return wait_until(find, PATIENCE, f"the {role} Suricata")
+
+    @contextmanager
+    def frozen(self, role):
+        pid = self.suricata(role)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
+            wait_until(lambda: all("(stopped)" in each.read_text() for each in threads))
+            yield pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+    def crash_home(self):
+        """Returns once a new home Suricata serves."""
+        boot = self.heartbeat["boot"]
+        os.kill(self.suricata("home"), signal.SIGKILL)
+        self.until(lambda: self.heartbeat["boot"] != boot and self.heartbeat["ready"])
+
+
+@contextmanager
+def running_bed(directory, environment):
+    with ExitStack() as stack:
+        namespace = stack.enter_context(Namespace.create())
+        add_veth(namespace, "switch", namespace, "server", MTU + 64)
+        cable = stack.enter_context(namespace.packet_socket("switch"))
+        cable.settimeout(1)
+        (directory / RULES.name).write_text(RULES.read_text())
+        command = [
+            *(sys.executable, "-m", "fanwall", "serve", "--interface", "server", "--mtu", MTU),
+            *("--signatures", directory / RULES.name, "--log-dir", directory),
+            *("--set", f"stream.reassembly.depth={DEPTH}"),
+        ]
+        process = namespace.start("the server", command, directory / "server.log", environment)
+        bed = Bed(stack.enter_context(process), cable, directory)
+        wait_until(lambda: process.check() or "ready" in process.output(), 300)
+        bed.until(lambda: bed.heartbeat["ready"] and bed.heartbeat["server"])
+        yield bed
+        assert "the agent ended" not in process.output(), process.output()

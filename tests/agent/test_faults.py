@@ -1,0 +1,107 @@
+"""Homes that lose their memory, Suricatas that stop, and rules that change."""
+
+import os
+import signal
+
+from tests.agent.bed import FINDINGS, OTHER
+from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
+
+ONE_ADOPTION = 1 << 10
+
+
+def test_sessions_outlive_their_home(bed):
+    tail = Tcp(bed).open().reach_tail(SERVER)
+    plain = Tcp(bed, version=6, vlan=7, scales=None, timestamps=False).open()
+    opening = Tcp(bed)
+    opening.send(CLIENT, flags=SYN)
+    datagrams = Udp(bed)
+    datagrams.send(CLIENT, FILLER)
+    blocked = Tcp(bed).open()
+    blocked.send(CLIENT, b"FATAL")
+    bed.settle()
+    bed.crash_home()
+
+    with bed.counting() as gained:
+        opening.send(SERVER, flags=SYN | ACK)
+        for talk in (tail, plain, opening):
+            talk.exchange(CLIENT, b"ONE-")
+            talk.exchange(CLIENT, b"TWO")
+        tail.reach_tail(SERVER)
+        tail.next[SERVER] += 5_000_000  # within the window only by its real scale
+        tail.exchange(SERVER, b"WATCH")
+        datagrams.send(SERVER, b"WATCH")
+        blocked.exchange(SERVER)
+
+    assert gained["adopted"] == 5
+    assert [talk.alerts for talk in (tail, plain, opening, datagrams)] == [[6, 1], [6], [6], [11]]
+    assert all(talk.slot.missing == [] for talk in (tail, plain, opening, datagrams))
+    assert tail.slot.spreads
+    assert (len(blocked.slot.missing), blocked.slot.blocked) == (3, True)
+
+
+def test_a_session_that_no_home_has_seen_is_taken_up_midstream(bed):
+    talk = Tcp(bed)
+    with bed.counting() as gained:
+        talk.exchange(CLIENT, b"ONE-")
+        talk.exchange(CLIENT, b"TWO")
+        talk.reach_tail(SERVER)
+    assert (gained["adopted"], talk.alerts, talk.slot.missing) == (1, [6], [])
+    assert talk.slot.spreads
+
+
+def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
+    talk = Tcp(bed).open().reach_tail()
+    talk.next[CLIENT] += 2**30
+    talk.slot.note += ONE_ADOPTION
+    with bed.counting() as gained:
+        talk.exchange(CLIENT, b"ONE-")
+        talk.exchange(CLIENT, b"TWO")
+    assert (gained["adopted"], talk.alerts, talk.slot.missing) == (1, [6], [])
+
+
+def test_a_hung_home_is_not_ready_and_releases_nothing(bed):
+    talk = Tcp(bed).open()
+    bed.settle()
+    with bed.frozen("home"):
+        talk.exchange(CLIENT, b"WATCH")
+        bed.until(lambda: not bed.heartbeat["ready"])
+        assert len(talk.slot.missing) == 2
+    bed.settle()
+    assert (talk.alerts, talk.slot.missing) == ([1], [])
+
+
+def test_a_filter_that_dies_loses_no_packet(bed):
+    talk = Tcp(bed).open().reach_tail()
+    bed.verdicts.clear()
+    with bed.frozen("filter") as pid:
+        for payload in (FILLER, b"WATCH", FILLER):
+            talk.exchange(CLIENT, payload)
+        Tcp(bed).send(CLIENT, FILLER, home=OTHER)
+        bed.await_receipt()
+        os.kill(pid, signal.SIGKILL)
+    bed.until(lambda: bed.verdicts and not bed.heartbeat["ready"])
+    bed.settle()
+    assert (talk.alerts, talk.slot.missing) == ([1], [])
+    assert [verdict["finding"] for _, _, verdict in bed.verdicts] == [FINDINGS["UNJUDGED"]]
+
+
+def test_a_tail_spreads_on_under_new_rules(bed):
+    talk = Tcp(bed).open().reach_tail()
+    old = bed.heartbeat["digest"]
+    with bed.rules.open("a") as rules:
+        rules.write('alert tcp any any -> any any (content:"NOVEL"; sid:99;)\n')
+    os.kill(bed.process.pid, signal.SIGHUP)
+
+    def reloaded():
+        talk.exchange(CLIENT, b"WATCH")
+        bed.settle()
+        return bed.heartbeat["digest"] not in (0, old)
+
+    bed.until(reloaded)
+    watched = sum(frame.endswith(b"WATCH") for _, frame in talk.slot.sent)
+    talk.reach_tail()
+    with bed.counting() as gained:
+        for payload in (FILLER, b"NOVEL", FILLER):
+            talk.exchange(CLIENT, payload)
+    assert (talk.alerts, talk.slot.missing) == ([1] * watched + [99], [])
+    assert gained["spread"] + gained["late"] == 2

@@ -1,0 +1,122 @@
+/* Suricata's part: a head of DEPTH bytes each way, and one rule for each kind of content. */
+#include "world.h"
+
+bool flow_is_pinnable(unsigned index)
+{
+    return index == 1;
+}
+
+bool flow_stays_home(unsigned index)
+{
+    return index == 2;
+}
+
+bool flow_inspect(struct flow_state *state, enum side from, const struct packet *packet,
+                  enum content content)
+{
+    if (state->dropped)
+        return false;
+    if (packet->tuple.protocol == PROTOCOL_TCP)
+        mirror_track(&state->mirror, from, &packet->segment);
+    bool was_head = state->bytes[from] < DEPTH;
+    state->bytes[from] += packet->segment.length;
+    state->latched[from] |= was_head && state->bytes[from] >= DEPTH;
+    state->dropped = content == DROPS_FLOW;
+    state->pinned |= content == SETS_PIN;
+    return content != IS_DROPPED && content != DROPS_FLOW;
+}
+
+struct sighting {
+    struct packet packet;
+    unsigned index;
+    enum side from;
+    enum probe probe; /* 0 for a real packet */
+    enum content content;
+    struct fate *fate;
+};
+
+/* Returns false for a fence, and for a packet of a flow that has since been replaced. */
+static bool recognise(struct world *world, const struct frame *frame, struct sighting *out)
+{
+    const uint8_t *bytes = frame->bytes + ETHERNET_BYTES;
+    struct packet *packet = &out->packet;
+    if (!packet_parse(bytes, frame->length - ETHERNET_BYTES, &(struct tunnel_ports){0}, packet))
+        return false;
+    CHECK(world->garbled || packet_checksums_hold(bytes, packet));
+    out->from = (unsigned)(packet->tuple.port[0] - FIRST_PORT) >= FLOWS;
+    out->index = (unsigned)(packet->tuple.port[out->from] - FIRST_PORT);
+    if (out->index >= FLOWS || packet->tuple.port[!out->from] != world->flows[out->index].epoch)
+        return false;
+
+    const uint8_t *payload = bytes + packet->end - packet->segment.length;
+    const uint8_t *mark_end =
+        packet->tuple.protocol == PROTOCOL_TCP ? payload : bytes + packet->transport_at;
+    const uint8_t *secret = world->machines[1].agent->server.secret;
+    out->probe = memcmp(mark_end - 1 - SECRET_BYTES, secret, SECRET_BYTES) ? 0 : mark_end[-1];
+    out->content = packet->segment.length ? payload[0] % CONTENTS : PLAIN;
+    const uint8_t *ip = bytes + packet->ip_at;
+    uint32_t tag = packet->tuple.version == 4 ? ipv4_id(ip) : ipv6_label(ip);
+    out->fate = &world->flows[out->index].fates[tag % REMEMBERED];
+    return true;
+}
+
+/* A fed ACK cannot give a window more finely than its scale. */
+static bool mirrors_agree(const struct mirror *a, const struct mirror *b)
+{
+    for (unsigned side = CLIENT; side <= SERVER; side++) {
+        const struct stream *x = &a->streams[side];
+        const struct stream *y = &b->streams[side];
+        if (x->next_seq != y->next_seq || x->last_ack != y->last_ack ||
+            x->next_win != y->next_win || x->last_ts != y->last_ts ||
+            x->window >> x->scale != y->window >> y->scale)
+            return false;
+    }
+    return a->phase == b->phase;
+}
+
+static bool answer_probe(struct flow_state *state, const struct sighting *seen, bool exact)
+{
+    bool is_tcp = seen->packet.tuple.protocol == PROTOCOL_TCP;
+    if (seen->probe == PROBE_HANDSHAKE && seen->packet.segment.flags == FLAG_SYN &&
+        state->mirror.phase == PHASE_UNTRACKED)
+        *state = (struct flow_state){0};
+    if (exact && is_tcp && !state->dropped)
+        CHECK(mirror_accepts(&state->mirror, seen->from, &seen->packet.segment));
+    if (!flow_inspect(state, seen->from, &seen->packet, PLAIN))
+        return false;
+    state->latched[seen->from] |= seen->probe == PROBE_LATCH;
+    bool held_by_pin = is_tcp && state->pinned && flow_is_pinnable(seen->index);
+    if (seen->probe == PROBE_TAIL)
+        return !held_by_pin && (!is_tcp || state->latched[seen->from]);
+    return seen->probe == PROBE_CLEAR ? !held_by_pin : seen->probe != PROBE_CONTROL;
+}
+
+bool home_passes(struct world *world, struct machine *machine, const struct frame *frame)
+{
+    struct sighting seen;
+    if (!recognise(world, frame, &seen))
+        return true;
+    struct flow_state *state = &machine->flows[seen.index];
+    bool exact = world->flows[seen.index].exact && !world->garbled;
+    if (seen.probe) {
+        CHECK(world->garbled || seen.probe == PROBE_HANDSHAKE || !flow_stays_home(seen.index));
+        return answer_probe(state, &seen, exact);
+    }
+    seen.fate->seen_at_home = true;
+    if (exact && !state->dropped)
+        CHECK(mirrors_agree(&state->mirror, &seen.fate->before));
+    return flow_inspect(state, seen.from, &seen.packet, seen.content);
+}
+
+bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame)
+{
+    struct sighting seen;
+    if (!recognise(world, frame, &seen))
+        return true;
+    if (seen.probe)
+        return seen.probe == PROBE_FREE ? !flow_stays_home(seen.index)
+                                        : !flow_is_pinnable(seen.index);
+    if (seen.content == PLAIN)
+        seen.fate->filtered_by = machine->digest;
+    return seen.content == PLAIN;
+}
