@@ -174,6 +174,9 @@ class Controller:
             shim, frame = split_shim(punted)
             if shim["reason"] == Reason.HEARTBEAT:
                 self._on_heartbeat(shim, frame)
+            elif shim["reason"] == Reason.ALERTS:
+                for listener in self.on_alerts:
+                    listener(shim["home"], message_body(frame))
             elif self._early is None:
                 self._on_packet(shim, frame)
             elif len(self._early) < MAX_HELD:

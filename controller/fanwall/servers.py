@@ -27,7 +27,7 @@ _REPLAY_SILENCE_SECONDS = 30
 _ROSTER_SECONDS = 1
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
 _FROM_CONTROLLER = (
-    *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY),
+    *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
     Kind.HEARTBEAT,  # the barrier
 )
 
@@ -223,7 +223,8 @@ def _signal(port: int, kind: Kind, server_id: int) -> Entry:
 
 def _server_signals(server: Server, *, live: bool) -> Iterable[Entry]:
     """A server that wakes after its sessions have moved must not release what it still holds."""
-    yield _signal(server.port, Kind.HEARTBEAT, server.id)
+    for kind in (Kind.HEARTBEAT, Kind.ALERTS):
+        yield _signal(server.port, kind, server.id)
     for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT):
         if live:
             yield _signal(server.port, kind, server.id)
