@@ -23,6 +23,7 @@ RUNTIME = Path(__file__).parent / "runtime"
 PORT_COUNT = 512
 MAX_FRAME_BYTES = 1 << 17
 RESPONSE_BYTES = 1 << 15
+FLAGS = ("-fno-strict-aliasing", "-g1")  # full debug information is slow to make
 PROGRAM_SOURCES = (
     native.DIRECTORY / "ring.h",
     *sorted(path for path in RUNTIME.glob("*.[ch]") if path.name != "ports.c"),
@@ -99,6 +100,6 @@ def load_program(source: str) -> ctypes.CDLL:
         PROGRAM_SOURCES,
         generated={"program.c": source},
         shared=True,
-        flags=["-fno-strict-aliasing", "-fno-var-tracking"],
+        flags=FLAGS,
     )
     return load(path, PROGRAM_FUNCTIONS)

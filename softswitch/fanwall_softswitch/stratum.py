@@ -1,7 +1,8 @@
 """Refuses what Stratum on Tofino lacks, so that a controller tested here keeps to the subset.
 
 The limits are those of Stratum's bfrt table, counter and replication managers. A request that
-crosses one is refused whole.
+crosses one is refused whole. Stratum's limits on clone sessions are not among them, since a program
+for Tofino copies packets in other ways than its v1model twin.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,6 @@ from finsy.proto import p4r
 from .status import unimplemented
 
 MAX_PRIORITY = 2**24 - 1
-MAX_CLONE_SESSION = 1015
 
 
 def check_write(request: p4r.WriteRequest) -> None:
@@ -46,13 +46,6 @@ def _lacks_to_write(update: p4r.Update) -> Iterator[str]:
         replica.port for replica in (*session.replicas, *replication.multicast_group_entry.replicas)
     ):
         yield "a replica's `port`; use `egress_port`"
-    if session.session_id > MAX_CLONE_SESSION:
-        yield f"clone session ids above {MAX_CLONE_SESSION}"
-    if session.session_id and update.type != p4r.Update.DELETE:
-        if len(session.replicas) != 1:
-            yield "clone sessions with other than one replica"
-        elif session.replicas[0].instance or not session.replicas[0].egress_port:
-            yield "an instance, or port 0, in a clone session's replica"
 
 
 def _lacks_to_read(entity: p4r.Entity) -> Iterator[str]:

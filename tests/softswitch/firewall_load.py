@@ -133,7 +133,7 @@ class FirewallLoad:
             p4r.Entity(direct_counter_entry={"table_entry": exits}),
         ]
 
-    def _complete(self, table, match, action, **params):
+    def complete(self, table, match, action, **params):
         """Keys and parameters that are not given are 0."""
         info = self.program.tables[table]
         called = next(
@@ -148,29 +148,29 @@ class FirewallLoad:
     def _static_entries(self):
         plan = make_plan(self.policy)
         yield from (*plan.policy_entries, *plan.network_entries, *plan.interface_entries)
-        yield self._complete("gateways", {"gateway": 1}, "address_to", mac=0x020000000099)
-        yield self._complete("blocked_sources4", {"address": (0x0A000108, 31)}, "block_source")
-        yield self._complete("signals", {"port": CPU_PORT, "kind": Kind.INJECT}, "inject")
+        yield self.complete("gateways", {"gateway": 1}, "address_to", mac=0x020000000099)
+        yield self.complete("blocked_sources4", {"address": (0x0A000108, 31)}, "block_source")
+        yield self.complete("signals", {"port": CPU_PORT, "kind": Kind.INJECT}, "inject")
         for kind in (Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY):
-            yield self._complete("signals", {"port": CPU_PORT, "kind": kind}, "signal")
+            yield self.complete("signals", {"port": CPU_PORT, "kind": kind}, "signal")
         for server in self.policy.servers:
             for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT):
                 stores = int(kind in (Kind.RELEASE, Kind.NOTE))
                 match = {"port": server.port, "kind": kind}
-                yield self._complete(
+                yield self.complete(
                     "signals", match, "signal", server=server.id, stores_note=stores
                 )
         for bucket in range(256):
-            yield self._complete("buckets", {"bucket": bucket}, "helper", server=1 + bucket % 2)
+            yield self.complete("buckets", {"bucket": bucket}, "helper", server=1 + bucket % 2)
         for lane in (0, 1):
-            yield self._complete("lanes", {"lane": lane}, "home", server=lane + 1)
-        yield self._complete("lanes", {"lane": 2}, "bypass")
+            yield self.complete("lanes", {"lane": lane}, "home", server=lane + 1)
+        yield self.complete("lanes", {"lane": 2}, "bypass")
         for version, networks in NETWORKS.items():
             for name, prefix in networks.items():
                 for host in range(2, 9):
                     address = int(ip_address(f"{prefix}{host}"))
                     match = {"interface": self.policy.interfaces[name].id, "address": address}
-                    yield self._complete(f"neighbours{version}", match, "address_to", mac=host)
+                    yield self.complete(f"neighbours{version}", match, "address_to", mac=host)
 
     def _flow(self, slot):
         pick = self.random.choice
@@ -205,13 +205,13 @@ class FirewallLoad:
             "dst_port": destination_port,
         }
         place = session | {"reply": reply}
-        yield self._complete(f"sessions{version}", match, "session", **place)
+        yield self.complete(f"sessions{version}", match, "session", **place)
         translated = version == 4 and session["slot"] % 3 == 0
         suffix = "echo" if protocol == 1 else "port"
         to = {"address": 0x0A000203, "port": 5001, "id": 7}
-        yield self._complete("exits", place, f"from_{suffix}" if translated else "as_is", **to)
+        yield self.complete("exits", place, f"from_{suffix}" if translated else "as_is", **to)
         if translated and reply:
-            yield self._complete("destination_nat", place, f"to_{suffix}", **to)
+            yield self.complete("destination_nat", place, f"to_{suffix}", **to)
 
     def _add_frames(self, interface, version, protocol, ends, session):
         pick = self.random.choice

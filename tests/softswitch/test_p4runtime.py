@@ -1,13 +1,14 @@
-"""The switch as a process. Tests that take `either` hold for BMv2 too, and run on it if it is here."""
+"""The switch as a process. Tests that take `either` run on BMv2 too, where it is on PATH."""
 
 import grpc
 import pytest
 from finsy.proto import U128, p4r, rpc_code
 
 from fanwall.entries import entry
-from fanwall_lab.switches import CPU_PORT, DEVICE_ID, SwitchKind
+from fanwall.pipeline import DELETE, MODIFY
+from fanwall_lab.switches import DEVICE_ID, SwitchKind
 from tests.softswitch import p4runtime_cases as cases
-from tests.softswitch.features import OPS, probe, replicas, result, update
+from tests.softswitch.features import OPS, probe, result, update
 from tests.softswitch.live import PRIMARY, SetConfig, Stream, live_switch
 
 GetConfig = p4r.GetForwardingPipelineConfigRequest
@@ -125,11 +126,12 @@ def test_stratum_subset_refuses_what_stratum_lacks(program, tmp_path):
         switch.push(program)
         optional = program.encode(entry("ternaries", {}, "answer", 1, value=1))
         optional.match.add(field_id=4, optional={"value": b"\1"})
+        tally = program.counters["tally"].preamble.id
         lacking = [
             update(table_entry=optional),
             update(table_entry=program.encode(entry("ternaries", {}, "answer", 2**24, value=1))),
-            update(**replicas("clone_session", 1, (CPU_PORT, 1))),
+            update(DELETE, counter_entry={"counter_id": tally, "index": {}}),
         ]
         assert [outcome(switch.try_write, [each]) for each in lacking] == ["UNIMPLEMENTED"] * 3
         assert outcome(switch.read, p4r.Entity(counter_entry={})) == "UNIMPLEMENTED"
-        switch.write([update(**replicas("clone_session", 1, (CPU_PORT, 0)))])
+        switch.write([update(MODIFY, counter_entry={"counter_id": tally, "index": {}})])

@@ -33,8 +33,8 @@ struct ring {
     size_t map_bytes;
     struct tpacket2_hdr **slots;
     uint32_t slot_count;
-    uint32_t next; /* the slot to read next */
-    uint32_t held; /* slots before `next` that are not released yet */
+    uint32_t next;     /* the slot to read next */
+    uint32_t held;     /* slots before `next` that are not released yet */
     uint64_t released; /* stats.received at the last release */
 
     uint8_t *outgoing;

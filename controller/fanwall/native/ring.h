@@ -44,7 +44,8 @@ int ring_take_error(struct ring *ring);
 /* Takes up to `limit` frames, with no system call. They stay valid until ring_release. */
 size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit);
 
-/* When the frame that is next in line arrived, in nanoseconds of CLOCK_REALTIME; 0 if none waits. */
+/* When the frame that is next in line arrived, in nanoseconds of CLOCK_REALTIME; 0 if none waits.
+ */
 uint64_t ring_next_arrival(const struct ring *ring);
 
 /* Hands every frame taken so far back to the kernel. */

@@ -25,7 +25,8 @@ typedef __int128 i128;
 
 enum { CACHE_LINE = 64 };
 
-/* Line by line: for one memset of this size, GCC picks a string instruction that is slow to start. */
+/* Line by line: for one memset of this size, GCC picks a string instruction that is slow to start.
+ */
 INLINE void clear(void *lines, size_t bytes)
 {
 #pragma GCC unroll 32

@@ -3,7 +3,8 @@
 
 enum { MAX_METADATA_BYTES = 1 << 14 };
 
-const struct problem *start_draft(struct pipeline *pipeline, struct bytes message, struct draft *draft)
+const struct problem *start_draft(struct pipeline *pipeline, struct bytes message,
+                                  struct draft *draft)
 {
     draft->message = message;
     index_items(message, draft->items, ENTRY_TAGS);
@@ -18,7 +19,8 @@ const struct problem *start_draft(struct pipeline *pipeline, struct bytes messag
     return NULL;
 }
 
-static const struct problem *decode_value(struct bytes bytes, const struct field *field, u128 *value)
+static const struct problem *decode_value(struct bytes bytes, const struct field *field,
+                                          u128 *value)
 {
     bool fits = true;
     *value = 0;
@@ -51,7 +53,8 @@ static void put_range(struct draft *draft, const struct field *field, u128 low, 
 static const struct problem *decode_prefix(struct draft *draft, const struct field *field,
                                            u128 value, u64 length, u128 *mask)
 {
-    REQUIRE(length != 0, INVALID_ARGUMENT, "leave a field out, rather than match a prefix of 0 bits");
+    REQUIRE(length != 0, INVALID_ARGUMENT,
+            "leave a field out, rather than match a prefix of 0 bits");
     REQUIRE(length <= field->width, INVALID_ARGUMENT, "a prefix is longer than its field");
     *mask &= ~low_bits(field->width - (u32)length);
     REQUIRE((value & *mask) == value, INVALID_ARGUMENT, "a value has bits beyond its prefix");
@@ -186,11 +189,12 @@ const struct problem *decode_action(struct draft *draft)
     u32 index = 0;
     while (index < shape->action_count && shape->actions[index].id != id)
         index++;
-    REQUIRE(id != 0 && index < shape->action_count, INVALID_ARGUMENT, "the table has no such action");
+    REQUIRE(id != 0 && index < shape->action_count, INVALID_ARGUMENT,
+            "the table has no such action");
     const struct action_shape *action = &shape->actions[index];
     bool is_default = draft->items[ENTRY_IS_DEFAULT].number;
-    REQUIRE(action->scope != (is_default ? SCOPE_TABLE_ONLY : SCOPE_DEFAULT_ONLY), PERMISSION_DENIED,
-            "the action's scope does not allow this use");
+    REQUIRE(action->scope != (is_default ? SCOPE_TABLE_ONLY : SCOPE_DEFAULT_ONLY),
+            PERMISSION_DENIED, "the action's scope does not allow this use");
     entry_of(draft)->action = index + 1;
     return decode_params(choice[TABLE_ACTION_DIRECT].bytes, action,
                          entry_of(draft)->words + shape->params_at);

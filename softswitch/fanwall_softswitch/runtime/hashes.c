@@ -75,7 +75,8 @@ void append_bits(struct bit_string *string, u128 value, unsigned width)
         unsigned taken = width < room ? width : room;
         u8 *byte = &string->bytes[string->bits / 8];
         width -= taken;
-        *byte = (room == 8 ? 0 : *byte) | (u8)((value >> width & low_bits(taken)) << (room - taken));
+        *byte =
+            (room == 8 ? 0 : *byte) | (u8)((value >> width & low_bits(taken)) << (room - taken));
         string->bits += taken;
     }
 }

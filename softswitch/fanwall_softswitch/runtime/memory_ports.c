@@ -22,8 +22,8 @@ static void commit(struct sink *sink, u32 port, size_t length)
         memory->listener(port, memory->frame, length);
 }
 
-void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u64 rounds, u64 *sent,
-                   frame_listener *listener)
+void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u64 rounds,
+                   u64 *sent, frame_listener *listener)
 {
     struct memory_sink memory;
     memory.sink = (struct sink){reserve, commit};
@@ -35,8 +35,10 @@ void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u
             struct ring_frame batch[PIPELINE_BATCH];
             u32 port = workload->ports[next];
             size_t size = 0;
-            while (size < PIPELINE_BATCH && next < workload->count && workload->ports[next] == port) {
-                batch[size] = (struct ring_frame){.data = data, .length = workload->lengths[next++]};
+            while (size < PIPELINE_BATCH && next < workload->count &&
+                   workload->ports[next] == port) {
+                batch[size] =
+                    (struct ring_frame){.data = data, .length = workload->lengths[next++]};
                 data += batch[size++].length;
             }
             pipeline_process(pipeline, port, batch, size, &memory.sink);

@@ -13,8 +13,9 @@ struct workload {
 /* Runs under the pipeline's lock. */
 typedef void frame_listener(u32 port, const u8 *frame, size_t length);
 
-/* Runs the frames `rounds` times, adding to sent[port] for each that leaves. `listener` may be NULL. */
-void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u64 rounds, u64 *sent,
-                   frame_listener *listener);
+/* Runs the frames `rounds` times, adding to sent[port] for each that leaves. `listener` may be
+ * NULL. */
+void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u64 rounds,
+                   u64 *sent, frame_listener *listener);
 
 #endif

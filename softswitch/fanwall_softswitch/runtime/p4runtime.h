@@ -43,7 +43,15 @@ enum {
     ENTRY_METADATA,
     ENTRY_TAGS,
 };
-enum { FIELD_ID = 1, FIELD_EXACT, FIELD_TERNARY, FIELD_LPM, FIELD_RANGE = 6, FIELD_OPTIONAL, FIELD_TAGS };
+enum {
+    FIELD_ID = 1,
+    FIELD_EXACT,
+    FIELD_TERNARY,
+    FIELD_LPM,
+    FIELD_RANGE = 6,
+    FIELD_OPTIONAL,
+    FIELD_TAGS
+};
 enum { MATCH_VALUE = 1, MATCH_EXTENT, MATCH_TAGS }; /* extent: mask, prefix length or high bound */
 enum { TABLE_ACTION_DIRECT = 1, TABLE_ACTION_TAGS };
 enum { ACTION_ID = 1, ACTION_ID_TAGS, ACTION_PARAMS = 4 };
@@ -97,7 +105,8 @@ INLINE bool is_wildcard_range(const struct field *field, u128 low, u128 high)
 }
 
 /* decoding.c */
-const struct problem *start_draft(struct pipeline *pipeline, struct bytes message, struct draft *draft);
+const struct problem *start_draft(struct pipeline *pipeline, struct bytes message,
+                                  struct draft *draft);
 const struct problem *decode_match(struct draft *draft);
 const struct problem *decode_action(struct draft *draft);
 const struct problem *decode_resources(struct draft *draft);
@@ -130,7 +139,8 @@ const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *r
                                     struct writer *response);
 
 /* Adds cells [start, end) of an indexed counter, and returns the first that did not fit. */
-u32 encode_counters(const struct counter *cells, u32 id, u32 start, u32 end, struct writer *response);
+u32 encode_counters(const struct counter *cells, u32 id, u32 start, u32 end,
+                    struct writer *response);
 
 /* Where the direct counter or meter of the entry that an encoded TableEntry names is kept. */
 const struct problem *pipeline_locate(struct pipeline *pipeline, const u8 *table_entry,

@@ -56,7 +56,8 @@ static void commit(struct sink *sink, u32 port, size_t length)
     struct ports *ports = (struct ports *)sink;
     if (port != ports->cpu_port)
         ring_commit(ports->rings[port], length);
-    else if (send(ports->watched[WATCH_CPU].fd, ports->to_cpu, length, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+    else if (send(ports->watched[WATCH_CPU].fd, ports->to_cpu, length,
+                  MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
         ports->cpu_stats.unsent++;
     else
         ports->cpu_stats.sent++;
@@ -127,12 +128,13 @@ static bool sweep_interfaces(struct ports *ports)
 static void drain_cpu_port(struct ports *ports)
 {
     for (int i = 0; i < SWEEPS_PER_POLL * PIPELINE_BATCH; i++) {
-        ssize_t length =
-            recv(ports->watched[WATCH_CPU].fd, ports->from_cpu, sizeof ports->from_cpu, MSG_DONTWAIT);
+        ssize_t length = recv(ports->watched[WATCH_CPU].fd, ports->from_cpu, sizeof ports->from_cpu,
+                              MSG_DONTWAIT);
         if (length <= 0)
             break;
         ports->cpu_stats.received++;
-        forward(ports, ports->cpu_port, &(struct ring_frame){ports->from_cpu, (u32)length, false}, 1);
+        forward(ports, ports->cpu_port, &(struct ring_frame){ports->from_cpu, (u32)length, false},
+                1);
     }
     flush(ports);
 }

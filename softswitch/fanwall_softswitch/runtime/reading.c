@@ -9,13 +9,14 @@ struct query {
 
 static void put_value(struct writer *out, u32 tag, u128 value)
 {
-    u64 ordered[] = {htobe64((u64)(value >> 64)), htobe64((u64)value)};
-    const u8 *bytes = (const u8 *)ordered;
-    size_t skipped = value >> 64 ? 0 : sizeof(u64);
-    while (skipped < sizeof ordered - 1 && bytes[skipped] == 0)
-        skipped++;
+    u8 bytes[sizeof value];
+    size_t first = sizeof bytes;
+    do {
+        bytes[--first] = (u8)value;
+        value >>= 8;
+    } while (value != 0);
     size_t start = open_message(out, tag);
-    put_raw(out, bytes + skipped, sizeof ordered - skipped);
+    put_raw(out, bytes + first, sizeof bytes - first);
     close_message(out, start);
 }
 
@@ -62,7 +63,8 @@ static void put_match(struct writer *out, const struct table *table, u32 index)
         put_number(out, ENTRY_PRIORITY, entry->words[priority_at(shape)]);
 }
 
-static void put_action(struct writer *out, const struct table_shape *shape, const struct entry *entry)
+static void put_action(struct writer *out, const struct table_shape *shape,
+                       const struct entry *entry)
 {
     const struct action_shape *action = &shape->actions[entry->action - 1];
     size_t outer = open_message(out, ENTRY_ACTION);
@@ -149,7 +151,8 @@ static const struct problem *require_resource(const struct table_shape *shape, b
 static const struct problem *find_owner(struct draft *draft, u32 *index)
 {
     TRY(decode_match(draft));
-    REQUIRE(!draft->items[ENTRY_IS_DEFAULT].number, UNKNOWN, "a default entry has no counter or meter");
+    REQUIRE(!draft->items[ENTRY_IS_DEFAULT].number, UNKNOWN,
+            "a default entry has no counter or meter");
     *index = table_find(draft->table, entry_of(draft));
     REQUIRE(*index != DEFAULT_ENTRY, INVALID_ARGUMENT, "the entry does not exist");
     return NULL;
@@ -172,7 +175,8 @@ const struct problem *pipeline_locate(struct pipeline *pipeline, const u8 *table
 static const struct problem *select_entries(struct query *query, u32 *first, u32 *end)
 {
     struct draft *draft = &query->draft;
-    REQUIRE(!draft->items[ENTRY_TIME_SINCE_LAST_HIT].tag, INVALID_ARGUMENT, "entries do not age here");
+    REQUIRE(!draft->items[ENTRY_TIME_SINCE_LAST_HIT].tag, INVALID_ARGUMENT,
+            "entries do not age here");
     if (query->kind != ENTITY_TABLE_ENTRY)
         TRY(require_resource(draft->shape, query->kind == ENTITY_DIRECT_METER));
     if (!names_one_entry(draft)) {
@@ -190,7 +194,8 @@ static const struct problem *select_entries(struct query *query, u32 *first, u32
     return NULL;
 }
 
-static const struct problem *answer(struct query *query, struct reading *reading, struct writer *out)
+static const struct problem *answer(struct query *query, struct reading *reading,
+                                    struct writer *out)
 {
     const struct table *table = query->draft.table;
     u32 first;
@@ -234,7 +239,8 @@ static bool find_table_entry(struct bytes entity, u32 *kind, struct bytes *table
 const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *reading,
                                     struct writer *response)
 {
-    struct bytes rest = {reading->request + reading->offset, reading->request + reading->request_length};
+    struct bytes rest = {reading->request + reading->offset,
+                         reading->request + reading->request_length};
     reading->passed_over = false;
     for (struct item item; !reading->passed_over && take_item(&rest, &item);) {
         if (item.tag != READ_ENTITIES || !item.bytes.start)
@@ -254,7 +260,8 @@ const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *r
     return NULL;
 }
 
-u32 encode_counters(const struct counter *cells, u32 id, u32 start, u32 end, struct writer *response)
+u32 encode_counters(const struct counter *cells, u32 id, u32 start, u32 end,
+                    struct writer *response)
 {
     for (u32 index = start; index < end; index++) {
         size_t before = response->length;

@@ -331,14 +331,17 @@ void table_delete(struct table *table, u32 index)
 
 bool table_open(struct table *table, const struct table_shape *shape, pthread_mutex_t *lock)
 {
-    *table = (struct table){.shape = shape, .lock = lock, .used = 1, .version = 1};
+    u64 seed;
+    if (getrandom(&seed, sizeof seed, 0) < 0)
+        return false;
+    *table = (struct table){.shape = shape, .lock = lock, .seed = seed, .used = 1, .version = 1};
     table->memos = calloc(is_masked(shape) ? 1 << MEMO_BITS : 1, sizeof(u64) * memo_words(shape));
     table->pool = reserve_memory(pool_entries(shape) * entry_bytes(shape));
-    table->notes = reserve_memory(pool_entries(shape) * sizeof(struct note *));
+    table->notes = calloc(pool_entries(shape), sizeof(struct note *));
     if (shape->kind == TABLE_ARRAY)
         table->array = reserve_memory(sizeof(u32) << shape->key_bits);
-    if (!table->pool || !table->notes || !table->memos || (shape->kind == TABLE_ARRAY && !table->array) ||
-        getrandom(&table->seed, sizeof table->seed, 0) < 0)
+    if (!table->pool || !table->notes || !table->memos ||
+        (shape->kind == TABLE_ARRAY && !table->array))
         return false;
 
     memcpy(table->pool, shape->initial, entry_bytes(shape));
@@ -346,7 +349,8 @@ bool table_open(struct table *table, const struct table_shape *shape, pthread_mu
         u64 copy[1 + MAX_ENTRY_WORDS];
         memcpy(copy, shape->initial + i * (1 + shape->entry_words), entry_bytes(shape));
         const struct entry *entry = (const struct entry *)copy;
-        if (table_find(table, entry) == DEFAULT_ENTRY && table_insert(table, entry) == DEFAULT_ENTRY)
+        if (table_find(table, entry) == DEFAULT_ENTRY &&
+            table_insert(table, entry) == DEFAULT_ENTRY)
             return false;
     }
     return true;
@@ -364,7 +368,7 @@ void table_close(struct table *table)
     free(table->groups);
     free(table->memos);
     release_memory(table->pool, pool_entries(shape) * entry_bytes(shape));
-    release_memory(table->notes, pool_entries(shape) * sizeof(struct note *));
+    free(table->notes);
     if (table->array)
         release_memory(table->array, sizeof(u32) << shape->key_bits);
 }

@@ -16,7 +16,7 @@ enum {
     MAX_ENTRY_WORDS = 160,
     MEMO_BITS = 9,
     LARGE_TABLE = 2048, /* more entries than the nearest caches are likely to hold */
-    DEFAULT_ENTRY = 0, /* also ends a chain, and stands for a miss */
+    DEFAULT_ENTRY = 0,  /* also ends a chain, and stands for a miss */
 };
 
 /* Both as in P4Info. */
@@ -90,7 +90,7 @@ struct table {
     u32 group_count;
     struct group *groups; /* by falling top_priority */
     u32 *array;
-    u64 *memos; /* recent answers of a masked table */
+    u64 *memos;  /* recent answers of a masked table */
     u64 version; /* counts from 1; a change voids the memos */
     u64 seed;
     const struct table_shape *shape;
@@ -187,7 +187,8 @@ INLINE bool key_matches(const u64 *key, const u64 *wanted, const u64 *mask, u32 
     return difference == 0;
 }
 
-INLINE bool within_ranges(const struct table_shape *shape, const struct entry *entry, const u64 *key)
+INLINE bool within_ranges(const struct table_shape *shape, const struct entry *entry,
+                          const u64 *key)
 {
     const u64 *lows = entry->words + priority_at(shape) + 1;
     const u64 *highs = lows + shape->key_words;
@@ -205,7 +206,8 @@ INLINE u32 lookup_hashed(const struct table *table, const struct table_shape *sh
 {
     if (table->count == 0)
         return DEFAULT_ENTRY;
-    u32 index = group_slot(table->groups, hash_key(table->seed, key, NULL, shape->key_words))->first;
+    u32 index =
+        group_slot(table->groups, hash_key(table->seed, key, NULL, shape->key_words))->first;
     while (index != DEFAULT_ENTRY) {
         const struct entry *entry = entry_at(table, shape, index);
         if (key_matches(key, entry->words, NULL, shape->key_words))

@@ -56,7 +56,8 @@ static void replicate(struct pipeline *pipeline, struct packet *original,
 {
     for (u32 i = 0; replicas && i < replicas->count; i++) {
         struct packet copy;
-        struct packet *p = i + 1 == replicas->count ? original : memcpy(&copy, original, sizeof copy);
+        struct packet *p =
+            i + 1 == replicas->count ? original : memcpy(&copy, original, sizeof copy);
         p->meta.standard_metadata.egress_rid = replicas->each[i].instance;
         enter_egress(pipeline, p, replicas->each[i].port, false);
         transmit(pipeline, p, sink);
@@ -139,7 +140,8 @@ void pipeline_process(struct pipeline *pipeline, u32 port, const struct ring_fra
     pipeline->now = 0;
     if (MAY_INTERLEAVE && count > 1 && has_large_table(pipeline)) {
         for (size_t i = 0; i < count; i += PLATOON)
-            process_platoon(pipeline, port, frames + i, count - i < PLATOON ? count - i : PLATOON, sink);
+            process_platoon(pipeline, port, frames + i, count - i < PLATOON ? count - i : PLATOON,
+                            sink);
     } else {
         for (size_t i = 0; i < count; i++) {
             struct packet p;

@@ -75,7 +75,8 @@ def _step(scope: StateExpressions, step: Json) -> list[str]:
         case "extract", {"type": "regular", "value": name}:
             header = program.headers[name]
             scope.bytes_needed = header.size
-            lines, offset = [], 0
+            lines: list[str] = []
+            offset = 0
             for field in header.fields.values():
                 lines.append(f"{field.code} = {load('p->payload', offset, field.width)};")
                 offset += field.width

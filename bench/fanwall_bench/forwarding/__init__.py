@@ -1,0 +1,1 @@
+"""Benchmarks of the switch and the controller alone: sessions that no server inspects."""

@@ -1,0 +1,119 @@
+"""What forwards between two veths: fanwall, or Linux with nftables."""
+
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.packets.rewriting import reverse
+from fanwall.policy import Policy, parse_policy
+from fanwall.policy.model import Flow
+from fanwall_bench.forwarding import workload
+from fanwall_bench.forwarding.workload import CLIENT, SERVER
+from fanwall_lab.firewall import Firewall, Settings, switch_interface
+from fanwall_lab.namespaces import Namespace, add_veth
+from fanwall_lab.processes import require
+from fanwall_lab.replay.cables import Cables
+from fanwall_lab.rig import bare_end, rig
+from fanwall_lab.switches import SwitchKind
+
+_WAIT_SECONDS = 30
+_RULESET = f"""
+table ip firewall {{
+    chain forward {{
+        type filter hook forward priority 0; policy drop;
+        ct state established accept
+        iif {switch_interface(1)} udp dport {workload.ALLOWED_PORT} accept
+    }}
+    chain translate {{
+        type nat hook postrouting priority 100;
+        oif {switch_interface(2)} masquerade
+    }}
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Device:
+    namespace: Namespace
+    policy: Policy
+    ports: Mapping[int, socket.socket]
+    directory: Path
+
+    def frame(self, flow: Flow, size: int = workload.SHORTEST) -> bytes:
+        return workload.frame(self.policy.interfaces[CLIENT], flow, size)
+
+    def answer(self, flow: Flow) -> bytes:
+        return workload.frame(self.policy.interfaces[SERVER], reverse(flow))
+
+    def open(self, flows: Sequence[Flow], window: int) -> None:
+        """Sends a packet of each flow and answers it. Only then does Linux call it established."""
+        with ExitStack() as stack:
+            never_woken = os.eventfd(0)
+            stack.callback(os.close, never_woken)
+            self._converse(Cables(self.policy, self.ports, never_woken), flows, window)
+
+    def _converse(self, cables: Cables, flows: Sequence[Flow], window: int) -> None:
+        client, server = (self.policy.interfaces[name].port for name in (CLIENT, SERVER))
+        sent = answered = 0
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while answered < len(flows):
+            for flow in flows[sent : answered + window]:
+                cables.send(client, self.frame(flow))
+                sent += 1
+            for interface, frame, _ in cables.receive(1):
+                if interface.name == SERVER:
+                    cables.send(server, self.answer(_flow_of(frame)))
+                else:
+                    answered += 1
+                    deadline = time.monotonic() + _WAIT_SECONDS
+            if time.monotonic() > deadline:
+                raise FanwallError(f"only {answered:,} of {len(flows):,} sessions opened")
+
+
+def _flow_of(frame: bytes) -> Flow:
+    spans = ((23, 24), (26, 30), (30, 34), (34, 36), (36, 38))
+    return Flow(4, *(int.from_bytes(frame[start:end]) for start, end in spans))
+
+
+@contextmanager
+def fanwall(switch: SwitchKind, *, many_rules: bool = False) -> Iterator[tuple[Device, Firewall]]:
+    with tempfile.TemporaryDirectory(prefix="fanwall-") as name:
+        directory = Path(name)
+        (file := directory / "policy.yaml").write_text(workload.policy(many_rules=many_rules))
+        settings = Settings(policy_file=file, switch=switch)
+        with rig(settings, directory) as running:
+            firewall = running.firewall
+            yield Device(firewall.namespace, settings.policy, running.ports, directory), firewall
+
+
+@contextmanager
+def nftables() -> Iterator[Device]:
+    """It forwards on the sender's core, as it would on the core of a NIC's interrupt."""
+    require("nft")
+    policy = parse_policy(workload.policy(many_rules=False))
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
+        namespace = stack.enter_context(Namespace.create())
+        ports = {}
+        for interface in policy.interfaces.values():
+            name, far = switch_interface(interface.port), bare_end(interface.port)
+            add_veth(namespace, name, namespace, far)
+            namespace.run("ip", "link", "set", name, "address", interface.mac.to_bytes(6).hex(":"))
+            namespace.run("ip", "address", "add", str(interface.addresses[0]), "dev", name)
+            namespace.run("ip", "link", "set", far, "arp", "off")
+            ports[interface.port] = stack.enter_context(namespace.packet_socket(far))
+        namespace.run("ip", "route", "add", "default", "via", workload.GATEWAY)
+        neighbour = (workload.GATEWAY, "lladdr", "02:00:00:00:00:01", "dev", switch_interface(2))
+        namespace.run("ip", "neighbour", "add", *neighbour)
+        namespace.run("nft", "-f", "-", stdin=_RULESET)
+        namespace.sysctl("ipv4/ip_forward", 1)
+        namespace.sysctl("netfilter/nf_conntrack_checksum", 0)  # nor does the express path check
+        namespace.sysctl("netfilter/nf_conntrack_udp_timeout", 86400)
+        namespace.sysctl("netfilter/nf_conntrack_udp_timeout_stream", 86400)
+        yield Device(namespace, policy, ports, directory)

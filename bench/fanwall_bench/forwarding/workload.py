@@ -1,0 +1,83 @@
+"""Policies and frames: clients behind NAT, each session to another address."""
+
+import random
+import struct
+from ipaddress import IPv4Address
+
+from scapy.utils import checksum
+
+from fanwall.policy.model import TCP, UDP, Flow, Interface
+
+CLIENT, SERVER = "client", "server"
+CLIENT_NETWORK, GATEWAY, OUTSIDE_ADDRESS = "10.0.1.1/24", "198.51.100.2", "198.51.100.1"
+ALLOWED_PORT, DENIED_PORT = 5001, 9
+MANY_RULES, MANY_OBJECTS = 2502, 5000
+
+SHORTEST = 64  # sizes count the four bytes of the frame check, which a veth leaves out
+SIZES = {"64": [SHORTEST], "IMIX": [SHORTEST] * 7 + [594] * 4 + [1518], "1518": [1518]}
+
+_FIRST_CLIENT, _CLIENTS = int(IPv4Address("10.0.1.2")), 16
+_REMOTE, _REMOTE_BITS = int(IPv4Address("100.64.0.0")), 22
+_FRAME_CHECK, _LINK_BYTES, _IP_BYTES = 4, 14, 20
+
+_POLICY = f"""
+interfaces:
+  {CLIENT}: {{port: 1, zone: inside, addresses: [{CLIENT_NETWORK}]}}
+  {SERVER}: {{port: 2, zone: outside, addresses: [{OUTSIDE_ADDRESS}/24]}}
+routes:
+  - {{to: 0.0.0.0/0, via: {GATEWAY}}}
+nat:
+  - {{from: inside, to: outside, masquerade: true}}
+zones:
+  inside: {{sessions: 1048576, sessions_per_source: 1048576,
+           new_sessions: 999999, new_sessions_per_source: 999999}}
+timeouts: {{udp: 1d}}
+"""
+
+
+def policy(*, many_rules: bool) -> str:
+    """The last rule allows the sessions. The others name addresses among theirs, on other ports."""
+    chance = random.Random(0)
+    lines = [_POLICY, "addresses:", f"  clients: [{CLIENT_NETWORK.replace('.1/', '.0/')}]"]
+    objects = MANY_OBJECTS - 1 if many_rules else 0
+    for number in range(objects):
+        spare = chance.choice([0, 0, 0, 2, 4, 6, 8])
+        address = IPv4Address(_REMOTE + (chance.getrandbits(_REMOTE_BITS) >> spare << spare))
+        lines.append(f"  a{number}: [{address}/{32 - spare}]")
+    lines.append("rules:")
+    for number in range(MANY_RULES - 1 if many_rules else 0):
+        named = f"a{2 * number % objects}, a{(2 * number + 1) % objects}"
+        service = f"{chance.choice(['tcp', 'udp'])}/{chance.randint(10, 5000)}"
+        action = chance.choice(["allow", "deny"])
+        lines.append(
+            f"  - {{name: r{number}, destination: [{named}], service: {service}, action: {action}}}"
+        )
+    services = f"[tcp/{ALLOWED_PORT}, udp/{ALLOWED_PORT}]"
+    lines.append(
+        f"  - {{name: out, from: inside, source: clients, service: {services}, action: allow}}"
+    )
+    return "\n".join(lines) + "\n"
+
+
+def flows(count: int, protocol: int = UDP, port: int = ALLOWED_PORT) -> list[Flow]:
+    remotes = random.Random(port).sample(range(1 << _REMOTE_BITS), count)
+    return [
+        Flow(4, protocol, _FIRST_CLIENT + n % _CLIENTS, _REMOTE + remote, 1024 + n % 4096, port)
+        for n, remote in enumerate(remotes)
+    ]
+
+
+def frame(interface: Interface, flow: Flow, size: int = SHORTEST, tcp_flags: int = 0) -> bytes:
+    """A packet of zeros that arrives on `interface`."""
+    length = size - _FRAME_CHECK - _LINK_BYTES
+    inner = length - _IP_BYTES
+    addresses = struct.pack("!II", flow.source, flow.destination)
+    before = struct.pack("!HH", flow.source_port, flow.destination_port)
+    if flow.protocol == TCP:
+        before += struct.pack("!IIBBH", 1, 1, 0x50, tcp_flags, 0xFFFF)
+    else:
+        before += inner.to_bytes(2)
+    total = checksum(addresses + struct.pack("!HH", flow.protocol, inner) + before) or 0xFFFF
+    ip = struct.pack("!BxH4xBB", 0x45, length, 64, flow.protocol)
+    packet = ip + checksum(ip + addresses).to_bytes(2) + addresses + before + total.to_bytes(2)
+    return interface.mac.to_bytes(6) + b"\2\0\0\0\0\1\x08\0" + packet.ljust(length, b"\0")
