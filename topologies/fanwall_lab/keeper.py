@@ -185,6 +185,8 @@ def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connecti
                 signal.pause()
     except FanwallError as error:
         up.send(error)
+    except OSError as error:
+        up.send(FanwallError(f"cannot start the lab: {error}"))
     except Exception:
         up.send(FanwallError(f"the lab failed:\n{traceback.format_exc()}"))
     finally:
@@ -195,7 +197,12 @@ def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connecti
 
 
 def _detach() -> None:
+    """Lets go of the terminal, and of any pipe or lock that the caller has passed on."""
     os.setsid()
+    for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
+        with suppress(OSError):  # it was the listing's own
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
     with Path(os.devnull).open("r+") as nothing:
         for stream in range(3):
             os.dup2(nothing.fileno(), stream)
