@@ -14,12 +14,13 @@ from pydantic import ValidationError, validate_call
 
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
+from fanwall.turns import give_way
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 128 << 20
 
-Pages = AsyncGenerator[list[object], None]
+Pages = AsyncGenerator[bytes, None]  # each is a JSON array, on one line
 Operation = Callable[..., Awaitable[object] | Pages]
 
 
@@ -74,12 +75,8 @@ async def _answer(
         except Exception:
             log.exception("a request failed")
             answer = {"error": "a fault in fanwall stopped the request; see the controller's log"}
-        await _send(writer, answer)
-
-
-async def _send(writer: asyncio.StreamWriter, answer: Mapping[str, object]) -> None:
-    writer.write(json.dumps(answer, check_circular=False).encode() + b"\n")
-    await writer.drain()
+        writer.write(json.dumps(answer).encode() + b"\n")
+        await writer.drain()
 
 
 async def _perform(
@@ -99,6 +96,7 @@ async def _perform(
         return {"result": await work}
     async with aclosing(work):
         async for page in work:
-            await _send(writer, {"page": page})
-            await asyncio.sleep(0.001)  # a new session takes many turns of the loop
+            writer.write(b'{"page":%b}\n' % page)
+            await writer.drain()
+            await give_way()
     return {"end": True}

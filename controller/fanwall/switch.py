@@ -154,11 +154,15 @@ class Switch:
         return f"{message} ({update.entity.WhichOneof('entity')})"
 
     async def read(self, entities: Iterable[p4r.Entity]) -> AsyncIterator[Sequence[p4r.Entity]]:
+        async for answer in self.read_encoded(entities):
+            yield p4r.ReadResponse.FromString(answer).entities
+
+    async def read_encoded(self, entities: Iterable[p4r.Entity]) -> AsyncIterator[bytes]:
         request = p4r.ReadRequest(device_id=self._endpoint.device_id, entities=entities)
         encoded = request.SerializeToString()
         try:
             async for answer in self._connected().stream(_SERVICE + "Read", encoded, _CALL_SECONDS):
-                yield p4r.ReadResponse.FromString(answer).entities
+                yield answer
         except RpcError as error:
             raise self._failure(error) from None
 

@@ -7,6 +7,7 @@ from heapq import nlargest
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
+from pydantic_core import to_json
 
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
@@ -18,11 +19,11 @@ from fanwall.sessions.describing import describe, describe_at
 from fanwall.sessions.selecting import Filter, Test
 from fanwall.sessions.session import Session, State
 from fanwall.sessions.table import in_turns
+from fanwall.turns import give_way
 
-Page = list[dict[str, Any]]
 _T = TypeVar("_T")
 
-_PAGE = 500
+_PAGE = 250
 _KEYED_SHARE = 8  # a keyed read costs about this many times what the whole table's does per entry
 _KEYED_BATCH = 64  # new sessions wait for each
 _MOST_ASKED = 1024
@@ -35,7 +36,8 @@ def _pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
 
 
 def _octets(session: Session) -> int:
-    return session.traffic.bytes + session.traffic.reply_bytes
+    traffic = session.traffic
+    return traffic.bytes + traffic.reply_bytes
 
 
 def describe_ending(ending: Ending) -> dict[str, Any]:
@@ -58,8 +60,13 @@ async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
     """Reads their counters, and asks the switch what only it knows."""
     await _read_counters(controller, sessions)
     # A question is a packet each way. The rest keep the answer that expiry last got.
-    unsure = [s for s in sessions if s.lane is not None or s.state is State.OPENING]
-    await _ask_switch(controller, nlargest(_MOST_ASKED, unsure, key=_octets))
+    largest: list[Session] = []
+    for start in range(0, len(sessions), 4 * _MOST_ASKED):
+        some = sessions[start : start + 4 * _MOST_ASKED]
+        unsure = [s for s in some if s.lane is not None or s.state is State.OPENING]
+        largest = sorted(largest + unsure, key=_octets)[-_MOST_ASKED:]
+        await give_way()
+    await _ask_switch(controller, largest)
 
 
 async def _read_counters(controller: Controller, sessions: Sequence[Session]) -> None:
@@ -88,7 +95,7 @@ class Listing:
 
     async def sessions(
         self, where: Filter | None = None, ended: bool = False, kill: bool = False
-    ) -> AsyncIterator[Page]:
+    ) -> AsyncIterator[bytes]:
         """With `ended`, also those that ended lately."""
         controller, where = self._daemon.controller, where or Filter()
         tests = list(where.tests(self._daemon.policy))
@@ -98,11 +105,8 @@ class Listing:
             sessions = [session for session in sessions if session.spread]
         elif ended:
             for endings in _pages(list(self._journal.endings)):
-                yield [
-                    describe_ending(ending)
-                    for ending in endings
-                    if all(test(ending.session, ending.home) for test in tests)
-                ]
+                found = [e for e in endings if all(test(e.session, e.home) for test in tests)]
+                yield to_json(list(map(describe_ending, found)))
         if kill:
             # All of them first, so that a reader who leaves early cannot spare the rest.
             sessions = [session for session in sessions if not session.ended]
@@ -112,11 +116,11 @@ class Listing:
                 await controller.table.flush()
         home_of, now = controller.servers.home_of, time.time()
         for page in _pages(sessions):
-            yield [describe_at(s, home_of(s), now) for s in page if kill or not s.ended]
+            yield to_json([describe_at(s, home_of(s), now) for s in page if kill or not s.ended])
 
     async def busiest(
         self, count: Annotated[int, Field(ge=1, le=1000)] = 20, interval: float = 1
-    ) -> AsyncIterator[Page]:
+    ) -> AsyncIterator[bytes]:
         """Without end: the fastest sessions of each interval, which a large table lengthens."""
         before: dict[Session, int] = {}
         then = 0.0
@@ -132,11 +136,12 @@ class Listing:
             }
             fastest = nlargest(count, gained, key=gained.__getitem__)
             await _ask_switch(controller, fastest)
-            yield [
+            rows = [
                 describe(session, controller)
                 | {"bits_per_second": round(8 * gained[session] / (began - then))}
                 for session in fastest
             ]
+            yield to_json(rows)
             before, then = totals, began
             spent = time.monotonic() - began
             await asyncio.sleep(max(interval - spent, 4 * spent, 0.1))

@@ -1,7 +1,6 @@
 """Operations that only look."""
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import AsyncIterator
@@ -54,7 +53,7 @@ class Watching:
 
     async def alerts(
         self, last: NonNegativeInt | None = None, follow: bool = False
-    ) -> AsyncIterator[list[dict[str, Any]]]:
+    ) -> AsyncIterator[bytes]:
         """A follower who falls too far behind gets {"missed": count} in place of some."""
         journal = self._journal
         kept, end = len(journal.alerts), journal.alert_total
@@ -66,4 +65,6 @@ class Watching:
                     await asyncio.wait_for(journal.alert_arrived.wait(), 5)
             reached, lines = journal.alerts_after(seen, _ALERTS_IN_A_PAGE)
             missed, seen = reached - seen - len(lines), reached
-            yield ([{"missed": missed}] if missed else []) + list(map(json.loads, lines))
+            if missed:
+                yield b'[{"missed":%d}]' % missed
+            yield b"[%b]" % b",".join(line.rstrip() for line in lines)

@@ -1,19 +1,43 @@
 """Brings sessions' counters, and with them their time of last activity, up to date."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
 
 from finsy.proto import p4r
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from fanwall.entries import Entry
 from fanwall.sessions.session import Session, Traffic
 from fanwall.switch import Switch
+from fanwall.turns import give_way
 
 _KEYED_BATCH = 512
 _TURN = 1000
 
-_Cell = tuple[int, int, int, p4r.CounterData]  # slot, epoch, reply and the counts
+# A ReadResponse of direct counters, with its repeated messages declared single. Protobuf merges
+# those, so their fields come out as columns, which Python reads several times as fast.
+_COLUMNS_SCHEMA = """
+name: "columns.proto"
+message_type { name: "Response" field { name: "entities" number: 1 type_name: "Entity" } }
+message_type { name: "Entity" field { name: "cells" number: 8 type_name: "Cell" } }
+message_type { name: "Cell"
+    field { name: "entries" number: 1 type_name: "Entry" }
+    field { name: "counts" number: 2 type_name: "Count" label: LABEL_REPEATED } }
+message_type { name: "Entry" field { name: "matches" number: 2 type_name: "Match" } }
+message_type { name: "Match"
+    field { name: "field_ids" number: 1 type: TYPE_UINT32 label: LABEL_REPEATED }
+    field { name: "exact" number: 2 type_name: "Exact" } }
+message_type { name: "Exact"
+    field { name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "Count"
+    field { name: "bytes" number: 1 type: TYPE_UINT64 }
+    field { name: "packets" number: 2 type: TYPE_UINT64 } }
+"""
+_pool = descriptor_pool.DescriptorPool()
+_pool.Add(text_format.Parse(_COLUMNS_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+_Columns: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Response"))
 
 
 async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
@@ -25,58 +49,49 @@ async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
             for slot, session in by_slot.items()
             for reply in (0, 1)
         ]
-        await _read(switch, (Entry("exits", key, "") for key in keys), by_slot.get)
+        await _read(switch, (Entry("exits", key, "") for key in keys), by_slot)
 
 
 async def read_all_traffic(switch: Switch, sessions: Iterable[Session]) -> None:
     """One read of the whole table, which needs no lock, and costs far less for each session."""
-    by_slot = {session.slot: session for session in sessions}
-    await _read(switch, [Entry("exits", (), "")], by_slot.get)
+    await _read(switch, [Entry("exits", (), "")], {session.slot: session for session in sessions})
 
 
-async def _read(
-    switch: Switch, wanted: Iterable[Entry], session_in: Callable[[int], Session | None]
-) -> None:
+async def _read(switch: Switch, wanted: Iterable[Entry], by_slot: Mapping[int, Session]) -> None:
     entities = [
         p4r.Entity(direct_counter_entry=p4r.DirectCounterEntry(table_entry=key))
         for key in map(switch.pipeline.encode, wanted)
     ]
-    async for cells in _cells(switch, entities):
-        now = time.monotonic()
-        for slot, epoch, reply, data in cells:
-            session = session_in(slot)
-            if session is None or session.epoch != epoch:
-                continue
-            # Reads can overtake each other, and an older one must not look like activity.
-            packets, old = data.packet_count, session.traffic
-            if reply and packets > old.reply_packets:
-                session.traffic = Traffic(old.packets, old.bytes, packets, data.byte_count)
-            elif not reply and packets > old.packets:
-                session.traffic = Traffic(
-                    packets, data.byte_count, old.reply_packets, old.reply_bytes
-                )
-            else:
-                continue
-            session.last_active = now
+    halves: dict[int, Any] = {}  # by slot: the direction that came first
+    async for response in switch.read_encoded(entities):
+        cells = _cells(switch, response)
+        while turn := list(islice(cells, _TURN)):  # BMv2 answers in one message
+            now = time.monotonic()
+            for slot, epoch, reply, count in turn:
+                session = by_slot.get(slot)
+                if session is None or session.epoch != epoch:
+                    continue
+                other = halves.pop(slot, None)
+                if other is None:
+                    halves[slot] = count
+                    continue
+                sent, answered = (other, count) if reply else (count, other)
+                new = Traffic(sent.packets, sent.bytes, answered.packets, answered.bytes)
+                # Reads can overtake each other, and an older one must not look like activity.
+                if new > session.traffic:
+                    session.traffic, session.last_active = new, now
+            await give_way()
 
 
-async def _cells(switch: Switch, wanted: list[p4r.Entity]) -> AsyncIterator[list[_Cell]]:
+def _cells(switch: Switch, response: bytes) -> Iterator[tuple[int, int, int, Any]]:
+    """Each one's slot, epoch, direction and counts."""
+    cells = _Columns.FromString(response).entities.cells
+    matches = cells.entries.matches
     ids = {field.name: field.id for field in switch.pipeline.tables["exits"].match_fields}
-    number = int.from_bytes
-    async for entities in switch.read(wanted):
-        for start in range(0, len(entities), _TURN):  # BMv2 answers in one message
-            if start:
-                await asyncio.sleep(0.001)
-            cells = [entity.direct_counter_entry for entity in entities[start : start + _TURN]]
-            # A switch may give the key's fields in any order, but keeps to one.
-            order = [match.field_id for match in cells[0].table_entry.match]
-            slot, epoch, reply = (order.index(ids[name]) for name in ("slot", "epoch", "reply"))
-            yield [
-                (
-                    number((key := cell.table_entry.match)[slot].exact.value),
-                    number(key[epoch].exact.value),
-                    number(key[reply].exact.value),
-                    cell.data,
-                )
-                for cell in cells
-            ]
+    # A switch may give the key's fields in any order, but keeps to one.
+    order = matches.field_ids[: len(ids)] or list(ids.values())
+    slots, epochs, replies = (
+        map(int.from_bytes, matches.exact.values[order.index(ids[name]) :: len(ids)])
+        for name in ("slot", "epoch", "reply")
+    )
+    return zip(slots, epochs, replies, cells.counts[:], strict=True)

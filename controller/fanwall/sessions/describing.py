@@ -1,6 +1,8 @@
 """A session as the control socket shows it."""
 
 import time
+from functools import lru_cache
+from functools import lru_cache
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from fanwall.controller import Controller
 
 
+@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def address_text(version: int, address: int) -> str:
     if version == 4:
         return inet_ntop(AF_INET, address.to_bytes(4))
@@ -35,17 +39,21 @@ def describe(session: Session, controller: "Controller") -> dict[str, Any]:
 
 def describe_at(session: Session, home: str | None, now: float) -> dict[str, Any]:
     arrives, inside, leaves = session.client
+    version, protocol, source, destination, source_port, destination_port = arrives
     packets, octets, reply_packets, reply_octets = session.traffic
     return {
         "id": session.slot,
         "community_id": community_id(inside),
-        "protocol": arrives.protocol,
-        **describe_flow(arrives),
+        "protocol": protocol,
+        "source": address_text(version, source),
+        "source_port": source_port,
+        "destination": address_text(version, destination),
+        "destination_port": destination_port,
         "translated": None if leaves == arrives else describe_flow(leaves),
         "from": session.ingress.zone.name,
         "to": session.egress.zone.name,
         "rule": session.rule.name,
-        "state": session.state,
+        "state": str(session.state),
         "inspected": session.lane is not None,
         "monitored": session.monitored,
         "handed_over": session.handed_over,
