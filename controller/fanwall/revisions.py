@@ -6,13 +6,13 @@ from pathlib import Path
 
 from fanwall.blocks import Network, networks_of
 from fanwall.context import Options
-from fanwall.errors import FanwallError
 from fanwall.pipeline import Pipeline
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.decision import matchers
 from fanwall.policy.fit import misfits
 from fanwall.policy.model import Policy
+from fanwall.policy.port_config import port_conflicts
 from fanwall.store import Revision, Store
 
 
@@ -30,14 +30,8 @@ def draft(revision: Revision, pipeline: Pipeline, options: Options) -> Draft:
     policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
     if options.servers is not None:
         policy = policy.with_servers(options.servers)
-    ports = {each.port: each.name for each in policy.interfaces.values()}
-    ports |= {server.port: server.name for server in policy.servers}
-    if options.cpu_port in ports:
-        raise FanwallError(
-            f"{revision.path}: {ports[options.cpu_port]} is on port {options.cpu_port},"
-            " which is the switch's CPU port"
-        )
-    if problems := misfits(policy, make_plan(policy), pipeline):
+    problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
+    if problems := problems + misfits(policy, make_plan(policy), pipeline):
         raise PolicyError(*problems)
     matchers(policy)
     return Draft(replace(revision, ids=policy.ids), policy)

@@ -125,6 +125,8 @@ def test_block_lists_are_checked_and_explained(tmp_path):
     path = tmp_path / "p.yaml"
     path.write_text("block_lists: feed.txt\nrules: [{action: allow}]" + SITE)
     assert "feed.txt: cannot read it" in fanwall("check", path).stderr
+    (tmp_path / "feed.txt").write_text("")
+    assert "warning: is empty" in fanwall("check", path).stderr
     (tmp_path / "feed.txt").write_text("10.0.2.0/23\n")
     assert 'blocks 10.0.2.0/24, the network of "dmz"' in fanwall("check", path).stderr
     answer = json.loads(fanwall("explain", path, "ping", "10.0.1.2", "10.0.2.2", "--json").stdout)

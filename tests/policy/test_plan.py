@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fanwall.pipeline import Pipeline
-from fanwall.policy import PolicyError, load_policy, make_plan
+from fanwall.policy import PolicyError, load_policy, make_plan, matcher
 from fanwall.policy.classes import Classes, Sets
+from fanwall.policy.decision import matchers
 from fanwall.policy.fit import misfits
 from fanwall.policy.prefix_tables import prefix_table
+from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import contains, intersect, merge, prefixes, subtract
 from tests.policy.sample import OFFICE, site
 
@@ -136,3 +138,9 @@ def test_a_misfit_names_the_costliest_rule():
 def test_a_policy_that_would_explode_is_refused():
     with pytest.raises(PolicyError, match="past 500,000 entries"):
         make_plan(tangled(100, 60))
+
+
+def test_the_matcher_refuses_to_outgrow_its_memory(monkeypatch):
+    monkeypatch.setattr(matcher, "MAX_AXIS_BYTES", 1000)
+    with pytest.raises(Invalid, match="too many different groups overlap"):
+        matchers(tangled(100, 8))

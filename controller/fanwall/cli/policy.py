@@ -1,12 +1,14 @@
-"""`fanwall check`, `explain` and `schema`: a policy file on its own, with no switch."""
+"""`fanwall check`, `explain`, `ports` and `schema`: a policy file on its own, with no switch."""
 
 import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+from fanwall.errors import FanwallError
 
 if TYPE_CHECKING:
     from fanwall.policy.check import Report
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 PolicyFile = Annotated[Path, typer.Argument(help="The policy.", readable=False)]
+Chip = Literal["tofino1", "tofino2"]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -21,8 +24,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def check(
     policy: PolicyFile,
     profile: Annotated[
-        str | None, typer.Option(help="The switch that it must fit: standard (Tofino) or large.")
+        str | None, typer.Option(help="The table sizes that it must fit: standard or large.")
     ] = None,
+    chip: Annotated[
+        Chip | None, typer.Option(help="The Tofino whose tables and pipes it must fit.")
+    ] = None,
+    cpu_port: Annotated[int | None, typer.Option(min=0, max=511, help="As for `run`.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     tables: Annotated[bool, typer.Option("--tables", help="Show how full each table is.")] = False,
     as_json: AsJson = False,
@@ -30,7 +37,9 @@ def check(
     """Find a policy's errors, its shadowed rules, and what will not fit the switch."""
     from fanwall.policy.check import check
 
-    report = check(policy, profile)
+    if chip and (profile or cpu_port is None):
+        raise FanwallError("--chip takes --cpu-port, as `run --tofino` does, and no --profile")
+    report = check(policy, chip or profile, cpu_port)
     passed = not report.errors and not (strict and report.warnings)
     if as_json:
         print(json.dumps({"ok": passed, **_report_as_json(report)}, indent=2))
@@ -98,6 +107,23 @@ def explain(
         print(json.dumps(explanation.as_json(), indent=2))
     else:
         print("\n".join(explanation.as_lines()))
+
+
+@app.command()
+def ports(
+    policy: PolicyFile,
+    server: Annotated[
+        Literal["stratum", "switchd"], typer.Option("--for", help="What serves P4Runtime.")
+    ],
+    chip: Annotated[Chip, typer.Option(help="For Stratum's platform.")] = "tofino1",
+    device_id: Annotated[int, typer.Option(min=1, help="Stratum's id for the node.")] = 1,
+) -> None:
+    """Print the configuration that brings a policy's ports up on a Tofino."""
+    from fanwall.policy import load_policy
+    from fanwall.policy.port_config import for_stratum, for_switchd
+
+    loaded = load_policy(policy)
+    print(for_stratum(loaded, chip, device_id) if server == "stratum" else for_switchd(loaded))
 
 
 @app.command()

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fanwall.pipeline import DEFAULT_PROFILE, Pipeline
+from fanwall.errors import FanwallError
+from fanwall.p4c.device_config import P4INFO
+from fanwall.p4c.tofino import CHIPS
+from fanwall.pipeline import DEFAULT_PROFILE, GENERATED, Pipeline
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.collector import collector_paused
 from fanwall.policy.findings import blocked_own_networks, warnings
@@ -11,6 +14,7 @@ from fanwall.policy.fit import Usage, misfits, usage
 from fanwall.policy.loader import load_policy
 from fanwall.policy.model import AddressSet, Policy
 from fanwall.policy.plan import make_plan
+from fanwall.policy.port_config import port_conflicts
 from fanwall.policy.problems import PolicyError, Problem
 from fanwall.policy.ranges import merge
 
@@ -26,16 +30,18 @@ class Report:
     tables: dict[str, Usage] = field(default_factory=dict)
 
 
-def check(path: Path, profile: str | None = None) -> Report:
-    """With no profile named, a policy that fits only the largest passes with a warning."""
+def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -> Report:
+    """The profile may be a chip. With none, what fits only the largest passes with a warning."""
     report = Report(profile or DEFAULT_PROFILE)
-    pipeline = Pipeline.load(report.profile)
+    pipeline = _tables_of(report.profile)
     try:
         with collector_paused():
             policy = report.policy = load_policy(path)
-            report.warnings += warnings(policy)
+            if cpu_port is not None:
+                report.errors += port_conflicts(policy, cpu_port, has_pipes=profile in CHIPS)
             blocked = _read_lists(policy, report)
             plan = make_plan(policy)
+            report.warnings += warnings(policy)
     except PolicyError as error:
         report.errors += error.problems
         return report
@@ -52,11 +58,22 @@ def check(path: Path, profile: str | None = None) -> Report:
     return report
 
 
+def _tables_of(profile: str) -> Pipeline:
+    if profile not in CHIPS:
+        return Pipeline.load(profile)
+    p4info = GENERATED / profile / P4INFO
+    if not p4info.is_file():
+        raise FanwallError(f"{p4info} is missing; `python -m fanwall.p4c tofino --record` makes it")
+    return Pipeline.from_files(p4info, b"")
+
+
 def _read_lists(policy: Policy, report: Report) -> AddressSet:
     lists = []
     for path in policy.block_lists:
         try:
             lists.append(read_block_list(path))
+            if lists[-1] == AddressSet():
+                report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
             report.warnings += sorted(set(blocked_own_networks(policy, path, lists[-1])))
         except PolicyError as error:
             report.errors += error.problems

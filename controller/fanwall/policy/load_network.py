@@ -8,9 +8,9 @@ from typing import TypeVar
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
 from fanwall.policy.ids import IdPool
+from fanwall.policy.load_ports import Panel
 from fanwall.policy.model import (
     ADDRESS_BITS,
-    MAX_PORT,
     MAX_SERVERS,
     UNROUTABLE,
     Ids,
@@ -34,7 +34,6 @@ DEFAULT_MTU = 1500
 SMALLEST_IPV6_MTU = 1280
 
 _mtu = values.between(576, 9216, "an MTU")
-_port = values.between(0, MAX_PORT, "a switch port number")
 _count = values.between(1, 10**9)
 
 
@@ -60,6 +59,7 @@ class Network:
         self._port_users: dict[int, list[Interface]] = {}
 
         problems_before = len(reader.problems)
+        self.panel = Panel(reader, top.node("ports"))
         self._read_interfaces(top)
         # Checks against a half-read set of interfaces would only repeat its problems.
         self.complete = len(reader.problems) == problems_before and bool(self.interfaces)
@@ -85,13 +85,13 @@ class Network:
             fields = self._reader.fields(entry, f"server {quote(name)}", schema.SERVER)
             if name in self.interfaces:
                 fields.report("", f"{quote(name)} also names an interface; rename the server")
-            port = fields.get("port", _port)
+            port = fields.get("port", self.panel.number)
             number = self._reader.attempt(entry.line, self._server_ids.take, name)
             if port is None or number is None:
                 continue
             if users.setdefault(port, name) != name:
                 fields.report("port", f"port {port} is taken by {quote(users[port])}; use another")
-            servers.append(Server(name, number, port))
+            servers.append(Server(name, number, port, entry.line))
         return tuple(servers)
 
     def _read_interfaces(self, top: Fields) -> None:
@@ -107,7 +107,7 @@ class Network:
         for name, fields in sections.items():
             self._reader.attempt(fields.line, values.identifier, name)
             zone = fields.get("zone", self._declare_zone)
-            port = fields.get("port", _port)
+            port = fields.get("port", self.panel.number)
             addresses = tuple(fields.each("addresses", _own_address))
             number = self._reader.attempt(fields.line, self._interface_ids.take, name)
             if zone is None or port is None or number is None:
@@ -122,6 +122,7 @@ class Network:
                 vlan=fields.get("vlan", values.between(1, 4094, "a VLAN id")),
                 mtu=fields.get("mtu", _mtu, mtu),
                 wire_to=wires.get(name),
+                line=fields.line,
             )
             self.interfaces[name] = interface
             _check_interface(interface, fields)

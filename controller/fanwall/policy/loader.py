@@ -85,6 +85,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         on_failure=inspection.get(
             "on_failure", values.one_of(OnFailure, "on_failure"), OnFailure.DROP
         ),
+        ports=tuple(network.panel.ports.values()),
     )
 
 

@@ -5,7 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from fanwall.policy.model import ADDRESS_BITS, Flow, Selector
+from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import Ranges
+
+MAX_AXIS_BYTES = 512 << 20
 
 
 def members(bits: int) -> Iterator[int]:
@@ -44,13 +47,16 @@ class Axis:
         # Pieces share their integers, which may be kilobytes long. Python's hashes of sparse
         # integers collide, so each step and the step back are remembered by identity.
         steps: dict[tuple[int, int], int] = {}
-        current = 0
+        current = kept = 0
         for start in self.starts:
             for bits in changes[start]:
                 step = id(current), id(bits)
                 if step not in steps:
                     following = steps[step] = current ^ bits
                     steps.setdefault((id(following), id(bits)), current)
+                    kept += following.bit_length() // 8
+                    if kept > MAX_AXIS_BYTES:
+                        raise Invalid("too many different groups overlap; let rules share groups")
                 current = steps[step]
             self.bits.append(current)
 

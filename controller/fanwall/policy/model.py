@@ -19,6 +19,7 @@ ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
 ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
 MAX_PORT = 509  # 510 is the controller's, and 511 drops
+SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
 MINUTES_A_DAY = 24 * 60
 DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
 IPV6_START = 1 << 128  # where both IP versions share one number line
@@ -161,6 +162,7 @@ class Interface:
     vlan: int | None  # None: untagged, or on a wire any tag
     mtu: int
     wire_to: str | None  # set at both ends
+    line: int = field(default=0, compare=False)
 
     def address_for(self, version: int, peer: int) -> int | None:
         """Our address on the peer's network, or else our first of that IP version."""
@@ -362,6 +364,28 @@ class Server:
     name: str
     id: int  # 1..MAX_SERVERS
     port: int
+    line: int = field(default=0, compare=False)
+
+
+class Fec(StrEnum):
+    NONE = "none"
+    FIRECODE = "fc"
+    REED_SOLOMON = "rs"
+
+
+@dataclass(frozen=True)
+class PanelPort:
+    connector: int
+    channel: int
+    device_port: int  # the number by which the P4 program knows it
+    speed: int  # gigabits a second
+    fec: Fec
+    autoneg: bool | None  # None: as the switch sees fit
+    line: int = field(default=0, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.connector}/{self.channel}"
 
 
 @dataclass(frozen=True)
@@ -378,11 +402,20 @@ class Policy:
     block_lists: tuple[Path, ...]
     servers: tuple[Server, ...]
     on_failure: OnFailure
+    ports: tuple[PanelPort, ...] = ()
 
     @property
     def mtu(self) -> int:
         """The largest of any interface."""
         return max(interface.mtu for interface in self.interfaces.values())
+
+    @property
+    def port_mtus(self) -> dict[int, int]:
+        """Every switch port in use. A trunk takes the largest MTU of its VLANs."""
+        interfaces = sorted(self.interfaces.values(), key=lambda interface: interface.mtu)
+        return {interface.port: interface.mtu for interface in interfaces} | {
+            server.port: self.mtu + SHIM_ROOM for server in self.servers
+        }
 
     @property
     def ids(self) -> dict[str, dict[str, int]]:

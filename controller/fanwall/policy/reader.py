@@ -120,10 +120,10 @@ class Fields:
         self._reader.report(self._entries[key].line if key in self else self.line, cause)
 
     @overload
-    def get(self, key: str, parse: Callable[[str], T]) -> T | None: ...
+    def get(self, key: str, parse: Callable[[str], T | None]) -> T | None: ...
     @overload
     def get(self, key: str, parse: Callable[[str], T], default: T) -> T: ...
-    def get(self, key: str, parse: Callable[[str], T], default: T | None = None) -> T | None:
+    def get(self, key: str, parse: Callable[[str], T | None], default: T | None = None) -> T | None:
         node = self._entries.get(key)
         value = None if node is None else self._reader.value(node, key, parse)
         return default if value is None else value

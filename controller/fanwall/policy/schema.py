@@ -49,9 +49,20 @@ def _list(description: str, each: Schema) -> Schema:
     return {"description": description, "type": ["array", "null"], "items": each}
 
 
+PORT = _fields(
+    {
+        "device_port": _number("The chip's number for it, which depends on the board."),
+        "speed": _text("Such as 25G or 100G."),
+        "fec": _choice("Forward error correction.", "none", "fc", "rs"),
+        "autoneg": _switch("Whether to negotiate the link."),
+    },
+    "device_port",
+    "speed",
+)
+
 INTERFACE = _fields(
     {
-        "port": _number("The switch's port number."),
+        "port": _number("The switch's port number, or a name from ports."),
         "zone": _name("The zone that it belongs to."),
         "addresses": _several("The firewall's addresses here, such as 10.0.1.1/24."),
         "vlan": _number("Its VLAN tag. Several interfaces on one port make a trunk."),
@@ -164,6 +175,7 @@ POLICY: Schema = {
     **_fields(
         {
             "interfaces": _named("Where the firewall meets each network.", INTERFACE),
+            "ports": _named("A hardware switch's front panel, by names such as 1/0.", PORT),
             "mtu": _number("The default for every interface."),
             "zones": _named("Limits and screens by zone.", ZONE),
             "routes": _list("Static routes.", ROUTE),
