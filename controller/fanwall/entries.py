@@ -18,3 +18,21 @@ def entry(
     table: str, match: dict[str, Match], action: str, priority: int = 0, /, **params: int
 ) -> Entry:
     return Entry(table, tuple(match.items()), action, tuple(params.items()), priority)
+
+
+class Shape:
+    """Entries of an exact table that differ only in their values. They are written fastest."""
+
+    def __init__(self, table: str, keys: str, action: str = "", params: str = "") -> None:
+        """`keys` and `params` are names, with spaces between them."""
+        self.table, self.action = table, action
+        self.keys, self.params = keys.split(), params.split()
+
+    def entry(self, values: tuple[int, ...]) -> Entry:
+        """`values` are the keys' and then the parameters'."""
+        match = tuple(zip(self.keys, values, strict=False))
+        params = tuple(zip(self.params, values[len(self.keys) :], strict=True))
+        return Entry(self.table, match, self.action, params)
+
+
+Row = tuple[Shape, tuple[int, ...]]

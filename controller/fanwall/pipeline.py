@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from finsy.proto import p4i, p4r
 from google.protobuf import text_format
 
-from fanwall.entries import Entry, Match
+from fanwall.entries import Entry, Match, Shape
 from fanwall.errors import FanwallError
 from fanwall.wire import P4SRC
 
@@ -32,6 +32,10 @@ def _last_name(preamble: p4i.Preamble) -> str:
 
 def _width(field: p4i.MatchField | p4i.Action.Param) -> int:
     return (field.bitwidth + 7) // 8
+
+
+def _key_alone(entry: Entry) -> Entry:
+    return Entry(entry.table, entry.match, "", (), entry.priority)
 
 
 def serialise(kind: UpdateType, entity: p4r.Entity) -> bytes:
@@ -125,7 +129,7 @@ class Pipeline:
     def update(self, kind: UpdateType, entry: Entry) -> bytes:
         """The entry as serialise() would give it, but several times as fast."""
         if kind == DELETE:
-            entry = Entry(entry.table, entry.match, "", (), entry.priority)
+            entry = _key_alone(entry)
         if entry.priority:
             return serialise(kind, p4r.Entity(table_entry=self.encode(entry)))
         shape: list[object] = [kind, entry.table, entry.action]
@@ -144,6 +148,15 @@ class Pipeline:
         template = self._templates.get(key)
         if template is None:
             template = self._templates[key] = self._make_template(kind, entry)
+        return template.text % tuple(map(int.to_bytes, values, template.widths))
+
+    def row_update(self, kind: UpdateType, shape: Shape, values: tuple[int, ...]) -> bytes:
+        """The same as update(kind, shape.entry(values))."""
+        template = self._templates.get((kind, shape))
+        if template is None:
+            entry = shape.entry(values)
+            entry = _key_alone(entry) if kind == DELETE else entry
+            template = self._templates[kind, shape] = self._make_template(kind, entry)
         return template.text % tuple(map(int.to_bytes, values, template.widths))
 
     def _make_template(self, kind: UpdateType, entry: Entry) -> _Template:

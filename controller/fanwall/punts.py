@@ -15,6 +15,7 @@ from fanwall.packets.rewriting import quote, reverse, translated
 from fanwall.policy import Decision, decide, spoofed
 from fanwall.policy.model import Action, Flow, Interface
 from fanwall.sessions.expiry import Expiry
+from fanwall.sessions.keys import make_key
 from fanwall.sessions.opening import Opener, vlan_of
 from fanwall.sessions.session import Session, State
 from fanwall.sessions.table import SessionTable
@@ -128,7 +129,7 @@ class Punts:
     def _admit(self, interface: Interface, datagram: Datagram, frame: bytes | None = None) -> None:
         """Finds or opens the session. `frame` is given if the switch can take it from there."""
         packet = datagram.packet
-        key = (interface.zone.id, vlan_of(interface, packet), packet.flow)
+        key = make_key(interface.zone.id, vlan_of(interface, packet), packet.flow)
         session = self._table.find(key)
         reopens = session and session.state is State.CLOSING and packet.tcp_flags == SYN
         if session is None or reopens:
@@ -139,7 +140,7 @@ class Punts:
                 return
             session = self._open(interface, packet, decision)
         if frame is None:
-            self._carry(session, key != session.both_keys()[0], interface, datagram)
+            self._carry(session, key == session.server_key, interface, datagram)
         else:
             send = partial(self._context.send, frame, Kind.INJECT, interface=interface.id)
             self._table.when_installed(session, send)
@@ -192,9 +193,9 @@ class Punts:
             flow.version == 4 and error.flow.destination_port >> 8 not in _ICMP4_FORWARDED_ERRORS
         ):
             raise Unfit("icmp_unrelated")
-        key = (interface.zone.id, vlan_of(interface, error), flow)
+        key = make_key(interface.zone.id, vlan_of(interface, error), flow)
         if session := self._table.find(key):
-            self._carry(session, key != session.both_keys()[0], interface, datagram)
+            self._carry(session, key == session.server_key, interface, datagram)
             return
         decision = decide(self._context.policy, interface, flow, time.time())
         if not (decision.rule and decision.rule.stateless and decision.action.permits):

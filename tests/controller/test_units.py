@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 from fanwall.dispatch import BUCKETS, Dispatch, apportion
 from fanwall.endpoint import make_endpoint
 from fanwall.errors import FanwallError
-from fanwall.pipeline import INSERT, Pipeline
+from fanwall.pipeline import DELETE, INSERT, Pipeline
 from fanwall.policy import parse_policy
-from fanwall.policy.model import TCP, Flow
+from fanwall.policy.model import ADDRESS_BITS, TCP, Flow
+from fanwall.sessions.keys import flow_in, make_key, vlan_in
 from fanwall.sessions.review import recover
+from fanwall.sessions.rows import entries_of, rows_of
 from fanwall.sessions.session import Session, State, Views
 from fanwall.store import Revision, Store
 from tests.controller.wall import policy
@@ -33,10 +36,6 @@ def translated_session(slot, port=40000, epoch=1):
     return Session(lan, wan, 0, views, POLICY.rules[-1], 0, 0, State.OPENING, slot, epoch)
 
 
-def entries_of(session):
-    return session.match_entries() + session.exit_entries() + session.destination_entries()
-
-
 @seeded
 @given(st.integers(0, 65535), st.integers(0, 65535), st.integers(1, 65535))
 def test_ready_made_updates_say_what_the_entry_says(slot, port, epoch):
@@ -44,6 +43,20 @@ def test_ready_made_updates_say_what_the_entry_says(slot, port, epoch):
         (update,) = p4r.WriteRequest.FromString(PIPELINE.update(INSERT, entry)).updates
         assert update.entity.table_entry == PIPELINE.encode(entry)
         assert PIPELINE.decode(update.entity.table_entry) == entry
+    for shape, values in chain(*rows_of(translated_session(slot, port, epoch))):
+        for kind in (INSERT, DELETE):
+            fast = PIPELINE.row_update(kind, shape, values)
+            assert fast == PIPELINE.update(kind, shape.entry(values))
+
+
+@seeded
+@given(st.sampled_from([4, 6]), st.data())
+def test_a_key_keeps_every_field(version, data):
+    widths = (8, ADDRESS_BITS[version], ADDRESS_BITS[version], 16, 16, 6, 12)
+    *fields, zone, vlan = (data.draw(st.integers(0, 2**width - 1)) for width in widths)
+    key = make_key(zone, vlan, Flow(version, *fields))
+    assert (flow_in(key), vlan_in(key)) == ((version, *fields), vlan)
+    assert key != make_key(zone ^ 32, vlan, Flow(version, *fields))
 
 
 @seeded

@@ -26,8 +26,9 @@ class Expiry:
     def __init__(self, context: Context, table: SessionTable) -> None:
         self._context = context
         self._table = table
-        self._due: defaultdict[int, list[Session]] = defaultdict(list)
+        self._due: defaultdict[int, set[Session]] = defaultdict(set)
         self._tick = int(time.monotonic() / _TICK)
+        table.on_end.append(lambda session, _: self._unschedule(session))
 
     def timeout(self, session: Session) -> float:
         if session.state is State.ESTABLISHED:
@@ -55,8 +56,13 @@ class Expiry:
 
     def _check_at(self, session: Session, when: float) -> None:
         if not self._context.options.replay:
+            self._unschedule(session)
             session.due = max(math.ceil(when / _TICK), self._tick + 1)
-            self._due[session.due].append(session)
+            self._due[session.due].add(session)
+
+    def _unschedule(self, session: Session) -> None:
+        if session.due in self._due:
+            self._due[session.due].discard(session)
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
@@ -84,7 +90,7 @@ class Expiry:
             await asyncio.sleep(_TICK)
             while self._tick < int(time.monotonic() / _TICK):
                 self._tick += 1
-                due = [s for s in self._due.pop(self._tick, ()) if s.due == self._tick]
+                due = list(self._due.pop(self._tick, ()))
                 for start in range(0, len(due), _BATCH):
                     await self._check(due[start : start + _BATCH])
 

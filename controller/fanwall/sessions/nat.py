@@ -11,6 +11,7 @@ from fanwall.policy.ranges import Range, Ranges, contains, size
 
 DEFAULT_PORTS: Range = (1024, 65535)
 _PORT_TRIES = 128
+_TRIES_FOR_A_FREE_PORT = 16
 _ADDRESS_TRIES = 4
 _STRIDE = 104729  # a prime above any range's size, so its steps visit each port once
 
@@ -51,13 +52,14 @@ def permits(inside: Flow, outside: Flow, choice: SourceChoice | None) -> bool:
 class Mappings:
     """A sender keeps one mapping for all destinations (RFC 4787), and its own port if free.
 
-    Senders share a port only when none is free, and never towards one destination.
+    Senders share a port only when hardly any is free, and never towards one destination.
     """
 
     def __init__(self) -> None:
-        self._outside: dict[_Endpoint, _Endpoint] = {}  # each sender's mapping
-        self._sender_uses: Counter[_Endpoint] = Counter()
-        self._outside_uses: Counter[_Endpoint] = Counter()
+        # There are at most as many of each as outside ports, however many sessions share those.
+        self._mapped: dict[_Endpoint, _Endpoint] = {}  # by sender
+        self._owners: dict[_Endpoint, _Endpoint] = {}  # the reverse
+        self._uses: Counter[_Endpoint] = Counter()
 
     def choose(
         self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool]
@@ -72,7 +74,7 @@ class Mappings:
 
     def _candidates(self, inside: Flow, choice: SourceChoice) -> Iterator[tuple[int, int]]:
         first, last = _port_range(inside, choice)
-        mapped = self._outside.get(_source(inside))
+        mapped = self._mapped.get(_source(inside))
         if mapped and contains(choice.addresses, mapped[1]) and first <= mapped[2] <= last:
             yield mapped[1:]
         pool = size(choice.addresses)
@@ -80,21 +82,25 @@ class Mappings:
             address = _nth(choice.addresses, (inside.source + turn) % pool)
             shared = []
             for port in _ports_to_try(inside.source_port, first, last):
-                if (inside.protocol, address, port) in self._outside_uses:
-                    shared.append((address, port))
-                else:
+                if (inside.protocol, address, port) not in self._uses:
                     yield address, port
+                elif len(shared) < _TRIES_FOR_A_FREE_PORT:
+                    shared.append((address, port))
+                else:  # nearly all are taken
+                    yield shared.pop(0)
+                    shared.append((address, port))
             yield from shared
 
     def hold(self, inside: Flow, outside: Flow) -> None:
-        self._outside.setdefault(_source(inside), _source(outside))
-        self._sender_uses[_source(inside)] += 1
-        self._outside_uses[_source(outside)] += 1
+        sender, endpoint = _source(inside), _source(outside)
+        if endpoint not in self._uses and sender not in self._mapped:
+            self._mapped[sender], self._owners[endpoint] = endpoint, sender
+        self._uses[endpoint] += 1
 
-    def release(self, inside: Flow, outside: Flow) -> None:
-        count_down(self._outside_uses, _source(outside))
-        if not count_down(self._sender_uses, _source(inside)):
-            del self._outside[_source(inside)]
+    def release(self, outside: Flow) -> None:
+        endpoint = _source(outside)
+        if not count_down(self._uses, endpoint) and endpoint in self._owners:
+            del self._mapped[self._owners.pop(endpoint)]
 
 
 def _ports_to_try(original: int, first: int, last: int) -> Iterator[int]:

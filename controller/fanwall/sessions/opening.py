@@ -9,6 +9,7 @@ from fanwall.packets.rewriting import ICMP_REPLIES, reverse
 from fanwall.policy.decision import Decision, Path
 from fanwall.policy.model import TCP, Action, Flow, Interface
 from fanwall.sessions.expiry import ANSWERED, ESTABLISHED, Expiry
+from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.session import Session, State, Views
 from fanwall.sessions.table import SessionTable
@@ -84,7 +85,7 @@ class Opener:
         assert path.egress
         zone = path.egress.zone.id
         outside = self._table.mappings.choose(
-            inside, path.source, lambda flow: not self._table.find((zone, 0, reverse(flow)))
+            inside, path.source, lambda flow: not self._table.find(make_key(zone, 0, reverse(flow)))
         )
         if outside is None:
             raise Unfit("nat_exhausted")

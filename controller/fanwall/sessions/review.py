@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from fanwall.entries import Entry
-from fanwall.packets.rewriting import reverse
 from fanwall.policy import decide, spoofed
 from fanwall.policy.model import TCP, Flow, Interface, Policy, Rule
 from fanwall.sessions import nat
 from fanwall.sessions.opening import inside_flow
-from fanwall.sessions.session import SESSION_TABLES, Session, State, Views
+from fanwall.sessions.rows import SESSION_TABLES, entries_of
+from fanwall.sessions.session import Session, State, Views
 
 TABLES = (*SESSION_TABLES.values(), "exits", "destination_nat")
 _VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
@@ -67,9 +67,7 @@ def _session_of(policy: Policy, entries: list[Entry]) -> Session | None:
     if len(matches) < 2 or not exits:
         return None
     (zone, vlan, arrives), (egress_zone, _, answers) = _key_of(matches[0]), _key_of(matches[1])
-    leaves = reverse(answers)
-    inside = leaves._replace(source=arrives.source, source_port=arrives.source_port)
-    client, params, now = Views(arrives, inside, leaves), dict(matches[0].params), time.time()
+    client, params, now = Views.between(arrives, answers), dict(matches[0].params), time.time()
     for ingress in _ways_in(policy, zone, arrives):
         if found := judge(policy, ingress, client, egress_zone, now):
             session = Session(
@@ -84,11 +82,10 @@ def _session_of(policy: Policy, entries: list[Entry]) -> Session | None:
                 slot=params["slot"],
                 epoch=params["epoch"],
                 lane=params["lane"] if params["inspect"] else None,
-                monitored=bool(params.get("monitor")),
+                monitored=bool(params["monitor"]),
                 limit=dict(exits[0].params)["limit"],
             )
-            whole = session.match_entries() + session.exit_entries() + session.destination_entries()
-            return session if set(whole) == set(entries) else None
+            return session if set(entries_of(session)) == set(entries) else None
     return None
 
 

@@ -1,16 +1,11 @@
-"""A session, and the entries that make the switch carry it."""
+"""A session. There can be a million, so it keeps little and works the rest out."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from fanwall.entries import Entry
 from fanwall.packets.rewriting import reverse
-from fanwall.policy.model import ICMP, TCP, UDP, Flow, Interface, Rule
-
-SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
-
-Key = tuple[int, int, Flow]  # zone id, VLAN, and the flow as it arrives
+from fanwall.policy.model import Flow, Interface, Rule
+from fanwall.sessions.keys import flow_in, make_key, vlan_in
 
 
 class State(StrEnum):
@@ -26,6 +21,23 @@ class Views(NamedTuple):
     inside: Flow  # after destination NAT: what rules and servers see
     leaves: Flow
 
+    @classmethod
+    def between(cls, arrives: Flow, answers: Flow) -> "Views":
+        """From how this direction arrives, and how the other does."""
+        leaves = reverse(answers)
+        if leaves[3::2] == arrives[3::2]:  # the same destination and port
+            return cls(arrives, arrives, leaves)
+        inside = leaves._replace(source=arrives.source, source_port=arrives.source_port)
+        return cls(arrives, inside, leaves)
+
+    def reversed(self) -> "Views":
+        arrives, inside, leaves = self
+        answers = reverse(leaves)
+        inside_answers = answers if inside == leaves else reverse(inside)
+        return Views(
+            answers, inside_answers, inside_answers if inside == arrives else reverse(arrives)
+        )
+
 
 class Traffic(NamedTuple):
     packets: int = 0
@@ -34,107 +46,75 @@ class Traffic(NamedTuple):
     reply_bytes: int = 0
 
 
-@dataclass(slots=True, eq=False)
+_COUNT = (1 << 64) - 1
+
+
 class Session:
-    ingress: Interface
-    egress: Interface
-    vlan: int
-    client: Views
-    rule: Rule
-    began: float  # Unix time
-    last_active: float  # monotonic; as late as it can have been
-    state: State
-    slot: int = 0
-    epoch: int = 0
-    lane: int | None = None  # None: the express path
-    monitored: bool = False  # its lane gets only a copy
-    handed_over: bool = False  # to the express path, after its rule's express_after
-    spread: bool = False  # when the switch was last asked
-    limit: int = 0  # its cell of the `rate_limits` meter
-    traffic: Traffic = Traffic()  # noqa: RUF009 (immutable)
-    installed: bool = False
-    ended: bool = False
-    held: int = 0  # packets that wait for it to be installed
-    due: int = 0  # the tick of its next check
+    __slots__ = (
+        *("ingress", "egress", "rule", "client_key", "server_key", "began", "last_active"),
+        *("state", "slot", "epoch", "lane", "monitored", "handed_over", "spread", "limit"),
+        *("installed", "ended", "due", "_traffic", "_client"),
+    )
+
+    def __init__(
+        self,
+        ingress: Interface,
+        egress: Interface,
+        vlan: int,
+        client: Views,
+        rule: Rule,
+        began: float,
+        last_active: float,
+        state: State,
+        slot: int = 0,
+        epoch: int = 0,
+        *,
+        lane: int | None = None,
+        monitored: bool = False,
+        limit: int = 0,
+    ) -> None:
+        self.ingress, self.egress, self.rule = ingress, egress, rule
+        self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
+        self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
+        self.began = began  # Unix time
+        self.last_active = last_active  # monotonic; as late as it can have been
+        self.state, self.slot, self.epoch = state, slot, epoch
+        self.lane = lane  # None: the express path
+        self.monitored = monitored  # its lane gets only a copy
+        self.handed_over = False  # to the express path, after its rule's express_after
+        self.spread = False  # when the switch was last asked
+        self.limit = limit  # its cell of the `rate_limits` meter
+        self.installed = self.ended = False
+        self.due = 0  # the tick of its next check
+        self._traffic = 0
+        self._client: Views | None = client  # kept only until it is installed
+
+    def mark_installed(self) -> None:
+        self.installed, self._client = True, None
+
+    @property
+    def vlan(self) -> int:
+        return vlan_in(self.client_key)
+
+    @property
+    def client(self) -> Views:
+        return self._client or Views.between(flow_in(self.client_key), flow_in(self.server_key))
+
+    def views(self, reply: bool) -> Views:
+        return self.client.reversed() if reply else self.client
+
+    @property
+    def traffic(self) -> Traffic:
+        """As last read from the switch."""
+        all_four = self._traffic
+        return Traffic(
+            all_four & _COUNT, all_four >> 64 & _COUNT, all_four >> 128 & _COUNT, all_four >> 192
+        )
+
+    @traffic.setter
+    def traffic(self, counts: Traffic) -> None:
+        self._traffic = counts[0] | counts[1] << 64 | counts[2] << 128 | counts[3] << 192
 
     def has_earned_express(self) -> bool:
         after = self.rule.express_after
         return after is not None and self.traffic.bytes + self.traffic.reply_bytes >= after
-
-    def views(self, reply: bool) -> Views:
-        if not reply:
-            return self.client
-        arrives, inside, leaves = self.client
-        if arrives == inside == leaves:
-            answer = reverse(arrives)
-            return Views(answer, answer, answer)
-        return Views(reverse(leaves), reverse(inside), reverse(arrives))
-
-    def both_keys(self) -> tuple[Key, Key]:
-        """The client's, then the server's."""
-        return (
-            (self.ingress.zone.id, self.vlan, self.client.arrives),
-            (self.egress.zone.id, self.vlan, reverse(self.client.leaves)),
-        )
-
-    def match_entries(self) -> list[Entry]:
-        """They let packets in. The server's is first, so that no answer can outrun it."""
-        client, server = self.both_keys()
-        return [self._match_entry(server, 1), self._match_entry(client, 0)]
-
-    def _match_entry(self, key: Key, reply: int) -> Entry:
-        zone, vlan, flow = key
-        match = (
-            ("zone", zone),
-            ("vlan", vlan),
-            ("protocol", flow.protocol),
-            ("src", flow.source),
-            ("dst", flow.destination),
-            ("src_port", flow.source_port),
-            ("dst_port", flow.destination_port),
-        )
-        params = (
-            ("slot", self.slot),
-            ("epoch", self.epoch),
-            ("reply", reply),
-            ("inspect", int(self.lane is not None)),
-            ("monitor", int(self.monitored)),
-            ("lane", self.lane or 0),
-        )
-        return Entry(SESSION_TABLES[flow.version], match, "session", params)
-
-    def exit_entries(self) -> list[Entry]:
-        """They let packets out, translate their source and count them."""
-        entries = []
-        for reply in (0, 1):
-            _, inside, leaves = self.views(bool(reply))
-            match = (("slot", self.slot), ("epoch", self.epoch), ("reply", reply))
-            action, params = "as_is", _NO_PARAMS
-            if inside != leaves:
-                action, params = _translation("from", leaves, leaves.source, leaves.source_port)
-            entries.append(Entry("exits", match, action, (*params, ("limit", self.limit))))
-        return entries
-
-    def destination_entries(self) -> list[Entry]:
-        entries = []
-        for reply in (0, 1):
-            arrives, inside, _ = self.views(bool(reply))
-            if arrives != inside:
-                match = (("slot", self.slot), ("reply", reply))
-                translation = _translation(
-                    "to", inside, inside.destination, inside.destination_port
-                )
-                entries.append(Entry("destination_nat", match, *translation))
-        return entries
-
-
-_Params = tuple[tuple[str, int], ...]
-_NO_PARAMS: _Params = ()
-
-
-def _translation(side: str, flow: Flow, address: int, port: int) -> tuple[str, _Params]:
-    if flow.protocol in (TCP, UDP):
-        return f"{side}_port", (("address", address), ("port", port))
-    if flow.protocol == ICMP:
-        return f"{side}_echo", (("address", address), ("id", flow.source_port))
-    return f"{side}_address", (("address", address),)

@@ -197,7 +197,9 @@ class SessionTable:
 
     async def _write(self, *changes: _Change) -> None:
         update = self._context.switch.pipeline.row_update
-        updates = [update(kind, shape, values) for kind, _, rows in changes for shape, values in rows]
+        updates = [
+            update(kind, shape, values) for kind, _, rows in changes for shape, values in rows
+        ]
         try:
             await self._context.switch.write(updates)
         except Refused as refusal:
