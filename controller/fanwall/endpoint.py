@@ -35,11 +35,19 @@ def make_endpoint(
 
 
 def _mutual_tls(authority: Path, certificate: Path, key: Path) -> ssl.SSLContext:
+    def refuse_password() -> bytes:
+        raise FanwallError(f"{key} is encrypted; give a copy without a passphrase")
+
     try:
         context = ssl.create_default_context(cafile=authority)
-        context.load_cert_chain(certificate, key)
+    except OSError:
+        raise FanwallError(f"{authority} holds no certificate in PEM form") from None
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
     except OSError as error:
-        raise FanwallError(f"cannot use {authority}, {certificate} and {key}: {error}") from error
+        raise FanwallError(
+            f"{certificate} and {key} must be a certificate and its key, in PEM form: {error}"
+        ) from None
     return context
 
 

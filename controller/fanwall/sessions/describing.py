@@ -2,7 +2,6 @@
 
 import time
 from functools import lru_cache
-from functools import lru_cache
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import TYPE_CHECKING, Any
 
