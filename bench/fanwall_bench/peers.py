@@ -19,7 +19,7 @@ def inline_suricata(testbed: Testbed) -> Iterator[Network]:
     """One stock Suricata as a bump in the wire, with a server's rules, settings and cap."""
     with Caps() as caps, replace(testbed, wire=True).network() as network:
         testbed.progress("waiting for plain Suricata")
-        near, far = map(switch_interface, network.settings.port_mtus)
+        near, far = map(switch_interface, network.settings.policy.port_mtus)
         sides = [
             {"interface": own, "copy-iface": other, "copy-mode": "ips", "cluster-id": number}
             | {"threads": 1, "use-mmap": True, "defrag": False}

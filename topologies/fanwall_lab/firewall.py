@@ -21,7 +21,6 @@ from fanwall_lab.waiting import wait_until
 FANWALL = (sys.executable, "-m", "fanwall")
 LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
-SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
 
 Report = Callable[[list[str]], None]  # hears the names of the parts that are not ready
 
@@ -49,14 +48,6 @@ class Settings:
     def policy(self) -> Policy:
         policy = load_policy(self.policy_file)
         return policy if self.servers is None else policy.with_servers(self.servers)
-
-    @property
-    def port_mtus(self) -> dict[int, int]:
-        """Every switch port that the policy uses. A trunk takes the largest MTU of its VLANs."""
-        interfaces = sorted(self.policy.interfaces.values(), key=lambda interface: interface.mtu)
-        return {interface.port: interface.mtu for interface in interfaces} | {
-            server.port: self.policy.mtu + SHIM_ROOM for server in self.policy.servers
-        }
 
 
 class Firewall:
@@ -109,7 +100,7 @@ class Firewall:
         if self.switch:
             self.switch.stop()
             grpc_port = self.switch.grpc_port
-        ports = {port: switch_interface(port) for port in self.settings.port_mtus}
+        ports = {port: switch_interface(port) for port in self.settings.policy.port_mtus}
         log = self.logs / "switch.log"
         kind, options = self.settings.switch, self.settings.switch_options
         self.switch = Switch(kind, self.namespace, ports, log, grpc_port, options)

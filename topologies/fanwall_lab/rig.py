@@ -48,7 +48,7 @@ def rig(
     """
     with ExitStack() as stack:
         namespace = stack.enter_context(Namespace.create())
-        bare = settings.port_mtus
+        bare = dict(settings.policy.port_mtus)
         server_namespaces = {}
         for server in settings.policy.servers:
             if settings.signatures and (servers is None or server.name in servers):

@@ -64,7 +64,7 @@ class LabTopo(Topo):  # type: ignore[misc]
         settings.check()
         self.settings = settings
         self.cables: list[Cable] = []
-        self.ends: dict[int, list[End]] = {port: [] for port in settings.port_mtus}
+        self.ends: dict[int, list[End]] = {port: [] for port in settings.policy.port_mtus}
         for plan in plan_hosts(settings.policy):
             self.addHost(
                 plan.name, cls=Host, plan=plan, congestion_control=settings.congestion_control
@@ -73,7 +73,7 @@ class LabTopo(Topo):  # type: ignore[misc]
             self.ends[own.port].append(End(own.name, HOST_INTERFACE, own.mtu, own.vlan))
         for server in settings.policy.servers:
             self.addSwitch(server.name, cls=Box)
-            mtu = settings.port_mtus[server.port]
+            mtu = settings.policy.port_mtus[server.port]
             self.ends[server.port].append(End(server.name, SERVER_INTERFACE, mtu))
         self.firewall = self._add_box("firewall")
         for port, ends in self.ends.items():
@@ -93,7 +93,7 @@ class LabTopo(Topo):  # type: ignore[misc]
             self._link(self.firewall, switch_interface(port), ends[0], port)
             return
         cable = self._add_box(f"cable{port}")
-        trunk = End(cable, TRUNK_INTERFACE, settings.port_mtus[port])
+        trunk = End(cable, TRUNK_INTERFACE, settings.policy.port_mtus[port])
         self._link(self.firewall, switch_interface(port), trunk, port)
         places = {f"vlan{end.vlan}" if end.vlan else "untagged": end for end in ends}
         for interface, end in places.items():
