@@ -5,6 +5,7 @@ import json
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,7 @@ from fanwall.policy.model import Action, Flow, Interface
 from fanwall.sessions.counters import read_traffic
 from fanwall.sessions.opening import inside_flow
 from fanwall.sessions.session import Session
+from fanwall.switch import Refused
 from fanwall.wire import Kind
 
 KEPT = 10_000  # of each kind
@@ -64,7 +66,8 @@ class Journal:
     async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
         unread = [session for session in sessions if session in self._unread]
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
-        await read_traffic(self._controller.context.switch, whole)
+        with suppress(Refused):  # old counts in the log are no reason to hold up the removal
+            await read_traffic(self._controller.context.switch, whole)
         self._finish(unread)
 
     def _finish(self, sessions: Sequence[Session]) -> None:

@@ -1,0 +1,68 @@
+import json
+import sys
+from contextlib import closing
+
+import pytest
+
+from fanwall.cli import main
+from fanwall_lab.firewall import Settings
+from fanwall_lab.rig import rig
+from tests.controller.conftest import SIGNATURES, wall  # noqa: F401 (a fixture)
+from tests.controller.wall import Wall, policy
+
+
+@pytest.fixture(scope="package")
+def running_wall(switch_kind, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("wall")
+    (directory / "policy.yaml").write_text(policy())
+    (directory / "test.rules").write_text(SIGNATURES)
+    settings = Settings(
+        policy_file=directory / "policy.yaml",
+        switch=switch_kind,
+        signatures=directory / "test.rules",
+        profile="standard",
+        spread="always",
+    )
+    with rig(settings, directory) as running, closing(Wall(running)) as opened:
+        yield opened
+
+
+class Commands:
+    """Runs `fanwall` in this process, which saves starting Python each time."""
+
+    def __init__(self, monkeypatch, capsys):
+        self._monkeypatch = monkeypatch
+        self._capsys = capsys
+
+    def _run(self, words):
+        self._capsys.readouterr()
+        self._monkeypatch.setattr(sys, "argv", ["fanwall", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *self._capsys.readouterr()
+
+    def __call__(self, *words):
+        code, output, errors = self._run(words)
+        assert not code, errors or code
+        return output
+
+    def json(self, *words):
+        return json.loads(self(*words, "--json"))
+
+    def failure(self, *words):
+        code, output, errors = self._run(words)
+        assert code, output
+        return code if isinstance(code, str) else errors or output
+
+
+@pytest.fixture
+def offline(monkeypatch, capsys, tmp_path):
+    """The command, with no firewall running."""
+    monkeypatch.setenv("FANWALL_RUN_DIR", str(tmp_path / "run"))
+    return Commands(monkeypatch, capsys)
+
+
+@pytest.fixture
+def fanwall(wall, monkeypatch, capsys):  # noqa: F811
+    monkeypatch.setenv("FANWALL_RUN_DIR", str(wall.firewall.run_directory))
+    return Commands(monkeypatch, capsys)

@@ -1,0 +1,149 @@
+"""Alerts on their way from the servers' files to the operator."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+from collections import Counter
+from contextlib import closing, suppress
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fanwall.observing.alert_gathering import AlertGathering
+from fanwall.observing.alert_sender import MAX_RECORD_BYTES, AlertFile, batch_frames
+from fanwall.observing.alert_view import alert_line
+from fanwall.wire import message_body, split_shim
+from fanwall_lab.firewall import FANWALL
+from fanwall_lab.waiting import wait_until
+from tests.controller.wall import Talk, policy, tcp
+
+
+def record(number, padding="", kind="alert"):
+    fields = {"event_type": kind, "alert": {"signature_id": number}, "payload": padding}
+    return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+
+
+def append(path, data):
+    with path.open("ab") as file:
+        file.write(data)
+
+
+def read_all(file):
+    return b"".join(file.read() for _ in range(8))
+
+
+def bodies(number, lines):
+    return [message_body(split_shim(frame)[1]) for frame in batch_frames(number, lines)]
+
+
+def test_the_file_is_followed_through_half_lines_rotation_truncation_and_a_restart(tmp_path):
+    path = tmp_path / "eve.json"
+    append(path, record(1) + record(0, kind="dns") + record(2)[:30])
+    with closing(AlertFile(path)) as file:
+        assert read_all(file) == record(1)
+        old = path.rename(tmp_path / "eve.json.1")
+        append(old, record(2)[30:])
+        append(path, record(3, "long") + record(4))
+        assert read_all(file) == record(2) + record(3, "long") + record(4)
+        path.write_bytes(record(5))
+        assert read_all(file) == record(5)
+        file.mark_sent()
+        append(path, record(6))
+        assert read_all(file) == record(6)
+    with closing(AlertFile(path)) as file:
+        assert read_all(file) == record(6)
+        append(path, record(7, "x" * 2 * MAX_RECORD_BYTES) + record(8))
+        assert read_all(file) == b"\n" + record(8)
+
+
+async def gather(feed):
+    alerts, receipts, events = [], [], Counter()
+    gathering = AlertGathering(
+        lambda _, alert: alerts.append(alert["alert"].get("signature_id")),
+        lambda _, body: receipts.append(int.from_bytes(body)),
+        events,
+    )
+    task = asyncio.create_task(gathering.keep_gathering())
+    await feed(gathering, receipts)
+    await asyncio.sleep(0)
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
+    return alerts, events
+
+
+def test_alerts_arrive_once_and_in_order_over_a_link_that_loses_repeats_and_damages():
+    chance = random.Random(5)
+
+    async def feed(gathering, receipts):
+        sent = []
+        for number in range(20):
+            noise = chance.randbytes(chance.choice((1, 3000))).hex()
+            parts = bodies(100 + number, record(2 * number, noise) + record(2 * number + 1))
+            sent += parts
+            while 100 + number not in receipts or chance.random() < 0.5:
+                for body in [*parts, chance.choice(sent)]:
+                    if chance.random() < 0.03:
+                        gathering.on_part(1, body[:20] + b"!" + body[21:])
+                    elif chance.random() < 0.7:
+                        gathering.on_part(1, body)
+                await asyncio.sleep(0.005)
+
+    alerts, events = asyncio.run(gather(feed))
+    assert alerts == list(range(40))
+    assert events["bad_alerts"] > 0
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.binary(max_size=40), st.lists(st.sampled_from([b"[", b'{"alert":', b"1}", b"\xff", b"\n"]))
+)
+def test_nonsense_from_a_server_is_counted_and_harms_nothing(noise, pieces):
+    async def feed(gathering, _):
+        gathering.on_part(2, noise)
+        for body in bodies(1, b"".join(pieces) + b"\n" + record(7)):
+            gathering.on_part(1, body)
+
+    alerts, events = asyncio.run(gather(feed))
+    assert alerts == [7]
+    assert events["alerts_unreadable"] > 0
+
+
+def test_an_alert_cannot_steer_the_terminal():
+    line = alert_line({"host": "ids1", "alert": {"signature": "[red]\x1b[2J\nfake"}})
+    assert r"[red]\x1b[2J\nfake" in line
+
+
+def test_follow_shows_an_alert_as_it_comes(wall, tmp_path):
+    wall.commit(policy(action="inspect"))
+    env = os.environ | {"FANWALL_RUN_DIR": str(wall.firewall.run_directory)}
+    with (
+        (tmp_path / "out").open("w") as output,
+        subprocess.Popen([*FANWALL, "alerts", "--follow"], env=env, stdout=output) as follower,
+    ):
+        try:
+            for _ in range(2):
+                talk = Talk(wall).open()
+                talk.client_says(tcp("PA", 1001, 5001) / b"NOTED")
+                mark = f"[1:2:0]  noted  {{TCP}} {talk.client}:{talk.client_port} ->"
+                wait_until(lambda mark=mark: mark in (tmp_path / "out").read_text())
+        finally:
+            follower.terminate()
+
+
+def test_a_backlog_waits_for_the_controller_and_then_all_arrives(wall):
+    wall.commit(policy(action="inspect"))
+    talk = Talk(wall).open()
+    wall.firewall.controller.stop()
+    for number in range(300):
+        talk.client_says(tcp("PA", 1001 + 5 * number, 5001) / b"NOTED")
+
+    def of_talk(alerts):
+        return [alert["timestamp"] for alert in alerts if alert.get("src_port") == talk.client_port]
+
+    wait_until(lambda: len(of_talk(wall.firewall.alerts())) >= 300)
+    wall.firewall.start_controller()
+    wall.firewall.wait_ready()
+    wait_until(lambda: of_talk(wall.call("alerts")) == of_talk(wall.firewall.alerts()))

@@ -1,0 +1,219 @@
+"""The commands that look at a running firewall and change it."""
+
+import re
+
+import pytest
+from scapy.layers.inet import UDP
+
+from fanwall.observing.drops import MEANINGS
+from fanwall.wire import ENUMS
+from fanwall_lab.waiting import wait_until
+from tests.controller.wall import (
+    C6,
+    S6,
+    SHORT_PORT,
+    SHORT_SECONDS,
+    C,
+    D,
+    N,
+    S,
+    Talk,
+    ip,
+    policy,
+    tcp,
+)
+from tests.support.shared import ROOT
+
+PUBLISH = f'{{destination: {N}, service: tcp/80, forward_to: "{D}:8080"}}'
+INBOUND = "{name: inbound, from: outside, service: tcp/8080, action: inspect}"
+
+
+def row(text, first_word):
+    return next(line.split() for line in text.splitlines() if line.split()[:1] == [first_word])
+
+
+def published(wall):
+    return Talk(wall, S, D, 8080, near="wan", far="lan", seen_as=None, dialled=(N, 80))
+
+
+def test_every_reason_for_a_drop_has_a_meaning():
+    in_switch = {name.lower() for name, value in ENUMS["reason_t"].items() if value >= 32}
+    source = "".join(file.read_text() for file in (ROOT / "controller/fanwall").rglob("*.py"))
+    in_controller = set(re.findall(r'Unfit\("(\w+)"', source))
+    assert "table_full" in in_controller
+    assert (in_switch | in_controller) - set(MEANINGS) == set()
+
+
+def test_status_shows_servers_and_counts_drops_by_zone_and_hits_by_rule(wall, fanwall):
+    before = fanwall.json("status")
+    wall.drops("policy", "lan", *[Talk(wall, port=23).from_client(tcp("S"))] * 3)
+    text = fanwall("status")
+    assert row(text, "ids1")[1] == "live"
+    assert row(text, "no-telnet")[1] == str(before["rules"]["no-telnet"] + 3)
+    inside = before["zones"]["inside"]["packets"].get("policy", 0) + 3
+    assert re.search(rf"^policy +\d+ +inside {inside}\b.* denied by a rule", text, re.MULTILINE)
+
+
+def test_commit_shows_the_difference_and_the_sessions_that_it_ends(wall, fanwall, tmp_path):
+    talk = Talk(wall).open()
+    text = policy("{name: no-https, service: tcp/443, action: deny}")
+    (new := tmp_path / "new [b].yaml").write_bytes(b"\xef\xbb\xbf" + text.encode())
+    rehearsal = fanwall("commit", new, "--dry-run")
+    assert "+rules: [{name: no-https" in rehearsal
+    assert re.search(rf"would end 1 session:\n.*\n.* {C}:{talk.client_port} +{S}:443", rehearsal)
+    talk.exchange_data()
+
+    first = fanwall.json("history")[0]["revision"]
+    assert f"Revision {first + 1} is in force" in fanwall("commit", new, "--confirm", "5m")
+    assert "rolls back in" in fanwall("status")
+    assert wall.sessions() == []
+    fanwall("confirm")
+    assert "rolls back in" not in fanwall("status")
+    assert fanwall("history", first + 1) == text
+    assert "-rules: [{name: no-https" in fanwall("rollback")
+    assert row(fanwall("history"), str(first + 2))[3] == "rollback"
+    Talk(wall).open()
+
+
+def test_commit_warns_of_a_rule_that_can_never_match(fanwall, tmp_path):
+    (new := tmp_path / "new.yaml").write_text(policy("{name: nothing, action: deny}"))
+    assert "outbound" in " ".join(fanwall.json("commit", new, "--dry-run")["warnings"])
+
+
+def test_block_takes_addresses_networks_ranges_and_files(wall, fanwall, tmp_path):
+    talk = Talk(wall).open()
+    (feed := tmp_path / "feed.txt").write_bytes(b"\xef\xbb\xbf# bad\r\n2001:db8:9::/48 ; x\r\n")
+    report = fanwall("block", "add", f"{S},", "192.0.2.8-192.0.2.9", "10.9.0.1/16", "--file", feed)
+    assert report == "4 networks blocked; 1 session ended.\n"
+    wall.drops("block_list", "lan", talk.from_client(tcp("A", 1001, 5001)))
+    assert f"{S} is blocked" in fanwall("why", "tcp", C, f"{S}:443")
+    listed = fanwall("block", "list")
+    assert listed.split() == ["10.9.0.0/16", "192.0.2.8/31", f"{S}/32", "2001:db8:9::/48"]
+    feed.write_text(listed)
+    assert fanwall.json("block", "remove", "--file", feed)["blocked"] == 0
+    Talk(wall).open()
+
+
+def test_sessions_shows_counters_translation_and_home(wall, fanwall):
+    wall.commit(policy(INBOUND, nat=(PUBLISH,)))
+    talk = published(wall).open()
+    talk.exchange_data()
+    (session,) = fanwall.json("sessions")
+    assert (session["packets"], session["reply_packets"], session["state"]) == (3, 2, "established")
+    assert row(fanwall("sessions"), str(session["id"]))[1:10] == [
+        *("tcp", f"{S}:{talk.client_port}", f"{N}:80", f"dst={D}:8080", "outside>inside"),
+        *("inbound", "established", "ids1", "3/2"),
+    ]
+
+
+def test_sessions_filters_by_either_side_of_a_translation(wall, fanwall):
+    wall.commit(policy(INBOUND, nat=(PUBLISH, "{from: inside, to: outside, masquerade: true}")))
+    talks = {
+        "out": Talk(wall).open(),
+        "in": published(wall).open(),
+        "six": Talk(wall, C6, S6, 53, seen_as=None).exchange_datagrams(),
+    }
+    names = {talk.client_port: name for name, talk in talks.items()}
+    for words, expected in {
+        f"--source {C}": "out",
+        f"--source {N}": "out",
+        f"--destination {N}": "in",
+        f"--destination {D}:8080": "in",
+        f"--destination {D}:80": "",
+        f"--address {S}": "in out",
+        "--address 10.0.0.0/8": "in out",
+        "--address 0.0.0.0/0": "in out",
+        f"--address [{S6}]:53": "six",
+        "--port 50-100": "in six",
+        "--protocol udp": "six",
+        "--rule outbound --protocol TCP": "out",
+        "--zone guests": "",
+        "--server ids1": "in",
+        "--path express": "out six",
+        "--state opening": "",
+    }.items():
+        found = sorted(
+            names[each["source_port"]] for each in fanwall.json("sessions", *words.split())
+        )
+        assert found == expected.split(), words
+
+
+def test_sessions_shows_which_spread(wall, fanwall):
+    wall.commit(policy(action="inspect"))
+    Talk(wall).open()
+    stream = Talk(wall, port=40000)
+
+    def spreading():
+        for _ in range(20):
+            stream.client_says(UDP() / bytes(range(200)))
+        return fanwall.json("sessions", "--path", "spread")
+
+    assert [each["source_port"] for each in wait_until(spreading)] == [stream.client_port]
+    assert fanwall("sessions").count("ids1+spread") == 1
+    assert "ids1" in fanwall("top", "--once", "--interval", 0.2)
+
+
+def test_kill_ends_only_what_matches(wall, fanwall):
+    doomed, spared = Talk(wall, D).open(), Talk(wall).open()
+    assert "add a filter, or --all" in fanwall.failure("sessions", "--kill")
+    assert '"" is not' in fanwall.failure("sessions", "--kill", "--source", "")
+    assert [each["source"] for each in fanwall.json("sessions", "--kill", "-s", D)] == [D]
+    wall.drops("no_session", "lan", doomed.from_client(tcp("A", 1001, 5001)))
+    spared.exchange_data()
+    ended = fanwall.json("sessions", "--ended", "-s", f"{D}:{doomed.client_port}")
+    assert [each["ended"] for each in ended] == ["killed"]
+
+
+def test_reading_counters_does_not_hide_activity_from_expiry(wall, fanwall):
+    talk = Talk(wall, port=SHORT_PORT).exchange_datagrams()
+
+    def outlived_its_timeout():
+        talk.server_says(UDP() / b"still here")
+        return fanwall.json("sessions")[0]["age"] > SHORT_SECONDS
+
+    wait_until(outlived_its_timeout)
+
+
+def test_why_tells_a_silent_server_from_a_limit(wall, fanwall):
+    wall.commit(policy(more="zones: {inside: {sessions_per_source: 1}}"))
+    assert "No try has opened a session" in fanwall("why", "tcp", C, f"{S}:444")
+    Talk(wall, port=444).client_says(tcp("S"))
+    assert "nothing came back from the server" in fanwall("why", "tcp", C, f"{S}:444")
+    wall.drops("source_sessions", "lan", ip(C, S) / tcp("S", sport=999, dport=80))
+    assert "as many sessions as its zone's limits allow" in fanwall("why", "tcp", C, f"{S}:80")
+    assert fanwall.json("why", "tcp", C, f"{S}:23")["rule"] == "no-telnet"
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("sessions --rule outbund", 'use "outbound"'),
+        ("sessions --zone lan", "see `fanwall status`"),
+        ("sessions --server ids9", 'use "ids1"'),
+        ("sessions --port http", '"http" is not a port'),
+        ("sessions --json --source 10.0.0.256", "not an IP address"),
+        ("sessions --community-id 12345", "copy one from `fanwall alerts`"),
+        (f"why tcp {C} {S}", "needs a port"),
+        (f"why tcp {C} {S}:1 --from insde", 'use "inside"'),
+        ("block add", "name an address"),
+        ("block add 0.0.0.0/0", "use a deny rule"),
+        ("block add --file missing.txt", "missing.txt: cannot read it"),
+        ("block remove 10.1.1.1", "see `fanwall block list`"),
+        ("commit missing.yaml", "missing.yaml: cannot read it"),
+        ("commit missing.yaml --confirm soon", "write 90s"),
+        ("commit missing.yaml --confirm 0", "1s or more"),
+        ("confirm", "no commit is waiting"),
+        ("rollback 9999", "`fanwall history` lists"),
+        ("drain ids2", "there are ids1"),
+        ("drain ids1", "start another first"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_a_fix(fanwall, words, advice):
+    assert advice in fanwall.failure(*words.split())
+
+
+@pytest.mark.parametrize(
+    "words", ["status", "sessions --json", "alerts -f", "top", "history", "block list", "shell"]
+)
+def test_with_no_firewall_running_a_command_says_how_to_start_one(offline, words):
+    assert "start one with `fanwall run` or `fanwall lab up`" in offline.failure(*words.split())
