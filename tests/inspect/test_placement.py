@@ -39,6 +39,7 @@ def test_a_filter_keeps_only_what_a_helper_can_test(options, kept):
         'http.uri; content:"/a";',
         'content:"/a"; http_uri;',
         'pcre:"/a/Ui";',
+        "flow:established; filestore;",
         "flags:S,12;",
         "stream-event:pkt_invalid_ack;",
         "threshold:type limit, track by_src, count 1, seconds 9; flowbits:set,a;",
@@ -62,6 +63,13 @@ def test_a_rule_that_no_tail_can_match_costs_helpers_nothing(options):
 )
 def test_a_rule_that_no_filter_can_stand_for_keeps_its_sessions_at_home(options):
     assert list(map(str, place(options).stay_home)) == ["tcp any any -> any 80"]
+
+
+@pytest.mark.parametrize(("option", "kept"), [("eol", ["udp"]), ("any", ["udp"]), ("lsrr", [])])
+def test_udp_is_not_probed_where_a_rule_would_match_the_probes_ip_options(option, kept):
+    placement = place(f"ipopts:{option};", "alert ip any any -> any any")
+
+    assert [header.protocol for header in placement.stay_home] == kept
 
 
 def test_an_address_rule_meets_every_packet_if_a_variable_hides_a_negation():

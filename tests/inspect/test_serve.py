@@ -139,6 +139,20 @@ def test_a_reload_changes_rules_and_digest_without_a_restart(server):
     assert children(after) == children(before)
 
 
+def test_a_reload_takes_in_a_changed_dataset(server):
+    listed = server.rules.with_name("bad.lst")
+    lookup = 'ip.dst; dataset:isset,bad,type ipv4,load bad.lst; pkt_data; content:"listed";'
+    rules = f"{server.original}drop udp any any -> any any ({lookup} sid:2;)"
+    listed.write_text("192.0.2.99\n")
+    server.reload(rules)
+    assert server.passes(b"listed")
+
+    listed.write_text("192.0.2.1\n")
+    server.reload(rules)
+
+    assert not server.passes(b"listed")
+
+
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.rules.placement import Place
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
@@ -33,7 +34,7 @@ CONDITIONS = """
     tcp.hdr;content:"|50|";offset:12;depth:1;pkt_data ipv4.hdr;content:"|45|";pkt_data
     ip.src;dataset:isset,clients,type\tipv4,load\tclients.lst;pkt_data
     ip.dst;content:!"|0a|";pkt_data udp.hdr;bsize:8;pkt_data
-    http.uri;content:"/";pkt_data file_data;content:"ab";pkt_data pcre:"/a/U" lua:long.lua
+    http.uri;content:"/";pkt_data file_data;content:"ab";pkt_data pcre:"/a/U" lua:long.lua filestore
 """
 PAYLOAD_TESTS = """
     pcre:"/ab.?c/i" pcre:!"/^f/R" pcre:"/(cde)/,flow:seen" byte_test:1,>,96,0
@@ -65,6 +66,8 @@ def random_content(rng):
 
 def random_rule(rng, sid):
     options = [pick(rng, CONDITIONS) for _ in range(rng.randrange(3))]
+    if rng.random() < 0.1:
+        options.append(pick(rng, "flowint:n,>,1 flowbits:isnotset,b"))
     options += [random_content(rng) for _ in range(rng.choice((0, 1, 1, 2)))]
     options += [pick(rng, PAYLOAD_TESTS) for _ in range(rng.choice((0, 0, 1)))]
     rng.shuffle(options)
@@ -167,6 +170,27 @@ def test_no_alert_on_a_tail_escapes_the_filter(tmp_path, seed):
     assert {text: index for index, text in missed} == {}
     assert caught[Place.TAIL] > 1000
     assert caught[Place.HOME] > 1000
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 20))]
+)
+def test_what_fanwall_adds_to_the_rules_changes_no_alert(tmp_path, seed):
+    ruleset, packets = random_case(tmp_path, seed, 700)
+    capture = write_capture(tmp_path / "traffic.pcap", [packet.frame for packet in packets])
+    files = Bundle(ruleset, bytes(range(14)), 1500).files(".")
+    served = (files["home.rules"] + files["home-probes.rules"]).decode().splitlines()
+    plain = [rule.text for rule in ruleset.rules]
+
+    (expected, rejected), (actual, also_rejected) = (
+        matches(tmp_path / name, home_settings(ruleset.settings), rules, ruleset.files, capture)
+        for name, rules in (("plain", plain), ("served", served))
+    )
+
+    assert any(rule.placement.guard for rule in ruleset.rules)
+    assert {served[index]: also_rejected[index] for index in also_rejected.keys() - rejected} == {}
+    differing = {sid for index in {*expected, *actual} for sid in expected[index] ^ actual[index]}
+    assert [text for text in plain for sid in differing if f"sid:{sid};" in text] == []
 
 
 def test_a_filter_that_keeps_the_flow_condition_is_found_out(tmp_path):

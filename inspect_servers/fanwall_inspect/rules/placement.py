@@ -48,6 +48,9 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
     transports = reach.transports(rule)
     if not transports:
         return Placement(Place.HEAD, "matches no established TCP and no UDP")
+    if "udp" in transports and reach.asks_for_probes_options(rule):
+        reason = "matches the IP options of the agent's probes"
+        return Placement(Place.HOME, reason, stay_home=_headers(rule, ("udp",)))
     if reach.needs_unusual_packet(rule):
         return Placement(Place.HEAD, "matches only packets that always go home")
 
@@ -106,11 +109,18 @@ def _at_home(rule: Rule, transports: tuple[str, ...]) -> Placement:
     has_state = any(map(_reads_session_state, rule.options))
     if reach.names_application(rule) and reach.decides_whole_session(rule):
         return Placement(Place.HOME, reason, pins=_pins(rule))
-    # A guard suits TCP alone, and would change how Suricata runs a rule with no other condition.
-    can_guard = reach.is_tcp_only(rule) and (has_state or "established" in reach.flow_words(rule))
-    if can_guard and (has_state or reach.names_application(rule)):
+    has_condition = has_state or (
+        reach.names_application(rule) and "established" in reach.flow_words(rule)
+    )
+    # A guard would change how Suricata runs a rule that has no condition of its own.
+    if has_condition and _can_guard(rule):
         return Placement(Place.HOME, reason, pins=_pins(rule), guard=True)
     return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
+
+
+def _can_guard(rule: Rule) -> bool:
+    wants_stream = rule.header.protocol == "tcp-stream" or "only_stream" in reach.flow_words(rule)
+    return reach.is_tcp_only(rule) and rule.keywords <= keywords.GUARDABLE and not wants_stream
 
 
 def _headers(rule: Rule, transports: tuple[str, ...]) -> tuple[Header, ...]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from fanwall_inspect.rules import keywords
-from fanwall_inspect.rules.payload import reads_application_buffer
+from fanwall_inspect.rules.payload import payload_of, reads_application_buffer
 from fanwall_inspect.rules.syntax import Option, Rule
 
 _BOTH = ("tcp", "udp")
@@ -71,6 +71,12 @@ def reads_application_layer(rule: Rule) -> bool:
 
 def needs_unusual_packet(rule: Rule) -> bool:
     return "only_frag" in flow_words(rule) or any(map(_is_unusual, rule.all(*_MAY_BE_UNUSUAL)))
+
+
+def asks_for_probes_options(rule: Rule) -> bool:
+    """A UDP probe is an empty datagram that carries its mark after an end-of-options byte."""
+    wanted = {option.value.lower() for option in rule.all("ipopts")}
+    return bool(wanted) and wanted <= {"any", "eol"} and not payload_of(rule).required
 
 
 def runs_on_first_packets(rule: Rule, address_variables: Mapping[str, str]) -> bool:
