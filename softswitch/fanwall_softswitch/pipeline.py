@@ -39,6 +39,7 @@ class CompiledPipeline:
     def __init__(self, device_config: bytes, p4info: p4i.P4Info) -> None:
         translation = translate(device_config, p4info)
         self.p4info = p4info
+        self._table_ids = translation.table_ids
         self.library = library.load_program(translation.source)
         self.handle: int = self.library.pipeline_create()
         if not self.handle:
@@ -131,9 +132,9 @@ class CompiledPipeline:
     def _read_other(self, entity: p4r.Entity) -> Iterable[bytes]:
         match kind := entity.WhichOneof("entity"):
             case "table_entry":
-                request = p4r.ReadRequest(entities=[entity] * len(self.p4info.tables))
-                for each, table in zip(request.entities, self.p4info.tables, strict=True):
-                    each.table_entry.table_id = table.preamble.id
+                request = p4r.ReadRequest(entities=[entity] * len(self._table_ids))
+                for each, table_id in zip(request.entities, self._table_ids, strict=True):
+                    each.table_entry.table_id = table_id
                 return self.read_request(request)
             case "direct_counter_entry" | "direct_meter_entry":
                 refuse = unimplemented if getattr(entity, kind).HasField("table_entry") else invalid

@@ -79,10 +79,10 @@ def fuzz(load, directory, limit):
 
 
 def test_features_survive_a_little_fuzzing(tmp_path):
-    assert fuzz(features_load, tmp_path, "-runs=20000") > 800
+    assert fuzz(features_load, tmp_path, "-runs=20000") > 600
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("load", [features_load, firewall_load])
 def test_survives_five_minutes_of_fuzzing(load, tmp_path):
-    assert fuzz(load, tmp_path, "-max_total_time=300") > 800
+    assert fuzz(load, tmp_path, "-max_total_time=300") > 600

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from scapy.layers.l2 import ARP, Ether
+
 from fanwall.errors import FanwallError
 from fanwall.packets.rewriting import reverse
 from fanwall.policy import Policy, parse_policy
@@ -23,6 +25,7 @@ from fanwall_lab.rig import bare_end, rig
 from fanwall_lab.switches import SwitchKind
 
 _WAIT_SECONDS = 30
+_GATEWAY_MAC = "02:00:00:00:00:01"
 _RULESET = f"""
 table ip firewall {{
     chain forward {{
@@ -50,6 +53,12 @@ class Device:
 
     def answer(self, flow: Flow) -> bytes:
         return workload.frame(self.policy.interfaces[SERVER], reverse(flow))
+
+    def greet(self) -> None:
+        """The gateway asks for the firewall, which otherwise forgets a neighbour that is silent."""
+        asking = ARP(hwsrc=_GATEWAY_MAC, psrc=workload.GATEWAY, pdst=workload.OUTSIDE_ADDRESS)
+        with self.namespace.packet_socket(bare_end(self.policy.interfaces[SERVER].port)) as cable:
+            cable.send(bytes(Ether(src=_GATEWAY_MAC, dst="ff:ff:ff:ff:ff:ff") / asking))
 
     def open(self, flows: Sequence[Flow], window: int) -> None:
         """Sends a packet of each flow and answers it. Only then does Linux call it established."""
@@ -109,7 +118,7 @@ def nftables() -> Iterator[Device]:
             namespace.run("ip", "link", "set", far, "arp", "off")
             ports[interface.port] = stack.enter_context(namespace.packet_socket(far))
         namespace.run("ip", "route", "add", "default", "via", workload.GATEWAY)
-        neighbour = (workload.GATEWAY, "lladdr", "02:00:00:00:00:01", "dev", switch_interface(2))
+        neighbour = (workload.GATEWAY, "lladdr", _GATEWAY_MAC, "dev", switch_interface(2))
         namespace.run("ip", "neighbour", "add", *neighbour)
         namespace.run("nft", "-f", "-", stdin=_RULESET)
         namespace.sysctl("ipv4/ip_forward", 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall import native
+from fanwall.errors import FanwallError
 from fanwall_bench.figures import Figure
 from fanwall_bench.forwarding import devices, workload
 from fanwall_bench.forwarding.devices import Device
@@ -18,6 +19,7 @@ HEADINGS = ("DEVICE", "TRAFFIC", ">LOSSLESS KPPS", ">RATIO", ">FLOODED KPPS", ">
 
 _LOSS = 0.00001
 _HALVINGS = 6
+_LEAST_RATE = 100
 _FEWEST_FRAMES = 1200
 _DENIED_PER_ALLOWED = 4
 _WINDOW = 48  # BMv2 queues only 64 packets for the controller
@@ -55,6 +57,8 @@ class _Load:
 
     def measure(self, seconds: float) -> None:
         offered, delivered = self._trial(0, seconds)
+        if offered * delivered < _LEAST_RATE:
+            raise FanwallError("next to nothing got through; the device is not forwarding")
         self.flooded.append(offered * delivered / 1000)
         best, low, high = (offered if delivered > 1 - _LOSS else 0), 0.0, offered * delivered * 1.2
         for _ in range(0 if best else _HALVINGS):
@@ -68,6 +72,7 @@ class _Load:
 
     def _trial(self, rate: float, seconds: float) -> tuple[float, float]:
         """The rate that was really offered, and the share of the allowed frames that arrived."""
+        self._device.greet()
         before = self._arrived()
         command = (self._blaster, bare_end(1), self._file, rate, 1000 * seconds)
         sent, nanoseconds = map(int, self._device.namespace.run(*command).split())

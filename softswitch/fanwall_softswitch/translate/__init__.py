@@ -23,6 +23,7 @@ __all__ = ("Translation", "Unsupported", "translate")
 @dataclass(frozen=True)
 class Translation:
     source: str
+    table_ids: list[int]  # P4Info may list more, which p4c found unreachable
     arrays: Mapping[tuple[str, str], Array]
 
 
@@ -43,8 +44,6 @@ def translate(device_config: bytes, p4info: p4i.P4Info) -> Translation:
 
 
 def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
-    if not all(table.preamble.id for table in p4info.tables):
-        raise FanwallError("a table in P4Info has no id")
     calculated = calculations(program)
     actions = {node["id"]: translate_action(program, node) for node in program.json["actions"]}
     controls = {graph["name"]: graph for graph in program.json["pipelines"]}
@@ -53,10 +52,6 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
         for graph in controls.values()
         for node in graph["tables"]
     ]
-    if missing := {t.preamble.name for t in p4info.tables} - {t.name for t in every_table}:
-        raise FanwallError(
-            f"P4Info has tables that the program lacks: {', '.join(sorted(missing))}"
-        )
 
     lines = [
         "/* Generated from BMv2 JSON by fanwall_softswitch. */",
@@ -79,7 +74,8 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
         '#include "v1model.h"',
         "",
     ]
-    return Translation("\n".join(lines), program.arrays)
+    table_ids = [table.info.preamble.id for table in every_table if table.info.preamble.id]
+    return Translation("\n".join(lines), table_ids, program.arrays)
 
 
 def _inventory(program: Program, every_table: list[Table]) -> list[str]:

@@ -140,6 +140,8 @@ class Expressions:
 
     def _operation(self, node: Json) -> Number:
         op = node["op"]
+        if op == "access_field" or "stack" in op:
+            raise Unsupported("header stack operations")
         if op == "valid":
             return boolean(self.header(node["right"]).valid)
         right = self.number(node["right"])
