@@ -56,7 +56,7 @@ def one_suricata(frames, signatures, directory, settings=()):
     # `reject` rules send real packets, which must have nowhere to go.
     with Namespace.create() as nowhere:
         nowhere.run(*command, *(f"--set={line}" for line in _DROP_LOG), "-r", capture, timeout=900)
-    dropped = {event["pcap_cnt"] for event in events(directory / "drops.json", "drop")}
+    dropped = {event.get("pcap_cnt") for event in events(directory / "drops.json", "drop")}
     forwarded = [frame for number, frame in enumerate(frames, 1) if number not in dropped]
     return Outcome(alerts(directory / "eve.json"), forwarded)
 

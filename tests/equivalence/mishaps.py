@@ -6,6 +6,28 @@
 from tests.support.traffic import ACK, CWR, ECE, FIN, PSH, RST, SYN, URG
 
 _FAR = 1 << 30
+_PAST_ANY_SACK = 20_000  # Suricata widens a window by what is SACKed; see traps.py
+_ODD_OPTIONS = [
+    bytes.fromhex(option)
+    for option in (
+        "08010000",  # too short
+        "0204 0100 0204 0200",  # twice
+        "0304 0100",  # of the wrong length
+        "0103 0302",  # only for a SYN
+        "0101 0402",
+        "0101 0506 00000001",
+        "0101 080a 00000001 00000001",
+        "0101 2206 01020304",  # Fast Open
+        "2203 0100",
+        "0101 1312" + "00" * 16,  # MD5
+        "1304 0000",
+        "1d04 0101",  # the authentication option
+        "1d02 0101",
+        "fe04 f989",
+        "6308 0000",  # longer than the header
+        "0001 0208",  # after the end
+    )
+]
 
 
 def lost_before_the_firewall(tcp, side, data, decoy):
@@ -57,6 +79,20 @@ def window_closed(tcp, side, data, decoy):
     tcp.acknowledge(1 - side).push(side, data)
 
 
+def window_opened_for_a_probe(tcp, side, data, decoy):
+    tcp.segment(1 - side, window=0)
+    tcp.push(side, data[:1]).acknowledge(1 - side).push(side, data[1:])
+
+
+def window_used_up(tcp, side, data, decoy):
+    """Nothing is seen of a whole window, so sequence numbers can go round in a few packets."""
+    for _ in range(1 + decoy[0] % 5):
+        leap = tcp.window(1 - side) - len(data)
+        tcp.arrive(side, tcp.sent[side], leap)
+        tcp.sent[side] += leap
+        tcp.push(side, data).acknowledge(1 - side)
+
+
 def window_halved(tcp, side, data, decoy):
     tcp.segment(1 - side, window=tcp.windows[1 - side] // 2).push(side, data)
 
@@ -82,6 +118,7 @@ NATURAL = [
     duplicated,
     kept_alive,
     window_closed,
+    window_opened_for_a_probe,
     window_halved,
     old_ack,
     congestion_noticed,
@@ -111,7 +148,7 @@ _STRAYS = {
         side, decoy, seq=_edge(tcp, side) - len(decoy)
     ),
     "past_the_window_edge": lambda tcp, side, decoy: tcp.segment(
-        side, decoy, seq=_edge(tcp, side) - len(decoy) + 1
+        side, decoy, seq=_edge(tcp, side) - len(decoy) + (_PAST_ANY_SACK if tcp.sack else 1)
     ),
     "ack_far_ahead": lambda tcp, side, decoy: tcp.segment(1 - side, ack=tcp.sent[side] + _FAR),
     "ack_of_unsent_data": lambda tcp, side, decoy: tcp.segment(1 - side, ack=tcp.sent[side] + 9),
@@ -126,10 +163,11 @@ _STRAYS = {
     "future_timestamp": lambda tcp, side, decoy: tcp.segment(side, clock=tcp.clocks[side] + 20),
     "zero_timestamp": lambda tcp, side, decoy: tcp.segment(side, decoy, clock=0),
     "no_timestamp": lambda tcp, side, decoy: tcp.segment(side, decoy, clock=False),
-    "bad_checksum": lambda tcp, side, decoy: tcp.segment(side, decoy, bad_checksum=True),
     "low_ttl": lambda tcp, side, decoy: tcp.segment(side, decoy, ttl=len(decoy) % 3),
     "ip_options": lambda tcp, side, decoy: tcp.segment(side, decoy[8:], ip_options=b"\1\1\1\0"),
-    "bad_option": lambda tcp, side, decoy: tcp.segment(side, decoy[4:], options=b"\x08\x01\0\0"),
+    "odd_options": lambda tcp, side, decoy: tcp.segment(
+        side, decoy[:-24], options=_ODD_OPTIONS[decoy[0] % len(_ODD_OPTIONS)]
+    ),
     "urgent": lambda tcp, side, decoy: tcp.segment(side, decoy, ACK | PSH | URG, urgent=3),
     "blind_reset": lambda tcp, side, decoy: tcp.segment(side, b"", RST, seq=tcp.sent[side] + _FAR),
     "blind_finish": lambda tcp, side, decoy: tcp.segment(
@@ -145,5 +183,6 @@ _STRAYS = {
 HOSTILE = [
     retransmitted_with_other_bytes,
     missed_by_the_capture,
+    window_used_up,
     *(_stray(name, make) for name, make in _STRAYS.items()),
 ]

@@ -159,11 +159,15 @@ class Connection(Conversation):
             self.segment(side, b"", flags, seq=self.sent[side] - 1, window=window, options=options)
         return self.acknowledge(CLIENT)
 
-    def acknowledge(self, side):
-        blocks = self.islands[1 - side][-3:] if self.sack else []
+    @staticmethod
+    def sack_option(blocks):
         edges = b"".join(struct.pack("!II", low % 2**32, high % 2**32) for low, high in blocks)
+        return edges and bytes([1, 1, 5, 2 + len(edges)]) + edges
+
+    def acknowledge(self, side):
         self._unacknowledged[1 - side] = 0
-        return self.segment(side, options=edges and bytes([1, 1, 5, 2 + len(edges)]) + edges)
+        blocks = self.islands[1 - side][-3:] if self.sack else []
+        return self.segment(side, options=self.sack_option(blocks))
 
     def arrive(self, side, seq, length):
         """The other end receives these bytes of `side`."""

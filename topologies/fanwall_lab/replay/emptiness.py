@@ -7,12 +7,22 @@ from typing import Any
 
 from fanwall import wire
 from fanwall.api import call
+from fanwall.policy.model import Interface
+from fanwall_lab.replay.cables import framed_for
 
 Status = dict[str, Any]
 
-# The switch drops and counts a shim from a data port. Once it has, it has read all before it.
-FENCE = wire.message()
 FENCE_REASON = "forged_shim"
+
+
+def fence(interface: Interface) -> bytes:
+    """The switch drops and counts a shim from a data port, once it has read all before it."""
+    _, empty = wire.split_shim(wire.message())
+    return wire.add_shim(framed_for(interface, empty))
+
+
+def _fences_read(status: Status) -> int:
+    return sum(zone["packets"].get(FENCE_REASON, 0) for zone in status["zones"].values())
 
 
 class Emptiness:
@@ -22,7 +32,7 @@ class Emptiness:
         self._socket = control_socket
         self._thread = ThreadPoolExecutor(1)
         self.answered = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # for poll
-        self.fences: int = self._call("status")["packets"].get(FENCE_REASON, 0)
+        self.fences = 0  # sent so far
         self._question: Future[Status | None] | None = None
 
     def close(self) -> None:
@@ -50,7 +60,7 @@ class Emptiness:
     def _status_if_empty(self, fences: int, controller_too: bool) -> Status | None:
         """Follows the frames through the switch, then the controller, then the servers."""
         status = self._call("status")
-        if status["packets"].get(FENCE_REASON, 0) < fences:
+        if _fences_read(status) < fences:
             return None
         if controller_too:
             status = self._call("sync")

@@ -9,11 +9,11 @@ from typing import Self
 
 from fanwall import wire
 from fanwall.errors import FanwallError
-from fanwall.policy.model import Action
+from fanwall.policy.model import Action, Interface
 from fanwall_lab.replay.cables import Cables, framed_for
 from fanwall_lab.replay.capture import Captured
 from fanwall_lab.replay.conversations import Conversations, Leg
-from fanwall_lab.replay.emptiness import FENCE, FENCE_REASON, Emptiness, Status
+from fanwall_lab.replay.emptiness import FENCE_REASON, Emptiness, Status, fence
 from fanwall_lab.replay.ledger import Ledger, Sent, key_of
 from fanwall_lab.replay.offload import Cutter
 from fanwall_lab.replay.packets import Packet, parse
@@ -22,7 +22,7 @@ from fanwall_lab.rig import Rig
 
 OUTPUTS = ("forwarded.pcap", "dropped.pcap", "generated.pcap")
 
-_SHIM_TYPE = FENCE[wire.MACS : wire.MACS + 2]
+_SHIM_TYPE = wire.CONSTANTS["TYPE_SHIM"].to_bytes(2)
 _REMEMBERED = 4096  # frames that may still leave late, as a fragment waits for its datagram
 _UNSEEN_COPIES = 256
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.003, 0.05  # seconds of silence before asking about drops
@@ -48,7 +48,7 @@ class Player:
         self._ledger = Ledger()
         self._time = 0
         self._last_port: int | None = None
-        self._unfenced_ports: set[int] = set()
+        self._unfenced: dict[int, Interface] = {}  # by port
         self._patience = _LEAST_PATIENCE
         self._question_holds = False  # nothing has been sent since it was asked
         self._resources = ExitStack()
@@ -74,7 +74,7 @@ class Player:
         status = self._wait_until_empty()
         self._write(keep=0)
         self.counts["reordered"] = self._ledger.reordered
-        status["packets"][FENCE_REASON] -= self._emptiness.fences
+        del status["packets"][FENCE_REASON]
         return status
 
     def _play(self, frame: bytes, packet: Packet | None) -> None:
@@ -135,7 +135,7 @@ class Player:
         if not self._cables.send(port, framed_for(leg.interface, frame)):
             return "too_long"
         self._last_port = port
-        self._unfenced_ports.add(port)
+        self._unfenced[port] = leg.interface
         self._question_holds = False
         return None
 
@@ -181,10 +181,10 @@ class Player:
             self._collect(1)
             self._check_alive(deadline)
         elif not self._collect(self._patience):
-            for port in self._unfenced_ports:
-                self._cables.send(port, FENCE)
+            for port, interface in self._unfenced.items():
+                self._cables.send(port, fence(interface))
                 emptiness.fences += 1
-            self._unfenced_ports.clear()
+            self._unfenced.clear()
             emptiness.ask(controller_too=thorough)
             self._question_holds = True
         return None
