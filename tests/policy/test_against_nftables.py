@@ -22,6 +22,7 @@ from tests.policy.random_policies import RandomPolicy, frame
 from tests.policy.switch_model import PlannedSwitch
 
 FLOWS = 500
+BATCH = 32
 NOW = 2_000_000_000
 NEIGHBOUR = "02:bb:00:00:00:01"
 
@@ -197,12 +198,26 @@ def test_running_firewall_forwards_what_nftables_does(seed, switch_kind, tmp_pat
         def has_passed(probe):
             return probe.number in nftables.collect(sockets, seen, answer_neighbour)
 
-        # Denied probes go first, so that any which got through has arrived by the end.
-        for probe, linux in sorted(cases, key=lambda case: case[1].forwarded is not None):
+        def send(probe):
             mac = policy.interfaces[probe.interface].mac.to_bytes(6)
             sockets[probe.interface].send(frame(probe, mac))
+
+        def counted():
+            return sum(running.firewall.status()["packets"].values())
+
+        # Denied probes go first, so that any which got through has arrived by the end.
+        # They go in batches, since one that a slow switch lost would prove nothing.
+        denied = [probe for probe, linux in cases if not linux.forwarded]
+        for start in range(0, len(denied), BATCH):
+            batch = denied[start : start + BATCH]
+            total = counted() + len(batch)
+            for probe in batch:
+                send(probe)
+            wait_until(lambda total=total: counted() >= total, 60, "the switch to count probes")
+        for probe, linux in cases:
             if linux.forwarded:
-                wait_until(lambda probe=probe: has_passed(probe), timeout=10, what=str(probe))
+                send(probe)
+                wait_until(lambda probe=probe: has_passed(probe), 60, str(probe))
         nftables.collect(sockets, seen, answer_neighbour)
 
     assert seen.keys() == {probe.number for probe, linux in cases if linux.forwarded}
