@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from fanwall_bench.figures import Circumstances, Figure
@@ -75,11 +74,16 @@ class Runs:
         self.out_of_order += order.out_of_order
         self.judged.update(tally.judged())
 
-    def row(self, baseline: "Runs") -> Row:
+    def row(self, servers: int, baseline: "Runs") -> Row:
         rate = Figure.of(self.rates)
         gain = rate.over(Figure.of(baseline.rates))
-        servers = len(self.lab.firewall.servers)
-        return Row(servers, rate, gain, self.packets, self.out_of_order, shares(self.judged))
+        return Row(servers, rate, gain, self.packets, self.out_of_order, shares(+self.judged))
+
+
+def keep_at_work(lab: Lab, count: int) -> None:
+    for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
+        if server["draining"] != (index >= count):
+            lab.firewall.call("drain" if index >= count else "undrain", server=name)
 
 
 def measure(
@@ -90,14 +94,14 @@ def measure(
     repeats: int,
     download: bool = False,
 ) -> Elephant:
-    """All the labs are up at once and take turns, so a busy spell slows each of them alike."""
-    with ExitStack() as stack:
-        sides = {
-            count: Runs(stack.enter_context(testbed.lab(count))) for count in sorted({1, *servers})
-        }
+    """One lab, in which the servers that a run does without are drained. The runs take turns, so
+    a busy spell slows each count alike."""
+    with testbed.lab(max(servers)) as lab:
+        sides = {count: Runs(lab) for count in sorted({1, *servers})}
         for repeat in range(1, repeats + 1):
             for count, runs in sides.items():
                 testbed.progress(f"run {repeat} of {repeats}, servers: {count}")
+                keep_at_work(lab, count)
                 runs.add(seconds, download)
-        rows = [runs.row(sides[1]) for runs in sides.values()]
-        return Elephant(Circumstances.of(sides[1].lab.network.settings), seconds, download, rows)
+        rows = [runs.row(count, sides[1]) for count, runs in sides.items()]
+        return Elephant(Circumstances.of(lab.network.settings), seconds, download, rows)

@@ -73,7 +73,7 @@ def lab(shared_lab):
     return shared_lab
 
 
-def download_with(lab, fault, page=PLANTED, patience=10):
+def download_with(lab, fault, page=PLANTED, stalls_near=None):
     """Calls `fault` with the session's home and a helper, well into the tail."""
     tally = Tally(lab)
 
@@ -82,7 +82,7 @@ def download_with(lab, fault, page=PLANTED, patience=10):
         home = tally.home()
         fault(home, next(name for name in lab.firewall.servers if name != home))
 
-    got = download(lab.hosts["lan"], page, patience, once_past(FAULT_AT, strike))
+    got = download(lab.hosts["lan"], page, once_past(FAULT_AT, strike), stalls_near=stalls_near)
     assert got.size > FAULT_AT
     return got
 
@@ -125,7 +125,7 @@ def test_a_failed_helper_loses_no_packet_and_misses_no_payload(lab, number):
 def test_a_failed_homes_transfer_goes_on_and_stays_inspected(lab, number, tmp_path):
     page, tally = Page(WEBSITE, SIZE, {SIZE - MB: DROPPED}), Tally(lab)
     with recording(lab.hosts["lan"], tmp_path / "lan.pcap"):
-        got = download_with(lab, lambda home, helper: send(lab, home, number), page, patience=3)
+        got = download_with(lab, lambda home, helper: send(lab, home, number), page, SIZE - MB)
     assert SIZE - 2 * MB < got.size < SIZE - MB + len(DROPPED)
     assert DROP_MARK not in (tmp_path / "lan.pcap").read_bytes()
     assert tally.total("adopted") >= 1
@@ -172,7 +172,12 @@ def test_a_reload_takes_effect_in_a_running_transfer_with_no_gap(lab, rules):
     reload_done = once_past(SIZE - 2 * MB, lambda: wait_until(reloaded, timeout=120))
     start_reload = once_past(FAULT_AT, reload)
     page = Page(WEBSITE, SIZE, {last: b"<newly bad>" * 2}, PLANTS)
-    got = download(lab.hosts["lan"], page, 3, lambda size: (start_reload(size), reload_done(size)))
+    got = download(
+        lab.hosts["lan"],
+        page,
+        lambda size: (start_reload(size), reload_done(size)),
+        stalls_near=last,
+    )
     assert last - 2000 < got.size < last + 22
     assert_none_missed(missed)
 
@@ -185,7 +190,7 @@ def test_on_failure_pass_lets_traffic_by_only_while_no_server_is_live(
     page = Page(WEBSITE, 100_000, {50_000: DROPPED})
     with office(switch_kind, tmp_path_factory, rules, policy, servers=1) as lab:
         start_origin(lab.hosts["wan"])
-        assert download(lab.hosts["lan"], page, patience=1).error
+        assert 0 < download(lab.hosts["lan"], page, stalls_near=50_000).size < 50_030
         assert counted(lab, "bypassed") == 0
 
         send(lab, "ids1", signal.SIGKILL)
@@ -194,7 +199,7 @@ def test_on_failure_pass_lets_traffic_by_only_while_no_server_is_live(
         assert counted(lab, "bypassed") > 50
 
         lab.firewall.restart_server("ids1")
-        assert download(lab.hosts["lan"], page, patience=1).error
+        assert 0 < download(lab.hosts["lan"], page, stalls_near=50_000).size < 50_030
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=pytest.mark.long)])
@@ -212,7 +217,7 @@ def test_loss_on_the_server_links_hides_no_payload(switch_kind, tmp_path_factory
 
             depth = 3 * MB + number * 100_003
             with recording(lan, pcap):
-                got = download(lan, Page(WEBSITE, 2 * depth, {depth: DROPPED}), patience=2)
+                got = download(lan, Page(WEBSITE, 2 * depth, {depth: DROPPED}), stalls_near=depth)
             assert 2 * MB < got.size < depth + len(DROPPED)
             assert DROP_MARK not in pcap.read_bytes()
         assert tally.total("spread") > tally.total("inspected")
@@ -225,6 +230,10 @@ def test_payloads_are_found_beyond_four_gibibytes(switch_kind, tmp_path_factory,
         start_origin(lab.hosts["wan"])
         missed, tally = watch_plants(lab), Tally(lab)
         page = Page(WEBSITE, size + 2 * MB, {size + MB: DROPPED}, PLANTS)
-        assert size < download(lab.hosts["lan"], page, patience=10).size < size + MB + len(DROPPED)
+        assert (
+            size
+            < download(lab.hosts["lan"], page, stalls_near=size + MB).size
+            < size + MB + len(DROPPED)
+        )
         assert_none_missed(missed)
         assert tally.total("spread") > size / 1500 / 2

@@ -63,7 +63,7 @@ def test_a_spread_upload_arrives_in_order(lab):
 def test_a_payload_planted_in_a_spread_tail_never_arrives(lab, lan, address, tmp_path):
     before, tally = len(alerts(lab, DROP_SID)), Tally(lab)
     with recording(lan, tmp_path / "lan.pcap"):
-        got = download(lan, Page(address, 6 * MB, {5 * MB: DROPPED}), patience=2)
+        got = download(lan, Page(address, 6 * MB, {5 * MB: DROPPED}), stalls_near=5 * MB)
     assert 4 * MB < got.size < 5 * MB + len(DROPPED)
     arrived = (tmp_path / "lan.pcap").read_bytes()
     assert len(arrived) > got.size
@@ -80,7 +80,7 @@ def test_every_watched_payload_in_head_and_tail_raises_its_alert(lab, lan):
 
 
 def test_a_request_that_a_rule_drops_gets_no_answer(lab, lan):
-    got = download(lan, Page(WEBSITE, path="/etc/passwd"), patience=1)
+    got = download(lan, Page(WEBSITE, path="/etc/passwd"), stalls_near=0)
     assert got.error
     assert not got.seen_from
     [event] = wait_until(lambda: alerts(lab, 9000001))
@@ -95,7 +95,7 @@ def test_the_published_server_answers_at_the_outside_address(lab, client):
 
 def test_a_port_that_no_rule_permits_is_denied_and_counted(lab):
     before = counted(lab, "policy")
-    got = download(lab.hosts["wan"], Page("10.0.2.2", port=22), patience=1)
+    got = download(lab.hosts["wan"], Page("10.0.2.2", port=22), stalls_near=0)
     assert "(28)" in got.error  # timed out
     assert counted(lab, "policy") > before
 
@@ -136,7 +136,7 @@ def test_with_no_live_server_inspected_traffic_stops_and_allowed_traffic_goes_on
     wait_until(lambda: not live_servers(lab))
     before = counted(lab, "no_server")
 
-    assert "(28)" in download(lan, Page(WEBSITE, 1), patience=1).error
+    assert "(28)" in download(lan, Page(WEBSITE, 1), stalls_near=0).error
     assert counted(lab, "no_server") > before
     allowed = Page("10.0.2.2", MB, port=22)
     assert download(lan, allowed).sha256 == allowed.sha256()

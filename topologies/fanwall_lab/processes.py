@@ -71,7 +71,7 @@ def send_signal(pids: Sequence[int], number: int) -> None:
 class Process:
     """A command in a process group of its own, with its output in `log`.
 
-    The kernel ends it when the *thread* that started it ends, so a killed owner leaves nothing.
+    The kernel kills it when the *thread* that started it ends, so a killed owner leaves nothing.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Process:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as output:
             self._child = subprocess.Popen(
-                ["setpriv", "--pdeathsig", "TERM", "--", *map(str, command)],
+                ["setpriv", "--pdeathsig", "KILL", "--", *map(str, command)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import select
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import IO
 from urllib.parse import urlencode
 
 from fanwall_lab import origin
@@ -15,6 +17,9 @@ from fanwall_lab.nodes import Host
 from fanwall_lab.processes import Command, Process, require
 
 _READ_BYTES = 1 << 20
+_PATIENCE, _SHORT_PATIENCE = 30, 1.5  # seconds without a byte
+_START_SECONDS = 1  # more for the first, so that curl itself reports a failure to connect
+_NEAR_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Page:
 class Download:
     size: int
     sha256: str
-    error: str  # curl's, or empty
+    error: str  # empty if it is complete
     seen_from: str  # the client's address, as the server saw it
     longest_pause: float  # seconds between two reads
 
@@ -74,15 +79,23 @@ def once_past(size: int, action: Callable[[], object]) -> Callable[[int], None]:
 def download(
     client: Host,
     page: Page,
-    patience: int = 30,
     progress: Callable[[int], None] = lambda size: None,
+    *,
+    stalls_near: int | None = None,
 ) -> Download:
-    """Gives up after `patience` seconds without a byte. `progress` hears the size so far."""
+    """`progress` hears the size so far.
+
+    A download that is expected to be blocked at byte `stalls_near` gives up sooner there.
+    """
     require("curl")
+
+    def patience(size: int) -> float:
+        near = stalls_near is not None and size >= stalls_near - _NEAR_BYTES
+        return _SHORT_PATIENCE if near else _PATIENCE
+
     command: Command = [
         *("curl", "--disable", "--silent", "--show-error", "--no-buffer", "--globoff", "--fail"),
-        *("--connect-timeout", patience, "--speed-limit", 1, "--speed-time", patience),
-        *("--write-out", "%{stderr}%header{x-client}", page.url),
+        *("--connect-timeout", patience(0), "--write-out", "%{stderr}%header{x-client}", page.url),
     ]
     digest, size, longest_pause = hashlib.sha256(), 0, 0.0
     words = inside(client.pid, command)
@@ -90,14 +103,22 @@ def download(
         assert curl.stdout and curl.stderr
         try:
             last = time.monotonic()
-            while data := os.read(curl.stdout.fileno(), _READ_BYTES):
+            while data := _read(curl.stdout, patience(size) + (0 if size else _START_SECONDS)):
                 if size:
                     longest_pause = max(longest_pause, time.monotonic() - last)
                 last = time.monotonic()
                 digest.update(data)
                 size += len(data)
                 progress(size)
-            error, _, seen_from = curl.stderr.read().decode().rpartition("\n")
+            report = "stalled\n" if data is None else curl.stderr.read().decode()
         finally:
             curl.kill()
+    error, _, seen_from = report.rpartition("\n")
     return Download(size, digest.hexdigest(), error, seen_from, longest_pause)
+
+
+def _read(pipe: IO[bytes], seconds: float) -> bytes | None:
+    """Empty at the end, and None if nothing comes in time."""
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    return os.read(pipe.fileno(), _READ_BYTES) if poll.poll(seconds * 1000) else None

@@ -136,6 +136,23 @@ def slow_server(
 
 
 @bench.command()
+def agent(
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0,
+    signatures: Signatures = None,
+    seconds: Seconds = 5,
+    repeats: Repeats = 3,
+    as_json: Json = False,
+) -> None:
+    """What a spread packet costs its home's agent, beside what it costs a Suricata."""
+    from fanwall_bench.agent_cost import measure
+
+    with _testbed("embedded", signatures, server_cpu) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
 def failover(
     servers: Servers = 4,
     server_cpu: ServerCpu = 0.05,

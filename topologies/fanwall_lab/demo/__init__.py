@@ -26,10 +26,9 @@ _CLIENT, _SERVER = "laptop", "internet"
 _WEBSITE = "203.0.113.10"
 _NAT_ADDRESS = "198.51.100.1"
 _PASSWORD_FILE_SID, _MARK_SID = 9000001, 9000004
-_PATIENCE = 2  # seconds that curl waits for what is blocked
-_STREAM_SECONDS = 6
+_STREAM_SECONDS = 5
 # Low enough that Suricata is the bottleneck, with so few rules, and not the switch.
-_SERVER_CPU = {SwitchKind.EMBEDDED: 0.03, SwitchKind.BMV2: 0.01}
+_SERVER_CPU = {SwitchKind.EMBEDDED: 0.05, SwitchKind.BMV2: 0.02}
 
 
 def run_demo(switch: SwitchKind) -> None:
@@ -97,7 +96,7 @@ def _denied_port(screen: Screen, lab: Lab) -> None:
     start_origin(lab.hosts[_SERVER], page.port)
     screen.command(_CLIENT, f"curl http://{page.address}:{page.port}")
     with screen.waiting("connecting"):
-        got = download(lab.hosts[_CLIENT], page, _PATIENCE)
+        got = download(lab.hosts[_CLIENT], page, stalls_near=0)
     screen.expect(got.error, f"a server listens there, but: {got.error}")
     hits = lab.firewall.status()["rules"]["no-telnet"]
     screen.expect(hits, f"the switch counted {hits} packets for the rule no-telnet")
@@ -108,7 +107,7 @@ def _blocked_request(screen: Screen, lab: Lab) -> None:
     page = Page(_WEBSITE, path="/etc/passwd")
     screen.command(_CLIENT, f"curl http://{page.address}{page.path}")
     with screen.waiting("waiting for an answer"):
-        got = download(lab.hosts[_CLIENT], page, _PATIENCE)
+        got = download(lab.hosts[_CLIENT], page, stalls_near=0)
     screen.expect(got.error and not got.seen_from, "no answer came")
     _show_alert(screen, lab, _PASSWORD_FILE_SID)
 
@@ -122,7 +121,7 @@ def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
     tally = Tally(lab)
     arrivals = lab.network.directory / "arrivals.pcap"
     with recording(lab.hosts[_CLIENT], arrivals), screen.transfer(page.size) as progress:
-        got = download(lab.hosts[_CLIENT], page, _PATIENCE, progress)
+        got = download(lab.hosts[_CLIENT], page, progress, stalls_near=depth)
     helpers = [name for name, count in tally.by_server("helped").items() if count]
     screen.expect(
         len(helpers) > 1, f"{tally.total('spread'):,} packets were cleared by {', '.join(helpers)}"
