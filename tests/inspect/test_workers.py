@@ -57,7 +57,9 @@ def test_every_worker_is_a_home_that_drops_in_a_tail(lab):
     before = fed(lab, "home")
 
     for _ in range(WORKERS):
-        got = download(lab.hosts["lan"], Page(WEBSITE, 3 * MB, {2 * MB: DROPPED}), patience=1)
+        got = download(
+            lab.hosts["lan"], Page(WEBSITE, 3 * MB, {2 * MB: DROPPED}), stalls_near=2 * MB
+        )
         assert MB < got.size < 2 * MB + len(DROPPED)
 
     heads = [now - then > MB / 1500 for now, then in zip(fed(lab, "home"), before, strict=True)]
