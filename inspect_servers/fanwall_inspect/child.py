@@ -52,10 +52,17 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             self._process.send_signal(number)
 
+    def set_timer_slack(self, seconds: float) -> None:
+        """Lets the kernel prolong the main thread's sleeps by this much. 0 restores the default."""
+        if self.is_running:
+            with contextlib.suppress(OSError):
+                Path(f"/proc/{self.pid}/timerslack_ns").write_text(str(int(seconds * 1e9)))
+
     async def wait(self) -> int:
         return await self._process.wait()
 
     async def stop(self) -> None:
+        self.set_timer_slack(0)
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGCONT)
         try:

@@ -51,6 +51,6 @@ def successor(
     if broken:
         others = f" (and {len(broken) - 1} more)" if len(broken) > 1 else ""
         raise FanwallError(f"{broken[0]}{others}")
-    if running.rules and all(rule.signature.text in known for rule in fresh.rules):
-        raise FanwallError("the files hold no working rule; restart the server to run without any")
+    if all(rule.signature.text in known for rule in fresh.rules):
+        raise FanwallError("the files hold no rule that Suricata accepts")
     return fresh

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from fanwall.errors import FanwallError
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
 from fanwall_inspect.rules.files import Signature, read_signatures
 from fanwall_inspect.rules.placement import Match, Place, Placement, place_rule
@@ -128,6 +129,9 @@ class RuleSet:
 
 def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     signatures = read_signatures(sources.signatures)
+    if not signatures:
+        names = ", ".join(map(str, sources.signatures))
+        raise FanwallError(f"{names}: no rule is enabled, so nothing would be inspected")
     settings = read_settings(sources.config)
     if sources.config is None:
         settings = roles.quieted(settings)

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 HUNG_SECONDS = 5  # of silence, on top of the agent's own patience
 _RELOAD_SECONDS = 1800
 _LONGEST_PAUSE = 30
+# Suricata's main thread only polls for signals, yet doing so every 10 ms is most of its idle CPU.
+_MAIN_THREAD_SLACK = 0.2
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,7 @@ class Supervisor:
             async for line in child.lines():
                 engine.log.read(line)
                 if line.endswith("Engine started."):
+                    child.set_timer_slack(_MAIN_THREAD_SLACK)
                     self._confine(child)
                     engine.running = True
                 elif line.endswith("rule reload complete"):

@@ -158,7 +158,7 @@ def test_a_reload_takes_in_a_changed_dataset(server):
     [
         (blocking("other") + blocking("cut", sid=2)[:-9], "local.rules:2: "),
         (blocking("other").replace("HOME_NET", "HOME_NTE"), "HOME_NTE"),
-        ("", "no working rule"),
+        ("", "no rule is enabled"),
     ],
     ids=("truncated", "misspelled", "emptied"),
 )

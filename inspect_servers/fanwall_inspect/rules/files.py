@@ -54,7 +54,7 @@ def _read(path: Path) -> str:
     opener = _OPENERS.get(path.suffix, open)
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
+            text: str = file.read(MAX_FILE_CHARACTERS + 1)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise FanwallError(f"{path}: cannot read the rules: {cause}") from error
