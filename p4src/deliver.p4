@@ -39,12 +39,20 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.shim.copy = 0;
     }
 
+    action punt() {
+        for_controller(meta.reason);
+    }
+
+    action announce_close() {
+        for_controller(reason_t.CLOSED);
+    }
+
     apply {
         if (meta.replica == CONTROLLER_REPLICA) {
             if (REASON_GROUP == PUNTED) {
-                for_controller(meta.reason);
+                punt();
             } else {
-                for_controller(reason_t.CLOSED);
+                announce_close();
             }
         } else if (meta.replica == SERVER_REPLICA) {
             if (meta.reason != reason_t.SIGNALLING) {

@@ -55,6 +55,14 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         DROP;
     }
 
+    action drop_without_exit() {
+        drop(reason_t.NO_EXIT);
+    }
+
+    action drop_over_rate() {
+        drop(reason_t.RULE_RATE);
+    }
+
     action untagged(bit<48> mac) {
         hdr.ethernet.src = mac;
     }
@@ -80,10 +88,10 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
 
     apply {
         hdr.shim.setInvalid();
-        if (links.apply().hit && meta.reason != reason_t.ORIGINATED) {
-            if (hdr.ipv4.isValid()) {
+        if (links.apply().hit) {
+            if (hdr.ipv4.isValid() && meta.reason != reason_t.ORIGINATED) {
                 hdr.ipv4.ttl = hdr.ipv4.ttl - 1;
-            } else if (hdr.ipv6.isValid()) {
+            } else if (hdr.ipv6.isValid() && meta.reason != reason_t.ORIGINATED) {
                 hdr.ipv6.ttl = hdr.ipv6.ttl - 1;
             }
         }
@@ -94,9 +102,9 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
             MARK(rate_limits, meta.limit, meta.color);
         }
         if (meta.no_exit == 1) {
-            drop(reason_t.NO_EXIT);
+            drop_without_exit();
         } else if (meta.color != GREEN) {
-            drop(reason_t.RULE_RATE);
+            drop_over_rate();
         }
     }
 }

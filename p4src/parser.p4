@@ -179,3 +179,10 @@ state other {
     meta.shape = shape_t.OTHER;
     transition accept;
 }
+
+#undef AFTER_IPV4
+#undef AFTER_IPV4_WITHOUT_OPTIONS
+#undef AFTER_TCP4
+#undef AFTER_UDP4
+#undef AFTER_SUMMED_UDP4
+#undef AFTER_ICMP4

@@ -125,8 +125,8 @@ header shim_h {
     bit<8> interface;   // where the packet came in
     bit<4> pad;
     bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end
-    bit<1> copy;        // the packet itself has already left, so its RELEASE only stores the note
     bit<1> slow;        // goes to the controller on release, not to the wire
+    bit<1> copy;        // the packet itself has already left, so its RELEASE only stores the note
     bit<1> reply;
 }
 

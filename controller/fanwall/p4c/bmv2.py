@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from fanwall.p4c.sources import QUIET, Profile, run_compiler
+from fanwall.p4c.sources import QUIET, Profile, run_tool
 
 MILLION = 1 << 20
 
@@ -33,8 +33,8 @@ def generate(profile: Profile, output: Path) -> None:
     """Writes bmv2.json and p4info.txtpb, or leaves the old ones if the source does not compile."""
     with tempfile.TemporaryDirectory() as scratch:
         program, p4info = Path(scratch, "bmv2.json"), Path(scratch, "p4info.txtpb")
-        run_compiler(
-            ["p4c-bm2-ss"],
+        run_tool(
+            "p4c-bm2-ss",
             [*profile.defines, QUIET, "-o", program, "--p4runtime-files", p4info, profile.shell],
         )
         compact = json.dumps(json.loads(program.read_text()), separators=(",", ":"))

@@ -45,11 +45,10 @@ class Profile:
         return stamp.exists() and stamp.read_text().strip() == self.digest()
 
 
-def run_compiler(names: Sequence[str], arguments: Sequence[str | Path]) -> None:
-    """Runs the first of `names` that is on PATH, in p4src so that no path gets into its output."""
-    compiler = next(filter(None, map(shutil.which, names)), None)
-    if compiler is None:
-        raise FanwallError(f"{' or '.join(names)} is not on PATH; see docs/contributing.md")
-    status = subprocess.run([compiler, *arguments], cwd=P4SRC, check=False).returncode
+def run_tool(name: str, arguments: Sequence[str | Path]) -> None:
+    """Runs a part of p4c, in p4src so that no path gets into its output."""
+    if shutil.which(name) is None:
+        raise FanwallError(f"{name} is not on PATH; see docs/contributing.md")
+    status = subprocess.run([name, *arguments], cwd=P4SRC, check=False).returncode
     if status != 0:
-        raise FanwallError(f"{Path(compiler).name} failed with status {status}")
+        raise FanwallError(f"{name} failed with status {status}")

@@ -3,17 +3,17 @@
 import json
 import re
 import shutil
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
-from fanwall.p4c.device_config import P4INFO, PIPELINE, PROGRAM
-from fanwall.p4c.sources import QUIET, Profile, run_compiler
+from fanwall.p4c.device_config import P4INFO, PIPELINE
+from fanwall.p4c.sources import QUIET, Profile, run_tool
 
 _SRAMS_PER_STAGE, _TCAMS_PER_STAGE = 80, 24
-_DOUBLED = ("SLOT_BITS=17", "SESSIONS6=16384")
+_TOFINO1_SIZES = ("SESSIONS6=4096", "PREFIXES4=6144", "RULE_ENTRIES=5632")
+_TOFINO2_SIZES = ("SLOT_BITS=17",)
 _STAGE = re.compile(r"^stage (\d+) \w+:", re.MULTILINE)
 
 
@@ -28,8 +28,8 @@ class Chip:
 CHIPS = {
     chip.profile.name: chip
     for chip in (
-        Chip(Profile("tofino1", "tna.p4"), "tofino", "tna", 12),
-        Chip(Profile("tofino2", "tna.p4", _DOUBLED), "tofino2", "t2na", 20),
+        Chip(Profile("tofino1", "tna.p4", _TOFINO1_SIZES), "tofino", "tna", 12),
+        Chip(Profile("tofino2", "tna.p4", _TOFINO2_SIZES), "tofino2", "t2na", 20),
     )
 }
 
@@ -46,35 +46,28 @@ class Use(NamedTuple):
 
 
 def build(chip: Chip, output: Path) -> dict[str, Use]:
-    """Leaves nothing that could be loaded unless the program fits."""
+    """Leaves nothing that could be loaded unless the program fits.
+
+    It calls the compiler and the assembler itself: p4c 1.2.5.16's driver crashes between them.
+    """
     output = output.resolve()
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
-    assembly = output / PIPELINE / f"{PROGRAM}.bfa"
-    try:
-        try:
-            _compile(chip, output)
-        finally:
-            # With too many stages the compiler succeeds, and any later error is only a symptom.
-            if assembly.exists():
-                check_stages(chip, assembly.read_text())
-    except FanwallError:
-        (output / P4INFO).unlink(missing_ok=True)
-        raise
-    return {"stages": check_stages(chip, assembly.read_text()), **_memories(chip, output)}
-
-
-def _compile(chip: Chip, output: Path) -> None:
-    run_compiler(
-        ["bf-p4c", "p4c"],
+    run_tool(
+        "p4c-barefoot",
         [
             *("--target", chip.target, "--arch", chip.architecture, *chip.profile.defines, QUIET),
-            *("--program-name", PROGRAM, "-o", output, "--skip-precleaner"),
+            *("--Wdisable=uninitialized-out-param", "-o", output),  # tna.p4 has metadata zeroed
             *("--p4runtime-files", output / P4INFO, "--p4runtime-force-std-externs"),
-            "-Xp4c=-g",  # reports resources, without the slow logs that the driver's own -g adds
+            *("--bf-rt-schema", output / "bfrt.json"),
+            "-g",  # for the reports
             chip.profile.shell,
         ],
     )
+    assembly = output / PIPELINE / "tna.bfa"
+    stages = check_stages(chip, assembly.read_text())
+    run_tool("bfas", ["--no-warn", "--target", chip.target, "-o", assembly.parent, assembly])
+    return {"stages": stages, **read_usage(chip, assembly.parent)}
 
 
 def check_stages(chip: Chip, assembly: str) -> Use:
@@ -87,15 +80,21 @@ def check_stages(chip: Chip, assembly: str) -> Use:
     return Use(needed, chip.stages)
 
 
-def _memories(chip: Chip, output: Path) -> dict[str, Use]:
-    logs = output / PIPELINE / "logs"
-    resources = json.loads((logs / "resources.json").read_text())["resources"]
+def read_usage(chip: Chip, pipe: Path) -> dict[str, Use]:
+    resources = json.loads((pipe / "logs/resources.json").read_text())["resources"]
     stages = resources["mau"]["mau_stages"]
+    srams = sum(len(stage["rams"]["srams"]) for stage in stages)
+    tcams = sum(len(stage["tcams"]["tcams"]) for stage in stages)
+    # Only these containers serve every operation of a stage.
+    containers = {
+        container["phv_number"]
+        for stage in json.loads((pipe / "context.json").read_text())["phv_allocation"]
+        for container in (*stage["ingress"], *stage["egress"])
+        if container["container_type"] == "normal"
+    }
+    available = sum(width["units"] for width in resources["phv_containers"]["normal"])
     return {
-        "SRAM blocks": Use(
-            sum(len(stage["rams"]["srams"]) for stage in stages), chip.stages * _SRAMS_PER_STAGE
-        ),
-        "TCAM blocks": Use(
-            sum(len(stage["tcams"]["tcams"]) for stage in stages), chip.stages * _TCAMS_PER_STAGE
-        ),
+        "SRAM blocks": Use(srams, chip.stages * _SRAMS_PER_STAGE),
+        "TCAM blocks": Use(tcams, chip.stages * _TCAMS_PER_STAGE),
+        "PHV containers": Use(len(containers), available),
     }
