@@ -13,24 +13,27 @@ from typing import Any
 from fanwall.errors import FanwallError
 from fanwall.paths import control_socket, short_address
 
+PAGE_START, PAGE_END = b'{"page":', b"}\n"
+
 
 def call(operation: str, /, socket: Path | None = None, **arguments: object) -> Any:
     """An answer that comes in pages is joined into one list."""
     joined = []
-    for answer in _answers(operation, socket or control_socket(), arguments):
+    for line in _lines(operation, socket or control_socket(), arguments):
+        answer = json.loads(line)
         if "result" in answer:
             return answer["result"]
         joined += answer["page"]
     return joined
 
 
-def stream(operation: str, /, socket: Path | None = None, **arguments: object) -> Iterator[Any]:
-    """The pages of an answer, as they come."""
-    for answer in _answers(operation, socket or control_socket(), arguments):
-        yield answer["page"]
+def stream(operation: str, /, socket: Path | None = None, **arguments: object) -> Iterator[bytes]:
+    """The pages of an answer as they come, each a JSON array."""
+    for line in _lines(operation, socket or control_socket(), arguments):
+        yield line[len(PAGE_START) : -len(PAGE_END)]
 
 
-def _answers(operation: str, path: Path, arguments: Mapping[str, object]) -> Iterator[Any]:
+def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Iterator[bytes]:
     request = json.dumps({"operation": operation, "arguments": arguments}).encode()
     try:
         with Socket(AF_UNIX) as connection:
@@ -39,12 +42,11 @@ def _answers(operation: str, path: Path, arguments: Mapping[str, object]) -> Ite
             connection.sendall(request + b"\n")
             with connection.makefile("rb", 1 << 18) as lines:
                 while (line := lines.readline()).endswith(b"\n"):
-                    answer = json.loads(line)
-                    if "error" in answer:
-                        raise FanwallError(answer["error"])
-                    if "end" in answer:
+                    if line.startswith(b'{"error"'):
+                        raise FanwallError(json.loads(line)["error"])
+                    if line.startswith(b'{"end"'):
                         return
-                    yield answer
+                    yield line
     except (FileNotFoundError, ConnectionRefusedError):
         raise FanwallError(
             f"no firewall is running at {path}; start one with `fanwall run` or `fanwall lab up`"

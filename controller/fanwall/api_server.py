@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import ValidationError, validate_call
 
+from fanwall.api import PAGE_END, PAGE_START
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
 from fanwall.turns import give_way
@@ -96,7 +97,7 @@ async def _perform(
         return {"result": await work}
     async with aclosing(work):
         async for page in work:
-            writer.write(b'{"page":%b}\n' % page)
+            writer.write(PAGE_START + page + PAGE_END)
             await writer.drain()
             await give_way()
     return {"end": True}

@@ -19,6 +19,8 @@ from fanwall_lab.firewall import FANWALL
 from fanwall_lab.waiting import wait_until
 from tests.controller.wall import Talk, policy, tcp
 
+BACKLOG = 150  # more than one batch
+
 
 def record(number, padding="", kind="alert"):
     fields = {"event_type": kind, "alert": {"signature_id": number}, "payload": padding}
@@ -137,13 +139,13 @@ def test_a_backlog_waits_for_the_controller_and_then_all_arrives(wall):
     wall.commit(policy(action="inspect"))
     talk = Talk(wall).open()
     wall.firewall.controller.stop()
-    for number in range(300):
+    for number in range(BACKLOG):
         talk.client_says(tcp("PA", 1001 + 5 * number, 5001) / b"NOTED")
 
     def of_talk(alerts):
         return [alert["timestamp"] for alert in alerts if alert.get("src_port") == talk.client_port]
 
-    wait_until(lambda: len(of_talk(wall.firewall.alerts())) >= 300)
+    wait_until(lambda: len(of_talk(wall.firewall.alerts())) >= BACKLOG)
     wall.firewall.start_controller()
     wall.firewall.wait_ready()
     wait_until(lambda: of_talk(wall.call("alerts")) == of_talk(wall.firewall.alerts()))

@@ -52,6 +52,8 @@ def sessions(
     as_json: AsJson = False,
 ) -> None:
     """List sessions. Addresses and ports match before or after translation."""
+    from pydantic_core import from_json
+
     where = {
         **{"address": address, "source": source, "destination": destination, "port": port},
         **{"protocol": protocol, "zone": zone, "rule": rule, "server": server, "state": state},
@@ -63,12 +65,12 @@ def sessions(
         raise FanwallError("--kill is for open sessions; leave out --ended")
     gc.disable()  # it would scan the rows again and again, and none is garbage
     with_ended = ended or (community_id is not None and not kill)
-    pages = api.stream("sessions", where=where, ended=with_ended, kill=kill)
+    pages = api.stream("sessions", where=where, ended=with_ended, kill=kill, community_ids=as_json)
     pages = chain(list(islice(pages, 1)), pages)  # a refusal comes before any output
     if as_json:
         _print_array(pages)
         return
-    lines = list(session_table(chain.from_iterable(pages)))
+    lines = list(session_table(chain.from_iterable(map(from_json, pages))))
     if found := len(lines) - 1:
         print_lines(lines)
     sys.stdout.flush()
@@ -77,13 +79,14 @@ def sessions(
         print("If it ended long ago, search the log that `fanwall status` names.", file=sys.stderr)
 
 
-def _print_array(pages: Iterable[list[Any]]) -> None:
-    lead = ""
-    sys.stdout.write("[")
-    for page in filter(None, pages):
-        sys.stdout.write(lead + json.dumps(page)[1:-1])
-        lead = ",\n"
-    print("]")
+def _print_array(pages: Iterable[bytes]) -> None:
+    write, lead = sys.stdout.buffer.write, b""
+    write(b"[")
+    for page in pages:
+        if items := page[1:-1]:
+            write(lead + items)
+            lead = b",\n"
+    write(b"]\n")
 
 
 @app.command()
@@ -124,7 +127,7 @@ def alerts(
     shown = 0
     with suppress(KeyboardInterrupt):
         for page in api.stream("alerts", last=last, follow=follow):
-            for record in page:
+            for record in json.loads(page):
                 if "alert" in record:
                     print(json.dumps(record) if as_json else alert_line(record))
                     shown += 1

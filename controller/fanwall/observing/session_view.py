@@ -20,12 +20,10 @@ def protocol_name(number: int) -> str:
 
 
 def ends(protocol: int, flow: Described) -> tuple[str, str]:
+    source, destination = flow["source"], flow["destination"]
     if protocol not in _WITH_PORTS:
-        return flow["source"], flow["destination"]
-    return (
-        endpoint(flow["source"], flow["source_port"]),
-        endpoint(flow["destination"], flow["destination_port"]),
-    )
+        return source, destination
+    return endpoint(source, flow["source_port"]), endpoint(destination, flow["destination_port"])
 
 
 def path(session: Described) -> str:

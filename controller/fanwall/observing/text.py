@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 
 def print_json(value: object) -> None:
@@ -22,7 +23,7 @@ def counted(number: int, noun: str) -> str:
 
 def scaled(number: float) -> str:
     if number < 1000:
-        return f"{number:.0f}"
+        return str(round(number))
     for prefix in "kMGTP":  # noqa: B007 (the last one is wanted)
         number /= 1000
         if number < 999.95:
@@ -30,6 +31,7 @@ def scaled(number: float) -> str:
     return f"{number:.1f}{prefix}"
 
 
+@lru_cache(maxsize=4096)
 def span(seconds: float) -> str:
     whole = max(int(seconds), 0)
     if whole < 60:

@@ -1,5 +1,6 @@
 """A live view of the servers, the fastest sessions and the drops."""
 
+import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,8 +33,8 @@ class Sample:
 def samples(interval: float) -> Iterator[tuple[Sample, Sample]]:
     """Each with the one before it, or at first with itself."""
     before = None
-    for sessions in api.stream("busiest", count=_SESSIONS_ASKED, interval=interval):
-        now = Sample(api.call("status"), sessions)
+    for page in api.stream("busiest", count=_SESSIONS_ASKED, interval=interval):
+        now = Sample(api.call("status"), json.loads(page))
         if not now.status["ready"]:
             raise FanwallError(f"the controller is not in charge: {now.status['state']}")
         yield before or now, now

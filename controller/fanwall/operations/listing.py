@@ -94,9 +94,13 @@ class Listing:
         self._journal = journal
 
     async def sessions(
-        self, where: Filter | None = None, ended: bool = False, kill: bool = False
+        self,
+        where: Filter | None = None,
+        ended: bool = False,
+        kill: bool = False,
+        community_ids: bool = True,
     ) -> AsyncIterator[bytes]:
-        """With `ended`, also those that ended lately."""
+        """With `ended`, also those that ended lately. Without `community_ids`, it is faster."""
         controller, where = self._daemon.controller, where or Filter()
         tests = list(where.tests(self._daemon.policy))
         sessions = await select(controller, tests)
@@ -116,7 +120,13 @@ class Listing:
                 await controller.table.flush()
         home_of, now = controller.servers.home_of, time.time()
         for page in _pages(sessions):
-            yield to_json([describe_at(s, home_of(s), now) for s in page if kill or not s.ended])
+            yield to_json(
+                [
+                    describe_at(s, home_of(s), now, community_ids)
+                    for s in page
+                    if kill or not s.ended
+                ]
+            )
 
     async def busiest(
         self, count: Annotated[int, Field(ge=1, le=1000)] = 20, interval: float = 1

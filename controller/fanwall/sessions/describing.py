@@ -36,13 +36,15 @@ def describe(session: Session, controller: "Controller") -> dict[str, Any]:
     return describe_at(session, controller.servers.home_of(session), time.time())
 
 
-def describe_at(session: Session, home: str | None, now: float) -> dict[str, Any]:
+def describe_at(
+    session: Session, home: str | None, now: float, with_community_id: bool = True
+) -> dict[str, Any]:
     arrives, inside, leaves = session.client
     version, protocol, source, destination, source_port, destination_port = arrives
     packets, octets, reply_packets, reply_octets = session.traffic
     return {
         "id": session.slot,
-        "community_id": community_id(inside),
+        "community_id": community_id(inside) if with_community_id else None,
         "protocol": protocol,
         "source": address_text(version, source),
         "source_port": source_port,
@@ -57,7 +59,7 @@ def describe_at(session: Session, home: str | None, now: float) -> dict[str, Any
         "monitored": session.monitored,
         "handed_over": session.handed_over,
         "home": home,
-        "spread": session.spread,
+        "spread": session.spread and session.lane is not None,
         "packets": packets,
         "bytes": octets,
         "reply_packets": reply_packets,
