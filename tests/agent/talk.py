@@ -86,14 +86,15 @@ class Tcp(Talk):
             self.send(side, flags=flags)
         return self
 
-    def segment(self, side, payload=b"", *, flags=ACK, seq=0, ack=0, clock=0, window=None):
+    def segment(
+        self, side, payload=b"", *, flags=ACK, seq=0, ack=0, clock=0, window=None, options=b""
+    ):
         """`seq`, `ack` and `clock` are distances from the proper values."""
-        options = b""
         if flags & SYN and self.scales:
-            options += bytes([1, 3, 3, self.scales[side]])
+            options = bytes([1, 3, 3, self.scales[side]]) + options
         if self.timestamps:
             stamp = (self.clock + clock) % 2**32
-            options += struct.pack("!4BII", 1, 1, 8, 10, stamp, self.clock - 1)
+            options = struct.pack("!4BII", 1, 1, 8, 10, stamp, self.clock - 1) + options
         header = struct.pack(
             "!IIBBH4x",
             (self.next[side] + seq) % 2**32,

@@ -1,5 +1,7 @@
 """What a home does with single packets, and with more than it can hold."""
 
+import re
+
 import pytest
 from scapy.layers.inet import ICMP, IP, TCP, fragment
 from scapy.layers.l2 import Ether
@@ -38,6 +40,18 @@ def test_nor_can_one_in_fragments(bed):
     talk.exchange(CLIENT, b"..WATCH.")
     bed.settle()
     assert talk.alerts == [1]
+
+
+def test_a_mark_from_the_wire_is_dropped(bed):
+    rules = (bed.directory / "config/home-probes.rules").read_text()
+    mark = bytes.fromhex(re.search(r'^pass tcp .*content:"\|(.*)\|"', rules, re.MULTILINE)[1])
+    talk = Tcp(bed).open()
+    forged = talk.stray(CLIENT, b"LONE", options=b"\0" + mark)
+    tunnelled = bytes(Ether() / IP(src="10.0.0.2", dst="198.51.100.2") / Ether(forged)[IP])
+    tunnel = bed.new_slot()
+    bed.dispatch(tunnel, tunnelled)
+    bed.settle()
+    assert (talk.slot.missing, tunnel.missing) == ([forged], [tunnelled])
 
 
 def test_fragments_in_a_tail_go_home(bed):

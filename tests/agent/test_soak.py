@@ -32,7 +32,9 @@ def resident_kb(lab):
 
 @pytest.mark.long
 def test_memory_is_flat_and_nothing_is_lost_or_reordered(switch_kind, tmp_path_factory):
-    with lab_for(OFFICE, switch_kind, tmp_path_factory, spread="always") as lab:
+    # Stock Suricata drops one of two FINs that cross, which would count as a loss.
+    options = {"spread": "always", "server_options": ("--set", "stream.drop-invalid=no")}
+    with lab_for(OFFICE, switch_kind, tmp_path_factory, **options) as lab:
         client = lab.hosts["lan"]
         start_origin(lab.hosts["wan"])
         # A window that never makes a home shed, so that any loss is a fault.
@@ -45,7 +47,7 @@ def test_memory_is_flat_and_nothing_is_lost_or_reordered(switch_kind, tmp_path_f
                 for _ in range(10):
                     assert download(client, SMALL).size == SMALL.size
             assert order.packets > LARGE.size / 1500
-            assert (order.out_of_order, order.missing) == (0, 0)
+            assert (order.out_of_order, order.missing) == (0, 0), str(lab.firewall.status())
             memory.append(resident_kb(lab))
             time.sleep(max(0, start + ROUND_SECONDS * len(memory) - time.monotonic()))
 

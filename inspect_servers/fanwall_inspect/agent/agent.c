@@ -140,8 +140,9 @@ static void send_heartbeat(struct agent *agent)
 /* A change of readiness is news at once. So is a drop, to a replay that waits for its packets. */
 static uint64_t next_heartbeat(const struct agent *agent)
 {
-    bool has_news = agent->reported_ready != agent_is_ready(agent) ||
-                    (agent->reported_dropped != agent->server.counters.dropped && !agent->home.held);
+    bool has_dropped = agent->reported_dropped != agent->server.counters.dropped;
+    bool has_news =
+        agent->reported_ready != agent_is_ready(agent) || (has_dropped && agent->home.held == 0);
     return has_news ? agent->beaten + EARLY_HEARTBEAT : NEVER;
 }
 

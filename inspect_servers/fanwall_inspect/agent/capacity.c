@@ -1,25 +1,29 @@
 /* Packets per busy second will not do. Under a CPU cap the filter runs at full speed until its
  * quota is spent, so any load that it can bear makes it look uncapped. Only a filter that stays
- * busy shows its capacity. One with time to spare is credited with a little more than it did,
- * which earns it a larger share, until it stays busy too. */
+ * busy shows its capacity. One with time to spare is credited with somewhat more than it did,
+ * which earns it a larger share, until all are equally busy. */
 #include "capacity.h"
 
 #define SHORTEST_SAMPLE (3 * TICK)
-#define LONGEST_SAMPLE SECOND
+#define LONGEST_SAMPLE (6 * TICK)
 enum { ENOUGH_PACKETS = 256, FEWEST_PACKETS = 16 };
 
-static const double IDLE_WEIGHT = 0.7; /* so an idle filter claims 1.4 times what it did */
-static const double SATURATED = 0.9;
-static const double GAIN = 0.5;
+static const double IDLE_WEIGHT = 0.3; /* so an idle filter claims about 3 times what it did */
+static const double TELLING_LOAD = 0.3; /* a lighter one is no reason to lower the estimate */
+static const double GAIN = 0.3;
 
 void capacity_observe(struct capacity *capacity, struct workload work, uint64_t elapsed)
 {
+    if (work.answered == 0 && work.busy < elapsed / 2)
+        return;
     capacity->work.busy += work.busy;
     capacity->work.answered += work.answered;
     capacity->elapsed += elapsed;
     work = capacity->work;
     elapsed = capacity->elapsed;
-    if (elapsed < (work.answered >= ENOUGH_PACKETS ? SHORTEST_SAMPLE : LONGEST_SAMPLE))
+    bool is_stalled = work.answered < FEWEST_PACKETS && work.busy > elapsed / 2;
+    uint64_t needed = work.answered >= ENOUGH_PACKETS ? SHORTEST_SAMPLE : LONGEST_SAMPLE;
+    if (is_stalled || elapsed < needed)
         return;
     capacity->work = (struct workload){0};
     capacity->elapsed = 0;
@@ -29,8 +33,9 @@ void capacity_observe(struct capacity *capacity, struct workload work, uint64_t 
     double busy = (double)work.busy / SECOND;
     double idle = (double)(elapsed - smaller(work.busy, elapsed)) / SECOND;
     double sample = work.answered / (busy + IDLE_WEIGHT * idle);
-    if (capacity->estimate == 0)
+    bool has_slowed = idle < busy / 16 && sample < capacity->estimate / 2;
+    if (capacity->estimate == 0 || has_slowed)
         capacity->estimate = sample;
-    else if (sample > capacity->estimate || busy > SATURATED * (busy + idle))
+    else if (sample > capacity->estimate || busy > TELLING_LOAD * (busy + idle))
         capacity->estimate += GAIN * (sample - capacity->estimate);
 }

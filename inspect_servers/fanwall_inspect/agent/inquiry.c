@@ -89,7 +89,7 @@ static bool vet(struct home *home, struct session *session)
         session->vetting = VETTING_ASKED;
         session->refused = false;
         session->pinnable &= session->gates > 0;
-        for (uint8_t side = CLIENT; side <= SERVER; side++) {
+        for (enum side side = CLIENT; side <= SERVER; side++) {
             struct ticket unpinned = {.purpose = FOR_UNPINNED, .from = side};
             struct ticket free = {.purpose = FOR_FREE, .from = side, .last = side == SERVER};
             inquiry_send(home, session, unpinned, PROBE_UNPINNED, NULL);
@@ -118,7 +118,7 @@ void inquiry_catch_up(struct home *home, struct session *session)
 
 static void restore_latches(struct home *home, struct session *session)
 {
-    for (uint8_t side = CLIENT; side <= SERVER; side++)
+    for (enum side side = CLIENT; side <= SERVER; side++)
         if (session->unlatched && session->tail[side] && session_is_tcp(session))
             inquiry_send(home, session, (struct ticket){.purpose = FOR_NOTHING, .from = side},
                          PROBE_LATCH, NULL);

@@ -111,12 +111,23 @@ static struct held *hold(struct home *home, struct session *session, const uint8
     return held;
 }
 
+/* Suricata looks for headers inside a tunnel or a fragment too, so there any byte counts. */
+static bool bears_mark(const struct server *server, const uint8_t *bytes,
+                       const struct packet *packet)
+{
+    size_t from = packet->ordinary ? packet->transport_at + TCP_HEADER_BYTES : packet->ip_at;
+    size_t to = packet->ordinary ? packet->end - packet->segment.length : packet->end;
+    return to >= from + SECRET_BYTES &&
+           memmem(bytes + from, to - from, server->secret, SECRET_BYTES) != NULL;
+}
+
 static struct held *admit(struct home *home, const uint8_t *frame, size_t length,
                           const struct packet *packet)
 {
     struct counters *counters = &home->server->counters;
     const uint8_t *shim = frame + SHIM_AT;
-    if (!packet || shim_slot(shim) >= SLOTS || !packet_checksums_hold(frame + PACKET_AT, packet)) {
+    if (!packet || shim_slot(shim) >= SLOTS || !packet_checksums_hold(frame + PACKET_AT, packet) ||
+        bears_mark(home->server, frame + PACKET_AT, packet)) {
         counters->dropped++;
         return NULL;
     }

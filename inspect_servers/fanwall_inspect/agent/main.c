@@ -12,7 +12,8 @@
 #include "control.h"
 #include "options.h"
 
-enum { BUFFERS = 16384, BATCH = 256, CONTROL = PORTS };
+enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, CONTROL = PORTS };
+#define COLLECTION_DELAY (300 * MICROSECOND)
 
 /* A back ring holds every answer that can be outstanding, since a lost one would read as a drop. */
 static const uint32_t RING_SLOTS[PORTS] = {
@@ -45,7 +46,8 @@ static void open_rings(const struct options *options, struct ring **rings)
         if (errno != 0)
             err(1, "cannot open %s", interface);
         uint32_t needed = options->mtu + SHIM_BYTES + VLAN_BYTES;
-        if (ring_frame_capacity(rings[port]) < needed + ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES)
+        uint32_t framing = ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES;
+        if (ring_frame_capacity(rings[port]) < needed + framing)
             errx(1, "%s needs an MTU of at least %u to carry packets of %u bytes", interface,
                  needed, options->mtu);
         if (port == LINK && options->namespace)
@@ -102,6 +104,16 @@ static void follow_roster(const struct server *server, uint8_t *filtered_for)
         err(1, "cannot filter the link");
 }
 
+/* Waking the agent costs Suricata about as much as judging a packet, so while it works through
+ * `burst` packets or more its answers are collected by the clock. Returns when. */
+static uint64_t await_answers(struct pollfd *back, const struct suricata *suricata, uint32_t burst)
+{
+    uint64_t due = suricata->progressed + COLLECTION_DELAY;
+    bool is_working = suricata_backlog(suricata) >= burst && suricata->server->now < due;
+    back->events = is_working ? 0 : POLLIN;
+    return is_working ? due : NEVER;
+}
+
 static void run(struct agent *agent, struct ring **rings)
 {
     struct control control = {0};
@@ -122,6 +134,8 @@ static void run(struct agent *agent, struct ring **rings)
         uint64_t due = agent_settle(agent);
         control_report(&control, agent);
 
+        due = smaller(due, await_answers(&sources[HOME_BACK], &agent->suricata, HOME_BURST));
+        due = smaller(due, await_answers(&sources[FILTER_BACK], &agent->filter, 1));
         uint64_t wait = more ? 0 : due - smaller(due, agent->server.now);
         struct timespec timeout = {(time_t)(wait / SECOND), (long)(wait % SECOND)};
         if (ppoll(sources, PORTS + 1, &timeout, NULL) < 0 && errno != EINTR)

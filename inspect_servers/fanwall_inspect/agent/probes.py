@@ -2,7 +2,8 @@
 
 A probe is an empty packet of the session that carries a mark: this server's secret, then the
 question. Passing means yes. The mark follows the options of a TCP header, or of a UDP datagram's
-IP header. The secret never leaves the server, so the wire cannot forge a mark, even in a tunnel.
+IP header. The secret never goes on the wire, which therefore cannot forge a mark. Since a log of
+packets may show it, the agent also drops any packet that bears it.
 
 Probes are not shielded by a `pass` rule: Suricata defers some application-layer inspection to the
 next packet, and a `pass` on that packet would swallow the alert.

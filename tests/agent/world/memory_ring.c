@@ -22,10 +22,10 @@ void ring_send(struct ring *ring, const uint8_t *frame, size_t length)
 
 void ring_flush(struct ring *ring)
 {
-    (void)ring;
+    ring->flushed = ring->next;
 }
 
 struct frame *ring_pop(struct ring *ring)
 {
-    return ring->oldest == ring->next ? NULL : &ring->frames[ring->oldest++ % ring->capacity];
+    return ring->oldest == ring->flushed ? NULL : &ring->frames[ring->oldest++ % ring->capacity];
 }

@@ -6,6 +6,7 @@ static void deliver(struct world *world, uint8_t server, const uint8_t *frame, s
 {
     struct ring *inbox = &world->machines[server].inbox;
     ring_send(inbox, frame, length);
+    ring_flush(inbox);
     if (world->hostile && choose(world, 64) == 63) {
         struct frame *garbled = &inbox->frames[(inbox->next - 1) % inbox->capacity];
         garbled->bytes[choose(world, 128)] = (uint8_t)choose(world, 256);
@@ -63,6 +64,8 @@ void switch_dispatch(struct world *world, unsigned index, enum side from, const 
     if (!is_lost(world)) {
         foresee(world, index, from, bytes, length);
         deliver(world, flow->home, frame, PACKET_AT + length);
+    } else if (flow->reference.mirror.phase < PHASE_ESTABLISHED) {
+        flow->exact = false; /* its home will take it up midstream */
     }
     if (helper && helper != flow->home && !is_lost(world))
         deliver(world, helper, frame, PACKET_AT + length);

@@ -83,6 +83,8 @@ static void drain(struct world *world)
 static void reload(struct world *world, uint8_t server)
 {
     struct machine *machine = &world->machines[server];
+    if (!machine->digest)
+        work(world, server, HOME, RING_FRAMES); /* loading outlasts the probes that were sent */
     machine->digest = machine->digest ? 0 : FIRST_DIGEST + (choose(world, 8) == 7);
     agent_set_rules(machine->agent, machine->digest);
     for (unsigned index = 0; index < FLOWS && machine->digest; index++)
@@ -92,7 +94,7 @@ static void reload(struct world *world, uint8_t server)
 static void crash_home(struct world *world, uint8_t server)
 {
     struct machine *machine = &world->machines[server];
-    machine->home_feed.oldest = machine->home_feed.next;
+    machine->home_feed.oldest = machine->home_feed.flushed = machine->home_feed.next;
     memset(machine->flows, 0, sizeof machine->flows);
     agent_forget_home(machine->agent);
     for (unsigned index = 0; index < FLOWS; index++)
@@ -111,7 +113,7 @@ static void disturb(struct world *world, uint8_t server, unsigned index)
         reload(world, server);
         break;
     case 2:
-        machine->filter_feed.oldest = machine->filter_feed.next;
+        machine->filter_feed.oldest = machine->filter_feed.flushed = machine->filter_feed.next;
         agent_forget_filter(machine->agent);
         break;
     case 3:
@@ -178,7 +180,7 @@ static void open_machine(struct world *world, uint8_t server)
     };
     machine->agent = agent_open(&settings, world->now);
     CHECK(machine->agent);
-    memset(machine->agent->server.secret, 0x5e, SECRET_BYTES);
+    memcpy(machine->agent->server.secret, "a secret of 14", SECRET_BYTES);
     machine->digest = FIRST_DIGEST;
     agent_set_rules(machine->agent, machine->digest);
 

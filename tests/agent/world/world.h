@@ -28,7 +28,7 @@ struct frame {
 };
 
 struct ring {
-    uint32_t oldest, next, capacity;
+    uint32_t oldest, flushed, next, capacity;
     struct frame *frames;
 };
 
