@@ -17,6 +17,7 @@ from fanwall.policy.model import Server
 from fanwall.replication import write_groups
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import SessionTable
+from fanwall.sidelines import Sidelines
 from fanwall.wire import CONSTANTS, HEADERS, Kind, Reason
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Servers:
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
         self._placed: object = None
+        self._sidelines = Sidelines()
 
     async def adopt(self) -> None:
         """Servers that the switch is using stay in use until they fall silent."""
@@ -102,7 +104,7 @@ class Servers:
             self._changed.set()
 
     def _send_roster(self, server_id: int) -> None:
-        helpers = len(set(self._dispatch.helpers) - {NOBODY})
+        helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
         body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread)
         self._context.signal(Kind.ROSTER, body, home=server_id)
 
@@ -171,9 +173,8 @@ class Servers:
         measured = [h.heartbeat["capacity"] for h in helpers if h.heartbeat["capacity"]] or [1]
         mean = sum(measured) / len(measured)
         before = self._dispatch.helpers
-        self._dispatch.place_helpers(
-            {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
-        )
+        capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
+        self._dispatch.place_helpers(self._sidelines.weights(capacities, time.monotonic()))
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())
             if set(self._dispatch.helpers) != set(before):
