@@ -80,7 +80,7 @@ PROGRAM_FUNCTIONS: Signatures = {
     "pipeline_feed": (None, c_void_p, POINTER(Workload), c_uint64, c_void_p, c_void_p),
     "pipeline_locate": (POINTER(Problem), c_void_p, c_char_p, c_size_t, c_bool, POINTER(c_size_t)),
     "pipeline_read": (POINTER(Problem), c_void_p, POINTER(Reading), POINTER(Writer)),
-    "pipeline_set_replicas": (None, c_void_p, c_bool, c_uint16, c_void_p),
+    "pipeline_set_replicas": (None, c_void_p, c_uint16, c_void_p),
     "pipeline_store": (None, c_void_p, c_void_p, c_void_p, c_size_t),
     "pipeline_write": (None, c_void_p, c_char_p, c_size_t, UpdateListener),
 }

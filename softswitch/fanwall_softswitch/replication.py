@@ -9,7 +9,7 @@ from finsy.proto import p4r, rpc_code
 from .library import PORT_COUNT
 from .status import Refused, invalid, unimplemented
 
-ID_LIMIT = 1 << 15  # BMv2 keeps the upper groups for its clone sessions
+ID_LIMIT = 1 << 15  # the upper groups are the clone sessions
 MULTICAST = "multicast_group_entry"
 CLONE = "clone_session_entry"
 
@@ -37,15 +37,16 @@ class Replication:
         if update != p4r.Update.INSERT and key not in self._lists:
             raise Refused(rpc_code.NOT_FOUND, f"{kind} {number} does not exist")
 
+        group = ID_LIMIT + number if kind == CLONE else number
         if update == p4r.Update.DELETE:
-            self._library.pipeline_set_replicas(self._handle, kind == CLONE, number, None)
+            self._library.pipeline_set_replicas(self._handle, group, None)
             del self._lists[key]
             return
         session = entry.clone_session_entry
         if session.class_of_service or session.packet_length_bytes:
             raise unimplemented("clone sessions have no class of service and do not truncate")
         memory = _encode(getattr(entry, kind).replicas)
-        self._library.pipeline_set_replicas(self._handle, kind == CLONE, number, memory)
+        self._library.pipeline_set_replicas(self._handle, group, memory)
         # A copy, or the entry would keep its whole request alive.
         kept = p4r.PacketReplicationEngineEntry.FromString(entry.SerializeToString())
         self._lists[key] = ReplicaList(kept, memory)

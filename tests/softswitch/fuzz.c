@@ -29,8 +29,8 @@ static void start_afresh(void)
         replicas->each[1] = (struct replica){.port = 510, .instance = 1};
     }
     for (u16 id = 1; id < 1024; id++) {
-        pipeline_set_replicas(pipeline, false, id, replicas);
-        pipeline_set_replicas(pipeline, true, id, replicas);
+        pipeline_set_replicas(pipeline, id, replicas);
+        pipeline_set_replicas(pipeline, FIRST_CLONE_GROUP + id, replicas);
     }
     pipeline_write(pipeline, SETUP, sizeof SETUP, ignore_update);
 }

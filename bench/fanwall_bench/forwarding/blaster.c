@@ -21,7 +21,8 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / NANOSECONDS;
 }
 
-static void blast(struct ring *ring, const uint8_t *frames, size_t size, double rate, double seconds)
+static void blast(struct ring *ring, const uint8_t *frames, size_t size, double rate,
+                  double seconds)
 {
     const double start = now();
     double due = start;
@@ -43,7 +44,8 @@ static void blast(struct ring *ring, const uint8_t *frames, size_t size, double 
             clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
     }
     struct ring_stats stats = ring_stats(ring);
-    printf("%llu %.0f\n", (unsigned long long)stats.sent + stats.unsent, (now() - start) * NANOSECONDS);
+    printf("%llu %.0f\n", (unsigned long long)stats.sent + stats.unsent,
+           (now() - start) * NANOSECONDS);
 }
 
 int main(int count, char **arguments)
@@ -61,7 +63,8 @@ int main(int count, char **arguments)
         fprintf(stderr, "cannot send %s on %s: %s\n", arguments[2], arguments[1], strerror(error));
         return 1;
     }
-    blast(ring, frames, about.st_size, strtod(arguments[3], NULL), strtod(arguments[4], NULL) / 1000);
+    blast(ring, frames, about.st_size, strtod(arguments[3], NULL),
+          strtod(arguments[4], NULL) / 1000);
     ring_close(ring);
     return 0;
 }

@@ -57,11 +57,10 @@ void pipeline_store(struct pipeline *pipeline, void *to, const void *from, size_
     pthread_mutex_unlock(&pipeline->lock);
 }
 
-void pipeline_set_replicas(struct pipeline *pipeline, bool is_clone_session, u16 id,
-                           const struct replicas *replicas)
+void pipeline_set_replicas(struct pipeline *pipeline, u16 group, const struct replicas *replicas)
 {
     pthread_mutex_lock(&pipeline->lock);
-    (is_clone_session ? pipeline->clone_sessions : pipeline->groups)[id] = replicas;
+    pipeline->groups[group] = replicas;
     pthread_mutex_unlock(&pipeline->lock);
 }
 

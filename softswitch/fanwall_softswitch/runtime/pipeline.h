@@ -5,7 +5,8 @@
 #include "sink.h"
 #include "table.h"
 
-enum { REPLICA_LIST_COUNT = 1 << 16 };
+/* As on BMv2, the upper multicast groups are the clone sessions, and a program can name them. */
+enum { GROUP_COUNT = 1 << 16, FIRST_CLONE_GROUP = 1 << 15 };
 
 struct counter {
     u64 packets;
@@ -50,8 +51,7 @@ struct pipeline {
     u64 now; /* microseconds since then; 0 until a packet of the batch asks */
     u64 random;
     void **arrays;
-    const struct replicas *groups[REPLICA_LIST_COUNT];
-    const struct replicas *clone_sessions[REPLICA_LIST_COUNT];
+    const struct replicas *groups[GROUP_COUNT];
     u8 hash_input[2 * MAX_FRAME_BYTES];
     struct table tables[];
 };
@@ -64,8 +64,7 @@ void *pipeline_array(struct pipeline *pipeline, u32 index);
 
 /* Copies into the pipeline's memory, between two batches. */
 void pipeline_store(struct pipeline *pipeline, void *to, const void *from, size_t bytes);
-void pipeline_set_replicas(struct pipeline *pipeline, bool is_clone_session, u16 id,
-                           const struct replicas *replicas);
+void pipeline_set_replicas(struct pipeline *pipeline, u16 group, const struct replicas *replicas);
 
 bool has_large_table(const struct pipeline *pipeline);
 u64 pipeline_now(struct pipeline *pipeline);

@@ -72,7 +72,7 @@ static void clone_to_egress(struct pipeline *pipeline, const struct packet *orig
     memset(&copy.meta, 0, sizeof copy.meta);
     keep_field_list(&copy, original);
     copy.meta.standard_metadata.instance_type = INSTANCE_INGRESS_CLONE;
-    replicate(pipeline, &copy, pipeline->clone_sessions[original->clone_session], sink);
+    replicate(pipeline, &copy, pipeline->groups[FIRST_CLONE_GROUP + original->clone_session], sink);
 }
 
 INLINE void enter_egress_if_unicast(struct pipeline *pipeline, struct packet *p, bool may_pause)
