@@ -69,8 +69,10 @@ static u32 hash_in(const struct table *table, const struct group *group, const s
 static bool may_hold(const struct table_shape *shape, const struct group *group,
                      const struct entry *entry)
 {
-    return !is_masked(shape) ||
-           key_matches(entry_mask(shape, entry), group->mask, group->mask, shape->key_words);
+    for (u32 i = 0; is_masked(shape) && i < shape->key_words; i++)
+        if (group->mask[i] & ~entry_mask(shape, entry)[i])
+            return false;
+    return true;
 }
 
 /* The link that leads to an entry like this one in the group, or NULL. */
