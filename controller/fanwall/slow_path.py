@@ -18,6 +18,8 @@ def _is_unicast(version: int, address: int) -> bool:
 
 
 def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
+    if before == after:  # also spares the error that `rejectdst` makes, which quotes its own flow
+        return packet
     if not packet.is_icmp_error:
         return translated(packet, after)
     # A router behind source NAT is as hidden as the host that it speaks for.
