@@ -149,4 +149,4 @@ class Story:
                 data = rng.randbytes(rng.choice([0, 20, *[self.mss - 20] * 30]))
                 data += self.marker() if rng.random() < 0.08 else b""
             udp.send(side, data)
-        return udp.frames
+        return udp.send(CLIENT, b"<reject>").frames

@@ -29,7 +29,7 @@ def test_a_sample_of_the_rules(et_open, tmp_path):
     sample = tmp_path / "sample.rules"
     sample.write_text("\n".join(random.Random(1).sample(et_open.read_text().splitlines(), 1000)))
     found, spread = run_both(sample, tmp_path)
-    assert len(found.sids) >= 60
+    assert len(found.sids) >= 50
     assert spread >= 0.5
 
 

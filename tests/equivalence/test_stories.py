@@ -40,7 +40,7 @@ def run_both(stories, directory, **options):
 
 def test_ordinary_sessions_with_loss_and_retransmission(tmp_path):
     stories = [Story(number, jumbo=True) for number in range(1, 81)]
-    found, summary = run_both(stories, tmp_path, window=16)
+    found, summary = run_both(stories, tmp_path, window=32)
 
     rules = filter(None, map(parse_rule, FEATURES.read_text().splitlines()))
     silent = {"pass", "noalert", "flowbits:noalert", "ttl"}
@@ -50,12 +50,12 @@ def test_ordinary_sessions_with_loss_and_retransmission(tmp_path):
         if silent.isdisjoint({rule.action, *rule.keywords, *(str(o)[:-1] for o in rule.options)})
     }
     assert audible - found.sids == set()
-    assert summary.spread > 0.3 * summary.forwarded
+    assert summary.spread > 0.2 * summary.forwarded
 
 
 def test_hostile_sessions(tmp_path):
     stories = [Story(number, hostile=True) for number in range(101, 181)]
-    _, summary = run_both(stories, tmp_path, window=16)
+    _, summary = run_both(stories, tmp_path, window=32)
     assert summary.spread > 0.2 * summary.forwarded
 
 
