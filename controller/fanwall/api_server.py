@@ -63,7 +63,8 @@ def _listen(path: Path, stack: ExitStack) -> socket.socket:
 async def _answer(
     operations: Mapping[str, Operation], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    with closing(writer), suppress(ConnectionError):
+    # asyncio logs a traceback for a handler that ends cancelled, as a follower's does at exit.
+    with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
         try:
             answer = await _perform(operations, reader, writer)
         except ConnectionError:

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fanwall.api import stream
 from fanwall.observing.alert_gathering import AlertGathering
 from fanwall.observing.alert_sender import MAX_RECORD_BYTES, AlertFile, batch_frames
 from fanwall.observing.alert_view import alert_line
@@ -137,8 +138,12 @@ def test_follow_shows_an_alert_as_it_comes(wall, tmp_path):
 
 def test_a_backlog_waits_for_the_controller_and_then_all_arrives(wall):
     wall.commit(policy(action="inspect"))
+    Talk(wall).open().client_says(tcp("PA", 1001, 5001) / b"NOTED")
     talk = Talk(wall).open()
+    follower = stream("alerts", socket=wall.firewall.control_socket, last=1, follow=True)
+    next(follower)
     wall.firewall.controller.stop()
+    assert "Traceback" not in wall.firewall.controller.output()
     for number in range(BACKLOG):
         talk.client_says(tcp("PA", 1001 + 5 * number, 5001) / b"NOTED")
 

@@ -112,7 +112,8 @@ def _is_stateless(explanation: Explanation) -> bool:
 
 
 def _when(session: dict[str, Any]) -> str:
-    ago = session["age"] + time.time() - session.get("ended_at", time.time())
+    now = time.time()
+    ago = session["age"] + (now - session.get("ended_at", now))
     return f"The last try that got a session began {span(ago)} ago."
 
 
