@@ -46,7 +46,9 @@ class Controller:
         self.installer = Installer(context, self._neighbours)
         self.servers = Servers(context, self.table, self._dispatch, self.barrier, drained)
         opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
-        self.punts = Punts(context, self.table, opener, self.expiry, self._neighbours, self.blocks)
+        self.punts = Punts(
+            context, self.table, opener, self._limits, self.expiry, self._neighbours, self.blocks
+        )
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
         self._early: list[bytes] | None = []  # punts that come before we can handle them
 
@@ -117,23 +119,24 @@ class Controller:
             await self.installer.adopt()
             await self._switch_to(before, await self.installer.prepare(before))
             raise
+        finally:
+            self.table.resume()
 
     async def _switch_to(self, policy: Policy, plan: Plan) -> None:
         await self._limits.configure(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
+        # Routes have no generations, so no session may exist under one policy and the other's.
+        reroutes = self.installer.reroutes(plan)
+        self.table.paused |= reroutes
         self.context.policy = policy
         await self.servers.follow_policy()
-        if self.installer.reroutes(plan):
-            # Routes have no generations, so first end the sessions that they would mislead.
-            self.table.paused = True
-            try:
-                await self._review_sessions(timeouts_changed)
-                await self.installer.flip(plan)
-            finally:
-                self.table.resume()
+        if reroutes:
+            await self._review_sessions(timeouts_changed)
+            await self.installer.flip(plan)
         else:
             await self.installer.flip(plan)
             await self._review_sessions(timeouts_changed)
+        self.table.resume()
         await self.installer.tidy()
 
     async def _review_sessions(self, timeouts_changed: bool) -> None:
@@ -249,7 +252,7 @@ class Controller:
             "packets": packets,
             "zones": {
                 zone: {
-                    "sessions": self.table.by_zone[zones[zone]],
+                    "sessions": self.table.in_zone(zones[zone]),
                     "packets": {name: count for name, count in counts.items() if count},
                 }
                 for zone, counts in by_zone.items()

@@ -7,7 +7,7 @@ from fanwall.context import Context
 from fanwall.entries import Entry
 from fanwall.installed import Installed
 from fanwall.meters import read_counter
-from fanwall.neighbours import Neighbours
+from fanwall.neighbours import Hop, Neighbours
 from fanwall.policy.model import Policy
 from fanwall.policy.plan import NETWORK_TABLES, POLICY_TABLES, Plan, make_plan
 
@@ -39,10 +39,24 @@ class Installer:
     def _entries_of(self, generation: int) -> list[Entry]:
         return [entry for entry in self._rules.entries if ("generation", generation) in entry.match]
 
+    def _gateways_found(self, policy: Policy) -> dict[Hop, int]:
+        """The ids that the switch's routes use, so that a restart need not rewrite them."""
+        wanted: dict[object, Hop] = {
+            (f"routes{r.version}", (r.network, r.length)): (r.interface.id, r.version, r.gateway)
+            for r in policy.routes
+            if r.gateway
+        }
+        hops: dict[int, Hop] = {}
+        for entry in self._network.entries:
+            hop = wanted.get((entry.table, dict(entry.match).get("address", (0, 0))))
+            if hop and (gateway := dict(entry.params).get("gateway")):
+                hops[gateway] = hop
+        return {hop: gateway for gateway, hop in hops.items()}
+
     async def _make_plan(self, policy: Policy, generation: int) -> Plan:
         now = time.time()
         picks_up = self._context.picks_up(policy, now)
-        gateways = self._plan.gateways if self._plan else None
+        gateways = self._plan.gateways if self._plan else self._gateways_found(policy)
         return await asyncio.to_thread(
             make_plan, policy, generation, now, picks_up, gateways=gateways
         )
@@ -84,9 +98,8 @@ class Installer:
         if self._plan:
             hits, cells = await self.rule_hits(), await self._read_hits(plan)
             self._hit_offsets = {name: hits.get(name, 0) - cells[name] for name in cells}
-        elif self.reroutes(plan):
-            # The routes that we found may have given these ids to other gateways.
-            await self._neighbours.use_gateways({})
+        else:  # the routes that we found may have had other gateways under these ids
+            await self._neighbours.use_gateways(plan.gateways)
         self._plan = plan
         await self._network.become(plan.network_entries)
         await self._neighbours.use_gateways(plan.gateways)

@@ -20,6 +20,7 @@ from fanwall.wire import Kind
 FRESH_SECONDS = 30
 _ASK_SECONDS = 1
 _ASKS = 3
+_PATIENT_ASKS = 60
 _MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
@@ -147,8 +148,16 @@ class Neighbours:
                     continue
                 if neighbour.asks < _ASKS:
                     self._ask(hop, neighbour)
+                elif self._is_worth_keeping(hop, neighbour):
+                    self._ask(hop, neighbour)
+                    neighbour.ask_at = now + FRESH_SECONDS / _ASKS
                 else:
                     self._forget(hop)
+
+    def _is_worth_keeping(self, hop: Hop, neighbour: _Neighbour) -> bool:
+        """A flood of ARP can crowd out its answers, and that must not cut open sessions."""
+        has_room = len(self._known) < self._capacity // 2 and neighbour.asks < _PATIENT_ASKS
+        return neighbour.mac is not None and (has_room or hop in self._gateway_ids)
 
     def _forget(self, hop: Hop) -> None:
         neighbour = self._known.pop(hop)

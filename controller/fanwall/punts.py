@@ -10,15 +10,17 @@ from fanwall.context import Context
 from fanwall.neighbours import Neighbours
 from fanwall.packets.fragments import Datagram, Reassembly
 from fanwall.packets.making import icmp_is_intact
-from fanwall.packets.parsing import SYN, Packet, Unfit, is_icmp, parse_frame
+from fanwall.packets.parsing import SYN, Packet, Unfit, claimed_source, is_icmp, parse_frame
 from fanwall.packets.rewriting import quote, reverse, translated
 from fanwall.policy import Decision, decide, spoofed
 from fanwall.policy.model import Action, Flow, Interface
 from fanwall.sessions.expiry import Expiry
 from fanwall.sessions.keys import make_key
+from fanwall.sessions.limits import Limits
 from fanwall.sessions.opening import Opener, vlan_of
 from fanwall.sessions.session import Session, State
-from fanwall.sessions.table import SessionTable
+from fanwall.sessions.slow_tcp import SlowTcp
+from fanwall.sessions.table import SessionTable, source_key
 from fanwall.slow_path import SlowPath
 from fanwall.wire import Kind, Reason
 
@@ -36,6 +38,7 @@ class Punts:
         context: Context,
         table: SessionTable,
         opener: Opener,
+        limits: Limits,
         expiry: Expiry,
         neighbours: Neighbours,
         blocks: Blocks,
@@ -43,10 +46,11 @@ class Punts:
         self._context = context
         self._table = table
         self._opener = opener
+        self._limits = limits
         self._expiry = expiry
         self._neighbours = neighbours
         self._blocks = blocks
-        self._slow_path = SlowPath(context, expiry)
+        self._slow_path = SlowPath(context, SlowTcp(table, expiry))
         self._reassemblies: defaultdict[object, Reassembly] = defaultdict(
             lambda: Reassembly(context.events)
         )
@@ -65,7 +69,16 @@ class Punts:
         }
 
     def _on_first_packet(self, interface: Interface, _: Shim, frame: bytes) -> None:
-        self._admit(interface, Datagram(parse_frame(frame)), frame)
+        try:
+            packet = parse_frame(frame)
+        except Unfit:
+            self._charge(interface, claimed_source(frame))
+            raise
+        self._admit(interface, Datagram(packet), frame)
+
+    def _charge(self, interface: Interface, source: tuple[int, int]) -> None:
+        """A packet that opens no session has used up one of its zone's punts all the same."""
+        self._limits.charge(interface.zone, source, time.monotonic())
 
     def _on_report(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         if shim["epoch"]:  # a denied SYN on a closed session
@@ -74,8 +87,11 @@ class Punts:
             self._on_first_packet(interface, shim, frame)
 
     def _on_reopen(self, interface: Interface, shim: Shim, frame: bytes) -> None:
-        session = self._session(shim)
-        self._expiry.on_closed(session)
+        place = shim["slot"], shim["epoch"]
+        if session := self._table.at(*place):
+            self._expiry.on_closed(session)
+        elif not (session := self._table.lately_ended(*place)):
+            raise Unfit("no_session")
         packet = translated(parse_frame(frame), session.views(bool(shim["reply"])).arrives)
         self._admit(interface, Datagram(packet), packet.frame)
 
@@ -133,21 +149,27 @@ class Punts:
         session = self._table.find(key)
         reopens = session and session.state is State.CLOSING and packet.tcp_flags == SYN
         if session is None or reopens:
-            decision = self._judge(interface, packet)
+            try:
+                decision = self._judge(interface, packet)
+            except Unfit:
+                self._charge(interface, source_key(packet.flow))
+                raise
             if session:
                 self._table.end(session, "reopened")
             if not self._needs_session(interface, datagram, decision):
                 return
-            session = self._open(interface, packet, decision)
+            session = self._open(interface, packet, decision, metered=frame is not None)
         if frame is None:
             self._carry(session, key == session.server_key, interface, datagram)
         else:
             send = partial(self._context.send, frame, Kind.INJECT, interface=interface.id)
             self._table.when_installed(session, send)
 
-    def _open(self, interface: Interface, packet: Packet, decision: Decision) -> Session:
+    def _open(
+        self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
+    ) -> Session:
         try:
-            return self._opener.open(interface, packet, decision)
+            return self._opener.open(interface, packet, decision, metered=metered)
         except Unfit as unfit:
             for listener in self.on_refused:
                 listener(interface, packet.flow, decision, str(unfit))
@@ -176,6 +198,7 @@ class Punts:
             if decision.action is Action.REJECT:
                 self._slow_path.reject(interface, packet)
         elif decision.path.local:
+            self._charge(interface, source_key(packet.flow))
             self._slow_path.answer_locally(interface, datagram)
         elif not decision.rule.stateless:
             return True

@@ -160,7 +160,8 @@ class Servers:
         if state == self._placed:
             return
         self._placed = state
-        await self._signals.become(self._signal_entries(_ids(live)))
+        # What an emptied server still holds would leave after its successor's later packets.
+        await self._signals.become(self._signal_entries(_ids(keeping)))
         async with self._table.writing:  # no session may start on a lane while it moves
             self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_lane)
             await self._lanes.become(self._dispatch.lane_entries(policy.on_failure))

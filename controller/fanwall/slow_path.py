@@ -5,11 +5,11 @@ import time
 from fanwall.context import Context
 from fanwall.packets.fragments import Datagram
 from fanwall.packets.making import ECHO_REQUEST, Error, echo_reply, error_about, reset
-from fanwall.packets.parsing import RST, SYN, Packet, Unfit, is_icmp
+from fanwall.packets.parsing import RST, Packet, Unfit, is_icmp
 from fanwall.packets.rewriting import aged, translated, translated_error
 from fanwall.policy.model import TCP, Flow, Interface
-from fanwall.sessions.expiry import ANSWERED, ESTABLISHED, Expiry
 from fanwall.sessions.session import Session
+from fanwall.sessions.slow_tcp import SlowTcp
 from fanwall.wire import MACS, Kind
 
 
@@ -28,9 +28,9 @@ def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
 
 
 class SlowPath:
-    def __init__(self, context: Context, expiry: Expiry) -> None:
+    def __init__(self, context: Context, tcp: SlowTcp) -> None:
         self._context = context
-        self._expiry = expiry
+        self._tcp = tcp
 
     def can_forward(self, interface: Interface, datagram: Datagram, destination: int) -> bool:
         """Otherwise its sender has been told why not."""
@@ -58,8 +58,8 @@ class SlowPath:
             return
         if not packet.is_icmp_error:
             session.last_active = time.monotonic()
-        if reply and packet.tcp_flags & SYN:  # the switch will not see this handshake
-            self._expiry.ask_state(session, adding=ANSWERED | ESTABLISHED)
+        if packet.tcp_flags:
+            self._tcp.follow(session, reply, packet)
         datagram = datagram._replace(packet=_as(packet, arrives, inside))
         if session.lane is None or session.monitored:
             self.let_out(session, reply, interface, datagram)
@@ -75,7 +75,7 @@ class SlowPath:
                 home=session.lane,
                 interface=interface.id,
                 slow=1,
-                **({"copy": 1} if session.monitored else {}),
+                copy=session.monitored,
             )
 
     def let_out(

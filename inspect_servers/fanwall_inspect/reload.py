@@ -42,6 +42,9 @@ def successor(
     doubtful = [
         rule for rule in fresh.rules if rule.text not in proven and rule.signature.text not in known
     ]
+    # A new rule can also displace a proven one that has its sid.
+    sids = {rule.first("sid") for rule in doubtful}
+    doubtful = [rule for rule in fresh.rules if rule.first("sid") in sids]
     verdict = fresh.checked(doubtful, account)
     broken = [
         rejection

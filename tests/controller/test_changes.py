@@ -31,8 +31,9 @@ def test_a_dry_run_shows_the_change_and_makes_none(wall):
     [
         (policy("{from: insid, action: deny}"), r'policy.yaml:\d+: unknown zone "insid"'),
         (policy(DENY_HTTPS, more="block_lists: absent.txt"), "absent.txt.*cannot read"),
+        (policy().replace("zone: right", "zone: outside"), "both a wire and a routed interface"),
     ],
-    ids=["mistake", "missing-list"],
+    ids=["mistake", "missing-list", "mixed-zone"],
 )
 def test_a_failed_commit_changes_nothing(wall, text, cause):
     talk, history = Talk(wall).open(), wall.call("history")

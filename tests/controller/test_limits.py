@@ -1,9 +1,11 @@
 """No source, zone or rule can take what the others need."""
 
-from scapy.layers.inet import UDP
+import pytest
+from scapy.layers.inet import ICMP, UDP
 
+from fanwall.pipeline import Pipeline
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import D, Talk, policy
+from tests.controller.wall import C6, S6, D, Talk, ip, policy
 
 
 def limited(**limits):
@@ -23,6 +25,24 @@ def test_open_sessions_are_limited_by_source_and_by_zone(wall):
     wall.drops("zone_sessions", "lan", Talk(wall, D).from_client(UDP()))
     first.exchange_datagrams()
     other_zone(wall).exchange_datagrams()
+
+
+def test_one_host_cannot_fill_the_smaller_ipv6_table(wall):
+    wall.commit(limited(new_sessions=99999, new_sessions_per_source=99999))
+    greedy = Talk(wall, C6, S6, seen_as=None)
+    wall.fill(greedy, Pipeline.load().size("sessions6") // 2 * 3 // 8)
+    wall.drops("source_sessions", "lan", greedy.from_client(UDP()))
+    Talk(wall, "2001:db8:1::3", S6, seen_as=None).exchange_datagrams()
+
+
+@pytest.mark.parametrize(
+    "packet", [ip("10.0.0.67", "10.0.0.1") / ICMP(), ip("10.0.0.68", "10.9.9.9", len=900) / UDP()]
+)
+def test_packets_that_open_nothing_are_throttled_too(wall, packet):
+    wall.commit(limited(new_sessions=1000, new_sessions_per_source=2))
+    before = wall.counts()
+    wait_until(lambda: wall.send("lan", *[packet] * 10) or (wall.counts() - before)["source_limit"])
+    wall.strays()
 
 
 def flood(wall, count, **place):

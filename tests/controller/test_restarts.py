@@ -1,5 +1,6 @@
 """The controller and the switch die, and come back."""
 
+import asyncio
 import signal
 from contextlib import closing
 
@@ -7,7 +8,10 @@ import pytest
 from scapy.layers.inet import UDP
 
 from fanwall.api import call
+from fanwall.endpoint import Endpoint
 from fanwall.errors import FanwallError
+from fanwall.pipeline import Pipeline
+from fanwall.switch import Switch
 from fanwall_lab.firewall import FANWALL, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
@@ -75,6 +79,29 @@ def test_a_restart_keeps_commits_and_blocks_until_the_file_changes(wall):
     restart_controller(wall)
     wall.drops("policy", "lan", ssh.from_client(tcp("A", 1001, 5001)))
     Talk(wall).open()
+
+
+async def read_routes(address):
+    switch, standing_by = Switch(Endpoint(address), Pipeline.load()), asyncio.Event()
+    waiting = asyncio.create_task(switch.become_primary(standing_by.set))
+    await standing_by.wait()
+    entries = await switch.read_tables(["routes4", "gateways"])
+    waiting.cancel()
+    await switch.close()
+    return set(entries)
+
+
+def test_a_restart_does_not_renumber_the_gateways_of_open_sessions(wall):
+    def routes():
+        with wall.firewall.namespace.entered():
+            return asyncio.run(read_routes(wall.firewall.switch.address))
+
+    Talk(wall).open()
+    wall.commit(POLICY.replace("routes:", "routes:\n  - {to: 10.9.0.0/16, via: 10.0.0.9}"))
+    before = routes()
+    restart_controller(wall)
+    assert routes() == before
+    assert "gateways" in {entry.table for entry in before}
 
 
 def test_an_unconfirmed_commit_is_undone_even_if_the_controller_died_meanwhile(wall):

@@ -139,8 +139,8 @@ def test_fragments(wall, action, order):
     wall.expect("wan", *fragment(talk.at_server(out), 1480))
     wall.send("wan", *fragment(back, 1480)[::order])
     wall.expect("lan", *fragment(talk.at_client(back), 1480))
-    unasked = Talk(wall).from_server(UDP() / bytes(3000))
-    wall.drops("denied", "wan", *fragment(unasked, 1480)[::order], times=1)
+    denied = Talk(wall, port=23).from_client(UDP() / bytes(3000))
+    wall.drops("denied", "lan", *fragment(denied, 1480)[::order], times=1)
 
 
 def test_a_payload_across_fragments_is_inspected_whole(wall):
@@ -169,7 +169,7 @@ def test_ipv6_fragments(wall, action):
     wall.expect("wan", *pieces(C6, S6, (port, 443), 63))
     wall.send("wan", *pieces(S6, C6, (443, port))[::-1])
     wall.expect("lan", *pieces(S6, C6, (443, port), 63))
-    wall.drops("denied", "wan", *pieces(S6, C6, (444, port)), times=1)
+    wall.drops("denied", "lan", *pieces(C6, S6, (port, 23)), times=1)
 
 
 def test_ip_options(wall, action):
@@ -182,6 +182,21 @@ def test_ip_options(wall, action):
     wall.drops("denied", "lan", Talk(wall, port=23).from_client(tcp("S"), options=options))
     routed = Talk(wall).from_client(tcp("S"), options=[IPOption_LSRR(routers=[R])])
     wall.drops("source_route", "lan", routed)
+
+
+def test_options_do_not_get_a_session_past_the_handshake_or_its_end(wall):
+    wall.commit(policy().replace("timeouts:", "timeouts:\n  tcp_opening: 2"))
+    options = [IPOption_NOP()] * 4
+    honest, blind = Talk(wall), Talk(wall)
+    with wall.counting("ended_half_open"):
+        for talk, ack in ((honest, 0x70000001), (blind, 1)):
+            talk.client_says(tcp("S", 1000), options=options)
+            talk.server_says(tcp("SA", 0x70000000, 1001), options=options)
+            talk.client_says(tcp("A", 1001, ack), options=options)
+    assert wall.states() == ["established"]
+    with wall.counting("ended_closed"):
+        honest.client_says(tcp("FA", 1001, 0x70000001), options=options)
+        honest.server_says(tcp("FA", 0x70000001, 1002), options=options)
 
 
 def behind_authentication(segment):

@@ -54,7 +54,7 @@ _WAIT_SECONDS = 10
 def policy(*rules, nat=(MASQUERADE,), action="allow", more=""):
     """Outbound is permitted, but for telnet, unless `rules` say otherwise."""
     rules += (
-        "{name: no-telnet, service: tcp/23, action: deny}",
+        "{name: no-telnet, service: [tcp/23, udp/23], action: deny}",
         f"{{name: outbound, from: [inside, left], action: {action}}}",
     )
     return f"{NETWORK}rules: [{', '.join(rules)}]\nnat: [{', '.join(nat)}]\n{more}"

@@ -98,7 +98,9 @@ ALERT, DROP = "alert tcp any any -> any any", "drop tcp any any -> any any"
 @pytest.mark.parametrize(
     ("rules", "thresholds", "expected"),
     [
-        ([rule("xbits:isset,a,track ip_pair;", DROP)], "", Affinity.PAIR),
+        ([rule("xbits:isset,a,track ip_pair;")], "", Affinity.PAIR),
+        ([rule("xbits:isset,a,track ip_pair;", DROP)], "", Affinity.ALL),
+        ([rule("detection_filter:track by_both, count 5, seconds 9;", DROP)], "", Affinity.ALL),
         ([rule("detection_filter:track by_src, count 5, seconds 9;")], "", Affinity.CLIENT),
         ([rule("threshold:type limit, track by_src, count 1;", DROP)], "", Affinity.CLIENT),
         ([rule("detection_filter:track by_src, count 5, seconds 9;", DROP)], "", Affinity.ALL),

@@ -1,19 +1,20 @@
-"""Test data that is not part of the project, kept in `shared` beside the checkout."""
+"""Test data that is not part of the project, in FANWALL_TEST_DATA; see docs/replay.md."""
 
 import lzma
+import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-SHARED = ROOT.parent / "shared"
+SHARED = Path(os.environ.get("FANWALL_TEST_DATA", ROOT.parent / "shared"))
 
 
 def shared(name: str) -> Path:
     """The path of a file or folder there. Skips the test, or the module, if it is absent."""
     path = SHARED / name
     if not path.exists():
-        pytest.skip(f"needs ../shared/{name}", allow_module_level=True)
+        pytest.skip(f"needs {path}", allow_module_level=True)
     return path
 
 

@@ -86,8 +86,18 @@ def ones_sum(data: bytes | bytearray) -> int:
     return (int.from_bytes(data) << 8 * (len(data) % 2)) % 0xFFFF
 
 
+def _ip_start(frame: bytes) -> int:
+    return MACS + (6 if frame[MACS : MACS + 2] == _VLAN_TYPE else 2)
+
+
+def claimed_source(frame: bytes) -> tuple[int, int]:
+    """The IP version and source of a frame that the switch could parse, even if it is unfit."""
+    ip = frame[_ip_start(frame) :]
+    return (4, int.from_bytes(ip[12:16])) if ip[0] >> 4 == 4 else (6, int.from_bytes(ip[8:24]))
+
+
 def parse_frame(frame: bytes) -> Packet:
-    start = MACS + (6 if frame[MACS : MACS + 2] == _VLAN_TYPE else 2)
+    start = _ip_start(frame)
     packet = parse_ip(frame[:start], frame[start:])
     if int.from_bytes(frame[start - 2 : start]) != ETHER_TYPES[packet.flow.version]:
         raise Unfit("malformed")

@@ -124,6 +124,7 @@ class Network:
                 wire_to=wires.get(name),
                 line=fields.line,
             )
+            self._check_zone(interface, fields)
             self.interfaces[name] = interface
             _check_interface(interface, fields)
             self._claim_port(interface, fields)
@@ -145,6 +146,19 @@ class Network:
         check_source = fields.get("check_source", values.switch, True)
         self.zones[name] = Zone(name, number, limits, check_source)
         return self.zones[name]
+
+    def _check_zone(self, interface: Interface, fields: Fields) -> None:
+        """A zone's interfaces share sessions, and one from a wire has no NAT or source check."""
+        for other in self.interfaces.values():
+            if other.zone.id == interface.zone.id and bool(other.wire_to) != bool(
+                interface.wire_to
+            ):
+                fields.report(
+                    "zone",
+                    f"zone {quote(interface.zone.name)} has both a wire and a routed interface"
+                    f" ({other.name}); give the wire zones of its own",
+                )
+                return
 
     def _claim_port(self, interface: Interface, fields: Fields) -> None:
         sharing = self._port_users.setdefault(interface.port, [])

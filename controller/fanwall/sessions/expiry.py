@@ -16,10 +16,16 @@ from fanwall.wire import CONSTANTS, Kind
 ANSWERED, ESTABLISHED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
 _RESET = CONSTANTS["TCP_RESET"]
 _BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
+_LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
 _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
 _BATCH = 32  # new sessions wait for a read, and BMv2 queues only 64 answers
+
+
+def _server_has_sent_data(session: Session) -> bool:
+    traffic = session.traffic
+    return traffic.reply_bytes > traffic.reply_packets * _LONGEST_EMPTY_SEGMENT
 
 
 class Expiry:
@@ -73,6 +79,10 @@ class Expiry:
             self.on_closed(session)
         elif session.state is State.OPENING:
             now = time.monotonic()
+            if not milestones & ESTABLISHED and _server_has_sent_data(session):
+                # The switch missed the handshake, of which a part took the slow path.
+                milestones = ANSWERED | ESTABLISHED
+                self.ask_state(session, adding=milestones)
             if milestones & ESTABLISHED:
                 session.state = State.ESTABLISHED
                 self.watch(session, now)

@@ -40,7 +40,8 @@ class Limits:
     def __init__(self, context: Context, table: SessionTable) -> None:
         self._context = context
         self._table = table
-        self._quotas: dict[int, Quota] = {}
+        self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
+        self._slow_buckets: dict[int, TokenBucket] = {}
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
@@ -52,16 +53,16 @@ class Limits:
         """Sets the switch's meters."""
         options, pipeline = self._context.options, self._context.switch.pipeline
         self._quotas |= {
-            zone.id: zone.limits.within(
-                options.session_rate, self._table.capacity, len(policy.zones)
-            )
+            (zone.id, version): zone.limits.within(options.session_rate, room, len(policy.zones))
             for zone in policy.zones.values()
+            for version, room in self._table.capacities.items()
         }
         if options.replay:
             return
         updates = []
         for zone in policy.zones.values():
-            opening = self._quotas[zone.id].new_sessions
+            opening = self._quotas[zone.id, 4].new_sessions
+            self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
             rates = PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
             for reason, rate in rates.items():
                 index = outcome_index(reason, zone.id)
@@ -77,17 +78,30 @@ class Limits:
     def bandwidth_cell(self, rule: Rule) -> int:
         return self._bandwidth_cells.get(rule.name, 0)
 
-    def admit(self, zone: Zone, flow: Flow, now: float) -> None:
-        """Raises Unfit if one more session would break a limit."""
+    def admit(self, zone: Zone, flow: Flow, now: float, *, metered: bool) -> None:
+        """Raises Unfit if one more session would break a limit.
+
+        `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
+        """
         if self._context.options.replay:
             return
-        quota, source = self._quotas[zone.id], source_key(flow)
-        if not self._within_source_rate(source, quota.new_sessions_per_source, now):
-            raise Unfit("source_rate")
-        if self._table.by_source[source] >= quota.sessions_per_source:
+        table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
+        self.charge(zone, source, now)
+        if not metered and not self._slow_buckets[zone.id].take(now):
+            raise Unfit("zone_rate")
+        if table.by_source[source] >= quota.sessions_per_source:
             raise Unfit("source_sessions")
-        if self._table.by_zone[zone.id] >= quota.sessions:
+        # The default is a share of each IP version's table. A stated limit is for both together.
+        stated = zone.limits.sessions
+        held = table.in_zone(zone.id) if stated else table.by_zone[zone.id, flow.version]
+        if held >= quota.sessions:
             raise Unfit("zone_sessions")
+
+    def charge(self, zone: Zone, source: _Source, now: float) -> None:
+        """Counts a first packet against its source's rate, whether or not it opens a session."""
+        rate = self._quotas[zone.id, source[0]].new_sessions_per_source
+        if not self._context.options.replay and not self._within_source_rate(source, rate, now):
+            raise Unfit("source_rate")
 
     def _within_source_rate(self, source: _Source, rate: int, now: float) -> bool:
         bucket = self._source_buckets.get(source)

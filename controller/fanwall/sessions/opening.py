@@ -41,12 +41,14 @@ class Opener:
         self._expiry = expiry
         self._dispatch = dispatch
 
-    def open(self, interface: Interface, packet: Packet, decision: Decision) -> Session:
+    def open(
+        self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
+    ) -> Session:
         rule, path, flow = decision.rule, decision.path, packet.flow
         assert rule and path.egress
         began, now = time.time(), time.monotonic()
+        self._limits.admit(interface.zone, flow, now, metered=metered)
         picked_up = self._is_picked_up(packet, began)
-        self._limits.admit(interface.zone, flow, now)
         inside = inside_flow(flow, path)
         session = Session(
             interface,

@@ -33,9 +33,10 @@ class SessionTable:
         self._context = context
         pipeline = context.switch.pipeline
         self.capacity = pipeline.size("exits") // 2
-        self._room = {version: pipeline.size(name) // 2 for version, name in SESSION_TABLES.items()}
+        self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
+        self._room = dict(self.capacities)
         self.mappings = Mappings()
-        self.by_zone: Counter[int] = Counter()
+        self.by_zone: Counter[tuple[int, int]] = Counter()  # and by IP version
         self.by_source: Counter[tuple[int, int]] = Counter()
         self.by_lane: Counter[int] = Counter()
         self.on_end: list[Callable[[Session, str], None]] = []
@@ -55,6 +56,7 @@ class SessionTable:
         self._opening: list[Session] = []
         self._changing: list[Session] = []
         self._ending: list[Session] = []
+        self._lately_ended: deque[Session] = deque(maxlen=1024)
         self._held: list[tuple[Session, Callable[[], None]]] = []
         self._held_by: Counter[Session] = Counter()
         self._has_work = asyncio.Event()
@@ -71,6 +73,14 @@ class SessionTable:
     def at(self, slot: int, epoch: int) -> Session | None:
         session = self._by_slot.get(slot)
         return session if session and session.epoch == epoch else None
+
+    def lately_ended(self, slot: int, epoch: int) -> Session | None:
+        """Packets that the switch matched to it may still be on their way to us."""
+        ended = reversed(self._lately_ended)
+        return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
+
+    def in_zone(self, zone_id: int) -> int:
+        return sum(self.by_zone[zone_id, version] for version in self.capacities)
 
     def add(self, session: Session) -> None:
         if session.server_key == session.client_key or session.server_key in self._by_key:
@@ -105,7 +115,7 @@ class SessionTable:
         self._by_key[session.client_key] = self._by_key[session.server_key] = session
         self._by_slot[session.slot] = session
         self._room[arrives.version] -= 1
-        self.by_zone[session.ingress.zone.id] += 1
+        self.by_zone[session.ingress.zone.id, arrives.version] += 1
         self.by_source[source_key(arrives)] += 1
         if session.lane is not None:
             self.by_lane[session.lane] += 1
@@ -131,13 +141,14 @@ class SessionTable:
         del self._by_key[session.client_key], self._by_key[session.server_key]
         del self._by_slot[session.slot]
         self._room[arrives.version] += 1
-        count_down(self.by_zone, session.ingress.zone.id)
+        count_down(self.by_zone, (session.ingress.zone.id, arrives.version))
         count_down(self.by_source, source_key(arrives))
         if session.lane is not None:
             count_down(self.by_lane, session.lane)
         if inside != leaves:
             self.mappings.release(leaves)
         self._ending.append(session)
+        self._lately_ended.append(session)
         self._has_work.set()
         self._context.events[f"ended_{cause}"] += 1
         for listener in self.on_end:

@@ -7,6 +7,8 @@ from enum import IntEnum
 from fanwall_inspect.rules.syntax import Option, Rule
 
 _WIDE_TRACK = re.compile(r"\btrack\s+(by_src|by_dst|by_rule|ip_src|ip_dst)\b", re.IGNORECASE)
+# A pair's new sessions can move to a server that joins, so a drop may not depend on its state.
+_ANY_TRACK = re.compile(r"\btrack\s+(by_src|by_dst|by_rule|by_both|ip_\w+)\b", re.IGNORECASE)
 _ONLY_LIMITS = re.compile(r"\btype\s+limit\b", re.IGNORECASE)
 _SIGNATURE_ID = re.compile(r"\bsig_id\s+(\d+)")
 _READS = ("isset", "isnotset")
@@ -28,7 +30,7 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
         for option in rule.all("dataset")
         if option.arguments[0] == "set" and len(option.arguments) > 1
     }
-    lines = [line.strip() for line in thresholds.splitlines() if _WIDE_TRACK.search(line)]
+    lines = [line.strip() for line in thresholds.splitlines() if _ANY_TRACK.search(line)]
     lines = [line for line in lines if not line.startswith(("#", "suppress"))]
     gated = _signature_ids(line for line in lines if not _ONLY_LIMITS.search(line))
     escalated = _signature_ids(line for line in lines if line.startswith("rate_filter"))
@@ -43,16 +45,17 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
     causes += [
         rule
         for rule in _with_suppliers(deciding, rules)
-        if any(_reads_wide_state(option, written) for option in rule.options)
+        if any(_reads_shared_state(option, written, _ANY_TRACK) for option in rule.options)
     ]
     if causes:
         return Affinity.ALL, list(dict.fromkeys(causes))
     by_host = any(
-        _reads_wide_state(option, written) or _WIDE_TRACK.search(option.value)
+        _reads_shared_state(option, written, _WIDE_TRACK) or _WIDE_TRACK.search(option.value)
         for rule in rules
         for option in rule.all("threshold", "detection_filter", "xbits", "hostbits", "dataset")
     )
-    return (Affinity.CLIENT if by_host or lines else Affinity.PAIR), []
+    by_host |= any(map(_WIDE_TRACK.search, lines))
+    return (Affinity.CLIENT if by_host else Affinity.PAIR), []
 
 
 def _signature_ids(lines: Iterable[str]) -> set[str]:
@@ -63,16 +66,16 @@ def _gates_action(option: Option) -> bool:
     """A limit rations alerts and still applies the action; any other threshold withholds it."""
     return (
         option.name in ("threshold", "detection_filter")
-        and _WIDE_TRACK.search(option.value) is not None
+        and _ANY_TRACK.search(option.value) is not None
         and not _ONLY_LIMITS.search(option.value)
     )
 
 
-def _reads_wide_state(option: Option, written_datasets: set[str]) -> bool:
+def _reads_shared_state(option: Option, written_datasets: set[str], track: re.Pattern[str]) -> bool:
     if option.name == "dataset":
         return not written_datasets.isdisjoint(option.arguments[1:2])
     if option.name == "xbits":
-        return option.arguments[0] in _READS and _WIDE_TRACK.search(option.value) is not None
+        return option.arguments[0] in _READS and track.search(option.value) is not None
     return option.name == "hostbits" and option.arguments[0] in _READS
 
 
