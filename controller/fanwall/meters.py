@@ -26,14 +26,16 @@ def set_meter(pipeline: Pipeline, meter: str, index: int, rate: int, burst: int)
 async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> dict[int, int]:
     """Packets, by index."""
     counter_id = switch.pipeline.counters[counter].preamble.id
+    wanted = set(indexes)
+    # A Tofino copies the whole counter from the chip for each cell that it is asked for.
+    places = [None] if switch.pipeline.on_tofino else [p4r.Index(index=n) for n in wanted]
     cells = [
-        p4r.Entity(
-            counter_entry=p4r.CounterEntry(counter_id=counter_id, index=p4r.Index(index=index))
-        )
-        for index in indexes
+        p4r.Entity(counter_entry=p4r.CounterEntry(counter_id=counter_id, index=place))
+        for place in places
     ]
     return {
         entity.counter_entry.index.index: entity.counter_entry.data.packet_count
         async for entities in switch.read(cells)
         for entity in entities
+        if entity.counter_entry.index.index in wanted
     }

@@ -20,7 +20,7 @@ rules:
   - {{from: inside, destination: [{S}, "{S6}"], service: [tcp/443, udp/443], action: allow}}
 nat: [{{from: inside, to: outside, masquerade: true}}]
 """
-_BURST = 32  # BMv2 queues 64
+_BURSTS = {"bmv2": 32, "embedded": 200}  # BMv2 queues 64 packets
 
 
 def kind_of(frame, leaves_by):
@@ -50,16 +50,17 @@ def test_nothing_crashes_and_nothing_denied_is_forwarded(switch_kind, tmp_path, 
         switch=switch_kind,
         controller_options=("--replay",),  # no meter may hide a frame from the controller
     )
+    burst = _BURSTS[switch_kind]
     generator, kinds = random.Random(11), Counter()
     with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
         frames = [("lan", wall.frame("lan", packet)) for packet in seeds()]
         inbound = seeds(((S, N), (S, C), (S6, C6)), ports=(22,))
         frames += [("wan", wall.frame("wan", packet)) for packet in inbound]
-        for sent in range(0, count, _BURST):
-            for name, frame in generator.choices(frames, k=_BURST):
+        for sent in range(0, count, burst):
+            for name, frame in generator.choices(frames, k=burst):
                 wall.send(name, mutate(frame, generator))
             wall.call("sync")
-            if sent % 3200 == 0 or sent + _BURST >= count:
+            if sent % 3200 == 0 or sent + burst >= count:
                 kinds.update(kind_of(frame, name) for name, frame in wall.drain())
                 wall.call("sessions", kill=True)
         counts = wall.counts()

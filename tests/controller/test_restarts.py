@@ -2,7 +2,11 @@
 
 import asyncio
 import signal
-from contextlib import closing
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import count
+from threading import Event
 
 import pytest
 from scapy.layers.inet import UDP
@@ -17,7 +21,7 @@ from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
-from tests.controller.wall import C6, S6, D, Talk, Wall, policy, tcp
+from tests.controller.wall import C6, S6, D, S, Talk, Wall, policy, tcp
 
 POLICY = policy(more=ROOMY)
 
@@ -46,18 +50,19 @@ def identities(sessions):
     return sorted((s["id"], s["source"], s["source_port"], str(s["translated"])) for s in sessions)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.long)])
-def test_a_restarted_controller_adopts_sessions_and_their_nat_ports(wall, count):
+@pytest.mark.parametrize("number", [300, pytest.param(10_000, marks=pytest.mark.long)])
+def test_a_restarted_controller_adopts_sessions_and_their_nat_ports(wall, number):
     first = Talk(wall).open()
     clashing = Talk(wall, D, client_port=first.client_port).open()
     talks = [first, clashing, Talk(wall, C6, S6, seen_as=None).open()]
-    wall.fill(Talk(wall), count)
+    wall.fill(Talk(wall), number)
     before = identities(wall.sessions())
-    assert len(before) == count + len(talks)
-    kill_controller(wall)
+    assert len(before) == number + len(talks)
+    with transfer(wall, talks[0]):
+        kill_controller(wall)
+        restart_controller(wall)
     for talk in talks:
         talk.exchange_data()
-    restart_controller(wall)
     assert identities(wall.sessions()) == before
     newcomer = Talk(wall, "10.0.0.4", client_port=clashing.seen_port).open()
     assert newcomer.seen_port not in (first.seen_port, clashing.seen_port)
@@ -65,6 +70,57 @@ def test_a_restarted_controller_adopts_sessions_and_their_nat_ports(wall, count)
         talk.exchange_data(1005, 5005)
     with wall.counting("ended_closed"):
         first.close(1009, 5009)
+
+
+@contextmanager
+def transfer(wall, talk, denied=None):
+    """Numbered segments flow all the while, and every one must arrive, in order."""
+    template, stop = wall.frame("lan", talk.from_client(tcp("A", 0, 5001) / b"data")), Event()
+    others = [wall.frame("lan", denied.from_client(tcp("S")))] if denied else []
+
+    def send():
+        for seq in count(1001, 4):
+            wall.send("lan", template[:38] + seq.to_bytes(4) + template[42:], *others)
+            assert wall.receive_frame("wan")[34:42] == talk_ports + seq.to_bytes(4)
+            if stop.wait(0.0005):
+                break
+        return (seq - 1001) // 4
+
+    talk_ports = talk.seen_port.to_bytes(2) + talk.port.to_bytes(2)
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(send)
+        try:
+            yield
+        finally:
+            stop.set()
+        assert sending.result() > 10
+
+
+@pytest.mark.parametrize("commits", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_commits_under_load_lose_nothing_and_leak_nothing(wall, commits):
+    # The denying rule moves, so a packet that met a mix of the two policies would pass.
+    policies = [
+        policy("{service: [tcp/21-22, tcp/25], action: deny}", "{service: tcp/26, action: allow}"),
+        policy(
+            "{service: tcp/20-21, action: allow}",
+            f"{{destination: {S}, service: tcp/22-30, action: deny}}",
+        ),
+    ]
+    wall.commit(policies[1])
+    with transfer(wall, Talk(wall).open(), denied=Talk(wall, port=22)):
+        for number in range(commits):
+            wall.commit(policies[number % 2])
+    assert wall.strays() == []
+    assert wall.counts()["policy"] > 10
+
+
+def test_many_idle_sessions_end_together_and_a_busy_one_stays(wall):
+    wall.commit(POLICY.replace("timeouts:", "timeouts:\n  udp: 1h"))
+    busy = Talk(wall, D).exchange_datagrams()
+    wall.fill(Talk(wall), 400)
+    wall.commit(POLICY.replace("timeouts:", "timeouts:\n  udp: 3"))
+    wait_until(lambda: busy.exchange_datagrams() and len(wall.sessions()) == 1)
+    assert wall.counts()["opened"] == 401
 
 
 def test_a_restart_keeps_commits_and_blocks_until_the_file_changes(wall):
@@ -139,8 +195,10 @@ def test_a_standby_waits_and_then_takes_over(wall, tmp_path):
         with pytest.raises(FanwallError, match="not in charge"):
             call("sessions", socket=socket)
         kill_controller(wall)
+        killed = time.monotonic()
         wait_until(lambda: state() == "running")
-        talk.exchange_data()
         Talk(wall, port=22).open()
+        print(f"a new connection opened {time.monotonic() - killed:.2f} s after the kill")
+        talk.exchange_data()
         assert len(call("sessions", socket=socket)) == 2
         assert call("status", socket=socket)["revision"] == 3

@@ -28,6 +28,7 @@ MEANINGS = {
     "source_limit": "its source opens sessions too fast",
     "source_rate": "its source opens sessions too fast",
     "source_sessions": "its source has as many sessions as its zone's limits allow",
+    "zone_rate": "its zone opened more sessions a second than new_sessions allows",
     "zone_sessions": "its zone has as many sessions as its limits allow",
     "table_full": "the switch has no room for another session",
     "nat_exhausted": "no NAT port is free",

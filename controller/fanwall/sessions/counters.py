@@ -16,16 +16,20 @@ from fanwall.turns import give_way
 _KEYED_BATCH = 512
 _TURN = 1000
 
-# A ReadResponse of direct counters, with its repeated messages declared single. Protobuf merges
-# those, so their fields come out as columns, which Python reads several times as fast.
+# A ReadResponse of entries or direct counters, with its repeated messages declared single. Protobuf
+# merges those, so their fields come out as columns, which Python reads several times as fast.
 _COLUMNS_SCHEMA = """
 name: "columns.proto"
 message_type { name: "Response" field { name: "entities" number: 1 type_name: "Entity" } }
-message_type { name: "Entity" field { name: "cells" number: 8 type_name: "Cell" } }
+message_type { name: "Entity"
+    field { name: "entries" number: 2 type_name: "Entry" }
+    field { name: "cells" number: 8 type_name: "Cell" } }
 message_type { name: "Cell"
     field { name: "entries" number: 1 type_name: "Entry" }
     field { name: "counts" number: 2 type_name: "Count" label: LABEL_REPEATED } }
-message_type { name: "Entry" field { name: "matches" number: 2 type_name: "Match" } }
+message_type { name: "Entry"
+    field { name: "matches" number: 2 type_name: "Match" }
+    field { name: "counts" number: 7 type_name: "Count" label: LABEL_REPEATED } }
 message_type { name: "Match"
     field { name: "field_ids" number: 1 type: TYPE_UINT32 label: LABEL_REPEATED }
     field { name: "exact" number: 2 type_name: "Exact" } }
@@ -49,19 +53,22 @@ async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
             for slot, session in by_slot.items()
             for reply in (0, 1)
         ]
-        await _read(switch, (Entry("exits", key, "") for key in keys), by_slot)
+        cells = (
+            p4r.DirectCounterEntry(table_entry=switch.pipeline.encode(Entry("exits", key, "")))
+            for key in keys
+        )
+        await _read(switch, [p4r.Entity(direct_counter_entry=cell) for cell in cells], by_slot)
 
 
 async def read_all_traffic(switch: Switch, sessions: Iterable[Session]) -> None:
     """One read of the whole table, which needs no lock, and costs far less for each session."""
-    await _read(switch, [Entry("exits", (), "")], {session.slot: session for session in sessions})
+    every = switch.pipeline.encode(Entry("exits", (), ""))
+    every.counter_data.SetInParent()  # Stratum cannot read all direct counters by themselves
+    by_slot = {session.slot: session for session in sessions}
+    await _read(switch, [p4r.Entity(table_entry=every)], by_slot)
 
 
-async def _read(switch: Switch, wanted: Iterable[Entry], by_slot: Mapping[int, Session]) -> None:
-    entities = [
-        p4r.Entity(direct_counter_entry=p4r.DirectCounterEntry(table_entry=key))
-        for key in map(switch.pipeline.encode, wanted)
-    ]
+async def _read(switch: Switch, entities: list[p4r.Entity], by_slot: Mapping[int, Session]) -> None:
     halves: dict[int, Any] = {}  # by slot: the direction that came first
     async for response in switch.read_encoded(entities):
         cells = _cells(switch, response)
@@ -85,8 +92,10 @@ async def _read(switch: Switch, wanted: Iterable[Entry], by_slot: Mapping[int, S
 
 def _cells(switch: Switch, response: bytes) -> Iterator[tuple[int, int, int, Any]]:
     """Each one's slot, epoch, direction and counts."""
-    cells = _Columns.FromString(response).entities.cells
-    matches = cells.entries.matches
+    entities = _Columns.FromString(response).entities
+    keyed = entities.HasField("cells")
+    matches = (entities.cells if keyed else entities).entries.matches
+    counts = (entities.cells if keyed else entities.entries).counts
     ids = {field.name: field.id for field in switch.pipeline.tables["exits"].match_fields}
     # A switch may give the key's fields in any order, but keeps to one.
     order = matches.field_ids[: len(ids)] or list(ids.values())
@@ -94,4 +103,4 @@ def _cells(switch: Switch, response: bytes) -> Iterator[tuple[int, int, int, Any
         map(int.from_bytes, matches.exact.values[order.index(ids[name]) :: len(ids)])
         for name in ("slot", "epoch", "reply")
     )
-    return zip(slots, epochs, replies, cells.counts[:], strict=True)
+    return zip(slots, epochs, replies, counts[:], strict=True)

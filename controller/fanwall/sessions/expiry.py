@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fanwall.context import Context
 from fanwall.policy.model import TCP
-from fanwall.sessions.counters import read_traffic
+from fanwall.sessions.counters import read_all_traffic, read_traffic
 from fanwall.sessions.session import Session, State
 from fanwall.sessions.table import SessionTable
 from fanwall.wire import CONSTANTS, Kind
@@ -20,6 +20,8 @@ _LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
 _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
+_TOFINO_PASS = 5  # seconds
+_MANY = 256
 _BATCH = 32  # new sessions wait for a read, and BMv2 queues only 64 answers
 
 
@@ -96,21 +98,30 @@ class Expiry:
             self.watch(session, session.last_active)
 
     async def keep_expiring(self) -> None:
+        on_tofino = self._context.switch.pipeline.on_tofino
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(_TOFINO_PASS if on_tofino else _TICK)
+            due: list[Session] = []
             while self._tick < int(time.monotonic() / _TICK):
                 self._tick += 1
-                due = list(self._due.pop(self._tick, ()))
-                for start in range(0, len(due), _BATCH):
-                    await self._check(due[start : start + _BATCH])
+                due += self._due.pop(self._tick, ())
+            # A Tofino copies the whole table from the chip for each counter that it is asked for.
+            many = len(due) > (1 if on_tofino else max(len(self._table) // 4, _MANY))
+            read_at = time.monotonic()
+            if many:
+                await read_all_traffic(self._context.switch, due)
+            for start in range(0, len(due), _BATCH):
+                batch = due[start : start + _BATCH]
+                await (asyncio.sleep(0.002) if many else self.read_traffic(batch))
+                self._check(batch, read_at)
 
-    async def _check(self, sessions: Sequence[Session]) -> None:
-        await self.read_traffic(sessions)
+    def _check(self, sessions: Sequence[Session], read_at: float) -> None:
+        """Only until `read_at` are their counters known to have stood still."""
         now = time.monotonic()
         for session in sessions:
             if session.ended:
                 continue
-            timeout, idle = self.timeout(session), now - session.last_active
+            timeout, idle = self.timeout(session), read_at - session.last_active
             if idle >= timeout and session.state is not State.OPENING:
                 self._table.end(session, "closed" if session.state is State.CLOSING else "idle")
                 continue
