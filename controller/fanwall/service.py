@@ -56,7 +56,9 @@ async def _serve(daemon: Daemon, outputs: Outputs) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, main.cancel)
     async with AsyncExitStack() as stack:
-        log = outputs.log and stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
+        log = None
+        if outputs.log:
+            log = stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
         journal = Journal(daemon, log, outputs.all_sessions)
         watching, committing = Watching(daemon, journal), Committing(daemon)
         operations = _operations(

@@ -86,7 +86,6 @@ if TYPE_CHECKING:
     # The members come from the P4 source, which a type checker cannot see.
     class _OpenEnum(type):
         def __getattr__(cls, name: str) -> "_Member": ...
-        def __getitem__(cls, name: str) -> "_Member": ...
 
     class _Member(int, metaclass=_OpenEnum):
         name: str

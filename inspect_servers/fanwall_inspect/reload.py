@@ -43,8 +43,8 @@ def successor(
         rule for rule in fresh.rules if rule.text not in proven and rule.signature.text not in known
     ]
     # A new rule can also displace a proven one that has its sid.
-    sids = {rule.first("sid") for rule in doubtful}
-    doubtful = [rule for rule in fresh.rules if rule.first("sid") in sids]
+    sids = {rule.sid for rule in doubtful}
+    doubtful = [rule for rule in fresh.rules if rule.sid in sids]
     verdict = fresh.checked(doubtful, account)
     broken = [
         rejection

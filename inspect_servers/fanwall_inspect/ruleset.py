@@ -42,6 +42,10 @@ class PlacedRule:
     placement: Placement
 
     @property
+    def sid(self) -> str | None:
+        return self.signature.rule.first("sid") if self.signature.rule else None
+
+    @property
     def uses_dataset(self) -> bool:
         return bool(self.signature.rule and self.signature.rule.all("dataset", "datarep"))
 

@@ -159,8 +159,9 @@ def test_a_reload_takes_in_a_changed_dataset(server):
         (blocking("other") + blocking("cut", sid=2)[:-9], "local.rules:2: "),
         (blocking("other").replace("HOME_NET", "HOME_NTE"), "HOME_NTE"),
         ("", "no rule is enabled"),
+        (blocking("usurper") + blocking("evil"), "local.rules:2: "),
     ],
-    ids=("truncated", "misspelled", "emptied"),
+    ids=("truncated", "misspelled", "emptied", "sid-taken"),
 )
 def test_a_broken_file_leaves_the_old_rules_running_and_says_why(server, rules, cause):
     before = server.state()

@@ -93,7 +93,7 @@ def run(
         cpu_port=_SOFTWARE_CPU_PORT if cpu_port is None else cpu_port,
         session_rate=session_rate,
         servers=servers,
-        spread=Spread[spread.name],
+        spread=getattr(Spread, spread.name),
         replay=replay,
     )
     outputs = Outputs()

@@ -53,7 +53,7 @@ class Diagnosing:
         sessions += [describe(session, controller) for session in open_now]
         sessions = sessions[-_SHOWN:]
 
-        findings = []
+        findings: list[str] = []
         if explanation.action.permits:
             findings += self._lack_of_servers(explanation.action)
             limited = [d for d in self._journal.denials if d.reason != "policy"]

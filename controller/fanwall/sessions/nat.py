@@ -80,7 +80,7 @@ class Mappings:
         pool = size(choice.addresses)
         for turn in range(min(pool, _ADDRESS_TRIES)):
             address = _nth(choice.addresses, (inside.source + turn) % pool)
-            shared = []
+            shared: list[tuple[int, int]] = []
             for port in _ports_to_try(inside.source_port, first, last):
                 if (inside.protocol, address, port) not in self._uses:
                     yield address, port

@@ -105,7 +105,7 @@ def _step(scope: StateExpressions, step: Json) -> list[str]:
 
 def _transitions(scope: StateExpressions, state: Json, jumps: dict[str | None, str]) -> list[str]:
     key = [scope.piece(item) for item in state["transition_key"]]
-    lines = []
+    lines: list[str] = []
     for transition in state["transitions"]:
         jump = jumps[transition["next_state"]]
         if transition.get("type") == "default" or transition["value"] == "default":

@@ -186,7 +186,7 @@ def _summarise(
         {
             name: count
             for name, count in status["packets"].items()
-            if Reason[name.upper()] >= Reason.POLICY
+            if getattr(Reason, name.upper()) >= Reason.POLICY
         }
     )
     drops["policy"] += status["packets"].get("report", 0)
