@@ -11,6 +11,7 @@ from fanwall_lab import cable, capture
 from fanwall_lab.entering import require_root
 from fanwall_lab.firewall import switch_interface
 from fanwall_lab.interrupts import uninterrupted
+from fanwall_lab.namespaces import Namespace
 from fanwall_lab.nodes import Box, Host, spare_host_sysctls
 from fanwall_lab.processes import require
 from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
@@ -19,6 +20,8 @@ from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
 def check_machine() -> None:
     require_root()
     require("mnexec", "ifconfig", "ip", "ethtool", "nsenter", "setpriv")
+    # Mininet would wait for ever for a node that cannot start.
+    Namespace.create().close()
 
 
 class Network:

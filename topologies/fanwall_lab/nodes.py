@@ -16,10 +16,18 @@ from fanwall_lab.processes import Command, Process, run, stop_all
 
 HOST_INTERFACE = "eth0"
 
+_WITH_OWN_SYSFS = 'mount --make-rprivate /sys && mount -nt sysfs sysfs /sys; exec "$@"'
+
 
 def spare_host_sysctls() -> None:
     """Mininet's start-up raises a dozen machine-wide limits for good. A lab needs none of that."""
     Mininet.inited = True
+
+
+def _in_bare_chroot() -> bool:
+    """There the root is no mount point, so a node's mounts cannot all be made private."""
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
+    return not any(mount.split()[4] == "/" for mount in mounts)
 
 
 class LabNode(Node):  # type: ignore[misc]
@@ -29,6 +37,13 @@ class LabNode(Node):  # type: ignore[misc]
         super().__init__(name, **params | {"inNamespace": True})
         self.namespace = Namespace.of(self.pid)
         self._spawned: list[Process] = []
+
+    def _popen(self, cmd: list[str], **params: Any) -> Any:
+        if cmd[:2] == ["mnexec", "-cdn"] and _in_bare_chroot():
+            # `mnexec -n` would fail, and Mininet would wait for its shell for ever.
+            unshare = ["unshare", "--net", "--mount", "--propagation=unchanged"]
+            cmd = [*unshare, "sh", "-c", _WITH_OWN_SYSFS, "sh", "mnexec", "-cd", *cmd[2:]]
+        return super()._popen(cmd, **params)
 
     def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
         """What a command prints in this node. Unlike cmd(), it uses no shell and checks status."""
@@ -110,9 +125,8 @@ class Host(LabNode):
 
     def replace_files(self, files: Mapping[str, Path]) -> None:
         """Puts files over some in /etc, for this host alone."""
-        mounts = Path(f"/proc/{self.pid}/mountinfo").read_text().splitlines()
-        if not any(mount.split()[4] == "/" for mount in mounts):
-            return  # a bare chroot, where Mininet could not make this host's mounts private
+        if _in_bare_chroot():
+            return
         for target, source in files.items():
             if Path(target).exists():
                 self.run("mount", "--no-mtab", "--bind", source, target)
