@@ -27,6 +27,7 @@ class Talk:
         self.ports = (10000 + bed.new_slot().number, port)
         self.version = version
         self.vlan = vlan
+        self.addresses = list(_ADDRESSES[version])
 
     @property
     def alerts(self):
@@ -34,7 +35,7 @@ class Talk:
 
     def frame(self, side, after_ports):
         transport = struct.pack("!HH", self.ports[side], self.ports[not side]) + after_ports
-        addresses = _ADDRESSES[self.version][side] + _ADDRESSES[self.version][not side]
+        addresses = self.addresses[side] + self.addresses[not side]
         pseudo = addresses + struct.pack("!HH", self.protocol, len(transport))
         transport = _summed(transport, self.checksum_at, pseudo)
         if self.version == 4:
@@ -55,6 +56,8 @@ class Talk:
             self.exchange(side)
             self.bed.catch_up(self.slot)
             if self.slot.spreads:
+                self.exchange(side)  # its verdict ends any silence that an earlier test caused
+                self.bed.catch_up(self.slot)
                 break
         return self
 

@@ -3,6 +3,9 @@
 import os
 import signal
 
+import pytest
+
+from fanwall.wire import Spread
 from tests.agent.bed import FINDINGS, OTHER
 from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
 
@@ -49,6 +52,18 @@ def test_a_session_that_no_home_has_seen_is_taken_up_midstream(bed):
     assert talk.slot.spreads
 
 
+@pytest.mark.parametrize("kind", [Tcp, Udp])
+@pytest.mark.parametrize("first", [CLIENT, SERVER])
+def test_a_session_taken_up_midstream_meets_the_ip_only_rules(bed, kind, first):
+    talk = kind(bed)
+    talk.addresses[CLIENT] = bytes([10, 0, 0, 66])
+    talk.send(first, FILLER)
+    talk.send(int(not first), FILLER)
+    bed.settle()
+    assert (talk.slot.released, talk.slot.blocked) == ([], True)
+    assert 41 in talk.alerts
+
+
 def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
     talk = Tcp(bed).open().reach_tail()
     talk.next[CLIENT] += 2**30
@@ -85,8 +100,12 @@ def test_a_filter_that_dies_loses_no_packet(bed):
     assert [verdict["finding"] for _, _, verdict in bed.verdicts] == [FINDINGS["UNJUDGED"]]
 
 
-def test_a_tail_spreads_on_under_new_rules(bed):
-    talk = Tcp(bed).open().reach_tail()
+def test_a_tail_spreads_under_new_rules_though_it_had_no_need_to_before(bed):
+    bed.set_spread(Spread.AUTO)
+    talk = Tcp(bed).open()
+    for _ in range(1030):
+        talk.exchange()
+        bed.catch_up(talk.slot)
     old = bed.heartbeat["digest"]
     with bed.rules.open("a") as rules:
         rules.write('alert tcp any any -> any any (content:"NOVEL"; sid:99;)\n')
@@ -99,9 +118,11 @@ def test_a_tail_spreads_on_under_new_rules(bed):
 
     bed.until(reloaded)
     watched = sum(frame.endswith(b"WATCH") for _, frame in talk.slot.sent)
+    bed.set_spread(Spread.ALWAYS)
     talk.reach_tail()
     with bed.counting() as gained:
-        for payload in (FILLER, b"NOVEL", FILLER):
+        for payload in (*[FILLER] * 20, b"NOVEL", FILLER):
             talk.exchange(CLIENT, payload)
+            bed.catch_up(talk.slot)
     assert (talk.alerts, talk.slot.missing) == ([1] * watched + [99], [])
-    assert gained["spread"] + gained["late"] == 2
+    assert gained["spread"] > 10

@@ -156,9 +156,9 @@ def test_spread_never_keeps_tails_home(bed):
 
 def mischief(talk, chance):
     """A tail, both ways, with segments that Suricata may or may not take exception to."""
-    talk.open().reach_tail(CLIENT)
-    for _ in range(DEPTH // len(FILLER) + 20):
-        talk.exchange(SERVER)
+    talk.open()
+    for side in (CLIENT, SERVER) * (DEPTH // len(FILLER) + 20):
+        talk.exchange(side)
         talk.bed.catch_up(talk.slot)
     first = len(talk.slot.sent)
     for _ in range(150):

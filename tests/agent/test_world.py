@@ -22,7 +22,7 @@ def build(entry, *flags, compiler=None):
         f"agent-{entry}",
         [native.DIRECTORY / "ring.h", *launch.logic_sources(), *world, HERE / f"{entry}.c"],
         generated={"wire.h": wire_header()},
-        flags=[*SANITIZERS, *flags],
+        flags=[*SANITIZERS, "-DWAITS=32", *flags],
         compiler=compiler,
     )
 

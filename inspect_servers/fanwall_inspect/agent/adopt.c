@@ -5,7 +5,10 @@
 static void tell(struct home *home, struct session *session, enum side from, struct segment segment)
 {
     struct ticket ticket = {.purpose = FOR_HANDSHAKE, .from = from};
-    inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &segment);
+    /* Suricata runs IP-only rules on a side's first packet alone. Only a side that an earlier home
+     * has put through them may be shielded from the rules. */
+    bool judged = session_is_tcp(session) ? session->note.syn_seen[from] : session->note.adoptions;
+    inquiry_send(home, session, ticket, judged ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
     if (session_is_tcp(session))
         mirror_track(&session->real, from, &segment);
 }

@@ -65,6 +65,7 @@ static void finish(struct home *home, struct session *session, struct held *held
     }
     home->held -= held->state != STATE_MADE;
     home->holding -= --session->held == 0;
+    waits_cancel(held);
     pool_give(&home->buffers, held);
 }
 

@@ -13,6 +13,7 @@ enum {
     FIRST_SURVEY = 4,    /* data packets from a side; at least as many lie between surveys */
     FIRST_AUTO_SURVEY = 64,
     LONGEST_SURVEY_GAP = 128,
+    IDLE_SURVEY_GAP = 512,
 };
 
 /* After this long Suricata may have forgotten a flow. A probe must not start a new one, which
@@ -150,6 +151,16 @@ void inquiry_gate(struct home *home, struct session *session, struct held *held)
     session->contacted = home->server->now;
 }
 
+/* A home with no need to spread still looks for tails now and then, because only those that it
+ * knows of can be restored after a reload. */
+static bool is_time_to_survey(const struct home *home, uint32_t packets)
+{
+    bool is_auto = home->server->spread == SPREAD_AUTO;
+    if (home_wants_spreading(home))
+        return packets >= (is_auto ? FIRST_AUTO_SURVEY : FIRST_SURVEY);
+    return is_auto && packets % IDLE_SURVEY_GAP == 0;
+}
+
 /* Follows a packet that has just gone home with a survey, if one is due. */
 void inquiry_follow(struct home *home, struct session *session, const struct held *held)
 {
@@ -158,10 +169,9 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
     if (!held->ordinary || held->segment.length == 0)
         return;
     uint32_t count = ++session->head_packets[from];
-    uint32_t first = home->server->spread == SPREAD_AUTO ? FIRST_AUTO_SURVEY : FIRST_SURVEY;
-    if (count < first || !home_wants_spreading(home) || session->note.blocked ||
-        !can_be_probed(home, session) || !vet(home, session) || session->tail[from] ||
-        session->surveying || before(count, session->next_survey[from]))
+    if (!is_time_to_survey(home, count) || session->note.blocked || !can_be_probed(home, session) ||
+        !vet(home, session) || session->tail[from] || session->surveying ||
+        before(count, session->next_survey[from]))
         return;
 
     session->next_survey[from] =

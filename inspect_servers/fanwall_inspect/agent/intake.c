@@ -153,11 +153,13 @@ void home_receive(struct home *home, const uint8_t *frame, size_t length,
                   const struct packet *packet)
 {
     home->server->counters.received++;
-    struct held *held = admit(home, frame, length, packet);
-
     const uint8_t *shim = frame + SHIM_AT;
     uint8_t helper = shim_helper(shim);
-    if (helper > 0 && helper <= MAX_SERVERS && packet && packet_needs_verdict(packet))
+    bool awaits = helper > 0 && helper <= MAX_SERVERS && packet && packet_needs_verdict(packet);
+    if (awaits)
+        waits_make_room(home, helper, shim);
+    struct held *held = admit(home, frame, length, packet);
+    if (awaits)
         waits_add(home, helper, shim, held);
     if (held && held == held->session->cursor)
         home_advance(home, held->session);

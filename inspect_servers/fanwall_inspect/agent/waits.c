@@ -39,12 +39,16 @@ static void give_opinion(struct home *home, struct wait *wait, enum opinion opin
         home_advance(home, held->session);
 }
 
-void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held)
+void waits_make_room(struct home *home, uint8_t helper, const uint8_t *shim)
 {
     struct waits *waits = waits_for(home, helper, shim_tag(shim));
     if (waits->next - waits->oldest == WAITS)
         give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
+}
 
+void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held)
+{
+    struct waits *waits = waits_for(home, helper, shim_tag(shim));
     struct wait *wait = entry(waits, waits->next++);
     *wait = (struct wait){
         .held = waits->silent ? NULL : held,

@@ -5,7 +5,9 @@
 
 #include "session.h"
 
-enum { WAITS = 4096 };
+#ifndef WAITS /* a power of two; tests make it small */
+#define WAITS 4096
+#endif
 
 struct wait {
     struct held *held; /* NULL once the packet no longer waits */
@@ -29,6 +31,9 @@ struct home;
 
 /* How many of a home's lists of waits may hold any. */
 unsigned waits_in_use(const struct home *home);
+
+/* Comes before the packet is queued, since it may route and free any packet that is. */
+void waits_make_room(struct home *home, uint8_t helper, const uint8_t *shim);
 
 /* `held` is NULL if the home did not keep the packet. */
 void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held);

@@ -76,8 +76,10 @@ void hosts_open(struct world *world, unsigned index)
     flow->reference = (struct flow_state){0};
     for (unsigned server = 1; server <= SERVERS; server++)
         world->machines[server].flows[index] = (struct flow_state){0};
-    if (flow->tuple.protocol == PROTOCOL_UDP)
+    if (flow->tuple.protocol == PROTOCOL_UDP) {
+        emit(world, index, CLIENT, (struct segment){.length = SHORTEST_PAYLOAD}, PLAIN);
         return;
+    }
 
     for (unsigned side = CLIENT; side <= SERVER; side++) {
         flow->scale[side] = (uint8_t)choose(world, LARGEST_SCALE + 1);

@@ -77,8 +77,7 @@ static bool mirrors_agree(const struct mirror *a, const struct mirror *b)
 static bool answer_probe(struct flow_state *state, const struct sighting *seen, bool exact)
 {
     bool is_tcp = seen->packet.tuple.protocol == PROTOCOL_TCP;
-    if (seen->probe == PROBE_HANDSHAKE && seen->packet.segment.flags == FLAG_SYN &&
-        state->mirror.phase == PHASE_UNTRACKED)
+    if (seen->packet.segment.flags == FLAG_SYN && state->mirror.phase == PHASE_UNTRACKED)
         *state = (struct flow_state){0};
     if (exact && is_tcp && !state->dropped)
         CHECK(mirror_accepts(&state->mirror, seen->from, &seen->packet.segment));
@@ -99,7 +98,7 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
     struct flow_state *state = &machine->flows[seen.index];
     bool exact = world->flows[seen.index].exact && !world->garbled;
     if (seen.probe) {
-        CHECK(world->garbled || seen.probe == PROBE_HANDSHAKE || !flow_stays_home(seen.index));
+        CHECK(!exact || !flow_stays_home(seen.index));
         return answer_probe(state, &seen, exact);
     }
     seen.fate->seen_at_home = true;
