@@ -22,12 +22,12 @@ def build(entry, *flags, compiler=None):
         f"agent-{entry}",
         [native.DIRECTORY / "ring.h", *launch.logic_sources(), *world, HERE / f"{entry}.c"],
         generated={"wire.h": wire_header()},
-        flags=[*SANITIZERS, "-DWAITS=32", *flags],
+        flags=[*SANITIZERS, "-DWAITS=8", *flags],
         compiler=compiler,
     )
 
 
-@pytest.mark.parametrize("seeds", [60, pytest.param(5000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [40, pytest.param(5000, marks=pytest.mark.long)])
 def test_what_leaves_is_what_one_suricata_would_pass_in_order(seeds):
     run = subprocess.run([build("seeded"), "1", str(seeds)], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]

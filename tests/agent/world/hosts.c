@@ -68,6 +68,7 @@ void hosts_open(struct world *world, unsigned index)
     };
     flow->epoch = epoch;
     flow->note = 0;
+    flow->former_homes = 0;
     flow->vlan = choose(world, 2) ? 0 : 7;
     flow->home = (uint8_t)(1 + choose(world, SERVERS));
     flow->timestamps = choose(world, 2);

@@ -101,6 +101,16 @@ static void crash_home(struct world *world, uint8_t server)
         world->flows[index].exact &= world->flows[index].home != server;
 }
 
+static void move(struct world *world, struct flow *flow, uint8_t server)
+{
+    /* Two failovers take longer than a server keeps the packets of its first stay. */
+    if (flow->former_homes & 1U << server)
+        drain(world);
+    flow->former_homes |= 1U << flow->home;
+    flow->exact &= flow->home == server;
+    flow->home = server;
+}
+
 static void disturb(struct world *world, uint8_t server, unsigned index)
 {
     struct machine *machine = &world->machines[server];
@@ -126,8 +136,7 @@ static void disturb(struct world *world, uint8_t server, unsigned index)
         hosts_open(world, index);
         break;
     default:
-        world->flows[index].exact &= world->flows[index].home == server;
-        world->flows[index].home = server;
+        move(world, &world->flows[index], server);
     }
 }
 

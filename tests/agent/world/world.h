@@ -57,6 +57,7 @@ struct flow {
     struct tuple tuple;
     uint16_t vlan, epoch, note;
     uint8_t home;
+    uint8_t former_homes; /* a bit for each */
     uint32_t tag, released_tag;
     uint8_t scale[2];
     uint32_t next[2], acked[2], edge[2], clock; /* of the hosts */
