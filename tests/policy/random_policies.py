@@ -10,6 +10,7 @@ from ipaddress import ip_address, ip_interface, ip_network
 from typing import NamedTuple
 
 ZONES = ("red", "green", "blue", "grey")
+WIRE_ZONES = ("near", "far")
 PORTS = (22, 53, 80, 443, 1023, 1024, 5000, 5001, 5007, 8080, 40000, 65535)
 SCHEDULES = {
     "past": {"end": "2001-01-01", "timezone": "UTC"},
@@ -65,8 +66,8 @@ class RandomPolicy:
             self._landmarks += [ip_interface(address).ip for address in addresses]
         self._routed = list(interfaces)
         if self._chance(0.3):
-            interfaces["if6"] = {"port": 6, "zone": self._random.choice(ZONES), "wire_to": "if7"}
-            interfaces["if7"] = {"port": 7, "zone": self._random.choice(ZONES)}
+            interfaces["if6"] = {"port": 6, "zone": WIRE_ZONES[0], "wire_to": "if7"}
+            interfaces["if7"] = {"port": 7, "zone": self._random.choice(WIRE_ZONES)}
         self._zones = sorted({interface["zone"] for interface in interfaces.values()})
         self.policy["zones"] = {zone: {"check_source": self._chance(0.7)} for zone in self._zones}
 
