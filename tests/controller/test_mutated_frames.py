@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 from scapy.layers.inet import IP, TCP, UDP
-from scapy.layers.inet6 import IPv6, IPv6ExtHdrFragment
+from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from fanwall_lab.firewall import Settings
@@ -23,8 +23,21 @@ nat: [{{from: inside, to: outside, masquerade: true}}]
 _BURSTS = {"bmv2": 32, "embedded": 200}  # BMv2 queues 64 packets
 
 
+def transport_of(ip):
+    """Scapy gives up on a TCP header that a fragment cuts short, and on rare extension headers."""
+    if ip[0] >> 4 == 4:
+        return None if int.from_bytes(ip[6:8]) & 0x1FFF else ip[9], ip[(ip[0] & 15) * 4 :]
+    protocol, data = ip[6], ip[40:]
+    while protocol in (0, 43, 44, 51, 60, 135, 139, 140):
+        if protocol == 44 and int.from_bytes(data[2:4]) >> 3:
+            return None, data
+        length = {44: 8, 51: data[1] * 4 + 8}.get(protocol, data[1] * 8 + 8)
+        protocol, data = data[0], data[length:]
+    return protocol, data
+
+
 def kind_of(frame, leaves_by):
-    """What came out, by Scapy's reading. Fails on anything that the policy denies."""
+    """What came out, read without our parser. Fails on anything that the policy denies."""
     packet = Ether(frame).payload
     if not isinstance(packet, IP | IPv6) or packet.src in ("10.0.0.1", "2001:db8:1::1"):
         return "own"
@@ -34,11 +47,10 @@ def kind_of(frame, leaves_by):
         return "own"
     assert leaves_by == "wan" and packet.dst in (S, S6), repr(packet)
     assert packet.version == 6 or packet.src == N, repr(packet)
-    fragment = packet.getlayer(IPv6ExtHdrFragment)
-    if fragment.offset if fragment else packet.version == 4 and packet.frag:
+    protocol, data = transport_of(frame[14:])
+    if protocol is None:
         return "later fragment"
-    transport = packet.getlayer(TCP) or packet.getlayer(UDP)
-    assert transport.dport == PERMITTED_PORT, repr(packet)
+    assert protocol in (6, 17) and int.from_bytes(data[2:4]) == PERMITTED_PORT, frame.hex()
     return f"ipv{packet.version}"
 
 
