@@ -12,7 +12,6 @@ from fanwall.api_server import Operation, serving
 from fanwall.context import Options
 from fanwall.daemon import Daemon
 from fanwall.endpoint import Endpoint
-from fanwall.errors import FanwallError
 from fanwall.observing.journal import Journal
 from fanwall.observing.log_file import LogFile
 from fanwall.observing.metrics import serving_metrics
@@ -69,19 +68,9 @@ async def _serve(daemon: Daemon, outputs: Outputs) -> None:
         if outputs.metrics:
             url = stack.enter_context(serving_metrics(outputs.metrics, watching.status))
             watching.metrics_url = url
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for job in (
-                    *(daemon.keep_connected, daemon.keep_time, committing.keep_deadline),
-                    *(journal.keep_logging, journal.gathering.keep_gathering),
-                ):
-                    tasks.create_task(job())
-        except ExceptionGroup as failures:
-            raise _first_cause(failures) from None
-
-
-def _first_cause(failure: Exception) -> Exception:
-    """A message for the user if there is one. Anything else keeps its traceback."""
-    while isinstance(failure, ExceptionGroup) and failure.subgroup(FanwallError):
-        failure = failure.exceptions[0]
-    return failure
+        async with asyncio.TaskGroup() as tasks:
+            for job in (
+                *(daemon.keep_connected, daemon.keep_time, committing.keep_deadline),
+                *(journal.keep_logging, journal.gathering.keep_gathering),
+            ):
+                tasks.create_task(job())

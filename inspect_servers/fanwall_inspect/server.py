@@ -86,21 +86,15 @@ class _Server:
         workspace = self._site.workspace
         workspace.install(self._bundle.files(workspace.output_path))
         log.info("loading %d rules", len(self._bundle.ruleset.rules))
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._supervisor.run())
-                await self._supervisor.loaded()
-                self._adopt()
-                tasks.create_task(keep_sending_alerts(self._site.interface, workspace.alert_log))
-                tasks.create_task(self._keep_rotating())
-                while await reload_asked.wait():
-                    reload_asked.clear()
-                    await self._reload()
-        except* FanwallError as errors:
-            error: BaseException = errors
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error from None
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._supervisor.run())
+            await self._supervisor.loaded()
+            self._adopt()
+            tasks.create_task(keep_sending_alerts(self._site.interface, workspace.alert_log))
+            tasks.create_task(self._keep_rotating())
+            while await reload_asked.wait():
+                reload_asked.clear()
+                await self._reload()
 
     def _adopt(self) -> None:
         """Reports on the rules that both Suricatas have just loaded, and puts them in force."""

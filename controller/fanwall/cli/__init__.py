@@ -23,5 +23,11 @@ def main() -> None:
         app.add_typer(import_module(f"{__name__}.{module.name}").app)
     try:
         app(prog_name="fanwall")
-    except FanwallError as error:
-        sys.exit(str(error))
+    except (FanwallError, ExceptionGroup) as error:
+        cause: Exception | None = error
+        while isinstance(cause, ExceptionGroup):  # from a command's tasks
+            found = cause.subgroup(FanwallError)
+            cause = found.exceptions[0] if found else None
+        if cause is None:
+            raise
+        sys.exit(str(cause))

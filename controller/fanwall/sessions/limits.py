@@ -59,6 +59,7 @@ class Limits:
         }
         if options.replay:
             return
+        self._source_buckets.clear()  # they have the old rates
         updates = []
         for zone in policy.zones.values():
             opening = self._quotas[zone.id, 4].new_sessions
