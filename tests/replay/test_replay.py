@@ -145,8 +145,8 @@ def test_icmp_errors_and_fragments_follow_the_translation(office):
     query, error, *fragments = office.of("second lookup")
     assert query.sport != 5353
     assert bytes(error[ICMP].payload)[12:22] == lookup("10.0.1.8")[0][26:36]
-    (answer,) = defragment(fragments)
-    assert bytes(answer[UDP]) == bytes(defragment(map(Ether, lookup("10.0.1.8")[2:]))[0][UDP])
+    (answer,) = defragment(sorted(fragments, key=lambda piece: piece.frag))
+    assert bytes(answer[UDP]) == bytes(defragment(map(Ether, lookup("10.0.1.8")[:1:-1]))[0][UDP])
 
 
 def test_each_drop_is_saved_and_has_a_reason(office):

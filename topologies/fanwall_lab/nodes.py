@@ -121,7 +121,8 @@ class Host(LabNode):
             ),
         ]
         self.namespace.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
-        self.defaultIntf().updateIP()
+        ipv4 = (str(address.ip) for address in plan.addresses if address.version == 4)
+        self.defaultIntf().ip = next(ipv4, None)
 
     def replace_files(self, files: Mapping[str, Path]) -> None:
         """Puts files over some in /etc, for this host alone."""
