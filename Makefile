@@ -35,7 +35,8 @@ lint: build-test
 p4: build
 	$(BIN)/python -m fanwall.p4c bmv2
 
-# CHIPS=tofino1 or CHIPS=tofino2 builds only that one.
+# Tofino 2 does not compile yet; see docs/tofino.md.
+CHIPS ?= tofino1
 tofino: build
 	$(BIN)/python -m fanwall.p4c tofino --record $(CHIPS)
 
