@@ -35,8 +35,7 @@ lint: build-test
 p4: build
 	$(BIN)/python -m fanwall.p4c bmv2
 
-# Tofino 2 does not compile yet; see docs/tofino.md.
-CHIPS ?= tofino1
+# CHIPS=tofino1 or CHIPS=tofino2 builds only that one.
 tofino: build
 	$(BIN)/python -m fanwall.p4c tofino --record $(CHIPS)
 

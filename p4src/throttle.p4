@@ -12,7 +12,7 @@ control Throttle(in headers_t hdr, inout meta_t meta) {
     }
 
 #define THROTTLED(sources, ip) \
-    table sources { \
+    THROTTLE_PLACE table sources { \
         key = { ip.src : exact @name("address"); } \
         actions = { throttle; @defaultonly NoAction; } \
         const default_action = NoAction; \

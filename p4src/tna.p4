@@ -25,6 +25,12 @@
 #define COUNTER(name, cells, I) Counter<bit<64>, I>(cells, CounterType_t.PACKETS) name
 #define COUNT_AT(name, index) name.count(index)
 #define PACKET_METER(name, cells, I) Meter<I>(cells, MeterType_t.PACKETS) name
+#if __TARGET_TOFINO__ == 2
+// Left alone, the compiler parts these tables from their meter, and then cannot finish.
+#define THROTTLE_PLACE @stage(5)
+#else
+#define THROTTLE_PLACE
+#endif
 #define BYTE_METER(name, cells, I) Meter<I>(cells, MeterType_t.BYTES) name
 #define MARK(name, index, into) into = name.execute(index)
 #define GREEN 0

@@ -61,6 +61,7 @@
 // In software each lookup costs time, so skip those whose findings would go unused.
 #define WORTH(condition) (condition)
 
+#define THROTTLE_PLACE
 #define TARGET_HEADERS
 #define TARGET_METADATA \
     KEPT_IN_COPY bit<32> arrived_src; \

@@ -68,9 +68,7 @@ def test_an_unfinished_build_is_refused(output, name):
 
 @pytest.mark.long
 @needs_compiler
-@pytest.mark.parametrize(
-    "name", ["tofino1", pytest.param("tofino2", marks=pytest.mark.xfail(reason="docs/tofino.md"))]
-)
+@pytest.mark.parametrize("name", CHIPS)
 def test_the_program_compiles_assembles_and_fits(name, tmp_path):
     assert all(0 < used <= available for used, available in build(CHIPS[name], tmp_path).values())
     assert load_tofino(tmp_path, "stratum").device_config

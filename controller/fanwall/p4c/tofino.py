@@ -12,8 +12,7 @@ from fanwall.p4c.device_config import P4INFO, PIPELINE
 from fanwall.p4c.sources import QUIET, Profile, run_tool
 
 _SRAMS_PER_STAGE, _TCAMS_PER_STAGE = 80, 24
-_TOFINO1_SIZES = ("SESSIONS6=4096", "PREFIXES4=6144", "RULE_ENTRIES=5632")
-_TOFINO2_SIZES = ("SLOT_BITS=17",)
+_SIZES = ("SESSIONS6=4096", "PREFIXES4=6144", "RULE_ENTRIES=5632")
 _STAGE = re.compile(r"^stage (\d+) \w+:", re.MULTILINE)
 
 
@@ -28,8 +27,8 @@ class Chip:
 CHIPS = {
     chip.profile.name: chip
     for chip in (
-        Chip(Profile("tofino1", "tna.p4", _TOFINO1_SIZES), "tofino", "tna", 12),
-        Chip(Profile("tofino2", "tna.p4", _TOFINO2_SIZES), "tofino2", "t2na", 20),
+        Chip(Profile("tofino1", "tna.p4", _SIZES), "tofino", "tna", 12),
+        Chip(Profile("tofino2", "tna.p4", _SIZES), "tofino2", "t2na", 20),
     )
 }
 
