@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+FromZone = Annotated[
+    str | None,
+    typer.Option(
+        "--from",
+        metavar="ZONE",
+        help="The zone or interface where it arrives. By default, where the source routes.",
+    ),
+]
+
 PolicyFile = Annotated[Path, typer.Argument(help="The policy.", readable=False)]
 Chip = Literal["tofino1", "tofino2"]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -82,14 +91,7 @@ def explain(
         str, typer.Argument(help="ADDRESS:PORT. Put IPv6 in brackets before a port.")
     ],
     destination: Annotated[str, typer.Argument(help="ADDRESS:PORT, as the client dials it.")],
-    place: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="ZONE",
-            help="The zone or interface where it arrives. By default, where the source routes.",
-        ),
-    ] = None,
+    place: FromZone = None,
     at: Annotated[
         str | None, typer.Option(help="The time, for schedules, such as '2030-01-31 08:00'.")
     ] = None,

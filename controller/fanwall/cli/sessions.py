@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fanwall import api
-from fanwall.cli.policy import AsJson
+from fanwall.cli.policy import AsJson, FromZone
 from fanwall.errors import FanwallError
 from fanwall.observing.alert_view import alert_line
 from fanwall.observing.session_view import session_table
@@ -94,14 +94,7 @@ def why(
     protocol: Annotated[str, typer.Argument(help="tcp, udp, ping, icmp/TYPE, gre, proto/47...")],
     source: Annotated[str, typer.Argument(help="The client's address. Its port is optional.")],
     destination: Annotated[str, typer.Argument(help="ADDRESS:PORT, as the client dials it.")],
-    place: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="ZONE",
-            help="The zone or interface where it arrives. By default, where the source routes.",
-        ),
-    ] = None,
+    place: FromZone = None,
     as_json: AsJson = False,
 ) -> None:
     """Find why a connection fails, from the policy in force and what became of its last tries."""
