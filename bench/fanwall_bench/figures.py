@@ -5,7 +5,7 @@ import platform
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -29,11 +29,31 @@ class Figure:
         return Figure.of([a / b for a, b in zip(self.runs, baseline.runs, strict=True)])
 
     def show(self, digits: int) -> str:
-        return f"{self.median:.{digits}f} ({self.least:.{digits}f} to {self.most:.{digits}f})"
+        return f"{self.median:,.{digits}f} ({self.least:,.{digits}f} to {self.most:,.{digits}f})"
 
 
-@dataclass(frozen=True)
-class Circumstances:
+def _processor() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else platform.machine()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    processor: str = field(default_factory=_processor)
+    cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    kernel: str = field(default_factory=platform.release)
+
+    def hardware(self) -> str:
+        return f"{self.cores} cores of {self.processor}, Linux {self.kernel}"
+
+    def lines(self) -> list[str]:
+        return [f"On {self.hardware()}."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Circumstances(Machine):
+    """Of a lab with Suricata in it."""
+
     switch: str
     signatures: str
     server_cpu: float | None  # cores for all the Suricatas of a server
@@ -41,13 +61,9 @@ class Circumstances:
     added_round_trip_ms: float
     congestion_control: str
     suricata: str
-    processor: str
-    cores: int
-    kernel: str
 
     @classmethod
     def of(cls, settings: LabSettings) -> Self:
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return cls(
             switch=settings.switch,
             signatures=str(settings.signatures),
@@ -56,17 +72,15 @@ class Circumstances:
             added_round_trip_ms=2000 * sum(settings.delays.values()),
             congestion_control=settings.congestion_control or "default TCP",
             suricata=run(["suricata", "-V"]).partition("version ")[2].split()[0],
-            processor=model[1] if model else platform.machine(),
-            cores=len(os.sched_getaffinity(0)),
-            kernel=platform.release(),
         )
 
+    def cap(self) -> str:
+        return f"capped at {self.server_cpu * 100:g}% of a core" if self.server_cpu else "uncapped"
+
     def lines(self) -> list[str]:
-        cap = f"CAPPED at {self.server_cpu * 100:g}% of a core" if self.server_cpu else "uncapped"
         return [
-            f"Each server's Suricatas are {cap}, and run {self.signatures}.",
+            f"Each server's Suricatas are {self.cap()}, and run {Path(self.signatures).name}.",
             f"Switch: {self.switch}. MTU {self.mtu}, {self.added_round_trip_ms:g} ms added to the "
             f"round trip, {self.congestion_control}.",
-            f"Suricata {self.suricata} on {self.cores} cores of {self.processor}, "
-            f"Linux {self.kernel}.",
+            f"Suricata {self.suricata} on {self.hardware()}.",
         ]

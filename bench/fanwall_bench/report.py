@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fanwall_bench.figures import Circumstances
+from fanwall_bench.figures import Machine
 
 _LEAST_WIDTH = 120  # a wrapped figure is harder to read than a long line
 
@@ -19,8 +19,18 @@ def show_shares(shares: Mapping[str, float]) -> str:
 
 
 @dataclass(frozen=True)
+class Target:
+    """What the project aims at, beside what a run gave."""
+
+    work: str
+    aim: str
+    measured: str
+    met: bool
+
+
+@dataclass(frozen=True)
 class Report(ABC):
-    circumstances: Circumstances
+    circumstances: Machine
 
     @abstractmethod
     def title(self) -> str: ...
@@ -28,6 +38,9 @@ class Report(ABC):
     @abstractmethod
     def table(self) -> list[dict[str, str]]:
         """Rows of cells, by heading."""
+
+    def targets(self) -> list[Target]:
+        return []
 
     def print(self, as_json: bool) -> None:
         if as_json:

@@ -1,0 +1,116 @@
+"""Benchmarks of inspected traffic."""
+
+from typing import Annotated
+
+import typer
+
+from fanwall.cli.bench.options import (
+    BenchSwitch,
+    Json,
+    Repeats,
+    Seconds,
+    ServerCpu,
+    Servers,
+    Signatures,
+    Tcp,
+    bench,
+    open_testbed,
+)
+
+
+@bench.command()
+def elephant(
+    servers: Annotated[
+        list[int] | None, typer.Option(min=1, help="To compare with one. Repeatable; 4 by default.")
+    ] = None,
+    server_cpu: ServerCpu = 0.05,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    seconds: Seconds = 5,
+    repeats: Repeats = 3,
+    download: Annotated[bool, typer.Option("--download", help="Send from outside in.")] = False,
+    mtu: Annotated[int, typer.Option(min=1280, max=9000)] = 1500,
+    round_trip: Annotated[float, typer.Option(min=0, metavar="MS", help="Delay to add.")] = 0,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """One iperf3 stream on one capped server, and on several."""
+    from fanwall_bench.elephant import measure
+
+    with open_testbed(switch, signatures, server_cpu, tcp, mtu, round_trip) as testbed:
+        result = measure(
+            testbed, servers or [4], seconds=seconds, repeats=repeats, download=download
+        )
+    result.print(as_json)
+
+
+@bench.command()
+def latency(
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0.05,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    seconds: Seconds = 10,
+    repeats: Repeats = 3,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """Short HTTP requests beside a saturating stream, against one plain inline Suricata."""
+    from fanwall_bench.latency import measure
+
+    with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def slow_server(
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0.05,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    seconds: Seconds = 5,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """One stream while each server in turn runs at a tenth of its speed."""
+    from fanwall_bench.slow_server import measure
+
+    with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, seconds=seconds)
+    result.print(as_json)
+
+
+@bench.command()
+def agent(
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0,
+    signatures: Signatures = None,
+    seconds: Seconds = 5,
+    repeats: Repeats = 3,
+    as_json: Json = False,
+) -> None:
+    """What a spread packet costs its home's agent, beside what it costs a Suricata."""
+    from fanwall_bench.agent_cost import measure
+
+    with open_testbed("embedded", signatures, server_cpu) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def failover(
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0.05,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    repeats: Repeats = 3,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """How long a download pauses when its home or a helper is killed or frozen."""
+    from fanwall_bench.failover import measure
+
+    with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, repeats=repeats)
+    result.print(as_json)
