@@ -77,7 +77,7 @@ class Cables:
                 packet = parse(frame)
                 if interface.wire_to or (packet and not _is_discovery(packet)):
                     yield interface, frame, packet
-                elif answer := _answer_solicitation(packet) if packet else _answer_arp(frame):
+                elif answer := _answer_solicitation(packet) if packet else answer_arp(frame):
                     self.send(port, framed_for(interface, answer))
 
 
@@ -99,7 +99,7 @@ def _is_discovery(packet: Packet) -> bool:
     return packet.ends.protocol == ICMP6 and packet.icmp_type in _DISCOVERY
 
 
-def _answer_arp(frame: bytes) -> bytes | None:
+def answer_arp(frame: bytes) -> bytes | None:
     arp = frame[type_position(frame) :].removeprefix(TYPE_ARP)
     asker, asker_address, wanted = arp[8:18], arp[14:18], arp[24:28]
     if not arp.startswith(_ARP_REQUEST) or wanted == asker_address:

@@ -1,42 +1,33 @@
 """Benchmarks of the controller and the commands."""
 
-from typing import Annotated
-
-import typer
-
-from fanwall.cli.bench.options import (
-    BenchSwitch,
-    Json,
-    Repeats,
-    Sessions,
-    bench,
-    open_testbed,
-    print_rows,
-)
+from fanwall.cli.bench.options import BenchSwitch, Json, Repeats, Sessions, bench, open_testbed
 
 
 @bench.command()
 def opening(
-    sessions: Sessions = 100_000, switch: BenchSwitch = "embedded", as_json: Json = False
+    sessions: Sessions = 100_000,
+    switch: BenchSwitch = "embedded",
+    repeats: Repeats = 3,
+    as_json: Json = False,
 ) -> None:
-    """New sessions through the controller: their rate, delay and memory."""
-    from fanwall_bench.forwarding.opening import HEADINGS, measure
+    """New sessions through the controller, against nftables: their delay, rate and memory."""
+    from fanwall_bench.control.opening import measure
 
     with open_testbed(switch, None, 0) as testbed:
-        results = measure(testbed.switch, sessions, testbed.progress)
-    print_rows(HEADINGS, results, as_json)
+        report = measure(testbed.switch, sessions, repeats, testbed.progress)
+    report.print(as_json)
 
 
 @bench.command()
 def listing(
-    sessions: Annotated[int, typer.Option(min=1, max=500_000)] = 100_000,
+    sessions: Sessions = 100_000,
     switch: BenchSwitch = "embedded",
-    repeats: Repeats = 5,
+    repeats: Repeats = 3,
     as_json: Json = False,
 ) -> None:
     """How long `fanwall sessions` takes, and what new sessions wait meanwhile."""
-    from fanwall_bench.listing import HEADINGS, measure
+    from fanwall_bench.control.listing import measure
 
     with open_testbed(switch, None, 0) as testbed:
-        results = measure(testbed.switch, sessions, repeats)
-    print_rows(HEADINGS, results, as_json)
+        report = measure(testbed.switch, sessions, repeats)
+    report.print(as_json)

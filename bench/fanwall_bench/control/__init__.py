@@ -1,0 +1,1 @@
+"""Benchmarks of the controller, and of the commands that users run."""

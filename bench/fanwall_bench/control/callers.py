@@ -1,0 +1,137 @@
+"""Many clients behind NAT and the servers that they call, played frame by frame."""
+
+import random
+import select
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from ipaddress import IPv4Address
+from itertools import count, islice
+
+from fanwall.errors import FanwallError
+from fanwall.packets.parsing import ACK, RST, SYN
+from fanwall.policy.model import TCP, Flow, Policy
+from fanwall_bench.forwarding import workload
+from fanwall_bench.forwarding.workload import CLIENT, SERVER
+from fanwall_lab.replay.cables import answer_arp, framed_for
+
+CLIENTS, INSIDE_ROUTER = "10.1.0.0/20", "10.0.1.2"
+NETWORK = f"""
+interfaces:
+  {CLIENT}: {{port: 1, zone: inside, addresses: [{workload.CLIENT_NETWORK}]}}
+  {SERVER}: {{port: 2, zone: outside, addresses: [{workload.OUTSIDE_ADDRESS}/24]}}
+routes:
+  - {{to: 0.0.0.0/0, via: {workload.GATEWAY}}}
+  - {{to: {CLIENTS}, via: {INSIDE_ROUTER}}}
+nat:
+  - {{from: inside, to: outside, masquerade: true}}
+zones:
+  inside: {{sessions: 1048576, new_sessions: 999999}}
+"""
+
+_FIRST_CLIENT, _CLIENT_COUNT = int(IPv4Address("10.1.0.0")), 4096
+_FIRST_SERVER, _SERVER_COUNT = int(IPv4Address("100.64.0.0")), 20_000
+_EPHEMERAL_PORTS = range(32768, 61000)  # Linux's
+_WAIT_SECONDS = 60
+_IPV4 = b"\x08\0"
+_PROTOCOL_AT, _FLAGS_AT = 23, 47
+
+
+def _segment(sequence: int, acknowledged: int, flags: int) -> bytes:
+    """What follows the ports. No device here looks at its checksum."""
+    return sequence.to_bytes(4) + acknowledged.to_bytes(4) + bytes((0x50, flags, 255, 255, 0, 0))
+
+
+_SYN_ACK, _ACK, _RST = _segment(1, 2, SYN | ACK), _segment(2, 2, ACK), _segment(2, 0, RST)
+
+
+def _answer(frame: bytes, segment: bytes = b"") -> bytes:
+    """Swapping the ends leaves the checksums right."""
+    return b"".join(
+        (
+            *(frame[6:12], frame[:6], frame[12:26], frame[30:34], frame[26:30]),
+            *(frame[36:38], frame[34:36], segment, frame[38 + len(segment) :]),
+        )
+    )
+
+
+def _ends() -> Iterator[tuple[int, int, int]]:
+    """A client, a server and a port that the client has not used. Some servers are popular."""
+    chance = random.Random(0)
+    ports = [count(chance.randrange(len(_EPHEMERAL_PORTS))) for _ in range(_CLIENT_COUNT)]
+    while True:
+        client = chance.randrange(_CLIENT_COUNT)
+        server = _FIRST_SERVER + 199 * int(_SERVER_COUNT * chance.random() ** 2)
+        port = _EPHEMERAL_PORTS[next(ports[client]) % len(_EPHEMERAL_PORTS)]
+        yield _FIRST_CLIENT + client, server, port
+
+
+class Callers:
+    """A call is a datagram and its answer, or a TCP handshake. `window` are under way at a time."""
+
+    def __init__(self, policy: Policy, ports: Mapping[int, socket.socket], window: int) -> None:
+        self._inside, outside = policy.interfaces[CLIENT], policy.interfaces[SERVER]
+        self._near, self._far = ports[self._inside.port], ports[outside.port]
+        self._interfaces = {self._near: self._inside, self._far: outside}
+        self._window = window
+        self._ends = _ends()
+        self._completed = 0
+        self._resets = False
+        self.first_arrival = 0.0  # of the latest first packet, at its server
+
+    def first_packets(self, calls: int, protocol: int, port: int) -> list[bytes]:
+        flows = (Flow(4, protocol, *ends, port) for ends in islice(self._ends, calls))
+        return [workload.frame(self._inside, flow, tcp_flags=SYN) for flow in flows]
+
+    def call(self, first_packets: Sequence[bytes], *, reset: bool = False) -> float:
+        """Returns the seconds that they took. With `reset`, a client then ends its connection."""
+        self._completed, self._resets = 0, reset
+        hearers = {self._near: self._as_client, self._far: self._as_server}
+        sent, began = 0, time.perf_counter()
+        while self._completed < len(first_packets):
+            for frame in first_packets[sent : self._completed + self._window]:
+                self._near.send(frame)
+                sent += 1
+            ready, _, _ = select.select(hearers, (), (), _WAIT_SECONDS)
+            if not ready:
+                raise FanwallError(f"only {self._completed:,} of {sent:,} calls got through")
+            for cable in ready:
+                self._drain(cable, hearers[cable])
+        return time.perf_counter() - began
+
+    def delay_ms(self, protocol: int, port: int) -> float:
+        """Of one call's first packet, on its way to the server."""
+        first = self.first_packets(1, protocol, port)
+        began = time.perf_counter()
+        self.call(first)
+        return 1000 * (self.first_arrival - began)
+
+    def speak_again(self, syns: Sequence[bytes]) -> None:
+        """Sends a bare ACK on each connection, which passes only while that has its session."""
+        self.call([syn[:38] + _ACK + syn[38 + len(_ACK) :] for syn in syns])
+
+    def _drain(self, cable: socket.socket, hear: Callable[[bytes], None]) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                frame = cable.recv(64, socket.MSG_DONTWAIT)
+                if frame[12:14] == _IPV4:
+                    hear(frame)
+                elif answer := answer_arp(frame):
+                    cable.send(framed_for(self._interfaces[cable], answer))
+
+    def _as_server(self, frame: bytes) -> None:
+        is_tcp = frame[_PROTOCOL_AT] == TCP
+        if not is_tcp or frame[_FLAGS_AT] == SYN:
+            self.first_arrival = time.perf_counter()
+            self._far.send(_answer(frame, _SYN_ACK if is_tcp else b""))
+        elif frame[_FLAGS_AT] == (RST if self._resets else ACK):
+            self._completed += 1
+
+    def _as_client(self, frame: bytes) -> None:
+        if frame[_PROTOCOL_AT] != TCP:
+            self._completed += 1
+            return
+        self._near.send(_answer(frame, _ACK))
+        if self._resets:
+            self._near.send(_answer(frame, _RST))

@@ -1,0 +1,203 @@
+"""New sessions through the controller: how soon, how many a second, and in how much memory."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fanwall.errors import FanwallError
+from fanwall.policy.model import TCP, UDP
+from fanwall_bench.control.callers import CLIENTS, INSIDE_ROUTER, Callers
+from fanwall_bench.control.site import PORT, WINDOWS, Site, cpu_seconds, resident_bytes, site
+from fanwall_bench.figures import Figure, Machine
+from fanwall_bench.forwarding import devices
+from fanwall_bench.report import Report, Target
+from fanwall_lab.firewall import switch_interface
+from fanwall_lab.switches import SwitchKind
+from fanwall_lab.waiting import wait_until
+
+Progress = Callable[[str], None]
+
+_FANWALL, _LINUX = "fanwall", "nftables"
+_PROTOCOLS = {"UDP": UDP, "TCP": TCP}
+_IDLE_CALLS, _IDLE_SECONDS = 40, 0.005
+_LONGEST_TURN = 10_000  # calls. All turns together must fit conntrack's default table
+_BRIEF_PORT = 53
+_BRIEF_TIMEOUTS = f"timeouts: {{tcp_closing: 1, services: {{udp/{_BRIEF_PORT}: 1}}}}\n"
+_MOST_RECHECKED = 20_000
+_RULESET = f"""
+flush ruleset
+table ip firewall {{
+    chain forward {{
+        type filter hook forward priority 0; policy drop;
+        ct state established accept
+        iif {switch_interface(1)} accept
+    }}
+    chain translate {{
+        type nat hook postrouting priority 100;
+        oif {switch_interface(2)} masquerade
+    }}
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Filling:
+    """TCP sessions opened without a pause, and left open."""
+
+    sessions: int
+    per_second: Figure  # over each tenth of them
+    grown_bytes: dict[str, float]  # resident memory for each session, by process
+    total_bytes: float  # the same for both processes, with what they took when empty
+
+
+@dataclass(frozen=True)
+class Opening(Report):
+    switch: str
+    first_packet_ms: dict[str, Figure]  # by device
+    per_second: dict[str, dict[str, Figure]]  # by protocol and device
+    lifetime_cpu_us: dict[str, Figure]  # by protocol
+    filling: Filling
+
+    def title(self) -> str:
+        return f"New sessions with NAT, through the controller and the {self.switch} switch"
+
+    def table(self) -> list[dict[str, str]]:
+        filling = self.filling
+
+        def row(work: str, ours: str, theirs: str = "") -> dict[str, str]:
+            return {"Work": work, _FANWALL: ours, _LINUX: theirs}
+
+        def compared(work: str, figures: dict[str, Figure], digits: int) -> dict[str, str]:
+            return row(work, figures[_FANWALL].show(digits), figures[_LINUX].show(digits))
+
+        return [
+            compared("A first packet's delay when idle, ms", self.first_packet_ms, 2),
+            *(
+                compared(f"New {name} sessions a second", figures, 0)
+                for name, figures in self.per_second.items()
+            ),
+            row(f"The same, on the way to {filling.sessions:,} open", filling.per_second.show(0)),
+            *(
+                row(f"Controller's CPU to open, end and log a {name} session, µs", cpu.show(0))
+                for name, cpu in self.lifetime_cpu_us.items()
+            ),
+            *(
+                row(f"Bytes that a session adds to the {name}", f"{grown:,.0f}")
+                for name, grown in filling.grown_bytes.items()
+            ),
+            row("All the memory of both, in bytes a session", f"{filling.total_bytes:,.0f}"),
+        ]
+
+    def targets(self) -> list[Target]:
+        filling, delay = self.filling, self.first_packet_ms[_FANWALL].median
+        rates = [filling.per_second, *(each[_FANWALL] for each in self.per_second.values())]
+        rate = min(figure.median for figure in rates)
+        return [
+            Target(
+                "New sessions through the Python controller",
+                "10,000 a second",
+                f"{rate:,.0f} a second",
+                rate >= 10_000,
+            ),
+            Target("A first packet's delay when idle", "under 2 ms", f"{delay:.2f} ms", delay < 2),
+            Target(
+                "Open sessions on the embedded switch",
+                "1,000,000, under 1 KB each in all",
+                f"{filling.sessions:,}, at {filling.total_bytes:,.0f} bytes each",
+                filling.sessions >= 1_000_000 and filling.total_bytes < 1000,
+            ),
+        ]
+
+
+@contextmanager
+def _linux(window: int) -> Iterator[Callers]:
+    """It works within the callers' own system calls, so their speed bounds its figures."""
+    with devices.nftables() as device:
+        device.namespace.run("ip", "route", "add", CLIENTS, "via", INSIDE_ROUTER)
+        device.namespace.run("nft", "-f", "-", stdin=_RULESET)
+        yield Callers(device.policy, device.ports, window)
+
+
+def _idle_delay_ms(callers: Callers) -> float:
+    delays = []
+    for _ in range(_IDLE_CALLS):
+        time.sleep(_IDLE_SECONDS)
+        delays.append(callers.delay_ms(UDP, _BRIEF_PORT))
+    return statistics.median(delays)
+
+
+def _rate(callers: Callers, protocol: int, calls: int) -> float:
+    return calls / callers.call(callers.first_packets(calls, protocol, PORT))
+
+
+def _lifetime_cpu_us(running: Site, protocol: int, calls: int) -> float:
+    firewall, callers = running.firewall, running.callers
+    assert firewall.controller
+    log = firewall.logs / "eve.json"
+    first_packets = callers.first_packets(calls, protocol, _BRIEF_PORT)
+    log.write_bytes(b"")
+    before = cpu_seconds(firewall.controller)
+    callers.call(first_packets, reset=True)
+    wait_until(lambda: log.read_bytes().count(b"\n") >= calls, 120, "the sessions to be logged")
+    return 1e6 * (cpu_seconds(firewall.controller) - before) / calls
+
+
+def _fill(switch: SwitchKind, sessions: int, progress: Progress) -> Filling:
+    with site(switch) as running:
+        firewall, callers = running.firewall, running.callers
+        running.fill(1)
+        syns = callers.first_packets(sessions, TCP, PORT)
+        parts = dict(zip(("switch", "controller"), firewall.parts, strict=True))
+        empty = {name: resident_bytes(part) for name, part in parts.items()}
+        rates, tenth = [], -(-sessions // 10)
+        for start in range(0, sessions, tenth):
+            progress(f"{start:,} sessions are open")
+            some = syns[start : start + tenth]
+            rates.append(len(some) / callers.call(some))
+        progress("speaking on the old sessions")
+        callers.speak_again(syns[:: -(-sessions // _MOST_RECHECKED)])
+        if (held := firewall.status()["sessions"] - 1) != sessions:
+            raise FanwallError(f"only {held:,} of {sessions:,} sessions stayed open")
+        full = {name: resident_bytes(part) for name, part in parts.items()}
+    grown = {name: (full[name] - empty[name]) / sessions for name in parts}
+    return Filling(sessions, Figure.of(rates), grown, sum(full.values()) / sessions)
+
+
+def _figures(runs: dict[str, list[float]]) -> dict[str, Figure]:
+    return {name: Figure.of(values) for name, values in runs.items()}
+
+
+def measure(switch: SwitchKind, sessions: int, repeats: int, progress: Progress) -> Opening:
+    calls = min(-(-sessions // 10), _LONGEST_TURN)
+    delays: dict[str, list[float]] = defaultdict(list)
+    lifetimes: dict[str, list[float]] = defaultdict(list)
+    rates: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in _PROTOCOLS}
+    with site(switch, _BRIEF_TIMEOUTS) as running, _linux(WINDOWS[switch]) as linux:
+        peers = {_FANWALL: running.callers, _LINUX: linux}
+        progress("first packets")
+        for callers in peers.values():  # the warm-up
+            callers.delay_ms(UDP, _BRIEF_PORT)
+        for _ in range(repeats):
+            for device, callers in peers.items():
+                delays[device].append(_idle_delay_ms(callers))
+        progress("brief sessions")
+        wait_until(lambda: not running.firewall.status()["sessions"], what="sessions to end")
+        for _ in range(repeats):
+            for name, protocol in _PROTOCOLS.items():
+                lifetimes[name].append(_lifetime_cpu_us(running, protocol, -(-calls // 2)))
+        progress("new sessions")
+        for _ in range(repeats):
+            for name, protocol in _PROTOCOLS.items():
+                for device, callers in peers.items():
+                    rates[name][device].append(_rate(callers, protocol, calls))
+    return Opening(
+        circumstances=Machine(),
+        switch=switch,
+        first_packet_ms=_figures(delays),
+        per_second={name: _figures(runs) for name, runs in rates.items()},
+        lifetime_cpu_us=_figures(lifetimes),
+        filling=_fill(switch, sessions, progress),
+    )

@@ -1,0 +1,21 @@
+"""The controller's benchmarks run, and their work gets done. No speed is asserted."""
+
+import pytest
+
+from fanwall_bench.control import listing, opening
+from fanwall_lab.switches import SwitchKind
+
+pytestmark = pytest.mark.long
+
+
+def test_opening_has_a_figure_for_each_device_and_claims_no_million():
+    report = opening.measure(SwitchKind.EMBEDDED, 500, 1, print)
+    assert report.per_second["TCP"].keys() == {"fanwall", "nftables"}
+    assert len(report.filling.per_second.runs) == 10
+    *_, million = report.targets()
+    assert million.measured.startswith("500, at") and not million.met
+
+
+def test_listing_times_both_forms():
+    rows = listing.measure(SwitchKind.EMBEDDED, 300, 1).table()
+    assert [row["While running"] for row in rows] == ["nothing", "sessions", "sessions --json"]
