@@ -65,6 +65,7 @@ class Servers:
         self._writing = asyncio.Lock()
         self._placed: object = None
         self._sidelines = Sidelines()
+        self._helped = 0  # packets, as of the last placement
 
     async def adopt(self) -> None:
         """Servers that the switch is using stay in use until they fall silent."""
@@ -175,7 +176,11 @@ class Servers:
         mean = sum(measured) / len(measured)
         before = self._dispatch.helpers
         capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
-        self._dispatch.place_helpers(self._sidelines.weights(capacities, time.monotonic()))
+        helped = sum(health.heartbeat["helped"] for health in working)
+        spreading, self._helped = helped != self._helped, helped
+        self._dispatch.place_helpers(
+            self._sidelines.weights(capacities, time.monotonic(), spreading=spreading)
+        )
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())
             if set(self._dispatch.helpers) != set(before):

@@ -24,8 +24,15 @@ class Sidelines:
     def __init__(self) -> None:
         self._rests: dict[int, _Rest] = {}
 
-    def weights(self, capacities: Mapping[int, float], now: float) -> dict[int, float]:
-        """By server, for those that get a share now."""
+    def weights(
+        self, capacities: Mapping[int, float], now: float, *, spreading: bool = True
+    ) -> dict[int, float]:
+        """By server, for those that get a share now. A trial lasts only while `spreading`."""
+        if not spreading:
+            self._rests = {
+                server: _Rest(rest.seconds, max(rest.until, now))
+                for server, rest in self._rests.items()
+            }
         least = LEAST_OF_MEDIAN * median_high(capacities.values() or [0])
         self._rests = {
             server: _next_rest(self._rests.get(server), now)

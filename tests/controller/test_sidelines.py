@@ -15,6 +15,15 @@ def test_a_far_slower_helper_gets_only_trials_that_grow_rarer():
     assert trials == dict.fromkeys([5, 5.5, 6, 16.5, 17, 17.5], 1000)
 
 
+def test_a_trial_waits_for_packets_to_measure_by():
+    sidelines = Sidelines()
+    assert 4 not in sidelines.weights(ONE_SLOW, 0)
+    for now in range(5, 100):
+        assert 4 in sidelines.weights(ONE_SLOW, now, spreading=False)
+    assert 4 in sidelines.weights(ONE_SLOW, 100)
+    assert 4 not in sidelines.weights(ONE_SLOW, 101)
+
+
 def test_a_helper_that_has_recovered_is_taken_back():
     sidelines = Sidelines()
     assert 4 not in sidelines.weights(ONE_SLOW, 0)

@@ -34,7 +34,8 @@ void capacity_observe(struct capacity *capacity, struct workload work, uint64_t 
     double idle = (double)(elapsed - smaller(work.busy, elapsed)) / SECOND;
     double sample = work.answered / (busy + IDLE_WEIGHT * idle);
     bool has_slowed = idle < busy / 16 && sample < capacity->estimate / 2;
-    if (capacity->estimate == 0 || has_slowed)
+    bool has_recovered = sample > 2 * capacity->estimate;
+    if (has_slowed || has_recovered)
         capacity->estimate = sample;
     else if (sample > capacity->estimate || busy > TELLING_LOAD * (busy + idle))
         capacity->estimate += GAIN * (sample - capacity->estimate);
