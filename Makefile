@@ -10,7 +10,7 @@ AS_ROOT := $(SUDO) env "PATH=$$PATH:/usr/sbin:/sbin" "SWITCH=$(SWITCH)" \
 	$(if $(SUDO),PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
 PYTEST := $(AS_ROOT) $(BIN)/python -m pytest $(if $(SUDO),-p no:cacheprovider)
 
-.PHONY: build build-test demo test test-long lint p4 tofino clean
+.PHONY: build build-test demo test test-long lint p4 tofino performance clean
 .NOTPARALLEL:
 
 build: packages-run .venv/installed-run
@@ -38,6 +38,12 @@ p4: build
 # CHIPS=tofino1 or CHIPS=tofino2 builds only that one.
 tofino: build
 	$(BIN)/python -m fanwall.p4c tofino --record $(CHIPS)
+
+# SIGNATURES names the rule file. ONLY="mix express" runs only those blocks of the page.
+performance: build
+	$(if $(SIGNATURES),,$(error name the rules: make performance SIGNATURES=et-open.rules))
+	@scripts/setup scripts/packages-bench.txt
+	$(AS_ROOT) $(BIN)/python -m fanwall_bench.page --signatures "$(SIGNATURES)" docs/performance.md $(ONLY)
 
 clean:
 	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

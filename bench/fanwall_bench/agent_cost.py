@@ -1,20 +1,19 @@
 """The CPU that a spread packet takes from its home's agent, and from Suricata."""
 
 import json
-import os
-from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from fanwall.errors import FanwallError
-from fanwall_bench.elephant import Runs
+from fanwall_bench.cpu import Microseconds, Stopwatch
+from fanwall_bench.elephant import megabits
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.report import Report
+from fanwall_bench.report import Report, Target
 from fanwall_bench.testbed import Testbed
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally
 
-_TICK_MICROSECONDS = 1e6 / os.sysconf("SC_CLK_TCK")
+_AIM = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,13 @@ class Row:
 
 @dataclass(frozen=True)
 class AgentCost(Report):
+    ceiling_megabits_per_second: float  # of one home, if its agent had a core to itself
     rows: list[Row]
 
     def title(self) -> str:
         return (
-            "CPU for each spread packet. The agent's includes the ACKs, and its share as a helper"
+            "CPU for each spread packet. The agent's includes the ACKs, and its share as a helper. "
+            f"At that cost, a core is full at {self.ceiling_megabits_per_second:,.0f} Mb/s."
         )
 
     def table(self) -> list[dict[str, str]]:
@@ -45,46 +46,42 @@ class AgentCost(Report):
             for row in self.rows
         ]
 
-
-def _cpu(lab: Lab) -> Counter[tuple[str, str, bool]]:
-    """Microseconds so far, by server, by program, and by whether the kernel's are included."""
-    used: Counter[tuple[str, str, bool]] = Counter()
-    for name in lab.firewall.servers:
-        state = json.loads((lab.firewall.server_directory(name) / "serve.json").read_text())
-        for program in ("agents", "suricata"):
-            for pid in state[program]:
-                fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-                user, kernel = (round(int(ticks) * _TICK_MICROSECONDS) for ticks in fields[11:13])
-                used[name, program, False] += user
-                used[name, program, True] += user + kernel
-    return used
+    def targets(self) -> list[Target]:
+        alone, with_io = (row.ratio.median for row in self.rows)
+        work = "The home agent's CPU for a spread packet"
+        measured = f"{alone:.3f}; with I/O, {with_io:.2f}"
+        return [Target(work, f"{_AIM} of Suricata's", measured, alone <= _AIM)]
 
 
-def sample(lab: Lab, seconds: int) -> dict[bool, tuple[float, float]]:
-    """The agent's and Suricata's cost in one run, without the kernel's time and with it."""
-    tally, before = Tally(lab), _cpu(lab)
-    Runs(lab).add(seconds)
-    used, home, spread = _cpu(lab) - before, tally.home(), tally.total("spread")
+def _stopwatch(lab: Lab, server: str, program: str) -> Stopwatch:
+    state = json.loads((lab.firewall.server_directory(server) / "serve.json").read_text())
+    return Stopwatch(state[program])
+
+
+def sample(lab: Lab, seconds: int) -> tuple[Microseconds, Microseconds]:
+    """What a packet costs the home's agent and Suricata, in one run."""
+    tally = Tally(lab)
+    agents, suricatas = (
+        {server: _stopwatch(lab, server, program) for server in lab.firewall.servers}
+        for program in ("agents", "suricata")
+    )
+    megabits(lab.network, seconds)
+    home, spread, judged = tally.home(), tally.total("spread"), sum(tally.judged().values())
     if not home or not spread:
         raise FanwallError("nothing spread under these rules; see `fanwall signatures audit`")
-    judged = tally.judged()
-    return {
-        kernel: (
-            used[home, "agents", kernel] / spread,
-            sum(used[name, "suricata", kernel] for name in judged) / sum(judged.values()),
-        )
-        for kernel in (False, True)
-    }
+    inspecting = zip(*(each.read() for each in suricatas.values()), strict=True)
+    return (
+        Microseconds(*(used / spread for used in agents[home].read())),
+        Microseconds(*(sum(used) / judged for used in inspecting)),
+    )
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> AgentCost:
     with testbed.lab(servers, "always") as lab:
-        samples = []
-        for repeat in range(1, repeats + 1):
-            testbed.progress(f"run {repeat} of {repeats}")
-            samples.append(sample(lab, seconds))
+        (samples,) = testbed.take_turns({"spread": partial(sample, lab, seconds)}, repeats).values()
         rows = []
-        for kernel, counted in ((False, "without the kernel"), (True, "with the kernel's I/O")):
-            agent, suricata = (Figure.of([each[kernel][i] for each in samples]) for i in (0, 1))
+        for part, counted in enumerate(("without the kernel", "with the kernel's I/O")):
+            agent, suricata = (Figure.of([each[i][part] for each in samples]) for i in (0, 1))
             rows.append(Row(counted, agent, suricata, agent.over(suricata)))
-        return AgentCost(Circumstances.of(lab.network.settings), rows)
+        ceiling = 8 * testbed.mtu / rows[-1].agent_microseconds.median
+        return AgentCost(Circumstances.of(lab.network.settings), ceiling, rows)

@@ -1,39 +1,58 @@
-"""One TCP stream on one server, and on several."""
+"""One TCP stream on several servers, beside the same stream pinned to one."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.report import Report, show_shares
-from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_bench.peers import AF_PACKET, inline_suricata
+from fanwall_bench.report import Report, Target, show_shares
+from fanwall_bench.simulate.engine import simulate
+from fanwall_bench.simulate.hardware import Hardware
+from fanwall_bench.simulate.models import MODELS
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed, keep_at_work
 from fanwall_lab.arrivals import checking_order
 from fanwall_lab.lab import Lab
+from fanwall_lab.network import Network
 from fanwall_lab.streams import Tally, shares, stream
 
 WARM_UP_SECONDS = 2
+
+_GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # aimed at, by the number of servers
+_SIMULATION_ERROR = 0.15
 
 
 @dataclass(frozen=True)
 class Row:
     servers: int
     megabits_per_second: Figure
-    gain: Figure  # over one server
+    gain: Figure  # over the faster of one server and plain Suricata
     packets: int  # checked for order at the receiver's interface
     out_of_order: int
     shares: dict[str, float]  # of the packets that Suricatas judged
+    simulated_megabits_per_second: float
+
+    @property
+    def simulation_error(self) -> float:
+        return self.simulated_megabits_per_second / self.megabits_per_second.median - 1
 
 
 @dataclass(frozen=True)
 class Elephant(Report):
+    circumstances: Circumstances
     seconds: int
     download: bool
+    plain_megabits_per_second: Figure
     rows: list[Row]
 
     def title(self) -> str:
         repeats = len(self.rows[0].gain.runs)
         way = "download" if self.download else "upload"
-        return f"One iperf3 {way}: the median and range of {repeats} runs of {self.seconds} s"
+        return (
+            f"One iperf3 {way}, in {repeats} runs of {self.seconds} s. "
+            f"{AF_PACKET} carries {self.plain_megabits_per_second.show(0)} Mb/s."
+        )
 
     def table(self) -> list[dict[str, str]]:
         return [
@@ -41,11 +60,39 @@ class Elephant(Report):
                 "servers": str(row.servers),
                 "Mb/s": row.megabits_per_second.show(0),
                 "gain": row.gain.show(2),
+                "simulated": f"{row.simulated_megabits_per_second:.0f}",
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
                 "shares, %": show_shares(row.shares),
             }
             for row in self.rows
         ]
+
+    def targets(self) -> list[Target]:
+        errors = [row.simulation_error for row in self.rows]
+        gains = [
+            Target.at_least(
+                f"One stream on {row.servers} servers, {self.circumstances.cap()}",
+                _GAINS[row.servers],
+                row.gain.median,
+                "x pinned",
+            )
+            for row in self.rows
+            if row.servers in _GAINS
+        ]
+        simulation = Target(
+            f"The simulator on {', '.join(str(row.servers) for row in self.rows)} such servers",
+            f"within {_SIMULATION_ERROR:.0%}",
+            ", ".join(f"{error:+.0%}" for error in errors),
+            max(map(abs, errors)) <= _SIMULATION_ERROR,
+        )
+        return [*gains, simulation]
+
+
+def megabits(network: Network, seconds: int, download: bool = False) -> float:
+    """The rate of one stream, after its warm-up."""
+    options = ["--reverse"] if download else []
+    client, server = network.hosts[CLIENT], network.hosts[SERVER]
+    return stream(client, server, seconds, warm_up=WARM_UP_SECONDS, options=options) / 1e6
 
 
 @dataclass
@@ -58,32 +105,20 @@ class Runs:
     out_of_order: int = 0
     judged: Counter[str] = field(default_factory=Counter)
 
-    def add(self, seconds: int, download: bool = False) -> None:
-        options = ["--reverse"] if download else []
+    def add(self, seconds: int, download: bool = False) -> float:
         tally = Tally(self.lab)
         with checking_order(self.lab.hosts[CLIENT if download else SERVER]) as order:
-            rate = stream(
-                self.lab.hosts[CLIENT],
-                self.lab.hosts[SERVER],
-                seconds,
-                warm_up=WARM_UP_SECONDS,
-                options=options,
-            )
-        self.rates.append(rate / 1e6)
+            self.rates.append(megabits(self.lab.network, seconds, download))
         self.packets += order.packets
         self.out_of_order += order.out_of_order
         self.judged.update(tally.judged())
+        return self.rates[-1]
 
-    def row(self, servers: int, baseline: "Runs") -> Row:
+    def row(self, servers: int, baseline: Figure, hardware: Hardware) -> Row:
         rate = Figure.of(self.rates)
-        gain = rate.over(Figure.of(baseline.rates))
-        return Row(servers, rate, gain, self.packets, self.out_of_order, shares(+self.judged))
-
-
-def keep_at_work(lab: Lab, count: int) -> None:
-    for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
-        if server["draining"] != (index >= count):
-            lab.firewall.call("drain" if index >= count else "undrain", server=name)
+        order = self.packets, self.out_of_order
+        simulated = simulate(MODELS["elephant"](), hardware, "fanwall", servers).throughput / 1e6
+        return Row(servers, rate, rate.over(baseline), *order, shares(+self.judged), simulated)
 
 
 def measure(
@@ -94,14 +129,23 @@ def measure(
     repeats: int,
     download: bool = False,
 ) -> Elephant:
-    """One lab, in which the servers that a run does without are drained. The runs take turns, so
-    a busy spell slows each count alike."""
-    with testbed.lab(max(servers)) as lab:
-        sides = {count: Runs(lab) for count in sorted({1, *servers})}
-        for repeat in range(1, repeats + 1):
-            for count, runs in sides.items():
-                testbed.progress(f"run {repeat} of {repeats}, servers: {count}")
-                keep_at_work(lab, count)
-                runs.add(seconds, download)
-        rows = [runs.row(count, sides[1]) for count, runs in sides.items()]
-        return Elephant(Circumstances.of(lab.network.settings), seconds, download, rows)
+    """One lab, in which the servers that a run does without are drained. The simulator knows
+    only of two runs of its own, on one server and on two."""
+    with testbed.lab(max(2, *servers)) as lab, inline_suricata(testbed) as peer:
+
+        def run(runs: Runs, count: int) -> float:
+            keep_at_work(lab, count)
+            return runs.add(seconds, download)
+
+        testbed.progress("warming up")
+        megabits(lab.network, 1, download)
+        hardware = Hardware(
+            helper_speed=1e6 * run(Runs(lab), 2) / 2, server_speed=1e6 * run(Runs(lab), 1)
+        )
+        runs = {count: Runs(lab) for count in sorted({1, *servers})}
+        sides = {f"servers: {count}": partial(run, each, count) for count, each in runs.items()}
+        sides[AF_PACKET] = partial(megabits, peer.network, seconds, download)
+        plain = Figure.of(testbed.take_turns(sides, repeats)[AF_PACKET])
+        baseline = Figure.best([plain, Figure.of(runs[1].rates)])
+        rows = [each.row(count, baseline, hardware) for count, each in runs.items()]
+        return Elephant(Circumstances.of(lab.network.settings), seconds, download, plain, rows)

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -24,12 +24,17 @@ class Figure:
     def of(cls, runs: Sequence[float]) -> Self:
         return cls(statistics.median(runs), min(runs), max(runs), tuple(runs))
 
+    @staticmethod
+    def best(figures: Iterable["Figure"]) -> "Figure":
+        return max(figures, key=lambda figure: figure.median)
+
     def over(self, baseline: "Figure") -> "Figure":
         """The ratio of each run to the baseline's run beside it."""
         return Figure.of([a / b for a, b in zip(self.runs, baseline.runs, strict=True)])
 
     def show(self, digits: int) -> str:
-        return f"{self.median:,.{digits}f} ({self.least:,.{digits}f} to {self.most:,.{digits}f})"
+        median, least, most = (f"{n:,.{digits}f}" for n in (self.median, self.least, self.most))
+        return f"{median} ({least} to {most})" if len(self.runs) > 1 else median
 
 
 def _processor() -> str:

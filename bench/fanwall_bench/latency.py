@@ -3,11 +3,11 @@
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.peers import inline_suricata
+from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.network import Network
@@ -114,12 +114,13 @@ class _Side:
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Latency:
-    """Both sides are wires, so that the same rules apply to the same addresses."""
-    with replace(testbed, wire=True).lab(servers) as lab, inline_suricata(testbed) as peer:
-        sides = _Side(f"fanwall, {servers} servers", lab.network), _Side("plain Suricata", peer)
+    with testbed.lab(servers) as lab, inline_suricata(testbed) as peer:
+        sides = _Side(f"fanwall, {servers} servers", lab.network), _Side(AF_PACKET, peer.network)
         for repeat in range(1, repeats + 1):
             for side in sides:
                 testbed.progress(f"run {repeat} of {repeats}, {side.name}")
                 side.add(seconds)
         ours, theirs = (side.row() for side in sides)
-        return Latency(Circumstances.of(peer.settings), [ours, theirs], ours.p99_ms / theirs.p99_ms)
+        return Latency(
+            Circumstances.of(lab.network.settings), [ours, theirs], ours.p99_ms / theirs.p99_ms
+        )

@@ -27,6 +27,10 @@ class Target:
     measured: str
     met: bool
 
+    @staticmethod
+    def at_least(work: str, aim: float, measured: float, unit: str) -> "Target":
+        return Target(work, f"{aim:g}{unit}", f"{measured:.2f}{unit}", measured >= aim)
+
 
 @dataclass(frozen=True)
 class Report(ABC):
@@ -43,10 +47,12 @@ class Report(ABC):
         return []
 
     def print(self, as_json: bool) -> None:
-        if as_json:
-            print(json.dumps(asdict(self), indent=2))
-            return
         rows = self.table()
+        if as_json:
+            shown = {"title": self.title(), "table": rows, "notes": self.circumstances.lines()}
+            targets = list(map(asdict, self.targets()))
+            print(json.dumps(asdict(self) | shown | {"targets": targets}, indent=2))
+            return
         table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
         for row in rows:
             table.add_row(*row.values())
@@ -54,4 +60,8 @@ class Report(ABC):
         console.print(self.title(), style="bold", soft_wrap=True)
         console.width = max(console.width, _LEAST_WIDTH)
         console.print(table)
+        for target in self.targets():
+            verdict = "met" if target.met else "MISSED"
+            line = f"{target.work}: {target.measured}. Aim: {target.aim}, {verdict}."
+            console.print(line, soft_wrap=True)
         console.print("\n".join(self.circumstances.lines()), soft_wrap=True)

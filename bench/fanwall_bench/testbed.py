@@ -1,10 +1,12 @@
-"""The lab that benchmarks run in: a client, a server, and every session between them inspected."""
+"""The lab that benchmarks run in: clients behind NAT, a server, and their sessions inspected."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from ipaddress import IPv4Network
 from pathlib import Path
+from typing import TypeVar
 
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.lab import Lab, running_firewall
@@ -13,27 +15,30 @@ from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 
 CLIENT, SERVER = "client", "server"
+CROWD = IPv4Network("10.1.0.0/16")  # the client host can speak from any of these addresses
+EXPRESS_PORT = 7  # the one that is not inspected
 
 Progress = Callable[[str], None]
+_Side = TypeVar("_Side")
+_Sample = TypeVar("_Sample")
 
-_WITH_NAT = """
+_POLICY = f"""
 interfaces:
-  client: {port: 1, zone: inside, addresses: [10.0.1.1/24]}
-  server: {port: 2, zone: outside, addresses: [198.51.100.1/24]}
+  {CLIENT}: {{port: 1, zone: inside, addresses: [10.0.1.1/24]}}
+  {SERVER}: {{port: 2, zone: outside, addresses: [198.51.100.1/24]}}
+routes:
+  - {{to: {CROWD}, via: 10.0.1.2}}
 nat:
-  - {from: inside, to: outside, masquerade: true}
-"""
-_WIRE = """
-interfaces:
-  client: {port: 1, zone: inside, wire_to: server}
-  server: {port: 2, zone: outside}
-"""
-_INSPECTED = """
+  - {{from: inside, to: outside, masquerade: true}}
+zones:
+  inside: {{sessions: 999999, sessions_per_source: 999999,
+           new_sessions: 999999, new_sessions_per_source: 999999}}
 rules:
-  - {name: everything, from: inside, action: inspect}
+  - {{name: express, from: inside, service: tcp/{EXPRESS_PORT}, action: allow}}
+  - {{name: everything, from: inside, action: inspect}}
 inspection:
   servers:
-    ids1: {port: 11}
+    ids1: {{port: 11}}
 """
 
 
@@ -45,17 +50,18 @@ class Testbed:
     mtu: int = 1500
     round_trip: float = 0  # seconds to add
     congestion_control: str = "cubic"  # Linux's own default, whatever this machine's is
-    wire: bool = False  # in place of routing with NAT
     progress: Progress = lambda text: None
+
+    def write_policy(self, directory: Path) -> Path:
+        (file := directory / "testbed.yaml").write_text(f"mtu: {self.mtu}{_POLICY}")
+        return file
 
     @contextmanager
     def network(self, servers: int = 0, spread: str = "auto") -> Iterator[Network]:
         """Hosts and cables, for fanwall or for a peer to go between."""
         with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
-            policy = Path(directory, "testbed.yaml")
-            policy.write_text(f"mtu: {self.mtu}{_WIRE if self.wire else _WITH_NAT}{_INSPECTED}")
             settings = LabSettings(
-                policy_file=policy,
+                policy_file=self.write_policy(Path(directory)),
                 switch=self.switch,
                 servers=servers,
                 signatures=self.signatures,
@@ -65,6 +71,7 @@ class Testbed:
                 delays={SERVER: self.round_trip / 2},
             )
             with running_network(settings, Path(directory)) as network:
+                network.hosts[CLIENT].run("ip", "route", "add", "local", str(CROWD), "dev", "lo")
                 yield network
 
     @contextmanager
@@ -74,3 +81,29 @@ class Testbed:
 
         with self.network(servers, spread) as network, running_firewall(network, report) as lab:
             yield lab
+
+    def take_turns(
+        self, sides: Mapping[_Side, Callable[[], _Sample]], repeats: int
+    ) -> dict[_Side, list[_Sample]]:
+        """Runs each side once, then each again, so that a busy spell slows them all alike."""
+        samples: dict[_Side, list[_Sample]] = {side: [] for side in sides}
+        for repeat in range(1, repeats + 1):
+            for side, run in sides.items():
+                self.progress(f"run {repeat} of {repeats}: {side}")
+                samples[side].append(run())
+        return samples
+
+
+def keep_at_work(lab: Lab, count: int) -> None:
+    """Drains all servers but the first `count`."""
+    for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
+        if server["draining"] != (index >= count):
+            lab.firewall.call("drain" if index >= count else "undrain", server=name)
+
+
+def set_spread(lab: Lab, spread: str) -> None:
+    firewall = lab.firewall
+    if firewall.settings.spread != spread:
+        firewall.settings = replace(firewall.settings, spread=spread)
+        firewall.start_controller()
+        firewall.wait_ready()

@@ -89,6 +89,10 @@ class Caps:
                 f"cannot cap the servers in cgroup {_place().own}: {error.strerror}"
             ) from error
 
+    def add_thread(self, name: str, thread: int) -> None:
+        file = "cgroup.threads" if _place().version_2 else "tasks"
+        (self.groups[name] / file).write_text(str(thread))
+
     def lift(self) -> None:
         """Takes the caps off, so that the processes can end quickly."""
         for group in self.groups.values():

@@ -21,6 +21,7 @@ _QUOTED_LINES = 12
 _DEBIAN_PACKAGES = {
     "ifconfig": "net-tools",
     "ip": "iproute2",
+    "iptables-nft": "iptables",
     "mnexec": "mininet",
     "nft": "nftables",
     "nsenter": "util-linux",
@@ -60,6 +61,12 @@ def descendants(pid: int) -> list[int]:
             with suppress(FileNotFoundError, ProcessLookupError):
                 children += map(int, (thread / "children").read_text().split())
     return [each for child in children for each in (child, *descendants(child))]
+
+
+def threads(pid: int) -> dict[int, str]:
+    """The name of each, by id."""
+    names = Path(f"/proc/{pid}/task").glob("*/comm")
+    return {int(name.parent.name): name.read_text().strip() for name in names}
 
 
 def send_signal(pids: Sequence[int], number: int) -> None:

@@ -34,7 +34,7 @@ def elephant(
     tcp: Tcp = "cubic",
     as_json: Json = False,
 ) -> None:
-    """One iperf3 stream on one capped server, and on several."""
+    """One iperf3 stream on several capped servers, against one and against plain Suricata."""
     from fanwall_bench.elephant import measure
 
     with open_testbed(switch, signatures, server_cpu, tcp, mtu, round_trip) as testbed:
@@ -112,5 +112,91 @@ def failover(
     from fanwall_bench.failover import measure
 
     with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def mix(
+    servers: Servers = 8,
+    server_cpu: ServerCpu = 0.03,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    seconds: Seconds = 6,
+    repeats: Repeats = 3,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """Downloads of heavy-tailed sizes on capped servers, against pinning by hash."""
+    from fanwall_bench.mix import measure
+
+    with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def uncapped(
+    servers: Servers = 2,
+    signatures: Signatures = None,
+    seconds: Seconds = 3,
+    repeats: Repeats = 3,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """One stream with no caps, against Suricata on NFQUEUE and on AF_PACKET."""
+    from fanwall_bench.uncapped import measure
+
+    with open_testbed("embedded", signatures, 0, tcp) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def transactions(
+    servers: Annotated[int, typer.Option(min=1)] = 2,
+    server_cpu: ServerCpu = 0,
+    signatures: Signatures = None,
+    seconds: Seconds = 2,
+    repeats: Repeats = 3,
+    tcp: Tcp = "cubic",
+    as_json: Json = False,
+) -> None:
+    """HTTP and HTTPS at small and large sizes, against Suricata on NFQUEUE and on AF_PACKET."""
+    from fanwall_bench.transactions import measure
+
+    with open_testbed("embedded", signatures, server_cpu, tcp) as testbed:
+        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def round_trip(
+    servers: Servers = 2,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    repeats: Repeats = 3,
+    as_json: Json = False,
+) -> None:
+    """The delay through each path when idle, against nftables and plain Suricata."""
+    from fanwall_bench.round_trip import measure
+
+    with open_testbed(switch, signatures, 0) as testbed:
+        result = measure(testbed, servers, repeats=repeats)
+    result.print(as_json)
+
+
+@bench.command()
+def startup(
+    servers: Servers = 4,
+    signatures: Signatures = None,
+    switch: BenchSwitch = "embedded",
+    repeats: Repeats = 3,
+    as_json: Json = False,
+) -> None:
+    """How long `fanwall lab up` and `lab down` take, against starting one plain Suricata."""
+    from fanwall_bench.startup import measure
+
+    with open_testbed(switch, signatures, 0) as testbed:
         result = measure(testbed, servers, repeats=repeats)
     result.print(as_json)

@@ -1,0 +1,29 @@
+"""The CPU time that processes take, as the kernel counts it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_TICK_MICROSECONDS = 1e6 / os.sysconf("SC_CLK_TCK")
+
+
+class Microseconds(NamedTuple):
+    user: float
+    total: float  # with the kernel's
+
+
+class Stopwatch:
+    def __init__(self, pids: Sequence[int]) -> None:
+        self._pids = pids
+        self._start = Microseconds(0, 0)
+        self._start = self.read()
+
+    def read(self) -> Microseconds:
+        """What they have taken since this was made."""
+        stats = [Path(f"/proc/{pid}/stat").read_text() for pid in self._pids]
+        user, kernel = (
+            _TICK_MICROSECONDS * sum(int(stat.rpartition(")")[2].split()[field]) for stat in stats)
+            for field in (11, 12)
+        )
+        return Microseconds(user - self._start.user, user + kernel - self._start.total)

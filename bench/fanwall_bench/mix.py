@@ -1,0 +1,93 @@
+"""Downloads of heavy-tailed sizes, spread and pinned by hash."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from fanwall_bench.crowd import Demand, Outcome, fetch
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.peers import AF_PACKET, inline_suricata
+from fanwall_bench.report import Report, Target
+from fanwall_bench.testbed import SERVER, Testbed, set_spread
+from fanwall_lab.web import start_origin
+
+_OURS, _PINNED = "fanwall", "fanwall, pinned"
+_WARM_UP_SECONDS = 3
+_CLIENTS_PER_SERVER = 16
+_SMALL, _MIXED = "small flows only", "two large flows, small ones at half load"
+_CROWDED = "two large flows, small ones at full load"
+_AIMS = {_MIXED: 2.0, _SMALL: 0.97}
+
+
+@dataclass(frozen=True)
+class Row:
+    traffic: str
+    megabits_per_second: dict[str, Figure]  # by what it goes through
+    gain: Figure  # over the faster way of pinning
+
+
+@dataclass(frozen=True)
+class Mix(Report):
+    circumstances: Circumstances
+    servers: int
+    rows: list[Row]
+
+    def title(self) -> str:
+        return f"Goodput of HTTP downloads in Mb/s, on {self.servers} servers or workers"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "traffic": row.traffic,
+                **{side: rate.show(0) for side, rate in row.megabits_per_second.items()},
+                "gain": row.gain.show(2),
+            }
+            for row in self.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        servers = f"{self.servers} servers, {self.circumstances.cap()}"
+        return [
+            Target.at_least(
+                f"{row.traffic.capitalize()}; {servers}", aim, row.gain.median, "x pinned"
+            )
+            for row in self.rows
+            if (aim := _AIMS.get(row.traffic))
+        ]
+
+
+def _row(traffic: str, outcomes: dict[str, list[Outcome]]) -> Row:
+    rates = {
+        side: Figure.of([run.megabits_per_second for run in runs])
+        for side, runs in outcomes.items()
+    }
+    return Row(traffic, rates, rates[_OURS].over(Figure.best([rates[_PINNED], rates[AF_PACKET]])))
+
+
+def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mix:
+    """Half load is half of the small downloads a second that pinned fanwall completes at most."""
+    with testbed.lab(servers) as lab, inline_suricata(testbed, servers) as peer:
+        networks = {_OURS: lab.network, _PINNED: lab.network, AF_PACKET: peer.network}
+        for network in (lab.network, peer.network):
+            start_origin(network.hosts[SERVER])
+
+        def run(side: str, demand: Demand, seeds: Iterator[int]) -> Outcome:
+            if side != AF_PACKET:
+                set_spread(lab, "never" if side == _PINNED else "auto")
+            return fetch(networks[side], demand, next(seeds), _WARM_UP_SECONDS, seconds)
+
+        def compare(demand: Demand) -> dict[str, list[Outcome]]:
+            sides = {side: partial(run, side, demand, count()) for side in networks}
+            return testbed.take_turns(sides, repeats)
+
+        clients = _CLIENTS_PER_SERVER * servers
+        small = compare(Demand(small=clients))
+        most = statistics.median(outcome.small_per_second for outcome in small[_PINNED])
+        rows = [
+            _row(_SMALL, small),
+            _row(_MIXED, compare(Demand(large=2, small_per_second=most / 2))),
+            _row(_CROWDED, compare(Demand(large=2, small=clients))),
+        ]
+        return Mix(Circumstances.of(lab.network.settings), servers, rows)

@@ -1,0 +1,1 @@
+"""Regenerates the figures and plots of docs/performance.md: `make performance`."""

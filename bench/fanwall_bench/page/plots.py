@@ -1,0 +1,79 @@
+"""The page's plots, each drawn from one benchmark's result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fanwall_bench.page.blocks import Result
+from fanwall_bench.peers import AF_PACKET
+
+
+def _medians(figures: Sequence[Result]) -> tuple[list[float], list[list[float]]]:
+    """The medians, and how far the runs went below and above each."""
+    below = [figure["median"] - figure["least"] for figure in figures]
+    above = [figure["most"] - figure["median"] for figure in figures]
+    return [figure["median"] for figure in figures], [below, above]
+
+
+def _cap(result: Result) -> str:
+    share = result["circumstances"]["server_cpu"]
+    return f"each Suricata capped at {100 * share:g}% of a core" if share else "uncapped"
+
+
+def _scaling(axes: Axes, result: Result) -> None:
+    rows = result["rows"]
+    servers = [row["servers"] for row in rows]
+    rates, ranges = _medians([row["megabits_per_second"] for row in rows])
+    axes.errorbar(servers, rates, ranges, fmt="o-", capsize=3, linewidth=2, label="fanwall")
+    simulated = [row["simulated_megabits_per_second"] for row in rows]
+    axes.plot(servers, simulated, ":", label="fanwall simulate")
+    plain = result["plain_megabits_per_second"]["median"]
+    axes.plot(servers, [plain] * len(servers), "--", label=f"{AF_PACKET}: one worker has the flow")
+    axes.set(title=f"One TCP stream, {_cap(result)}", xlabel="servers", xticks=servers)
+
+
+def _bars(axes: Axes, groups: Mapping[str, Mapping[str, Result]]) -> None:
+    sides = list(next(iter(groups.values())))
+    width = 0.8 / len(sides)
+    for index, side in enumerate(sides):
+        rates, ranges = _medians([group[side] for group in groups.values()])
+        places = [place + (index - (len(sides) - 1) / 2) * width for place in range(len(groups))]
+        axes.bar(places, rates, width, yerr=ranges, capsize=3, label=side)
+    axes.set_xticks(range(len(groups)), [name.replace(", ", ",\n") for name in groups])
+
+
+def _mix(axes: Axes, result: Result) -> None:
+    _bars(axes, {row["traffic"]: row["megabits_per_second"] for row in result["rows"]})
+    axes.set_title(f"Downloads on {result['servers']} servers, {_cap(result)}")
+
+
+def _uncapped(axes: Axes, result: Result) -> None:
+    groups = {
+        f"rules {each['rules']}": {
+            row["through"]: row["megabits_per_second"] for row in each["rows"]
+        }
+        for each in (result["plain"], result["costly"])
+    }
+    _bars(axes, groups)
+    axes.set_title(f"One TCP stream, uncapped, on {result['circumstances']['cores']} cores")
+
+
+PLOTS: dict[str, Callable[[Axes, Result], None]] = {
+    "elephant": _scaling,
+    "mix": _mix,
+    "uncapped": _uncapped,
+}
+
+
+def draw(name: str, result: Result, file: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(ylabel="Mb/s")
+    PLOTS[name](axes, result)
+    axes.set_ylim(bottom=0)
+    axes.legend()
+    file.parent.mkdir(exist_ok=True)
+    with rc_context({"svg.hashsalt": "fanwall", "svg.fonttype": "none"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,144 @@
+"""The round trip through each path of an idle firewall, between two Linux hosts."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from fanwall.errors import FanwallError
+from fanwall_bench import peers
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.report import Report
+from fanwall_bench.testbed import CLIENT, EXPRESS_PORT, SERVER, Testbed
+from fanwall_lab.lab import Lab
+from fanwall_lab.network import Network
+from fanwall_lab.streams import Tally
+from fanwall_lab.waiting import wait_until
+
+_INSPECTED_PORT = 5001
+_MESSAGE = bytes(range(256)) * 2
+_EXCHANGES = 300  # in a run; together they stay within a session's head
+_PAST_THE_HEAD = 3_000_000
+_PAUSE_SECONDS = 0.002
+_TIMEOUT_SECONDS = 30
+
+_Pair = tuple[socket.socket, socket.socket]
+
+
+@dataclass(frozen=True)
+class Row:
+    path: str
+    median_microseconds: Figure
+    p99_microseconds: Figure
+
+
+@dataclass(frozen=True)
+class RoundTrip(Report):
+    rows: list[Row]
+
+    def title(self) -> str:
+        return f"A {len(_MESSAGE)}-byte TCP message and its echo, or a handshake, when idle"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "path": row.path,
+                "median, µs": row.median_microseconds.show(0),
+                "p99, µs": row.p99_microseconds.show(0),
+            }
+            for row in self.rows
+        ]
+
+
+@contextmanager
+def _connected(network: Network, port: int) -> Iterator[tuple[_Pair, float]]:
+    """Both ends, and the seconds that the client waited for the handshake."""
+    client, server = network.hosts[CLIENT], network.hosts[SERVER]
+    with server.namespace.entered():
+        listener = socket.create_server(("", port))
+    with client.namespace.entered():
+        near = socket.socket()
+    with listener, near:
+        for each in (listener, near):
+            each.settimeout(_TIMEOUT_SECONDS)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address = server.address(), port
+        start = time.perf_counter()
+        near.connect(address)
+        waited = time.perf_counter() - start
+        with closing(listener.accept()[0]) as far:
+            far.settimeout(_TIMEOUT_SECONDS)
+            yield (near, far), waited
+
+
+def _exchange(pair: _Pair, message: bytes = _MESSAGE) -> float:
+    start = time.perf_counter()
+    for sender, receiver in (pair, pair[::-1]):
+        sender.sendall(message)
+        missing = len(message)
+        while missing:
+            if not (received := receiver.recv(missing)):
+                raise FanwallError("the connection ended early")
+            missing -= len(received)
+    return time.perf_counter() - start
+
+
+def _paced(timed: Callable[[], float]) -> list[float]:
+    times = []
+    for _ in range(_EXCHANGES):
+        time.sleep(_PAUSE_SECONDS)
+        times.append(1e6 * timed())
+    return times
+
+
+def _handshakes(network: Network, port: int) -> list[float]:
+    def connect() -> float:
+        with _connected(network, port) as (_, waited):
+            return waited
+
+    return _paced(connect)
+
+
+def _echoes(network: Network, port: int) -> list[float]:
+    with _connected(network, port) as (pair, _):
+        return _paced(partial(_exchange, pair))
+
+
+def _spread_echoes(lab: Lab) -> list[float]:
+    with _connected(lab.network, _INSPECTED_PORT) as (pair, _):
+        block, tally = _MESSAGE * 32, Tally(lab)
+        for _ in range(_PAST_THE_HEAD // len(block)):
+            _exchange(pair, block)
+        wait_until(lambda: tally.total("spread"), what="the session to spread")
+        return _paced(partial(_exchange, pair))
+
+
+def _row(path: str, runs: list[list[float]]) -> Row:
+    medians = Figure.of([statistics.median(run) for run in runs])
+    return Row(path, medians, Figure.of([statistics.quantiles(run, n=100)[-1] for run in runs]))
+
+
+def measure(testbed: Testbed, servers: int, *, repeats: int) -> RoundTrip:
+    with (
+        testbed.lab(servers, "always") as lab,
+        peers.nftables(testbed) as nftables,
+        peers.queued_suricata(testbed) as queued,
+        peers.inline_suricata(testbed) as inline,
+    ):
+        sides = {
+            "fanwall: express": partial(_echoes, lab.network, EXPRESS_PORT),
+            peers.NFTABLES: partial(_echoes, nftables, EXPRESS_PORT),
+            "fanwall: inspected at home": partial(_echoes, lab.network, _INSPECTED_PORT),
+            "fanwall: spread": partial(_spread_echoes, lab),
+            peers.NFQUEUE: partial(_echoes, queued.network, _INSPECTED_PORT),
+            peers.AF_PACKET: partial(_echoes, inline.network, _INSPECTED_PORT),
+            "handshake, fanwall: express": partial(_handshakes, lab.network, EXPRESS_PORT),
+            f"handshake, {peers.NFTABLES}": partial(_handshakes, nftables, EXPRESS_PORT),
+            "handshake, fanwall: inspected": partial(_handshakes, lab.network, _INSPECTED_PORT),
+            f"handshake, {peers.NFQUEUE}": partial(_handshakes, queued.network, _INSPECTED_PORT),
+        }
+        rows = [_row(path, runs) for path, runs in testbed.take_turns(sides, repeats).items()]
+        return RoundTrip(Circumstances.of(lab.network.settings), rows)

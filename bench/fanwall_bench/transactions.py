@@ -1,0 +1,140 @@
+"""HTTP and HTTPS transactions between wrk and nginx, each on a new connection, after RFC 9411."""
+
+import random
+from dataclasses import dataclass
+from functools import partial
+
+from fanwall.errors import FanwallError
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
+from fanwall_bench.report import Report
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_lab.network import Network
+from fanwall_lab.processes import require
+from fanwall_lab.waiting import wait_until
+
+_OURS = "fanwall"
+_SIZES = {"1 kB": 1_000, "64 kB": 64_000, "16 MB": 16_000_000}
+_CLIENTS = {"1 kB": 64, "64 kB": 64, "16 MB": 4}
+_WARM_UP_SECONDS = 1
+_REPORT = """
+function done(summary)
+    local errors = summary.errors
+    local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
+    io.write(string.format("%d %d %d %d\\n",
+        summary.duration, summary.requests, summary.bytes, failed))
+end
+"""
+_NGINX = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events { worker_connections 4096; }
+http {
+    access_log off;
+    client_body_temp_path .; fastcgi_temp_path .; proxy_temp_path .;
+    scgi_temp_path .; uwsgi_temp_path .;
+    sendfile on;
+    default_type application/octet-stream;
+    server {
+        listen 80 backlog=4096;
+        listen 443 ssl backlog=4096;
+        ssl_protocols TLSv1.3;
+        ssl_certificate certificate.pem;
+        ssl_certificate_key key.pem;
+        root .;
+    }
+}
+"""
+
+
+@dataclass(frozen=True)
+class Row:
+    protocol: str
+    size: str
+    per_second: dict[str, Figure]  # by what they go through
+    ratio: Figure  # fanwall's to the faster peer's
+    failed: int  # through fanwall
+
+
+@dataclass(frozen=True)
+class Transactions(Report):
+    rows: list[Row]
+
+    def title(self) -> str:
+        return "Transactions a second, each on a new connection"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "object": f"{row.protocol.upper()}, {row.size}",
+                **{
+                    side: rate.show(int(rate.median < 100)) for side, rate in row.per_second.items()
+                },
+                "ratio": row.ratio.show(2),
+                "failed": str(row.failed),
+            }
+            for row in self.rows
+        ]
+
+
+def _start_nginx(network: Network) -> None:
+    site, host = network.directory / "site", network.hosts[SERVER]
+    site.mkdir()
+    for size in _SIZES.values():
+        (site / str(size)).write_bytes(random.Random(size).randbytes(size))
+    (site / "nginx.conf").write_text(_NGINX)
+    host.run(
+        *("openssl", "req", "-x509", "-nodes", "-subj", f"/CN={SERVER}"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+        *("-keyout", site / "key.pem", "-out", site / "certificate.pem"),
+    )
+    nginx = host.spawn("nginx", ["nginx", "-p", site, "-c", "nginx.conf", "-e", "stderr"])
+
+    def listens() -> bool:
+        nginx.check()
+        return (site / "nginx.pid").exists()
+
+    wait_until(listens, what="nginx to start")
+
+
+def _wrk(network: Network, protocol: str, size: str, seconds: int) -> tuple[float, int]:
+    """Transactions a second, and how many failed. One that is under way counts by its bytes."""
+    script = network.directory / "report.lua"
+    script.write_text(_REPORT)
+    for duration in (_WARM_UP_SECONDS, seconds):
+        report = network.hosts[CLIENT].run(
+            *("wrk", "--threads", 1, "--connections", _CLIENTS[size], "--script", script),
+            *("--duration", duration, "--timeout", 60, "--header", "Connection: close"),
+            f"{protocol}://{network.hosts[SERVER].address()}/{_SIZES[size]}",
+            timeout=duration + 60,
+        )
+    microseconds, completed, received, failed = map(int, report.split()[-4:])
+    if not received:
+        raise FanwallError(f"no transaction got through:\n{report}")
+    is_long = _SIZES[size] == max(_SIZES.values())
+    return 1e6 * (received / _SIZES[size] if is_long else completed) / microseconds, failed
+
+
+def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Transactions:
+    require("nginx", "wrk", "openssl")
+    with (
+        testbed.lab(servers) as lab,
+        queued_suricata(testbed, servers) as queued,
+        inline_suricata(testbed, servers) as inline,
+    ):
+        networks = {_OURS: lab.network, NFQUEUE: queued.network, AF_PACKET: inline.network}
+        for network in networks.values():
+            _start_nginx(network)
+        rows = []
+        for protocol in ("http", "https"):
+            for size in _SIZES:
+                sides = {
+                    side: partial(_wrk, network, protocol, size, seconds)
+                    for side, network in networks.items()
+                }
+                runs = testbed.take_turns(sides, repeats)
+                rates = {side: Figure.of([rate for rate, _ in each]) for side, each in runs.items()}
+                ratio = rates[_OURS].over(Figure.best([rates[NFQUEUE], rates[AF_PACKET]]))
+                rows.append(Row(protocol, size, rates, ratio, sum(n for _, n in runs[_OURS])))
+        return Transactions(Circumstances.of(lab.network.settings), rows)

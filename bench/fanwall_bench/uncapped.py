@@ -1,0 +1,111 @@
+"""One TCP stream with no caps: fanwall, its peers and the two hosts share this machine's cores."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fanwall_bench.cpu import Stopwatch
+from fanwall_bench.elephant import megabits
+from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.peers import AF_PACKET, NFQUEUE, Peer, inline_suricata, queued_suricata
+from fanwall_bench.report import Report, Target
+from fanwall_bench.testbed import SERVER, Testbed, keep_at_work
+from fanwall_lab.nodes import HOST_INTERFACE
+
+_ADDED_RULES = 400
+_FIRST_SID = 3_900_000_000
+_AIMS = 0.8, 1.0  # with the rules as given, and with the costly ones
+
+
+@dataclass(frozen=True)
+class Row:
+    through: str
+    megabits_per_second: Figure
+    ratio: Figure  # to Suricata on NFQUEUE
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rules: str
+    suricata_microseconds: float  # for a packet, outside the kernel
+    rows: list[Row]  # fanwall with all its servers comes first
+
+
+@dataclass(frozen=True)
+class Uncapped(Report):
+    plain: Comparison
+    costly: Comparison
+
+    def title(self) -> str:
+        return "One iperf3 upload, with no caps"
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "rules": f"{each.rules} ({each.suricata_microseconds:.0f} µs a packet)",
+                "through": row.through,
+                "Mb/s": row.megabits_per_second.show(0),
+                "against NFQUEUE": row.ratio.show(2),
+            }
+            for each in (self.plain, self.costly)
+            for row in each.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        times = self.costly.suricata_microseconds / self.plain.suricata_microseconds
+        works = "One stream, uncapped", f"The same, with rules {times:.1f} times as costly"
+        return [
+            Target.at_least(work, aim, each.rows[0].ratio.median, "x NFQUEUE")
+            for work, aim, each in zip(works, _AIMS, (self.plain, self.costly), strict=True)
+        ]
+
+
+def _costly_rules() -> str:
+    """Nearly every packet has each rule's one byte, and none matches its expression."""
+    return "".join(
+        f'alert tcp any any -> any any (msg:"costly"; flow:established; content:"|{n % 256:02x}|"; '
+        f'pcre:"/\\x{n % 256:02x}[a-z]{{12}}{n}/"; sid:{_FIRST_SID + n};)\n'
+        for n in range(_ADDED_RULES)
+    )
+
+
+def _packets(peer: Peer) -> int:
+    counter = f"/sys/class/net/{HOST_INTERFACE}/statistics/rx_packets"
+    return int(peer.network.hosts[SERVER].run("cat", counter))
+
+
+def _compare(
+    testbed: Testbed, rules: str, servers: int, seconds: int, repeats: int
+) -> tuple[Circumstances, Comparison]:
+    with (
+        testbed.lab(servers) as lab,
+        queued_suricata(testbed, servers) as queued,
+        inline_suricata(testbed, servers) as inline,
+    ):
+
+        def run(count: int) -> float:
+            keep_at_work(lab, count)
+            return megabits(lab.network, seconds)
+
+        sides = {
+            f"fanwall, {servers} servers": partial(run, servers),
+            "fanwall, 1 server": partial(run, 1),
+            NFQUEUE: partial(megabits, queued.network, seconds),
+            AF_PACKET: partial(megabits, inline.network, seconds),
+        }
+        stopwatch = Stopwatch([queued.suricata.pid])
+        rates = {side: Figure.of(runs) for side, runs in testbed.take_turns(sides, repeats).items()}
+        cost = stopwatch.read().user / _packets(queued)
+        rows = [Row(side, rate, rate.over(rates[NFQUEUE])) for side, rate in rates.items()]
+        return Circumstances.of(lab.network.settings), Comparison(rules, cost, rows)
+
+
+def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Uncapped:
+    circumstances, plain = _compare(testbed, "as given", servers, seconds, repeats)
+    with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
+        file = Path(directory, "costly.rules")
+        file.write_bytes(testbed.signatures.read_bytes() + f"\n{_costly_rules()}".encode())
+        label = f"{_ADDED_RULES} costly ones added"
+        _, costly = _compare(replace(testbed, signatures=file), label, servers, seconds, repeats)
+    return Uncapped(circumstances, plain, costly)
