@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import socket
+import struct
+from collections.abc import Iterable
 
 from finsy.proto import p4i, p4r
 
@@ -11,6 +13,8 @@ from .library import MAX_FRAME_BYTES
 from .status import Refused, invalid
 from .translate.layout import Slot
 
+LENGTH = struct.Struct("=I")  # comes before each frame in a message of runtime/ports.c
+MESSAGE_BYTES = LENGTH.size + MAX_FRAME_BYTES
 PACKET_INS_PER_TURN = 256
 MAX_BACKLOG_BYTES = 16 << 20
 
@@ -67,7 +71,7 @@ class CpuPort:
         self.undelivered = 0  # packet-ins with no controller, or one that is too far behind
         self._socket = cpu
         self._arbitration = arbitration
-        self._buffer = memoryview(bytearray(MAX_FRAME_BYTES))
+        self._buffer = memoryview(bytearray(MESSAGE_BYTES))
         self._sending = asyncio.Lock()
         self.follow(p4i.P4Info())
         asyncio.get_running_loop().add_reader(cpu, self._relay_packet_ins)
@@ -76,25 +80,43 @@ class CpuPort:
         self._in_header = ControllerHeader(p4info, "packet_in")
         self._out_header = ControllerHeader(p4info, "packet_out")
 
-    async def packet_out(self, packet: p4r.PacketOut) -> None:
-        try:
-            frame = self._out_header.frame(packet)
-            self._socket.send(frame)
-        except Refused as refusal:
-            log.warning("dropped a packet-out: %s", refusal)
-        except BlockingIOError:
-            async with self._sending:
-                await asyncio.get_running_loop().sock_sendall(self._socket, frame)
+    async def packets_out(self, packets: Iterable[p4r.PacketOut]) -> None:
+        message = bytearray()
+        for packet in packets:
+            try:
+                frame = self._out_header.frame(packet)
+            except Refused as refusal:
+                log.warning("dropped a packet-out: %s", refusal)
+                continue
+            if len(message) + LENGTH.size + len(frame) > MESSAGE_BYTES:
+                await self._send(message)
+                message.clear()
+            message += LENGTH.pack(len(frame)) + frame
+        if message:
+            await self._send(message)
+
+    async def _send(self, message: bytearray) -> None:
+        async with self._sending:
+            await asyncio.get_running_loop().sock_sendall(self._socket, message)
 
     def _relay_packet_ins(self) -> None:
-        primary = self._arbitration.primary
-        for _ in range(PACKET_INS_PER_TURN):
+        relayed = 0
+        while relayed < PACKET_INS_PER_TURN:
             try:
-                length = self._socket.recv_into(self._buffer)
+                size = self._socket.recv_into(self._buffer)
             except BlockingIOError:
                 return
-            response = self._in_header.packet_in(bytes(self._buffer[:length]))
-            if response and primary and primary.call.backlog < MAX_BACKLOG_BYTES:
-                primary.call.send(response.SerializeToString())
-            else:
-                self.undelivered += 1
+            message, end = bytes(self._buffer[:size]), 0
+            while end < size:
+                start = end + LENGTH.size
+                end = start + LENGTH.unpack_from(message, end)[0]
+                self._relay(message[start:end])
+                relayed += 1
+
+    def _relay(self, frame: bytes) -> None:
+        primary = self._arbitration.primary
+        response = self._in_header.packet_in(frame)
+        if response and primary and primary.call.backlog < MAX_BACKLOG_BYTES:
+            primary.call.send(response.SerializeToString())
+        else:
+            self.undelivered += 1

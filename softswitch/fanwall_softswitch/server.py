@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from itertools import groupby
 from typing import TypeVar
 
 from finsy.proto import U128, p4r, rpc_code
@@ -119,13 +120,14 @@ class Service:
         controller = Controller(call)
         try:
             while messages := await call.receive():
-                for request in map(p4r.StreamMessageRequest.FromString, messages):
-                    if request.HasField("arbitration"):
-                        bid = request.arbitration
-                        self._require_device(bid.device_id)
-                        self._arbitration.bid(controller, U128.decode(bid.election_id))
-                    elif request.HasField("packet") and controller is self._arbitration.primary:
-                        await self.cpu_port.packet_out(request.packet)
+                requests = map(p4r.StreamMessageRequest.FromString, messages)
+                for kind, run in groupby(requests, lambda request: request.WhichOneof("update")):
+                    if kind == "arbitration":
+                        for bid in (request.arbitration for request in run):
+                            self._require_device(bid.device_id)
+                            self._arbitration.bid(controller, U128.decode(bid.election_id))
+                    elif kind == "packet" and controller is self._arbitration.primary:
+                        await self.cpu_port.packets_out(request.packet for request in run)
         finally:
             self._arbitration.leave(controller)
 

@@ -46,7 +46,7 @@ static void read_some(const u8 *request, size_t length)
     }
 }
 
-/* Copies of one frame make a platoon. The last ends where its allocation does. */
+/* Copies of one frame are staggered. The last ends where its allocation does. */
 static void feed(u32 port, const u8 *frame, size_t length)
 {
     static u64 sent[PORT_COUNT];

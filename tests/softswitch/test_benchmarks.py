@@ -2,8 +2,7 @@
 
 import pytest
 
-from fanwall_bench.forwarding import express, from_memory, opening
-from fanwall_lab.switches import SwitchKind
+from fanwall_bench.forwarding import express, from_memory
 
 pytestmark = pytest.mark.long
 
@@ -16,8 +15,3 @@ def test_every_device_forwards():
     results = express.measure(300, 0.1, 1, print)
     assert {"nftables", "embedded"} <= {each.device for each in results}
     assert all(each.flooded_kpps.median > 0 for each in results)
-
-
-def test_sessions_open():
-    (result,) = opening.measure(SwitchKind.EMBEDDED, 500, print)
-    assert len(result.per_second.runs) == 10

@@ -17,7 +17,7 @@ from tests.softswitch import features, p4runtime_cases
 from tests.softswitch.firewall_load import FirewallLoad
 
 SANITIZERS = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
-LARGE_TABLE = 2100  # entries, which makes packets go in platoons
+LARGE_TABLE = 2100  # entries, so that packets are staggered
 
 
 def features_load():

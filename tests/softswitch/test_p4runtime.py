@@ -1,12 +1,15 @@
 """The switch as a process. Tests that take `either` run on BMv2 too, where it is on PATH."""
 
+import random
+
 import grpc
 import pytest
 from finsy.proto import U128, p4r, rpc_code
 
 from fanwall.entries import entry
 from fanwall.pipeline import DELETE, MODIFY
-from fanwall_lab.switches import DEVICE_ID, SwitchKind
+from fanwall_lab.switches import CPU_PORT, DEVICE_ID, SwitchKind
+from fanwall_softswitch.library import MAX_FRAME_BYTES
 from tests.softswitch import p4runtime_cases as cases
 from tests.softswitch.features import OPS, probe, result, update
 from tests.softswitch.live import PRIMARY, SetConfig, Stream, live_switch
@@ -119,6 +122,17 @@ def test_packets_in_and_out_carry_controller_headers(either):
     either.stream.send(packet={"payload": b"lost" * 20, "metadata": [{"metadata_id": 9}]})
     either.stream.send(packet={"payload": frame, "metadata": [{"metadata_id": 2, "value": b"\1"}]})
     assert either.receive(1) == frame
+
+
+def test_a_crowd_of_packets_of_any_size_passes_the_cpu_port_in_order(program, tmp_path):
+    sizes = random.Random(0).choices([4, 60, 1500, 70_000, MAX_FRAME_BYTES - 2], k=200)
+    payloads = [number.to_bytes(4).ljust(size, b"\1") for number, size in enumerate(sizes)]
+    back_in = [{"metadata_id": 2, "value": CPU_PORT.to_bytes(2)}]
+    with live_switch(SwitchKind.EMBEDDED, (), tmp_path / "log") as switch:
+        switch.push(program)
+        for payload in payloads:
+            switch.stream.send(packet={"payload": payload, "metadata": back_in})
+        assert all(switch.receive(CPU_PORT) == payload for payload in payloads)
 
 
 def test_stratum_subset_refuses_what_stratum_lacks(program, tmp_path):

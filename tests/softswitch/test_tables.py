@@ -7,9 +7,11 @@ import pytest
 from finsy.proto import p4r, rpc_code
 
 from fanwall.entries import entry
-from fanwall.pipeline import DELETE, INSERT, MODIFY
+from fanwall.pipeline import DELETE, INSERT, MODIFY, Pipeline
+from fanwall_softswitch.pipeline import CompiledPipeline
 from fanwall_softswitch.status import WriteFailed
 from tests.softswitch.features import ACCUMULATE, OPS, WIDTHS, ask, probe, update
+from tests.softswitch.firewall_load import FirewallLoad
 
 
 class Rule(NamedTuple):
@@ -166,6 +168,32 @@ def test_packets_that_wait_for_a_large_table_keep_their_order(program, switch):
             total += n
     leaving = switch.process_all([(1, frame) for frame in frames])
     assert [int.from_bytes(frame[-16:]) for _, frame in leaving] == answers
+
+
+def test_firewall_treats_a_batch_as_it_treats_each_packet_alone():
+    program = Pipeline.load()
+    load = FirewallLoad(program, seed=3)
+    unused = [
+        program.encode(load.complete(table, {key: number}, action))
+        for table, key, action in (
+            ("sessions4", "src", "session"),
+            ("exits", "slot", "as_is"),
+            ("destination_nat", "slot", "to_address"),
+        )
+        for number in range(1000, 4000)
+    ]
+    batched, alone = (CompiledPipeline(program.device_config, program.p4info) for _ in range(2))
+    for each in (batched, alone):
+        each.write([*load.updates(), *(update(table_entry=filler) for filler in unused)])
+    left = 0
+    for port in load.random.choices(list(load.frames), k=200):
+        frames = [(port, load.frame(port)) for _ in range(load.random.randint(2, 70))]
+        leaving = batched.process_all(frames)
+        assert leaving == [out for frame in frames for out in alone.process(*frame)]
+        left += len(leaving)
+    assert left > 1000
+    for counters in load.counters():
+        assert list(batched.read(counters)) == list(alone.read(counters))
 
 
 @pytest.mark.parametrize("count", [20_000, pytest.param(2_000_000, marks=pytest.mark.long)])

@@ -67,7 +67,7 @@ void pipeline_set_replicas(struct pipeline *pipeline, u16 group, const struct re
 bool has_large_table(const struct pipeline *pipeline)
 {
     for (u32 i = 0; i < program.table_count; i++)
-        if (is_large(&pipeline->tables[i]))
+        if (program.tables[i]->kind == TABLE_HASHED && is_large(&pipeline->tables[i]))
             return true;
     return false;
 }

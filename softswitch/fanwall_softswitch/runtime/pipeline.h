@@ -26,6 +26,9 @@ struct meter {
 
 enum colour { GREEN, YELLOW, RED };
 
+/* Whether a control may stop short, as v1model.h describes. */
+enum pause { NEVER, FOR_CELLS, FOR_ANY_TABLE };
+
 /* A multicast group or clone session. Python owns the memory. */
 struct replicas {
     u32 count;

@@ -1,5 +1,6 @@
 /* The forwarding thread: from the interfaces and the CPU port, through a program, and out again.
- * It sleeps in poll when idle. The CPU port is a packet socket whose other end Python holds. */
+ * It sleeps in poll when idle. The CPU port is a socket whose other end Python holds. Each of its
+ * messages is a run of frames, each after its length in a u32. */
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
@@ -12,9 +13,11 @@
 
 enum {
     SWEEPS_PER_POLL = 4, /* how long busy interfaces can keep the CPU port waiting */
+    CPU_FRAMES_PER_POLL = SWEEPS_PER_POLL * PIPELINE_BATCH,
     WATCH_STOP = 0,
     WATCH_CPU,
     WATCH_INTERFACES,
+    CPU_MESSAGE_BYTES = sizeof(u32) + MAX_FRAME_BYTES,
 };
 
 struct ports {
@@ -33,15 +36,45 @@ struct ports {
 
     u32 cpu_port;
     struct ring_stats cpu_stats;
-    u8 from_cpu[MAX_FRAME_BYTES];
-    u8 to_cpu[MAX_FRAME_BYTES];
+    u8 from_cpu[CPU_MESSAGE_BYTES];
+    u8 to_cpu[CPU_MESSAGE_BYTES];
+    size_t to_cpu_bytes;
+    u32 to_cpu_frames;
 };
+
+static void flush_cpu_port(struct ports *ports)
+{
+    if (ports->to_cpu_frames == 0)
+        return;
+    if (send(ports->watched[WATCH_CPU].fd, ports->to_cpu, ports->to_cpu_bytes,
+             MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+        ports->cpu_stats.unsent += ports->to_cpu_frames;
+    else
+        ports->cpu_stats.sent += ports->to_cpu_frames;
+    ports->to_cpu_bytes = ports->to_cpu_frames = 0;
+}
+
+static u8 *reserve_for_cpu(struct ports *ports, size_t length)
+{
+    if (length > MAX_FRAME_BYTES)
+        return NULL;
+    if (ports->to_cpu_bytes + sizeof(u32) + length > sizeof ports->to_cpu)
+        flush_cpu_port(ports);
+    return ports->to_cpu + ports->to_cpu_bytes + sizeof(u32);
+}
+
+static void commit_for_cpu(struct ports *ports, u32 length)
+{
+    memcpy(ports->to_cpu + ports->to_cpu_bytes, &length, sizeof length);
+    ports->to_cpu_bytes += sizeof length + length;
+    ports->to_cpu_frames++;
+}
 
 static u8 *reserve(struct sink *sink, u32 port, size_t length)
 {
     struct ports *ports = (struct ports *)sink;
     if (port == ports->cpu_port)
-        return length <= sizeof ports->to_cpu ? ports->to_cpu : NULL;
+        return reserve_for_cpu(ports, length);
     struct ring *ring = port < PORT_COUNT ? ports->rings[port] : NULL;
     if (!ring)
         return NULL;
@@ -54,13 +87,10 @@ static u8 *reserve(struct sink *sink, u32 port, size_t length)
 static void commit(struct sink *sink, u32 port, size_t length)
 {
     struct ports *ports = (struct ports *)sink;
-    if (port != ports->cpu_port)
-        ring_commit(ports->rings[port], length);
-    else if (send(ports->watched[WATCH_CPU].fd, ports->to_cpu, length,
-                  MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
-        ports->cpu_stats.unsent++;
+    if (port == ports->cpu_port)
+        commit_for_cpu(ports, (u32)length);
     else
-        ports->cpu_stats.sent++;
+        ring_commit(ports->rings[port], length);
 }
 
 static void forward(struct ports *ports, u32 port, const struct ring_frame *frames, size_t count)
@@ -73,6 +103,7 @@ static void flush(struct ports *ports)
 {
     for (u32 i = 0; i < ports->count; i++)
         ring_flush(ports->rings[ports->numbers[i]]);
+    flush_cpu_port(ports);
 }
 
 static size_t forward_from(struct ports *ports, u32 port, size_t limit)
@@ -125,18 +156,29 @@ static bool sweep_interfaces(struct ports *ports)
     return busy;
 }
 
+/* Takes one message, and returns how many frames it had. */
+static size_t forward_from_cpu(struct ports *ports)
+{
+    ssize_t size =
+        recv(ports->watched[WATCH_CPU].fd, ports->from_cpu, sizeof ports->from_cpu, MSG_DONTWAIT);
+    size_t count = 0;
+    for (ssize_t offset = 0; offset < size; count++) {
+        struct ring_frame frame = {.data = ports->from_cpu + offset + sizeof(u32)};
+        memcpy(&frame.length, ports->from_cpu + offset, sizeof(u32));
+        offset += (ssize_t)sizeof(u32) + frame.length;
+        forward(ports, ports->cpu_port, &frame, 1);
+    }
+    ports->cpu_stats.received += count;
+    flush(ports);
+    return count;
+}
+
 static void drain_cpu_port(struct ports *ports)
 {
-    for (int i = 0; i < SWEEPS_PER_POLL * PIPELINE_BATCH; i++) {
-        ssize_t length = recv(ports->watched[WATCH_CPU].fd, ports->from_cpu, sizeof ports->from_cpu,
-                              MSG_DONTWAIT);
-        if (length <= 0)
-            break;
-        ports->cpu_stats.received++;
-        forward(ports, ports->cpu_port, &(struct ring_frame){ports->from_cpu, (u32)length, false},
-                1);
-    }
-    flush(ports);
+    size_t total = 0;
+    size_t count;
+    while (total < CPU_FRAMES_PER_POLL && (count = forward_from_cpu(ports)) > 0)
+        total += count;
 }
 
 static void *run(void *argument)

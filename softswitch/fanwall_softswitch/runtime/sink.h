@@ -9,7 +9,7 @@ enum {
     PORT_COUNT = 512,
     DROP_PORT = 511,
     MAX_FRAME_BYTES = 1 << 17,
-    PIPELINE_BATCH = 32,
+    PIPELINE_BATCH = 64,
 };
 
 struct sink {

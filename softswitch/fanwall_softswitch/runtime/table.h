@@ -105,8 +105,8 @@ struct memo {
 
 /* A lookup whose memory is on its way. */
 struct awaited {
-    const struct table *table;
-    u32 hash;
+    const struct table *table; /* NULL if there is none */
+    u32 hash;                  /* or the key, of an array */
 };
 
 /* Zeros that take up memory only once written. NULL on failure. */
@@ -276,22 +276,31 @@ INLINE u32 table_lookup(const struct table *table, const struct table_shape *sha
 
 INLINE bool is_large(const struct table *table)
 {
-    return table->count > LARGE_TABLE && table->shape->kind == TABLE_HASHED;
+    return table->count > LARGE_TABLE;
 }
 
 INLINE struct awaited prefetch_slot(const struct table *table, const struct table_shape *shape,
                                     const u64 *key)
 {
+    if (shape->kind == TABLE_ARRAY) {
+        __builtin_prefetch(&table->array[key[0]]);
+        return (struct awaited){table, (u32)key[0]};
+    }
     u32 hash = hash_key(table->seed, key, NULL, shape->key_words);
     __builtin_prefetch(&table->groups->slots[hash & table->groups->last_slot]);
     return (struct awaited){table, hash};
 }
 
-INLINE void prefetch_entry(struct awaited awaited)
+/* Follows prefetch_slot, if there was one. */
+INLINE void prefetch_entry(struct awaited *awaited)
 {
-    const struct table *table = awaited.table;
-    const struct entry *entry =
-        entry_at(table, table->shape, group_slot(table->groups, awaited.hash)->first);
+    const struct table *table = awaited->table;
+    if (!table)
+        return;
+    u32 hash = awaited->hash;
+    u32 first = table->array ? table->array[hash] : group_slot(table->groups, hash)->first;
+    awaited->table = NULL;
+    const struct entry *entry = entry_at(table, table->shape, first);
     __builtin_prefetch(entry);
     __builtin_prefetch(&entry->words[table->shape->entry_words - 1]);
 }

@@ -1,14 +1,16 @@
 /* A packet's way through v1model, as BMv2's simple_switch has it. Generated code includes this
  * last, having defined struct packet and the stages.
  *
- * With large tables, most of a packet's time is spent waiting for memory. So packets go in
- * platoons: each runs a control up to its first large table, and all wait at once. A control
- * also pauses before any register or meter, so those see the packets one by one, in order. */
+ * With large tables, most of a packet's time is spent waiting for memory. So a control can pause
+ * where it has asked for some, and packets are staggered: each takes its next step LAG turns after
+ * its last. Ingress uses its registers and meters all in one step, and so does egress, so those see
+ * the packets one by one, in order. */
 #ifndef SOFTSWITCH_V1MODEL_H
 #define SOFTSWITCH_V1MODEL_H
 
 enum { INSTANCE_NORMAL = 0, INSTANCE_INGRESS_CLONE = 1, INSTANCE_REPLICATION = 5 };
-enum { PLATOON = 16 };
+enum { LAG = 2, LAST_STEP = 6, IN_FLIGHT = 16 };
+_Static_assert(IN_FLIGHT > LAST_STEP * LAG, "a packet's place would be taken before it finished");
 
 static void begin(struct pipeline *pipeline, struct packet *p, u32 port,
                   const struct ring_frame *frame)
@@ -25,7 +27,7 @@ static void begin(struct pipeline *pipeline, struct packet *p, u32 port,
     verify_checksums(pipeline, p);
 }
 
-INLINE void enter_egress(struct pipeline *pipeline, struct packet *p, u32 port, bool may_pause)
+INLINE void enter_egress(struct pipeline *pipeline, struct packet *p, u32 port, enum pause pause)
 {
     p->port = port;
     p->meta.standard_metadata.egress_port = port;
@@ -33,7 +35,7 @@ INLINE void enter_egress(struct pipeline *pipeline, struct packet *p, u32 port, 
     p->meta.standard_metadata.packet_length = p->length;
     if (READS_TIME)
         p->meta.standard_metadata.egress_global_timestamp = pipeline_now(pipeline);
-    egress(pipeline, p, may_pause);
+    egress(pipeline, p, pause);
 }
 
 static void transmit(struct pipeline *pipeline, struct packet *p, struct sink *sink)
@@ -59,7 +61,7 @@ static void replicate(struct pipeline *pipeline, struct packet *original,
         struct packet *p =
             i + 1 == replicas->count ? original : memcpy(&copy, original, sizeof copy);
         p->meta.standard_metadata.egress_rid = replicas->each[i].instance;
-        enter_egress(pipeline, p, replicas->each[i].port, false);
+        enter_egress(pipeline, p, replicas->each[i].port, NEVER);
         transmit(pipeline, p, sink);
     }
 }
@@ -75,13 +77,13 @@ static void clone_to_egress(struct pipeline *pipeline, const struct packet *orig
     replicate(pipeline, &copy, pipeline->groups[FIRST_CLONE_GROUP + original->clone_session], sink);
 }
 
-INLINE void enter_egress_if_unicast(struct pipeline *pipeline, struct packet *p, bool may_pause)
+INLINE void enter_egress_if_unicast(struct pipeline *pipeline, struct packet *p, enum pause pause)
 {
     p->in_egress = p->meta.standard_metadata.mcast_grp == 0 &&
                    p->meta.standard_metadata.egress_spec != DROP_PORT;
     if (p->in_egress) {
         p->meta.standard_metadata.instance_type = INSTANCE_NORMAL;
-        enter_egress(pipeline, p, p->meta.standard_metadata.egress_spec, may_pause);
+        enter_egress(pipeline, p, p->meta.standard_metadata.egress_spec, pause);
     }
 }
 
@@ -92,9 +94,9 @@ INLINE void finish(struct pipeline *pipeline, struct packet *p, u32 port,
     if (p->cloned)
         clone_to_egress(pipeline, p, port, frame, sink);
     if (!p->in_egress)
-        enter_egress_if_unicast(pipeline, p, false);
+        enter_egress_if_unicast(pipeline, p, NEVER);
     else if (p->paused_at)
-        egress(pipeline, p, false);
+        egress(pipeline, p, NEVER);
 
     if (p->in_egress) {
         transmit(pipeline, p, sink);
@@ -104,33 +106,51 @@ INLINE void finish(struct pipeline *pipeline, struct packet *p, u32 port,
     }
 }
 
-static void prefetch_entries(struct packet *packets, size_t count)
+INLINE void reach_cells(struct pipeline *pipeline, struct packet *p)
 {
-    for (struct packet *p = packets; p < packets + count; p++) {
-        if (p->awaited.table)
-            prefetch_entry(p->awaited);
-        p->awaited.table = NULL;
-    }
+    if (p->paused_at)
+        ingress(pipeline, p, FOR_CELLS);
+    if (p->paused_at)
+        prefetch_cells(pipeline, p);
 }
 
-static void process_platoon(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
-                            size_t count, struct sink *sink)
+INLINE void reach_egress(struct pipeline *pipeline, struct packet *p)
 {
-    struct packet packets[PLATOON];
-    for (size_t i = 0; i < count; i++) {
-        begin(pipeline, &packets[i], port, &frames[i]);
-        ingress(pipeline, &packets[i], true);
+    if (p->paused_at)
+        ingress(pipeline, p, NEVER);
+    if (!p->cloned) /* a clone's fields come from the packet as ingress left it */
+        enter_egress_if_unicast(pipeline, p, FOR_ANY_TABLE);
+}
+
+static void process_staggered(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
+                              size_t count, struct sink *sink)
+{
+    struct packet packets[IN_FLIGHT];
+    for (size_t turn = 0; turn < count + LAST_STEP * LAG; turn++) {
+        size_t i = turn; /* wraps round at a step that no packet has reached yet */
+        if (i < count) {
+            begin(pipeline, &packets[i % IN_FLIGHT], port, &frames[i]);
+            ingress(pipeline, &packets[i % IN_FLIGHT], FOR_ANY_TABLE);
+        }
+        i -= LAG;
+        if (i < count)
+            prefetch_entry(&packets[i % IN_FLIGHT].awaited);
+        i -= LAG;
+        if (i < count)
+            reach_cells(pipeline, &packets[i % IN_FLIGHT]);
+        i -= LAG;
+        if (i < count)
+            prefetch_entry(&packets[i % IN_FLIGHT].awaited);
+        i -= LAG;
+        if (i < count)
+            reach_egress(pipeline, &packets[i % IN_FLIGHT]);
+        i -= LAG;
+        if (i < count)
+            prefetch_entry(&packets[i % IN_FLIGHT].awaited);
+        i -= LAG;
+        if (i < count)
+            finish(pipeline, &packets[i % IN_FLIGHT], port, &frames[i], sink);
     }
-    prefetch_entries(packets, count);
-    for (struct packet *p = packets; p < packets + count; p++) {
-        if (p->paused_at)
-            ingress(pipeline, p, false);
-        if (!p->cloned) /* a clone's fields come from the packet as ingress left it */
-            enter_egress_if_unicast(pipeline, p, true);
-    }
-    prefetch_entries(packets, count);
-    for (size_t i = 0; i < count; i++)
-        finish(pipeline, &packets[i], port, &frames[i], sink);
 }
 
 void pipeline_process(struct pipeline *pipeline, u32 port, const struct ring_frame *frames,
@@ -139,14 +159,12 @@ void pipeline_process(struct pipeline *pipeline, u32 port, const struct ring_fra
     pthread_mutex_lock(&pipeline->lock);
     pipeline->now = 0;
     if (MAY_INTERLEAVE && count > 1 && has_large_table(pipeline)) {
-        for (size_t i = 0; i < count; i += PLATOON)
-            process_platoon(pipeline, port, frames + i, count - i < PLATOON ? count - i : PLATOON,
-                            sink);
+        process_staggered(pipeline, port, frames, count, sink);
     } else {
         for (size_t i = 0; i < count; i++) {
             struct packet p;
             begin(pipeline, &p, port, &frames[i]);
-            ingress(pipeline, &p, false);
+            ingress(pipeline, &p, NEVER);
             finish(pipeline, &p, port, &frames[i], sink);
         }
     }

@@ -8,7 +8,7 @@ from finsy.proto import p4i
 
 from fanwall.errors import FanwallError
 
-from . import tables
+from . import prefetches, tables
 from .actions import field_lists, translate_action
 from .calculations import calculations, checksums
 from .controls import control, may_interleave
@@ -66,6 +66,7 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
         *checksums(program),
         *control(program, "ingress", controls["ingress"], every_table),
         *control(program, "egress", controls["egress"], every_table),
+        *prefetches.cells(program, controls["ingress"], every_table),
         *deparser(program),
         *field_lists(program),
         *_inventory(program, every_table),

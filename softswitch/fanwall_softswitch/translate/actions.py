@@ -1,5 +1,6 @@
 """Actions, and the primitives that they are made of."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,8 @@ def translate_action(program: Program, node: Json) -> Action:
     body += [f"step_{target}:" for target in sorted(targets) if target >= len(steps)]
     if targets or exits:
         body.append("return false;" if exits else "return;")
+    if any(re.search(r"\bown\b", line) for line in body):
+        body.insert(0, "struct temporaries *own = &(struct temporaries){0};")
 
     c_name = program.names.claim(f"action_{node['name']}")
     declared = [f"{storage_type(width)} {name}" for name, width in params.items()]

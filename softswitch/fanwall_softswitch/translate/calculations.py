@@ -15,15 +15,20 @@ def _c_name(program: Program, name: str) -> str:
 
 def result_of(program: Program, name: str) -> Number:
     bits = RESULT_BITS[program.calculations[name]["algo"]]
-    return unsigned(f"{_c_name(program, name)}(pipeline, p)", bits)
+    own = "own" if _reads_temporaries(program, program.calculations[name]) else "NULL"
+    return unsigned(f"{_c_name(program, name)}(pipeline, p, {own})", bits)
+
+
+def _reads_temporaries(program: Program, node: Json) -> bool:
+    fields = (program.field(item["value"]) for item in node["input"] if item["type"] == "field")
+    return any(field.temporary for field in fields)
 
 
 def calculations(program: Program) -> list[str]:
     lines = []
     for name, node in program.calculations.items():
-        signature = (
-            f"INLINE u64 {_c_name(program, name)}(struct pipeline *pipeline, struct packet *p)"
-        )
+        arguments = "struct pipeline *pipeline, struct packet *p, const struct temporaries *own"
+        signature = f"INLINE u64 {_c_name(program, name)}({arguments})"
         lines += [comment(node, name), *function(signature, _calculation(program, node))]
     return lines
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from graphlib import TopologicalSorter
 
-from . import tables
+from . import prefetches, tables
 from .expressions import Expressions
 from .layout import Kind, Table
 from .program import Program
@@ -65,22 +65,22 @@ def control(program: Program, name: str, graph: Json, every_table: list[Table]) 
         *block("switch (table)", resumptions),
     ]
     return function(
-        f"static void {name}(struct pipeline *pipeline, struct packet *p, bool may_pause)",
+        f"static void {name}(struct pipeline *pipeline, struct packet *p, enum pause pause)",
         [*block("if (p->paused_at)", resume), jump(graph["init_table"]), *body],
     )
 
 
 def _pause(program: Program, table: Table, position: int) -> list[str]:
     pause = [f"p->paused_at = {position + 1};", "return;"]
+    large = f"is_large(&pipeline->tables[{position}])"
     lines = []
     if table.kind is Kind.HASHED and not table.fixed_entries:
-        stored = f"&pipeline->tables[{position}]"
-        prefetch = f"p->awaited = prefetch_slot({stored}, &{table.c_name}, key);"
-        lines += block(
-            f"if (may_pause && is_large({stored}))", [*tables.key(table), prefetch, *pause]
-        )
+        prefetch = prefetches.slot(table, position)
+        lines += block(f"if (pause == FOR_ANY_TABLE && {large})", [*prefetch, *pause])
     if table.meter or _state(_steps(program, [table.node])):
-        lines += block("if (may_pause)", pause)
+        lines += block("if (pause != NEVER)", pause)
+    elif prefetches.is_long_array(table):
+        lines += block(f"if (pause != NEVER && {large})", pause)
     return lines
 
 

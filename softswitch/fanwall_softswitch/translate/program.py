@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .source import Json, Names, Unsupported, block, checked_width, storage_type
+from .temporaries import temporaries
 
 COUNTER_WORDS = 2
 METER_WORDS = 8
@@ -24,10 +25,11 @@ class Field:
     member: str  # within struct packet
     width: int
     signed: bool = False
+    temporary: bool = False  # or within struct temporaries
 
     @property
     def code(self) -> str:
-        return f"p->{self.member}"
+        return f"{'own' if self.temporary else 'p'}->{self.member}"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Program:
         self.arrays: dict[tuple[str, str], Array] = {}
         self.reads_time = False
         self._types: dict[str, list[str]] = {}
+        self._temporaries: list[str] = []
         self._declare_headers()
         self._declare_arrays()
         for name, width in STANDARD_WIDTHS.items():
@@ -100,7 +103,7 @@ class Program:
         return header.fields[name]
 
     def declarations(self) -> list[str]:
-        lines = []
+        lines = [*block("struct temporaries", [*self._temporaries, "u8 never_empty;"], "};"), ""]
         for name, members in self._types.items():
             lines += [*block(f"struct {name}", members, "};"), ""]
         members = []
@@ -127,19 +130,24 @@ class Program:
 
     def _declare_headers(self) -> None:
         types = {node["name"]: node["fields"] for node in self.json["header_types"]}
-        type_names = {name: self.names.claim(f"header_{name}") for name in types}
-        instance_names = Names()
+        instance_names, temporary_names = Names(), Names()
+        temporary = temporaries(self.json)
         for node in self.json["headers"]:
             part = "meta" if node["metadata"] else "hdr"
             member = f"{part}.{instance_names.claim(node['name'])}"
             field_names = Names()
             fields, members = {}, []
             for name, width, *signed in types[node["header_type"]]:
-                c_name = field_names.claim(name)
                 width = checked_width(width, f"{node['name']}.{name}")
-                fields[name] = Field(f"{member}.{c_name}", width, any(signed))
-                members.append(f"{storage_type(width)} {c_name};")
-            type_name = type_names[node["header_type"]]
+                if (node["name"], name) in temporary:
+                    c_name = temporary_names.claim(f"{node['name']}_{name}")
+                    fields[name] = Field(c_name, width, any(signed), temporary=True)
+                    self._temporaries.append(f"{storage_type(width)} {c_name};")
+                else:
+                    c_name = field_names.claim(name)
+                    fields[name] = Field(f"{member}.{c_name}", width, any(signed))
+                    members.append(f"{storage_type(width)} {c_name};")
+            type_name = self.names.claim(f"header_{node['name']}")
             self._types[type_name] = [*members, "bool is_valid;"]
             self.headers[node["name"]] = Header(member, type_name, fields, node["metadata"])
 

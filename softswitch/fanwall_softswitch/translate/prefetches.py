@@ -1,0 +1,60 @@
+"""Code that asks early for the memory that a paused packet will need."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from . import tables
+from .expressions import Expressions, Number
+from .layout import Kind, Table
+from .program import Program
+from .source import Json, block, stage
+
+CACHED_CELLS = 1 << 14  # an array of no more is likely to be in the nearest caches
+
+
+class _Foresight(Expressions):
+    """What an action would compute from the packet as it is now. LookupError if that is unknown."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.temporaries: dict[str, Number] = {}
+
+    def number(self, node: Json) -> Number:
+        if node.get("type") == "field" and (field := self.field(node)).temporary:
+            return self.temporaries[field.member]
+        return super().number(node)
+
+
+def _register_cells(program: Program, action: Json) -> Iterator[str]:
+    scope = _Foresight(program)
+    for step in action["primitives"]:
+        with suppress(LookupError):
+            match step["op"], *step["parameters"]:
+                case "assign", target, value:
+                    scope.temporaries[scope.field(target).member] = scope.number(value)
+                case ("register_read", _, name, index) | ("register_write", name, index, _):
+                    array = program.arrays["register_array", name["value"]]
+                    if array.size > CACHED_CELLS:
+                        yield f"{array.name} + {scope.number(index).cut(32)} % {array.size}"
+
+
+def is_long_array(table: Table) -> bool:
+    return table.kind is Kind.ARRAY and not table.fixed_entries and 2**table.key_bits > CACHED_CELLS
+
+
+def slot(table: Table, position: int) -> list[str]:
+    prefetch = f"prefetch_slot(&pipeline->tables[{position}], &{table.c_name}, key)"
+    return [*tables.key(table), f"p->awaited = {prefetch};"]
+
+
+def cells(program: Program, ingress: Json, every_table: list[Table]) -> list[str]:
+    """Guesses that the indexes are settled by now. A wrong guess only wastes the prefetch."""
+    used = {number for table in ingress["tables"] for number in table["action_ids"]}
+    actions = (action for action in program.json["actions"] if action["id"] in used)
+    addresses = {cell for action in actions for cell in _register_cells(program, action)}
+    body = [f"__builtin_prefetch({address});" for address in sorted(addresses)]
+    names = {table["name"] for table in ingress["tables"]}
+    for position, table in enumerate(every_table):
+        if table.name in names and is_long_array(table):
+            body += block(f"if (is_large(&pipeline->tables[{position}]))", slot(table, position))
+    return stage("prefetch_cells", body)
