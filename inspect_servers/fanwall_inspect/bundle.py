@@ -40,6 +40,8 @@ class Bundle:
         home = roles.home_settings(ruleset.settings)
         if not Path(home.get("default-data-dir", _STOCK_DATA_DIR)).is_dir():
             home = home.updated({"default-data-dir": data_dir})
+        # Under this exception policy one packet may go unread, and the next be read again.
+        watches = "pass-packet" not in home.values.values()
         return {
             **ruleset.files,
             roles.EMPTY_FILE: b"",
@@ -47,7 +49,7 @@ class Bundle:
                 Role.HOME,
                 home,
                 [self._at_home(rule) for rule in ruleset.rules],
-                [*probes.home_rules(self.secret, pins), *self._reassembly()],
+                [*probes.home_rules(self.secret, pins, watches=watches), *self._reassembly()],
             ),
             **self._role_files(
                 Role.FILTER,

@@ -19,8 +19,9 @@ int main(int argc, char **argv)
         world_run(choices, CHOICES, seed % 8 == 0, &totals);
     }
     printf("{\"released\": %" PRIu64 ", \"dropped\": %" PRIu64 ", \"spread\": %" PRIu64
-           ", \"adopted\": %" PRIu64 ", \"suspect\": %" PRIu64 ", \"late\": %" PRIu64 "}\n",
+           ", \"adopted\": %" PRIu64 ", \"suspect\": %" PRIu64 ", \"late\": %" PRIu64
+           ", \"spared\": %" PRIu64 "}\n",
            totals.released, totals.dropped, totals.spread, totals.adopted, totals.suspect,
-           totals.late);
+           totals.late, world_spared);
     return 0;
 }

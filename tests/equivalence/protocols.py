@@ -40,8 +40,8 @@ def _tls_record(kind, data):
     return bytes([kind, 3, 3]) + _sized(2, data)
 
 
-def _tls_data(data):
-    return b"".join(_tls_record(23, data[at : at + 16384]) for at in range(0, len(data), 16384))
+def _tls_data(data, kind=23):
+    return b"".join(_tls_record(kind, data[at : at + 16384]) for at in range(0, len(data), 16384))
 
 
 def tls(story):
@@ -58,6 +58,11 @@ def tls(story):
         (CLIENT, _tls_data(story.bulk(0.3))),
         (SERVER, _tls_data(story.bulk())),
     ]
+
+
+def stalled_tls(story):
+    """The handshake never ends, and the bulk travels in alert records."""
+    return [*tls(story)[:2], (SERVER, _tls_data(story.bulk(), kind=21))]
 
 
 def _ssh_packet(message):

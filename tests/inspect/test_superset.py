@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.roles import filter_settings, home_settings
 from fanwall_inspect.system import Account
+from tests.equivalence import protocols
 from tests.inspect.offline import DEPTH, Session, load, matches, rule_types
 from tests.support.traffic import write_capture
 
@@ -76,10 +78,11 @@ def random_rule(rng, sid):
     return f"alert {header} ({'; '.join([*options, f'sid:{sid}'])};)"
 
 
-def random_traffic(rng):
-    def data():
-        return "".join(rng.choices(WORDS, k=rng.randrange(1, 14))).encode()
+def random_data(rng):
+    return "".join(rng.choices(WORDS, k=rng.randrange(1, 14))).encode()
 
+
+def random_traffic(rng):
     packets = []
     pairs = [("10.0.0.1", "192.0.2.1"), ("192.0.2.1", "10.0.0.2"), ("2001:db8::1", "2001:db8::2")]
     for number in range(9):
@@ -87,7 +90,7 @@ def random_traffic(rng):
         if number >= 6:
             session.open_udp()
             for _ in range(20):
-                session.udp(rng.randrange(2), data())
+                session.udp(rng.randrange(2), random_data(rng))
             continue
         session.open()
         if number < 3:
@@ -97,7 +100,9 @@ def random_traffic(rng):
         session.tcp(sender, b"ab" * DEPTH)
         for _ in range(40):
             side = sender if rng.random() < 0.7 else 1 - sender
-            session.tcp(side, data() if rng.random() < 0.8 else b"", rng.choice(("A", "PA")))
+            session.tcp(
+                side, random_data(rng) if rng.random() < 0.8 else b"", rng.choice(("A", "PA"))
+            )
     return packets
 
 
@@ -191,6 +196,31 @@ def test_what_fanwall_adds_to_the_rules_changes_no_alert(tmp_path, seed):
     assert {served[index]: also_rejected[index] for index in also_rejected.keys() - rejected} == {}
     differing = {sid for index in {*expected, *actual} for sid in expected[index] ^ actual[index]}
     assert [text for text in plain for sid in differing if f"sid:{sid};" in text] == []
+
+
+@pytest.mark.parametrize("protocol", [protocols.tls, protocols.ssh])
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 20))]
+)
+def test_no_rule_that_helpers_run_matches_once_a_session_is_encrypted(tmp_path, seed, protocol):
+    ruleset, _ = random_case(tmp_path, seed, 700)
+    rng, packets = random.Random(seed), []
+    session = Session(0, packets, "10.0.0.1", "192.0.2.1", 80)
+    session.open()
+    for side, data in protocol(SimpleNamespace(rng=rng, bulk=lambda share=1: b"ab" * 10)):
+        session.tcp(side, data)
+        session.tcp(1 - side, b"")
+    first = len(packets)
+    for _ in range(200):
+        session.tcp(rng.randrange(2), random_data(rng), rng.choice(("A", "PA")))
+    capture = write_capture(tmp_path / "traffic.pcap", [packet.frame for packet in packets])
+    texts = [rule.text for rule in ruleset.rules if rule.placement.place is not Place.HOME]
+    settings = home_settings(ruleset.settings).updated({"stream.reassembly.depth": "400"})
+
+    found, _ = matches(tmp_path / "home", settings, texts, ruleset.files, capture)
+
+    assert any(found[index] for index in range(3, first))
+    assert {index: sids for index, sids in found.items() if index >= first + 100 and sids} == {}
 
 
 def test_a_filter_that_keeps_the_flow_condition_is_found_out(tmp_path):

@@ -61,7 +61,7 @@ static void finish(struct home *home, struct session *session, struct held *held
         ring_send(home->server->link, held->frame, held->length);
         session->noted = note;
         counters->released += held->state != STATE_MADE;
-        counters->spread += held->state == STATE_SKIPPED && held->segment.length > 0;
+        counters->spread += held->state == STATE_SKIPPED && held->opinion == OPINION_CLEAN;
     }
     home->held -= held->state != STATE_MADE;
     home->holding -= --session->held == 0;
@@ -72,7 +72,7 @@ static void finish(struct home *home, struct session *session, struct held *held
 static void release(struct home *home, struct session *session)
 {
     session->note.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
-                           !session->note.blocked;
+                           !session->note.blocked && !inquiry_spares_helpers(home, session);
     uint16_t note = note_pack(&session->note);
     while (session->first && session->first->state >= STATE_SKIPPED) {
         struct held *held = session->first;

@@ -92,4 +92,10 @@ void inquiry_settle_doubt(struct home *home, struct session *session);
 void inquiry_take_answer(struct session *session, const struct answer *answer);
 bool inquiry_allows_skipping(const struct home *home, const struct session *session);
 
+/* Whether the session's data must go home for now, to show whether Suricata reads it. */
+bool inquiry_needs_witness(const struct home *home, const struct session *session);
+
+/* Whether no rule that a helper runs could match at home, so that data needs no verdict. */
+bool inquiry_spares_helpers(const struct home *home, const struct session *session);
+
 #endif

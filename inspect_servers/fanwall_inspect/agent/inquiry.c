@@ -3,7 +3,9 @@
  * Vetting  asks the filter whether the rules let the session spread, and be probed, at all.
  * A survey asks home, now and then, whether a side has reached its tail.
  * A gate   asks home again after every packet that it inspects, since that packet may have
- *          dropped the session or set off a pin. Nothing behind a gate leaves before it passes. */
+ *          dropped the session or set off a pin. Nothing behind a gate leaves before it passes.
+ *
+ * A watch  may spare it the helpers too. It has a real packet show whether home reads payloads. */
 #include "helper.h"
 #include "home.h"
 #include "probe.h"
@@ -11,7 +13,7 @@
 enum {
     MOST_FEEDS = 64,
     FIRST_SURVEY = 4,    /* data packets from a side; at least as many lie between surveys */
-    FIRST_AUTO_SURVEY = 64,
+    AUTO_SURVEY_GAP = 64,
     LONGEST_SURVEY_GAP = 128,
     IDLE_SURVEY_GAP = 512,
 };
@@ -44,6 +46,7 @@ void inquiry_send(struct home *home, struct session *session, struct ticket tick
 static void lose_tails(struct session *session)
 {
     session->tail[CLIENT] = session->tail[SERVER] = false;
+    session->sight = SIGHT_UNKNOWN;
     session->cleared = false;
     session->survey_failed = true;
 }
@@ -54,6 +57,7 @@ void inquiry_refresh(struct home *home, struct session *session)
         return;
     session->era = home->server->era;
     session->unlatched = true;
+    session->sight = SIGHT_UNKNOWN;
     session->cleared = false;
     session->survey_failed = true;
     if (session->vetting != VETTING_ASKED)
@@ -81,6 +85,21 @@ bool inquiry_allows_skipping(const struct home *home, const struct session *sess
 {
     return (session->tail[CLIENT] || session->tail[SERVER]) && session->vetting == VETTING_FREE &&
            can_be_probed(home, session);
+}
+
+static bool is_watchable(const struct home *home, const struct session *session)
+{
+    return home->server->spread == SPREAD_AUTO && session_is_tcp(session);
+}
+
+bool inquiry_needs_witness(const struct home *home, const struct session *session)
+{
+    return is_watchable(home, session) && session->sight <= SIGHT_WATCHED;
+}
+
+bool inquiry_spares_helpers(const struct home *home, const struct session *session)
+{
+    return is_watchable(home, session) && session->sight == SIGHT_ENCRYPTED;
 }
 
 /* Starts the vetting if it is due. Returns whether the session has passed it. */
@@ -155,13 +174,27 @@ void inquiry_gate(struct home *home, struct session *session, struct held *held)
  * knows of can be restored after a reload. */
 static bool is_time_to_survey(const struct home *home, uint32_t packets)
 {
-    bool is_auto = home->server->spread == SPREAD_AUTO;
-    if (home_wants_spreading(home))
-        return packets >= (is_auto ? FIRST_AUTO_SURVEY : FIRST_SURVEY);
-    return is_auto && packets % IDLE_SURVEY_GAP == 0;
+    if (home->server->spread != SPREAD_AUTO)
+        return home_wants_spreading(home) && packets >= FIRST_SURVEY;
+    return packets % (home_wants_spreading(home) ? AUTO_SURVEY_GAP : IDLE_SURVEY_GAP) == 0;
 }
 
-/* Follows a packet that has just gone home with a survey, if one is due. */
+/* Follows a data packet that has just gone home. A watch takes two: the second is its witness. */
+static void watch(struct home *home, struct session *session, uint8_t from)
+{
+    bool is_due = session->sight == SIGHT_UNKNOWN && session->tail[from];
+    bool recurs = session->head_packets[from] % IDLE_SURVEY_GAP == 0 &&
+                  (session->sight == SIGHT_UNKNOWN || session->sight == SIGHT_READ);
+    if (!is_watchable(home, session) || !(is_due || recurs || session->sight == SIGHT_WATCHED) ||
+        !vet(home, session))
+        return;
+    bool is_witness = session->sight == SIGHT_WATCHED;
+    struct ticket ticket = {.purpose = is_witness ? FOR_SIGHT : FOR_NOTHING, .from = from};
+    inquiry_send(home, session, ticket, is_witness ? PROBE_UNREAD : PROBE_WATCH, NULL);
+    session->sight = is_witness ? SIGHT_ASKED : SIGHT_WATCHED;
+}
+
+/* Follows a packet that has just gone home with a watch or a survey, if one is due. */
 void inquiry_follow(struct home *home, struct session *session, const struct held *held)
 {
     uint8_t from = held->from;
@@ -169,9 +202,11 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
     if (!held->ordinary || held->segment.length == 0)
         return;
     uint32_t count = ++session->head_packets[from];
-    if (!is_time_to_survey(home, count) || session->note.blocked || !can_be_probed(home, session) ||
-        !vet(home, session) || session->tail[from] || session->surveying ||
-        before(count, session->next_survey[from]))
+    if (session->note.blocked || !can_be_probed(home, session))
+        return;
+    watch(home, session, from);
+    if (!is_time_to_survey(home, count) || !vet(home, session) || session->tail[from] ||
+        session->surveying || before(count, session->next_survey[from]))
         return;
 
     session->next_survey[from] =
@@ -236,7 +271,14 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
         if (ticket->last && !session->survey_failed) {
             session->tail[ticket->from] = true;
             session->cleared = false;
+            if (session->sight == SIGHT_READ)
+                session->sight = SIGHT_UNKNOWN;
         }
+        break;
+    case FOR_SIGHT:
+        /* A witness that was dropped, or lost, shows nothing. */
+        if (session->sight == SIGHT_ASKED && ticket->era == session->era)
+            session->sight = answer->passed && !session->note.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
         break;
     case FOR_ALIVE:
         session->note.blocked = !answer->passed;

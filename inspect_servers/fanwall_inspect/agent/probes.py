@@ -19,6 +19,7 @@ FIRST_SID = 4_200_000_000
 
 _ANYWHERE = "any any -> any any"
 _TAIL_BITS = {"to_server": "fanwall.tail.to_server", "to_client": "fanwall.tail.to_client"}
+_WATCH_BIT = "fanwall.watch"
 _MARKED_BUFFERS = {"tcp": ("tcp.hdr",), "udp": ("ipv4.hdr", "ipv6.hdr")}
 
 _Rule = tuple[str, str]  # header and options
@@ -32,6 +33,8 @@ class Probe(IntEnum):
     TAIL = 4  # as CLEAR, and this direction is inspected packet by packet
     LATCH = 5  # restores the record of a tail, which a rule reload erases
     HANDSHAKE = 6  # opens an adopted session, unseen by the rules
+    WATCH = 9  # sets a flowbit, which the next payload that Suricata inspects clears
+    UNREAD = 10  # passes if that bit is still set
     # To the filter
     FREE = 7  # passes unless the session must stay home
     UNPINNED = 8  # passes unless a pin could ever hold the session
@@ -54,8 +57,11 @@ def guard(secret: bytes) -> str:
     return f'tcp.hdr; content:!"|{secret.hex(" ")}|";'
 
 
-def home_rules(secret: bytes, pins: Iterable[Pin] = ()) -> list[str]:
-    """What the home Suricata loads beside the user's rules."""
+def home_rules(secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True) -> list[str]:
+    """What the home Suricata loads beside the user's rules.
+
+    Unless it `watches`, no session ever counts as encrypted.
+    """
     rules = _marked(secret, Probe.TAIL, "drop", f"udp {_ANYWHERE}", "app-layer-protocol:!failed;")
     rules += _marked(secret, Probe.CONTROL, "drop", f"ip {_ANYWHERE}")
     rules += _marked(secret, Probe.HANDSHAKE, "pass", f"ip {_ANYWHERE}")
@@ -67,10 +73,27 @@ def home_rules(secret: bytes, pins: Iterable[Pin] = ()) -> list[str]:
         rules.append((f"alert {tcp}", f"stream-event:reassembly_depth_reached; {latch} noalert;"))
         rules += _marked(secret, Probe.LATCH, "alert", tcp, latch)
         rules += _marked(secret, Probe.TAIL, "drop", tcp, in_head)
+    rules += _marked(secret, Probe.UNREAD, "drop", tcp, f"flowbits:isnotset,{_WATCH_BIT};")
+    if watches:
+        rules += _watching(secret, tcp)
     for pin in dict.fromkeys(pins):
         rules += _marked(secret, Probe.CLEAR, "drop", pin.header, pin.conditions)
         rules += _marked(secret, Probe.TAIL, "drop", pin.header, pin.conditions)
     return _numbered(rules)
+
+
+def _watching(secret: bytes, tcp: str) -> list[_Rule]:
+    """Once a session is encrypted, Suricata runs no rule that needs a payload, ours included."""
+    watched = f"flowbits:isset,{_WATCH_BIT};"
+    # It also stops reassembling SSH, which therefore never reports reaching the depth.
+    latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
+    return [
+        *_marked(secret, Probe.WATCH, "alert", tcp, f"flowbits:set,{_WATCH_BIT};"),
+        (f"alert {tcp}", f"dsize:>0; {watched} flowbits:unset,{_WATCH_BIT}; noalert;"),
+        *_marked(
+            secret, Probe.UNREAD, "alert", tcp, f"app-layer-protocol:ssh; {watched} {latches}"
+        ),
+    ]
 
 
 def filter_rules(secret: bytes, stay_home: Iterable[str], pins: Iterable[Pin] = ()) -> list[str]:

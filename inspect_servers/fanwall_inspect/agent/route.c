@@ -16,6 +16,8 @@ static bool could_skip(const struct home *home, const struct session *session,
         return false;
     if (!session_is_tcp(session))
         return true;
+    if (segment->length > 0 && inquiry_needs_witness(home, session))
+        return false;
     /* What is acknowledged of a head decides how Suricata reassembles it. */
     bool moves_head = !session->tail[!held->from] &&
                       segment->ack != session->real.streams[!held->from].last_ack;
@@ -27,7 +29,7 @@ static enum route choose_route(const struct home *home, const struct session *se
 {
     if (held->state == STATE_RECALLED || !could_skip(home, session, held))
         return ROUTE_HOME;
-    if (held->segment.length > 0) {
+    if (held->segment.length > 0 && !inquiry_spares_helpers(home, session)) {
         if (held->opinion == OPINION_AWAITED)
             return ROUTE_WAIT;
         if (held->opinion != OPINION_CLEAN || held->era != home->server->era)

@@ -47,6 +47,9 @@ struct note {
 
 enum vetting { VETTING_DUE, VETTING_ASKED, VETTING_FREE, VETTING_STAYS_HOME };
 
+/* Whether Suricata still reads the session's payloads. It never resumes once it has stopped. */
+enum sight { SIGHT_UNKNOWN, SIGHT_WATCHED, SIGHT_ASKED, SIGHT_READ, SIGHT_ENCRYPTED };
+
 struct session {
     struct held *first;
     struct held *last;
@@ -78,6 +81,7 @@ struct session {
 
     uint32_t era; /* of the rules that the following were learnt under */
     uint8_t vetting;
+    uint8_t sight;
     bool refused;   /* by the filter, in the vetting under way */
     bool pinnable;
     bool heard[2];  /* Suricata has lately had a real packet from this side */

@@ -17,6 +17,7 @@ enum purpose {
     FOR_GATE,      /* whether `held` and those behind it may skip */
     FOR_SURVEY,    /* whether side `from` has reached its tail */
     FOR_CONTROL,   /* whether the survey's answers mean anything */
+    FOR_SIGHT,     /* whether the packet before it went unread */
     FOR_ALIVE,     /* whether a drop took the whole session with it */
     FOR_HANDSHAKE, /* whether Suricata took up an adopted session */
     FOR_FREE,      /* the filter: whether the session may spread */

@@ -72,6 +72,7 @@ void hosts_open(struct world *world, unsigned index)
     flow->vlan = choose(world, 2) ? 0 : 7;
     flow->home = (uint8_t)(1 + choose(world, SERVERS));
     flow->timestamps = choose(world, 2);
+    flow->clear_packets = choose(world, 4) ? UINT32_MAX : choose(world, 64);
     flow->clock = 1;
     flow->exact = true;
     flow->reference = (struct flow_state){0};
@@ -157,6 +158,10 @@ void hosts_send(struct world *world, unsigned index)
     }
     enum content content = luck >= 500 ? ALERTS : PLAIN;
     if (luck == 499)
-        content = choose(world, CONTENTS);
+        content = choose(world, ENCRYPTED);
+    if (flow->clear_packets == 0)
+        content = ENCRYPTED;
+    else
+        flow->clear_packets--;
     emit(world, index, from, segment, segment.length ? content : PLAIN);
 }

@@ -23,6 +23,7 @@ bool flow_inspect(struct flow_state *state, enum side from, const struct packet 
     state->latched[from] |= was_head && state->bytes[from] >= DEPTH;
     state->dropped = content == DROPS_FLOW;
     state->pinned |= content == SETS_PIN;
+    state->watched &= packet->segment.length == 0 || content == ENCRYPTED;
     return content != IS_DROPPED && content != DROPS_FLOW;
 }
 
@@ -84,6 +85,9 @@ static bool answer_probe(struct flow_state *state, const struct sighting *seen, 
     if (!flow_inspect(state, seen->from, &seen->packet, PLAIN))
         return false;
     state->latched[seen->from] |= seen->probe == PROBE_LATCH;
+    state->watched |= seen->probe == PROBE_WATCH;
+    if (seen->probe == PROBE_UNREAD)
+        return state->watched;
     bool held_by_pin = is_tcp && state->pinned && flow_is_pinnable(seen->index);
     if (seen->probe == PROBE_TAIL)
         return !held_by_pin && (!is_tcp || state->latched[seen->from]);
@@ -115,7 +119,8 @@ bool filter_passes(struct world *world, struct machine *machine, const struct fr
     if (seen.probe)
         return seen.probe == PROBE_FREE ? !flow_stays_home(seen.index)
                                         : !flow_is_pinnable(seen.index);
-    if (seen.content == PLAIN)
+    bool is_clean = seen.content == PLAIN || seen.content == ENCRYPTED;
+    if (is_clean)
         seen.fate->filtered_by = machine->digest;
-    return seen.content == PLAIN;
+    return is_clean;
 }

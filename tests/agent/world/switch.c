@@ -2,6 +2,8 @@
 #include "checksum.h"
 #include "world.h"
 
+uint64_t world_spared;
+
 static void deliver(struct world *world, uint8_t server, const uint8_t *frame, size_t length)
 {
     struct ring *inbox = &world->machines[server].inbox;
@@ -82,7 +84,8 @@ static void check_release(struct world *world, unsigned index, const struct fram
     CHECK(checksum(frame->bytes + PACKET_AT, frame->length - PACKET_AT) == fate->sum);
     CHECK(fate->content != IS_DROPPED && fate->content != DROPS_FLOW);
     if (!fate->seen_at_home) {
-        CHECK(fate->filtered_by != 0 && fate->content == PLAIN);
+        CHECK(fate->content == ENCRYPTED || (fate->filtered_by != 0 && fate->content == PLAIN));
+        world_spared += fate->filtered_by == 0;
         CHECK(!fate->in_head && !flow_stays_home(index));
         CHECK(!flow->exact || !fate->must_go_home);
     }

@@ -87,8 +87,10 @@ static void reload(struct world *world, uint8_t server)
         work(world, server, HOME, RING_FRAMES); /* loading outlasts the probes that were sent */
     machine->digest = machine->digest ? 0 : FIRST_DIGEST + (choose(world, 8) == 7);
     agent_set_rules(machine->agent, machine->digest);
-    for (unsigned index = 0; index < FLOWS && machine->digest; index++)
-        machine->flows[index].latched[CLIENT] = machine->flows[index].latched[SERVER] = false;
+    for (unsigned index = 0; index < FLOWS && machine->digest; index++) {
+        struct flow_state *state = &machine->flows[index];
+        state->latched[CLIENT] = state->latched[SERVER] = state->watched = false;
+    }
 }
 
 static void crash_home(struct world *world, uint8_t server)
@@ -109,6 +111,17 @@ static void move(struct world *world, struct flow *flow, uint8_t server)
     flow->former_homes |= 1U << flow->home;
     flow->exact &= flow->home == server;
     flow->home = server;
+}
+
+static void send_roster(struct world *world, uint8_t server, enum spread spread)
+{
+    uint8_t roster[SHORTEST_FRAME] = {0};
+    set_shim_ether_type(roster + SHIM_AT, TYPE_SHIM);
+    set_shim_kind(roster + SHIM_AT, KIND_ROSTER);
+    set_shim_home(roster + SHIM_AT, server);
+    set_roster_helpers(roster + MESSAGE_AT, SERVERS);
+    set_roster_spread(roster + MESSAGE_AT, spread);
+    agent_from_switch(world->machines[server].agent, roster, sizeof roster);
 }
 
 static void disturb(struct world *world, uint8_t server, unsigned index)
@@ -153,6 +166,8 @@ static void step(struct world *world)
     } else if (kind < 64) {
         for (uint32_t count = choose(world, 24); count > 0; count--)
             hosts_send(world, index);
+    } else if (kind < 76) {
+        send_roster(world, server, kind == 64 ? SPREAD_AUTO : SPREAD_ALWAYS);
     } else if (kind < 253) {
         work(world, server, kind % PARTS, 1 + choose(world, 64));
     } else if (kind == 253 && !world->machines[server].digest) {
@@ -192,14 +207,7 @@ static void open_machine(struct world *world, uint8_t server)
     memcpy(machine->agent->server.secret, "a secret of 14", SECRET_BYTES);
     machine->digest = FIRST_DIGEST;
     agent_set_rules(machine->agent, machine->digest);
-
-    uint8_t roster[SHORTEST_FRAME] = {0};
-    set_shim_ether_type(roster + SHIM_AT, TYPE_SHIM);
-    set_shim_kind(roster + SHIM_AT, KIND_ROSTER);
-    set_shim_home(roster + SHIM_AT, server);
-    set_roster_helpers(roster + MESSAGE_AT, SERVERS);
-    set_roster_spread(roster + MESSAGE_AT, SPREAD_ALWAYS);
-    agent_from_switch(machine->agent, roster, sizeof roster);
+    send_roster(world, server, SPREAD_ALWAYS);
 }
 
 static void close_machine(struct machine *machine, struct counters *totals)

@@ -20,7 +20,7 @@ enum { SERVERS = 3, FLOWS = 4, MTU = 1500, FRAME_BYTES = 1600, RING_FRAMES = 409
 enum { FIRST_PORT = 1000 };
 
 /* A payload starts with one of these, then the packet's number in its flow. */
-enum content { PLAIN, ALERTS, IS_DROPPED, DROPS_FLOW, SETS_PIN, CONTENTS };
+enum content { PLAIN, ALERTS, IS_DROPPED, DROPS_FLOW, SETS_PIN, ENCRYPTED, CONTENTS };
 
 struct frame {
     uint32_t length;
@@ -41,6 +41,7 @@ struct flow_state {
     bool latched[2];
     bool dropped;
     bool pinned;
+    bool watched;
 };
 
 enum { REMEMBERED = 1 << 13 };
@@ -62,6 +63,7 @@ struct flow {
     uint8_t scale[2];
     uint32_t next[2], acked[2], edge[2], clock; /* of the hosts */
     bool timestamps;
+    uint32_t clear_packets; /* that it will send before all its data is encrypted */
     bool exact; /* so far its home has got every packet, and kept its memory */
     struct flow_state reference;
     struct fate fates[REMEMBERED];
@@ -103,6 +105,8 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
 bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame);
 bool flow_is_pinnable(unsigned index);
 bool flow_stays_home(unsigned index);
+
+extern uint64_t world_spared; /* packets that neither a home nor a helper has judged */
 
 /* Runs until the choices are spent, lets everything drain, and adds to `totals`. */
 void world_run(const uint8_t *choices, size_t count, bool hostile, struct counters *totals);

@@ -1,0 +1,70 @@
+"""Long TLS and SSH sessions, whose payloads stock Suricata stops reading after the handshake."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.equivalence import compare, protocols
+from tests.support.traffic import Connection
+
+SEGMENT = 500
+BULK_PACKETS = 3000
+RULES = """
+drop tcp-pkt any any -> any any (msg:"harmful"; content:"HARMFUL-PAYLOAD"; sid:1;)
+alert tls any any -> any any (msg:"name"; tls.sni; content:"example.org"; sid:2;)
+alert ssh any any -> any any (msg:"software"; ssh.software; content:"Sample"; sid:3;)
+alert tcp any any -> any any (msg:"closing"; flags:F+; sid:4;)
+"""
+
+
+def replay(dialogue, directory, *settings):
+    """Returns how many packets were dropped, and the share that reached a Suricata."""
+    rng = random.Random(1)
+
+    def bulk(share=1):
+        pieces = [rng.randbytes(SEGMENT) for _ in range(int(share**3 * BULK_PACKETS))]
+        pieces[-20] = b"HARMFUL-PAYLOAD" * 2
+        return b"".join(pieces)
+
+    tcp = Connection(("10.0.0.2", 40000), ("198.51.100.7", 443), mss=SEGMENT).open()
+    for side, data in dialogue(SimpleNamespace(rng=rng, bulk=bulk)):
+        tcp.send(side, data)
+    frames = tcp.close().frames
+    (rules := directory / "encrypted.rules").write_text(RULES)
+    settings = ("stream.reassembly.depth=200kb", *settings)
+
+    expected = compare.one_suricata(frames, [rules], directory / "one", settings)
+    found, summary = compare.fanwall(
+        frames, [rules], directory / "fanwall", settings, servers=1, spread="auto"
+    )
+
+    compare.assert_same(frames, expected, found)
+    assert 4 in found.sids
+    judged = summary.inspected + sum(summary.helped.values())
+    return len(frames) - len(found.forwarded), judged / BULK_PACKETS
+
+
+@pytest.mark.parametrize("dialogue", [protocols.tls, protocols.ssh])
+def test_an_encrypted_tail_needs_no_suricata(dialogue, tmp_path):
+    dropped, judged = replay(dialogue, tmp_path)
+    assert dropped == 0
+    assert judged < 1
+
+
+@pytest.mark.parametrize(
+    ("dialogue", "settings"),
+    [
+        (protocols.stalled_tls, []),
+        (protocols.tls, ["app-layer.protocols.tls.encryption-handling=full"]),
+    ],
+)
+def test_tls_that_suricata_still_reads_is_still_inspected(dialogue, settings, tmp_path):
+    dropped, judged = replay(dialogue, tmp_path, *settings)
+    assert dropped > 0
+    assert judged > 1
+
+
+def test_nothing_is_spared_where_suricata_may_pass_single_packets_unread(tmp_path):
+    _, judged = replay(protocols.tls, tmp_path, "app-layer.error-policy=pass-packet")
+    assert judged > 1
