@@ -58,6 +58,7 @@ def parse_arguments() -> argparse.Namespace:
         help="frames that can wait at each interface",
     )
     add("--arrival-order", action="store_true", help="keep frames in order across interfaces")
+    add("--xdp", action="store_true", help="send faster on veths, unseen by tcpdump on this end")
     add("--stratum-subset", action="store_true", help="refuse the P4Runtime that Stratum lacks")
     arguments = parser.parse_args()
     given = [arguments.cpu_port, *(part for pair in arguments.interfaces for part in pair)]
@@ -92,6 +93,7 @@ def main() -> None:
             arguments.cpu_port,
             arguments.ring_slots,
             arrival_order=arguments.arrival_order,
+            xdp=arguments.xdp,
         )
         try:
             asyncio.run(serve(ports, arguments))

@@ -21,7 +21,7 @@ Stats = c_uint64 * len(STAT_NAMES)
 
 SOURCES = (*native.RING, *(library.RUNTIME / name for name in ("ports.c", "sink.h", "bits.h")))
 FUNCTIONS: library.Signatures = {
-    "ports_add": (c_int, c_void_p, c_uint32, c_char_p, c_uint32),
+    "ports_add": (c_int, c_void_p, c_uint32, c_char_p, c_uint32, c_bool),
     "ports_create": (c_void_p, c_uint32, c_int, c_bool),
     "ports_destroy": (None, c_void_p),
     "ports_start": (c_int, c_void_p, c_void_p, c_void_p),
@@ -33,7 +33,13 @@ class Ports:
     """Until a program is attached, what arrives is discarded."""
 
     def __init__(
-        self, interfaces: Mapping[int, str], cpu_port: int, ring_slots: int, *, arrival_order: bool
+        self,
+        interfaces: Mapping[int, str],
+        cpu_port: int,
+        ring_slots: int,
+        *,
+        arrival_order: bool,
+        xdp: bool,
     ) -> None:
         self._library = library.load(native.build("ports", SOURCES, shared=True), FUNCTIONS)
         self._numbers = [*interfaces, cpu_port]
@@ -49,7 +55,8 @@ class Ports:
         if not self._handle:
             raise FanwallError("there is not enough memory for the switch's ports")
         for port, name in interfaces.items():
-            if error := self._library.ports_add(self._handle, port, os.fsencode(name), ring_slots):
+            encoded = os.fsencode(name)
+            if error := self._library.ports_add(self._handle, port, encoded, ring_slots, xdp):
                 self.close()
                 advice = "; run as root" if error == errno.EPERM else ""
                 raise FanwallError(f"cannot open interface {name!r}: {os.strerror(error)}{advice}")

@@ -130,12 +130,12 @@ def _tunnel(stack, switch):
 
 
 @contextmanager
-def live_switch(kind, ports, log, options=()):
+def live_switch(kind, ports, log, options=(), mtu=MTU):
     with ExitStack() as stack:
         namespace = stack.enter_context(Namespace.create())
         cables = {}
         for port in ports:
-            add_veth(namespace, switch_interface(port), namespace, bare_end(port), MTU)
+            add_veth(namespace, switch_interface(port), namespace, bare_end(port), mtu)
             cables[port] = stack.enter_context(namespace.packet_socket(bare_end(port)))
             afpacket.enable_auxdata(cables[port])
         interfaces = {port: switch_interface(port) for port in ports}

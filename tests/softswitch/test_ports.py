@@ -1,7 +1,10 @@
 """Frames through real interfaces."""
 
 import json
+import random
+import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -11,11 +14,14 @@ from pathlib import Path
 import pytest
 
 from fanwall_lab.firewall import switch_interface
+from fanwall_lab.rig import bare_end
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
-from tests.softswitch.live import MTU, live_switch
+from tests.softswitch.live import live_switch
 
+MTU = 1500
 SLOTS = 64
+TO_PORT_2 = [{"metadata_id": 2, "value": b"\2"}]
 
 
 def plain(number, size=60, tags=b""):
@@ -28,12 +34,13 @@ def log(tmp_path_factory):
     return tmp_path_factory.mktemp("ports") / "log"
 
 
-@pytest.fixture(scope="module", params=[[], ["--arrival-order"]], ids=["sweeping", "merging"])
+@pytest.fixture(scope="module", params=["", "--arrival-order", "--xdp"])
 def live(program, log, request):
-    options = ["--ring-slots", SLOTS, *request.param]
-    with live_switch(SwitchKind.EMBEDDED, (1, 2, 3), log, options) as switch:
+    options = ["--ring-slots", SLOTS, *request.param.split()]
+    with live_switch(SwitchKind.EMBEDDED, (1, 2, 3), log, options, MTU) as switch:
         switch.push(program)
-        switch.keeps_arrival_order = bool(request.param)
+        switch.keeps_arrival_order = request.param == "--arrival-order"
+        switch.uses_xdp = request.param == "--xdp"
         yield switch
 
 
@@ -106,6 +113,54 @@ def test_switch_sleeps_while_a_link_is_down_and_then_resumes(live):
     assert cpu_ticks() - before <= 2
     live.process.namespace.run(*set_link, "up")
     wait_until(lambda: live.send(3, plain(7)) or live.receive(2, 1) == plain(7))
+
+
+def test_tcpdump_sees_what_leaves_unless_xdp_was_asked_for(live):
+    with live.process.namespace.packet_socket(switch_interface(2)) as tap:
+        live.send(1, plain(1))
+        assert live.receive(2) == plain(1)
+        seen = bool(select.select([tap], [], [], 0)[0])
+    if live.uses_xdp and "XDP " not in Path("/proc/net/protocols").read_text():
+        pytest.skip("this kernel has no AF_XDP")
+    assert seen != live.uses_xdp
+
+
+def test_a_batch_of_any_sizes_keeps_its_order_and_loses_only_what_is_too_long(live, log):
+    sizes = random.Random(0).choices([18, 60, 700, MTU + 13, MTU + 14], k=SLOTS - 4)
+    frames = [plain(number, size) for number, size in enumerate(sizes)]
+    frames.insert(40, plain(0, MTU + 18, bytes.fromhex("81000005")))
+    before = stats(live, log)["2"]
+    with stopped(live):
+        for frame in frames:
+            live.send(1, frame)
+        live.stream.send(packet={"payload": plain(0, MTU + 15), "metadata": TO_PORT_2})
+    assert [live.receive(2) for _ in frames] == frames
+    wait_until(lambda: stats(live, log)["2"]["unsent"] == before["unsent"] + 1)
+    assert stats(live, log)["2"]["sent"] == before["sent"] + len(frames)
+
+
+@pytest.mark.parametrize("end", [bare_end(2), switch_interface(2)])
+def test_frames_for_a_dead_link_never_leave(live, log, end):
+    def handled():
+        counts = stats(live, log)["2"]
+        return counts["sent"] + counts["unsent"]
+
+    set_link = ("ip", "link", "set", "dev", end)
+    before = handled()
+    live.process.namespace.run(*set_link, "down")
+    for number in range(5):
+        live.send(1, plain(number))
+    wait_until(lambda: handled() == before + 5)
+    live.process.namespace.run(*set_link, "up")
+    live.cables[2].getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # clears ENETDOWN
+    assert wait_until(lambda: live.send(1, plain(7)) or live.receive(2, 1)) == plain(7)
+
+
+def test_jumbo_frames_pass_where_xdp_cannot_take_them(program, tmp_path):
+    with live_switch(SwitchKind.EMBEDDED, (1, 2), tmp_path / "log", ["--xdp"], 9000) as live:
+        live.push(program)
+        live.send(1, plain(1, 9014))
+        assert live.receive(2) == plain(1, 9014)
 
 
 @pytest.mark.parametrize(

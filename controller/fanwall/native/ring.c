@@ -1,11 +1,13 @@
 /* Receives through a TPACKET_V2 ring, which shows each frame at once where V3 waits for a block
- * to fill. Sends with sendmmsg. */
+ * to fill. Sends with sendmmsg, or through an xdp_sender. */
 #include "ring.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <linux/ethtool.h>
 #include <linux/if_ether.h>
 #include <linux/if_packet.h>
+#include <linux/sockios.h>
 #include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +15,8 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#include "xdp_sender.h"
 
 enum {
     MAC_BYTES = 2 * ETH_ALEN,
@@ -23,7 +27,10 @@ enum {
     SEND_BUFFER_BYTES = 1 << 23,
 };
 
+_Static_assert((int)RING_BATCH <= XDP_MOST_FRAMES, "a flush is one call of xdp_send");
+
 struct ring {
+    int index;
     int receiver;
     int sender; /* apart, so that finished sends do not wake whoever polls the receiver */
     uint32_t capacity;
@@ -37,16 +44,18 @@ struct ring {
     uint32_t held;     /* slots before `next` that are not released yet */
     uint64_t released; /* stats.received at the last release */
 
+    struct xdp_sender *xdp; /* or NULL */
     uint8_t *outgoing;
+    size_t outgoing_bytes;
     size_t outgoing_used;
     uint32_t queued;
     struct iovec vectors[RING_BATCH];
     struct mmsghdr messages[RING_BATCH];
 };
 
-static size_t whole_cache_lines(size_t bytes)
+static size_t round_up(size_t bytes, size_t unit)
 {
-    return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    return (bytes + unit - 1) / unit * unit;
 }
 
 static int set_option(int socket_fd, int level, int name, int value)
@@ -64,7 +73,7 @@ static int bind_to(int socket_fd, int index, uint16_t protocol)
 static int map_slots(struct ring *ring, uint32_t wanted)
 {
     size_t slot_bytes =
-        whole_cache_lines(SLOT_HEADER_BYTES + RING_HEADROOM + VLAN_BYTES + ring->capacity);
+        round_up(SLOT_HEADER_BYTES + RING_HEADROOM + VLAN_BYTES + ring->capacity, CACHE_LINE);
     size_t per_block = BLOCK_BYTES / slot_bytes;
     if (per_block == 0 || wanted == 0) {
         errno = EINVAL;
@@ -114,7 +123,8 @@ static int open_sender(struct ring *ring, int index)
         return -1;
     /* Only a privileged caller gets the larger buffer; the default one works too. */
     (void)set_option(ring->sender, SOL_SOCKET, SO_SNDBUFFORCE, SEND_BUFFER_BYTES);
-    ring->outgoing = aligned_alloc(CACHE_LINE, RING_BATCH * whole_cache_lines(ring->capacity));
+    ring->outgoing_bytes = RING_BATCH * round_up(ring->capacity, XDP_CHUNK_BYTES);
+    ring->outgoing = aligned_alloc((size_t)getpagesize(), ring->outgoing_bytes);
     if (!ring->outgoing)
         return -1;
     for (size_t i = 0; i < RING_BATCH; i++)
@@ -139,8 +149,8 @@ static int open_sockets(struct ring *ring, const char *interface, uint32_t slots
     ring->capacity = (uint32_t)request.ifr_mtu + ETH_HLEN + 2 * VLAN_BYTES;
     if (ioctl(ring->receiver, SIOCGIFINDEX, &request))
         return -1;
-    return open_receiver(ring, request.ifr_ifindex, slots) ||
-           open_sender(ring, request.ifr_ifindex);
+    ring->index = request.ifr_ifindex;
+    return open_receiver(ring, ring->index, slots) || open_sender(ring, ring->index);
 }
 
 int ring_open(const char *interface, uint32_t slots, struct ring **out)
@@ -162,6 +172,7 @@ void ring_close(struct ring *ring)
 {
     if (!ring)
         return;
+    xdp_sender_close(ring->xdp);
     if (ring->map)
         munmap(ring->map, ring->map_bytes);
     if (ring->receiver >= 0)
@@ -171,6 +182,20 @@ void ring_close(struct ring *ring)
     free(ring->slots);
     free(ring->outgoing);
     free(ring);
+}
+
+static bool is_veth(const struct ring *ring)
+{
+    struct ethtool_drvinfo about = {.cmd = ETHTOOL_GDRVINFO};
+    struct ifreq request = {.ifr_data = (void *)&about};
+    return if_indextoname((unsigned)ring->index, request.ifr_name) &&
+           ioctl(ring->sender, SIOCETHTOOL, &request) == 0 && strcmp(about.driver, "veth") == 0;
+}
+
+void ring_use_xdp(struct ring *ring)
+{
+    if (!ring->xdp && ring->capacity <= XDP_CHUNK_BYTES && is_veth(ring))
+        ring->xdp = xdp_sender_open(ring->index, ring->outgoing, ring->outgoing_bytes);
 }
 
 uint32_t ring_frame_capacity(const struct ring *ring)
@@ -260,7 +285,9 @@ uint8_t *ring_reserve(struct ring *ring)
 void ring_commit(struct ring *ring, size_t length)
 {
     ring->vectors[ring->queued++] = (struct iovec){ring_reserve(ring), length};
-    ring->outgoing_used += whole_cache_lines(length);
+    ring->outgoing_used += round_up(length, CACHE_LINE);
+    if (ring->xdp && ring->outgoing_used % XDP_CHUNK_BYTES + ring->capacity > XDP_CHUNK_BYTES)
+        ring->outgoing_used = round_up(ring->outgoing_used, XDP_CHUNK_BYTES);
     if (ring->queued == RING_BATCH)
         ring_flush(ring);
 }
@@ -275,9 +302,26 @@ void ring_send(struct ring *ring, const uint8_t *frame, size_t length)
     ring_commit(ring, length);
 }
 
+/* Stops at a frame that is too short, or may be too long: only sendmmsg checks. Returns where. */
+static uint32_t flush_by_xdp(struct ring *ring)
+{
+    if (!ring->xdp || !xdp_sender_works(ring->xdp))
+        return 0;
+    uint32_t count = 0;
+    while (count < ring->queued && ring->vectors[count].iov_len >= ETH_HLEN &&
+           ring->vectors[count].iov_len <= ring->capacity - 2 * VLAN_BYTES)
+        count++;
+    uint32_t sent = xdp_send(ring->xdp, ring->vectors, count);
+    ring->stats.sent += sent;
+    ring->stats.unsent += count - sent;
+    return count;
+}
+
 void ring_flush(struct ring *ring)
 {
-    for (uint32_t done = 0; done < ring->queued;) {
+    if (ring->queued == 0)
+        return;
+    for (uint32_t done = flush_by_xdp(ring); done < ring->queued;) {
         int sent = sendmmsg(ring->sender, ring->messages + done, ring->queued - done, MSG_DONTWAIT);
         if (sent > 0) {
             done += (uint32_t)sent;

@@ -32,6 +32,11 @@ struct ring_stats {
 int ring_open(const char *interface, uint32_t slots, struct ring **out);
 void ring_close(struct ring *ring);
 
+/* On a veth, sends through AF_XDP where the kernel can, which is cheaper. tcpdump on this end then
+ * misses the frames that leave, and its queueing discipline does not see them. Call it before
+ * anything is queued, in the interface's network namespace. */
+void ring_use_xdp(struct ring *ring);
+
 /* The longest frame that fits: the MTU, an Ethernet header and two VLAN tags. */
 uint32_t ring_frame_capacity(const struct ring *ring);
 

@@ -217,13 +217,15 @@ struct ports *ports_create(u32 cpu_port, int cpu_socket, bool arrival_order)
 }
 
 /* Returns 0 or an errno, as does ports_start. */
-int ports_add(struct ports *ports, u32 port, const char *interface, u32 slots)
+int ports_add(struct ports *ports, u32 port, const char *interface, u32 slots, bool xdp)
 {
     if (port >= PORT_COUNT || ports->rings[port] || ports->running)
         return EINVAL;
     int error = ring_open(interface, slots, &ports->rings[port]);
     if (error)
         return error;
+    if (xdp)
+        ring_use_xdp(ports->rings[port]);
     ports->watched[WATCH_INTERFACES + ports->count] =
         (struct pollfd){.fd = ring_fd(ports->rings[port]), .events = POLLIN};
     ports->numbers[ports->count++] = port;
