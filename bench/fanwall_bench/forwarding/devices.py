@@ -26,19 +26,8 @@ from fanwall_lab.switches import SwitchKind
 
 _WAIT_SECONDS = 30
 _GATEWAY_MAC = "02:00:00:00:00:01"
-_RULESET = f"""
-table ip firewall {{
-    chain forward {{
-        type filter hook forward priority 0; policy drop;
-        ct state established accept
-        iif {switch_interface(1)} udp dport {workload.ALLOWED_PORT} accept
-    }}
-    chain translate {{
-        type nat hook postrouting priority 100;
-        oif {switch_interface(2)} masquerade
-    }}
-}}
-"""
+# In a mount namespace of its own, since /sys shows the network namespace of whoever mounted it.
+_STEER = 'mount -t sysfs sysfs /sys && echo "$1" > "/sys/class/net/$2/queues/rx-0/rps_cpus"'
 
 
 @dataclass(frozen=True)
@@ -59,6 +48,16 @@ class Device:
         asking = ARP(hwsrc=_GATEWAY_MAC, psrc=workload.GATEWAY, pdst=workload.OUTSIDE_ADDRESS)
         with self.namespace.packet_socket(bare_end(self.policy.interfaces[SERVER].port)) as cable:
             cable.send(bytes(Ether(src=_GATEWAY_MAC, dst="ff:ff:ff:ff:ff:ff") / asking))
+
+    def receive_on(self, core: int | None) -> None:
+        """Has the kernel take the client's frames on `core`, as after a NIC's interrupt there.
+
+        With None it takes them on the sender's core, within the call that sends them.
+        """
+        words, bit = divmod(core or 0, 32)
+        mask = "0" if core is None else f"{1 << bit:x}" + ",00000000" * words
+        interface = switch_interface(self.policy.interfaces[CLIENT].port)
+        self.namespace.run("unshare", "--mount", "sh", "-c", _STEER, "sh", mask, interface)
 
     def open(self, flows: Sequence[Flow], window: int) -> None:
         """Sends a packet of each flow and answers it. Only then does Linux call it established."""
@@ -95,15 +94,43 @@ def fanwall(switch: SwitchKind, *, many_rules: bool = False) -> Iterator[tuple[D
     with tempfile.TemporaryDirectory(prefix="fanwall-") as name:
         directory = Path(name)
         (file := directory / "policy.yaml").write_text(workload.policy(many_rules=many_rules))
-        settings = Settings(policy_file=file, switch=switch)
+        options = ("--xdp",) if switch is SwitchKind.EMBEDDED else ()
+        settings = Settings(policy_file=file, switch=switch, switch_options=options)
         with rig(settings, directory) as running:
             firewall = running.firewall
             yield Device(firewall.namespace, settings.policy, running.ports, directory), firewall
 
 
+def _ruleset(*, many_rules: bool) -> str:
+    """Sessions skip the rules, and a verdict map leads to the few rules of a packet's service."""
+    objects, rules = workload.other_rules(many_rules=many_rules)
+    chains, jumps = [], set()
+    for rule in rules:
+        chain, verdict = f"{rule.protocol}_{rule.port}", "accept" if rule.allows else "drop"
+        tests = "".join(f"ip daddr {objects[each]} {verdict}; " for each in rule.objects)
+        chains.append(f"chain {chain} {{ {tests}}}; ")
+        jumps.add(f"{rule.protocol} . {rule.port} : jump {chain}")
+    others = f"meta l4proto . th dport vmap {{ {', '.join(sorted(jumps))} }}" if rules else ""
+    inside = f"iif {switch_interface(1)} ip saddr {workload.CLIENTS}"
+    return f"""
+table ip firewall {{
+    {"".join(chains)}
+    chain forward {{
+        type filter hook forward priority 0; policy drop;
+        ct state established accept
+        {others}
+        {inside} meta l4proto {{ tcp, udp }} th dport {workload.ALLOWED_PORT} accept
+    }}
+    chain translate {{
+        type nat hook postrouting priority 100;
+        oif {switch_interface(2)} masquerade
+    }}
+}}
+"""
+
+
 @contextmanager
-def nftables() -> Iterator[Device]:
-    """It forwards on the sender's core, as it would on the core of a NIC's interrupt."""
+def nftables(*, many_rules: bool = False) -> Iterator[Device]:
     require("nft")
     policy = parse_policy(workload.policy(many_rules=False))
     with ExitStack() as stack:
@@ -120,7 +147,7 @@ def nftables() -> Iterator[Device]:
         namespace.run("ip", "route", "add", "default", "via", workload.GATEWAY)
         neighbour = (workload.GATEWAY, "lladdr", _GATEWAY_MAC, "dev", switch_interface(2))
         namespace.run("ip", "neighbour", "add", *neighbour)
-        namespace.run("nft", "-f", "-", stdin=_RULESET)
+        namespace.run("nft", "-f", "-", stdin=_ruleset(many_rules=many_rules))
         namespace.sysctl("ipv4/ip_forward", 1)
         namespace.sysctl("netfilter/nf_conntrack_checksum", 0)  # nor does the express path check
         namespace.sysctl("netfilter/nf_conntrack_udp_timeout", 86400)

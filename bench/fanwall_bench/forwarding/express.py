@@ -1,150 +1,219 @@
-"""Packets a second through the express path, after RFC 2544, beside nftables and BMv2."""
+"""Packets a second through the express path, after RFC 2544, beside nftables and BMv2.
 
-import json
+The sender has the first core. nftables and the embedded switch each have the second, where they
+do all their work, from the kernel's taking of a frame to its delivery at the far end.
+"""
+
+import os
 import random
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from fanwall import native
 from fanwall.errors import FanwallError
-from fanwall_bench.figures import Figure
+from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import devices, workload
 from fanwall_bench.forwarding.devices import Device
-from fanwall_lab.rig import bare_end
+from fanwall_bench.forwarding.tester import MOST_LOSS, Tester, Traffic, throughput
+from fanwall_bench.report import Report, Target
 from fanwall_lab.switches import SwitchKind, has_bmv2
 
-HEADINGS = ("DEVICE", "TRAFFIC", ">LOSSLESS KPPS", ">RATIO", ">FLOODED KPPS", ">RATIO", "AGAINST")
+NFTABLES, EMBEDDED, BMV2 = "nftables", "embedded", "BMv2"
+EMBEDDED_APART = "embedded, receiving apart"
+PLAIN, DENIED, LARGE = "64", "64, 80% denied", "64, large"
 
-_LOSS = 0.00001
-_HALVINGS = 6
-_LEAST_RATE = 100
-_FEWEST_FRAMES = 1200
+_DENIED_FLOWS = 4800
 _DENIED_PER_ALLOWED = 4
-_WINDOW = 48  # BMv2 queues only 64 packets for the controller
+_WINDOW = 512  # sessions that open at a time
 
 
 @dataclass(frozen=True)
-class Result:
-    device: str
+class Row:
     traffic: str
-    lossless_kpps: Figure  # the highest offered rate at which under 0.001% was lost
-    lossless_ratio: Figure
-    flooded_kpps: Figure  # what gets through when the sender goes flat out
-    flooded_ratio: Figure
-    against: str
-
-    def row(self) -> tuple[str, ...]:
-        lossless = self.lossless_kpps.show(0), f"{self.lossless_ratio.median:.2f}"
-        flooded = self.flooded_kpps.show(0), f"{self.flooded_ratio.median:.2f}"
-        return self.device, self.traffic, *lossless, *flooded, self.against
+    device: str
+    kpps: Figure  # the most that it handled without loss
+    flooded_kpps: float  # what it handled with the sender flat out
+    sender_kpps: float  # what the sender offered then, which bounds the rest
 
 
-class _Load:
-    """Frames for one device, of which one in `period` is allowed. Rates count them all."""
+@dataclass(frozen=True, kw_only=True)
+class Cores(Machine):
+    def lines(self) -> list[str]:
+        return [
+            "The sender has one core. nftables and the embedded switch do all their work on "
+            "another, the kernel's receiving included (RPS).",
+            "\"Receiving apart\" leaves that on the sender's core, as a NIC's interrupt might be "
+            "elsewhere. BMv2 may use every core.",
+            *super().lines(),
+        ]
 
-    def __init__(self, device: Device, frames: Sequence[bytes], period: int = 1) -> None:
-        self._device = device
-        self._period = period
-        self._file = device.directory / f"frames-{id(self)}"
-        self._file.write_bytes(b"".join(len(frame).to_bytes(2) + frame for frame in frames))
-        self._blaster = native.build(
-            "blaster", [*native.RING, Path(__file__).with_name("blaster.c")]
+
+@dataclass(frozen=True)
+class Express(Report):
+    seconds: float
+    large: str  # what that traffic's firewall holds
+    rows: list[Row]
+
+    def title(self) -> str:
+        return (
+            f"UDP with NAT over veth, at under {MOST_LOSS:.3%} loss: the median and range of "
+            f"{len(self.rows[0].kpps.runs)} searches, with trials of {self.seconds:g} s"
         )
-        self.lossless: list[float] = []
-        self.flooded: list[float] = []
 
-    def measure(self, seconds: float) -> None:
-        offered, delivered = self._trial(0, seconds)
-        if offered * delivered < _LEAST_RATE:
-            raise FanwallError("next to nothing got through; the device is not forwarding")
-        self.flooded.append(offered * delivered / 1000)
-        best, low, high = (offered if delivered > 1 - _LOSS else 0), 0.0, offered * delivered * 1.2
-        for _ in range(0 if best else _HALVINGS):
-            rate = (low + high) / 2
-            offered, delivered = self._trial(rate, seconds)
-            if delivered > 1 - _LOSS:
-                best, low = max(best, offered), rate
-            else:
-                high = rate
-        self.lossless.append(max(best, 1) / 1000)
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "frames": row.traffic,
+                "device": row.device,
+                "kpps": row.kpps.show(0 if row.kpps.median >= 100 else 1),
+                "x nftables": f"{self._ratio(row.device, row.traffic, NFTABLES, row.traffic):.3f}",
+                "x plain 64": f"{self._ratio(row.device, row.traffic, row.device, PLAIN):.2f}",
+                "flooded kpps": f"{row.flooded_kpps:,.0f} of {row.sender_kpps:,.0f}",
+            }
+            for row in self.rows
+        ]
 
-    def _trial(self, rate: float, seconds: float) -> tuple[float, float]:
-        """The rate that was really offered, and the share of the allowed frames that arrived."""
-        self._device.greet()
-        before = self._arrived()
-        command = (self._blaster, bare_end(1), self._file, rate, 1000 * seconds)
-        sent, nanoseconds = map(int, self._device.namespace.run(*command).split())
-        return 1e9 * sent / nanoseconds, (self._arrived() - before) / (sent // self._period)
+    def targets(self) -> list[Target]:
+        """The frame sizes are judged by the worst of them."""
+        measured = {(row.device, row.traffic) for row in self.rows}
+        targets = []
+        for work, device, peer, aim in (
+            ("Express path on one core", EMBEDDED, BMV2, 20.0),
+            ("Express path on one core", EMBEDDED, NFTABLES, 1),
+            ("Express path, receiving apart", EMBEDDED_APART, NFTABLES, 1),
+        ):
+            if sizes := [size for size in workload.SIZES if (peer, size) in measured]:
+                ratio = min(self._ratio(device, size, peer, size) for size in sizes)
+                targets.append(Target.at_least(work, aim, ratio, f"x {peer}"))
+        for work, traffic, aim in (
+            (f"Throughput with {self.large}", LARGE, 0.9),
+            ("Packet rate while 80% of the packets are denied", DENIED, 0.93),
+        ):
+            if (EMBEDDED, traffic) in measured:
+                ratio = self._ratio(EMBEDDED, traffic, EMBEDDED, PLAIN)
+                targets.append(Target.at_least(work, aim, ratio, "x"))
+        return targets
 
-    def _arrived(self) -> int:
-        """Waits until no more come."""
-        counts = [-2, -1]
-        while counts[-1] != counts[-2]:
-            shown = self._device.namespace.run("ip", "-j", "-s", "link", "show", bare_end(2))
-            counts.append(json.loads(shown)[0]["stats64"]["rx"]["packets"])
-        return counts[-1]
+    def _ratio(self, device: str, traffic: str, peer: str, peers_traffic: str) -> float:
+        return self._kpps(device, traffic).over(self._kpps(peer, peers_traffic)).median
 
-
-def _primed(device: Device, sessions: int) -> list[bytes]:
-    flows = workload.flows(sessions)
-    device.open(flows, _WINDOW)
-    for cable in device.ports.values():
-        cable.close()  # or the kernel would copy every frame to it
-    random.Random(0).shuffle(flows)
-    return [device.frame(flow) for flow in flows]
+    def _kpps(self, device: str, traffic: str) -> Figure:
+        return next(row.kpps for row in self.rows if (row.device, row.traffic) == (device, traffic))
 
 
-def _loads(stack: ExitStack, sessions: int) -> dict[tuple[str, str], _Load]:
-    small = {
-        "nftables": stack.enter_context(devices.nftables()),
-        "embedded": stack.enter_context(devices.fanwall(SwitchKind.EMBEDDED))[0],
-    }
-    if has_bmv2():
-        small["BMv2"] = stack.enter_context(devices.fanwall(SwitchKind.BMV2))[0]
+@dataclass(frozen=True)
+class _Subject:
+    """A device with its sessions open."""
+
+    device: Device
+    tester: Tester
+    frames: list[bytes]  # one of each session
+
+
+@dataclass
+class _Load:
+    traffic_name: str
+    device_name: str
+    subject: _Subject
+    traffic: Traffic
+    receiving_core: int | None
+    rates: list[float] = field(default_factory=list)
+
+    def search(self, seconds: float) -> None:
+        """The first search starts with a flood, which also warms up."""
+        self.subject.device.receive_on(self.receiving_core)
+        self.subject.tester.greet()
+        trial = partial(self.subject.tester.trial, self.traffic, seconds=seconds)
+        if not self.rates:
+            self._flood = trial(0)
+        guess = self.rates[-1] if self.rates else self._flood.handled
+        self.rates.append(throughput(trial, guess).handled)
+
+    def row(self) -> Row:
+        kpps = Figure.of([rate / 1000 for rate in self.rates])
+        flood = self._flood.handled / 1000, self._flood.offered / 1000
+        return Row(self.traffic_name, self.device_name, kpps, *flood)
+
+
+class _Bench:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._sending_core, *others = sorted(os.sched_getaffinity(0))
+        if not others:
+            raise FanwallError("this benchmark needs two cores: one to send, and one to forward")
+        self._forwarding_core = others[-1]  # the next may be a thread of the sender's core
+
+    def subject(self, name: str, sessions: int = 1, *, many_rules: bool = False) -> _Subject:
+        if name == NFTABLES:
+            device = self._stack.enter_context(devices.nftables(many_rules=many_rules))
+        else:
+            kind = SwitchKind(name.lower())
+            device, firewall = self._stack.enter_context(
+                devices.fanwall(kind, many_rules=many_rules)
+            )
+        flows = workload.flows(sessions)
+        device.open(flows, _WINDOW)
+        if name == EMBEDDED:  # with its controller, which goes on reading the sessions' counters
+            for part in firewall.parts:
+                for thread in Path(f"/proc/{part.pid}/task").iterdir():
+                    os.sched_setaffinity(int(thread.name), {self._forwarding_core})
+        for cable in device.ports.values():
+            cable.close()  # or the kernel would copy every frame to it
+        random.Random(0).shuffle(flows)
+        tester = self._stack.enter_context(closing(Tester(device, self._sending_core)))
+        return _Subject(device, tester, [device.frame(flow) for flow in flows])
+
+    def loads(self, label: str, name: str, subject: _Subject, traffic: Traffic) -> Iterator[_Load]:
+        yield _Load(label, name, subject, traffic, None if name == BMV2 else self._forwarding_core)
+        if name == EMBEDDED:
+            yield _Load(label, EMBEDDED_APART, subject, traffic, None)
+
+
+def _of_sizes(device: Device, sizes: Sequence[int]) -> Traffic:
     (flow,) = workload.flows(1)
-    for device in small.values():
-        _primed(device, 1)
-    loads = {
-        (name, label): _Load(device, [device.frame(flow, size) for size in sizes])
-        for label, sizes in workload.SIZES.items()
-        for name, device in small.items()
-    }
+    return Traffic.of([device.frame(flow, size) for size in sizes])
 
-    embedded = small["embedded"]
-    denied = workload.flows(_FEWEST_FRAMES * _DENIED_PER_ALLOWED, port=workload.DENIED_PORT)
-    mixed: list[bytes] = []
-    for number, each in enumerate(denied, 1):
-        mixed += map(embedded.frame, [each] if number % _DENIED_PER_ALLOWED else [each, flow])
-    loads["embedded", "64, 80% denied"] = _Load(embedded, mixed, _DENIED_PER_ALLOWED + 1)
 
-    large, _ = stack.enter_context(devices.fanwall(SwitchKind.EMBEDDED, many_rules=True))
-    label = f"64, {workload.MANY_RULES:,} rules, {sessions:,} sessions"
-    loads["embedded", label] = _Load(large, _primed(large, sessions))
-    return loads
+def _mostly_denied(subject: _Subject) -> Traffic:
+    frames: list[bytes] = []
+    for number, flow in enumerate(workload.flows(_DENIED_FLOWS, port=workload.DENIED_PORT), 1):
+        frames.append(subject.device.frame(flow))
+        if number % _DENIED_PER_ALLOWED == 0:
+            frames += subject.frames
+    return Traffic.of(frames, _DENIED_PER_ALLOWED + 1)
 
 
 def measure(
-    sessions: int, seconds: float, repeats: int, progress: Callable[[str], None]
-) -> list[Result]:
+    progress: Callable[[str], None],
+    *,
+    seconds: float,
+    repeats: int,
+    every_size: bool,
+    denied: bool,
+    many_sessions: int,
+) -> Express:
+    """The devices take turns. A `many_sessions` of 0 leaves out the large firewall."""
     with ExitStack() as stack:
-        progress("opening sessions")
-        loads = _loads(stack, sessions)
-        for repeat in range(repeats):
-            for (device, traffic), load in loads.items():
-                progress(f"run {repeat + 1}: {device}, {traffic}")
-                load.measure(seconds)
+        bench = _Bench(stack)
+        names = [NFTABLES, EMBEDDED, *([BMV2] if every_size and has_bmv2() else [])]
+        small = {name: bench.subject(name) for name in names}
+        loads: list[_Load] = []
+        for label in workload.SIZES if every_size else [PLAIN]:
+            for name, subject in small.items():
+                traffic = _of_sizes(subject.device, workload.SIZES[label])
+                loads += bench.loads(label, name, subject, traffic)
+        for name in (NFTABLES, EMBEDDED) if denied else ():
+            loads += bench.loads(DENIED, name, small[name], _mostly_denied(small[name]))
+        for name in (NFTABLES, EMBEDDED) if many_sessions else ():
+            progress(f"opening {many_sessions:,} sessions through {name}")
+            subject = bench.subject(name, many_sessions, many_rules=True)
+            loads += bench.loads(LARGE, name, subject, Traffic.of(subject.frames))
 
-    results = []
-    for (device, traffic), load in loads.items():
-        against = ("nftables", traffic) if traffic in workload.SIZES else ("embedded", "64")
-        lossless, flooded = Figure.of(load.lossless), Figure.of(load.flooded)
-        ratios = (
-            lossless.over(Figure.of(loads[against].lossless)),
-            flooded.over(Figure.of(loads[against].flooded)),
-        )
-        results.append(
-            Result(device, traffic, lossless, ratios[0], flooded, ratios[1], ", ".join(against))
-        )
-    return results
+        for repeat in range(1, repeats + 1):
+            for load in loads:
+                progress(f"search {repeat} of {repeats}: {load.device_name}, {load.traffic_name}")
+                load.search(seconds)
+    large = workload.show_size(workload.MANY_RULES, many_sessions)
+    return Express(Cores(), seconds, large, [load.row() for load in loads])

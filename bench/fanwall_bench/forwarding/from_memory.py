@@ -3,98 +3,169 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import IPv4Address
+from itertools import chain, cycle
+from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fanwall.entries import Entry, entry
+from fanwall.entries import entry
 from fanwall.errors import FanwallError
 from fanwall.packets.parsing import ACK, SYN
 from fanwall.packets.rewriting import reverse
 from fanwall.pipeline import INSERT, Pipeline
-from fanwall.policy import make_plan, parse_policy
-from fanwall.policy.model import TCP, UDP, Flow
-from fanwall.sessions.rows import entries_of
+from fanwall.policy import Plan, Policy, make_plan, parse_policy
+from fanwall.policy.model import TCP, UDP, Flow, Interface
+from fanwall.sessions.rows import rows_of
 from fanwall.sessions.session import Session, State, Views
-from fanwall_bench.figures import Figure
+from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import workload
-from fanwall_softswitch.pipeline import CompiledPipeline
+from fanwall_bench.report import Report, Target
+from fanwall_softswitch.pipeline import CompiledPipeline, Frame
 
-HEADINGS = ("PACKETS", ">RULES", ">SESSIONS", ">MPPS", ">NS EACH")
-
-_PACKETS = 3_000_000  # in a run
+_TARGET_MPPS = 5
+_PACKETS = 1_000_000  # in a run
 _FEWEST_FRAMES = 4096
+_BATCH = 64
+_PROTOCOLS = {"UDP with NAT": UDP, "TCP with NAT": TCP}
+_DENIED = "denied"
 
 
 @dataclass(frozen=True)
-class Result:
+class Row:
     packets: str
     rules: int
     sessions: int
     mpps: Figure
+    share: Figure  # of the rate with one rule and one session
 
-    def row(self) -> tuple[str, ...]:
-        figures = self.mpps.show(2), f"{1000 / self.mpps.median:.0f}"
-        return self.packets, f"{self.rules:,}", f"{self.sessions:,}", *figures
+
+@dataclass(frozen=True)
+class FromMemory(Report):
+    rows: list[Row]
+
+    def title(self) -> str:
+        return (
+            "The pipeline alone, on 64-byte frames from memory, by one thread's CPU time: "
+            f"the median and range of {len(self.rows[0].mpps.runs)} runs"
+        )
+
+    def table(self) -> list[dict[str, str]]:
+        return [
+            {
+                "packets": row.packets,
+                "rules": f"{row.rules:,}",
+                "sessions": f"{row.sessions:,}",
+                "Mpps": row.mpps.show(2),
+                "ns each": f"{1000 / row.mpps.median:.0f}",
+                "against one of each": row.share.show(2),
+            }
+            for row in self.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        """Each size is judged by its slower protocol."""
+        sizes: dict[str, list[float]] = {}
+        for row in self.rows:
+            if row.packets != _DENIED:
+                size = workload.show_size(row.rules, row.sessions)
+                sizes.setdefault(size, []).append(row.mpps.median)
+        return [
+            Target(
+                f"The pipeline alone, from memory, with {size}",
+                f"{_TARGET_MPPS} Mpps on a core",
+                f"{min(rates):.1f} Mpps",
+                min(rates) >= _TARGET_MPPS,
+            )
+            for size, rates in sizes.items()
+        ]
+
+
+def _frames(interface: Interface, flows: list[Flow], tcp_flags: int = ACK) -> list[Frame]:
+    """In random order, so that no cache can guess the next session."""
+    frames = [(interface.port, workload.frame(interface, f, tcp_flags=tcp_flags)) for f in flows]
+    frames *= -(-_FEWEST_FRAMES // len(frames))
+    random.Random(interface.port).shuffle(frames)
+    return frames
 
 
 class _Firewall:
     """Its tables are as the controller would leave them."""
 
-    def __init__(self, *, many_rules: bool) -> None:
-        self._program = Pipeline.load("large")
-        self.policy = parse_policy(workload.policy(many_rules=many_rules))
-        self._client = self.policy.interfaces[workload.CLIENT]
-        self._server = self.policy.interfaces[workload.SERVER]
-        self._switch = CompiledPipeline(self._program.device_config, self._program.p4info)
-        plan = make_plan(self.policy)
+    def __init__(self, program: Pipeline, policy: Policy, plan: Plan) -> None:
+        self._program = program
+        self._policy = policy
+        self._client = self._policy.interfaces[workload.CLIENT]
+        self._server = self._policy.interfaces[workload.SERVER]
+        self._switch = CompiledPipeline(program.device_config, program.p4info)
         (gateway,) = plan.gateways.values()
-        self._write([*plan.entries, entry("gateways", {"gateway": gateway}, "address_to", mac=2)])
+        next_hop = entry("gateways", {"gateway": gateway}, "address_to", mac=2)
+        self._write(program.update(INSERT, each) for each in (*plan.entries, next_hop))
 
-    def _write(self, entries: Iterable[Entry]) -> None:
-        updates = b"".join(self._program.update(INSERT, each) for each in entries)
-        self._switch.write_request(p4r.WriteRequest.FromString(updates))
+    def _write(self, updates: Iterable[bytes]) -> None:
+        self._switch.write_request(p4r.WriteRequest.FromString(b"".join(updates)))
 
-    def open(self, flows: list[Flow]) -> None:
+    def open(self, flows: list[Flow]) -> list[Frame]:
+        """Returns a frame of each session in each direction. The ports take turns by the batch."""
         outside = int(IPv4Address(workload.OUTSIDE_ADDRESS))
-        entries: list[Entry] = []
-        answers = []
+        rule, state = self._policy.rules[-1], State.ESTABLISHED
+        updates: list[bytes] = []
+        replies = []
         for slot, flow in enumerate(flows):
             views = Views(flow, flow, flow._replace(source=outside))
-            rule, state = self.policy.rules[-1], State.ESTABLISHED
             session = Session(self._client, self._server, 0, views, rule, 0, 0, state, slot, 1)
-            entries += entries_of(session)
-            answer = workload.frame(self._server, reverse(views.leaves), tcp_flags=SYN | ACK)
-            answers.append((self._server.port, answer))
-        self._write(entries)
-        self._switch.time(answers)
+            updates += (self._program.row_update(INSERT, *row) for row in chain(*rows_of(session)))
+            replies.append(reverse(views.leaves))
+        self._write(updates)
+        if flows[0].protocol == TCP:
+            self._switch.time(_frames(self._server, replies, SYN | ACK))
+        ways = _frames(self._client, flows), _frames(self._server, replies)
+        starts = range(0, len(ways[0]), _BATCH)
+        return [frame for start in starts for way in ways for frame in way[start : start + _BATCH]]
 
-    def time(self, flows: list[Flow], repeats: int, *, allowed: bool) -> Figure:
-        frames = [
-            (self._client.port, workload.frame(self._client, f, tcp_flags=ACK)) for f in flows
-        ]
-        frames *= -(-_FEWEST_FRAMES // len(frames))
-        random.Random(0).shuffle(frames)
-        self._switch.time(frames)
-        runs = [self._switch.time(frames, max(1, _PACKETS // len(frames))) for _ in range(repeats)]
-        if any(run.sent != ({self._server.port: run.packets} if allowed else {}) for run in runs):
-            raise FanwallError(f"the packets went the wrong way: {runs[0]}")
-        return Figure.of([run.packets_per_second / 1e6 for run in runs])
+    def mpps(self, frames: list[Frame], *, allowed: bool) -> float:
+        run = self._switch.time(frames, max(1, _PACKETS // len(frames)))
+        both_ways = dict.fromkeys((self._client.port, self._server.port), run.packets // 2)
+        if run.sent != (both_ways if allowed else {}):
+            raise FanwallError(f"the packets went the wrong way: {run}")
+        return run.packets_per_second / 1e6
 
 
-def measure(sessions: int, repeats: int, progress: Callable[[str], None]) -> list[Result]:
-    results = []
-    for many_rules, count in ((False, 1), (True, sessions)):
-        for name, protocol in (("UDP", UDP), ("TCP", TCP)):
-            progress(f"{count:,} {name} sessions")
-            firewall = _Firewall(many_rules=many_rules)
-            flows = workload.flows(count, protocol)
-            firewall.open(flows)
-            rules = len(firewall.policy.rules)
-            rate = firewall.time(flows, repeats, allowed=True)
-            results.append(Result(f"{name} with NAT", rules, count, rate))
-        denied = workload.flows(max(count, _FEWEST_FRAMES), UDP, workload.DENIED_PORT)
-        results.append(
-            Result("denied", rules, count, firewall.time(denied, repeats, allowed=False))
-        )
-    return results
+class _Case(NamedTuple):
+    packets: str
+    rules: int
+    sessions: int
+    run: Callable[[], float]
+
+
+def _cases(program: Pipeline, sessions: int, *, many_rules: bool) -> list[_Case]:
+    policy = parse_policy(workload.policy(many_rules=many_rules))
+    plan = make_plan(policy)
+    runs = {}
+    for name, protocol in _PROTOCOLS.items():
+        firewall = _Firewall(program, policy, plan)
+        frames = firewall.open(workload.flows(sessions, protocol))
+        runs[name] = partial(firewall.mpps, frames, allowed=True)
+    denied = workload.flows(max(sessions, _FEWEST_FRAMES), UDP, workload.DENIED_PORT)
+    frames = _frames(policy.interfaces[workload.CLIENT], denied)
+    runs[_DENIED] = partial(firewall.mpps, frames, allowed=False)
+    return [_Case(name, len(policy.rules), sessions, run) for name, run in runs.items()]
+
+
+def measure(sessions: int, repeats: int, progress: Callable[[str], None]) -> FromMemory:
+    """The cases take turns, after one run each to warm up."""
+    progress("filling the tables")
+    program = Pipeline.load("large")
+    small = _cases(program, 1, many_rules=False)
+    cases = [*small, *_cases(program, sessions, many_rules=True)]
+    rounds = []
+    for repeat in range(1 + repeats):
+        progress(f"run {repeat} of {repeats}")
+        rounds.append([case.run() for case in cases])
+    rates = [Figure.of(runs) for runs in zip(*rounds[1:], strict=True)]
+    rows = [
+        Row(case.packets, case.rules, case.sessions, rate, rate.over(baseline))
+        for case, rate, baseline in zip(cases, rates, cycle(rates[: len(small)]))
+    ]
+    return FromMemory(Machine(), rows)

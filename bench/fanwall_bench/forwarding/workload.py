@@ -2,7 +2,8 @@
 
 import random
 import struct
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
+from typing import NamedTuple
 
 from scapy.utils import checksum
 
@@ -10,13 +11,14 @@ from fanwall.policy.model import TCP, UDP, Flow, Interface
 
 CLIENT, SERVER = "client", "server"
 CLIENT_NETWORK, GATEWAY, OUTSIDE_ADDRESS = "10.0.1.1/24", "198.51.100.2", "198.51.100.1"
+CLIENTS = IPv4Network(CLIENT_NETWORK, strict=False)
 ALLOWED_PORT, DENIED_PORT = 5001, 9
 MANY_RULES, MANY_OBJECTS = 2502, 5000
 
 SHORTEST = 64  # sizes count the four bytes of the frame check, which a veth leaves out
 SIZES = {"64": [SHORTEST], "IMIX": [SHORTEST] * 7 + [594] * 4 + [1518], "1518": [1518]}
 
-_FIRST_CLIENT, _CLIENTS = int(IPv4Address("10.0.1.2")), 16
+_FIRST_CLIENT, _HOSTS = int(IPv4Address("10.0.1.2")), 16
 _REMOTE, _REMOTE_BITS = int(IPv4Address("100.64.0.0")), 22
 _FRAME_CHECK, _LINK_BYTES, _IP_BYTES = 4, 14, 20
 
@@ -35,20 +37,45 @@ timeouts: {{udp: 1d}}
 """
 
 
-def policy(*, many_rules: bool) -> str:
-    """The last rule allows the sessions. The others name addresses among theirs, on other ports."""
+class OtherRule(NamedTuple):
+    """It names addresses among those of the sessions, but another port."""
+
+    objects: tuple[int, int]
+    protocol: str
+    port: int
+    allows: bool
+
+
+def other_rules(*, many_rules: bool) -> tuple[list[IPv4Network], list[OtherRule]]:
+    """The address objects and rules that come before the rule that allows the sessions."""
+    if not many_rules:
+        return [], []
     chance = random.Random(0)
-    lines = [_POLICY, "addresses:", f"  clients: [{CLIENT_NETWORK.replace('.1/', '.0/')}]"]
-    objects = MANY_OBJECTS - 1 if many_rules else 0
-    for number in range(objects):
+    objects = []
+    for _ in range(MANY_OBJECTS - 1):
         spare = chance.choice([0, 0, 0, 2, 4, 6, 8])
-        address = IPv4Address(_REMOTE + (chance.getrandbits(_REMOTE_BITS) >> spare << spare))
-        lines.append(f"  a{number}: [{address}/{32 - spare}]")
+        address = _REMOTE + (chance.getrandbits(_REMOTE_BITS) >> spare << spare)
+        objects.append(IPv4Network((address, 32 - spare)))
+    rules = [
+        OtherRule(
+            objects=(2 * number % len(objects), (2 * number + 1) % len(objects)),
+            protocol=chance.choice(["tcp", "udp"]),
+            port=chance.randint(10, 5000),
+            allows=chance.choice([True, False]),
+        )
+        for number in range(MANY_RULES - 1)
+    ]
+    return objects, rules
+
+
+def policy(*, many_rules: bool) -> str:
+    objects, rules = other_rules(many_rules=many_rules)
+    lines = [_POLICY, "addresses:", f"  clients: [{CLIENTS}]"]
+    lines += [f"  a{number}: [{network}]" for number, network in enumerate(objects)]
     lines.append("rules:")
-    for number in range(MANY_RULES - 1 if many_rules else 0):
-        named = f"a{2 * number % objects}, a{(2 * number + 1) % objects}"
-        service = f"{chance.choice(['tcp', 'udp'])}/{chance.randint(10, 5000)}"
-        action = chance.choice(["allow", "deny"])
+    for number, rule in enumerate(rules):
+        named = ", ".join(f"a{each}" for each in rule.objects)
+        service, action = f"{rule.protocol}/{rule.port}", "allow" if rule.allows else "deny"
         lines.append(
             f"  - {{name: r{number}, destination: [{named}], service: {service}, action: {action}}}"
         )
@@ -59,10 +86,16 @@ def policy(*, many_rules: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
+def show_size(rules: int, sessions: int) -> str:
+    if rules == 1:
+        return "one rule and one session"
+    return f"{rules:,} rules, {MANY_OBJECTS:,} objects and {sessions:,} sessions"
+
+
 def flows(count: int, protocol: int = UDP, port: int = ALLOWED_PORT) -> list[Flow]:
     remotes = random.Random(port).sample(range(1 << _REMOTE_BITS), count)
     return [
-        Flow(4, protocol, _FIRST_CLIENT + n % _CLIENTS, _REMOTE + remote, 1024 + n % 4096, port)
+        Flow(4, protocol, _FIRST_CLIENT + n % _HOSTS, _REMOTE + remote, 1024 + n % 4096, port)
         for n, remote in enumerate(remotes)
     ]
 

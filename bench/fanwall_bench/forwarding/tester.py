@@ -1,0 +1,133 @@
+"""RFC 2544's tester: it sends frames into a device, and counts those that come out."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from fanwall import native
+from fanwall.errors import FanwallError
+from fanwall_bench.forwarding.devices import Device
+from fanwall_lab.rig import bare_end
+from fanwall_softswitch import library
+
+MOST_LOSS = 0.00001
+
+_SOURCES = (*native.RING, Path(__file__).with_name("blaster.c"))
+_FUNCTIONS: library.Signatures = {
+    "blast": (c_uint64, c_void_p, c_char_p, c_size_t, c_double, c_double),
+    "ring_close": (None, c_void_p),
+    "ring_open": (c_int, c_char_p, c_uint32, POINTER(c_void_p)),
+    "ring_use_xdp": (None, c_void_p),
+}
+_LONGEST_CALL_SECONDS = 1.0  # signals wait for it
+_SILENCE_SECONDS = 0.05
+_FIRST_STEP = 1.05  # of a search, as a factor
+_RESOLUTION = 1.03
+_LEAST_RATE = 100
+
+
+@dataclass(frozen=True)
+class Traffic:
+    frames: bytes  # each after its length
+    period: int  # the last of every so many frames is allowed
+
+    @classmethod
+    def of(cls, frames: Sequence[bytes], period: int = 1) -> "Traffic":
+        return cls(b"".join(len(frame).to_bytes(2) + frame for frame in frames), period)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Rates are in frames a second, and count the denied frames too."""
+
+    offered: float
+    handled: float  # while the sender ran, so that a long queue earns nothing
+    lossless: bool
+
+
+def throughput(trial: Callable[[float], Trial], guess: float) -> Trial:
+    """The best lossless trial. It strides from `guess` until it is past the edge, then halves."""
+    passed: list[Trial] = []
+    low, high, rate, step = 0.0, math.inf, max(guess, _LEAST_RATE), _FIRST_STEP
+    while high > low * _RESOLUTION:
+        if rate < _LEAST_RATE:
+            raise FanwallError(f"frames are lost even at {high:,.0f} a second")
+        result = trial(rate)
+        if result.lossless:
+            passed.append(result)
+        if result.lossless and result.handled * _RESOLUTION > rate:
+            low = rate
+        else:
+            high = rate
+        if low == 0:
+            rate = high / step
+        elif high == math.inf:
+            rate = low * step
+        else:
+            rate = math.sqrt(low * high)
+        step = min(step * step, 2)
+    return max(passed, key=lambda each: each.handled)
+
+
+class Tester:
+    def __init__(self, device: Device, core: int) -> None:
+        self._device = device
+        self._core = core
+        self._library = library.load(native.build("blaster", _SOURCES, shared=True), _FUNCTIONS)
+        self._ring = c_void_p()
+        with device.namespace.entered():
+            if error := self._library.ring_open(bare_end(1).encode(), 1, self._ring):
+                raise FanwallError(f"cannot send on {bare_end(1)}: {os.strerror(error)}")
+            self._library.ring_use_xdp(self._ring)
+
+    def close(self) -> None:
+        self._library.ring_close(self._ring)
+
+    def greet(self) -> None:
+        self._device.greet()
+        time.sleep(_SILENCE_SECONDS)  # so that the answer is not counted
+
+    def trial(self, traffic: Traffic, rate: float, seconds: float) -> Trial:
+        """A rate of 0 is as fast as the sender can go."""
+        sent = allowed = 0
+        with self._device.namespace.entered(), _on_core(self._core):
+            before, began = _arrivals(), time.monotonic()
+            while (left := began + seconds - time.monotonic()) > 0:
+                frames, spell = traffic.frames, min(left, _LONGEST_CALL_SECONDS)
+                count = self._library.blast(self._ring, frames, len(frames), rate, spell)
+                sent += count
+                allowed += count // traffic.period
+            in_time, took = _arrivals() - before, time.monotonic() - began
+            arrived = _last_arrivals() - before
+        if arrived > allowed + 1:  # one may be the device's own ARP
+            raise FanwallError(f"{arrived:,} frames came out, but only {allowed:,} were allowed")
+        lossless = allowed - arrived < MOST_LOSS * allowed
+        return Trial(sent / took, in_time * traffic.period / took, lossless)
+
+
+@contextmanager
+def _on_core(core: int) -> Iterator[None]:
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, usual)
+
+
+def _arrivals() -> int:
+    table = Path("/proc/thread-self/net/dev").read_text()
+    return int(table.partition(f"{bare_end(2)}:")[2].split()[1])
+
+
+def _last_arrivals() -> int:
+    earlier, count = None, _arrivals()
+    while count != earlier:
+        time.sleep(_SILENCE_SECONDS)
+        earlier, count = count, _arrivals()
+    return count
