@@ -72,6 +72,8 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mi
         networks = {_OURS: lab.network, _PINNED: lab.network, AF_PACKET: peer.network}
         for network in (lab.network, peer.network):
             start_origin(network.hosts[SERVER])
+            # Or one run's connections would be in the way of the next's.
+            network.hosts[SERVER].namespace.sysctl("ipv4/tcp_max_tw_buckets", 0)
 
         def run(side: str, demand: Demand, seeds: Iterator[int]) -> Outcome:
             if side != AF_PACKET:

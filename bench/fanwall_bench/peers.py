@@ -84,7 +84,9 @@ def inline_suricata(testbed: Testbed, workers: int = 1) -> Iterator[Peer]:
         ]
         capture = network.directory / "capture.yaml"
         capture.write_text(f"%YAML 1.1\n---\n{json.dumps({'af-packet': sides})}\n")
-        with _suricata(testbed, network, ["--include", capture, "--af-packet"]) as peer:
+        beyond_the_cores = "--set", f"threading.detect-thread-ratio={workers}"
+        options: Command = ["--include", capture, "--af-packet", *beyond_the_cores]
+        with _suricata(testbed, network, options) as peer:
             yield peer
 
 
