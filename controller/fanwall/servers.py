@@ -85,6 +85,8 @@ class Servers:
 
     def on_heartbeat(self, server_id: int, body: bytes) -> None:
         health = self.health.get(server_id)
+        if not self.health:  # the switch was hearing them before this controller started
+            return
         if health is None or len(body) < _HEARTBEAT.size:
             self._context.events["bad_heartbeat"] += 1
             return
