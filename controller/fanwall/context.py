@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 
 from fanwall.policy.model import Policy
 from fanwall.switch import Switch
-from fanwall.wire import Kind, Spread, add_shim, message
+from fanwall.wire import Kind, Spread, add_shim, message, pack_shim, with_shim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +31,20 @@ class Context:
         return now < self.started + policy.pickup
 
     def send(self, frame: bytes, kind: Kind, **shim: int) -> None:
-        if not self.switch.send(add_shim(frame, kind=kind, **shim)):
-            self.events["shed_unsent"] += 1
+        self._transmit(add_shim(frame, kind=kind, **shim))
+
+    def inject(self, frame: bytes, interface_id: int) -> None:
+        """Sends a frame in again, as if it had just arrived."""
+        self._transmit(with_shim(frame, _injecting_shim(interface_id)))
 
     def signal(self, kind: Kind, body: bytes = b"", **shim: int) -> None:
-        if not self.switch.send(message(body, kind=kind, **shim)):
+        self._transmit(message(body, kind=kind, **shim))
+
+    def _transmit(self, frame: bytes) -> None:
+        if not self.switch.send(frame):
             self.events["shed_unsent"] += 1
+
+
+@cache
+def _injecting_shim(interface_id: int) -> bytes:
+    return pack_shim(kind=Kind.INJECT, interface=interface_id)

@@ -15,7 +15,7 @@ from fanwall.meters import outcome_index, read_counter
 from fanwall.neighbours import Neighbours
 from fanwall.packets.parsing import Unfit
 from fanwall.pipeline import DELETE
-from fanwall.policy.model import Action, Policy
+from fanwall.policy.model import Policy
 from fanwall.policy.plan import Plan
 from fanwall.punts import Punts
 from fanwall.servers import Servers
@@ -23,9 +23,11 @@ from fanwall.sessions import review
 from fanwall.sessions.expiry import Expiry
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.opening import Opener
+from fanwall.sessions.recovery import recover
+from fanwall.sessions.session import Session
 from fanwall.sessions.table import MAX_HELD, SessionTable, in_turns
 from fanwall.switch import Refused
-from fanwall.wire import ENUMS, Reason, message_body, split_shim
+from fanwall.wire import ENUMS, MACS, SHIM, Fields, Reason, message_body, without_shim
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,9 @@ class Controller:
     def __init__(self, context: Context, drained: Mapping[str, bool]) -> None:
         self.context = context
         self.table = SessionTable(context)
-        self.expiry = Expiry(context, self.table)
-        self.blocks = Blocks(context.switch)
         self.barrier = Barrier(context)
+        self.expiry = Expiry(context, self.table, self.barrier)
+        self.blocks = Blocks(context.switch)
         self._dispatch = Dispatch()
         self._limits = Limits(context, self.table)
         self._neighbours = Neighbours(context)
@@ -50,15 +52,19 @@ class Controller:
             context, self.table, opener, self._limits, self.expiry, self._neighbours, self.blocks
         )
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
+        self._for_messages: dict[int, Callable[[Fields, bytes], None]] = {
+            Reason.HEARTBEAT: self._on_heartbeat,
+            Reason.ALERTS: self._on_alerts,
+        }
         self._early: list[bytes] | None = []  # punts that come before we can handle them
 
-    async def run(self, blocked: set[Network], on_ready: Callable[[], None]) -> None:
+    async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
         """Until the connection fails."""
         switch = self.context.switch
         async with asyncio.TaskGroup() as tasks:
             # Read from the start: BMv2 stalls if its packets to us back up.
             tasks.create_task(switch.keep_receiving(self._on_punt))
-            is_open = await self._take_over(blocked)
+            is_open = await self._take_over(drafted, blocked)
             for job in (
                 self.table.keep_writing,
                 self.expiry.keep_expiring,
@@ -76,19 +82,16 @@ class Controller:
                 self._on_punt(frame)
             on_ready()
 
-    async def _take_over(self, blocked: set[Network]) -> bool:
+    async def _take_over(self, drafted: Plan, blocked: set[Network]) -> bool:
         """Returns whether the switch was forwarding already. If so, it keeps its sessions."""
         switch, policy = self.context.switch, self.context.policy
         if not await switch.runs_our_program():
             log.info("loading the P4 program")
             await switch.load_program()
-        sessions, strays = review.recover(policy, await switch.read_tables(review.TABLES))
+        sessions, strays = await recover(switch, policy)
         for last in (False, True):
-            await switch.write(
-                switch.pipeline.update(DELETE, entry)
-                for entry in strays
-                if (entry.table == "destination_nat") == last
-            )
+            rows = (row for row in strays if (row[0].table == "destination_nat") == last)
+            await switch.write(switch.pipeline.row_updates(DELETE, rows))
         self.table.adopt(sessions)
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
@@ -103,17 +106,17 @@ class Controller:
         self.blocks.check_room(blocked)
         if not is_open:
             await self.blocks.become(blocked)
-        await self._switch_to(policy, await self.installer.prepare(policy))
+        await self._switch_to(policy, await self.installer.prepare(policy, drafted), judged=True)
         now = time.monotonic()
         for session in sessions:
             self.expiry.watch(session, now)
         return is_open
 
-    async def apply(self, policy: Policy) -> None:
-        """If the switch refuses any of it, the policy in force stays so."""
+    async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
+        """Returns the sessions that it ended. If the switch refuses, the old policy stays."""
         before = self.context.policy
         try:
-            await self._switch_to(policy, await self.installer.prepare(policy))
+            return await self._switch_to(policy, await self.installer.prepare(policy, drafted))
         except Refused:
             self.context.policy = before
             await self.installer.adopt()
@@ -122,7 +125,10 @@ class Controller:
         finally:
             self.table.resume()
 
-    async def _switch_to(self, policy: Policy, plan: Plan) -> None:
+    async def _switch_to(
+        self, policy: Policy, plan: Plan, *, judged: bool = False
+    ) -> list[Session]:
+        """`judged` is whether every session has its rule from this policy already."""
         await self._limits.configure(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
         # Routes have no generations, so no session may exist under one policy and the other's.
@@ -131,33 +137,40 @@ class Controller:
         self.context.policy = policy
         await self.servers.follow_policy()
         if reroutes:
-            await self._review_sessions(timeouts_changed)
+            ended = await self._review_sessions(timeouts_changed, judged)
             await self.installer.flip(plan)
         else:
             await self.installer.flip(plan)
-            await self._review_sessions(timeouts_changed)
+            ended = await self._review_sessions(timeouts_changed, judged)
         self.table.resume()
         await self.installer.tidy()
+        return ended
 
-    async def _review_sessions(self, timeouts_changed: bool) -> None:
-        policy, now = self.context.policy, time.time()
+    async def _review_sessions(self, timeouts_changed: bool, judged: bool) -> list[Session]:
+        policy, now, ended = self.context.policy, time.time(), []
         async for session in in_turns(self.table):
-            found = review.judge_again(policy, session, now)
-            if found is None:
-                self.table.end(session, "policy")
-                continue
-            session.rule, session.ingress, session.egress = found
-            rule, lane = session.rule, session.lane
-            session.handed_over &= session.has_earned_express()
-            if rule.action is Action.ALLOW or session.handed_over:
-                lane = None
-            elif lane is None:
-                lane = self._dispatch.lane(session.client.inside)
-            monitored = lane is not None and rule.action is Action.MONITOR
-            self.table.change(session, lane, monitored, self._limits.bandwidth_cell(rule))
-            if timeouts_changed or rule.express_after:
+            if not judged:
+                found = review.judge_again(policy, session, now)
+                if found is None:
+                    self.table.end(session, "policy")
+                    ended.append(session)
+                    continue
+                session.rule, session.ingress, session.egress = found
+            self._follow_rule(session)
+            if timeouts_changed or session.rule.express_after:
                 self.expiry.watch(session, time.monotonic())
         await self.table.flush()
+        return ended
+
+    def _follow_rule(self, session: Session) -> None:
+        rule, lane = session.rule, session.lane
+        session.handed_over = session.handed_over and session.has_earned_express()
+        if not rule.action.inspects or session.handed_over:
+            lane = None
+        elif lane is None:
+            lane = self._dispatch.lane(session.client.inside)
+        monitored = lane is not None and rule.action.monitors
+        self.table.change(session, lane, monitored, self._limits.bandwidth_cell(rule))
 
     async def block(self, networks: set[Network]) -> int:
         """Returns how many sessions that ended."""
@@ -174,14 +187,12 @@ class Controller:
 
     def _on_punt(self, punted: bytes) -> None:
         try:
-            shim, frame = split_shim(punted)
-            if shim["reason"] == Reason.HEARTBEAT:
-                self._on_heartbeat(shim, frame)
-            elif shim["reason"] == Reason.ALERTS:
-                for listener in self.on_alerts:
-                    listener(shim["home"], message_body(frame))
+            shim, frame = SHIM.view(punted, MACS), without_shim(punted)
+            reason = shim["reason"]
+            if listener := self._for_messages.get(reason):
+                listener(shim, message_body(frame))
             elif self._early is None:
-                self._on_packet(shim, frame)
+                self._on_packet(reason, shim, frame)
             elif len(self._early) < MAX_HELD:
                 self._early.append(punted)
             else:
@@ -193,14 +204,17 @@ class Controller:
             if self.context.events["fault"] <= 10:
                 log.exception("a fault in fanwall dropped this packet: %s", punted[:200].hex())
 
-    def _on_heartbeat(self, shim: dict[str, int], frame: bytes) -> None:
+    def _on_heartbeat(self, shim: Fields, body: bytes) -> None:
         if shim["home"]:
-            self.servers.on_heartbeat(shim["home"], message_body(frame))
+            self.servers.on_heartbeat(shim["home"], body)
         else:
             self.barrier.on_return(shim["epoch"])
 
-    def _on_packet(self, shim: dict[str, int], frame: bytes) -> None:
-        reason = shim["reason"]
+    def _on_alerts(self, shim: Fields, body: bytes) -> None:
+        for listener in self.on_alerts:
+            listener(shim["home"], body)
+
+    def _on_packet(self, reason: int, shim: Fields, frame: bytes) -> None:
         if handle := self.punts.handlers.get(reason):
             interface = self.context.policy.interfaces_by_id.get(shim["interface"])
             if interface is None:

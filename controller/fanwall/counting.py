@@ -1,15 +1,18 @@
 """Small tools for keeping count."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import TypeVar
 
 _K = TypeVar("_K")
 
 
-def count_down(counter: Counter[_K], key: _K) -> int:
+def count_up(counter: dict[_K, int], key: _K) -> None:
+    counter[key] = counter.get(key, 0) + 1
+
+
+def count_down(counter: dict[_K, int], key: _K) -> int:
     """Returns what is left, and forgets a key that reaches zero."""
-    left = counter[key] - 1
+    left = counter.get(key, 0) - 1
     if left > 0:
         counter[key] = left
     else:
@@ -25,8 +28,8 @@ class TokenBucket:
     used: float = 0
 
     def take(self, now: float) -> bool:
-        self.used = max(self.used - (now - self.filled_at) * self.rate, 0)
-        self.filled_at = now
+        used = self.used - (now - self.filled_at) * self.rate
+        self.used, self.filled_at = used if used > 0 else 0, now
         if self.used + 1 > self.burst:
             return False
         self.used += 1

@@ -115,7 +115,7 @@ class Daemon:
                 listener(controller)
             self._report("running")
 
-        await controller.run(self.listed | self.store.blocks(), on_ready)
+        await controller.run(self.current.plan, self.listed | self.store.blocks(), on_ready)
 
     def _catch_up(self) -> None:
         """Another controller that shares our store may have been in charge."""
@@ -139,7 +139,7 @@ class Daemon:
                 phase = (self.policy.active_schedules(now), picks_up)
                 if phase != seen and (self.policy.schedules or self.policy.pickup):
                     try:
-                        await controller.apply(self.policy)
+                        await controller.apply(self.policy, self.current.plan)
                     except FanwallError as error:
                         log.error("cannot follow the policy's schedules: %s", error)
                         continue

@@ -36,6 +36,11 @@ class Installer:
         entries = (entry for entry in self._interfaces.entries if entry.params)
         return {dict(entry.params)["generation"] for entry in entries}
 
+    @property
+    def spare(self) -> int:
+        """The generation that the next policy gets."""
+        return 1 - min(self._generations(), default=1)
+
     def _entries_of(self, generation: int) -> list[Entry]:
         return [entry for entry in self._rules.entries if ("generation", generation) in entry.match]
 
@@ -53,15 +58,15 @@ class Installer:
                 hops[gateway] = hop
         return {hop: gateway for gateway, hop in hops.items()}
 
-    async def _make_plan(self, policy: Policy, generation: int) -> Plan:
+    async def _make_plan(self, policy: Policy, generation: int, drafted: Plan | None) -> Plan:
         now = time.time()
         picks_up = self._context.picks_up(policy, now)
         gateways = self._plan.gateways if self._plan else self._gateways_found(policy)
         return await asyncio.to_thread(
-            make_plan, policy, generation, now, picks_up, gateways=gateways
+            make_plan, policy, generation, now, picks_up, gateways=gateways, drafted=drafted
         )
 
-    async def prepare(self, policy: Policy) -> Plan:
+    async def prepare(self, policy: Policy, drafted: Plan | None = None) -> Plan:
         """Writes what no packet meets yet."""
         in_use = self._generations()
         if len(in_use) == 2:
@@ -69,12 +74,11 @@ class Installer:
             in_use = self._generations()
         if self._plan is None or self._context.policy is policy:
             for generation in in_use:  # it may be there already
-                plan = await self._make_plan(policy, generation)
+                plan = await self._make_plan(policy, generation, drafted)
                 if self._holds(plan, generation):
                     return plan
-        spare = 1 - min(in_use, default=1)
-        plan = await self._make_plan(policy, spare)
-        await self._rules.remove(self._entries_of(spare))
+        plan = await self._make_plan(policy, self.spare, drafted)
+        await self._rules.remove(self._entries_of(plan.generation))
         await self._rules.put(plan.policy_entries)
         return plan
 
@@ -85,7 +89,7 @@ class Installer:
     async def _finish_flip(self, policy: Policy) -> None:
         """Both generations are whole, and one is the policy that was last stored."""
         for generation in (0, 1):
-            plan = await self._make_plan(policy, generation)
+            plan = await self._make_plan(policy, generation, None)
             if self._holds(plan, generation):
                 await self._interfaces.become(plan.interface_entries)
                 return

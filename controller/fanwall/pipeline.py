@@ -2,15 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Callable
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from finsy.proto import p4i, p4r
 from google.protobuf import text_format
 
-from fanwall.entries import Entry, Match, Shape
+from fanwall.entries import Entry, Match, Row, Shape
 from fanwall.errors import FanwallError
 from fanwall.wire import P4SRC
 
@@ -22,7 +23,7 @@ INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
 
 
 class _Template(NamedTuple):
-    text: bytes  # a serialised update with %b for each value
+    text: bytes  # a serialised message with %b for each value
     widths: tuple[int, ...]
 
 
@@ -41,6 +42,15 @@ def _key_alone(entry: Entry) -> Entry:
 def serialise(kind: UpdateType, entity: p4r.Entity) -> bytes:
     """One update. Any number of these, joined, are the body of a WriteRequest."""
     return p4r.WriteRequest(updates=[p4r.Update(type=kind, entity=entity)]).SerializeToString()
+
+
+def _as_update(kind: UpdateType, message: p4r.TableEntry) -> bytes:
+    return serialise(kind, p4r.Entity(table_entry=message))
+
+
+def _as_counter_read(message: p4r.TableEntry) -> bytes:
+    cell = p4r.Entity(direct_counter_entry=p4r.DirectCounterEntry(table_entry=message))
+    return p4r.ReadRequest(entities=[cell]).SerializeToString()
 
 
 class Pipeline:
@@ -64,6 +74,7 @@ class Pipeline:
             for name, table in self.tables.items()
         }
         self._templates: dict[object, _Template] = {}
+        self._row_templates: dict[UpdateType, dict[Shape, _Template]] = defaultdict(dict)
 
     @classmethod
     def load(cls, profile: str = DEFAULT_PROFILE) -> "Pipeline":
@@ -89,6 +100,9 @@ class Pipeline:
 
     def size(self, table: str) -> int:
         return self.tables[table].size
+
+    def action(self, table: str, name: str) -> p4i.Action:
+        return self._actions[table, name]
 
     def encode(self, entry: Entry) -> p4r.TableEntry:
         """With no action, only the entry's key."""
@@ -131,7 +145,7 @@ class Pipeline:
         if kind == DELETE:
             entry = _key_alone(entry)
         if entry.priority:
-            return serialise(kind, p4r.Entity(table_entry=self.encode(entry)))
+            return _as_update(kind, self.encode(entry))
         shape: list[object] = [kind, entry.table, entry.action]
         values: list[int] = []
         for name, match in entry.match:
@@ -145,21 +159,30 @@ class Pipeline:
             shape.append(name)
             values.append(value)
         key = tuple(shape)
-        template = self._templates.get(key)
-        if template is None:
-            template = self._templates[key] = self._make_template(kind, entry)
-        return template.text % tuple(map(int.to_bytes, values, template.widths))
+        if key not in self._templates:
+            self._templates[key] = self._make_template(entry, partial(_as_update, kind))
+        text, widths = self._templates[key]
+        return text % tuple(map(int.to_bytes, values, widths))
 
-    def row_update(self, kind: UpdateType, shape: Shape, values: tuple[int, ...]) -> bytes:
-        """The same as update(kind, shape.entry(values))."""
-        template = self._templates.get((kind, shape))
-        if template is None:
-            entry = shape.entry(values)
-            entry = _key_alone(entry) if kind == DELETE else entry
-            template = self._templates[kind, shape] = self._make_template(kind, entry)
-        return template.text % tuple(map(int.to_bytes, values, template.widths))
+    def row_updates(self, kind: UpdateType, rows: Iterable[Row]) -> list[bytes]:
+        """The same as update(kind, shape.entry(values)) for each."""
+        templates, to_bytes, updates = self._row_templates[kind], int.to_bytes, []
+        for shape, values in rows:
+            if shape not in templates:
+                entry = _key_alone(shape.entry(values)) if kind == DELETE else shape.entry(values)
+                templates[shape] = self._make_template(entry, partial(_as_update, kind))
+            text, widths = templates[shape]
+            updates.append(text % tuple(map(to_bytes, values, widths)))
+        return updates
 
-    def _make_template(self, kind: UpdateType, entry: Entry) -> _Template:
+    def counter_reads(self, shape: Shape, keys: Sequence[tuple[int, ...]]) -> bytes:
+        """The body of a ReadRequest for the direct counters of these entries."""
+        if shape not in self._templates:
+            self._templates[shape] = self._make_template(shape.entry(keys[0]), _as_counter_read)
+        text, widths = self._templates[shape]
+        return b"".join([text % tuple(map(int.to_bytes, key, widths)) for key in keys])
+
+    def _make_template(self, entry: Entry, wrap: Callable[[p4r.TableEntry], bytes]) -> _Template:
         """Finds where the values go by serialising the entry with all their bits clear, and set."""
 
         def filled(fill: Callable[[int], bytes]) -> bytes:
@@ -169,7 +192,7 @@ class Pipeline:
                 field.value = fill(len(field.value))
             for param in message.action.action.params:
                 param.value = fill(len(param.value))
-            return serialise(kind, p4r.Entity(table_entry=message))
+            return wrap(message)
 
         clear, full = filled(bytes), filled(lambda width: b"\xff" * width)
         difference = bytes(a ^ b for a, b in zip(clear, full, strict=True))

@@ -22,9 +22,9 @@ from fanwall.sessions.session import Session, State
 from fanwall.sessions.slow_tcp import SlowTcp
 from fanwall.sessions.table import SessionTable, source_key
 from fanwall.slow_path import SlowPath
-from fanwall.wire import Kind, Reason
+from fanwall.wire import Fields, Kind, Reason
 
-Shim = dict[str, int]
+Shim = Fields
 
 _NEIGHBOUR_DISCOVERY = range(133, 138)
 _ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6633)
@@ -158,22 +158,16 @@ class Punts:
                 self._table.end(session, "reopened")
             if not self._needs_session(interface, datagram, decision):
                 return
-            session = self._open(interface, packet, decision, metered=frame is not None)
+            try:
+                session = self._opener.open(interface, packet, decision, metered=frame is not None)
+            except Unfit as unfit:
+                for listener in self.on_refused:
+                    listener(interface, packet.flow, decision, str(unfit))
+                raise
         if frame is None:
             self._carry(session, key == session.server_key, interface, datagram)
         else:
-            send = partial(self._context.send, frame, Kind.INJECT, interface=interface.id)
-            self._table.when_installed(session, send)
-
-    def _open(
-        self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
-    ) -> Session:
-        try:
-            return self._opener.open(interface, packet, decision, metered=metered)
-        except Unfit as unfit:
-            for listener in self.on_refused:
-                listener(interface, packet.flow, decision, str(unfit))
-            raise
+            self._table.when_installed(session, partial(self._context.inject, frame, interface.id))
 
     def _judge(self, interface: Interface, packet: Packet) -> Decision:
         policy, flow = self._context.policy, packet.flow
@@ -182,9 +176,10 @@ class Punts:
         if spoofed(policy, interface, flow.version, flow.source):
             raise Unfit("spoofed")
         decision = decide(policy, interface, flow, time.time())
-        if decision.path.egress is None and not decision.path.local:
+        egress, local, destination, _, forward, _ = decision.path
+        if egress is None and not local:
             raise Unfit("no_route")
-        if decision.path.forward and self._blocks.cover(flow.version, decision.path.destination):
+        if forward and self._blocks.cover(flow.version, destination):
             raise Unfit("block_list")
         return decision
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from fanwall.blocks import Network, networks_of
 from fanwall.context import Options
 from fanwall.pipeline import Pipeline
-from fanwall.policy import PolicyError, make_plan, parse_policy
+from fanwall.policy import Plan, PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.decision import matchers
 from fanwall.policy.fit import misfits
@@ -20,21 +20,26 @@ from fanwall.store import Revision, Store
 class Draft:
     revision: Revision  # numbered 0 until it is stored
     policy: Policy
+    plan: Plan  # with every schedule running
 
     def stored(self, store: Store) -> "Draft":
-        return Draft(store.add_revision(self.revision), self.policy)
+        return replace(self, revision=store.add_revision(self.revision))
+
+    def to_confirm_by(self, deadline: float | None) -> "Draft":
+        return replace(self, revision=replace(self.revision, confirm_by=deadline))
 
 
-def draft(revision: Revision, pipeline: Pipeline, options: Options) -> Draft:
+def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: int = 0) -> Draft:
     """Raises PolicyError. Names in the revision's `ids` keep their numbers."""
     policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
     if options.servers is not None:
         policy = policy.with_servers(options.servers)
     problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
-    if problems := problems + misfits(policy, make_plan(policy), pipeline):
+    plan = make_plan(policy, generation)
+    if problems := problems + misfits(policy, plan, pipeline):
         raise PolicyError(*problems)
     matchers(policy)
-    return Draft(replace(revision, ids=policy.ids), policy)
+    return Draft(replace(revision, ids=policy.ids), policy, plan)
 
 
 def first_draft(path: Path, text: str, store: Store, pipeline: Pipeline, options: Options) -> Draft:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import islice
 
 from finsy.proto import U128, p4r, rpc_code, rpc_status
@@ -43,6 +44,13 @@ class Refused(FanwallError):
         self.updates = updates
 
 
+@lru_cache(maxsize=2048)
+def _before_payload(length: int) -> bytes:
+    """A serialised packet-out, less the frame of that length that ends it."""
+    request = p4r.StreamMessageRequest(packet=p4r.PacketOut(payload=bytes(length)))
+    return request.SerializeToString()[:-length]
+
+
 class Switch:
     def __init__(self, endpoint: Endpoint, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -71,7 +79,8 @@ class Switch:
             raise self._failure(error) from None
         self._bid()
         while True:
-            answer = (await self._next_message()).arbitration
+            await self._wait_for_messages()
+            answer = p4r.StreamMessageResponse.FromString(self._unread.popleft()).arbitration
             code, highest = answer.status.code, U128.decode(answer.election_id)
             if code == rpc_code.ALREADY_EXISTS:
                 on_standby()
@@ -157,9 +166,11 @@ class Switch:
         async for answer in self.read_encoded(entities):
             yield p4r.ReadResponse.FromString(answer).entities
 
-    async def read_encoded(self, entities: Iterable[p4r.Entity]) -> AsyncIterator[bytes]:
-        request = p4r.ReadRequest(device_id=self._endpoint.device_id, entities=entities)
-        encoded = request.SerializeToString()
+    def read_encoded(self, entities: Iterable[p4r.Entity]) -> AsyncIterator[bytes]:
+        return self.read_serialised(p4r.ReadRequest(entities=entities).SerializeToString())
+
+    async def read_serialised(self, body: bytes) -> AsyncIterator[bytes]:
+        encoded = p4r.ReadRequest(device_id=self._endpoint.device_id).SerializeToString() + body
         try:
             async for answer in self._connected().stream(_SERVICE + "Read", encoded, _CALL_SECONDS):
                 yield answer
@@ -178,20 +189,23 @@ class Switch:
         """Queues a frame for the CPU port, unless too many are waiting."""
         if self._stream.backlog >= _MAX_UNSENT_BYTES:
             return False
-        request = p4r.StreamMessageRequest()
-        request.packet.payload = frame
-        self._stream.send(request.SerializeToString())
+        self._stream.send(_before_payload(len(frame)) + frame)
         return True
 
     async def keep_receiving(self, handle: Callable[[bytes], None]) -> None:
+        unread, parse = self._unread, p4r.StreamMessageResponse.FromString
         while True:
-            message = await self._next_message()
-            if frame := message.packet.payload:
-                handle(frame)
-            elif message.arbitration.status.code != rpc_code.OK:
-                raise SwitchLost("another controller has taken over the switch")
+            await self._wait_for_messages()
+            for _ in range(min(len(unread), _MESSAGES_PER_TURN)):
+                message = parse(unread.popleft())
+                if frame := message.packet.payload:
+                    handle(frame)
+                elif message.arbitration.status.code != rpc_code.OK:
+                    raise SwitchLost("another controller has taken over the switch")
+            if unread:
+                await asyncio.sleep(0)  # a flood of packets must not starve the other tasks
 
-    async def _next_message(self) -> p4r.StreamMessageResponse:
+    async def _wait_for_messages(self) -> None:
         if not self._unread:
             try:
                 self._unread.extend(await receive(self._stream))
@@ -199,9 +213,6 @@ class Switch:
                 raise self._failure(error) from None
             if not self._unread:
                 raise self._lost("it closed the connection")
-        elif len(self._unread) % _MESSAGES_PER_TURN == 0:
-            await asyncio.sleep(0)  # a flood of packets must not starve the other tasks
-        return p4r.StreamMessageResponse.FromString(self._unread.popleft())
 
     def _failure(self, error: RpcError) -> FanwallError:
         return self._lost(str(error)) if error.code in _PASSING else Refused(str(error))

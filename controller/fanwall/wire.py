@@ -22,6 +22,19 @@ class Field:
     width: int
 
 
+class Fields:
+    """A header's values, each worked out only if it is asked for."""
+
+    __slots__ = ("_packed", "_places")
+
+    def __init__(self, packed: int, places: Mapping[str, tuple[int, int]]) -> None:
+        self._packed, self._places = packed, places
+
+    def __getitem__(self, name: str) -> int:
+        shift, mask = self._places[name]
+        return self._packed >> shift & mask
+
+
 @dataclass(frozen=True)
 class Header:
     name: str
@@ -49,11 +62,15 @@ class Header:
             packed |= value << shift
         return packed.to_bytes(self.size)
 
-    def unpack(self, data: bytes, offset: int = 0) -> dict[str, int]:
-        if len(data) < offset + self.size:
+    def view(self, data: bytes, offset: int = 0) -> Fields:
+        end = offset + self.size
+        if len(data) < end:
             raise ValueError(f"{self.name} is cut short")
-        packed = int.from_bytes(data[offset : offset + self.size])
-        return {name: packed >> shift & mask for name, (shift, mask) in self._places.items()}
+        return Fields(int.from_bytes(data[offset:end]), self._places)
+
+    def unpack(self, data: bytes, offset: int = 0) -> dict[str, int]:
+        fields = self.view(data, offset)
+        return {name: fields[name] for name in self._places}
 
 
 CONSTANTS: Mapping[str, int] = {
@@ -100,18 +117,31 @@ else:
 
 SHIM = HEADERS["shim_h"]
 MACS = HEADERS["ethernet_h"].size
+_SHIM_END = MACS + SHIM.size
 _SHIM_TYPE = CONSTANTS["TYPE_SHIM"]
 _MESSAGE_START = bytes(MACS) + CONSTANTS["TYPE_MESSAGE"].to_bytes(2)
 _SHORTEST_FRAME = 60
 
 
+def pack_shim(**fields: int) -> bytes:
+    return SHIM.pack(ether_type=_SHIM_TYPE, **fields)
+
+
+def with_shim(frame: bytes, shim: bytes) -> bytes:
+    return frame[:MACS] + shim + frame[MACS:]
+
+
+def without_shim(frame: bytes) -> bytes:
+    return frame[:MACS] + frame[_SHIM_END:]
+
+
 def add_shim(frame: bytes, **fields: int) -> bytes:
-    return frame[:MACS] + SHIM.pack(ether_type=_SHIM_TYPE, **fields) + frame[MACS:]
+    return with_shim(frame, pack_shim(**fields))
 
 
 def split_shim(frame: bytes) -> tuple[dict[str, int], bytes]:
     """A frame's shim, and the frame without it."""
-    return SHIM.unpack(frame, MACS), frame[:MACS] + frame[MACS + SHIM.size :]
+    return SHIM.unpack(frame, MACS), without_shim(frame)
 
 
 def message(body: bytes = b"", **fields: int) -> bytes:

@@ -15,11 +15,14 @@ from fanwall.endpoint import make_endpoint
 from fanwall.errors import FanwallError
 from fanwall.pipeline import DELETE, INSERT, Pipeline
 from fanwall.policy import parse_policy
-from fanwall.policy.model import ADDRESS_BITS, TCP, Flow
+from fanwall.policy.decision import SourceChoice
+from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP, UDP, Flow, SourceNatKind
+from fanwall.sessions.columns import rows_in
 from fanwall.sessions.keys import flow_in, make_key, vlan_in
-from fanwall.sessions.review import recover
+from fanwall.sessions.nat import Mappings
+from fanwall.sessions.recovery import Recovery
 from fanwall.sessions.rows import entries_of, rows_of
-from fanwall.sessions.session import Session, State, Views
+from fanwall.sessions.session import Session, State, Traffic, Views
 from fanwall.store import Revision, Store
 from tests.controller.wall import policy
 
@@ -29,11 +32,19 @@ POLICY = parse_policy(policy())
 weights = st.dictionaries(st.integers(1, 32), st.integers(1, 10**6), min_size=1)
 
 
-def translated_session(slot, port=40000, epoch=1):
-    flow = Flow(4, TCP, 0x0A000002, 0xC633640A, port, 443)
-    views = Views(flow, flow, flow._replace(source=0xC0000201))
+def session_of(views, slot=0, epoch=1):
     lan, wan = POLICY.interfaces["lan"], POLICY.interfaces["wan"]
     return Session(lan, wan, 0, views, POLICY.rules[-1], 0, 0, State.OPENING, slot, epoch)
+
+
+def translated_session(slot, port=40000, epoch=1):
+    flow = Flow(4, TCP, 0x0A000002, 0xC633640A, port, 443)
+    return session_of(Views(flow, flow, flow._replace(source=0xC0000201)), slot, epoch)
+
+
+def in_reading_order(session):
+    matches, exits, destinations = rows_of(session)
+    return exits + destinations + matches
 
 
 @seeded
@@ -45,8 +56,54 @@ def test_ready_made_updates_say_what_the_entry_says(slot, port, epoch):
         assert PIPELINE.decode(update.entity.table_entry) == entry
     for shape, values in chain(*rows_of(translated_session(slot, port, epoch))):
         for kind in (INSERT, DELETE):
-            fast = PIPELINE.row_update(kind, shape, values)
+            (fast,) = PIPELINE.row_updates(kind, [(shape, values)])
             assert fast == PIPELINE.update(kind, shape.entry(values))
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_rows_are_read_back_whatever_the_order_of_their_fields(backwards):
+    sessions = [translated_session(slot, port=slot) for slot in (0, 7, 300)]
+    rows = [row for session in sessions for row in in_reading_order(session)]
+    for table in ("exits", "destination_nat", "sessions4", "sessions6"):
+        written = [row for row in rows if row[0].table == table]
+        entries = [shape.entry(values) for shape, values in written]
+        if backwards:
+            entries = [e._replace(match=e.match[::-1], params=e.params[::-1]) for e in entries]
+        entities = [p4r.Entity(table_entry=PIPELINE.encode(entry)) for entry in entries]
+        response = p4r.ReadResponse(entities=entities).SerializeToString()
+        assert list(rows_in(PIPELINE, table, response)) == written
+
+
+@pytest.mark.parametrize(("protocol", "port"), [(TCP, 8080), (UDP, 8080), (ICMP, 0x800), (47, 0)])
+def test_a_sessions_service_is_the_one_after_destination_nat(protocol, port):
+    inside = Flow(4, protocol, 1, 3, 4000 if port else 0, port)
+    arrives = inside._replace(destination=2, destination_port=80 if port == 8080 else port)
+    assert session_of(Views(arrives, inside, inside)).service == (protocol, port)
+
+
+def test_only_growing_counters_are_activity():
+    session = translated_session(1)
+    session.count(0, 2, 2**40, now=10)
+    assert not session.is_answered
+    session.count(1, 1, 60, now=20)
+    session.count(0, 1, 2**39, now=30)  # an older read
+    session.count(1, 1, 60, now=40)
+    assert (session.traffic, session.last_active) == (Traffic(2, 2**40, 1, 60), 20)
+    assert session.is_answered
+
+
+def test_senders_share_a_port_only_once_nearly_all_are_taken():
+    mappings, choice = Mappings(), SourceChoice(SourceNatKind.MASQUERADE, ((9, 9),), None, 0)
+    outsides = []
+    for sender in range(70_000):
+        inside = Flow(4, UDP, 100 + sender, sender, 5000, 53)
+        outsides.append(mappings.choose(inside, choice, lambda flow: True))
+        mappings.hold(inside, outsides[-1])
+    assert len({flow.source_port for flow in outsides[:20_000]}) == 20_000
+    assert len({flow.source_port for flow in outsides}) > 60_000
+    for outside in outsides:
+        mappings.release(outside)
+    assert vars(mappings) == vars(Mappings())
 
 
 @seeded
@@ -63,10 +120,11 @@ def test_a_key_keeps_every_field(version, data):
 @given(st.sets(st.integers(0, 4), min_size=1))
 def test_a_half_written_session_is_cleared_and_a_whole_one_adopted(missing):
     whole, torn = translated_session(1), translated_session(2, port=40001)
-    rest = [entry for n, entry in enumerate(entries_of(torn)) if n not in missing]
-    sessions, strays = recover(POLICY, entries_of(whole) + rest)
-    assert [(session.slot, session.client) for session in sessions] == [(1, whole.client)]
-    assert set(strays) == set(rest)
+    rest = [row for n, row in enumerate(in_reading_order(torn)) if n not in missing]
+    recovery = Recovery(POLICY)
+    recovery.add(in_reading_order(whole) + rest)
+    assert [(found.slot, found.client) for found in recovery.sessions] == [(1, whole.client)]
+    assert recovery.strays == rest
 
 
 @seeded

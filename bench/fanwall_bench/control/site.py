@@ -20,7 +20,7 @@ from fanwall_lab.switches import SwitchKind
 
 PORT = 443
 OUTBOUND = "  - {name: outbound, from: inside, to: outside, action: allow}\n"
-WINDOWS = {SwitchKind.EMBEDDED: 512, SwitchKind.BMV2: 24}  # BMv2 queues only 64 packets
+WINDOWS = {SwitchKind.EMBEDDED: 2048, SwitchKind.BMV2: 24}  # BMv2 queues only 64 packets
 
 _PROBE_INTERVAL = 0.01
 
@@ -51,13 +51,13 @@ class Site:
             delays.append(self.callers.delay_ms(UDP, PORT))
         return delays
 
-    def run(self, *words: str | Path) -> Run:
-        """A `fanwall` command, beside a trickle of new sessions."""
+    def run(self, *words: str | Path, probing: bool = True) -> Run:
+        """A `fanwall` command. `probing` opens a trickle of new sessions meanwhile."""
         env = os.environ | {"FANWALL_RUN_DIR": str(self.firewall.run_directory)}
         began = time.perf_counter()
         with tempfile.TemporaryFile("w+") as file:
             with subprocess.Popen([*FANWALL, *words], env=env, stdout=file, stderr=file) as command:
-                delays = self.probe_until(lambda: command.poll() is not None)
+                delays = self.probe_until(lambda: command.poll() is not None) if probing else []
             seconds = time.perf_counter() - began
             file.seek(0)
             output = file.read()

@@ -1,6 +1,7 @@
 """Sessions and denials as EVE records. They carry the inside addresses, as Suricata's do."""
 
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fanwall.observing.community_id import community_id
@@ -30,17 +31,24 @@ class Denial(NamedTuple):
     rule: str | None
 
 
+@lru_cache(maxsize=1024)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
 def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="microseconds")[:-3] + "00"
+    seconds, microseconds = divmod(round(moment * 1e6), 1_000_000)
+    return f"{_to_the_second(seconds)}.{microseconds:06}+0000"
 
 
 def _ends(flow: Flow) -> dict[str, Any]:
+    version, protocol, source, destination, source_port, destination_port = flow
     ends: dict[str, Any] = {
-        "src_ip": address_text(flow.version, flow.source),
-        "dest_ip": address_text(flow.version, flow.destination),
+        "src_ip": address_text(version, source),
+        "dest_ip": address_text(version, destination),
     }
-    if flow.protocol in (TCP, UDP):
-        ends.update(src_port=flow.source_port, dest_port=flow.destination_port)
+    if protocol in (TCP, UDP):
+        ends["src_port"], ends["dest_port"] = source_port, destination_port
     return ends
 
 
@@ -64,11 +72,12 @@ def flow_record(ending: Ending) -> dict[str, Any]:
     record = _record("flow", ending.time, session.ingress, inside)
     if session.vlan:
         record["vlan"] = [session.vlan]
+    packets, octets, reply_packets, reply_octets = session.traffic
     record["flow"] = {
-        "pkts_toserver": session.traffic.packets,
-        "pkts_toclient": session.traffic.reply_packets,
-        "bytes_toserver": session.traffic.bytes,
-        "bytes_toclient": session.traffic.reply_bytes,
+        "pkts_toserver": packets,
+        "pkts_toclient": reply_packets,
+        "bytes_toserver": octets,
+        "bytes_toclient": reply_octets,
         "start": timestamp(session.began),
         "end": record["timestamp"],
         "age": int(ending.time - session.began),

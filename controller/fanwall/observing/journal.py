@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from pydantic_core import to_json
+
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.observing.alert_gathering import AlertGathering
@@ -25,7 +27,7 @@ from fanwall.wire import Kind
 KEPT = 10_000  # of each kind
 _KEPT_ALERT_BYTES = 32 << 20
 _JUST_READ = ("idle", "closed", "half_open")  # expiry reads a session's counters before it ends it
-_RECORDS_IN_A_TURN = 100
+_RECORDS_IN_A_TURN = 256
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -90,8 +92,9 @@ class Journal:
             self._log_endings(len(self._unlogged))
 
     def _log_endings(self, most: int) -> None:
-        for _ in range(min(most, len(self._unlogged))):
-            self._write(flow_record(self._unlogged.popleft()))
+        endings = [self._unlogged.popleft() for _ in range(min(most, len(self._unlogged)))]
+        if self.log:
+            self.log.add(*[to_json(flow_record(ending)) + b"\n" for ending in endings])
 
     def _on_denied(self, interface: Interface, flow: Flow, decision: Decision) -> None:
         rule, inside = decision.rule, inside_flow(flow, decision.path)
@@ -106,14 +109,16 @@ class Journal:
     def _deny(self, denial: Denial) -> None:
         self.denials.append(denial)
         if self.log:
-            self._write(drop_record(denial))
+            self.log.add(to_json(drop_record(denial)) + b"\n")
 
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
         names = {server.id: server.name for server in self._daemon.policy.servers}
         server = names.get(server_id, str(server_id))
         blocked = alert["alert"].get("action") == "blocked"
         self.alert_counts[server, "blocked" if blocked else "allowed"] += 1
-        line = self._write(alert | {"host": server})
+        line = _COMPACT.encode(alert | {"host": server}).encode() + b"\n"
+        if self.log:
+            self.log.add(line)
         self.alerts.append(line)
         self.alert_total += 1
         self._alert_bytes += len(line)
@@ -131,9 +136,3 @@ class Journal:
 
     def _send_receipt(self, server_id: int, body: bytes) -> None:
         self._controller.context.signal(Kind.RECEIPT, body, home=server_id)
-
-    def _write(self, record: dict[str, Any]) -> bytes:
-        line = _COMPACT.encode(record).encode() + b"\n"
-        if self.log:
-            self.log.add(line)
-        return line

@@ -37,13 +37,14 @@ class LogFile:
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
 
-    def add(self, line: bytes) -> None:
+    def add(self, *lines: bytes) -> None:
+        size = sum(map(len, lines))
         with self._changed:
-            if self._waiting_bytes + len(line) > _MOST_WAITING_BYTES:
-                self._lost += 1
+            if self._waiting_bytes + size > _MOST_WAITING_BYTES:
+                self._lost += len(lines)
                 return
-            self._waiting.append(line)
-            self._waiting_bytes += len(line)
+            self._waiting += lines
+            self._waiting_bytes += size
             self._changed.notify()
 
     def status(self) -> dict[str, Any]:

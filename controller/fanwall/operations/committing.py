@@ -3,17 +3,18 @@
 import asyncio
 import logging
 import time
-from dataclasses import replace
 from difflib import unified_diff
 from pathlib import Path
 from typing import Any
 
+from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
 from fanwall.policy.findings import warnings
-from fanwall.revisions import Draft, draft, read_blocked
+from fanwall.revisions import draft, read_blocked
 from fanwall.sessions.describing import describe
 from fanwall.sessions.review import judge_again
+from fanwall.sessions.session import Session
 from fanwall.sessions.table import in_turns
 from fanwall.store import Revision
 
@@ -27,6 +28,13 @@ def _difference(old: Revision, new: Revision) -> str:
     return "\n".join(
         unified_diff(before, after, f"revision {old.number}", str(new.path), lineterm="")
     )
+
+
+def _describe_ending(sessions: list[Session], controller: Controller) -> dict[str, Any]:
+    return {
+        "sessions_ended": len(sessions),
+        "sessions": [describe(session, controller) for session in sessions[:_SESSIONS_SHOWN]],
+    }
 
 
 class Committing:
@@ -56,7 +64,7 @@ class Committing:
             if not revision.confirm_by:
                 raise FanwallError("no commit is waiting to be confirmed; see `fanwall history`")
             daemon.store.confirm(revision.number)
-            daemon.current = Draft(replace(revision, confirm_by=None), daemon.policy)
+            daemon.current = daemon.current.to_confirm_by(None)
             return {"revision": revision.number}
 
     async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
@@ -87,29 +95,27 @@ class Committing:
         daemon = self._daemon
         controller, before = daemon.controller, daemon.current
         wanted = Revision(0, time.time(), cause, path, text, before.revision.ids)
-        after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options)
+        spare = controller.installer.spare
+        after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
         listed = await asyncio.to_thread(read_blocked, after.policy)
         blocked = listed | daemon.store.blocks()
         controller.blocks.check_room(blocked)
-        ending = [
-            session
-            async for session in in_turns(controller.table)
-            if not judge_again(after.policy, session, wanted.time)
-        ]
-        report = {
+        report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
             "warnings": list(map(str, await asyncio.to_thread(warnings, after.policy))),
-            "sessions_ended": len(ending),
-            "sessions": [describe(session, controller) for session in ending[:_SESSIONS_SHOWN]],
         }
         if dry_run:
-            return report
+            ending = [
+                session
+                async for session in in_turns(controller.table)
+                if not judge_again(after.policy, session, wanted.time)
+            ]
+            return report | _describe_ending(ending, controller)
         confirm_by = time.time() + confirm if confirm else None
         # Stored first, so that a full disk fails the commit before it has ended any session.
-        after = Draft(replace(after.revision, confirm_by=confirm_by), after.policy)
-        after = after.stored(daemon.store)
+        after = after.to_confirm_by(confirm_by).stored(daemon.store)
         try:
-            await controller.apply(after.policy)
+            report |= _describe_ending(await controller.apply(after.policy, after.plan), controller)
         except FanwallError:
             daemon.store.remove_revision(after.revision.number)
             raise

@@ -24,11 +24,10 @@ from fanwall.turns import give_way
 _T = TypeVar("_T")
 
 _PAGE = 250
-_KEYED_SHARE = 8  # a keyed read costs about this many times what the whole table's does per entry
-_KEYED_BATCH = 64  # new sessions wait for each
+_KEYED_SHARE = 2  # a keyed read costs about this many times what the whole table's does per entry
+_KEYED_BATCH = 256  # new sessions wait for each
 _MOST_ASKED = 1024
 _ANSWER_SECONDS = 10
-_ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
 
 
 def _pages(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
@@ -71,21 +70,17 @@ async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
 
 async def _read_counters(controller: Controller, sessions: Sequence[Session]) -> None:
     if len(sessions) * _KEYED_SHARE > len(controller.table):
-        await read_all_traffic(controller.context.switch, sessions)
+        await read_all_traffic(controller.context.switch, controller.table)
         return
     for start in range(0, len(sessions), _KEYED_BATCH):
         await controller.expiry.read_traffic(sessions[start : start + _KEYED_BATCH])
 
 
 async def _ask_switch(controller: Controller, sessions: Sequence[Session]) -> None:
-    for start in range(0, len(sessions), _ASKED_AT_ONCE):
-        for session in sessions[start : start + _ASKED_AT_ONCE]:
-            if not session.ended:  # a question would reset the state of its slot's next session
-                controller.expiry.ask_state(session)
-        try:
-            await asyncio.wait_for(controller.barrier.cross(), _ANSWER_SECONDS)
-        except TimeoutError:
-            raise FanwallError("the switch does not answer; see `fanwall status`") from None
+    try:
+        await asyncio.wait_for(controller.expiry.ask_states(sessions), _ANSWER_SECONDS)
+    except TimeoutError:
+        raise FanwallError("the switch does not answer; see `fanwall status`") from None
 
 
 class Listing:
@@ -137,7 +132,7 @@ class Listing:
         while True:
             controller, began = self._daemon.controller, time.monotonic()
             sessions = list(controller.table)
-            await read_all_traffic(controller.context.switch, sessions)
+            await read_all_traffic(controller.context.switch, controller.table)
             totals = {session: _octets(session) async for session in in_turns(sessions)}
             gained = {
                 session: octets

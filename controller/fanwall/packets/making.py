@@ -14,7 +14,7 @@ from fanwall.packets.parsing import (
     SYN,
     Packet,
 )
-from fanwall.packets.rewriting import checksum, seal_ipv4
+from fanwall.packets.rewriting import CHECKSUM_AT, checksum, seal_ipv4
 from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP
 
 ECHO_REQUEST = {4: 8 << 8, 6: 128 << 8}  # as a flow's destination port
@@ -38,12 +38,12 @@ def _pseudo_header(version: int, protocol: int, source: int, destination: int, s
     return source.to_bytes(width) + destination.to_bytes(width) + struct.pack("!II", protocol, size)
 
 
-def _ip(
+def ip_packet(
     version: int, protocol: int, source: int, destination: int, body: bytes, ttl: int = _TTL
 ) -> bytes:
-    """Fills in the checksum of `body`, which is TCP or ICMP."""
+    """Fills in the checksum of `body`, which is TCP, UDP or ICMP."""
     pseudo = _pseudo_header(version, protocol, source, destination, len(body))
-    at = 16 if protocol == TCP else 2
+    at = CHECKSUM_AT.get(protocol, CHECKSUM_AT[ICMP])
     body = body[:at] + checksum(body if protocol == ICMP else pseudo + body) + body[at + 2 :]
     if version == 6:
         return struct.pack("!IHBB", 6 << 28, len(body), protocol, ttl) + pseudo[:32] + body
@@ -56,7 +56,9 @@ def _ip(
 def icmp(
     version: int, source: int, destination: int, kind: tuple[int, int], rest: bytes, ttl: int = _TTL
 ) -> bytes:
-    return _ip(version, ICMP_OF[version], source, destination, bytes((*kind, 0, 0)) + rest, ttl)
+    return ip_packet(
+        version, ICMP_OF[version], source, destination, bytes((*kind, 0, 0)) + rest, ttl
+    )
 
 
 def icmp_is_intact(packet: Packet) -> bool:
@@ -92,4 +94,4 @@ def reset(segment: Packet) -> bytes:
     body = struct.pack(
         "!HHIIBB6x", flow.destination_port, flow.source_port, *numbers[:2], 5 << 4, numbers[2]
     )
-    return _ip(flow.version, TCP, flow.destination, flow.source, body)
+    return ip_packet(flow.version, TCP, flow.destination, flow.source, body)

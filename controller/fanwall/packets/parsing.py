@@ -15,6 +15,7 @@ DONT_FRAGMENT, MORE_FRAGMENTS = 0x4000, 0x2000
 IPV6_FRAGMENT = 44
 
 _VLAN_TYPE = CONSTANTS["TYPE_VLAN"].to_bytes(2)
+_STATE_FLAGS = FIN | SYN | RST | ACK
 _PROPER_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
 _ICMP4_ERRORS = {3, 4, 5, 11, 12}
 _SOURCE_ROUTE_OPTIONS = {131, 137}
@@ -42,6 +43,7 @@ class Packet:
     flow: Flow  # a fragment's has no ports
     transport: int  # where the transport header, or a fragment's data, starts in `ip`
     fragment: Fragment | None = None
+    tcp_flags: int = 0  # only those that drive the state
 
     @property
     def frame(self) -> bytes:
@@ -54,12 +56,6 @@ class Packet:
     @property
     def ttl(self) -> int:
         return self.ip[ttl_offset(self.flow.version)]
-
-    @property
-    def tcp_flags(self) -> int:
-        """Only those that drive the state; 0 for other protocols."""
-        is_tcp = self.flow.protocol == TCP and not self.fragment
-        return self.ip[self.transport + 13] & (FIN | SYN | RST | ACK) if is_tcp else 0
 
     @property
     def is_icmp_error(self) -> bool:
@@ -178,19 +174,23 @@ def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
 
 
 def _parse_transport(packet: Packet, quoted: bool) -> None:
-    flow = packet.flow
-    if flow.protocol not in (TCP, UDP) and not is_icmp(flow):
+    version, protocol, source, destination, _, _ = packet.flow
+    has_ports = protocol in (TCP, UDP)
+    if not has_ports and protocol != ICMP_OF[version]:
         return
-    room = len(packet.ip) - packet.transport
+    ip, start = packet.ip, packet.transport
+    room = len(ip) - start
     if room < 8:
         raise Unfit("bad_length")
-    first, second, third = struct.unpack_from("!HHH", packet.ip, packet.transport)
-    if flow.protocol == TCP and not quoted:
-        if room < 20 or not 20 <= (packet.ip[packet.transport + 12] >> 4) * 4 <= room:
+    first, second, third = struct.unpack_from("!HHH", ip, start)
+    if protocol == TCP and not quoted:
+        if room < 20 or not 20 <= (ip[start + 12] >> 4) * 4 <= room:
             raise Unfit("bad_length")
+        packet.tcp_flags = ip[start + 13] & _STATE_FLAGS
         if packet.tcp_flags not in _PROPER_FLAGS:
             raise Unfit("bad_flags")
-    elif flow.protocol == UDP and not quoted and not 8 <= third <= room:
+    elif protocol == UDP and not quoted and not 8 <= third <= room:
         raise Unfit("bad_length")
-    ports = (first, second) if flow.protocol in (TCP, UDP) else (third, first)
-    packet.flow = Flow(*flow[:4], *ports)
+    if not has_ports:
+        first, second = third, first
+    packet.flow = Flow(version, protocol, source, destination, first, second)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fanwall.packets.parsing import (
     ICMP_HEADER,
+    ICMP_OF,
     Packet,
-    is_icmp,
     ones_sum,
     parse_ip,
     ttl_offset,
@@ -18,14 +18,14 @@ _ICMP_OPPOSITES = {
     version: answers | {reply: request for request, reply in answers.items()}
     for version, answers in _ICMP_ANSWERS.items()
 }
-_CHECKSUM_AT = {TCP: 16, UDP: 6, ICMP: 2}
+CHECKSUM_AT = {TCP: 16, UDP: 6, ICMP: 2}
 _IPV4_CHECKSUM_AT = 10
 
 
 def reverse(flow: Flow) -> Flow:
     """The flow of the packets that answer this one's."""
     version, protocol, source, destination, source_port, destination_port = flow
-    if not is_icmp(flow):
+    if protocol != ICMP_OF[version]:
         return Flow(version, protocol, destination, source, destination_port, source_port)
     icmp_type, code = divmod(destination_port, 256)
     opposite = _ICMP_OPPOSITES[version].get(icmp_type, icmp_type)
@@ -71,8 +71,8 @@ def translated(packet: Packet, flow: Flow) -> Packet:
     elif flow.protocol in (TCP, UDP):
         ports = flow.source_port.to_bytes(2) + flow.destination_port.to_bytes(2)
         gain += _overwrite(ip, packet.transport, ports)
-    if flow.protocol in _CHECKSUM_AT:
-        _patch(ip, packet.transport + _CHECKSUM_AT[flow.protocol], gain, flow.protocol)
+    if flow.protocol in CHECKSUM_AT:
+        _patch(ip, packet.transport + CHECKSUM_AT[flow.protocol], gain, flow.protocol)
     return replace(packet, ip=bytes(ip), flow=flow)
 
 
@@ -87,7 +87,7 @@ def translated_error(error: Packet, source: int, flow: Flow) -> Packet:
     if rewritten is not quoted:
         ip = bytearray(error.ip)
         gain = _overwrite(ip, error.transport + ICMP_HEADER, rewritten.ip)
-        _patch(ip, error.transport + _CHECKSUM_AT[ICMP], gain, ICMP)
+        _patch(ip, error.transport + CHECKSUM_AT[ICMP], gain, ICMP)
         error = replace(error, ip=bytes(ip))
     return translated(error, error.flow._replace(source=source, destination=flow.destination))
 

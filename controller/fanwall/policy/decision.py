@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 from weakref import finalize
 
-from fanwall.policy.matcher import Matcher, members
+from fanwall.policy.matcher import Matcher, lowest
 from fanwall.policy.model import (
     Action,
     AddressSet,
@@ -48,6 +48,7 @@ class Matchers(NamedTuple):
     rules: Matcher
     forwards: Matcher
     source_nats: Matcher
+    choices: dict[tuple[int, int, int], SourceChoice | None]  # by NAT rule, way out and gateway
 
 
 _matchers: dict[int, Matchers] = {}  # by the identity of each living policy
@@ -55,27 +56,31 @@ _matchers: dict[int, Matchers] = {}  # by the identity of each living policy
 
 def matchers(policy: Policy) -> Matchers:
     """Built at first use, which takes a while for a large policy: call it ahead of traffic."""
-    if id(policy) not in _matchers:
-        _matchers[id(policy)] = Matchers(
+    found = _matchers.get(id(policy))
+    if found is None:
+        found = _matchers[id(policy)] = Matchers(
             Matcher([rule.selector for rule in policy.rules], policy.zones),
             Matcher([forward.selector for forward in policy.forwards], policy.zones),
             Matcher([_translated_by(nat) for nat in policy.source_nats], policy.zones),
+            {},
         )
         finalize(policy, _matchers.pop, id(policy))
-    return _matchers[id(policy)]
+    return found
 
 
 def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Decision:
     path = translate(policy, interface, flow)
-    if path.egress is None and not path.local:
+    egress, local, destination, destination_port, forward, _ = path
+    if egress is None and not local:
         return Decision(None, Action.DENY, path)
-    if path.forward:
-        flow = flow._replace(destination=path.destination, destination_port=path.destination_port)
-    to_zone = path.egress.zone.name if path.egress else None
-    for position in members(matchers(policy).rules.matching(interface.zone.name, to_zone, flow)):
-        rule = policy.rules[position]
+    if forward:
+        flow = flow.to(destination, destination_port)
+    found = matchers(policy).rules.matching(interface.zone.name, egress and egress.zone.name, flow)
+    while found:
+        rule = policy.rules[lowest(found)]
         if rule.schedule is None or rule.schedule.active(now):
             return Decision(rule, rule.action, path)
+        found &= found - 1
     return Decision(None, Action.DENY, path)
 
 
@@ -86,13 +91,10 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
         return Path(far_end, False, flow.destination, flow.destination_port, None, None)
 
     dialled = flow.destination
-    forward = _find_forward(policy, interface, flow)
+    forward = _find_forward(policy, interface, flow) if policy.forwards else None
     if forward:
-        flow = flow._replace(
-            destination=forward.translate(dialled),
-            destination_port=forward.port or flow.destination_port,
-        )
-    route = policy.route(flow.version, flow.destination)
+        flow = flow.to(forward.translate(dialled), forward.port or flow.destination_port)
+    route = policy.routing_table.find(flow.version, flow.destination)
     if route is None:
         local = flow.destination in policy.own_addresses[flow.version]
         return Path(None, local, flow.destination, flow.destination_port, forward, None)
@@ -110,7 +112,7 @@ def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> 
     """Whether the source fails to route back by its zone. This test precedes the rules."""
     if interface.wire_to or not interface.zone.check_source:
         return False
-    route = policy.route(version, source)
+    route = policy.routing_table.find(version, source)
     return route is None or route.interface.zone.id != interface.zone.id
 
 
@@ -118,7 +120,7 @@ def _find_forward(policy: Policy, interface: Interface, flow: Flow) -> Forward |
     if not policy.nat_addresses.holds(flow.version, flow.destination):
         return None
     found = matchers(policy).forwards.matching(interface.zone.name, None, flow)
-    return policy.forwards[next(members(found))] if found else None
+    return policy.forwards[lowest(found)] if found else None
 
 
 def _choose_source(
@@ -126,10 +128,24 @@ def _choose_source(
 ) -> SourceChoice | None:
     if not policy.source_nats:
         return None
-    found = matchers(policy).source_nats.matching(ingress.zone.name, egress.zone.name, flow)
+    prepared = matchers(policy)
+    found = prepared.source_nats.matching(ingress.zone.name, egress.zone.name, flow)
     if not found:
         return None
-    nat = policy.source_nats[next(members(found))]
+    position = lowest(found)
+    key = position, egress.id, gateway or 0
+    if key in prepared.choices:
+        return prepared.choices[key]
+    nat = policy.source_nats[position]
+    choice = _choice_by(nat, egress, gateway, flow)
+    if gateway and nat.kind is not SourceNatKind.ONE_TO_ONE:  # then the flow has no say in it
+        prepared.choices[key] = choice
+    return choice
+
+
+def _choice_by(
+    nat: SourceNat, egress: Interface, gateway: int | None, flow: Flow
+) -> SourceChoice | None:
     addresses = nat.addresses.of(flow.version)
     if nat.kind is SourceNatKind.EXEMPT:
         return None

@@ -10,13 +10,19 @@ from fanwall.policy.ranges import Ranges
 
 MAX_AXIS_BYTES = 512 << 20
 
+_SERVICE_BITS, _PORT_BITS = 24, 16
+
 
 def members(bits: int) -> Iterator[int]:
     """The positions of the set bits, lowest first."""
     while bits:
-        lowest = bits & -bits
-        yield lowest.bit_length() - 1
-        bits ^= lowest
+        position = lowest(bits)
+        yield position
+        bits ^= 1 << position
+
+
+def lowest(bits: int) -> int:
+    return (bits & -bits).bit_length() - 1
 
 
 def bits_at(positions: Iterable[int]) -> int:
@@ -60,9 +66,6 @@ class Axis:
                 current = steps[step]
             self.bits.append(current)
 
-    def at(self, value: int) -> int:
-        return self.bits[bisect_right(self.starts, value) - 1]
-
     def touching(self, ranges: Ranges) -> int:
         """The sets that share a value with the ranges."""
         if ranges in self._touching:
@@ -87,27 +90,36 @@ class Matcher:
         names = [*zones, None]  # None is the firewall itself, or nowhere
         self.from_zones = _by_zone([each.from_zones for each in selectors], names)
         self.to_zones = _by_zone([each.to_zones for each in selectors], names)
+        # An axis that is all one piece needs no search.
+        self._whole_axes = dict.fromkeys(ADDRESS_BITS, -1)
+        self._cut_axes: dict[int, list[tuple[int, list[int], list[int]]]] = {4: [], 6: []}
+        for version, width in ADDRESS_BITS.items():
+            widths = width, width, _SERVICE_BITS, _PORT_BITS
+            for field, axis in enumerate(self._axes(version)):
+                if axis.starts[1:2] in ([], [1 << widths[field]]):
+                    self._whole_axes[version] &= axis.bits[0]
+                else:
+                    self._cut_axes[version].append((field, axis.starts, axis.bits))
+
+    def _axes(self, version: int) -> tuple[Axis, ...]:
+        return self.sources[version], self.destinations[version], self.services, self.source_ports
 
     def matching(self, from_zone: str, to_zone: str | None, flow: Flow) -> int:
         bits = self.from_zones[from_zone] & self.to_zones[to_zone]
         if not bits:
             return 0
         version, protocol, source, destination, source_port, destination_port = flow
-        return (
-            self.sources[version].at(source)
-            & self.destinations[version].at(destination)
-            & self.services.at(protocol << 16 | destination_port)
-            & self.source_ports.at(source_port)
-            & bits
-        )
+        values = source, destination, protocol << 16 | destination_port, source_port
+        for field, starts, pieces in self._cut_axes[version]:
+            bits &= pieces[bisect_right(starts, values[field]) - 1]
+        return bits & self._whole_axes[version]
 
     def touching(
         self, from_zone: str, to_zone: str | None, version: int, sets: Sequence[Ranges]
     ) -> Iterator[int]:
         """Positions of the selectors that match some flow made from one set for each field."""
-        axes = self.sources[version], self.destinations[version], self.services, self.source_ports
         bits = self.from_zones[from_zone] & self.to_zones[to_zone]
-        for axis, ranges in zip(axes, sets, strict=True):
+        for axis, ranges in zip(self._axes(version), sets, strict=True):
             bits = bits and bits & axis.touching(ranges)
         return members(bits)
 

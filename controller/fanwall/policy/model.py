@@ -1,5 +1,6 @@
 """A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
@@ -7,6 +8,7 @@ from enum import StrEnum
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, ip_network
 from itertools import count, islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +67,9 @@ class Flow(NamedTuple):
     source_port: int = 0
     destination_port: int = 0
 
+    def to(self, destination: int, port: int) -> "Flow":
+        return Flow(self.version, self.protocol, self.source, destination, self.source_port, port)
+
 
 class AddressSet(NamedTuple):
     v4: Ranges = ()
@@ -101,9 +106,18 @@ class Action(StrEnum):
     DENY = "deny"
     REJECT = "reject"
 
-    @property
+    @cached_property
     def permits(self) -> bool:
         return self not in (Action.DENY, Action.REJECT)
+
+    @cached_property
+    def inspects(self) -> bool:
+        """Whether servers see its sessions, or a copy of them."""
+        return self in (Action.INSPECT, Action.MONITOR)
+
+    @cached_property
+    def monitors(self) -> bool:
+        return self is Action.MONITOR
 
 
 class OnFailure(StrEnum):
@@ -209,21 +223,30 @@ class RoutingTable:
                 holes.append(ip_network(own.network.broadcast_address))
         for hole in holes:
             self.entries[hole.version][int(hole.network_address), hole.prefixlen] = None
+        self._pieces = {version: self._cut(version) for version in self.entries}
 
-        self._by_length: dict[int, list[tuple[int, dict[int, Route | None]]]] = {}
-        for version, entries in self.entries.items():
-            tables: dict[int, dict[int, Route | None]] = {}
-            for (network, length), target in entries.items():
-                shift = ADDRESS_BITS[version] - length
-                tables.setdefault(shift, {})[network >> shift] = target
-            self._by_length[version] = sorted(tables.items())
+    def _cut(self, version: int) -> tuple[list[int], list[Route | None]]:
+        """Where each run of addresses with one route starts, and that route."""
+        bits = ADDRESS_BITS[version]
+        changes: dict[int, Route | None] = {0: None}
+        around: list[tuple[int, Route | None]] = [(1 << bits, None)]  # ends, the innermost last
+
+        def leave_before(address: int) -> None:
+            while len(around) > 1 and around[-1][0] <= address:
+                end, _ = around.pop()
+                changes[end] = around[-1][1]
+
+        for (network, length), route in sorted(self.entries[version].items(), key=itemgetter(0)):
+            leave_before(network)
+            around.append((network + (1 << bits - length), route))
+            changes[network] = route
+        leave_before((1 << bits) - 1)
+        return list(changes), list(changes.values())
 
     def find(self, version: int, address: int) -> Route | None:
         """The route with the longest prefix that holds the address."""
-        for shift, routes in self._by_length[version]:
-            if address >> shift in routes:
-                return routes[address >> shift]
-        return None
+        starts, routes = self._pieces[version]
+        return routes[bisect_right(starts, address) - 1]
 
     def reached(self, zone: str | None, version: int) -> Ranges:
         return self.by_zone[zone].of(version) if zone in self.by_zone else ()
@@ -232,12 +255,9 @@ class RoutingTable:
     def by_zone(self) -> Mapping[str | None, AddressSet]:
         """The addresses that are routed to each zone. Under None are those routed nowhere."""
         runs: dict[str | None, dict[int, list[Range]]] = {}
-        for version, entries in self.entries.items():
-            bits = ADDRESS_BITS[version]
-            ends = (network + (1 << bits - length) for network, length in entries)
-            edges = sorted({0, 1 << bits, *(network for network, _ in entries), *ends})
-            for first, end in pairwise(edges):
-                route = self.find(version, first)
+        for version, (starts, routes) in self._pieces.items():
+            edges = pairwise([*starts, 1 << ADDRESS_BITS[version]])
+            for (first, end), route in zip(edges, routes, strict=True):
                 zone = route.interface.zone.name if route else None
                 runs.setdefault(zone, {4: [], 6: []})[version].append((first, end - 1))
         return {zone: AddressSet(merge(by[4]), merge(by[6])) for zone, by in runs.items()}

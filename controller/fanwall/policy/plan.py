@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fanwall.entries import Entry
 from fanwall.policy.collector import collector_paused
 from fanwall.policy.ids import IdPool
-from fanwall.policy.model import DEFAULT_RULE, Policy, Rule
+from fanwall.policy.model import DEFAULT_RULE, Policy, Rule, Schedule
 from fanwall.policy.plan_network import (
     MAX_GATEWAYS,
     Gateway,
@@ -30,6 +30,8 @@ class Plan:
     interface_entries: tuple[Entry, ...]  # these choose the generation: write them last
     gateways: Mapping[Gateway, int]
     counters: Mapping[str, int]  # each rule's index in rule_hits
+    generation: int
+    running: frozenset[Schedule]
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -43,8 +45,12 @@ def make_plan(
     picks_up: bool = False,
     *,
     gateways: Mapping[Gateway, int] | None = None,
+    drafted: Plan | None = None,
 ) -> Plan:
-    """Without `now`, every schedule counts as running. Gateways that are given keep their ids."""
+    """Without `now`, every schedule counts as running. Gateways that are given keep their ids.
+
+    `drafted` is an earlier plan of this policy, whose rules are not compiled again if they serve.
+    """
     running = policy.schedules if now is None else policy.active_schedules(now)
 
     def applies(rule: Rule) -> bool:
@@ -55,13 +61,19 @@ def make_plan(
     counters[DEFAULT_RULE if DEFAULT_RULE not in counters else f"({DEFAULT_RULE})"] = 0
     try:
         with collector_paused():
-            compiler = RuleCompiler(policy, generation)
+            if drafted and (drafted.generation, drafted.running) == (generation, running):
+                policy_entries = drafted.policy_entries
+            else:
+                compiler = RuleCompiler(policy, generation)
+                policy_entries = (*compiler.class_entries(), *compiler.rule_entries(applies))
             return Plan(
-                policy_entries=(*compiler.class_entries(), *compiler.rule_entries(applies)),
+                policy_entries=policy_entries,
                 network_entries=tuple(network_entries(policy, gateway_ids)),
                 interface_entries=tuple(interface_entries(policy, generation, picks_up)),
                 gateways=gateway_ids.given,
                 counters=counters,
+                generation=generation,
+                running=running,
             )
     except Invalid as error:
         raise PolicyError(Problem(policy.name, 1, str(error))) from None

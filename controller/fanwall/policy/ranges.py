@@ -58,7 +58,10 @@ def contains(ranges: Ranges, value: int) -> bool:
 
 
 def size(ranges: Ranges) -> int:
-    return sum(last - first + 1 for first, last in ranges)
+    total = 0
+    for first, last in ranges:
+        total += last - first + 1
+    return total
 
 
 def prefixes(first: int, last: int, width: int) -> Iterator[Prefix]:

@@ -71,14 +71,25 @@ async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
 
 async def receive(call: Call, timeout: float | None = None) -> list[bytes]:
     """The next answers; none once the call has succeeded."""
-    try:
-        async with asyncio.timeout(timeout):
+    if timeout is None:
+        answers = await call.receive()
+    else:
+        late = asyncio.get_running_loop().call_later(timeout, _give_up, call, timeout)
+        try:
             answers = await call.receive()
-    except TimeoutError:
-        raise RpcError(rpc_code.DEADLINE_EXCEEDED, f"no answer in {timeout} s") from None
+        finally:
+            late.cancel()
+    return answers or _check_status(call)
+
+
+def _give_up(call: Call, timeout: float) -> None:
+    call.fail(RpcError(rpc_code.DEADLINE_EXCEEDED, f"no answer in {timeout} s"))
+
+
+def _check_status(call: Call) -> list[bytes]:
     code = call.headers.get(b"grpc-status", b"")
-    if answers or code == b"0":
-        return answers
+    if code == b"0":
+        return []
     if not code.isdigit():
         raise RpcError(rpc_code.UNAVAILABLE, "the answer has no gRPC status")
     message = unquote(call.headers.get(b"grpc-message", b"")) or f"status {int(code)}"

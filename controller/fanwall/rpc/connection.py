@@ -4,9 +4,8 @@ import asyncio
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
-import hpack
 from finsy.proto import rpc_code
 from h2 import events
 from h2.config import H2Configuration
@@ -16,6 +15,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes
 
 from fanwall.errors import FanwallError
+from fanwall.rpc.headers import Decoder, Encoder
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -23,8 +23,10 @@ CONTENT_TYPE = (b"content-type", b"application/grpc")
 MAX_MESSAGE_BYTES = 1 << 30  # BMv2 answers a read in one message
 
 _PREFIX = struct.Struct("!?I")  # whether it is compressed, and its length
+_PREFIX_BYTES = _PREFIX.size
 _DRAINED_BYTES = 1 << 18
 _CONNECTION_WINDOW = 1 << 30
+_ACKNOWLEDGED_AT_ONCE = 1 << 14
 _SETTINGS: dict[SettingCodes | int, int] = {
     SettingCodes.INITIAL_WINDOW_SIZE: 1 << 22,
     SettingCodes.MAX_FRAME_SIZE: 1 << 20,
@@ -40,13 +42,6 @@ class RpcError(FanwallError):
         super().__init__(message)
         self.code = code
         self.status = status
-
-
-class _PlainEncoder(hpack.Encoder):
-    """hpack's Huffman coding takes quadratic time, and a status can be long."""
-
-    def encode(self, headers: Any, huffman: bool = True) -> bytes:
-        return super().encode(headers, huffman=False)
 
 
 class Call:
@@ -89,7 +84,8 @@ class Call:
         """All the messages that have come: at least one, until the other end has finished."""
         while True:
             messages = self._take_messages()
-            self._acknowledge()
+            if self._unacknowledged >= _ACKNOWLEDGED_AT_ONCE:
+                self._acknowledge()
             if messages:
                 return messages
             if self._ended:
@@ -150,17 +146,17 @@ class Call:
 
     def _take_messages(self) -> list[bytes]:
         incoming, start, messages = self._incoming, 0, []
-        while len(incoming) - start >= _PREFIX.size:
-            compressed, length = _PREFIX.unpack_from(incoming, start)
+        size, unpack = len(incoming), _PREFIX.unpack_from
+        while (body := start + _PREFIX_BYTES) <= size:
+            compressed, length = unpack(incoming, start)
             if compressed:
                 raise RpcError(rpc_code.UNIMPLEMENTED, "messages may not be compressed")
             if length > MAX_MESSAGE_BYTES:
                 raise RpcError(rpc_code.RESOURCE_EXHAUSTED, f"a message has {length} bytes")
-            end = start + _PREFIX.size + length
-            if end > len(incoming):
+            if body + length > size:
                 break
-            messages.append(bytes(incoming[end - length : end]))
-            start = end
+            start = body + length
+            messages.append(bytes(incoming[body:start]))
         del incoming[:start]
         return messages
 
@@ -184,7 +180,7 @@ class Connection(asyncio.Protocol):
                 normalize_inbound_headers=False,
             )
         )
-        self.http.encoder = _PlainEncoder()
+        self.http.encoder, self.http.decoder = Encoder(), Decoder()
         self.calls: dict[int, Call] = {}
         self.failure: RpcError | None = None
         self._sending: set[Call] = set()

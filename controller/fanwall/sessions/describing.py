@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from fanwall.controller import Controller
 
 
-@lru_cache(maxsize=4096)
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def address_text(version: int, address: int) -> str:
     if version == 4:
         return inet_ntop(AF_INET, address.to_bytes(4))

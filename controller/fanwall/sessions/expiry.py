@@ -1,19 +1,23 @@
 """Ends idle sessions. It reads their counters, since not every switch can time an entry out."""
 
 import asyncio
-import math
 import time
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
+from fanwall.barrier import Barrier
 from fanwall.context import Context
 from fanwall.policy.model import TCP
 from fanwall.sessions.counters import read_all_traffic, read_traffic
-from fanwall.sessions.session import Session, State
+from fanwall.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall.sessions.table import SessionTable
+from fanwall.switch import Refused
 from fanwall.wire import CONSTANTS, Kind
 
-ANSWERED, ESTABLISHED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
+ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
+HANDSHAKE_DONE = ANSWERED | _ACKNOWLEDGED
 _RESET = CONSTANTS["TCP_RESET"]
 _BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
 _LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
@@ -22,7 +26,9 @@ _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
 _TOFINO_PASS = 5  # seconds
 _MANY = 256
-_BATCH = 32  # new sessions wait for a read, and BMv2 queues only 64 answers
+_READ_AT_ONCE = 256  # a switch may write nothing while it answers a read
+_ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
+_LARGEST_BATCH = 4096
 
 
 def _server_has_sent_data(session: Session) -> bool:
@@ -31,69 +37,70 @@ def _server_has_sent_data(session: Session) -> bool:
 
 
 class Expiry:
-    def __init__(self, context: Context, table: SessionTable) -> None:
+    def __init__(self, context: Context, table: SessionTable, barrier: Barrier) -> None:
         self._context = context
         self._table = table
-        self._due: defaultdict[int, set[Session]] = defaultdict(set)
+        self._barrier = barrier
+        # Slots, by tick. One counts only while its session's `due` is that very list.
+        self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
         self._tick = int(time.monotonic() / _TICK)
-        table.on_end.append(lambda session, _: self._unschedule(session))
 
-    def timeout(self, session: Session) -> float:
-        if session.state is State.ESTABLISHED:
-            return self._established_timeout(session)
+    def _timing(self, session: Session) -> tuple[float, float]:
+        """Its timeout, and the time from one check to the next."""
         timeouts = self._context.policy.timeouts
-        return timeouts.tcp_opening if session.state is State.OPENING else timeouts.tcp_closing
-
-    def _established_timeout(self, session: Session) -> float:
-        flow = session.client.inside
-        return self._context.policy.timeouts.idle(flow.protocol, flow.destination_port)
+        if session.state is CLOSING:
+            timeout = shortest = timeouts.tcp_closing
+        else:
+            timeout = shortest = timeouts.idle(*session.service)
+        if session.state is OPENING:  # the switch may have moved on, to a shorter timeout
+            timeout = timeouts.tcp_opening
+            shortest = min(shortest, timeout)
+        interval = shortest / _CHECKS_IN_A_TIMEOUT
+        if session.rule.express_after and session.lane is not None:
+            idle = time.monotonic() - session.last_active
+            interval = min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
+        return timeout, interval
 
     def watch(self, session: Session, now: float) -> None:
         """Also after its state or its timeout has changed."""
-        self._check_at(session, now + self._interval(session))
-
-    def _interval(self, session: Session) -> float:
-        timeout = self.timeout(session)
-        if session.state is State.OPENING:  # the switch may have moved on, to a shorter timeout
-            timeout = min(timeout, self._established_timeout(session))
-        interval = timeout / _CHECKS_IN_A_TIMEOUT
-        if session.rule.express_after and session.lane is not None:
-            idle = time.monotonic() - session.last_active
-            return min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
-        return interval
+        self._check_at(session, now + self._timing(session)[1])
 
     def _check_at(self, session: Session, when: float) -> None:
         if not self._context.options.replay:
-            self._unschedule(session)
-            session.due = max(math.ceil(when / _TICK), self._tick + 1)
-            self._due[session.due].add(session)
-
-    def _unschedule(self, session: Session) -> None:
-        if session.due in self._due:
-            self._due[session.due].discard(session)
+            tick = int(when / _TICK)
+            session.due = slots = self._due[(tick if tick > self._tick else self._tick) + 1]
+            slots.append(session.slot)
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
         self._context.signal(Kind.QUERY, slot=session.slot, epoch=session.epoch, note=adding)
 
+    async def ask_states(self, sessions: Sequence[Session]) -> None:
+        """Returns once the switch has answered."""
+        for batch in self._batches(sessions, _ASKED_AT_ONCE, 2):
+            for session in batch:
+                if not session.ended:  # a question would reset the state of its slot's next session
+                    self.ask_state(session)
+            await self._barrier.cross()
+
     def on_state(self, session: Session, milestones: int) -> None:
         if milestones & _RESET or milestones & _BOTH_FINS == _BOTH_FINS:
             self.on_closed(session)
-        elif session.state is State.OPENING:
+        elif session.state is OPENING:
             now = time.monotonic()
-            if not milestones & ESTABLISHED and _server_has_sent_data(session):
+            if not milestones & _ACKNOWLEDGED and _server_has_sent_data(session):
                 # The switch missed the handshake, of which a part took the slow path.
-                milestones = ANSWERED | ESTABLISHED
+                milestones = HANDSHAKE_DONE
                 self.ask_state(session, adding=milestones)
-            if milestones & ESTABLISHED:
-                session.state = State.ESTABLISHED
+            if milestones & _ACKNOWLEDGED:
+                session.state = ESTABLISHED
                 self.watch(session, now)
-            elif now - session.last_active >= self.timeout(session):
+            elif now - session.last_active >= self._context.policy.timeouts.tcp_opening:
                 self._table.end(session, "half_open")
 
     def on_closed(self, session: Session) -> None:
-        if session.state is not State.CLOSING:
-            session.state = State.CLOSING
+        if session.state is not CLOSING:
+            session.state = CLOSING
             session.last_active = time.monotonic()
             self.watch(session, session.last_active)
 
@@ -101,46 +108,80 @@ class Expiry:
         on_tofino = self._context.switch.pipeline.on_tofino
         while True:
             await asyncio.sleep(_TOFINO_PASS if on_tofino else _TICK)
-            due: list[Session] = []
-            while self._tick < int(time.monotonic() / _TICK):
-                self._tick += 1
-                due += self._due.pop(self._tick, ())
+            due = self._take_due()
             # A Tofino copies the whole table from the chip for each counter that it is asked for.
-            many = len(due) > (1 if on_tofino else max(len(self._table) // 4, _MANY))
+            many = len(due) > (1 if on_tofino else max(len(self._table) // 2, _MANY))
             read_at = time.monotonic()
             if many:
-                await read_all_traffic(self._context.switch, due)
-            for start in range(0, len(due), _BATCH):
-                batch = due[start : start + _BATCH]
-                await (asyncio.sleep(0.002) if many else self.read_traffic(batch))
-                self._check(batch, read_at)
+                await read_all_traffic(self._context.switch, self._table)
+            for batch in self._batches(due, _READ_AT_ONCE, 2 * _CHECKS_IN_A_TIMEOUT):
+                if many:
+                    await asyncio.sleep(0.001)
+                else:
+                    read_at = time.monotonic()
+                    await self.read_traffic(batch)
+                await self.ask_states(self._check(batch, read_at))
 
-    def _check(self, sessions: Sequence[Session], read_at: float) -> None:
-        """Only until `read_at` are their counters known to have stood still."""
-        now = time.monotonic()
+    def _take_due(self) -> list[Session]:
+        due = []
+        while self._tick < int(time.monotonic() / _TICK):
+            self._tick += 1
+            slots = self._due.pop(self._tick, ())
+            for session in map(self._table.in_slot, slots):
+                if session and session.due is slots:
+                    session.due = None
+                    due.append(session)
+        return due
+
+    def _batches(
+        self, sessions: Sequence[Session], least: int, growth: int
+    ) -> Iterator[Sequence[Session]]:
+        """Under load a round trip is long, so a batch grows with each session that has opened."""
+        events, start, size = self._context.events, 0, least
+        while start < len(sessions):
+            opened = events["opened"]
+            yield sessions[start : start + size]
+            start += size
+            size = min(least + growth * (events["opened"] - opened), _LARGEST_BATCH)
+
+    def _check(self, sessions: Sequence[Session], read_at: float) -> list[Session]:
+        """Only until `read_at` are their counters known to have stood still.
+
+        Returns those to ask about: only the switch knows whether a handshake ended, and a notice
+        of closing can be lost.
+        """
+        now, unsure = time.monotonic(), []
         for session in sessions:
             if session.ended:
                 continue
-            timeout, idle = self.timeout(session), read_at - session.last_active
-            if idle >= timeout and session.state is not State.OPENING:
-                self._table.end(session, "closed" if session.state is State.CLOSING else "idle")
+            state, idle = session.state, read_at - session.last_active
+            timeout, wait = self._timing(session)
+            if idle >= timeout and state is not OPENING:
+                self._table.end(session, "closed" if state is CLOSING else "idle")
                 continue
             if session.lane is not None and session.has_earned_express():
                 session.handed_over = True
                 self._table.change(session, None, False, session.limit)
                 self._context.events["handed_over"] += 1
-            wait = self._interval(session)
-            if session.state is State.CLOSING:
-                wait = timeout - idle  # its last packets are gone, so spare the reads
-            elif idle < timeout:
-                wait = min(wait, timeout - idle)
+            # A closing session's last packets are gone, so spare the reads.
+            if state is CLOSING or 0 < timeout - idle < wait:
+                wait = timeout - idle
             self._check_at(session, now + wait)
-            # Only the switch knows whether a handshake ended, and a notice of closing can be lost.
-            if session.client.inside.protocol == TCP and session.state is not State.CLOSING:
-                self.ask_state(session)
+            if state is OPENING:
+                if session.is_answered or idle >= timeout:
+                    unsure.append(session)
+            elif state is ESTABLISHED and session.service[0] == TCP:
+                unsure.append(session)
+        return unsure
 
     async def read_traffic(self, sessions: Sequence[Session]) -> None:
         """Brings the sessions' counters, and their time of last activity, up to date."""
+        with suppress(Refused):  # one of them was removed meanwhile
+            await self._read_present(sessions)
+            return
         async with self._table.writing:
-            present = [session for session in sessions if session.installed and not session.ended]
-            await read_traffic(self._context.switch, present)
+            await self._read_present(sessions)
+
+    async def _read_present(self, sessions: Sequence[Session]) -> None:
+        present = [session for session in sessions if session.installed and not session.ended]
+        await read_traffic(self._context.switch, present)

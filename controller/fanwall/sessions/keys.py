@@ -1,22 +1,45 @@
-"""What the switch finds a session by, packed into one number: a million of them must be small."""
+"""What the switch finds a session by, packed small since there can be two million.
 
-from fanwall.policy.model import ADDRESS_BITS, Flow
+They are bytes: a sender could choose numbers whose hashes all collide.
+"""
 
-Key = int
+from struct import Struct
+
+from fanwall.policy.model import TCP, UDP, Flow
+
+Key = bytes
+
+# Zone, protocol, ports and addresses. Only a VLAN that is not 0 follows.
+_IPV4, _IPV6 = Struct("!BBHHII"), Struct("!BBHH16s16s")
+_UNTAGGED = (_IPV4.size, _IPV6.size)
 
 
 def make_key(zone: int, vlan: int, flow: Flow) -> Key:
     version, protocol, source, destination, source_port, destination_port = flow
-    rest = source_port << 45 | destination_port << 29 | protocol << 21 | vlan << 9 | zone << 3
-    return (source << ADDRESS_BITS[version] | destination) << 61 | rest | version
+    if version == 4:
+        key = _IPV4.pack(zone, protocol, source_port, destination_port, source, destination)
+    else:
+        addresses = source.to_bytes(16), destination.to_bytes(16)
+        key = _IPV6.pack(zone, protocol, source_port, destination_port, *addresses)
+    return key + vlan.to_bytes(2) if vlan else key
 
 
 def vlan_in(key: Key) -> int:
-    return key >> 9 & 0xFFF
+    return 0 if len(key) in _UNTAGGED else int.from_bytes(key[-2:])
+
+
+def service_in(client_key: Key, server_key: Key) -> tuple[int, int]:
+    """A session's protocol, and its destination port after destination NAT."""
+    protocol = client_key[1]
+    if protocol in (TCP, UDP):
+        return protocol, server_key[2] << 8 | server_key[3]
+    return protocol, client_key[4] << 8 | client_key[5]
 
 
 def flow_in(key: Key) -> Flow:
-    rest = key & (1 << 61) - 1
-    version = rest & 7
-    source, destination = divmod(key >> 61, 1 << ADDRESS_BITS[version])
-    return Flow(version, rest >> 21 & 0xFF, source, destination, rest >> 45, rest >> 29 & 0xFFFF)
+    if len(key) < _IPV6.size:
+        _, protocol, source_port, destination_port, source, destination = _IPV4.unpack_from(key)
+        return Flow(4, protocol, source, destination, source_port, destination_port)
+    _, protocol, source_port, destination_port, *addresses = _IPV6.unpack_from(key)
+    source, destination = map(int.from_bytes, addresses)
+    return Flow(6, protocol, source, destination, source_port, destination_port)

@@ -87,14 +87,15 @@ class Limits:
         if self._context.options.replay:
             return
         table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
-        self.charge(zone, source, now)
+        if not self._within_source_rate(source, quota.new_sessions_per_source, now):
+            raise Unfit("source_rate")
         if not metered and not self._slow_buckets[zone.id].take(now):
             raise Unfit("zone_rate")
-        if table.by_source[source] >= quota.sessions_per_source:
+        if table.by_source.get(source, 0) >= quota.sessions_per_source:
             raise Unfit("source_sessions")
         # The default is a share of each IP version's table. A stated limit is for both together.
         stated = zone.limits.sessions
-        held = table.in_zone(zone.id) if stated else table.by_zone[zone.id, flow.version]
+        held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
         if held >= quota.sessions:
             raise Unfit("zone_sessions")
 

@@ -1,8 +1,7 @@
 """Chooses the outside address and port of a session."""
 
-import random
-from collections import Counter
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
 
 from fanwall.counting import count_down
 from fanwall.policy.decision import SourceChoice
@@ -14,17 +13,11 @@ _PORT_TRIES = 128
 _TRIES_FOR_A_FREE_PORT = 16
 _ADDRESS_TRIES = 4
 _STRIDE = 104729  # a prime above any range's size, so its steps visit each port once
+_ONE_TO_ONE = SourceNatKind.ONE_TO_ONE
+_PORTS = 1 << 16
+_CROWDED = 32  # no search for a free port, if at most one in so many can be
 
 _Endpoint = tuple[int, int, int]  # protocol, address, port
-_random = random.SystemRandom()  # a port that can be guessed helps to forge answers
-
-
-def _source(flow: Flow) -> _Endpoint:
-    return flow.protocol, flow.source, flow.source_port
-
-
-def _has_port(flow: Flow) -> bool:
-    return flow.protocol in (TCP, UDP, ICMP)
 
 
 def _nth(ranges: Ranges, index: int) -> int:
@@ -36,7 +29,7 @@ def _nth(ranges: Ranges, index: int) -> int:
 
 
 def _port_range(inside: Flow, choice: SourceChoice) -> Range:
-    if choice.kind is SourceNatKind.ONE_TO_ONE or not _has_port(inside):
+    if choice.kind is _ONE_TO_ONE or inside.protocol not in (TCP, UDP, ICMP):
         return inside.source_port, inside.source_port
     return choice.ports or ((0, 0xFFFF) if inside.protocol == ICMP else DEFAULT_PORTS)
 
@@ -59,54 +52,70 @@ class Mappings:
         # There are at most as many of each as outside ports, however many sessions share those.
         self._mapped: dict[_Endpoint, _Endpoint] = {}  # by sender
         self._owners: dict[_Endpoint, _Endpoint] = {}  # the reverse
-        self._uses: Counter[_Endpoint] = Counter()
+        self._uses: dict[tuple[int, int], dict[int, int]] = {}  # by protocol and address, and port
 
     def choose(
         self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool]
     ) -> Flow | None:
         """`is_free` tells whether answers to that outside flow would reach no other session."""
-        version, protocol, _, destination, _, destination_port = inside
-        for address, port in self._candidates(inside, choice):
-            outside = Flow(version, protocol, address, destination, port, destination_port)
-            if is_free(outside):
-                return outside
-        return None
-
-    def _candidates(self, inside: Flow, choice: SourceChoice) -> Iterator[tuple[int, int]]:
+        version, protocol, source, destination, source_port, destination_port = inside
         first, last = _port_range(inside, choice)
-        mapped = self._mapped.get(_source(inside))
-        if mapped and contains(choice.addresses, mapped[1]) and first <= mapped[2] <= last:
-            yield mapped[1:]
+        if mapped := self._mapped.get((protocol, source, source_port)):
+            _, address, port = mapped
+            outside = Flow(version, protocol, address, destination, port, destination_port)
+            if contains(choice.addresses, address) and first <= port <= last and is_free(outside):
+                return outside
         pool = size(choice.addresses)
         for turn in range(min(pool, _ADDRESS_TRIES)):
-            address = _nth(choice.addresses, (inside.source + turn) % pool)
-            shared: list[tuple[int, int]] = []
-            for port in _ports_to_try(inside.source_port, first, last):
-                if (inside.protocol, address, port) not in self._uses:
-                    yield address, port
-                elif len(shared) < _TRIES_FOR_A_FREE_PORT:
-                    shared.append((address, port))
-                else:  # nearly all are taken
-                    yield shared.pop(0)
-                    shared.append((address, port))
-            yield from shared
+            address = _nth(choice.addresses, (source + turn) % pool)
+            taken = self._uses.get((protocol, address), ())
+            for port in _ports_to_try(source_port, first, last, taken):
+                outside = Flow(version, protocol, address, destination, port, destination_port)
+                if is_free(outside):
+                    return outside
+        return None
 
     def hold(self, inside: Flow, outside: Flow) -> None:
-        sender, endpoint = _source(inside), _source(outside)
-        if endpoint not in self._uses and sender not in self._mapped:
-            self._mapped[sender], self._owners[endpoint] = endpoint, sender
-        self._uses[endpoint] += 1
+        _, protocol, address, _, port, _ = outside
+        uses = self._uses.setdefault((protocol, address), {})
+        sessions = uses[port] = uses.get(port, 0) + 1
+        if sessions == 1:
+            sender, endpoint = (
+                (protocol, inside.source, inside.source_port),
+                (protocol, address, port),
+            )
+            if self._mapped.setdefault(sender, endpoint) is endpoint:
+                self._owners[endpoint] = sender
 
     def release(self, outside: Flow) -> None:
-        endpoint = _source(outside)
-        if not count_down(self._uses, endpoint) and endpoint in self._owners:
-            del self._mapped[self._owners.pop(endpoint)]
+        _, protocol, address, _, port, _ = outside
+        uses = self._uses[protocol, address]
+        if count_down(uses, port):
+            return
+        if not uses:
+            del self._uses[protocol, address]
+        if sender := self._owners.pop((protocol, address, port), None):
+            del self._mapped[sender]
 
 
-def _ports_to_try(original: int, first: int, last: int) -> Iterator[int]:
-    if first <= original <= last:
-        yield original
+def _ports_to_try(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
+    """The original if it is free, then other free ones, and then those that would be shared."""
     count = last - first + 1
-    start = _random.randrange(count)
-    for step in range(min(count, _PORT_TRIES)):
-        yield first + (start + step * _STRIDE) % count
+    if (_PORTS - len(taken)) * _CROWDED < count:
+        taken = ()
+    shared = []
+    if first <= original <= last:
+        if original in taken:
+            shared.append(original)
+        else:
+            yield original
+    start = int.from_bytes(os.urandom(4))  # a port that can be guessed helps to forge answers
+    for step in range(start, start + min(count, _PORT_TRIES) * _STRIDE, _STRIDE):
+        port = first + step % count
+        if port not in taken:
+            yield port
+            continue
+        shared.append(port)
+        if len(shared) > _TRIES_FOR_A_FREE_PORT:  # nearly all are taken
+            yield shared.pop(0)
+    yield from shared

@@ -7,18 +7,18 @@ from fanwall.dispatch import Dispatch
 from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
 from fanwall.packets.rewriting import ICMP_REPLIES, reverse
 from fanwall.policy.decision import Decision, Path
-from fanwall.policy.model import TCP, Action, Flow, Interface
-from fanwall.sessions.expiry import ANSWERED, ESTABLISHED, Expiry
+from fanwall.policy.model import TCP, Flow, Interface
+from fanwall.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
-from fanwall.sessions.session import Session, State, Views
+from fanwall.sessions.session import ESTABLISHED, OPENING, Session, Views
 from fanwall.sessions.table import SessionTable
 
 
 def inside_flow(flow: Flow, path: Path) -> Flow:
     if path.forward is None:
         return flow
-    return flow._replace(destination=path.destination, destination_port=path.destination_port)
+    return flow.to(path.destination, path.destination_port)
 
 
 def vlan_of(interface: Interface, packet: Packet) -> int:
@@ -44,11 +44,11 @@ class Opener:
     def open(
         self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
     ) -> Session:
-        rule, path, flow = decision.rule, decision.path, packet.flow
+        (rule, action, path), flow = decision, packet.flow
         assert rule and path.egress
         began, now = time.time(), time.monotonic()
         self._limits.admit(interface.zone, flow, now, metered=metered)
-        picked_up = self._is_picked_up(packet, began)
+        picked_up = packet.tcp_flags != SYN and self._is_picked_up(packet, began)
         inside = inside_flow(flow, path)
         session = Session(
             interface,
@@ -58,22 +58,22 @@ class Opener:
             rule,
             began,
             now,
-            State.OPENING if flow.protocol == TCP and not picked_up else State.ESTABLISHED,
-            lane=None if rule.action is Action.ALLOW else self._dispatch.lane(inside),
-            monitored=rule.action is Action.MONITOR,
-            limit=self._limits.bandwidth_cell(rule),
+            OPENING if packet.tcp_flags == SYN else ESTABLISHED,
+            lane=self._dispatch.lane(inside) if action.inspects else None,
+            monitored=action.monitors,
+            limit=self._limits.bandwidth_cell(rule) if rule.rate_limit else 0,
         )
         self._table.add(session)
         self._expiry.watch(session, now)
         if picked_up:
-            self._expiry.ask_state(session, adding=ANSWERED | ESTABLISHED)
+            self._expiry.ask_state(session, adding=HANDSHAKE_DONE)
         self._context.events["opened"] += 1
         return session
 
     def _is_picked_up(self, packet: Packet, now: float) -> bool:
-        """Whether this is the middle of a connection. Raises Unfit if it may not open one."""
+        """Whether a packet that is no SYN is the middle of a connection. Unfit may open none."""
         flow = packet.flow
-        if flow.protocol == TCP and packet.tcp_flags != SYN:
+        if flow.protocol == TCP:
             if packet.tcp_flags != ACK or not self._context.picks_up(self._context.policy, now):
                 raise Unfit("no_session")
             return True

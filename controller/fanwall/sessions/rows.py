@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fanwall.entries import Entry, Row, Shape
+from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import ICMP, TCP, UDP, Flow
 from fanwall.sessions.session import Session
 
@@ -27,6 +28,15 @@ _DESTINATIONS = {
     kind: Shape("destination_nat", "slot reply", f"to_{kind}", params)
     for kind, params in _REWRITTEN.items()
 }
+EXIT_KEYS = Shape("exits", "slot epoch reply")
+SHAPES = {
+    "exits": [_AS_IS, *_SOURCES.values()],
+    "destination_nat": [
+        *_DESTINATIONS.values(),
+        Shape("destination_nat", "slot reply", "NoAction"),
+    ],
+    **{shape.table: [shape] for shape in _MATCHES.values()},
+}
 
 
 class Rows(NamedTuple):
@@ -36,24 +46,27 @@ class Rows(NamedTuple):
 
 
 def rows_of(session: Session) -> Rows:
-    rows, client = Rows([], [], []), session.client
+    arrives, inside, leaves = session.client
     slot, epoch, vlan, limit = session.slot, session.epoch, session.vlan, session.limit
+    shape = _MATCHES[arrives.version]
     inspection = (session.lane is not None, session.monitored, session.lane or 0)
-    for reply, interface, (arrives, inside, leaves) in (
-        (1, session.egress, client.reversed()),
-        (0, session.ingress, client),
-    ):
-        key = (interface.zone.id, vlan, *arrives[1:])
-        rows.matches.append((_MATCHES[arrives.version], (*key, slot, epoch, reply, *inspection)))
-        if inside == leaves:
-            rows.exits.append((_AS_IS, (slot, epoch, reply, limit)))
-        else:
-            kind, values = _rewriting(leaves, leaves.source, leaves.source_port)
-            rows.exits.append((_SOURCES[kind], (slot, epoch, reply, *values, limit)))
-        if arrives != inside:
-            kind, values = _rewriting(inside, inside.destination, inside.destination_port)
-            rows.destinations.append((_DESTINATIONS[kind], (slot, reply, *values)))
-    return rows
+    matches: list[Row] = [
+        (shape, (session.egress.zone.id, vlan, *reverse(leaves)[1:], slot, epoch, 1, *inspection)),
+        (shape, (session.ingress.zone.id, vlan, *arrives[1:], slot, epoch, 0, *inspection)),
+    ]
+    exits: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
+    destinations: list[Row] = []
+    if inside != leaves:
+        kind, values = _rewriting(leaves, leaves.source, leaves.source_port)
+        exits[0] = _SOURCES[kind], (slot, epoch, 0, *values, limit)
+        kind, values = _rewriting(inside, inside.source, inside.source_port)
+        destinations.append((_DESTINATIONS[kind], (slot, 1, *values)))
+    if arrives != inside:
+        kind, values = _rewriting(inside, inside.destination, inside.destination_port)
+        destinations.append((_DESTINATIONS[kind], (slot, 0, *values)))
+        kind, values = _rewriting(arrives, arrives.destination, arrives.destination_port)
+        exits[1] = _SOURCES[kind], (slot, epoch, 1, *values, limit)
+    return Rows(matches, exits, destinations)
 
 
 def entries_of(session: Session) -> list[Entry]:

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import Flow, Interface, Rule
-from fanwall.sessions.keys import flow_in, make_key, vlan_in
+from fanwall.sessions.keys import flow_in, make_key, service_in, vlan_in
 
 
 class State(StrEnum):
     OPENING = "opening"  # TCP only, as is closing
     ESTABLISHED = "established"
     CLOSING = "closing"
+
+
+# Python takes as long to find an enum's member as to call three functions.
+OPENING, ESTABLISHED, CLOSING = State
 
 
 class Views(NamedTuple):
@@ -25,10 +29,12 @@ class Views(NamedTuple):
     def between(cls, arrives: Flow, answers: Flow) -> "Views":
         """From how this direction arrives, and how the other does."""
         leaves = reverse(answers)
-        if leaves[3::2] == arrives[3::2]:  # the same destination and port
+        if (
+            leaves.destination == arrives.destination
+            and leaves.destination_port == arrives.destination_port
+        ):
             return cls(arrives, arrives, leaves)
-        inside = leaves._replace(source=arrives.source, source_port=arrives.source_port)
-        return cls(arrives, inside, leaves)
+        return cls(arrives, arrives.to(leaves.destination, leaves.destination_port), leaves)
 
     def reversed(self) -> "Views":
         arrives, inside, leaves = self
@@ -46,7 +52,7 @@ class Traffic(NamedTuple):
     reply_bytes: int = 0
 
 
-_COUNT = (1 << 64) - 1
+_COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
 
 
 class Session:
@@ -85,12 +91,19 @@ class Session:
         self.spread = False  # when the switch was last asked
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
-        self.due = 0  # the tick of its next check
+        self.due: object = None  # the list that holds its next check
         self._traffic = 0
-        self._client: Views | None = client  # kept only until it is installed
+        self._client: Views | None = client  # not kept while it is open and installed
 
     def mark_installed(self) -> None:
         self.installed, self._client = True, None
+
+    def mark_ended(self) -> None:
+        self.ended, self._client = True, self.client
+
+    @property
+    def service(self) -> tuple[int, int]:
+        return service_in(self.client_key, self.server_key)
 
     @property
     def vlan(self) -> int:
@@ -106,14 +119,21 @@ class Session:
     @property
     def traffic(self) -> Traffic:
         """As last read from the switch."""
-        all_four = self._traffic
-        return Traffic(
-            all_four & _COUNT, all_four >> 64 & _COUNT, all_four >> 128 & _COUNT, all_four >> 192
-        )
+        sent, answered = self._traffic & _ONE_WAY, self._traffic >> 128
+        return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
 
-    @traffic.setter
-    def traffic(self, counts: Traffic) -> None:
-        self._traffic = counts[0] | counts[1] << 64 | counts[2] << 128 | counts[3] << 192
+    @property
+    def is_answered(self) -> bool:
+        return self._traffic > _ONE_WAY
+
+    def count(self, reply: int, packets: int, octets: int, now: float) -> None:
+        """Takes one direction's counters."""
+        shift = 128 * reply
+        gain = (packets << 64 | octets) - (self._traffic >> shift & _ONE_WAY)
+        # Reads can overtake each other, and an older one must not look like activity.
+        if gain > 0:
+            self._traffic += gain << shift
+            self.last_active = now
 
     def has_earned_express(self) -> bool:
         after = self.rule.express_after

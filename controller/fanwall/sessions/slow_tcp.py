@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, field
 
 from fanwall.packets.parsing import ACK, FIN, RST, SYN, Packet
-from fanwall.sessions.expiry import ANSWERED, ESTABLISHED, Expiry
+from fanwall.sessions.expiry import ANSWERED, HANDSHAKE_DONE, Expiry
 from fanwall.sessions.session import Session, State
 from fanwall.sessions.table import SessionTable
 from fanwall.wire import CONSTANTS
@@ -48,7 +48,7 @@ class SlowTcp:
             if reply:
                 numbers.handshake, reached = seq + 1, ANSWERED
         elif session.state is State.OPENING and is_proof and not flags & RST:
-            reached = ANSWERED | ESTABLISHED
+            reached = HANDSHAKE_DONE
             session.state = State.ESTABLISHED
         if session.state is State.ESTABLISHED:
             if flags & RST and seq == numbers.acks[not reply]:

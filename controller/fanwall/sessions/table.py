@@ -4,9 +4,10 @@ import asyncio
 import secrets
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from itertools import chain, compress, islice
 
 from fanwall.context import Context
-from fanwall.counting import count_down
+from fanwall.counting import count_down, count_up
 from fanwall.entries import Row
 from fanwall.packets.parsing import Unfit
 from fanwall.pipeline import DELETE, INSERT, MODIFY, UpdateType
@@ -23,7 +24,7 @@ _TURN = 500
 _RESTING_SLOTS = 4096
 _EPOCHS = 0xFFFF  # counted from 1: a shim with epoch 0 has no session
 
-_Change = tuple[UpdateType, Session, list[Row]]
+_Changes = tuple[UpdateType, list[Session], list[list[Row]]]  # with the rows of each session
 
 
 class SessionTable:
@@ -36,8 +37,8 @@ class SessionTable:
         self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
         self._room = dict(self.capacities)
         self.mappings = Mappings()
-        self.by_zone: Counter[tuple[int, int]] = Counter()  # and by IP version
-        self.by_source: Counter[tuple[int, int]] = Counter()
+        self.by_zone: dict[tuple[int, int], int] = {}  # and by IP version
+        self.by_source: dict[tuple[int, int], int] = {}
         self.by_lane: Counter[int] = Counter()
         self.on_end: list[Callable[[Session, str], None]] = []
         # Awaited while the ended sessions' entries are still in the switch.
@@ -45,8 +46,8 @@ class SessionTable:
         self.writing = asyncio.Lock()  # held through a round
         self.paused = False  # new sessions wait, while old ones still end
 
-        self._by_key: dict[Key, Session] = {}
-        self._by_slot: dict[int, Session] = {}
+        self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
+        self._by_slot: list[Session | None] = [None] * self.capacity
         self._fresh_slots: Iterator[int] = iter(range(self.capacity))
         # The longest rested goes first, so that stragglers of its last session are gone.
         self._freed: deque[tuple[int, int]] = deque()
@@ -58,20 +59,24 @@ class SessionTable:
         self._ending: list[Session] = []
         self._lately_ended: deque[Session] = deque(maxlen=1024)
         self._held: list[tuple[Session, Callable[[], None]]] = []
-        self._held_by: Counter[Session] = Counter()
+        self._held_by: dict[Session, int] = {}
         self._has_work = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._by_slot)
+        return len(self._by_key) // 2
 
     def __iter__(self) -> Iterator[Session]:
-        return iter(list(self._by_slot.values()))
+        """The oldest first."""
+        return iter(list(islice(self._by_key.values(), 0, None, 2)))
 
     def find(self, key: Key) -> Session | None:
         return self._by_key.get(key)
 
+    def in_slot(self, slot: int) -> Session | None:
+        return self._by_slot[slot] if slot < self.capacity else None
+
     def at(self, slot: int, epoch: int) -> Session | None:
-        session = self._by_slot.get(slot)
+        session = self.in_slot(slot)
         return session if session and session.epoch == epoch else None
 
     def lately_ended(self, slot: int, epoch: int) -> Session | None:
@@ -80,7 +85,7 @@ class SessionTable:
         return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
 
     def in_zone(self, zone_id: int) -> int:
-        return sum(self.by_zone[zone_id, version] for version in self.capacities)
+        return self.by_zone.get((zone_id, 4), 0) + self.by_zone.get((zone_id, 6), 0)
 
     def add(self, session: Session) -> None:
         if session.server_key == session.client_key or session.server_key in self._by_key:
@@ -97,8 +102,7 @@ class SessionTable:
         for session in sessions:
             self._index(session)
             session.mark_installed()
-        taken = set(self._by_slot)
-        self._fresh_slots = (slot for slot in range(self.capacity) if slot not in taken)
+        self._fresh_slots = compress(range(self.capacity), [not s for s in self._by_slot])
 
     def _take_slot(self) -> tuple[int, int]:
         # Servers keep a record for every slot that they have seen, so use no more than needed.
@@ -115,8 +119,8 @@ class SessionTable:
         self._by_key[session.client_key] = self._by_key[session.server_key] = session
         self._by_slot[session.slot] = session
         self._room[arrives.version] -= 1
-        self.by_zone[session.ingress.zone.id, arrives.version] += 1
-        self.by_source[source_key(arrives)] += 1
+        count_up(self.by_zone, (session.ingress.zone.id, arrives.version))
+        count_up(self.by_source, source_key(arrives))
         if session.lane is not None:
             self.by_lane[session.lane] += 1
         if inside != leaves:
@@ -136,10 +140,10 @@ class SessionTable:
     def end(self, session: Session, cause: str) -> None:
         if session.ended:
             return
-        session.ended = True
+        session.mark_ended()
         arrives, inside, leaves = session.client
         del self._by_key[session.client_key], self._by_key[session.server_key]
-        del self._by_slot[session.slot]
+        self._by_slot[session.slot] = None
         self._room[arrives.version] += 1
         count_down(self.by_zone, (session.ingress.zone.id, arrives.version))
         count_down(self.by_source, source_key(arrives))
@@ -158,11 +162,12 @@ class SessionTable:
         """Holds a packet until its session is in the switch. Packets keep their order."""
         if session.installed:
             send()
-        elif self._held_by[session] >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
+            return
+        held = self._held_by.get(session, 0)
+        if held >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
             raise Unfit("shed_held")
-        else:
-            self._held_by[session] += 1
-            self._held.append((session, send))
+        self._held_by[session] = held + 1
+        self._held.append((session, send))
 
     def resume(self) -> None:
         self.paused = False
@@ -193,31 +198,35 @@ class SessionTable:
         self, opening: list[Session], changing: list[Session], ending: list[Session]
     ) -> None:
         # A batch has no order, so translations come a write before their packets and go one after.
-        old = [(s, rows_of(s)) for s in ending if s.installed]
-        changed = [(s, rows_of(s)) for s in changing if s.installed and not s.ended]
-        new = [(s, rows_of(s)) for s in opening]
+        old = [s for s in ending if s.installed]
+        changed = [s for s in changing if s.installed and not s.ended]
+        old_rows, new_rows = list(map(rows_of, old)), list(map(rows_of, opening))
         await self._write(
-            *((DELETE, s, rows.exits + rows.matches) for s, rows in old),
-            *((INSERT, s, rows.exits + rows.destinations) for s, rows in new),
-            *((MODIFY, s, rows.exits + rows.matches) for s, rows in changed),
+            (DELETE, old, [rows.exits + rows.matches for rows in old_rows]),
+            (INSERT, opening, [rows.exits + rows.destinations for rows in new_rows]),
+            (MODIFY, changed, [rows.exits + rows.matches for rows in map(rows_of, changed)]),
         )
+        matches = [[] if s.ended else r.matches for s, r in zip(opening, new_rows, strict=True)]
         await self._write(
-            *((DELETE, s, rows.destinations) for s, rows in old),
-            *((INSERT, s, rows.matches) for s, rows in new if not s.ended),
+            (DELETE, old, [rows.destinations for rows in old_rows]), (INSERT, opening, matches)
         )
 
-    async def _write(self, *changes: _Change) -> None:
-        update = self._context.switch.pipeline.row_update
-        updates = [
-            update(kind, shape, values) for kind, _, rows in changes for shape, values in rows
-        ]
+    async def _write(self, *changes: _Changes) -> None:
+        switch, updates = self._context.switch, []
+        for kind, _, rows in changes:
+            updates += switch.pipeline.row_updates(kind, chain.from_iterable(rows))
         try:
-            await self._context.switch.write(updates)
+            await switch.write(updates)
         except Refused as refusal:
             if not refusal.updates:
                 raise
             # A hashed table can be full below its size.
-            owners = [session for _, session, rows in changes for _ in rows]
+            owners = [
+                session
+                for _, sessions, rows in changes
+                for session, its_rows in zip(sessions, rows, strict=True)
+                for _ in its_rows
+            ]
             for index in refusal.updates:
                 self.end(owners[index], "refused_by_switch")
 

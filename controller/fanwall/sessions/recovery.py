@@ -1,0 +1,89 @@
+"""Finds the sessions that a switch already carries."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from finsy.proto import p4r
+
+from fanwall.entries import Entry, Row
+from fanwall.policy.model import TCP, Flow, Interface, Policy
+from fanwall.sessions.columns import rows_in
+from fanwall.sessions.review import judge
+from fanwall.sessions.rows import SESSION_TABLES, rows_of
+from fanwall.sessions.session import ESTABLISHED, OPENING, Session, Views
+from fanwall.switch import Switch
+
+_VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
+_KEY_LENGTH = 7  # of a match, whose parameters start with the slot, the epoch and the direction
+
+
+async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[Row]]:
+    """The whole and permitted sessions in the switch, and the entries left over."""
+    recovery = Recovery(policy)
+    for table in ("exits", "destination_nat", *_VERSIONS):
+        every = p4r.Entity(table_entry=switch.pipeline.encode(Entry(table, (), "")))
+        async for response in switch.read_encoded([every]):
+            recovery.add(rows_in(switch.pipeline, table, response))
+            await asyncio.sleep(0)
+    return recovery.sessions, recovery.strays
+
+
+class Recovery:
+    """It takes the matches last, and so lets go of a session's rows at its second match."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.sessions: list[Session] = []
+        self._policy = policy
+        self._by_slot: defaultdict[int, list[Row]] = defaultdict(list)
+        self._began, self._now = time.time(), time.monotonic()
+
+    @property
+    def strays(self) -> list[Row]:
+        return [row for rows in self._by_slot.values() for row in rows]
+
+    def add(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            shape, values = row
+            is_match = shape.table in _VERSIONS
+            slot = values[_KEY_LENGTH if is_match else 0]
+            group = self._by_slot[slot]
+            group.append(row)
+            is_second = is_match and len(group) > 2 and group[-2][0] is shape
+            if is_second and (session := self._session_of(group)):
+                self.sessions.append(session)
+                del self._by_slot[slot]
+
+    def _session_of(self, rows: list[Row]) -> Session | None:
+        (shape, client), (_, server) = rows[-2:]
+        if client[_KEY_LENGTH + 2]:
+            client, server = server, client
+        version, (zone, vlan) = _VERSIONS[shape.table], client[:2]
+        arrives, answers = (Flow(version, *match[2:_KEY_LENGTH]) for match in (client, server))
+        slot, epoch, _, inspect, monitor, lane = client[_KEY_LENGTH:]
+        views = Views.between(arrives, answers)
+        for ingress in _ways_in(self._policy, zone, arrives):
+            if found := judge(self._policy, ingress, views, server[0], self._began):
+                rule, egress = found
+                state = OPENING if arrives.protocol == TCP else ESTABLISHED
+                session = Session(
+                    *(ingress, egress, vlan, views, rule, self._began, self._now, state),
+                    slot=slot,
+                    epoch=epoch,
+                    lane=lane if inspect else None,
+                    monitored=bool(monitor),
+                    limit=rows[0][1][-1],
+                )
+                matches, exits, destinations = rows_of(session)
+                session.mark_installed()
+                return session if {*matches, *exits, *destinations} == set(rows) else None
+        return None
+
+
+def _ways_in(policy: Policy, zone: int, flow: Flow) -> list[Interface]:
+    """The switch keeps only the zone. The interface that the source routes by is the likeliest."""
+    in_zone = [interface for interface in policy.interfaces.values() if interface.zone.id == zone]
+    if len(in_zone) > 1 and (route := policy.route(flow.version, flow.source)):
+        in_zone.sort(key=lambda interface: interface is not route.interface)
+    return in_zone
