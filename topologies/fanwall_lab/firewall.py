@@ -1,6 +1,8 @@
 """The processes of one firewall, on interfaces that a rig or a lab has laid out."""
 
 import json
+import os
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,6 +50,9 @@ class Settings:
     def policy(self) -> Policy:
         policy = load_policy(self.policy_file)
         return policy if self.servers is None else policy.with_servers(self.servers)
+
+    def switch_arguments(self) -> list[str]:
+        return [*self.switch_options, *shlex.split(os.environ.get("FANWALL_SWITCH_OPTIONS", ""))]
 
 
 class Firewall:
@@ -102,7 +107,7 @@ class Firewall:
             grpc_port = self.switch.grpc_port
         ports = {port: switch_interface(port) for port in self.settings.policy.port_mtus}
         log = self.logs / "switch.log"
-        kind, options = self.settings.switch, self.settings.switch_options
+        kind, options = self.settings.switch, self.settings.switch_arguments()
         self.switch = Switch(kind, self.namespace, ports, log, grpc_port, options)
         self.switch.wait_listening()
         return self.switch

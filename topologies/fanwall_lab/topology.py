@@ -12,6 +12,7 @@ from fanwall_lab.caps import check_share
 from fanwall_lab.firewall import LAB_RULES, SERVER_INTERFACE, Settings, switch_interface
 from fanwall_lab.layout import plan_hosts
 from fanwall_lab.nodes import HOST_INTERFACE, Box, Host
+from fanwall_lab.switches import SwitchKind
 
 TRUNK_INTERFACE = "trunk"
 
@@ -27,6 +28,11 @@ class LabSettings(Settings):
     # By the name of an interface or a server, for each direction of its cable:
     delays: Mapping[str, float] = field(default_factory=dict)  # seconds
     losses: Mapping[str, float] = field(default_factory=dict)  # share of the frames
+
+    def switch_arguments(self) -> list[str]:
+        """A capture at the switch would miss what it sends through AF_XDP."""
+        is_free = self.switch is SwitchKind.EMBEDDED and not self.pcap
+        return [*super().switch_arguments(), *(["--xdp"] if is_free else [])]
 
     def check(self) -> None:
         """Refuses what would otherwise fail halfway up."""

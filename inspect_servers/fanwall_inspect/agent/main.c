@@ -45,6 +45,8 @@ static void open_rings(const struct options *options, struct ring **rings)
         errno = ring_open(interface, RING_SLOTS[port], &rings[port]);
         if (errno != 0)
             err(1, "cannot open %s", interface);
+        if (port == LINK || port == HOME_FEED || port == FILTER_FEED)
+            ring_use_xdp(rings[port]);
         uint32_t needed = options->mtu + SHIM_BYTES + VLAN_BYTES;
         uint32_t framing = ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES;
         if (ring_frame_capacity(rings[port]) < needed + framing)

@@ -158,6 +158,8 @@ static bool add_port(struct cable *cable, const char *interface, unsigned vlan)
     int error = ring_open(interface, RING_SLOTS, &port->ring);
     if (error)
         fprintf(stderr, "cannot open %s: %s\n", interface, strerror(error));
+    else
+        ring_use_xdp(port->ring);
     port->vlan = vlan;
     return !error;
 }
