@@ -79,6 +79,8 @@ static void release(struct home *home, struct session *session)
         session->first = held->next;
         if (session->cursor == held)
             session->cursor = held->next;
+        if (held->next && held->next->state >= STATE_SKIPPED)
+            memory_prefetch(held->next->frame, held->next->length);
         finish(home, session, held, note);
     }
     /* Only a change of standing cannot wait for the next release. */

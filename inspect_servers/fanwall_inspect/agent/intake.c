@@ -89,6 +89,8 @@ static struct held *hold(struct home *home, struct session *session, const uint8
     const uint8_t *shim = frame + SHIM_AT;
     bool own = shows_tuple(shim, packet);
     struct held *held = pool_take(&home->buffers);
+    if (home->buffers.spare)
+        memory_prefetch(home->buffers.spare, sizeof *held + length);
     *held = (struct held){
         .session = session,
         .arrived = home->server->now,

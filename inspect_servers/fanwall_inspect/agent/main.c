@@ -67,8 +67,12 @@ static void drop_privileges(const struct options *options)
 static void handle(struct agent *agent, frame_handler *handler, const struct ring_frame *frames,
                    size_t count)
 {
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        /* Only the MAC addresses of the filter's frames are read. */
+        if (i + 2 < count && handler != agent_from_filter)
+            memory_prefetch(frames[i + 2].data, frames[i + 2].length);
         handler(agent, frames[i].data, frames[i].length);
+    }
 }
 
 static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ring)

@@ -11,13 +11,17 @@
 #define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
 #endif
 
-enum { CACHE_LINE = 64 };
-
 void *memory_reserve(size_t bytes, bool resident)
 {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (resident ? MAP_POPULATE : MAP_NORESERVE);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (resident ? 0 : MAP_NORESERVE);
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-    return memory == MAP_FAILED ? NULL : memory;
+    if (memory == MAP_FAILED)
+        return NULL;
+    if (resident) {
+        (void)madvise(memory, bytes, MADV_HUGEPAGE); /* or each packet would miss the TLB */
+        memset(memory, 0, bytes);
+    }
+    return memory;
 }
 
 void memory_release(void *memory, size_t bytes)

@@ -6,6 +6,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { CACHE_LINE = 64 };
+
+/* A packet waits long enough to leave the cache, so ask for it a little before it is needed. */
+static inline void memory_prefetch(const void *memory, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const uint8_t *)memory + at);
+}
+
 struct pool {
     uint8_t *memory;
     size_t block_bytes;

@@ -137,6 +137,7 @@ bool route_packets(struct home *home, struct session *session, unsigned turns)
     bool starved = false;
     for (; session->cursor; session->cursor = session->cursor->next) {
         struct held *held = session->cursor;
+        __builtin_prefetch(held->next);
         bool is_routed = held->state != STATE_QUEUED && held->state != STATE_RECALLED;
         if (!is_routed && !route_packet(home, session, held, &turns, &starved))
             break;

@@ -2,6 +2,7 @@
 
 #include "home.h"
 
+enum { PREFETCH_AHEAD = 4 };
 #define SHORTEST_DEADLINE (100 * MILLISECOND)
 #define LONGEST_DEADLINE SECOND
 
@@ -101,6 +102,7 @@ void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, boo
         return;
 
     struct wait *wait = entry(waits, position);
+    __builtin_prefetch(entry(waits, position + PREFETCH_AHEAD)->held);
     if (judged) {
         uint64_t pause = smaller(silence(waits, wait, home->server->now), LONGEST_DEADLINE);
         waits->pause = larger(waits->pause, pause);
