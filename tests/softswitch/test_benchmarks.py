@@ -13,12 +13,19 @@ def test_search_finds_what_a_device_can_take(guess, queues_the_excess):
     def trial(rate):
         return Trial(rate, min(rate, 100_000), queues_the_excess or rate <= 100_000)
 
-    assert 97_000 <= throughput(trial, guess).handled <= 100_000
+    assert 97_000 <= throughput(trial, guess, 9e6).handled <= 100_000
+
+
+def test_search_ends_at_what_the_sender_can_offer():
+    def trial(rate):
+        return Trial(min(rate, 70_000), min(rate, 70_000), True)
+
+    assert throughput(trial, 3_000, 69_000).handled == 70_000
 
 
 def test_a_device_that_always_loses_has_no_throughput():
     with pytest.raises(FanwallError, match="lost even at"):
-        throughput(lambda rate: Trial(rate, 0.99 * rate, False), 50_000)
+        throughput(lambda rate: Trial(rate, 0.99 * rate, False), 50_000, 9e6)
 
 
 @pytest.mark.long

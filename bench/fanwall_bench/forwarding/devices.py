@@ -12,7 +12,6 @@ from pathlib import Path
 from scapy.layers.l2 import ARP, Ether
 
 from fanwall.errors import FanwallError
-from fanwall.packets.rewriting import reverse
 from fanwall.policy import Policy, parse_policy
 from fanwall.policy.model import Flow
 from fanwall_bench.forwarding import workload
@@ -40,9 +39,6 @@ class Device:
     def frame(self, flow: Flow, size: int = workload.SHORTEST) -> bytes:
         return workload.frame(self.policy.interfaces[CLIENT], flow, size)
 
-    def answer(self, flow: Flow) -> bytes:
-        return workload.frame(self.policy.interfaces[SERVER], reverse(flow))
-
     def greet(self) -> None:
         """The gateway asks for the firewall, which otherwise forgets a neighbour that is silent."""
         asking = ARP(hwsrc=_GATEWAY_MAC, psrc=workload.GATEWAY, pdst=workload.OUTSIDE_ADDRESS)
@@ -64,7 +60,10 @@ class Device:
         with ExitStack() as stack:
             never_woken = os.eventfd(0)
             stack.callback(os.close, never_woken)
-            self._converse(Cables(self.policy, self.ports, never_woken), flows, window)
+            cables = Cables(self.policy, self.ports, never_woken)
+            # Few packets can wait for a neighbour's address, so each host goes alone at first.
+            self._converse(cables, flows[: workload.HOSTS], 1)
+            self._converse(cables, flows[workload.HOSTS :], window)
 
     def _converse(self, cables: Cables, flows: Sequence[Flow], window: int) -> None:
         client, server = (self.policy.interfaces[name].port for name in (CLIENT, SERVER))
@@ -76,7 +75,7 @@ class Device:
                 sent += 1
             for interface, frame, _ in cables.receive(1):
                 if interface.name == SERVER:
-                    cables.send(server, self.answer(_flow_of(frame)))
+                    cables.send(server, _turned_round(frame))
                 else:
                     answered += 1
                     deadline = time.monotonic() + _WAIT_SECONDS
@@ -84,9 +83,10 @@ class Device:
                 raise FanwallError(f"only {answered:,} of {len(flows):,} sessions opened")
 
 
-def _flow_of(frame: bytes) -> Flow:
-    spans = ((23, 24), (26, 30), (30, 34), (34, 36), (36, 38))
-    return Flow(4, *(int.from_bytes(frame[start:end]) for start, end in spans))
+def _turned_round(frame: bytes) -> bytes:
+    """With its MACs, addresses and ports each swapped, which leaves the checksums right."""
+    spans = ((6, 12), (0, 6), (12, 26), (30, 34), (26, 30), (36, 38), (34, 36), (38, None))
+    return b"".join(frame[start:end] for start, end in spans)
 
 
 @contextmanager

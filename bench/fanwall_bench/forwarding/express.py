@@ -45,7 +45,7 @@ class Cores(Machine):
             "The sender has one core. nftables and the embedded switch do all their work on "
             "another, the kernel's receiving included (RPS).",
             "\"Receiving apart\" leaves that on the sender's core, as a NIC's interrupt might be "
-            "elsewhere. BMv2 may use every core.",
+            "elsewhere. BMv2 receives apart too, and its threads may use every core.",
             *super().lines(),
         ]
 
@@ -80,9 +80,9 @@ class Express(Report):
         measured = {(row.device, row.traffic) for row in self.rows}
         targets = []
         for work, device, peer, aim in (
-            ("Express path on one core", EMBEDDED, BMV2, 20.0),
-            ("Express path on one core", EMBEDDED, NFTABLES, 1),
+            ("Express path, receiving apart", EMBEDDED_APART, BMV2, 20.0),
             ("Express path, receiving apart", EMBEDDED_APART, NFTABLES, 1),
+            ("Express path, all on one core", EMBEDDED, NFTABLES, 1),
         ):
             if sizes := [size for size in workload.SIZES if (peer, size) in measured]:
                 ratio = min(self._ratio(device, size, peer, size) for size in sizes)
@@ -129,7 +129,7 @@ class _Load:
         if not self.rates:
             self._flood = trial(0)
         guess = self.rates[-1] if self.rates else self._flood.handled
-        self.rates.append(throughput(trial, guess).handled)
+        self.rates.append(throughput(trial, guess, self._flood.offered).handled)
 
     def row(self) -> Row:
         kpps = Figure.of([rate / 1000 for rate in self.rates])
@@ -155,10 +155,10 @@ class _Bench:
             )
         flows = workload.flows(sessions)
         device.open(flows, _WINDOW)
-        if name == EMBEDDED:  # with its controller, which goes on reading the sessions' counters
-            for part in firewall.parts:
-                for thread in Path(f"/proc/{part.pid}/task").iterdir():
-                    os.sched_setaffinity(int(thread.name), {self._forwarding_core})
+        if name == EMBEDDED:
+            assert firewall.switch
+            for thread in Path(f"/proc/{firewall.switch.pid}/task").iterdir():
+                os.sched_setaffinity(int(thread.name), {self._forwarding_core})
         for cable in device.ports.values():
             cable.close()  # or the kernel would copy every frame to it
         random.Random(0).shuffle(flows)

@@ -50,17 +50,20 @@ class Trial:
     lossless: bool
 
 
-def throughput(trial: Callable[[float], Trial], guess: float) -> Trial:
-    """The best lossless trial. It strides from `guess` until it is past the edge, then halves."""
+def throughput(trial: Callable[[float], Trial], guess: float, flood: float) -> Trial:
+    """The best lossless trial. It strides from `guess` until it is past the edge, then halves.
+
+    `flood` is about the most that the sender can offer.
+    """
     passed: list[Trial] = []
     low, high, rate, step = 0.0, math.inf, max(guess, _LEAST_RATE), _FIRST_STEP
-    while high > low * _RESOLUTION:
+    while high > low * _RESOLUTION and low < flood * _FIRST_STEP:
         if rate < _LEAST_RATE:
             raise FanwallError(f"frames are lost even at {high:,.0f} a second")
         result = trial(rate)
         if result.lossless:
             passed.append(result)
-        if result.lossless and result.handled * _RESOLUTION > rate:
+        if result.lossless and result.handled * _RESOLUTION > result.offered:
             low = rate
         else:
             high = rate

@@ -12,13 +12,14 @@ from fanwall.policy.model import TCP, UDP, Flow, Interface
 CLIENT, SERVER = "client", "server"
 CLIENT_NETWORK, GATEWAY, OUTSIDE_ADDRESS = "10.0.1.1/24", "198.51.100.2", "198.51.100.1"
 CLIENTS = IPv4Network(CLIENT_NETWORK, strict=False)
+HOSTS = 16  # among the clients
 ALLOWED_PORT, DENIED_PORT = 5001, 9
 MANY_RULES, MANY_OBJECTS = 2502, 5000
 
 SHORTEST = 64  # sizes count the four bytes of the frame check, which a veth leaves out
 SIZES = {"64": [SHORTEST], "IMIX": [SHORTEST] * 7 + [594] * 4 + [1518], "1518": [1518]}
 
-_FIRST_CLIENT, _HOSTS = int(IPv4Address("10.0.1.2")), 16
+_FIRST_CLIENT = int(IPv4Address("10.0.1.2"))
 _REMOTE, _REMOTE_BITS = int(IPv4Address("100.64.0.0")), 22
 _FRAME_CHECK, _LINK_BYTES, _IP_BYTES = 4, 14, 20
 
@@ -95,7 +96,7 @@ def show_size(rules: int, sessions: int) -> str:
 def flows(count: int, protocol: int = UDP, port: int = ALLOWED_PORT) -> list[Flow]:
     remotes = random.Random(port).sample(range(1 << _REMOTE_BITS), count)
     return [
-        Flow(4, protocol, _FIRST_CLIENT + n % _HOSTS, _REMOTE + remote, 1024 + n % 4096, port)
+        Flow(4, protocol, _FIRST_CLIENT + n % HOSTS, _REMOTE + remote, 1024 + n % 4096, port)
         for n, remote in enumerate(remotes)
     ]
 

@@ -30,7 +30,7 @@ def express(
         list[Part] | None, typer.Option(help="Run only this, and the plain 64-byte frames.")
     ] = None,
     sessions: Sessions = 100_000,
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each trial.")] = 0.4,
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each trial.")] = 0.3,
     repeats: Repeats = 3,
     as_json: Json = False,
 ) -> None:
