@@ -56,6 +56,20 @@ def test_echo_id(wall, action):
     wall.drops("policy", "wan", ip(S, N) / ICMP(id=outside_ids[0]))  # a request is no reply
 
 
+@pytest.mark.parametrize("only_port", [False, True])
+def test_a_closed_connections_port_rests_unless_there_is_no_other(wall, only_port):
+    first = Talk(wall)
+    if only_port:
+        wall.commit(policy(nat=[f"{{to: outside, masquerade: true, ports: {first.client_port}}}"]))
+    first.open().close()
+    wait_until(lambda: not wall.sessions())
+    other = Talk(wall, D, client_port=first.client_port).open()
+    assert (other.seen_port == first.seen_port) == only_port
+    wall.call("sessions", kill=True)
+    elsewhere = Talk(wall, D, port=80, client_port=first.client_port).open()
+    assert elsewhere.seen_port == first.seen_port
+
+
 def test_udp_zero_checksum(wall, action):
     talk = Talk(wall)
     assert talk.client_says(UDP(chksum=0) / b"ping")[UDP].chksum == 0

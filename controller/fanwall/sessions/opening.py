@@ -11,6 +11,7 @@ from fanwall.policy.model import TCP, Flow, Interface
 from fanwall.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
+from fanwall.sessions.resting import Resting
 from fanwall.sessions.session import ESTABLISHED, OPENING, Session, Views
 from fanwall.sessions.table import SessionTable
 
@@ -40,6 +41,8 @@ class Opener:
         self._limits = limits
         self._expiry = expiry
         self._dispatch = dispatch
+        self._resting = Resting()
+        table.on_end.append(self._rest_port)
 
     def open(
         self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
@@ -54,7 +57,7 @@ class Opener:
             interface,
             path.egress,
             vlan_of(interface, packet),
-            Views(flow, inside, self._outside_flow(inside, path)),
+            Views(flow, inside, self._outside_flow(inside, path, now)),
             rule,
             began,
             now,
@@ -81,14 +84,24 @@ class Opener:
             raise Unfit("no_session")
         return False
 
-    def _outside_flow(self, inside: Flow, path: Path) -> Flow:
+    def _outside_flow(self, inside: Flow, path: Path, now: float) -> Flow:
         if path.source is None:
             return inside
         assert path.egress
-        zone = path.egress.zone.id
-        outside = self._table.mappings.choose(
-            inside, path.source, lambda flow: not self._table.find(make_key(zone, 0, reverse(flow)))
+        zone, table, choice = path.egress.zone.id, self._table, path.source
+
+        def is_rested(outside: Flow) -> bool:
+            key = make_key(zone, 0, reverse(outside))
+            return not table.find(key) and not self._resting.bars(key, inside, now)
+
+        outside = table.mappings.choose(inside, choice, is_rested) or table.mappings.choose(
+            inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow)))
         )
         if outside is None:
             raise Unfit("nat_exhausted")
         return outside
+
+    def _rest_port(self, session: Session, _: str) -> None:
+        _arrives, inside, leaves = session.client
+        if inside.protocol == TCP and inside != leaves and session.state is not OPENING:
+            self._resting.add(session.server_key, inside, time.monotonic())
