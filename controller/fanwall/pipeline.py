@@ -3,13 +3,14 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from finsy.proto import p4i, p4r
 from google.protobuf import text_format
+from google.protobuf.wrappers_pb2 import Int32Value
 
 from fanwall.entries import Entry, Match, Row, Shape
 from fanwall.errors import FanwallError
@@ -33,6 +34,11 @@ def _last_name(preamble: p4i.Preamble) -> str:
 
 def _width(field: p4i.MatchField | p4i.Action.Param) -> int:
     return (field.bitwidth + 7) // 8
+
+
+def _varint(number: int) -> bytes:
+    """Nothing for 0, which protobuf leaves out."""
+    return Int32Value(value=number).SerializeToString()[1:] if number else b""
 
 
 def _key_alone(entry: Entry) -> Entry:
@@ -72,6 +78,10 @@ class Pipeline:
         self._keys = {
             name: {field.name: field for field in table.match_fields}
             for name, table in self.tables.items()
+        }
+        self._ternary_keys = {
+            table: {name for name, key in keys.items() if key.match_type == p4i.MatchField.TERNARY}
+            for table, keys in self._keys.items()
         }
         self._templates: dict[object, _Template] = {}
         self._row_templates: dict[UpdateType, dict[Shape, _Template]] = defaultdict(dict)
@@ -144,14 +154,17 @@ class Pipeline:
         """The entry as serialise() would give it, but several times as fast."""
         if kind == DELETE:
             entry = _key_alone(entry)
-        if entry.priority:
-            return _as_update(kind, self.encode(entry))
-        shape: list[object] = [kind, entry.table, entry.action]
+        priority = _varint(entry.priority)  # it ends the message
+        shape: list[object] = [kind, entry.table, entry.action, len(priority)]
         values: list[int] = []
+        ternary = self._ternary_keys[entry.table]
         for name, match in entry.match:
             if isinstance(match, int):
                 shape.append(name)
                 values.append(match)
+            elif match[1] and name in ternary:
+                shape.append(name)
+                values += match
             elif match[1]:
                 shape.append((name, match[1]))
                 values.append(match[0])
@@ -160,9 +173,11 @@ class Pipeline:
             values.append(value)
         key = tuple(shape)
         if key not in self._templates:
-            self._templates[key] = self._make_template(entry, partial(_as_update, kind))
+            self._templates[key] = self._make_template(
+                entry, lambda message: _as_update(kind, message).removesuffix(priority)
+            )
         text, widths = self._templates[key]
-        return text % tuple(map(int.to_bytes, values, widths))
+        return text % tuple(map(int.to_bytes, values, widths)) + priority
 
     def row_updates(self, kind: UpdateType, rows: Iterable[Row]) -> list[bytes]:
         """The same as update(kind, shape.entry(values)) for each."""
@@ -174,6 +189,19 @@ class Pipeline:
             text, widths = templates[shape]
             updates.append(text % tuple(map(to_bytes, values, widths)))
         return updates
+
+    def prefix_updates(
+        self, kind: UpdateType, table: str, action: str, prefixes: Iterable[tuple[int, int]]
+    ) -> Iterator[bytes]:
+        """For a table whose one key is a prefix, and an action with no parameters."""
+        (name,) = self._keys[table]
+        templates: dict[int, _Template] = {}
+        for value, length in prefixes:
+            if length not in templates:
+                entry = Entry(table, ((name, (value, length)),), "" if kind == DELETE else action)
+                templates[length] = self._make_template(entry, partial(_as_update, kind))
+            text, widths = templates[length]
+            yield text % value.to_bytes(widths[0]) if length else text % ()
 
     def counter_reads(self, shape: Shape, keys: Sequence[tuple[int, ...]]) -> bytes:
         """The body of a ReadRequest for the direct counters of these entries."""
@@ -188,8 +216,10 @@ class Pipeline:
         def filled(fill: Callable[[int], bytes]) -> bytes:
             message = self.encode(entry)
             for match in message.match:
-                field = match.lpm if match.HasField("lpm") else match.exact
+                field = getattr(match, match.WhichOneof("field_match_type") or "")
                 field.value = fill(len(field.value))
+                if match.HasField("ternary"):
+                    field.mask = field.value
             for param in message.action.action.params:
                 param.value = fill(len(param.value))
             return wrap(message)

@@ -9,6 +9,7 @@ from fanwall.context import Options
 from fanwall.pipeline import Pipeline
 from fanwall.policy import Plan, PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import read_block_list
+from fanwall.policy.collector import collector_paused
 from fanwall.policy.decision import matchers
 from fanwall.policy.fit import misfits
 from fanwall.policy.model import Policy
@@ -59,6 +60,6 @@ def _is_known(path: Path, text: str, history: list[Revision]) -> bool:
 
 
 def read_blocked(policy: Policy) -> set[Network]:
-    return {
-        network for path in policy.block_lists for network in networks_of(read_block_list(path))
-    }
+    with collector_paused():
+        lists = map(read_block_list, policy.block_lists)
+        return {network for listed in lists for network in networks_of(listed)}

@@ -5,6 +5,7 @@ import gc
 import inspect
 import logging
 import signal
+import sys
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def serve(
     daemon = Daemon(policy_file, endpoint, pipeline, options, Store(state_dir()))
     # Sessions hold no cycles, and rescanning a million of them stalls new ones for a second.
     gc.set_threshold(100_000, 50, 1000)
+    # A first packet takes a dozen turns of the loop, each of which waits for a compiling thread.
+    sys.setswitchinterval(0.0005)
     with suppress(asyncio.CancelledError):
         asyncio.run(_serve(daemon, outputs))
 

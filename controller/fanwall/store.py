@@ -6,8 +6,9 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from ipaddress import ip_network
 from pathlib import Path
+from socket import AF_INET, AF_INET6, inet_ntoa, inet_pton
+from threading import Lock
 from typing import Any
 
 from fanwall.blocks import Network
@@ -42,15 +43,23 @@ class Revision:
 
 
 def network_text(network: Network) -> str:
-    return f"{ip(*network[:2])}/{network[2]}"
+    version, address, length = network
+    return f"{inet_ntoa(address.to_bytes(4)) if version == 4 else ip(6, address)}/{length}"
+
+
+def _network(text: str) -> Network:
+    address, _, length = text.partition("/")
+    version, family = (6, AF_INET6) if ":" in address else (4, AF_INET)
+    return version, int.from_bytes(inet_pton(family, address)), int(length)
 
 
 class Store:
     def __init__(self, directory: Path) -> None:
         self._path = directory / "state.sqlite3"
+        self._turn = Lock()  # long lists are read and written in another thread
         try:
             directory.mkdir(mode=0o750, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path)
+            self._database = sqlite3.connect(self._path, check_same_thread=False)
         except (OSError, sqlite3.Error) as error:
             raise FanwallError(
                 f"cannot open {self._path}: {error}; run as root, or set FANWALL_STATE_DIR"
@@ -65,7 +74,7 @@ class Store:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._database:
+            with self._turn, self._database:
                 yield self._database
         except sqlite3.Error as error:
             raise FanwallError(f"cannot use {self._path}: {error}") from None
@@ -112,8 +121,7 @@ class Store:
         self._rows("UPDATE revisions SET confirm_by = NULL WHERE number = ?", number)
 
     def blocks(self) -> set[Network]:
-        networks = (ip_network(text) for (text,) in self._rows("SELECT network FROM blocks"))
-        return {(net.version, int(net.network_address), net.prefixlen) for net in networks}
+        return {_network(text) for (text,) in self._rows("SELECT network FROM blocks")}
 
     def change_blocks(self, added: Iterable[Network], removed: Iterable[Network]) -> None:
         with self._transaction() as database:
@@ -121,7 +129,7 @@ class Store:
                 ("DELETE FROM blocks WHERE network = ?", removed),
                 ("INSERT OR IGNORE INTO blocks VALUES (?)", added),
             ):
-                database.executemany(query, ([network_text(network)] for network in networks))
+                database.executemany(query, zip(sorted(map(network_text, networks))))
 
     def drained(self) -> dict[str, bool]:
         return {name: bool(emptied) for name, emptied in self._rows("SELECT * FROM drained")}

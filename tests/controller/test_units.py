@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import Counter
+from ipaddress import ip_network
 from itertools import chain
 from pathlib import Path
 
@@ -12,15 +13,17 @@ from hypothesis import strategies as st
 
 from fanwall.dispatch import BUCKETS, Dispatch, apportion
 from fanwall.endpoint import make_endpoint
+from fanwall.entries import Entry
 from fanwall.errors import FanwallError
-from fanwall.pipeline import DELETE, INSERT, Pipeline
-from fanwall.policy import parse_policy
+from fanwall.pipeline import DELETE, INSERT, Pipeline, serialise
+from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.decision import SourceChoice
 from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP, UDP, Flow, SourceNatKind
 from fanwall.sessions.columns import rows_in
 from fanwall.sessions.keys import flow_in, make_key, vlan_in
 from fanwall.sessions.nat import Mappings
 from fanwall.sessions.recovery import Recovery
+from fanwall.sessions.resting import MOST_IN_A_PERIOD, REST_SECONDS, Resting
 from fanwall.sessions.rows import entries_of, rows_of
 from fanwall.sessions.session import Session, State, Traffic, Views
 from fanwall.store import Revision, Store
@@ -90,6 +93,48 @@ def test_only_growing_counters_are_activity():
     session.count(1, 1, 60, now=40)
     assert (session.traffic, session.last_active) == (Traffic(2, 2**40, 1, 60), 20)
     assert session.is_answered
+
+
+@pytest.mark.parametrize("ended", [0, 1, REST_SECONDS - 1])
+def test_a_port_rests_for_a_whole_time_wait_and_not_for_ever(ended):
+    resting, old, new = Resting(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    resting.add(b"earlier", old, 0)
+    resting.add(b"key", old, ended)
+    assert not resting.bars(b"key", old, ended)
+    assert resting.bars(b"key", new, ended + REST_SECONDS)
+    assert not resting.bars(b"key", new, ended + 2 * REST_SECONDS)
+
+
+def test_resting_ports_are_bounded():
+    resting, old, new = Resting(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    for key in range(2 * MOST_IN_A_PERIOD + 1):
+        resting.add(key, old, 0)
+    assert [resting.bars(key, new, 0) for key in (0, MOST_IN_A_PERIOD)] == [False, True]
+
+
+@pytest.mark.parametrize("priority", [1, 37, 127, 128, 16384])
+def test_ready_made_updates_hold_masks_and_priorities(priority):
+    for entry in make_plan(POLICY).entries:
+        entry = entry._replace(priority=priority) if entry.priority else entry
+        plain = serialise(INSERT, p4r.Entity(table_entry=PIPELINE.encode(entry)))
+        assert PIPELINE.update(INSERT, entry) == plain
+
+
+@pytest.mark.parametrize("prefix", [(0, 0), (0x25000000, 8), (0xC0000225, 32)])
+def test_ready_made_prefixes_say_what_the_entry_says(prefix):
+    entry = Entry("blocked_sources4", (("address", prefix),), "block_source")
+    for kind in (INSERT, DELETE):
+        fast = PIPELINE.prefix_updates(kind, entry.table, entry.action, [prefix])
+        assert list(fast) == [PIPELINE.update(kind, entry)]
+
+
+def test_blocks_are_stored_as_python_writes_them(tmp_path):
+    networks = [ip_network(text) for text in ("192.0.2.0/25", "::ffff:1.2.3.4", "2001:db8::/32")]
+    blocks = {(each.version, int(each.network_address), each.prefixlen) for each in networks}
+    Store(tmp_path).change_blocks(blocks, ())
+    with sqlite3.connect(tmp_path / "state.sqlite3") as database:
+        assert set(database.execute("SELECT * FROM blocks")) == {(str(n),) for n in networks}
+    assert Store(tmp_path).blocks() == blocks
 
 
 def test_senders_share_a_port_only_once_nearly_all_are_taken():

@@ -27,10 +27,7 @@ class Blocking:
 
     async def block_add(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
         async with self._daemon.changing:
-            before = self._daemon.store.blocks()
-            after = await asyncio.to_thread(
-                _combine, addresses_of(before), AddressSet(v4, v6), lambda a, b: merge(a + b)
-            )
+            before, after = await self._by_hand(AddressSet(v4, v6), lambda a, b: merge(a + b))
             return await self._change(before, after, self._daemon.listed)
 
     async def block_remove(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
@@ -43,8 +40,7 @@ class Blocking:
                     f"{network_text(min(in_files))} is blocked by a list file ({files});"
                     " take it out there and run `fanwall block reload`"
                 )
-            before = daemon.store.blocks()
-            after = await asyncio.to_thread(_combine, addresses_of(before), given, subtract)
+            before, after = await self._by_hand(given, subtract)
             if after == before:
                 raise FanwallError("none of those addresses is blocked; see `fanwall block list`")
             return await self._change(before, after, daemon.listed)
@@ -53,19 +49,26 @@ class Blocking:
         """Reads the policy's list files again."""
         daemon = self._daemon
         async with daemon.changing:
-            by_hand = daemon.store.blocks()
+            by_hand = await asyncio.to_thread(daemon.store.blocks)
             listed = await asyncio.to_thread(read_blocked, daemon.policy)
             return await self._change(by_hand, by_hand, listed)
 
     async def block_list(self, files: bool = False) -> dict[str, Any]:
         """The networks that were added by hand, and on request those of the list files."""
         daemon = self._daemon
-        shown = daemon.store.blocks() | (daemon.listed if files else set())
+        shown = await asyncio.to_thread(daemon.store.blocks) | (daemon.listed if files else set())
         return {
             "networks": await asyncio.to_thread(lambda: list(map(network_text, sorted(shown)))),
             "from_files": len(daemon.listed),
             "files": list(map(str, daemon.policy.block_lists)),
         }
+
+    async def _by_hand(
+        self, given: AddressSet, how: Callable[[Ranges, Ranges], Ranges]
+    ) -> tuple[set[Network], set[Network]]:
+        """The stored networks, and what they would become."""
+        before = await asyncio.to_thread(self._daemon.store.blocks)
+        return before, await asyncio.to_thread(lambda: _combine(addresses_of(before), given, how))
 
     async def _change(
         self, before: set[Network], after: set[Network], listed: set[Network]
@@ -73,6 +76,6 @@ class Blocking:
         daemon = self._daemon
         controller, blocked = daemon.controller, listed | after
         controller.blocks.check_room(blocked)
-        daemon.store.change_blocks(after - before, before - after)
+        await asyncio.to_thread(daemon.store.change_blocks, after - before, before - after)
         daemon.listed = listed
         return {"blocked": len(blocked), "sessions_ended": await controller.block(blocked)}

@@ -98,7 +98,7 @@ class Committing:
         spare = controller.installer.spare
         after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
         listed = await asyncio.to_thread(read_blocked, after.policy)
-        blocked = listed | daemon.store.blocks()
+        blocked = listed | await asyncio.to_thread(daemon.store.blocks)
         controller.blocks.check_room(blocked)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),

@@ -75,7 +75,8 @@ def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Deci
         return Decision(None, Action.DENY, path)
     if forward:
         flow = flow.to(destination, destination_port)
-    found = matchers(policy).rules.matching(interface.zone.name, egress and egress.zone.name, flow)
+    to_zone = egress.zone.name if egress else None
+    found = matchers(policy).rules.matching(interface.zone.name, to_zone, flow)
     while found:
         rule = policy.rules[lowest(found)]
         if rule.schedule is None or rule.schedule.active(now):

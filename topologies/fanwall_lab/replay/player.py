@@ -1,9 +1,10 @@
 """Sends a capture through a running firewall in its own order, as fast as loses nothing."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -27,6 +28,7 @@ _REMEMBERED = 4096  # frames that may still leave late, as a fragment waits for 
 _UNSEEN_COPIES = 256
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.003, 0.05  # seconds of silence before asking about drops
 _STALL_SECONDS = 120
+_READ_AHEAD = 64
 
 
 class Player:
@@ -46,6 +48,8 @@ class Player:
         self._conversations = Conversations(policy)
         self._cutter = Cutter()
         self._ledger = Ledger()
+        self._unread: Iterator[Captured] = iter(())
+        self._ahead: deque[Captured] = deque()
         self._time = 0
         self._last_port: int | None = None
         self._unfenced: dict[int, Interface] = {}  # by port
@@ -67,7 +71,9 @@ class Player:
 
     def play(self, capture: Iterable[Captured]) -> Status:
         """Returns the firewall's status once every frame has left it or been dropped."""
-        for self._time, frame, packet in capture:
+        self._unread = iter(capture)
+        while self._ahead or self._read_ahead():
+            self._time, frame, packet = self._ahead.popleft()
             self._play(frame, packet)
             if len(self._ledger) > 2 * _REMEMBERED:
                 self._write(keep=_REMEMBERED)
@@ -76,6 +82,10 @@ class Player:
         self.counts["reordered"] = self._ledger.reordered
         del status["packets"][FENCE_REASON]
         return status
+
+    def _read_ahead(self) -> bool:
+        self._ahead.extend(islice(self._unread, _READ_AHEAD - len(self._ahead)))
+        return bool(self._ahead)
 
     def _play(self, frame: bytes, packet: Packet | None) -> None:
         leg = self._conversations.leg_of(frame, packet)
@@ -154,6 +164,7 @@ class Player:
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _STALL_SECONDS
+        self._read_ahead()  # while the firewall works
         while not condition():
             self._wait(deadline, thorough=self._ledger.with_controller > 0)
 
