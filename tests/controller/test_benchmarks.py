@@ -2,7 +2,7 @@
 
 import pytest
 
-from fanwall_bench.control import listing, opening
+from fanwall_bench.control import commands, listing, opening
 from fanwall_lab.switches import SwitchKind
 
 pytestmark = pytest.mark.long
@@ -19,3 +19,13 @@ def test_opening_has_a_figure_for_each_device_and_claims_no_million():
 def test_listing_times_both_forms():
     rows = listing.measure(SwitchKind.EMBEDDED, 300, 1).table()
     assert [row["While running"] for row in rows] == ["nothing", "sessions", "sessions --json"]
+
+
+def test_each_command_does_what_its_peer_does():
+    sizes = commands.Sizes(((10, 25),), 100, lists=(50,), longest_list=200, captures=(600,))
+    rows = commands.measure(sizes, 1, print).rows
+    assert {row.command: row.peer for row in rows} == {
+        "replay": "suricata -r",
+        "check": "nft -c -f",
+        **dict.fromkeys(["commit", "block add", "block reload"], "nft -f"),
+    }

@@ -31,3 +31,13 @@ def listing(
     with open_testbed(switch, None, 0) as testbed:
         report = measure(testbed.switch, sessions, repeats)
     report.print(as_json)
+
+
+@bench.command()
+def commands(repeats: Repeats = 3, as_json: Json = False) -> None:
+    """Check, commit, block lists and replay, small and large, against nft and Suricata."""
+    from fanwall_bench.control.commands import Sizes, measure
+
+    with open_testbed("embedded", None, 0) as testbed:
+        report = measure(Sizes(), repeats, testbed.progress)
+    report.print(as_json)
