@@ -11,6 +11,7 @@ from typing import TypeVar
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.lab import Lab, running_firewall
 from fanwall_lab.network import Network, running_network
+from fanwall_lab.nodes import HOST_INTERFACE
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 
@@ -92,6 +93,12 @@ class Testbed:
                 self.progress(f"run {repeat} of {repeats}: {side}")
                 samples[side].append(run())
         return samples
+
+
+def received_packets(network: Network) -> int:
+    """By the server host, so far."""
+    counter = f"/sys/class/net/{HOST_INTERFACE}/statistics/rx_packets"
+    return int(network.hosts[SERVER].run("cat", counter))
 
 
 def keep_at_work(lab: Lab, count: int) -> None:

@@ -1,21 +1,23 @@
 """HTTP and HTTPS transactions between wrk and nginx, each on a new connection, after RFC 9411."""
 
-import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+
+from numpy.random import default_rng
 
 from fanwall.errors import FanwallError
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
 from fanwall_bench.report import Report
+from fanwall_bench.simulate.output import with_unit
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.network import Network
 from fanwall_lab.processes import require
 from fanwall_lab.waiting import wait_until
 
 _OURS = "fanwall"
-_SIZES = {"1 kB": 1_000, "64 kB": 64_000, "16 MB": 16_000_000}
-_CLIENTS = {"1 kB": 64, "64 kB": 64, "16 MB": 4}
+_LARGE, _HUGE = 1_000_000, 100_000_000  # bytes
 _WARM_UP_SECONDS = 1
 _REPORT = """
 function done(summary)
@@ -51,8 +53,8 @@ http {
 @dataclass(frozen=True)
 class Row:
     protocol: str
-    size: str
-    per_second: dict[str, Figure]  # by what they go through
+    size: int
+    rates: dict[str, Figure]  # by what they go through: a second, or for large objects Mb/s
     ratio: Figure  # fanwall's to the faster peer's
     failed: int  # through fanwall
 
@@ -62,15 +64,15 @@ class Transactions(Report):
     rows: list[Row]
 
     def title(self) -> str:
-        return "Transactions a second, each on a new connection"
+        return "Transactions, each on a new connection"
 
     def table(self) -> list[dict[str, str]]:
         return [
             {
-                "object": f"{row.protocol.upper()}, {row.size}",
-                **{
-                    side: rate.show(int(rate.median < 100)) for side, rate in row.per_second.items()
-                },
+                "object": f"{row.protocol.upper()}, {with_unit(row.size, 'B')}",
+                "clients": str(_clients(row.size)),
+                "unit": "a second" if row.size < _LARGE else "Mb/s",
+                **{side: rate.show(0) for side, rate in row.rates.items()},
                 "ratio": row.ratio.show(2),
                 "failed": str(row.failed),
             }
@@ -78,11 +80,15 @@ class Transactions(Report):
         ]
 
 
-def _start_nginx(network: Network) -> None:
+def _clients(size: int) -> int:
+    return 64 if size < _LARGE else 4 if size < _HUGE else 1
+
+
+def _start_nginx(network: Network, sizes: Sequence[int]) -> None:
     site, host = network.directory / "site", network.hosts[SERVER]
     site.mkdir()
-    for size in _SIZES.values():
-        (site / str(size)).write_bytes(random.Random(size).randbytes(size))
+    for size in sizes:
+        (site / str(size)).write_bytes(default_rng(size).bytes(size))
     (site / "nginx.conf").write_text(_NGINX)
     host.run(
         *("openssl", "req", "-x509", "-nodes", "-subj", f"/CN={SERVER}"),
@@ -98,25 +104,26 @@ def _start_nginx(network: Network) -> None:
     wait_until(listens, what="nginx to start")
 
 
-def _wrk(network: Network, protocol: str, size: str, seconds: int) -> tuple[float, int]:
-    """Transactions a second, and how many failed. One that is under way counts by its bytes."""
+def _wrk(network: Network, protocol: str, size: int, seconds: int) -> tuple[float, int]:
+    """The rate, and how many transactions failed."""
     script = network.directory / "report.lua"
     script.write_text(_REPORT)
     for duration in (_WARM_UP_SECONDS, seconds):
         report = network.hosts[CLIENT].run(
-            *("wrk", "--threads", 1, "--connections", _CLIENTS[size], "--script", script),
+            *("wrk", "--threads", 1, "--connections", _clients(size), "--script", script),
             *("--duration", duration, "--timeout", 60, "--header", "Connection: close"),
-            f"{protocol}://{network.hosts[SERVER].address()}/{_SIZES[size]}",
+            f"{protocol}://{network.hosts[SERVER].address()}/{size}",
             timeout=duration + 60,
         )
     microseconds, completed, received, failed = map(int, report.split()[-4:])
     if not received:
         raise FanwallError(f"no transaction got through:\n{report}")
-    is_long = _SIZES[size] == max(_SIZES.values())
-    return 1e6 * (received / _SIZES[size] if is_long else completed) / microseconds, failed
+    return (1e6 * completed if size < _LARGE else 8 * received) / microseconds, failed
 
 
-def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Transactions:
+def measure(
+    testbed: Testbed, servers: int, sizes: Sequence[int], *, seconds: int, repeats: int
+) -> Transactions:
     require("nginx", "wrk", "openssl")
     with (
         testbed.lab(servers) as lab,
@@ -125,10 +132,10 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Tr
     ):
         networks = {_OURS: lab.network, NFQUEUE: queued.network, AF_PACKET: inline.network}
         for network in networks.values():
-            _start_nginx(network)
+            _start_nginx(network, sizes)
         rows = []
         for protocol in ("http", "https"):
-            for size in _SIZES:
+            for size in sizes:
                 sides = {
                     side: partial(_wrk, network, protocol, size, seconds)
                     for side, network in networks.items()

@@ -8,10 +8,9 @@ from pathlib import Path
 from fanwall_bench.cpu import Stopwatch
 from fanwall_bench.elephant import megabits
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.peers import AF_PACKET, NFQUEUE, Peer, inline_suricata, queued_suricata
+from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
 from fanwall_bench.report import Report, Target
-from fanwall_bench.testbed import SERVER, Testbed, keep_at_work
-from fanwall_lab.nodes import HOST_INTERFACE
+from fanwall_bench.testbed import Testbed, keep_at_work, received_packets
 
 _ADDED_RULES = 400
 _FIRST_SID = 3_900_000_000
@@ -70,11 +69,6 @@ def _costly_rules() -> str:
     )
 
 
-def _packets(peer: Peer) -> int:
-    counter = f"/sys/class/net/{HOST_INTERFACE}/statistics/rx_packets"
-    return int(peer.network.hosts[SERVER].run("cat", counter))
-
-
 def _compare(
     testbed: Testbed, rules: str, servers: int, seconds: int, repeats: int
 ) -> tuple[Circumstances, Comparison]:
@@ -96,7 +90,7 @@ def _compare(
         }
         stopwatch = Stopwatch([queued.suricata.pid])
         rates = {side: Figure.of(runs) for side, runs in testbed.take_turns(sides, repeats).items()}
-        cost = stopwatch.read().user / _packets(queued)
+        cost = stopwatch.read().user / received_packets(queued.network)
         rows = [Row(side, rate, rate.over(rates[NFQUEUE])) for side, rate in rates.items()]
         return Circumstances.of(lab.network.settings), Comparison(rules, cost, rows)
 

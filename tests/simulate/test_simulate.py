@@ -20,7 +20,7 @@ from fanwall_lab.replay.pcap import PcapWriter
 from tests.support.traffic import SERVER, Connection
 
 ELEPHANT = load_traffic("elephant")
-EXACT = Hardware(head=0, suspect=0, delay=1e-9)
+EXACT = Hardware(agent_speed=100 * GIGA, head=0, suspect=0, delay=1e-9)
 
 
 def flows(tmp_path, text, encoding="utf-8"):
@@ -79,6 +79,12 @@ def test_the_part_that_is_full_sets_the_pace_and_is_named(change, throughput, li
 def test_state_that_travels_with_each_packet_fills_the_backplane():
     hardware = replace(EXACT, backplane=10 * GIGA, state=13_500)
     assert gigabits(ELEPHANT, hardware, "paper-ideal", 8) == approx(1)
+
+
+@pytest.mark.parametrize(("server", "most"), [(0.02, 0.4), (1, 3), (10, 30)])
+def test_by_default_one_session_is_held_to_what_an_agent_can_pass(server, most):
+    hardware = replace(EXACT, agent_speed=None, server_speed=server * GIGA)
+    assert simulate(ELEPHANT, hardware, "fanwall", 20).throughput / GIGA == approx(most)
 
 
 def test_the_reorder_buffer_holds_one_delay_of_traffic():

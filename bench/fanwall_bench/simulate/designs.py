@@ -11,7 +11,6 @@ from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic
 
 _PIECES = 10  # into which a large flow is split, in each moment
-_AGENT_OVER_SURICATA = 10
 
 
 class Load(NamedTuple):
@@ -136,11 +135,10 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     copies = helped * (1 - tails / np.maximum(tail_bytes, 1)[:, None])
 
     spreads = ((at_home + helping).max(axis=1) < pinned.busy.max(axis=1)) & (servers > 1)
-    agent_speed = hardware.agent_speed or _AGENT_OVER_SURICATA * hardware.server_speed
     return Load(
         busy=np.where(spreads[:, None], at_home + helping, pinned.busy),
         link=pinned.link + copies * spreads[:, None],
-        serial=8 * traffic.per_server(traffic.size, home, servers).max(axis=1) / agent_speed,
+        serial=8 * traffic.per_server(traffic.size, home, servers).max(axis=1) / hardware.ceiling,
         reordered=tail_bytes * spreads,
     )
 

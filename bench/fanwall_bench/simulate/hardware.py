@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 GIGA = 1e9
+_AGENT_OVER_SURICATA = 3  # with the kernel's I/O
+_AGENT_OVER_CARD = 10  # without it, as on a card
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +23,16 @@ class Hardware:
     suspect: float = 0.007  # the share of a tail that the filter sends home
     state: float = 8192  # of a session, in the designs that move it
 
+    @property
+    def ceiling(self) -> float:
+        """Unless told, as `fanwall bench agent` finds it: a core's worth, or a few Suricatas'."""
+        return self.agent_speed or _AGENT_OVER_SURICATA * max(self.server_speed, GIGA)
+
 
 def _paper(server_speed: float, flow_limit: float) -> Hardware:
     return Hardware(
         server_speed=server_speed,
+        agent_speed=_AGENT_OVER_CARD * server_speed,
         flow_limit=flow_limit,
         backplane=19_200 * GIGA,
         switch_speed=4800 * GIGA,

@@ -154,6 +154,10 @@ def uncapped(
 
 @bench.command()
 def transactions(
+    size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=10**9, help="Bytes. Repeatable; 1 kB, 64 kB and 16 MB by default."),
+    ] = None,
     servers: Annotated[int, typer.Option(min=1)] = 2,
     server_cpu: ServerCpu = 0,
     signatures: Signatures = None,
@@ -165,8 +169,9 @@ def transactions(
     """HTTP and HTTPS at small and large sizes, against Suricata on NFQUEUE and on AF_PACKET."""
     from fanwall_bench.transactions import measure
 
+    sizes = size or [1_000, 64_000, 16_000_000]
     with open_testbed("embedded", signatures, server_cpu, tcp) as testbed:
-        result = measure(testbed, servers, seconds=seconds, repeats=repeats)
+        result = measure(testbed, servers, sizes, seconds=seconds, repeats=repeats)
     result.print(as_json)
 
 

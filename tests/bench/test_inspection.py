@@ -1,0 +1,71 @@
+"""Each benchmark of inspected traffic runs, and its peers carry traffic. No speed is asserted."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fanwall_bench import peers
+from fanwall_bench.testbed import CLIENT, SERVER
+from fanwall_bench.testbed import Testbed as Bed
+from fanwall_lab.firewall import LAB_RULES
+from fanwall_lab.switches import SwitchKind
+from fanwall_lab.web import Page, download, start_origin
+from tests.support.labs import Terminal
+
+BRIEF = ("--seconds", 1, "--repeats", 1)
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+@pytest.mark.parametrize(
+    "peer",
+    [peers.inline_suricata, pytest.param(peers.queued_suricata, marks=needs("iptables-nft"))],
+)
+def test_a_peer_really_inspects(peer, tmp_path):
+    (rules := tmp_path / "one.rules").write_text(
+        'drop tcp $EXTERNAL_NET any -> $HOME_NET any (content:"HARMFUL"; sid:1;)\n'
+    )
+    with peer(Bed(switch=SwitchKind.EMBEDDED, signatures=rules, server_cpu=0.5), 2) as running:
+        client, server = (running.network.hosts[name] for name in (CLIENT, SERVER))
+        start_origin(server)
+        clean, harmful = (Page(server.address(), 50_000, each) for each in ({}, {9: b"HARMFUL"}))
+        assert download(client, clean).sha256 == clean.sha256()
+        assert download(client, harmful, stalls_near=9).error
+
+
+@pytest.mark.long
+@needs("iptables-nft", "nginx", "wrk")
+@pytest.mark.parametrize(
+    ("arguments", "rows", "targets"),
+    [
+        (("mix", "--servers", 2, *BRIEF), 3, 2),
+        (("uncapped", *BRIEF), 8, 2),
+        (("agent", "--servers", 2, *BRIEF), 2, 1),
+        (("transactions", *BRIEF), 6, 0),
+        (("round-trip", "--repeats", 1), 10, 0),
+        (("startup", "--servers", 2, "--repeats", 1), 3, 0),
+    ],
+)
+def test_a_benchmark_reports_each_case_and_leaves_nothing(arguments, rows, targets, tmp_path):
+    terminal = Terminal(tmp_path)
+    result = json.loads(terminal.run("bench", *arguments, "--json"))
+    assert (len(result["table"]), len(result["targets"])) == (rows, targets)
+    terminal.assert_nothing_is_left()
+
+
+@pytest.mark.long
+def test_one_command_fills_in_a_page_and_draws_its_plot(tmp_path):
+    arguments = "elephant --servers 4 --seconds 1 --repeats 1 --signatures RULES"
+    (page := tmp_path / "page.md").write_text(
+        f"<!-- targets -->\n<!-- end -->\n<!-- elephant: {arguments} -->\n<!-- end -->\n"
+    )
+    command = [sys.executable, "-m", "fanwall_bench.page", "--signatures", LAB_RULES, page]
+    subprocess.run(command, check=True)
+    assert "| One stream on 4 servers, capped at 5% of a core | 3.6x pinned |" in page.read_text()
+    assert "capped at 5% of a core" in (tmp_path / "plots/elephant.svg").read_text()

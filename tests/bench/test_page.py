@@ -1,0 +1,59 @@
+"""Writing a benchmark's result into the manual."""
+
+import shlex
+
+import pytest
+import typer.main
+
+from fanwall.cli.bench import app
+from fanwall_bench.page import blocks
+from tests.support.shared import ROOT
+
+PAGE = """Intro.
+<!-- targets -->
+<!-- end -->
+<!-- first: elephant --signatures RULES -->
+<!-- end -->
+Between.
+<!-- second: mix -->
+<!-- end -->
+"""
+
+
+def result(rate, met):
+    return {
+        "title": "Rates",
+        "table": [{"through": "a|b", "Mb/s": rate}],
+        "notes": ["On two cores."],
+        "targets": [{"work": "Speed", "aim": "2x", "measured": rate, "met": met}],
+    }
+
+
+def test_a_result_replaces_its_block_and_its_targets_and_nothing_else():
+    page = blocks.fill(blocks.fill(PAGE, "second", result("22", True)), "first", result("11", True))
+    page = blocks.fill(page, "first", result("33", False))
+
+    assert "11" not in page
+    assert "| a\\|b | 33 |" in page
+    assert "| a\\|b | 22 |" in page
+    assert [line for line in page.splitlines() if line.startswith("| Speed")] == [
+        "| Speed | 2x | 33 | **no** | [first](#first) |",
+        "| Speed | 2x | 22 | yes | [second](#second) |",
+    ]
+    assert blocks.commands(page) == blocks.commands(PAGE)
+    assert page.startswith("Intro.\n")
+    assert "<!-- end -->\nBetween.\n" in page
+
+
+COMMANDS = blocks.commands((ROOT / "docs/performance.md").read_text())
+BENCH = typer.main.get_command(app).commands["bench"]
+
+
+@pytest.mark.parametrize("arguments", COMMANDS.values())
+def test_each_command_on_the_page_is_one_that_fanwall_takes(arguments):
+    name, *options = shlex.split(arguments)
+    assert BENCH.commands[name].make_context(name, options).args == []
+
+
+def test_the_page_shows_every_benchmark():
+    assert {arguments.split()[0] for arguments in COMMANDS.values()} == set(BENCH.commands)
