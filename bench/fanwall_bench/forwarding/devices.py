@@ -25,8 +25,15 @@ from fanwall_lab.switches import SwitchKind
 
 _WAIT_SECONDS = 30
 _GATEWAY_MAC = "02:00:00:00:00:01"
+MODERATION_MICROSECONDS = 50
 # In a mount namespace of its own, since /sys shows the network namespace of whoever mounted it.
-_STEER = 'mount -t sysfs sysfs /sys && echo "$1" > "/sys/class/net/$2/queues/rx-0/rps_cpus"'
+_TUNE_RECEIVING = f"""
+mount -t sysfs sysfs /sys
+cd "/sys/class/net/$1"
+echo "$2" > queues/rx-0/rps_cpus
+echo {1000 * MODERATION_MICROSECONDS} > gro_flush_timeout
+echo 2 > napi_defer_hard_irqs
+"""
 
 
 @dataclass(frozen=True)
@@ -46,14 +53,17 @@ class Device:
             cable.send(bytes(Ether(src=_GATEWAY_MAC, dst="ff:ff:ff:ff:ff:ff") / asking))
 
     def receive_on(self, core: int | None) -> None:
-        """Has the kernel take the client's frames on `core`, as after a NIC's interrupt there.
+        """Has the kernel take the client's frames on `core`, or with None on the sender's.
 
-        With None it takes them on the sender's core, within the call that sends them.
+        They come in batches, as from a NIC that moderates its interrupts. Otherwise each frame
+        would interrupt the other core, at a cost that no NIC has and that swings from run to run.
         """
         words, bit = divmod(core or 0, 32)
         mask = "0" if core is None else f"{1 << bit:x}" + ",00000000" * words
         interface = switch_interface(self.policy.interfaces[CLIENT].port)
-        self.namespace.run("unshare", "--mount", "sh", "-c", _STEER, "sh", mask, interface)
+        self.namespace.run("ethtool", "-K", interface, "gro", "on")  # merges none of these frames
+        script = ("sh", "-e", "-c", _TUNE_RECEIVING, "sh", interface, mask)
+        self.namespace.run("unshare", "--mount", *script)
 
     def open(self, flows: Sequence[Flow], window: int) -> None:
         """Sends a packet of each flow and answers it. Only then does Linux call it established."""

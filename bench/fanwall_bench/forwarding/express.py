@@ -46,6 +46,8 @@ class Cores(Machine):
             "another, the kernel's receiving included (RPS).",
             "\"Receiving apart\" leaves that on the sender's core, as a NIC's interrupt might be "
             "elsewhere. BMv2 receives apart too, and its threads may use every core.",
+            f"Every device takes its frames in batches, {devices.MODERATION_MICROSECONDS} µs "
+            "apart, as from a NIC that moderates its interrupts.",
             *super().lines(),
         ]
 

@@ -115,7 +115,7 @@ class _Firewall:
         for slot, flow in enumerate(flows):
             views = Views(flow, flow, flow._replace(source=outside))
             session = Session(self._client, self._server, 0, views, rule, 0, 0, state, slot, 1)
-            updates += (self._program.row_update(INSERT, *row) for row in chain(*rows_of(session)))
+            updates += self._program.row_updates(INSERT, chain(*rows_of(session)))
             replies.append(reverse(views.leaves))
         self._write(updates)
         if flows[0].protocol == TCP:

@@ -244,6 +244,7 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
             .checksum_pending = status & TP_STATUS_CSUMNOTREADY,
         };
         __builtin_prefetch(frame.data);
+        __builtin_prefetch(frame.data + CACHE_LINE);
         if (status & TP_STATUS_VLAN_VALID)
             restore_vlan_tag(&frame, slot);
         if (frame.length > ring->capacity)
