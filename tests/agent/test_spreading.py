@@ -32,6 +32,28 @@ def test_a_head_stays_home_and_is_reassembled(bed):
     assert not talk.slot.spreads
 
 
+def test_a_segment_that_suricata_drops_unread_does_not_end_the_head_of_ssh(bed):
+    """The key exchange never ends, and each watch has a stale segment for its witness."""
+    bed.set_spread(Spread.AUTO)
+    talk = Tcp(bed).open()
+    for side in (CLIENT, SERVER):
+        talk.exchange(side, b"SSH-2.0-Sample\r\n")
+    talk.exchange(CLIENT, (30000).to_bytes(4) + b"\x04\x02")
+    for sent in range(2, 1100):
+        if sent % 512 == 0:
+            talk.stray(CLIENT, b"..", clock=-10_000)
+        else:
+            talk.exchange(CLIENT, b"..")
+            bed.catch_up(talk.slot)
+    bed.set_spread(Spread.ALWAYS)
+    for payload in (*[b".."] * 300, b"ONE-", b"TWO"):
+        talk.exchange(CLIENT, payload)
+        bed.catch_up(talk.slot)
+    assert len(talk.slot.missing) == 2
+    assert not talk.slot.spreads
+    assert 6 in talk.alerts
+
+
 @pytest.mark.parametrize("side", [CLIENT, SERVER])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tail_skips_home_but_for_its_suspects(bed, kind, side):

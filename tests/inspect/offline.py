@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
@@ -57,6 +57,12 @@ class Session:
         self._add(0, TCP(flags="S", seq=999), b"", skips=False)
         self._add(1, TCP(flags="SA", seq=999, ack=1000), b"", skips=False)
         self.tcp(0, b"")
+
+    def probe(self):
+        """Nothing skips before the agent has sent Suricata an empty segment each way."""
+        for side in (0, 1):
+            self.tcp(side, b"")
+            self.packets[-1] = replace(self.packets[-1], skips=False)
 
     def tcp(self, side, payload, flags="A"):
         segment = TCP(

@@ -36,6 +36,8 @@ CONDITIONS = """
     tcp.hdr;content:"|50|";offset:12;depth:1;pkt_data ipv4.hdr;content:"|45|";pkt_data
     ip.src;dataset:isset,clients,type\tipv4,load\tclients.lst;pkt_data
     ip.dst;content:!"|0a|";pkt_data udp.hdr;bsize:8;pkt_data
+    tcp.hdr;content:"|50|";pkt_data;isdataat:1,relative
+    ipv4.hdr;content:"|45|";pkt_data;byte_test:1,>=,0,0,relative
     http.uri;content:"/";pkt_data file_data;content:"ab";pkt_data pcre:"/a/U" lua:long.lua filestore
 """
 PAYLOAD_TESTS = """
@@ -98,6 +100,7 @@ def random_traffic(rng):
             session.tcp(1, b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n")
         sender = int(number < 3)
         session.tcp(sender, b"ab" * DEPTH)
+        session.probe()
         for _ in range(40):
             side = sender if rng.random() < 0.7 else 1 - sender
             session.tcp(

@@ -213,6 +213,9 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
         count + (uint32_t)smaller(FIRST_SURVEY + count / 16, LONGEST_SURVEY_GAP);
     session->surveying = true;
     session->survey_failed = false;
+    if (session->sight == SIGHT_ENCRYPTED)
+        inquiry_send(home, session, (struct ticket){.purpose = FOR_NOTHING, .from = from},
+                     PROBE_LATCH_SSH, NULL);
     inquiry_send(home, session, (struct ticket){.purpose = FOR_CONTROL, .from = from},
                  PROBE_CONTROL, NULL);
     ask_both_sides(home, session, (struct ticket){.purpose = FOR_SURVEY}, from);
@@ -271,14 +274,16 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
         if (ticket->last && !session->survey_failed) {
             session->tail[ticket->from] = true;
             session->cleared = false;
-            if (session->sight == SIGHT_READ)
+            /* Suricata may have started the flow afresh since, and no gate was there to notice. */
+            if (session->sight >= SIGHT_READ)
                 session->sight = SIGHT_UNKNOWN;
         }
         break;
     case FOR_SIGHT:
         /* A witness that was dropped, or lost, shows nothing. */
         if (session->sight == SIGHT_ASKED && ticket->era == session->era)
-            session->sight = answer->passed && !session->note.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
+            session->sight =
+                answer->passed && !session->note.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
         break;
     case FOR_ALIVE:
         session->note.blocked = !answer->passed;

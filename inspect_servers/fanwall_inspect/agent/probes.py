@@ -35,6 +35,7 @@ class Probe(IntEnum):
     HANDSHAKE = 6  # opens an adopted session, unseen by the rules
     WATCH = 9  # sets a flowbit, which the next payload that Suricata inspects clears
     UNREAD = 10  # passes if that bit is still set
+    LATCH_SSH = 11  # starts both tails, if the session is SSH and that bit is still set
     # To the filter
     FREE = 7  # passes unless the session must stay home
     UNPINNED = 8  # passes unless a pin could ever hold the session
@@ -86,13 +87,12 @@ def _watching(secret: bytes, tcp: str) -> list[_Rule]:
     """Once a session is encrypted, Suricata runs no rule that needs a payload, ours included."""
     watched = f"flowbits:isset,{_WATCH_BIT};"
     # It also stops reassembling SSH, which therefore never reports reaching the depth.
+    is_ssh = f"app-layer-protocol:ssh; {watched}"
     latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
     return [
         *_marked(secret, Probe.WATCH, "alert", tcp, f"flowbits:set,{_WATCH_BIT};"),
         (f"alert {tcp}", f"dsize:>0; {watched} flowbits:unset,{_WATCH_BIT}; noalert;"),
-        *_marked(
-            secret, Probe.UNREAD, "alert", tcp, f"app-layer-protocol:ssh; {watched} {latches}"
-        ),
+        *_marked(secret, Probe.LATCH_SSH, "alert", tcp, f"{is_ssh} {latches}"),
     ]
 
 

@@ -30,7 +30,12 @@ def payload_of(rule: Rule) -> Payload:
         ):
             chain.append(option)
 
-    required = any(option.name in keywords.PAYLOAD_MATCHES for option in chain)
+    # With nothing before it on the payload, a relative match goes back to the last buffer.
+    has_buffer = not rule.keywords.isdisjoint(keywords.PACKET_BUFFERS)
+    required = any(
+        option.name in keywords.PAYLOAD_MATCHES and not (has_buffer and _is_relative(option))
+        for option in chain
+    )
     if not obstacle:
         return Payload(tuple(chain), required)
     literals = [option for option in chain if is_literal(option)]
@@ -44,6 +49,12 @@ def is_literal(option: Option) -> bool:
 
 def reads_application_buffer(pcre: Option) -> bool:
     return not _captures(pcre) and not keywords.PCRE_APPLICATION_FLAGS.isdisjoint(_flags(pcre))
+
+
+def _is_relative(option: Option) -> bool:
+    if option.name == "pcre":
+        return _captures(option) or "R" in _flags(option)
+    return option.name != "content" and "relative" in option.value.lower()
 
 
 def _is_opaque(option: Option) -> bool:
