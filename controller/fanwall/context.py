@@ -2,11 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
 
 from fanwall.policy.model import Policy
 from fanwall.switch import Switch
-from fanwall.wire import Kind, Spread, add_shim, message, pack_shim, with_shim
+from fanwall.wire import SHIM, SHIM_TYPE, Kind, Spread, add_shim, message, with_shim, without_shim
+
+# The shims that every session needs.
+_INJECT, _INJECTING = Kind.INJECT, SHIM.layout("ether_type", "kind", "interface").pack
+_QUERY, _QUERYING = Kind.QUERY, SHIM.layout("ether_type", "kind", "slot", "epoch", "note").pack
+_EMPTY = without_shim(message())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,10 @@ class Context:
 
     def inject(self, frame: bytes, interface_id: int) -> None:
         """Sends a frame in again, as if it had just arrived."""
-        self._transmit(with_shim(frame, _injecting_shim(interface_id)))
+        self._transmit(with_shim(frame, _INJECTING(SHIM_TYPE, _INJECT, interface_id)))
+
+    def query(self, slot: int, epoch: int, note: int) -> None:
+        self._transmit(with_shim(_EMPTY, _QUERYING(SHIM_TYPE, _QUERY, slot, epoch, note)))
 
     def signal(self, kind: Kind, body: bytes = b"", **shim: int) -> None:
         self._transmit(message(body, kind=kind, **shim))
@@ -43,8 +50,3 @@ class Context:
     def _transmit(self, frame: bytes) -> None:
         if not self.switch.send(frame):
             self.events["shed_unsent"] += 1
-
-
-@cache
-def _injecting_shim(interface_id: int) -> bytes:
-    return pack_shim(kind=Kind.INJECT, interface=interface_id)

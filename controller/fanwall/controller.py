@@ -15,7 +15,7 @@ from fanwall.meters import outcome_index, read_counter
 from fanwall.neighbours import Neighbours
 from fanwall.packets.parsing import Unfit
 from fanwall.pipeline import DELETE
-from fanwall.policy.model import Policy
+from fanwall.policy.model import Interface, Policy
 from fanwall.policy.plan import Plan
 from fanwall.punts import Punts
 from fanwall.servers import Servers
@@ -27,11 +27,18 @@ from fanwall.sessions.recovery import recover
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import MAX_HELD, SessionTable, in_turns
 from fanwall.switch import Refused
-from fanwall.wire import ENUMS, MACS, SHIM, Fields, Reason, message_body, without_shim
+from fanwall.wire import ENUMS, MACS, SHIM, Reason, message_body, split_shim, without_shim
 
 log = logging.getLogger(__name__)
 
 _REASONS = {name.lower(): value for name, value in ENUMS["reason_t"].items() if value}
+_NEW_SESSION, _CLOSED, _HEARTBEAT, _ALERTS = (
+    Reason.NEW_SESSION,
+    Reason.CLOSED,
+    Reason.HEARTBEAT,
+    Reason.ALERTS,
+)
+_USUAL_FIELDS = SHIM.layout("reason", "slot", "epoch", "note", "home", "helper", "interface")
 _DROPPED_ON_EXIT = (Reason.NO_EXIT, Reason.RULE_RATE)
 
 
@@ -52,10 +59,6 @@ class Controller:
             context, self.table, opener, self._limits, self.expiry, self._neighbours, self.blocks
         )
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
-        self._for_messages: dict[int, Callable[[Fields, bytes], None]] = {
-            Reason.HEARTBEAT: self._on_heartbeat,
-            Reason.ALERTS: self._on_alerts,
-        }
         self._early: list[bytes] | None = []  # punts that come before we can handle them
 
     async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
@@ -187,16 +190,28 @@ class Controller:
 
     def _on_punt(self, punted: bytes) -> None:
         try:
-            shim, frame = SHIM.view(punted, MACS), without_shim(punted)
-            reason = shim["reason"]
-            if listener := self._for_messages.get(reason):
-                listener(shim, message_body(frame))
-            elif self._early is None:
-                self._on_packet(reason, shim, frame)
-            elif len(self._early) < MAX_HELD:
+            reason, slot, epoch, note, home, helper, interface = _USUAL_FIELDS.unpack_from(
+                punted, MACS
+            )
+            if reason == _HEARTBEAT:
+                self._on_heartbeat(home, epoch, message_body(without_shim(punted)))
+            elif reason == _ALERTS:
+                for listener in self.on_alerts:
+                    listener(home, message_body(without_shim(punted)))
+            elif self._early is not None:
+                if len(self._early) >= MAX_HELD:
+                    raise Unfit("shed_held")
                 self._early.append(punted)
-            else:
-                raise Unfit("shed_held")
+            elif reason == _NEW_SESSION:
+                self.punts.on_first_packet(self._interface(interface), without_shim(punted))
+            elif handle := self.punts.handlers.get(reason):
+                handle(self._interface(interface), *split_shim(punted))
+            elif session := self.table.at(slot, epoch):
+                if reason == _CLOSED:
+                    self.expiry.on_closed(session)
+                else:
+                    session.spread = session.lane is not None and helper != 0
+                    self.expiry.on_state(session, note)
         except Unfit as unfit:
             self.context.events[str(unfit)] += 1
         except Exception:  # one packet must never stop the firewall
@@ -204,28 +219,17 @@ class Controller:
             if self.context.events["fault"] <= 10:
                 log.exception("a fault in fanwall dropped this packet: %s", punted[:200].hex())
 
-    def _on_heartbeat(self, shim: Fields, body: bytes) -> None:
-        if shim["home"]:
-            self.servers.on_heartbeat(shim["home"], body)
+    def _on_heartbeat(self, server_id: int, epoch: int, body: bytes) -> None:
+        if server_id:
+            self.servers.on_heartbeat(server_id, body)
         else:
-            self.barrier.on_return(shim["epoch"])
+            self.barrier.on_return(epoch)
 
-    def _on_alerts(self, shim: Fields, body: bytes) -> None:
-        for listener in self.on_alerts:
-            listener(shim["home"], body)
-
-    def _on_packet(self, reason: int, shim: Fields, frame: bytes) -> None:
-        if handle := self.punts.handlers.get(reason):
-            interface = self.context.policy.interfaces_by_id.get(shim["interface"])
-            if interface is None:
-                raise Unfit("no_interface")
-            handle(interface, shim, frame)
-        elif session := self.table.at(shim["slot"], shim["epoch"]):
-            if reason == Reason.CLOSED:
-                self.expiry.on_closed(session)
-            else:
-                session.spread = session.lane is not None and shim["helper"] != 0
-                self.expiry.on_state(session, shim["note"])
+    def _interface(self, interface_id: int) -> Interface:
+        try:
+            return self.context.policy.interfaces_by_id[interface_id]
+        except KeyError:
+            raise Unfit("no_interface") from None
 
     async def settle(self) -> None:
         """Returns once every packet punted so far has been dealt with."""

@@ -1,12 +1,11 @@
 """A compiled P4 program: its sizes and ids, and entries as P4Runtime messages."""
 
 import hashlib
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from finsy.proto import p4i, p4r
 from google.protobuf import text_format
@@ -14,6 +13,7 @@ from google.protobuf.wrappers_pb2 import Int32Value
 
 from fanwall.entries import Entry, Match, Row, Shape
 from fanwall.errors import FanwallError
+from fanwall.templates import Filler, template
 from fanwall.wire import P4SRC
 
 GENERATED = P4SRC / "generated"
@@ -21,11 +21,6 @@ DEFAULT_PROFILE = "standard"
 
 UpdateType: TypeAlias = p4r.Update.Type.ValueType
 INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
-
-
-class _Template(NamedTuple):
-    text: bytes  # a serialised message with %b for each value
-    widths: tuple[int, ...]
 
 
 def _last_name(preamble: p4i.Preamble) -> str:
@@ -83,8 +78,8 @@ class Pipeline:
             table: {name for name, key in keys.items() if key.match_type == p4i.MatchField.TERNARY}
             for table, keys in self._keys.items()
         }
-        self._templates: dict[object, _Template] = {}
-        self._row_templates: dict[UpdateType, dict[Shape, _Template]] = defaultdict(dict)
+        self._templates: dict[object, Filler] = {}
+        self._row_templates: dict[UpdateType, dict[Shape, Filler]] = defaultdict(dict)
 
     @classmethod
     def load(cls, profile: str = DEFAULT_PROFILE) -> "Pipeline":
@@ -151,7 +146,7 @@ class Pipeline:
         return Entry(table, key, _last_name(action.preamble), params, message.priority)
 
     def update(self, kind: UpdateType, entry: Entry) -> bytes:
-        """The entry as serialise() would give it, but several times as fast."""
+        """An update that says what serialise() would, made several times as fast."""
         if kind == DELETE:
             entry = _key_alone(entry)
         priority = _varint(entry.priority)  # it ends the message
@@ -173,21 +168,18 @@ class Pipeline:
             values.append(value)
         key = tuple(shape)
         if key not in self._templates:
-            self._templates[key] = self._make_template(
-                entry, lambda message: _as_update(kind, message).removesuffix(priority)
+            self._templates[key] = template(
+                self.encode(entry), lambda message: _as_update(kind, message).removesuffix(priority)
             )
-        text, widths = self._templates[key]
-        return text % tuple(map(int.to_bytes, values, widths)) + priority
+        return self._templates[key](tuple(values)) + priority
 
     def row_updates(self, kind: UpdateType, rows: Iterable[Row]) -> list[bytes]:
         """The same as update(kind, shape.entry(values)) for each."""
-        templates, to_bytes, updates = self._row_templates[kind], int.to_bytes, []
+        templates, updates = self._row_templates[kind], []
         for shape, values in rows:
             if shape not in templates:
-                entry = _key_alone(shape.entry(values)) if kind == DELETE else shape.entry(values)
-                templates[shape] = self._make_template(entry, partial(_as_update, kind))
-            text, widths = templates[shape]
-            updates.append(text % tuple(map(to_bytes, values, widths)))
+                templates[shape] = self._update_template(kind, shape.entry(values))
+            updates.append(templates[shape](values))
         return updates
 
     def prefix_updates(
@@ -195,44 +187,23 @@ class Pipeline:
     ) -> Iterator[bytes]:
         """For a table whose one key is a prefix, and an action with no parameters."""
         (name,) = self._keys[table]
-        templates: dict[int, _Template] = {}
-        for value, length in prefixes:
+        templates: dict[int, Filler] = {}
+        for prefix in prefixes:
+            length = prefix[1]
             if length not in templates:
-                entry = Entry(table, ((name, (value, length)),), "" if kind == DELETE else action)
-                templates[length] = self._make_template(entry, partial(_as_update, kind))
-            text, widths = templates[length]
-            yield text % value.to_bytes(widths[0]) if length else text % ()
+                entry = Entry(table, ((name, prefix),), action)
+                templates[length] = self._update_template(kind, entry)
+            yield templates[length](prefix)
 
     def counter_reads(self, shape: Shape, keys: Sequence[tuple[int, ...]]) -> bytes:
         """The body of a ReadRequest for the direct counters of these entries."""
         if shape not in self._templates:
-            self._templates[shape] = self._make_template(shape.entry(keys[0]), _as_counter_read)
-        text, widths = self._templates[shape]
-        return b"".join([text % tuple(map(int.to_bytes, key, widths)) for key in keys])
+            self._templates[shape] = template(self.encode(shape.entry(keys[0])), _as_counter_read)
+        return b"".join(map(self._templates[shape], keys))
 
-    def _make_template(self, entry: Entry, wrap: Callable[[p4r.TableEntry], bytes]) -> _Template:
-        """Finds where the values go by serialising the entry with all their bits clear, and set."""
-
-        def filled(fill: Callable[[int], bytes]) -> bytes:
-            message = self.encode(entry)
-            for match in message.match:
-                field = getattr(match, match.WhichOneof("field_match_type") or "")
-                field.value = fill(len(field.value))
-                if match.HasField("ternary"):
-                    field.mask = field.value
-            for param in message.action.action.params:
-                param.value = fill(len(param.value))
-            return wrap(message)
-
-        clear, full = filled(bytes), filled(lambda width: b"\xff" * width)
-        difference = bytes(a ^ b for a, b in zip(clear, full, strict=True))
-        spans = [found.span() for found in re.finditer(b"\xff+", difference)]
-        edges = [0, *(edge for span in spans for edge in span), len(clear)]
-        fixed = (clear[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-        return _Template(
-            b"%b".join(part.replace(b"%", b"%%") for part in fixed),
-            tuple(end - start for start, end in spans),
-        )
+    def _update_template(self, kind: UpdateType, entry: Entry) -> Filler:
+        message = self.encode(_key_alone(entry) if kind == DELETE else entry)
+        return template(message, partial(_as_update, kind))
 
 
 def _add_match(message: p4r.TableEntry, field: p4i.MatchField, match: Match) -> None:

@@ -22,9 +22,9 @@ from fanwall.sessions.session import Session, State
 from fanwall.sessions.slow_tcp import SlowTcp
 from fanwall.sessions.table import SessionTable, source_key
 from fanwall.slow_path import SlowPath
-from fanwall.wire import Fields, Kind, Reason
+from fanwall.wire import Kind, Reason
 
-Shim = Fields
+Shim = dict[str, int]
 
 _NEIGHBOUR_DISCOVERY = range(133, 138)
 _ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6633)
@@ -57,7 +57,6 @@ class Punts:
         self.on_denied: list[Callable[[Interface, Flow, Decision], None]] = []
         self.on_refused: list[Callable[[Interface, Flow, Decision, str], None]] = []  # by a limit
         self.handlers: dict[int, Callable[[Interface, Shim, bytes], None]] = {
-            Reason.NEW_SESSION: self._on_first_packet,
             Reason.REPORT: self._on_report,
             Reason.REOPEN: self._on_reopen,
             Reason.SLOW: self._on_slow,
@@ -68,7 +67,7 @@ class Punts:
             Reason.NEIGHBOUR: lambda interface, _, frame: neighbours.on_discovery(interface, frame),
         }
 
-    def _on_first_packet(self, interface: Interface, _: Shim, frame: bytes) -> None:
+    def on_first_packet(self, interface: Interface, frame: bytes) -> None:
         try:
             packet = parse_frame(frame)
         except Unfit:
@@ -84,7 +83,7 @@ class Punts:
         if shim["epoch"]:  # a denied SYN on a closed session
             self._on_reopen(interface, shim, frame)
         else:
-            self._on_first_packet(interface, shim, frame)
+            self.on_first_packet(interface, frame)
 
     def _on_reopen(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         place = shim["slot"], shim["epoch"]

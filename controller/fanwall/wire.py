@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
+from struct import Struct
 from typing import TYPE_CHECKING
 
 P4SRC = Path(__file__).parent / "p4src"
@@ -13,6 +14,7 @@ P4SRC = Path(__file__).parent / "p4src"
 _SOURCE = re.sub(
     r"//.*", "", "".join((P4SRC / name).read_text() for name in ("wire.p4", "messages.p4"))
 )
+_STRUCT_CODES = {8: "B", 16: "H", 32: "I"}
 
 
 @dataclass(frozen=True)
@@ -20,19 +22,6 @@ class Field:
     name: str
     offset: int  # in bits, from the start of the header
     width: int
-
-
-class Fields:
-    """A header's values, each worked out only if it is asked for."""
-
-    __slots__ = ("_packed", "_places")
-
-    def __init__(self, packed: int, places: Mapping[str, tuple[int, int]]) -> None:
-        self._packed, self._places = packed, places
-
-    def __getitem__(self, name: str) -> int:
-        shift, mask = self._places[name]
-        return self._packed >> shift & mask
 
 
 @dataclass(frozen=True)
@@ -62,15 +51,19 @@ class Header:
             packed |= value << shift
         return packed.to_bytes(self.size)
 
-    def view(self, data: bytes, offset: int = 0) -> Fields:
-        end = offset + self.size
-        if len(data) < end:
-            raise ValueError(f"{self.name} is cut short")
-        return Fields(int.from_bytes(data[offset:end]), self._places)
-
     def unpack(self, data: bytes, offset: int = 0) -> dict[str, int]:
-        fields = self.view(data, offset)
-        return {name: fields[name] for name in self._places}
+        if len(data) < offset + self.size:
+            raise ValueError(f"{self.name} is cut short")
+        packed = int.from_bytes(data[offset : offset + self.size])
+        return {name: packed >> shift & mask for name, (shift, mask) in self._places.items()}
+
+    def layout(self, *names: str) -> Struct:
+        """A faster way to a few fields of whole bytes, which must be named in their order."""
+        codes, end = "!", 0
+        for field in (field for name in names for field in self.fields if field.name == name):
+            codes += f"{(field.offset - end) // 8}x{_STRUCT_CODES[field.width]}"
+            end = field.offset + field.width
+        return Struct(f"{codes}{self.size - end // 8}x")
 
 
 CONSTANTS: Mapping[str, int] = {
@@ -118,13 +111,9 @@ else:
 SHIM = HEADERS["shim_h"]
 MACS = HEADERS["ethernet_h"].size
 _SHIM_END = MACS + SHIM.size
-_SHIM_TYPE = CONSTANTS["TYPE_SHIM"]
+SHIM_TYPE = CONSTANTS["TYPE_SHIM"]
 _MESSAGE_START = bytes(MACS) + CONSTANTS["TYPE_MESSAGE"].to_bytes(2)
 _SHORTEST_FRAME = 60
-
-
-def pack_shim(**fields: int) -> bytes:
-    return SHIM.pack(ether_type=_SHIM_TYPE, **fields)
 
 
 def with_shim(frame: bytes, shim: bytes) -> bytes:
@@ -136,7 +125,7 @@ def without_shim(frame: bytes) -> bytes:
 
 
 def add_shim(frame: bytes, **fields: int) -> bytes:
-    return with_shim(frame, pack_shim(**fields))
+    return with_shim(frame, SHIM.pack(ether_type=SHIM_TYPE, **fields))
 
 
 def split_shim(frame: bytes) -> tuple[dict[str, int], bytes]:

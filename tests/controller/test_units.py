@@ -27,6 +27,7 @@ from fanwall.sessions.resting import MOST_IN_A_PERIOD, REST_SECONDS, Resting
 from fanwall.sessions.rows import entries_of, rows_of
 from fanwall.sessions.session import Session, State, Traffic, Views
 from fanwall.store import Revision, Store
+from fanwall.wire import SHIM
 from tests.controller.wall import policy
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -126,6 +127,20 @@ def test_ready_made_prefixes_say_what_the_entry_says(prefix):
     for kind in (INSERT, DELETE):
         fast = PIPELINE.prefix_updates(kind, entry.table, entry.action, [prefix])
         assert list(fast) == [PIPELINE.update(kind, entry)]
+
+
+def test_a_layout_packs_as_its_header_does():
+    values = {"kind": 3, "slot": 0x01020304, "note": 0x0506, "interface": 7}
+    assert SHIM.layout(*values).pack(*values.values()) == SHIM.pack(**values)
+
+
+@pytest.mark.parametrize("slot", [0, 0x25, 0xFFFFF])
+def test_ready_made_updates_hold_the_wider_slots_of_the_large_profile(slot):
+    pipeline, flow = Pipeline.load("large"), Flow(6, UDP, 2**127 + 0x25, 7, 1, 2)
+    for session in (translated_session(slot), session_of(Views(flow, flow, flow), slot)):
+        updates = b"".join(pipeline.row_updates(INSERT, chain(*rows_of(session))))
+        written = (each.entity.table_entry for each in p4r.WriteRequest.FromString(updates).updates)
+        assert list(map(pipeline.decode, written)) == entries_of(session)
 
 
 def test_blocks_are_stored_as_python_writes_them(tmp_path):

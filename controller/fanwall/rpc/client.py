@@ -8,9 +8,9 @@ from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
 from finsy.proto import rpc_code
-from h2.exceptions import H2Error
 
 from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
+from fanwall.rpc.http2 import LAST_STREAM_ID
 
 _CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
 _CONNECT_SECONDS = 20
@@ -22,34 +22,42 @@ class Channel(Connection):
     def __init__(self, address: str, scheme: bytes) -> None:
         super().__init__(client_side=True)
         self._target = ((b":scheme", scheme), (b":authority", address.encode()))
+        self._stream_ids = iter(range(1, LAST_STREAM_ID, 2))
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     def open(self, method: str) -> Call:
         """Starts a call that streams both ways. The caller closes it."""
         if self.failure:
             raise self.failure
+        stream_id = next(self._stream_ids, None)
+        if stream_id is None:
+            raise RpcError(rpc_code.UNAVAILABLE, "the connection has used up its streams")
         headers = [(b":method", b"POST"), (b":path", method.encode()), *self._target]
-        try:
-            stream_id = self.http.get_next_available_stream_id()
-            self.http.send_headers(stream_id, [*headers, CONTENT_TYPE, (b"te", b"trailers")])
-        except H2Error as error:
-            raise RpcError(rpc_code.UNAVAILABLE, f"cannot start a call: {error}") from error
+        self.http.send_headers(stream_id, [*headers, CONTENT_TYPE, (b"te", b"trailers")])
         self.flush_soon()
         call = self.calls[stream_id] = Call(self, stream_id)
         return call
 
     async def stream(self, method: str, request: bytes, timeout: float) -> AsyncIterator[bytes]:
         """The answers to one request, each of which must come within `timeout`."""
-        with closing(self.open(method)) as call:
-            call.send(request)
-            call.finish()
+        with closing(self._ask(method, request)) as call:
             while answers := await receive(call, timeout):
                 for answer in answers:
                     yield answer
 
     async def call(self, method: str, request: bytes, timeout: float) -> bytes:
         async with self._turns:
-            return b"".join([answer async for answer in self.stream(method, request, timeout)])
+            with closing(self._ask(method, request)) as call:
+                answers: list[bytes] = []
+                while more := await receive(call, timeout):
+                    answers += more
+        return b"".join(answers)
+
+    def _ask(self, method: str, request: bytes) -> Call:
+        call = self.open(method)
+        call.send(request)
+        call.finish()
+        return call
 
 
 async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
@@ -71,7 +79,7 @@ async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
 
 async def receive(call: Call, timeout: float | None = None) -> list[bytes]:
     """The next answers; none once the call has succeeded."""
-    if timeout is None:
+    if timeout is None or call.has_ended:
         answers = await call.receive()
     else:
         late = asyncio.get_running_loop().call_later(timeout, _give_up, call, timeout)

@@ -14,7 +14,7 @@ from fanwall.sessions.counters import read_all_traffic, read_traffic
 from fanwall.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall.sessions.table import SessionTable
 from fanwall.switch import Refused
-from fanwall.wire import CONSTANTS, Kind
+from fanwall.wire import CONSTANTS
 
 ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
 HANDSHAKE_DONE = ANSWERED | _ACKNOWLEDGED
@@ -73,7 +73,7 @@ class Expiry:
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
-        self._context.signal(Kind.QUERY, slot=session.slot, epoch=session.epoch, note=adding)
+        self._context.query(session.slot, session.epoch, adding)
 
     async def ask_states(self, sessions: Sequence[Session]) -> None:
         """Returns once the switch has answered."""

@@ -21,6 +21,7 @@ from fanwall.switch import Refused
 MAX_HELD = 16384
 MAX_HELD_BY_ONE = 256
 _TURN = 500
+_ROUND = 256  # sessions; the switch works on one round while the packets for the next come in
 _RESTING_SLOTS = 4096
 _EPOCHS = 0xFFFF  # counted from 1: a shim with epoch 0 has no session
 
@@ -185,14 +186,26 @@ class SessionTable:
             changing, self._changing = self._changing, []
             opening: list[Session] = []
             if not self.paused:
-                opening, self._opening = [s for s in self._opening if not s.ended], []
-            for listener in self.before_removal if ending else ():
-                await listener(ending)
-            await self._write_round(opening, changing, ending)
-            self._freed.extend((session.slot, session.epoch) for session in ending)
-            for session in opening:
-                session.mark_installed()
-            self._send_held()
+                opening, self._opening = self._opening, []
+            # New sessions go after all that have ended, whose keys they may have.
+            while len(ending) > _ROUND:
+                await self._round([], [], _take(ending))
+            while True:
+                await self._round(_take(opening), _take(changing), _take(ending))
+                if not opening and not changing:
+                    return
+
+    async def _round(
+        self, opening: list[Session], changing: list[Session], ending: list[Session]
+    ) -> None:
+        for listener in self.before_removal if ending else ():
+            await listener(ending)
+        opening = [session for session in opening if not session.ended]
+        await self._write_round(opening, changing, ending)
+        self._freed.extend([(session.slot, session.epoch) for session in ending])
+        for session in opening:
+            session.mark_installed()
+        self._send_held()
 
     async def _write_round(
         self, opening: list[Session], changing: list[Session], ending: list[Session]
@@ -231,15 +244,25 @@ class SessionTable:
                 self.end(owners[index], "refused_by_switch")
 
     def _send_held(self) -> None:
+        waiting = []
         held, self._held = self._held, []
-        self._held_by.clear()
-        for session, send in held:
+        for packet in held:
+            session, send = packet
+            if not (session.installed or session.ended):
+                waiting.append(packet)
+                continue
+            self._held_by.pop(session, None)
             if session.ended:
                 self._context.events["ended_while_held"] += 1
-            elif session.installed:
-                send()
             else:
-                self.when_installed(session, send)
+                send()
+        self._held[:0] = waiting
+
+
+def _take(sessions: list[Session]) -> list[Session]:
+    first = sessions[:_ROUND]
+    del sessions[:_ROUND]
+    return first
 
 
 def source_key(flow: Flow) -> tuple[int, int]:
