@@ -100,8 +100,11 @@ class _Firewall:
         self._server = self._policy.interfaces[workload.SERVER]
         self._switch = CompiledPipeline(program.device_config, program.p4info)
         (gateway,) = plan.gateways.values()
-        next_hop = entry("gateways", {"gateway": gateway}, "address_to", mac=2)
-        self._write(program.update(INSERT, each) for each in (*plan.entries, next_hop))
+        neighbours = [entry("gateways", {"gateway": gateway}, "address_to", mac=2)]
+        for flow in workload.flows(workload.HOSTS):
+            host = {"interface": self._client.id, "address": flow.source}
+            neighbours.append(entry("neighbours4", host, "address_to", mac=2))
+        self._write(program.update(INSERT, each) for each in (*plan.entries, *neighbours))
 
     def _write(self, updates: Iterable[bytes]) -> None:
         self._switch.write_request(p4r.WriteRequest.FromString(b"".join(updates)))

@@ -15,7 +15,7 @@ class Part(StrEnum):
 
 
 @bench.command()
-def pipeline(sessions: Sessions = 100_000, repeats: Repeats = 9, as_json: Json = False) -> None:
+def pipeline(sessions: Sessions = 100_000, repeats: Repeats = 5, as_json: Json = False) -> None:
     """The firewall's program on one core of the embedded switch, fed from memory."""
     from fanwall_bench.forwarding.from_memory import measure
 
