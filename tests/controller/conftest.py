@@ -15,9 +15,8 @@ alert tcp any any -> any any (msg:"reply"; flow:established,to_client; content:"
 """
 
 
-@pytest.fixture(scope="package")
-def running_wall(switch_kind, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("wall")
+def start_wall(switch_kind, directory, **more_settings):
+    """The body of a fixture."""
     (directory / "policy.yaml").write_text(policy())
     (directory / "test.rules").write_text(SIGNATURES)
     settings = Settings(
@@ -25,9 +24,15 @@ def running_wall(switch_kind, tmp_path_factory):
         switch=switch_kind,
         signatures=directory / "test.rules",
         profile="standard",
+        **more_settings,
     )
     with rig(settings, directory) as running, closing(Wall(running)) as wall:
         yield wall
+
+
+@pytest.fixture(scope="package")
+def running_wall(switch_kind, tmp_path_factory):
+    yield from start_wall(switch_kind, tmp_path_factory.mktemp("wall"))
 
 
 @pytest.fixture

@@ -1,30 +1,15 @@
 import json
 import sys
-from contextlib import closing
 
 import pytest
 
 from fanwall.cli import main
-from fanwall_lab.firewall import Settings
-from fanwall_lab.rig import rig
-from tests.controller.conftest import SIGNATURES, wall  # noqa: F401 (a fixture)
-from tests.controller.wall import Wall, policy
+from tests.controller.conftest import start_wall, wall  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(scope="package")
 def running_wall(switch_kind, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("wall")
-    (directory / "policy.yaml").write_text(policy())
-    (directory / "test.rules").write_text(SIGNATURES)
-    settings = Settings(
-        policy_file=directory / "policy.yaml",
-        switch=switch_kind,
-        signatures=directory / "test.rules",
-        profile="standard",
-        spread="always",
-    )
-    with rig(settings, directory) as running, closing(Wall(running)) as opened:
-        yield opened
+    yield from start_wall(switch_kind, tmp_path_factory.mktemp("wall"), spread="always")
 
 
 class Commands:
