@@ -9,6 +9,8 @@ import typer
 app = typer.Typer()
 
 _SOFTWARE_CPU_PORT = 510
+_SESSION_RATE = 2000  # BMv2 is slower, and no Tofino has been tried
+_EMBEDDED_SESSION_RATE = 4000  # leaves time to end and log them, and for zones that add up to more
 
 
 class SpreadMode(StrEnum):
@@ -50,8 +52,13 @@ def run(
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's servers.")] = None,
     spread: Annotated[SpreadMode, typer.Option(help="When to spread tails.")] = SpreadMode.AUTO,
     session_rate: Annotated[
-        int, typer.Option(min=1, help="New sessions a second to take on, over all zones.")
-    ] = 2000,
+        int | None,
+        typer.Option(
+            min=1,
+            help="New sessions a second to take on, over all zones.",
+            show_default=f"{_SESSION_RATE}; {_EMBEDDED_SESSION_RATE} with --profile large",
+        ),
+    ] = None,
     log_dir: Annotated[
         Path | None, typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall")
     ] = None,
@@ -89,9 +96,10 @@ def run(
             " and 0 on a Tofino 2"
         )
     endpoint = make_endpoint(p4runtime, device_id, (tls_ca, tls_cert, tls_key), clear_text)
+    usual_rate = _EMBEDDED_SESSION_RATE if profile == "large" and not tofino else _SESSION_RATE
     options = Options(
         cpu_port=_SOFTWARE_CPU_PORT if cpu_port is None else cpu_port,
-        session_rate=session_rate,
+        session_rate=session_rate or usual_rate,
         servers=servers,
         spread=getattr(Spread, spread.name),
         replay=replay,
