@@ -1,6 +1,7 @@
 """The controller, for as long as it is primary on one connection to the switch."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from fanwall.meters import outcome_index, read_counter
 from fanwall.neighbours import Neighbours
 from fanwall.packets.parsing import Unfit
 from fanwall.pipeline import DELETE
+from fanwall.policy.collector import collector_paused
 from fanwall.policy.model import Interface, Policy
 from fanwall.policy.plan import Plan
 from fanwall.punts import Punts
@@ -91,11 +93,15 @@ class Controller:
         if not await switch.runs_our_program():
             log.info("loading the P4 program")
             await switch.load_program()
-        sessions, strays = await recover(switch, policy)
+        gc.collect()  # an earlier connection's sessions, which nothing else would free for days
+        with collector_paused():
+            sessions, strays = await recover(switch, policy)
+            self.table.adopt(sessions)
+        if sessions:
+            gc.collect()  # makes them old, so that no later collection stops to scan them
         for last in (False, True):
             rows = (row for row in strays if (row[0].table == "destination_nat") == last)
             await switch.write(switch.pipeline.row_updates(DELETE, rows))
-        self.table.adopt(sessions)
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
         handed_over = [s for s in sessions if s.lane is None and s.rule.express_after]

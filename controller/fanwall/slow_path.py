@@ -1,6 +1,7 @@
 """Does for rare packets what the switch does for the rest: translates, inspects and forwards."""
 
 import time
+from dataclasses import replace
 
 from fanwall.context import Context
 from fanwall.packets.fragments import Datagram
@@ -60,7 +61,7 @@ class SlowPath:
             session.last_active = time.monotonic()
         if packet.tcp_flags:
             self._tcp.follow(session, reply, packet)
-        datagram = datagram._replace(packet=_as(packet, arrives, inside))
+        datagram = replace(datagram, packet=_as(packet, arrives, inside))
         if session.lane is None or session.monitored:
             self.let_out(session, reply, interface, datagram)
         if session.lane is None:
@@ -83,7 +84,7 @@ class SlowPath:
     ) -> None:
         """Takes a datagram that needs no more inspection, with its inside addresses."""
         _, inside, leaves = session.views(reply)
-        self.forward(interface, datagram._replace(packet=_as(datagram.packet, inside, leaves)))
+        self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
 
     def forward(self, interface: Interface, datagram: Datagram) -> None:
         mtu = None
@@ -92,7 +93,7 @@ class SlowPath:
             route = self._context.policy.route(flow.version, flow.destination)
             if route is None or datagram.packet.ttl <= 1:
                 raise Unfit("no_route")
-            datagram, mtu = datagram._replace(packet=aged(datagram.packet)), route.interface.mtu
+            datagram, mtu = replace(datagram, packet=aged(datagram.packet)), route.interface.mtu
         for frame in datagram.frames(mtu):
             self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
 

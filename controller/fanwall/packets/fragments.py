@@ -5,7 +5,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 from fanwall.packets.parsing import (
     DONT_FRAGMENT,
@@ -27,7 +26,8 @@ _OVERHEAD = 512  # what a fragment costs beyond its bytes, so that tiny ones are
 _MAX_LENGTH = 0xFFFF
 
 
-class Datagram(NamedTuple):
+@dataclass(slots=True)
+class Datagram:
     packet: Packet  # whole
     first: Fragment | None = None  # None: it was never fragmented
     cuts: tuple[int, ...] = (0,)  # the offset of each fragment

@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Flow
+from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Flow, make_flow
 from fanwall.wire import CONSTANTS, MACS
 
 ETHER_TYPES = {4: CONSTANTS["TYPE_IPV4"], 6: CONSTANTS["TYPE_IPV6"]}
@@ -15,6 +15,7 @@ DONT_FRAGMENT, MORE_FRAGMENTS = 0x4000, 0x2000
 IPV6_FRAGMENT = 44
 
 _VLAN_TYPE = CONSTANTS["TYPE_VLAN"].to_bytes(2)
+_IPV4, _THREE_WORDS = struct.Struct("!2xHHHxB2xII"), struct.Struct("!HHH")
 _STATE_FLAGS = FIN | SYN | RST | ACK
 _PROPER_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
 _ICMP4_ERRORS = {3, 4, 5, 11, 12}
@@ -79,7 +80,7 @@ def ttl_offset(version: int) -> int:
 
 def ones_sum(data: bytes | bytearray) -> int:
     """The Internet checksum's sum, in which 0xffff is 0."""
-    return (int.from_bytes(data) << 8 * (len(data) % 2)) % 0xFFFF
+    return int.from_bytes(data) % 0xFFFF * (256 if len(data) % 2 else 1) % 0xFFFF
 
 
 def _ip_start(frame: bytes) -> int:
@@ -95,7 +96,7 @@ def claimed_source(frame: bytes) -> tuple[int, int]:
 def parse_frame(frame: bytes) -> Packet:
     start = _ip_start(frame)
     packet = parse_ip(frame[:start], frame[start:])
-    if int.from_bytes(frame[start - 2 : start]) != ETHER_TYPES[packet.flow.version]:
+    if frame[start - 2] << 8 | frame[start - 1] != ETHER_TYPES[packet.flow.version]:
         raise Unfit("malformed")
     return packet
 
@@ -125,7 +126,7 @@ def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
     header = (ip[0] & 0xF) * 4
     if len(ip) < IPV4_HEADER or header < IPV4_HEADER:
         raise Unfit("bad_length")
-    length, ident, place, protocol, source, destination = struct.unpack_from("!2xHHHxB2xII", ip)
+    length, ident, place, protocol, source, destination = _IPV4.unpack_from(ip)
     ip = _trimmed(ip, length, header, quoted)
     if ones_sum(ip[:header]):
         raise Unfit("bad_checksum")
@@ -134,7 +135,7 @@ def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
     fragment = None
     if place & 0x3FFF:
         fragment = Fragment(ident, (place & 0x1FFF) * 8, bool(place & MORE_FRAGMENTS), header, 9)
-    return Packet(link, ip, Flow(4, protocol, source, destination), header, fragment)
+    return Packet(link, ip, make_flow((4, protocol, source, destination, 0, 0)), header, fragment)
 
 
 def _screen_options(options: bytes) -> None:
@@ -182,7 +183,7 @@ def _parse_transport(packet: Packet, quoted: bool) -> None:
     room = len(ip) - start
     if room < 8:
         raise Unfit("bad_length")
-    first, second, third = struct.unpack_from("!HHH", ip, start)
+    first, second, third = _THREE_WORDS.unpack_from(ip, start)
     if protocol == TCP and not quoted:
         if room < 20 or not 20 <= (ip[start + 12] >> 4) * 4 <= room:
             raise Unfit("bad_length")
@@ -193,4 +194,4 @@ def _parse_transport(packet: Packet, quoted: bool) -> None:
         raise Unfit("bad_length")
     if not has_ports:
         first, second = third, first
-    packet.flow = Flow(version, protocol, source, destination, first, second)
+    packet.flow = make_flow((version, protocol, source, destination, first, second))

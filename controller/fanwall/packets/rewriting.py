@@ -10,7 +10,7 @@ from fanwall.packets.parsing import (
     parse_ip,
     ttl_offset,
 )
-from fanwall.policy.model import ICMP, TCP, UDP, Flow
+from fanwall.policy.model import ICMP, TCP, UDP, Flow, make_flow
 
 _ICMP_ANSWERS = {4: {8: 0, 13: 14}, 6: {128: 129}}
 ICMP_REPLIES = {version: set(answers.values()) for version, answers in _ICMP_ANSWERS.items()}
@@ -26,10 +26,10 @@ def reverse(flow: Flow) -> Flow:
     """The flow of the packets that answer this one's."""
     version, protocol, source, destination, source_port, destination_port = flow
     if protocol != ICMP_OF[version]:
-        return Flow(version, protocol, destination, source, destination_port, source_port)
+        return make_flow((version, protocol, destination, source, destination_port, source_port))
     icmp_type, code = divmod(destination_port, 256)
     opposite = _ICMP_OPPOSITES[version].get(icmp_type, icmp_type)
-    return Flow(version, protocol, destination, source, source_port, opposite << 8 | code)
+    return make_flow((version, protocol, destination, source, source_port, opposite << 8 | code))
 
 
 def checksum(data: bytes | bytearray) -> bytes:

@@ -16,6 +16,7 @@ from fanwall.policy.model import (
     Selector,
     SourceNat,
     SourceNatKind,
+    maker,
 )
 from fanwall.policy.ranges import Range, Ranges
 
@@ -51,6 +52,7 @@ class Matchers(NamedTuple):
     choices: dict[tuple[int, int, int], SourceChoice | None]  # by NAT rule, way out and gateway
 
 
+_make_path, _make_decision = maker(Path), maker(Decision)
 _matchers: dict[int, Matchers] = {}  # by the identity of each living policy
 
 
@@ -80,7 +82,7 @@ def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Deci
     while found:
         rule = policy.rules[lowest(found)]
         if rule.schedule is None or rule.schedule.active(now):
-            return Decision(rule, rule.action, path)
+            return _make_decision((rule, rule.action, path))
         found &= found - 1
     return Decision(None, Action.DENY, path)
 
@@ -106,7 +108,8 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
         source = SourceChoice(SourceNatKind.HAIRPIN, ((dialled, dialled),), None, forward.line)
     else:
         source = _choose_source(policy, interface, route.interface, route.gateway, flow)
-    return Path(route.interface, False, flow.destination, flow.destination_port, forward, source)
+    fields = route.interface, False, flow.destination, flow.destination_port, forward, source
+    return _make_path(fields)
 
 
 def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> bool:

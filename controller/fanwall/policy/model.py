@@ -1,16 +1,16 @@
 """A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, ip_network
 from itertools import count, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fanwall.errors import FanwallError
 from fanwall.policy.ids import IdPool
@@ -35,6 +35,7 @@ UNROUTABLE = tuple(
     )
 )
 
+_Named = TypeVar("_Named", bound=tuple[object, ...])
 Ids = Mapping[str, Mapping[str, int]]  # of "zones", "interfaces" and "servers", by name
 
 ANY_PORT: Ranges = ((0, 0xFFFF),)
@@ -69,6 +70,14 @@ class Flow(NamedTuple):
 
     def to(self, destination: int, port: int) -> "Flow":
         return Flow(self.version, self.protocol, self.source, destination, self.source_port, port)
+
+
+def maker(kind: type[_Named]) -> Callable[[tuple[object, ...]], _Named]:
+    """Makes a named tuple from all its fields, in a third of the time that calling it takes."""
+    return partial(tuple.__new__, kind)
+
+
+make_flow = maker(Flow)
 
 
 class AddressSet(NamedTuple):

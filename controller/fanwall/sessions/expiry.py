@@ -41,8 +41,9 @@ class Expiry:
         self._context = context
         self._table = table
         self._barrier = barrier
-        # Slots, by tick. One counts only while its session's `due` is that very list.
+        # Slots, by tick. One stays listed when its check is moved, and is then passed over.
         self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
+        self._next_checks = array("Q", [0]) * table.capacity  # ticks, by slot
         self._tick = int(time.monotonic() / _TICK)
 
     def _timing(self, session: Session) -> tuple[float, float]:
@@ -67,9 +68,11 @@ class Expiry:
 
     def _check_at(self, session: Session, when: float) -> None:
         if not self._context.options.replay:
-            tick = int(when / _TICK)
-            session.due = slots = self._due[(tick if tick > self._tick else self._tick) + 1]
-            slots.append(session.slot)
+            tick = int(when / _TICK) + 1
+            if tick <= self._tick:
+                tick = self._tick + 1
+            self._next_checks[session.slot] = tick
+            self._due[tick].append(session.slot)
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
@@ -126,10 +129,9 @@ class Expiry:
         due = []
         while self._tick < int(time.monotonic() / _TICK):
             self._tick += 1
-            slots = self._due.pop(self._tick, ())
-            for session in map(self._table.in_slot, slots):
-                if session and session.due is slots:
-                    session.due = None
+            for slot in self._due.pop(self._tick, ()):
+                if self._next_checks[slot] == self._tick and (session := self._table.in_slot(slot)):
+                    self._next_checks[slot] = 0
                     due.append(session)
         return due
 

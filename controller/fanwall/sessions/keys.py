@@ -5,7 +5,7 @@ They are bytes: a sender could choose numbers whose hashes all collide.
 
 from struct import Struct
 
-from fanwall.policy.model import TCP, UDP, Flow
+from fanwall.policy.model import TCP, UDP, Flow, make_flow
 
 Key = bytes
 
@@ -39,7 +39,7 @@ def service_in(client_key: Key, server_key: Key) -> tuple[int, int]:
 def flow_in(key: Key) -> Flow:
     if len(key) < _IPV6.size:
         _, protocol, source_port, destination_port, source, destination = _IPV4.unpack_from(key)
-        return Flow(4, protocol, source, destination, source_port, destination_port)
+        return make_flow((4, protocol, source, destination, source_port, destination_port))
     _, protocol, source_port, destination_port, *addresses = _IPV6.unpack_from(key)
     source, destination = map(int.from_bytes, addresses)
-    return Flow(6, protocol, source, destination, source_port, destination_port)
+    return make_flow((6, protocol, source, destination, source_port, destination_port))

@@ -1,11 +1,11 @@
 """Chooses the outside address and port of a session."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from fanwall.counting import count_down
 from fanwall.policy.decision import SourceChoice
-from fanwall.policy.model import ICMP, TCP, UDP, Flow, SourceNatKind
+from fanwall.policy.model import ICMP, TCP, UDP, Flow, SourceNatKind, make_flow
 from fanwall.policy.ranges import Range, Ranges, contains, size
 
 DEFAULT_PORTS: Range = (1024, 65535)
@@ -62,14 +62,18 @@ class Mappings:
         first, last = _port_range(inside, choice)
         if mapped := self._mapped.get((protocol, source, source_port)):
             _, address, port = mapped
-            outside = Flow(version, protocol, address, destination, port, destination_port)
+            outside = make_flow((version, protocol, address, destination, port, destination_port))
             if contains(choice.addresses, address) and first <= port <= last and is_free(outside):
                 return outside
-        pool = size(choice.addresses)
-        for turn in range(min(pool, _ADDRESS_TRIES)):
-            address = _nth(choice.addresses, (source + turn) % pool)
-            taken = self._uses.get((protocol, address), ())
-            for port in _ports_to_try(source_port, first, last, taken):
+        for address in _addresses_to_try(choice.addresses, source):
+            taken: Collection[int] = self._uses.get((protocol, address), ())
+            if (_PORTS - len(taken)) * _CROWDED <= last - first:
+                taken = ()
+            if first <= source_port <= last and source_port not in taken:
+                kept = make_flow((version, protocol, address, *inside[3:]))
+                if is_free(kept):
+                    return kept
+            for port in _other_ports(source_port, first, last, taken):
                 outside = Flow(version, protocol, address, destination, port, destination_port)
                 if is_free(outside):
                     return outside
@@ -98,17 +102,17 @@ class Mappings:
             del self._mapped[sender]
 
 
-def _ports_to_try(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
-    """The original if it is free, then other free ones, and then those that would be shared."""
+def _addresses_to_try(pool: Ranges, sender: int) -> Sequence[int]:
+    if len(pool) == 1 and pool[0][0] == pool[0][1]:
+        return pool[0][:1]
+    count = size(pool)
+    return [_nth(pool, (sender + turn) % count) for turn in range(min(count, _ADDRESS_TRIES))]
+
+
+def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
+    """Free ones, and then those that would be shared, with the original first."""
     count = last - first + 1
-    if (_PORTS - len(taken)) * _CROWDED < count:
-        taken = ()
-    shared = []
-    if first <= original <= last:
-        if original in taken:
-            shared.append(original)
-        else:
-            yield original
+    shared = [original] if first <= original <= last and original in taken else []
     start = int.from_bytes(os.urandom(4))  # a port that can be guessed helps to forge answers
     for step in range(start, start + min(count, _PORT_TRIES) * _STRIDE, _STRIDE):
         port = first + step % count

@@ -12,7 +12,7 @@ from fanwall.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.resting import Resting
-from fanwall.sessions.session import ESTABLISHED, OPENING, Session, Views
+from fanwall.sessions.session import ESTABLISHED, OPENING, Session, make_views
 from fanwall.sessions.table import SessionTable
 
 
@@ -57,7 +57,7 @@ class Opener:
             interface,
             path.egress,
             vlan_of(interface, packet),
-            Views(flow, inside, self._outside_flow(inside, path, now)),
+            make_views((flow, inside, self._outside_flow(inside, path, now))),
             rule,
             began,
             now,
@@ -92,7 +92,7 @@ class Opener:
 
         def is_rested(outside: Flow) -> bool:
             key = make_key(zone, 0, reverse(outside))
-            return not table.find(key) and not self._resting.bars(key, inside, now)
+            return not (table.find(key) or self._resting.bars(key, inside, now))
 
         outside = table.mappings.choose(inside, choice, is_rested) or table.mappings.choose(
             inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow)))

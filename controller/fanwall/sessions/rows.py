@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fanwall.entries import Entry, Row, Shape
 from fanwall.packets.rewriting import reverse
-from fanwall.policy.model import ICMP, TCP, UDP, Flow
+from fanwall.policy.model import ICMP, TCP, UDP, Flow, maker
 from fanwall.sessions.session import Session
 
 SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
@@ -45,6 +45,9 @@ class Rows(NamedTuple):
     destinations: list[Row]
 
 
+_make_rows = maker(Rows)
+
+
 def rows_of(session: Session) -> Rows:
     arrives, inside, leaves = session.client
     slot, epoch, vlan, limit = session.slot, session.epoch, session.vlan, session.limit
@@ -66,7 +69,7 @@ def rows_of(session: Session) -> Rows:
         destinations.append((_DESTINATIONS[kind], (slot, 0, *values)))
         kind, values = _rewriting(arrives, arrives.destination, arrives.destination_port)
         exits[1] = _SOURCES[kind], (slot, epoch, 1, *values, limit)
-    return Rows(matches, exits, destinations)
+    return _make_rows((matches, exits, destinations))
 
 
 def entries_of(session: Session) -> list[Entry]:

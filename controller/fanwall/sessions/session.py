@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fanwall.packets.rewriting import reverse
-from fanwall.policy.model import Flow, Interface, Rule
+from fanwall.policy.model import Flow, Interface, Rule, maker
 from fanwall.sessions.keys import flow_in, make_key, service_in, vlan_in
 
 
@@ -33,7 +33,7 @@ class Views(NamedTuple):
             leaves.destination == arrives.destination
             and leaves.destination_port == arrives.destination_port
         ):
-            return cls(arrives, arrives, leaves)
+            return make_views((arrives, arrives, leaves))
         return cls(arrives, arrives.to(leaves.destination, leaves.destination_port), leaves)
 
     def reversed(self) -> "Views":
@@ -43,6 +43,9 @@ class Views(NamedTuple):
         return Views(
             answers, inside_answers, inside_answers if inside == arrives else reverse(arrives)
         )
+
+
+make_views = maker(Views)
 
 
 class Traffic(NamedTuple):
@@ -59,7 +62,7 @@ class Session:
     __slots__ = (
         *("ingress", "egress", "rule", "client_key", "server_key", "began", "last_active"),
         *("state", "slot", "epoch", "lane", "monitored", "handed_over", "spread", "limit"),
-        *("installed", "ended", "due", "_traffic", "_client"),
+        *("installed", "ended", "_traffic", "_client"),
     )
 
     def __init__(
@@ -91,7 +94,6 @@ class Session:
         self.spread = False  # when the switch was last asked
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
-        self.due: object = None  # the list that holds its next check
         self._traffic = 0
         self._client: Views | None = client  # not kept while it is open and installed
 
