@@ -36,6 +36,12 @@ INLINE void clear(void *lines, size_t bytes)
     }
 }
 
+INLINE void prefetch_ends(const void *start, const void *end)
+{
+    __builtin_prefetch(start);
+    __builtin_prefetch((const u8 *)end - 1);
+}
+
 /* Keeps GCC from testing neighbouring fields with one wide load, which waits for narrow stores. */
 INLINE u64 read_field(u64 value)
 {

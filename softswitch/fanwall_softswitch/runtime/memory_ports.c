@@ -39,6 +39,7 @@ void pipeline_feed(struct pipeline *pipeline, const struct workload *workload, u
                    workload->ports[next] == port) {
                 batch[size] =
                     (struct ring_frame){.data = data, .length = workload->lengths[next++]};
+                __builtin_prefetch(data); /* as ring_receive does */
                 data += batch[size++].length;
             }
             pipeline_process(pipeline, port, batch, size, &memory.sink);

@@ -43,7 +43,7 @@ extern const struct program {
     u32 table_count;
     u32 array_count;
     const struct table_shape *const *tables;
-    const size_t *array_bytes; /* of each register, counter and meter array */
+    const size_t *array_bytes; /* of each array of counters, meters or rows of registers */
 } program;
 
 process_frames pipeline_process;

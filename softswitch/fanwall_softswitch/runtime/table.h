@@ -301,8 +301,7 @@ INLINE void prefetch_entry(struct awaited *awaited)
     u32 first = table->array ? table->array[hash] : group_slot(table->groups, hash)->first;
     awaited->table = NULL;
     const struct entry *entry = entry_at(table, table->shape, first);
-    __builtin_prefetch(entry);
-    __builtin_prefetch(&entry->words[table->shape->entry_words - 1]);
+    prefetch_ends(entry, entry->words + table->shape->entry_words);
 }
 
 INLINE void put_field(u64 *words, const struct field *field, u128 value)

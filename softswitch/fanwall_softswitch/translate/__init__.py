@@ -81,10 +81,7 @@ def _translate(program: Program, p4info: p4i.P4Info) -> Translation:
 
 def _inventory(program: Program, every_table: list[Table]) -> list[str]:
     shapes = [f"&{table.c_name}," for table in every_table]
-    sizes = [
-        f"sizeof({array.cell_type}) * {array.words or 1} * {array.size},"
-        for array in program.arrays.values()
-    ]
+    sizes = [f"{size}," for size in program.array_bytes()]
     members = [
         f".table_count = {len(shapes)},",
         f".array_count = {len(sizes)},",

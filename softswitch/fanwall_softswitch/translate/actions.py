@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .calculations import result_of
 from .expressions import Expressions, assign, unsigned
-from .program import Array, Program
+from .program import Array, Program, Register
 from .source import Json, Names, Unsupported, block, checked_width, comment, function, storage_type
 
 JUMPS = ("_jump", "_jump_if_zero")
@@ -114,13 +114,13 @@ def primitive(scope: Expressions, step: Json) -> list[str]:
                 assign(scope.field(target), unsigned(f"pipeline_random(pipeline, {bounds})", 64))
             ]
         case "register_read", target, name, index:
-            array = program.arrays["register_array", name["value"]]
-            cell = unsigned(f"{array.name}[index]", array.width)
-            return _at_index(scope, array, index, assign(scope.field(target), cell))
+            register = program.registers[name["value"]]
+            cell = unsigned(register.cell("index"), register.width)
+            return _at_index(scope, register, index, assign(scope.field(target), cell))
         case "register_write", name, index, value:
-            array = program.arrays["register_array", name["value"]]
-            write = f"{array.name}[index] = {scope.number(value).cut(array.width)};"
-            return _at_index(scope, array, index, write)
+            register = program.registers[name["value"]]
+            write = f"{register.cell('index')} = {scope.number(value).cut(register.width)};"
+            return _at_index(scope, register, index, write)
         case "count", name, index:
             array = program.arrays["counter_array", name["value"]]
             count = f"count_packet({array.name} + index * {array.words}, p->received_length);"
@@ -139,7 +139,9 @@ def mark(scope: Expressions, target: Json, meter: str, counts_bytes: bool) -> st
     return assign(scope.field(target), unsigned(f"meter_mark(pipeline, {meter}, {tokens})", 2))
 
 
-def _at_index(scope: Expressions, array: Array, index: Json, statement: str) -> list[str]:
+def _at_index(
+    scope: Expressions, array: Array | Register, index: Json, statement: str
+) -> list[str]:
     """An index that is out of bounds does nothing."""
     position = f"u64 index = {scope.number(index).cut(32)};"
     return block("", [position, *block(f"if (index < {array.size})", [statement])])

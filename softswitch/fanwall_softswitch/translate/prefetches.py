@@ -25,7 +25,7 @@ class _Foresight(Expressions):
         return super().number(node)
 
 
-def _register_cells(program: Program, action: Json) -> Iterator[str]:
+def _register_rows(program: Program, action: Json) -> Iterator[str]:
     scope = _Foresight(program)
     for step in action["primitives"]:
         with suppress(LookupError):
@@ -33,9 +33,9 @@ def _register_cells(program: Program, action: Json) -> Iterator[str]:
                 case "assign", target, value:
                     scope.temporaries[scope.field(target).member] = scope.number(value)
                 case ("register_read", _, name, index) | ("register_write", name, index, _):
-                    array = program.arrays["register_array", name["value"]]
-                    if array.size > CACHED_CELLS:
-                        yield f"{array.name} + {scope.number(index).cut(32)} % {array.size}"
+                    register = program.registers[name["value"]]
+                    if register.size > CACHED_CELLS:
+                        yield f"{register.rows} + {scope.number(index).cut(32)} % {register.size}"
 
 
 def is_long_array(table: Table) -> bool:
@@ -51,8 +51,8 @@ def cells(program: Program, ingress: Json, every_table: list[Table]) -> list[str
     """Guesses that the indexes are settled by now. A wrong guess only wastes the prefetch."""
     used = {number for table in ingress["tables"] for number in table["action_ids"]}
     actions = (action for action in program.json["actions"] if action["id"] in used)
-    addresses = {cell for action in actions for cell in _register_cells(program, action)}
-    body = [f"__builtin_prefetch({address});" for address in sorted(addresses)]
+    rows = {row for action in actions for row in _register_rows(program, action)}
+    body = [f"prefetch_ends({row}, {row} + 1);" for row in sorted(rows)]
     names = {table["name"] for table in ingress["tables"]}
     for position, table in enumerate(every_table):
         if table.name in names and is_long_array(table):

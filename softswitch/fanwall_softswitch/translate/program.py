@@ -57,18 +57,29 @@ class Header:
 
 @dataclass(frozen=True)
 class Array:
-    """A register, or an indexed counter or meter."""
+    """An indexed counter or meter."""
 
     index: int
     name: str
     size: int
-    width: int  # of a register's cell
-    words: int  # of a counter or meter
+    words: int  # of a cell
     counts_bytes: bool
 
+
+@dataclass(frozen=True)
+class Register:
+    """Registers of one size lie in rows, since a packet is likely to use one index for them all."""
+
+    name: str
+    size: int
+    width: int
+
     @property
-    def cell_type(self) -> str:
-        return "u64" if self.words else storage_type(self.width)
+    def rows(self) -> str:
+        return f"registers_of_{self.size}"
+
+    def cell(self, index: str) -> str:
+        return f"{self.rows}[{index}].{self.name}"
 
 
 class Program:
@@ -82,11 +93,13 @@ class Program:
         self.calculations = {node["name"]: node for node in json["calculations"]}
         self.headers: dict[str, Header] = {}
         self.arrays: dict[tuple[str, str], Array] = {}
+        self.registers: dict[str, Register] = {}
         self.reads_time = False
         self._types: dict[str, list[str]] = {}
         self._temporaries: list[str] = []
         self._declare_headers()
         self._declare_arrays()
+        self._declare_registers()
         for name, width in STANDARD_WIDTHS.items():
             if self.field(["standard_metadata", name]).width != width:
                 raise Unsupported("architectures other than v1model")
@@ -124,9 +137,26 @@ class Program:
         ]
         lines += [*block("struct __attribute__((aligned(CACHE_LINE))) packet", members, "};"), ""]
         for array in self.arrays.values():
-            cells = f"(({array.cell_type} *)pipeline->arrays[{array.index}])"
-            lines.append(f"#define {array.name} {cells}")
+            lines.append(f"#define {array.name} ((u64 *)pipeline->arrays[{array.index}])")
+        for index, row in enumerate(self._rows(), len(self.arrays)):
+            name = row[0].rows
+            cells = [f"{storage_type(each.width)} {each.name};" for each in row]
+            lines += block("typedef struct", cells, f"}} row_of_{row[0].size};")
+            lines.append(f"#define {name} ((row_of_{row[0].size} *)pipeline->arrays[{index}])")
         return [*lines, ""]
+
+    def array_bytes(self) -> list[str]:
+        return [
+            *(f"sizeof(u64) * {array.words} * {array.size}" for array in self.arrays.values()),
+            *(f"sizeof(row_of_{row[0].size}) * {row[0].size}" for row in self._rows()),
+        ]
+
+    def _rows(self) -> list[list[Register]]:
+        """Each starts with its widest register, so that it needs little padding."""
+        rows: dict[int, list[Register]] = {}
+        for register in sorted(self.registers.values(), key=lambda each: -each.width):
+            rows.setdefault(register.size, []).append(register)
+        return list(rows.values())
 
     def _declare_headers(self) -> None:
         types = {node["name"]: node["fields"] for node in self.json["header_types"]}
@@ -152,14 +182,21 @@ class Program:
             self.headers[node["name"]] = Header(member, type_name, fields, node["metadata"])
 
     def _declare_arrays(self) -> None:
-        for kind, words in (("register", 0), ("counter", COUNTER_WORDS), ("meter", METER_WORDS)):
+        for kind, words in (("counter", COUNTER_WORDS), ("meter", METER_WORDS)):
             for node in self.json[f"{kind}_arrays"]:
                 if not node.get("is_direct"):
                     self.arrays[f"{kind}_array", node["name"]] = Array(
                         index=len(self.arrays),
                         name=self.names.claim(f"{kind}_{node['name']}"),
                         size=int(node["size"]) % 2**32,
-                        width=checked_width(node.get("bitwidth", 0), node["name"]),
                         words=words,
                         counts_bytes=node.get("type") == "bytes",
                     )
+
+    def _declare_registers(self) -> None:
+        for node in self.json["register_arrays"]:
+            self.registers[node["name"]] = Register(
+                name=self.names.claim(f"register_{node['name']}"),
+                size=int(node["size"]) % 2**32,
+                width=checked_width(node["bitwidth"], node["name"]),
+            )
