@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fanwall.entries import entry
+from fanwall.entries import Match, entry
 from fanwall.errors import FanwallError
 from fanwall.packets.parsing import ACK, SYN
 from fanwall.packets.rewriting import reverse
@@ -102,7 +102,7 @@ class _Firewall:
         (gateway,) = plan.gateways.values()
         neighbours = [entry("gateways", {"gateway": gateway}, "address_to", mac=2)]
         for flow in workload.flows(workload.HOSTS):
-            host = {"interface": self._client.id, "address": flow.source}
+            host: dict[str, Match] = {"interface": self._client.id, "address": flow.source}
             neighbours.append(entry("neighbours4", host, "address_to", mac=2))
         self._write(program.update(INSERT, each) for each in (*plan.entries, *neighbours))
 

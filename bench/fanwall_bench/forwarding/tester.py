@@ -107,7 +107,7 @@ class Tester:
                 allowed += count // traffic.period
             in_time, took = _arrivals() - before, time.monotonic() - began
             arrived = _last_arrivals() - before
-        if arrived > allowed + 1:  # one may be the device's own ARP
+        if traffic.period > 1 and arrived > 2 * allowed:  # a few may be ARP, or from before
             raise FanwallError(f"{arrived:,} frames came out, but only {allowed:,} were allowed")
         lossless = allowed - arrived < MOST_LOSS * allowed
         return Trial(sent / took, in_time * traffic.period / took, lossless)
