@@ -6,6 +6,7 @@ from ipaddress import ip_network
 from itertools import chain
 from pathlib import Path
 
+import hpack
 import pytest
 from finsy.proto import p4r
 from hypothesis import given, settings
@@ -19,6 +20,7 @@ from fanwall.pipeline import DELETE, INSERT, Pipeline, serialise
 from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.decision import SourceChoice
 from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP, UDP, Flow, SourceNatKind
+from fanwall.rpc import headers
 from fanwall.sessions.columns import rows_in
 from fanwall.sessions.keys import flow_in, make_key, vlan_in
 from fanwall.sessions.nat import Mappings
@@ -127,6 +129,16 @@ def test_ready_made_prefixes_say_what_the_entry_says(prefix):
     for kind in (INSERT, DELETE):
         fast = PIPELINE.prefix_updates(kind, entry.table, entry.action, [prefix])
         assert list(fast) == [PIPELINE.update(kind, entry)]
+
+
+@seeded
+@given(st.lists(st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, 5]), min_size=30, max_size=60))
+def test_remembered_headers_follow_the_table_as_it_changes(choices):
+    encoder, ours, plain = headers.Encoder(), headers.Decoder(), hpack.Decoder()
+    for choice in choices:
+        fields = [(b":path", b"/%d" % choice), (b"note", b"%d" % choice * 300 * choice)]
+        block = encoder.encode(fields)
+        assert ours.decode(block, raw=True) == plain.decode(block, raw=True) == fields
 
 
 def test_a_layout_packs_as_its_header_does():

@@ -1,6 +1,6 @@
-"""gRPC, for P4Runtime between the controller and a switch.
+"""gRPC on the h2 library, for P4Runtime between the controller and a switch.
 
-Each new session costs a packet-in, two writes and a packet-out. grpcio hands every message from
-thread to thread, and the h2 library's frames took longer than all else that a first packet waits
-for. Here, the messages that are ready together share one HTTP/2 frame and one system call.
+Each new session costs a packet-in and a packet-out. grpcio hands every message from thread to
+thread, which takes longer than opening the session; here, the messages that are ready together
+share one HTTP/2 frame and one system call.
 """

@@ -8,9 +8,9 @@ from contextlib import closing
 from urllib.parse import unquote, urlsplit
 
 from finsy.proto import rpc_code
+from h2.exceptions import H2Error
 
 from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
-from fanwall.rpc.http2 import LAST_STREAM_ID
 
 _CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
 _CONNECT_SECONDS = 20
@@ -22,18 +22,18 @@ class Channel(Connection):
     def __init__(self, address: str, scheme: bytes) -> None:
         super().__init__(client_side=True)
         self._target = ((b":scheme", scheme), (b":authority", address.encode()))
-        self._stream_ids = iter(range(1, LAST_STREAM_ID, 2))
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     def open(self, method: str) -> Call:
         """Starts a call that streams both ways. The caller closes it."""
         if self.failure:
             raise self.failure
-        stream_id = next(self._stream_ids, None)
-        if stream_id is None:
-            raise RpcError(rpc_code.UNAVAILABLE, "the connection has used up its streams")
         headers = [(b":method", b"POST"), (b":path", method.encode()), *self._target]
-        self.http.send_headers(stream_id, [*headers, CONTENT_TYPE, (b"te", b"trailers")])
+        try:
+            stream_id = self.http.get_next_available_stream_id()
+            self.http.send_headers(stream_id, [*headers, CONTENT_TYPE, (b"te", b"trailers")])
+        except H2Error as error:
+            raise RpcError(rpc_code.UNAVAILABLE, f"cannot start a call: {error}") from error
         self.flush_soon()
         call = self.calls[stream_id] = Call(self, stream_id)
         return call
@@ -46,9 +46,9 @@ class Channel(Connection):
                     yield answer
 
     async def call(self, method: str, request: bytes, timeout: float) -> bytes:
+        answers: list[bytes] = []
         async with self._turns:
             with closing(self._ask(method, request)) as call:
-                answers: list[bytes] = []
                 while more := await receive(call, timeout):
                     answers += more
         return b"".join(answers)

@@ -2,13 +2,22 @@
 
 import asyncio
 import struct
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import cast
 
 from finsy.proto import rpc_code
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes
 
 from fanwall.errors import FanwallError
-from fanwall.rpc import http2
-from fanwall.rpc.http2 import Headers
+from fanwall.rpc.headers import Decoder, Encoder
+
+Headers = Sequence[tuple[bytes, bytes]]
 
 CONTENT_TYPE = (b"content-type", b"application/grpc")
 MAX_MESSAGE_BYTES = 1 << 30  # BMv2 answers a read in one message
@@ -17,7 +26,14 @@ _PREFIX = struct.Struct("!?I")  # whether it is compressed, and its length
 _PREFIX_BYTES = _PREFIX.size
 _READ_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 18
+_CONNECTION_WINDOW = 1 << 30
 _ACKNOWLEDGED_AT_ONCE = 1 << 14
+_SETTINGS: dict[SettingCodes | int, int] = {
+    SettingCodes.INITIAL_WINDOW_SIZE: 1 << 22,
+    SettingCodes.MAX_FRAME_SIZE: 1 << 20,
+    SettingCodes.MAX_HEADER_LIST_SIZE: 1 << 24,  # a failed batch has a status for each update
+    SettingCodes.MAX_CONCURRENT_STREAMS: 1024,
+}
 
 
 class RpcError(FanwallError):
@@ -32,7 +48,6 @@ class RpcError(FanwallError):
 class Call:
     def __init__(self, connection: "Connection", stream_id: int) -> None:
         self.headers: dict[bytes, bytes] = {}  # and trailers, from the other end
-        self.credit = 0  # what the other end has added to its window, less what was sent
         self._connection = connection
         self._id = stream_id
         self._incoming = bytearray()
@@ -75,7 +90,8 @@ class Call:
         """All the messages that have come: at least one, until the other end has finished."""
         while True:
             messages = self._take_messages()
-            self._acknowledge()
+            if self._unacknowledged >= _ACKNOWLEDGED_AT_ONCE:
+                self._acknowledge()
             if messages:
                 return messages
             if self._ended:
@@ -90,13 +106,12 @@ class Call:
     def close(self) -> None:
         """Cancels the call, unless it is over."""
         if self._connection.calls.pop(self._id, None):
-            self._cancel()
+            self._acknowledge()
+            if not self._ended or not self._finished or self._trailers is not None:
+                with suppress(H2Error):
+                    self._connection.http.reset_stream(self._id, self._connection.RESET_CODE)
+                self._connection.flush_soon()
         self.fail(RpcError(rpc_code.CANCELLED, "the call was cancelled"))
-
-    def _cancel(self) -> None:
-        if self._failure or not self._ended or not self._finished or self._trailers is not None:
-            self._connection.http.reset(self._id, self._connection.RESET_CODE)
-            self._connection.flush_soon()
 
     def fail(self, failure: RpcError) -> None:
         self._failure = self._failure or failure
@@ -105,11 +120,9 @@ class Call:
         self._readable.set()
         self._writable.set()
 
-    def on_data(self, data: bytes, counted: int) -> None:
-        self._unacknowledged += counted
-        if self._unacknowledged > http2.STREAM_WINDOW:
-            raise http2.Broken("the other end sends more than it may")
+    def on_data(self, data: bytes, flow_controlled_length: int) -> None:
         self._incoming += data
+        self._unacknowledged += flow_controlled_length
         self._readable.set()
 
     def on_end(self) -> None:
@@ -120,23 +133,21 @@ class Call:
         """Sends as much as the windows allow, and returns whether that was all."""
         http = self._connection.http
         while self._outgoing:
-            room = http.room(self.credit)
+            room = min(http.local_flow_control_window(self._id), http.max_outbound_frame_size)
             if room <= 0:
                 return False
             last = room >= len(self._outgoing) and self._trailers == ()
-            data = self._outgoing[:room]
-            http.send_data(self._id, data, end=last)
-            self.credit -= len(data)
+            http.send_data(self._id, bytes(self._outgoing[:room]), end_stream=last)
             del self._outgoing[:room]
             self._writable.set()
             if last:
                 self._trailers = None
         trailers, self._trailers = self._trailers, None
         if trailers:
-            http.send_headers(self._id, trailers, end=True)
+            http.send_headers(self._id, trailers, end_stream=True)
             self.close()
         elif trailers is not None:
-            http.send_data(self._id, b"", end=True)
+            http.end_stream(self._id)
         return True
 
     def _take_messages(self) -> list[bytes]:
@@ -157,17 +168,25 @@ class Call:
 
     def _acknowledge(self) -> None:
         """Only what has been asked for, so that a slow reader slows the sender."""
-        if self._unacknowledged >= _ACKNOWLEDGED_AT_ONCE and not (self._ended or self._failure):
-            self._connection.http.widen(self._id, self._unacknowledged)
-            self._connection.flush_soon()
+        if self._unacknowledged:
+            self._connection.acknowledge(self._id, self._unacknowledged)
             self._unacknowledged = 0
 
 
 class Connection(asyncio.BufferedProtocol):
-    RESET_CODE = http2.CANCEL
+    RESET_CODE = ErrorCodes.CANCEL
 
     def __init__(self, *, client_side: bool) -> None:
-        self.http = http2.Session(self, client_side=client_side)
+        self.http = H2Connection(
+            H2Configuration(
+                client_side=client_side,
+                validate_outbound_headers=False,
+                normalize_outbound_headers=False,
+                validate_inbound_headers=False,
+                normalize_inbound_headers=False,
+            )
+        )
+        self.http.encoder, self.http.decoder = Encoder(), Decoder()
         self.calls: dict[int, Call] = {}
         self.failure: RpcError | None = None
         self._sending: set[Call] = set()
@@ -177,6 +196,11 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.http.initiate_connection()
+        self.http.update_settings(_SETTINGS)
+        # The other end may use a setting in the same packet that acknowledges it.
+        self.http.max_inbound_frame_size = _SETTINGS[SettingCodes.MAX_FRAME_SIZE]
+        self.http.increment_flow_control_window(_CONNECTION_WINDOW)
         self._flush()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -193,34 +217,22 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         try:
-            self.http.receive(self._buffer[:nbytes])
-        except http2.Broken as error:
-            self.close(str(error))
-        if self._sending or self.http.output:
-            self.flush_soon()
+            for event in self.http.receive_data(self._buffer[:nbytes].tobytes()):
+                self._handle(event)
+        except H2Error as error:
+            self.close(f"the other end does not speak gRPC: {error}")
+        self.flush_soon()
 
-    def on_headers(self, stream_id: int, headers: Headers) -> None:
-        if call := self.calls.get(stream_id):
-            call.headers.update(headers)
-
-    def on_data(self, stream_id: int, data: bytes, counted: int) -> None:
-        if call := self.calls.get(stream_id):
-            call.on_data(data, counted)
-
-    def on_end(self, stream_id: int) -> None:
-        if call := self.calls.get(stream_id):
-            call.on_end()
-
-    def on_reset(self, stream_id: int) -> None:
-        if call := self.calls.pop(stream_id, None):
-            self.on_broken(call, RpcError(rpc_code.CANCELLED, "the other end cancelled"))
-
-    def on_credit(self, stream_id: int, amount: int) -> None:
-        if call := self.calls.get(stream_id):
-            call.credit += amount
+    def on_request(self, stream_id: int, headers: Headers) -> None:
+        """Only a server is sent any."""
 
     def on_broken(self, call: Call, failure: RpcError) -> None:
         call.fail(failure)
+
+    def acknowledge(self, stream_id: int, length: int) -> None:
+        with suppress(H2Error):
+            self.http.acknowledge_received_data(length, stream_id)
+        self.flush_soon()
 
     def flush_soon(self, call: Call | None = None) -> None:
         if call:
@@ -234,9 +246,30 @@ class Connection(asyncio.BufferedProtocol):
         self._flush()
 
     def _flush(self) -> None:
+        for call in list(self._sending):
+            try:
+                if call.transmit():
+                    self._sending.remove(call)
+            except H2Error as error:
+                self.on_broken(call, RpcError(rpc_code.UNAVAILABLE, f"the stream broke: {error}"))
         self._flush_due = False
-        self._sending = {call for call in self._sending if not call.transmit()}
-        if self.http.output:
-            output, self.http.output = self.http.output, bytearray()
-            if not self.failure:
-                self._transport.write(output)
+        if (data := self.http.data_to_send()) and not self.failure:
+            self._transport.write(data)
+
+    def _handle(self, event: events.Event) -> None:
+        call = self.calls.get(getattr(event, "stream_id", 0))
+        match event:
+            case events.DataReceived() if call:
+                call.on_data(event.data, event.flow_controlled_length)
+            case events.DataReceived():
+                self.acknowledge(event.stream_id, event.flow_controlled_length)
+            case events.StreamEnded() if call:
+                call.on_end()
+            case events.ResponseReceived() | events.TrailersReceived() if call:
+                call.headers.update(event.headers)
+            case events.RequestReceived():
+                self.on_request(event.stream_id, event.headers)
+            case events.StreamReset() if call:
+                self.on_broken(call, RpcError(rpc_code.CANCELLED, "the other end cancelled"))
+            case events.ConnectionTerminated():
+                self.close("the other end is shutting down")

@@ -1,5 +1,6 @@
 """Header compression that remembers its results, since nearly every call has the same headers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import hpack
@@ -33,9 +34,9 @@ class Encoder(hpack.Encoder):
 class Decoder(hpack.Decoder):
     def __init__(self) -> None:
         super().__init__()
-        self._fields: dict[bytes, Any] = {}
+        self._fields: dict[bytes, Iterable[hpack.HeaderTuple]] = {}
 
-    def decode(self, data: bytes, raw: bool = False) -> Any:
+    def decode(self, data: bytes, raw: bool = False) -> Iterable[hpack.HeaderTuple]:
         if data in self._fields:
             return self._fields[data]
         fields = super().decode(data, raw)

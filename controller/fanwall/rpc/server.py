@@ -11,10 +11,10 @@ from weakref import WeakSet
 import hpack
 from finsy.proto import rpc_code
 from google.protobuf.message import DecodeError
+from h2.errors import ErrorCodes
 
 from fanwall.errors import FanwallError
-from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
-from fanwall.rpc.http2 import MAX_STREAMS, NO_ERROR, REFUSED_STREAM, Headers
+from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, Headers, RpcError
 
 # It sends its answers and returns, or raises RpcError.
 Handler = Callable[[Call], Awaitable[None]]
@@ -25,21 +25,14 @@ log = logging.getLogger(__name__)
 
 
 class _Answering(Connection):
-    RESET_CODE = NO_ERROR  # follows the trailers, if the client is still sending
+    RESET_CODE = ErrorCodes.NO_ERROR  # follows the trailers, if the client is still sending
 
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         super().__init__(client_side=False)
         self._handlers = handlers
         self._tasks: dict[Call, asyncio.Task[None]] = {}
-        self._last_stream_id = 0
 
-    def on_headers(self, stream_id: int, headers: Headers) -> None:
-        if stream_id <= self._last_stream_id:  # trailers, which gRPC's clients do not send
-            return
-        self._last_stream_id = stream_id
-        if len(self.calls) >= MAX_STREAMS:
-            self.http.reset(stream_id, REFUSED_STREAM)
-            return
+    def on_request(self, stream_id: int, headers: Headers) -> None:
         call = self.calls[stream_id] = Call(self, stream_id)
         call.headers.update(headers)
         self._tasks[call] = asyncio.create_task(self._answer(call, stream_id))
