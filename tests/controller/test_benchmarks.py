@@ -22,7 +22,7 @@ def test_listing_times_both_forms():
 
 
 def test_each_command_does_what_its_peer_does():
-    sizes = commands.Sizes(((10, 25),), 100, lists=(50,), longest_list=200, captures=(600,))
+    sizes = commands.Sizes(((10, 25),), 100, 50, 80, 200, captures=(600,))
     rows = commands.measure(sizes, 1, print).rows
     assert {row.command: row.peer for row in rows} == {
         "replay": "suricata -r",

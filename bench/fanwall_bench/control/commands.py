@@ -31,9 +31,10 @@ inspection: {servers: {ids1: {port: 11}}}
 class Sizes:
     policies: tuple[tuple[int, int], ...] = ((10, 25), (2502, 5000))  # rules and address objects
     sessions: int = 100_000
-    lists: tuple[int, ...] = (1000, 100_000)
+    short_list: int = 1000
+    added_list: int = 100_000
     longest_list: int = 1_000_000  # it is loaded only once
-    captures: tuple[int, ...] = (500, 50_000)  # packets
+    captures: tuple[int, ...] = (500, 25_000)  # packets
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Commands(Report):
                 "Seconds": row.seconds.show(2),
                 "Peer": row.peer,
                 "Its seconds": row.peer_seconds.show(2),
-                "Worst first packet, ms": (
+                "Worst delay, ms": (
                     f"{row.worst_delay_ms.median:,.0f}" if row.worst_delay_ms else ""
                 ),
             }
@@ -182,7 +183,7 @@ def measure(sizes: Sizes, repeats: int, progress: Callable[[str], None]) -> Comm
             rows.append(contest.commit(*sizes.policies[-1], sizes.sessions))
         with site(SwitchKind.EMBEDDED) as running:
             contest = _Contest(running, nowhere, repeats, progress)
-            rows.append(contest.block(sizes.lists[-1], by_hand=True))
-            rows += (contest.block(entries, by_hand=False) for entries in sizes.lists)
+            rows.append(contest.block(sizes.added_list, by_hand=True))
+            rows.append(contest.block(sizes.short_list, by_hand=False))
             rows.append(contest.block(sizes.longest_list, by_hand=False, once=True))
     return Commands(Machine(), rows)
