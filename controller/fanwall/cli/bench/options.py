@@ -1,9 +1,9 @@
 """What the benchmarks' commands share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -56,15 +56,3 @@ def open_testbed(
             round_trip=round_trip / 1000,
             progress=lambda text: status.update(Text(text)),
         )
-
-
-def print_rows(headings: Sequence[str], results: Sequence[Any], as_json: bool) -> None:
-    """`results` are dataclasses that have a row()."""
-    from dataclasses import asdict
-
-    from fanwall.observing.text import print_json, print_lines, table
-
-    if as_json:
-        print_json(list(map(asdict, results)))
-    else:
-        print_lines(table(headings, (result.row() for result in results)))
