@@ -80,7 +80,8 @@ class Elephant(Report):
             if row.servers in _GAINS
         ]
         simulation = Target(
-            f"The simulator on {', '.join(str(row.servers) for row in self.rows)} such servers",
+            f"The simulator on {', '.join(str(row.servers) for row in self.rows)} such servers, "
+            "calibrated on 1 and 2",
             f"within {_SIMULATION_ERROR:.0%}",
             ", ".join(f"{error:+.0%}" for error in errors),
             max(map(abs, errors)) <= _SIMULATION_ERROR,

@@ -114,8 +114,11 @@ class _Side:
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Latency:
-    with testbed.lab(servers) as lab, inline_suricata(testbed) as peer:
-        sides = _Side(f"fanwall, {servers} servers", lab.network), _Side(AF_PACKET, peer.network)
+    with testbed.lab(servers) as lab, inline_suricata(testbed, servers) as peer:
+        sides = (
+            _Side(f"fanwall, {servers} servers", lab.network),
+            _Side(f"{AF_PACKET}, {servers} workers", peer.network),
+        )
         for repeat in range(1, repeats + 1):
             for side in sides:
                 testbed.progress(f"run {repeat} of {repeats}, {side.name}")

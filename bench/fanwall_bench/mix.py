@@ -18,7 +18,7 @@ _WARM_UP_SECONDS = 3
 _CLIENTS_PER_SERVER = 16
 _SMALL, _MIXED = "small flows only", "two large flows, small ones at half load"
 _CROWDED = "two large flows, small ones at full load"
-_AIMS = {_MIXED: 2.0, _SMALL: 0.97}
+_AIMS = {_SMALL: 0.97, _MIXED: 2.0, _CROWDED: 2.0}
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,12 @@ class Mix(Report):
         servers = f"{self.servers} servers, {self.circumstances.cap()}"
         return [
             Target.at_least(
-                f"{row.traffic.capitalize()}; {servers}", aim, row.gain.median, "x pinned"
+                f"{row.traffic.capitalize()}; {servers}",
+                _AIMS[row.traffic],
+                row.gain.median,
+                "x pinned",
             )
             for row in self.rows
-            if (aim := _AIMS.get(row.traffic))
         ]
 
 

@@ -44,7 +44,7 @@ def test_a_peer_really_inspects(peer, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "rows", "targets"),
     [
-        (("mix", "--servers", 2, *BRIEF), 3, 2),
+        (("mix", "--servers", 2, *BRIEF), 3, 3),
         (("uncapped", *BRIEF), 8, 2),
         (("agent", "--servers", 2, *BRIEF), 2, 1),
         (("transactions", *BRIEF), 6, 0),

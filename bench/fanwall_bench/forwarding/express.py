@@ -83,12 +83,13 @@ class Express(Report):
         targets = []
         for work, device, peer, aim in (
             ("Express path, receiving apart", EMBEDDED_APART, BMV2, 20.0),
-            ("Express path, receiving apart", EMBEDDED_APART, NFTABLES, 1),
             ("Express path, all on one core", EMBEDDED, NFTABLES, 1),
         ):
             if sizes := [size for size in workload.SIZES if (peer, size) in measured]:
                 ratio = min(self._ratio(device, size, peer, size) for size in sizes)
                 targets.append(Target.at_least(work, aim, ratio, f"x {peer}"))
+            else:
+                targets.append(Target(work, f"{aim:g}x {peer}", "not measured", False))
         for work, traffic, aim in (
             (f"Throughput with {self.large}", LARGE, 0.9),
             ("Packet rate while 80% of the packets are denied", DENIED, 0.93),
@@ -187,6 +188,13 @@ def _mostly_denied(subject: _Subject) -> Traffic:
     return Traffic.of(frames, _DENIED_PER_ALLOWED + 1)
 
 
+def _turn(load: _Load) -> int:
+    """The machine's speed drifts, so the loads that the targets compare run one after another."""
+    together = [(NFTABLES, PLAIN), (EMBEDDED, PLAIN), (EMBEDDED, LARGE), (EMBEDDED, DENIED)]
+    key = load.device_name, load.traffic_name
+    return together.index(key) if key in together else len(together)
+
+
 def measure(
     progress: Callable[[str], None],
     *,
@@ -214,7 +222,7 @@ def measure(
             loads += bench.loads(LARGE, name, subject, Traffic.of(subject.frames))
 
         for repeat in range(1, repeats + 1):
-            for load in loads:
+            for load in sorted(loads, key=_turn):
                 progress(f"search {repeat} of {repeats}: {load.device_name}, {load.traffic_name}")
                 load.search(seconds)
     large = workload.show_size(workload.MANY_RULES, many_sessions)

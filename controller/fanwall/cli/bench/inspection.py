@@ -55,7 +55,7 @@ def latency(
     tcp: Tcp = "cubic",
     as_json: Json = False,
 ) -> None:
-    """Short HTTP requests beside a saturating stream, against one plain inline Suricata."""
+    """Short HTTP requests beside a saturating stream, against as many pinned workers."""
     from fanwall_bench.latency import measure
 
     with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
