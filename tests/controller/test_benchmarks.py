@@ -17,7 +17,7 @@ def test_opening_has_a_figure_for_each_device_and_claims_no_million():
 
 
 def test_listing_times_both_forms():
-    rows = listing.measure(SwitchKind.EMBEDDED, 300, 1).table()
+    rows = listing.measure(SwitchKind.EMBEDDED, 3000, 1).table()
     assert [row["While running"] for row in rows] == ["nothing", "sessions", "sessions --json"]
 
 

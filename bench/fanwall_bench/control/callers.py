@@ -89,12 +89,14 @@ class Callers:
         self._completed, self._resets = 0, reset
         hearers = {self._near: self._as_client, self._far: self._as_server}
         sent, began = 0, time.perf_counter()
+        deadline = began + _WAIT_SECONDS
         while self._completed < len(first_packets):
-            for frame in first_packets[sent : self._completed + self._window]:
-                self._near.send(frame)
-                sent += 1
-            ready, _, _ = select.select(hearers, (), (), _WAIT_SECONDS)
-            if not ready:
+            if more := first_packets[sent : self._completed + self._window]:
+                for frame in more:
+                    self._near.send(frame)
+                sent, deadline = sent + len(more), time.perf_counter() + _WAIT_SECONDS
+            ready, _, _ = select.select(hearers, (), (), 1)
+            if time.perf_counter() > deadline:
                 raise FanwallError(f"only {self._completed:,} of {sent:,} calls got through")
             for cable in ready:
                 self._drain(cable, hearers[cable])

@@ -38,7 +38,9 @@ class Site:
     callers: Callers
 
     def fill(self, sessions: int) -> None:
-        self.callers.call(self.callers.first_packets(sessions, TCP, PORT))
+        syns = self.callers.first_packets(sessions, TCP, PORT)
+        self.callers.call(syns[:1])  # few packets may wait for the routers' addresses
+        self.callers.call(syns[1:])
 
     def wait_for_handshakes(self) -> None:
         """The controller learns of each a quarter of a timeout later, which is work too."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from itertools import islice
+from itertools import count, islice
 
 from finsy.proto import p4r
 
@@ -37,13 +37,14 @@ async def read_all_traffic(switch: Switch, table: SessionTable) -> None:
 async def _take(
     switch: Switch, responses: AsyncIterator[bytes], in_slot: Callable[[int], Session | None]
 ) -> None:
+    turns = count()
     async for response in responses:
         cells = cells_in(switch.pipeline, response)
         while turn := list(islice(cells, _TURN)):  # BMv2 answers in one message
+            if next(turns):
+                await give_way()
             now = time.monotonic()
-            for slot, epoch, reply, count in turn:
+            for slot, epoch, reply, counts in turn:
                 session = in_slot(slot)
                 if session and session.epoch == epoch:
-                    session.count(reply, count.packets, count.bytes, now)
-            if len(turn) == _TURN:
-                await give_way()
+                    session.count(reply, counts.packets, counts.bytes, now)
