@@ -19,6 +19,7 @@ class Options:
     session_rate: int  # new sessions a second, shared out among the zones
     servers: int | None = None  # overrides the policy's list
     spread: int = Spread.AUTO
+    embedded: bool = False  # the profile is the embedded switch's, whose queues are long
     replay: bool = False  # a capture has no pace, so nothing may depend on time
 
 

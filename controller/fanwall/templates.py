@@ -8,9 +8,10 @@ from struct import Struct
 
 from finsy.proto import p4r
 
+from fanwall.wire import STRUCT_CODES
+
 Filler = Callable[[tuple[int, ...]], bytes]  # takes keys and then parameters, and ignores any more
 
-_CODES = {1: "B", 2: "H", 4: "I"}
 _WIDENED = {3: 4}  # P4Runtime allows a leading zero, and struct has no code for three bytes
 
 
@@ -22,7 +23,7 @@ def template(entry: p4r.TableEntry, serialise: Callable[[p4r.TableEntry], bytes]
     edges = [0, *chain.from_iterable(spans), len(clear)]
     fixed = tuple(clear[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     widths = [end - start for start, end in spans]
-    if widths and all(width in _CODES for width in widths):
+    if widths and all(width in STRUCT_CODES for width in widths):
         return _by_struct(fixed, widths)
     text = b"%b".join(part.replace(b"%", b"%%") for part in fixed)
     return lambda values: text % tuple(map(int.to_bytes, values, widths))
@@ -45,7 +46,7 @@ def _filled(entry: p4r.TableEntry, byte: bytes) -> p4r.TableEntry:
 def _by_struct(fixed: tuple[bytes, ...], widths: list[int]) -> Filler:
     layout, places = f"!{len(fixed[0])}s", [0]
     for number, width in enumerate(widths):
-        layout += f"{_CODES[width]}{len(fixed[number + 1])}s"
+        layout += f"{STRUCT_CODES[width]}{len(fixed[number + 1])}s"
         places += len(fixed) + number, number + 1
     pack, interleave = Struct(layout).pack, itemgetter(*places)
     return lambda values: pack(*interleave(fixed + values))

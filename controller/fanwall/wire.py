@@ -14,7 +14,7 @@ P4SRC = Path(__file__).parent / "p4src"
 _SOURCE = re.sub(
     r"//.*", "", "".join((P4SRC / name).read_text() for name in ("wire.p4", "messages.p4"))
 )
-_STRUCT_CODES = {8: "B", 16: "H", 32: "I"}
+STRUCT_CODES = {1: "B", 2: "H", 4: "I"}  # by bytes
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Header:
         """A faster way to a few fields of whole bytes, which must be named in their order."""
         codes, end = "!", 0
         for field in (field for name in names for field in self.fields if field.name == name):
-            codes += f"{(field.offset - end) // 8}x{_STRUCT_CODES[field.width]}"
+            codes += f"{(field.offset - end) // 8}x{STRUCT_CODES[field.width // 8]}"
             end = field.offset + field.width
         return Struct(f"{codes}{self.size - end // 8}x")
 

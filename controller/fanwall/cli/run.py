@@ -96,10 +96,11 @@ def run(
             " and 0 on a Tofino 2"
         )
     endpoint = make_endpoint(p4runtime, device_id, (tls_ca, tls_cert, tls_key), clear_text)
-    usual_rate = _EMBEDDED_SESSION_RATE if profile == "large" and not tofino else _SESSION_RATE
+    embedded = profile == "large" and not tofino
     options = Options(
         cpu_port=_SOFTWARE_CPU_PORT if cpu_port is None else cpu_port,
-        session_rate=session_rate or usual_rate,
+        session_rate=session_rate or (_EMBEDDED_SESSION_RATE if embedded else _SESSION_RATE),
+        embedded=embedded,
         servers=servers,
         spread=getattr(Spread, spread.name),
         replay=replay,

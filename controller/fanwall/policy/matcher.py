@@ -4,13 +4,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from fanwall.policy.model import ADDRESS_BITS, Flow, Selector
+from fanwall.policy.model import ADDRESS_BITS, PORT_BITS, SERVICE_BITS, Flow, Selector
 from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import Ranges
 
 MAX_AXIS_BYTES = 512 << 20
-
-_SERVICE_BITS, _PORT_BITS = 24, 16
 
 
 def members(bits: int) -> Iterator[int]:
@@ -94,7 +92,7 @@ class Matcher:
         self._whole_axes = dict.fromkeys(ADDRESS_BITS, -1)
         self._cut_axes: dict[int, list[tuple[int, list[int], list[int]]]] = {4: [], 6: []}
         for version, width in ADDRESS_BITS.items():
-            widths = width, width, _SERVICE_BITS, _PORT_BITS
+            widths = width, width, SERVICE_BITS, PORT_BITS
             for field, axis in enumerate(self._axes(version)):
                 if axis.starts[1:2] in ([], [1 << widths[field]]):
                     self._whole_axes[version] &= axis.bits[0]

@@ -38,6 +38,7 @@ UNROUTABLE = tuple(
 _Named = TypeVar("_Named", bound=tuple[object, ...])
 Ids = Mapping[str, Mapping[str, int]]  # of "zones", "interfaces" and "servers", by name
 
+PORT_BITS, SERVICE_BITS = 16, 24
 ANY_PORT: Ranges = ((0, 0xFFFF),)
 ANY_SERVICE: Ranges = ((0, 0xFFFFFF),)
 

@@ -13,6 +13,7 @@ from fanwall.policy.model import (
     ANY_PORT,
     ANY_SERVICE,
     IPV6_START,
+    SERVICE_BITS,
     Action,
     AddressSet,
     Forward,
@@ -31,7 +32,6 @@ MAX_ENTRIES = 500_000  # of one table; far more than any switch holds
 DENY, PERMIT, REPORT, STATELESS = range(4)  # verdict_t in metadata.p4
 
 _ZONE_BITS = 6
-_SERVICE_BITS = 24
 _START = {4: 0, 6: IPV6_START}
 
 _Keys = tuple[tuple[str, Match], ...]
@@ -214,9 +214,7 @@ class RuleCompiler:
             yield entry(f"destinations{version}", match, "destination", class_id=code)
 
     def _service_entries(self) -> Iterator[Entry]:
-        for key, priority, code in _ternary_table(
-            self._service_sets, self._services, _SERVICE_BITS
-        ):
+        for key, priority, code in _ternary_table(self._service_sets, self._services, SERVICE_BITS):
             match = {"generation": self._generation, **_service_match(key)}
             yield entry("services", match, "service", priority, class_id=code)
 
@@ -256,7 +254,7 @@ class RuleCompiler:
 
     def _forwarded_services(self, forward: Forward) -> Iterator[tuple[Ternary, int | None]]:
         """Services, with the classes that they get where the port changes."""
-        for service in ternaries(forward.services, _SERVICE_BITS):
+        for service in ternaries(forward.services, SERVICE_BITS):
             if forward.port is None:
                 yield service, None
             else:

@@ -80,7 +80,8 @@ class Expiry:
 
     async def ask_states(self, sessions: Sequence[Session]) -> None:
         """Returns once the switch has answered."""
-        for batch in self._batches(sessions, _ASKED_AT_ONCE, 2):
+        growth = 2 if self._context.options.embedded else 0
+        for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
             for session in batch:
                 if not session.ended:  # a question would reset the state of its slot's next session
                     self.ask_state(session)

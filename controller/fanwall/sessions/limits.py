@@ -87,8 +87,7 @@ class Limits:
         if self._context.options.replay:
             return
         table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
-        if not self._within_source_rate(source, quota.new_sessions_per_source, now):
-            raise Unfit("source_rate")
+        self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
             raise Unfit("zone_rate")
         if table.by_source.get(source, 0) >= quota.sessions_per_source:

@@ -95,13 +95,10 @@ class Session:
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
         self._traffic = 0
-        self._client: Views | None = client  # not kept while it is open and installed
+        self._client: Views | None = client  # kept only until it is installed
 
     def mark_installed(self) -> None:
         self.installed, self._client = True, None
-
-    def mark_ended(self) -> None:
-        self.ended, self._client = True, self.client
 
     @property
     def service(self) -> tuple[int, int]:

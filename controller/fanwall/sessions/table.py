@@ -141,7 +141,7 @@ class SessionTable:
     def end(self, session: Session, cause: str) -> None:
         if session.ended:
             return
-        session.mark_ended()
+        session.ended = True
         arrives, inside, leaves = session.client
         del self._by_key[session.client_key], self._by_key[session.server_key]
         self._by_slot[session.slot] = None
