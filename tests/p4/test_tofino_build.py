@@ -3,6 +3,7 @@
 import shutil
 import struct
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from google.protobuf.empty_pb2 import Empty
@@ -10,6 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from fanwall.errors import FanwallError
 from fanwall.p4c.device_config import P4INFO, load_tofino
+from fanwall.p4c.sources import Profile
 from fanwall.p4c.tofino import CHIPS, build, check_stages
 from fanwall.pipeline import GENERATED
 
@@ -77,10 +79,10 @@ def test_the_program_compiles_assembles_and_fits(name, tmp_path):
 
 @pytest.mark.long
 @needs_compiler
-def test_a_program_that_is_too_large_leaves_nothing_to_load(tmp_path):
-    chip = CHIPS["tofino1"]
-    chip = replace(chip, profile=replace(chip.profile, sizes=("SESSIONS6=65536",)))
-    with pytest.raises(FanwallError, match="stages, and tofino1 has 12"):
-        build(chip, tmp_path)
+def test_a_program_with_too_many_stages_leaves_nothing_to_load(tmp_path):
+    shutil.copy(Path(__file__).with_name("chain.p4"), tmp_path / "tna.p4")
+    chip = replace(CHIPS["tofino1"], profile=Profile("tofino1", str(tmp_path / "tna.p4")))
+    with pytest.raises(FanwallError, match="needs 13 stages, and tofino1 has 12"):
+        build(chip, tmp_path / "out")
     with pytest.raises(FanwallError, match="missing"):
-        load_tofino(tmp_path, "stratum")
+        load_tofino(tmp_path / "out", "stratum")
