@@ -17,7 +17,7 @@ AF_PACKET, NFQUEUE, NFTABLES = "Suricata on AF_PACKET", "Suricata on NFQUEUE", "
 
 _LOAD_SECONDS = 600
 _WORKER = re.compile(r"W(?:-NFQ)?#(\d+)")
-_RULESET = f"""
+NAT_RULESET = f"""
 table ip firewall {{
     chain forward {{
         type filter hook forward priority 0; policy drop;
@@ -49,7 +49,7 @@ def nftables(testbed: Testbed) -> Iterator[Network]:
                 "ip", "address", "add", str(own.addresses[0]), "dev", switch_interface(own.port)
             )
         middle.run("ip", "route", "add", str(CROWD), "via", network.hosts[CLIENT].address())
-        middle.run("nft", "-f", "-", stdin=_RULESET)
+        middle.run("nft", "-f", "-", stdin=NAT_RULESET)
         middle.sysctl("ipv4/ip_forward", 1)
         yield network
 

@@ -13,8 +13,8 @@ from fanwall_bench.control.callers import CLIENTS, INSIDE_ROUTER, Callers
 from fanwall_bench.control.site import PORT, WINDOWS, Site, cpu_seconds, resident_bytes, site
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import devices
+from fanwall_bench.peers import NAT_RULESET
 from fanwall_bench.report import Report, Target
-from fanwall_lab.firewall import switch_interface
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 
@@ -27,20 +27,6 @@ _LONGEST_TURN = 10_000  # calls. All turns together must fit conntrack's default
 _BRIEF_PORT = 53
 _BRIEF_TIMEOUTS = f"timeouts: {{tcp_closing: 1, services: {{udp/{_BRIEF_PORT}: 1}}}}\n"
 _MOST_RECHECKED = 20_000
-_RULESET = f"""
-flush ruleset
-table ip firewall {{
-    chain forward {{
-        type filter hook forward priority 0; policy drop;
-        ct state established accept
-        iif {switch_interface(1)} accept
-    }}
-    chain translate {{
-        type nat hook postrouting priority 100;
-        oif {switch_interface(2)} masquerade
-    }}
-}}
-"""
 
 
 @dataclass(frozen=True)
@@ -117,7 +103,7 @@ def _linux(window: int) -> Iterator[Callers]:
     """It works within the callers' own system calls, so their speed bounds its figures."""
     with devices.nftables() as device:
         device.namespace.run("ip", "route", "add", CLIENTS, "via", INSIDE_ROUTER)
-        device.namespace.run("nft", "-f", "-", stdin=_RULESET)
+        device.namespace.run("nft", "-f", "-", stdin=f"flush ruleset{NAT_RULESET}")
         yield Callers(device.policy, device.ports, window)
 
 
