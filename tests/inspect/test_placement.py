@@ -117,3 +117,9 @@ ALERT, DROP = "alert tcp any any -> any any", "drop tcp any any -> any any"
 )
 def test_sessions_share_a_home_as_far_as_the_rules_share_state(rules, thresholds, expected):
     assert affinity_of(rules, thresholds)[0] is expected
+
+
+@pytest.mark.parametrize("before", ["l3_proto:ipv6;", 'ipv4.hdr; content:"E"; pkt_data;'])
+def test_ip_proto_overrides_the_header(before):
+    (match,) = place(f'{before} ip_proto:17; content:"evil";').filters
+    assert match.header.protocol == "udp"

@@ -152,8 +152,12 @@ def missed_alerts(tmp_path, ruleset, packets):
     missed, caught = [], Counter()
     for index, packet in enumerate(packets):
         suspect = {ruleset.filters[sid - 1][0].text for sid in helper.get(index, ())}
-        for rule in (by_sid[sid] for sid in home[index] if packet.skips and sid < first):
-            if rule.text in suspect or (packet.session, rule.text) in kept:
+        matched = [by_sid[sid] for sid in home[index] if packet.skips and sid < first]
+        # A probe tests a pin between packets, but its stand-in here runs after a packet's toggles.
+        toggled = any("flowbits:toggle" in rule.text for rule in matched)
+        for rule in matched:
+            is_kept = (packet.session, rule.text) in kept or (toggled and rule.placement.pins)
+            if rule.text in suspect or is_kept:
                 caught[rule.placement.place] += 1
             else:
                 missed.append((index, rule.text))

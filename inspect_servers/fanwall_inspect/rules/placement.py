@@ -84,7 +84,7 @@ def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Pl
         if "tcp" not in transports:
             return Placement(Place.HEAD, "matches only UDP of a known protocol, which stays home")
         transports = ("tcp",)
-    options = (*rule.all("dsize"), *payload.options)
+    options = (*rule.all("dsize")[:1], *payload.options)  # a filter would be refused a second
     slow = not _is_selective(options)
     needs_flowbit = any(option.arguments[0] == "isset" for option in rule.all("flowbits"))
     if slow and needs_flowbit and transports == ("tcp",):

@@ -36,8 +36,7 @@ _VARIABLE = re.compile(r"\$([\w.-]+)")
 
 def transports(rule: Rule) -> tuple[str, ...]:
     """Those of "tcp" and "udp" on which the rule could match an established session."""
-    protocol = rule.header.protocol
-    possible = set(_TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol, _BOTH)))
+    possible = set(_header_transports(rule))
     if rule.keywords & keywords.ICMP:
         return ()
     if rule.keywords & _TCP_ONLY:
@@ -55,8 +54,14 @@ def transports(rule: Rule) -> tuple[str, ...]:
 
 
 def is_tcp_only(rule: Rule) -> bool:
+    return _header_transports(rule) == ("tcp",)
+
+
+def _header_transports(rule: Rule) -> tuple[str, ...]:
+    if "ip_proto" in rule.keywords:
+        return _BOTH  # where Suricata accepts it at all, it replaces the header's protocol
     protocol = rule.header.protocol
-    return _TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol)) == ("tcp",)
+    return _TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol, _BOTH))
 
 
 def names_application(rule: Rule) -> bool:
