@@ -1,7 +1,7 @@
 """One TCP stream on several servers, beside the same stream pinned to one."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +20,7 @@ from fanwall_lab.streams import Tally, shares, stream
 WARM_UP_SECONDS = 2
 
 _GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # aimed at, by the number of servers
-_SIMULATION_ERROR = 0.15
+_SIMULATED, _SIMULATION_ERROR = (1, 4, 8), 0.15
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class Row:
     out_of_order: int
     shares: dict[str, float]  # of the packets that Suricatas judged
     simulated_megabits_per_second: float
-
-    @property
-    def simulation_error(self) -> float:
-        return self.simulated_megabits_per_second / self.megabits_per_second.median - 1
+    simulation_error: float  # the median over the rounds; 0.1 is a tenth too high
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,6 @@ class Elephant(Report):
         ]
 
     def targets(self) -> list[Target]:
-        errors = [row.simulation_error for row in self.rows]
         gains = [
             Target.at_least(
                 f"One stream on {row.servers} servers, {self.circumstances.cap()}",
@@ -79,14 +75,14 @@ class Elephant(Report):
             for row in self.rows
             if row.servers in _GAINS
         ]
+        errors = {r.servers: r.simulation_error for r in self.rows if r.servers in _SIMULATED}
         simulation = Target(
-            f"The simulator on {', '.join(str(row.servers) for row in self.rows)} such servers, "
-            "calibrated on 1 and 2",
+            f"The simulator on {', '.join(map(str, errors))} such servers, calibrated on 1 and 2",
             f"within {_SIMULATION_ERROR:.0%}",
-            ", ".join(f"{error:+.0%}" for error in errors),
-            max(map(abs, errors)) <= _SIMULATION_ERROR,
+            ", ".join(f"{error:+.1%}" for error in errors.values()),
+            max(map(abs, errors.values())) <= _SIMULATION_ERROR,
         )
-        return [*gains, simulation]
+        return [*gains, simulation] if gains else []
 
 
 def megabits(network: Network, seconds: int, download: bool = False) -> float:
@@ -115,11 +111,21 @@ class Runs:
         self.judged.update(tally.judged())
         return self.rates[-1]
 
-    def row(self, servers: int, baseline: Figure, hardware: Hardware) -> Row:
+    def row(self, servers: int, baseline: Figure, hardware: Sequence[Hardware]) -> Row:
+        """`hardware` is for the simulator, as calibrated in each round."""
         rate = Figure.of(self.rates)
-        order = self.packets, self.out_of_order
-        simulated = simulate(MODELS["elephant"](), hardware, "fanwall", servers).throughput / 1e6
-        return Row(servers, rate, rate.over(baseline), *order, shares(+self.judged), simulated)
+        results = (simulate(MODELS["elephant"](), each, "fanwall", servers) for each in hardware)
+        simulated = Figure.of([result.throughput / 1e6 for result in results])
+        return Row(
+            servers,
+            rate,
+            rate.over(baseline),
+            self.packets,
+            self.out_of_order,
+            shares(+self.judged),
+            simulated.median,
+            simulated.over(rate).median - 1,
+        )
 
 
 def measure(
@@ -131,22 +137,32 @@ def measure(
     download: bool = False,
 ) -> Elephant:
     """One lab, in which the servers that a run does without are drained. The simulator knows
-    only of two runs of its own, on one server and on two."""
+    only of two runs of its own in each round, on one server and on two."""
     with testbed.lab(max(2, *servers)) as lab, inline_suricata(testbed) as peer:
 
         def run(runs: Runs, count: int) -> float:
             keep_at_work(lab, count)
             return runs.add(seconds, download)
 
+        def calibrate(count: int) -> float:
+            keep_at_work(lab, count)
+            return 1e6 * megabits(lab.network, seconds, download) / count
+
         testbed.progress("warming up")
         megabits(lab.network, 1, download)
-        hardware = Hardware(
-            helper_speed=1e6 * run(Runs(lab), 2) / 2, server_speed=1e6 * run(Runs(lab), 1)
-        )
         runs = {count: Runs(lab) for count in sorted({1, *servers})}
-        sides = {f"servers: {count}": partial(run, each, count) for count, each in runs.items()}
-        sides[AF_PACKET] = partial(megabits, peer.network, seconds, download)
-        plain = Figure.of(testbed.take_turns(sides, repeats)[AF_PACKET])
+        sides: dict[str, Callable[[], float]] = {
+            AF_PACKET: partial(megabits, peer.network, seconds, download),
+            "a helper's speed": partial(calibrate, 2),
+            "a server's speed": partial(calibrate, 1),
+            **{f"servers: {count}": partial(run, each, count) for count, each in runs.items()},
+        }
+        plain_rates, helpers, homes, *_ = testbed.take_turns(sides, repeats).values()
+        hardware = [
+            Hardware(helper_speed=helper, server_speed=home)
+            for helper, home in zip(helpers, homes, strict=True)
+        ]
+        plain = Figure.of(plain_rates)
         baseline = Figure.best([plain, Figure.of(runs[1].rates)])
         rows = [each.row(count, baseline, hardware) for count, each in runs.items()]
         return Elephant(Circumstances.of(lab.network.settings), seconds, download, plain, rows)

@@ -12,7 +12,7 @@ from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suri
 from fanwall_bench.report import Report, Target
 from fanwall_bench.testbed import Testbed, keep_at_work, received_packets
 
-_ADDED_RULES = 400
+_ADDED_RULES = 50  # which make Emerging Threats Open about ten times as costly
 _FIRST_SID = 3_900_000_000
 _AIMS = 0.8, 1.0  # with the rules as given, and with the costly ones
 
