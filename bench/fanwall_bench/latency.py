@@ -4,6 +4,7 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 
 from fanwall_bench.figures import Circumstances, Figure
@@ -119,10 +120,7 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> La
             _Side(f"fanwall, {servers} servers", lab.network),
             _Side(f"{AF_PACKET}, {servers} workers", peer.network),
         )
-        for repeat in range(1, repeats + 1):
-            for side in sides:
-                testbed.progress(f"run {repeat} of {repeats}, {side.name}")
-                side.add(seconds)
+        testbed.take_turns({side.name: partial(side.add, seconds) for side in sides}, repeats)
         ours, theirs = (side.row() for side in sides)
         return Latency(
             Circumstances.of(lab.network.settings), [ours, theirs], ours.p99_ms / theirs.p99_ms

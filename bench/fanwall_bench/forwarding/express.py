@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall_bench.figures import Figure, Machine
@@ -18,6 +17,7 @@ from fanwall_bench.forwarding import devices, workload
 from fanwall_bench.forwarding.devices import Device
 from fanwall_bench.forwarding.tester import MOST_LOSS, Tester, Traffic, throughput
 from fanwall_bench.report import Report, Target
+from fanwall_lab.processes import threads
 from fanwall_lab.switches import SwitchKind, has_bmv2
 
 NFTABLES, EMBEDDED, BMV2 = "nftables", "embedded", "BMv2"
@@ -160,8 +160,8 @@ class _Bench:
         device.open(flows, _WINDOW)
         if name == EMBEDDED:
             assert firewall.switch
-            for thread in Path(f"/proc/{firewall.switch.pid}/task").iterdir():
-                os.sched_setaffinity(int(thread.name), {self._forwarding_core})
+            for thread in threads(firewall.switch.pid):
+                os.sched_setaffinity(thread, {self._forwarding_core})
         for cable in device.ports.values():
             cable.close()  # or the kernel would copy every frame to it
         random.Random(0).shuffle(flows)
