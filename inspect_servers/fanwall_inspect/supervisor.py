@@ -61,6 +61,7 @@ class Supervisor:
         self._in_force: tuple[int, Affinity] | None = None
         self._ready: set[Child] = set()
         self._has_served = False
+        self._capped = False
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
@@ -112,6 +113,7 @@ class Supervisor:
             engine.log, engine.reloading = LoadLog(), True
             if engine.child:
                 engine.child.signal(signal.SIGUSR2)
+        self._notify()
         if not await self._within(_RELOAD_SECONDS, self._is_loaded):
             self._kill(*(role for role, engine in self._engines.items() if engine.reloading))
             await self.loaded()
@@ -142,7 +144,6 @@ class Supervisor:
                 engine.log.read(line)
                 if line.endswith("Engine started."):
                     child.set_timer_slack(_MAIN_THREAD_SLACK)
-                    self._confine(child)
                     engine.running = True
                 elif line.endswith("rule reload complete"):
                     engine.reloading = False
@@ -154,18 +155,25 @@ class Supervisor:
             self._tell(f"forget {role}")
             if role is Role.FILTER or not engine.running:
                 child.signal(signal.SIGKILL)  # it has nothing to save, and may be deaf for long
-            elif site.cgroup and child.is_running:
-                with contextlib.suppress(OSError):  # under a cap, a clean exit takes a minute
-                    (site.cgroup.parent / "cgroup.procs").write_text(str(child.pid))
             engine.running = False
+            self._follow_cap()
             await child.stop()
 
-    def _confine(self, child: Child) -> None:
-        if self._site.cgroup:
+    def _follow_cap(self) -> None:
+        """The whole server is capped, except that loading rules or exiting would take minutes."""
+        capped = bool(self._agents) and self._is_loaded()
+        if not self._site.cgroup or capped == self._capped:
+            return
+        self._capped = capped
+        group = self._site.cgroup if capped else self._site.cgroup.parent
+        children = [*self._agents, *(engine.child for engine in self._engines.values())]
+        for pid in [*(child.pid for child in children if child and child.is_running), os.getpid()]:
             try:
-                (self._site.cgroup / "cgroup.procs").write_text(str(child.pid))
+                (group / "cgroup.procs").write_text(str(pid))
+            except ProcessLookupError:
+                continue
             except OSError as error:
-                log.error("cannot join %s: %s", self._site.cgroup, error.strerror)
+                log.error("cannot join %s: %s", group, error.strerror)
 
     async def _run_agent(self) -> str:
         """The workers start and end together."""
@@ -182,6 +190,7 @@ class Supervisor:
                 command = await asyncio.to_thread(self._agent_command, worker, shared_file)
                 agents.append(await Child.start(command, descriptors=[shared_file]))
             self._agents = agents
+            self._follow_cap()
             self._tell(f"secret {self._secret.hex()}")
             self._tell_rules()
             listeners = [asyncio.create_task(self._listen(agent)) for agent in agents]
@@ -275,6 +284,7 @@ class Supervisor:
         return all(engine.running and not engine.reloading for engine in self._engines.values())
 
     def _notify(self) -> None:
+        self._follow_cap()
         self._changed.set()
         self._changed.clear()
         self._on_change()

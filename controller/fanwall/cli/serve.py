@@ -37,7 +37,7 @@ def serve(
         typer.Option(help="The account that inspects.", show_default="suricata, or else nobody"),
     ] = None,
     cgroup: Annotated[
-        Path | None, typer.Option(help="A control group for each Suricata to join once loaded.")
+        Path | None, typer.Option(help="A control group for the whole server, once its rules load.")
     ] = None,
 ) -> None:
     """Run an inspection server. SIGHUP reloads its rules."""
