@@ -19,6 +19,8 @@ from fanwall.wire import CONSTANTS
 
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
 ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
+DCCP, SCTP, UDP_LITE = 33, 132, 136
+WITH_PORTS = frozenset({TCP, UDP, DCCP, SCTP, UDP_LITE})  # whose sessions are told apart by ports
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
 MAX_PORT = 509  # 510 is the controller's, and 511 drops
 SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
@@ -59,7 +61,7 @@ class Flow(NamedTuple):
     """A first packet.
 
     For ICMP the source port is the echo id and the destination port is type << 8 | code.
-    Protocols other than TCP, UDP and ICMP have ports 0.
+    Other protocols that are not among WITH_PORTS have ports 0.
     """
 
     version: int
