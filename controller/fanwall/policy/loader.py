@@ -70,6 +70,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
     schedules = read_schedules(reader, top.node("schedules"))
     nat = Nat(reader, top.node("nat"), selectors, network)
     inspection = reader.fields(top.node("inspection"), "inspection", schema.INSPECTION)
+    home = top.node("home_networks")
     return Policy(
         name=reader.name,
         interfaces=network.interfaces,
@@ -86,6 +87,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
             "on_failure", values.one_of(OnFailure, "on_failure"), OnFailure.DROP
         ),
         ports=tuple(network.panel.ports.values()),
+        home_networks=selectors.addresses(home, "home_networks") if home else None,
     )
 
 

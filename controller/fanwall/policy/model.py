@@ -435,6 +435,7 @@ class Policy:
     servers: tuple[Server, ...]
     on_failure: OnFailure
     ports: tuple[PanelPort, ...] = ()
+    home_networks: AddressSet | None = None  # None: the policy does not name them
 
     @property
     def mtu(self) -> int:

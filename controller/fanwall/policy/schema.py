@@ -180,6 +180,7 @@ POLICY: Schema = {
             "zones": _named("Limits and screens by zone.", ZONE),
             "routes": _list("Static routes.", ROUTE),
             "addresses": _named("Address groups.", _several("Addresses or other groups.")),
+            "home_networks": _several("The site's own addresses, networks or groups."),
             "services": _named("Service groups.", _several("Services or other groups.")),
             "schedules": _named("Times at which rules apply.", SCHEDULE),
             "rules": _list("The first that matches decides. The rest is denied.", RULE),
