@@ -9,7 +9,7 @@ from functools import cache
 from fanwall.errors import FanwallError
 from fanwall_inspect.system import find_program
 
-SUPPORTED_SERIES = "7"
+SUPPORTED_SERIES = ("7", "8")
 LOG_FORMAT = "%d: %M"
 UNMET_REQUIREMENT = "this Suricata does not meet its `requires`"
 _REJECTED = re.compile(r'error parsing signature ".*" from file (?:.*/)?(\S+) at line (\d+)$')
@@ -20,16 +20,20 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 @cache
 def suricata() -> tuple[str, str]:
-    """Its path and version. Where a rule can match is known for one series only."""
+    """Its path and version. Where a rule can match is known for these series only."""
     path = find_program("suricata", "suricata")
     banner = subprocess.run([path, "-V"], capture_output=True, text=True, check=False).stdout
     version = next(iter(re.findall(r"\d+\.\d+\S*", banner)), "of an unknown version")
-    if version.partition(".")[0] != SUPPORTED_SERIES:
+    if version.partition(".")[0] not in SUPPORTED_SERIES:
         raise FanwallError(
-            f"{path} is Suricata {version}; install Suricata {SUPPORTED_SERIES} "
-            "(on Debian 12, from bookworm-backports)"
+            f"{path} is Suricata {version}; install Suricata 8 or 7 "
+            "(on Debian 13 or 12, from backports)"
         )
     return path, version
+
+
+def series() -> int:
+    return int(suricata()[1].partition(".")[0])
 
 
 @dataclass
