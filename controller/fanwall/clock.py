@@ -1,0 +1,18 @@
+"""Times for measuring and ordering, which NTP or an operator cannot move.
+
+Only schedules and the timestamps that people read follow the wall clock.
+"""
+
+import time
+
+STEADY_OFFSET = time.time() - time.monotonic()
+
+
+def steady() -> float:
+    """Unix time as it would be if nobody had set the clock since this process began."""
+    return time.monotonic() + STEADY_OFFSET
+
+
+def unix_time(moment: float) -> float:
+    """A moment of steady(), by the wall clock as it is now set."""
+    return moment + time.time() - steady()
