@@ -8,6 +8,8 @@ from fanwall.errors import FanwallError
 from fanwall_lab.switches import BMV2_PROGRAM, SwitchKind, choose_switch, has_bmv2
 from tests.support.shared import unpack_et_open
 
+pytest_plugins = ["tests.support.seeds"]
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "bmv2: needs real BMv2, whichever switch is chosen")

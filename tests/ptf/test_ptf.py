@@ -10,6 +10,7 @@ import pytest
 
 from fanwall_lab.rig import bare_end, bare_switch
 from fanwall_lab.switches import CPU_PORT, DEVICE_ID
+from tests.support.seeds import SEED
 from tests.support.shared import ROOT
 
 SUITE = ROOT / "ptf_tests"
@@ -28,7 +29,7 @@ def run_ptf(switch, cases, directory):
         *(sys.executable, Path(sys.executable).with_name("ptf"), "--test-dir", SUITE),
         *(f"--interface={port}@{bare_end(port)}" for port in PORTS),
         "--test-params=" + ";".join(f"{name}={value!r}" for name, value in params.items()),
-        *("--quiet", "--xunit", "--xunit-dir", "results", *cases),
+        *("--random-seed", str(SEED), "--quiet", "--xunit", "--xunit-dir", "results", *cases),
     ]
     with switch.namespace.entered():
         return subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)

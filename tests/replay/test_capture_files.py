@@ -31,7 +31,7 @@ PACKETS = [
     LINK / V6 / UDP() / b"datagram",
 ]
 FRAMES = [bytes(packet) for packet in PACKETS]
-SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+THOROUGH = settings(max_examples=300)
 
 
 def pcap(records, link_type=1, order="<", magic=0xA1B2C3D4, snap=262144):
@@ -240,7 +240,7 @@ def use_as_replay_does(frame):
         assert all(map(parse, cutter.cut(packet, 576)))
 
 
-@SEEDED
+@THOROUGH
 @given(st.sampled_from(SAMPLES), edits(90), st.none() | st.integers(14, 100))
 def test_fuzzed_frames_raise_nothing(frame, changes, keep):
     use_as_replay_does(damage(frame, changes, keep))
@@ -259,7 +259,7 @@ def test_a_million_fuzzed_frames_raise_nothing():
 def test_fuzzed_files_are_read_or_refused(tmp_path):
     originals = [make(tmp_path) for make in FORMATS.values()]
 
-    @SEEDED
+    @THOROUGH
     @given(st.sampled_from(originals), edits(700), st.none() | st.integers(0, 700))
     def check(content, changes, keep):
         try:

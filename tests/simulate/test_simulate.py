@@ -165,7 +165,7 @@ def test_a_number_of_servers_out_of_range_is_refused(text):
 def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
     row = st.tuples(st.floats(0, 100), st.floats(0, 100), st.integers(1, 10**10))
 
-    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=40)
     @given(st.lists(row, min_size=1, max_size=20), st.integers(1, 50))
     def check(rows, servers):
         lines = ["start,duration,bytes", *(",".join(map(str, row)) for row in rows)]
