@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from fanwall.sidelines import LEAST_OF_MEDIAN
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.origin import mark
@@ -151,7 +152,9 @@ def test_a_server_that_joins_takes_a_share_of_a_running_transfer(lab):
     missed, tally = watch_plants(lab), Tally(lab)
     got = download_with(lab, lambda home, helper: lab.firewall.restart_server("ids4"))
     assert got.sha256 == PLANTED.sha256()
-    wait_until(lambda: tally.by_server("helped")["ids4"] > 10)
+    # The download stood still during the restart. No helper at work has less than this share.
+    least = (SIZE - FAULT_AT) / 1500 * LEAST_OF_MEDIAN / len(lab.firewall.servers)
+    wait_until(lambda: tally.by_server("helped")["ids4"] > least)
     assert_none_missed(missed)
 
 
