@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import fanwall_lab
+from fanwall_lab.processes import descendants
 from fanwall_lab.waiting import wait_until
 from tests.support.labs import OFFICE, WIRE, Terminal
 
@@ -45,7 +46,10 @@ def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp
 
     [cgroup] = terminal.note_cgroups()
     capped = {int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()}
-    assert [Path(f"/proc/{pid}/comm").read_text() for pid in capped] == ["Suricata-Main\n"] * 2
+    [server] = running(terminal, "fanwall serve")
+    assert capped == {server, *descendants(server)}
+    names = [Path(f"/proc/{pid}/comm").read_text().strip() for pid in capped - {server}]
+    assert sorted(names) == ["Suricata-Main", "Suricata-Main", "fanwall-agent"]
 
     terminal.run("lab", "exec", "wan", "--", "sh", "-c", "setsid sleep 600 >/dev/null 2>&1 &")
     assert "down" in terminal.run("lab", "down")

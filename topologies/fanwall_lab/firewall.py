@@ -60,7 +60,7 @@ class Firewall:
 
     `namespace` has switch_interface(port) for each port, and each of `server_namespaces` has
     SERVER_INTERFACE. All files go to `directory`, unless the logs or the control socket are given
-    a place of their own. A server that is named in `cgroups` runs its Suricatas there.
+    a place of their own. A server that is named in `cgroups` runs there, once it has loaded.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ _LONGEST_DELAY = 10  # seconds
 @dataclass(frozen=True, kw_only=True)
 class LabSettings(Settings):
     signatures: Path = LAB_RULES
-    server_cpu: float | None = None  # cores, for all the Suricatas of each server
+    server_cpu: float | None = None  # cores, for everything on each server
     pcap: Path | None = None  # a directory for a capture of each switch port
     congestion_control: str | None = None  # of the hosts' TCP; None: this machine's default
     # By the name of an interface or a server, for each direction of its cable:

@@ -30,7 +30,7 @@ def up(
         Path | None, typer.Option(help="Suricata rules. By default, the few of the demo.")
     ] = None,
     server_cpu: Annotated[
-        float | None, typer.Option(help="Cores for each server's Suricatas, such as 0.05.")
+        float | None, typer.Option(help="Cores for everything on a server, such as 0.05.")
     ] = None,
     spread: Annotated[
         Literal["auto", "always", "never"], typer.Option(help="When to spread a session's tail.")

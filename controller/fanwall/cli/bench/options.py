@@ -16,7 +16,7 @@ Signatures = Annotated[
     Path | None, typer.Option(help="Suricata rules. By default, the few of the demo.")
 ]
 Servers = Annotated[int, typer.Option(min=2)]
-ServerCpu = Annotated[float, typer.Option(help="Cores for each server's Suricatas; 0 for no cap.")]
+ServerCpu = Annotated[float, typer.Option(help="Cores for all of a server; 0 for no cap.")]
 BenchSwitch = Annotated[
     Literal["embedded", "bmv2"],
     typer.Option(help="BMv2 is slower than a few capped servers.", case_sensitive=False),
