@@ -112,6 +112,9 @@ class Blocks:
         for kind, changed in reversed(steps) if crowded else steps:
             await self._switch.write(pipeline.prefix_updates(kind, table, _SIDES[side], changed))
 
+    async def in_switch(self) -> set[Network]:
+        return (await self._read())["blocked_sources"]
+
     async def _read(self) -> dict[str, set[Network]]:
         found: dict[str, set[Network]] = {side: set() for side in _SIDES}
         for side, networks in found.items():

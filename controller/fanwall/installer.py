@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from fanwall.clock import steady
 from fanwall.context import Context
 from fanwall.entries import Entry
 from fanwall.installed import Installed
@@ -60,7 +61,7 @@ class Installer:
 
     async def _make_plan(self, policy: Policy, generation: int, drafted: Plan | None) -> Plan:
         now = time.time()
-        picks_up = self._context.picks_up(policy, now)
+        picks_up = self._context.picks_up(policy, steady())
         gateways = self._plan.gateways if self._plan else self._gateways_found(policy)
         return await asyncio.to_thread(
             make_plan, policy, generation, now, picks_up, gateways=gateways, drafted=drafted

@@ -228,7 +228,7 @@ def test_a_store_from_a_later_release_is_refused(tmp_path):
     Store(tmp_path).add_revision(Revision(0, 1, "start", Path("a.yaml"), "text", {}))
     assert Store(tmp_path).revision(1).text == "text"
     with sqlite3.connect(tmp_path / "state.sqlite3") as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     with pytest.raises(FanwallError, match="later release"):
         Store(tmp_path)
 

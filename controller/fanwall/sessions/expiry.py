@@ -45,6 +45,7 @@ class Expiry:
         self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
         self._next_checks = array("Q", [0]) * table.capacity  # ticks, by slot
         self._tick = int(time.monotonic() / _TICK)
+        self._unanswered: dict[int, set[Session]] = {}  # a set for each caller that is asking
 
     def _timing(self, session: Session) -> tuple[float, float]:
         """Its timeout, and the time from one check to the next."""
@@ -78,16 +79,27 @@ class Expiry:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
         self._context.query(session.slot, session.epoch, adding)
 
-    async def ask_states(self, sessions: Sequence[Session]) -> None:
-        """Returns once the switch has answered."""
+    async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
+        """Waits for the switch's answers, and returns the sessions whose answer was lost."""
+        lost = []
         growth = 2 if self._context.options.embedded else 0
         for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
-            for session in batch:
-                if not session.ended:  # a question would reset the state of its slot's next session
+            # A question about an ended session would reset the state of its slot's next one.
+            asked = [session for session in batch if not session.ended]
+            unanswered = set(asked)
+            self._unanswered[id(unanswered)] = unanswered
+            try:
+                for session in asked:
                     self.ask_state(session)
-            await self._barrier.cross()
+                await self._barrier.cross()
+            finally:
+                del self._unanswered[id(unanswered)]
+            lost += [session for session in unanswered if not session.ended]
+        return lost
 
     def on_state(self, session: Session, milestones: int) -> None:
+        for unanswered in self._unanswered.values():
+            unanswered.discard(session)
         if milestones & _RESET or milestones & _BOTH_FINS == _BOTH_FINS:
             self.on_closed(session)
         elif session.state is OPENING:

@@ -2,6 +2,7 @@
 
 import time
 
+from fanwall.clock import STEADY_OFFSET
 from fanwall.context import Context
 from fanwall.dispatch import Dispatch
 from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
@@ -49,7 +50,8 @@ class Opener:
     ) -> Session:
         (rule, action, path), flow = decision, packet.flow
         assert rule and path.egress
-        began, now = time.time(), time.monotonic()
+        now = time.monotonic()
+        began = now + STEADY_OFFSET
         self._limits.admit(interface.zone, flow, now, metered=metered)
         picked_up = packet.tcp_flags != SYN and self._is_picked_up(packet, began)
         inside = inside_flow(flow, path)
