@@ -22,6 +22,7 @@ from fanwall.policy.plan import Plan
 from fanwall.punts import Punts
 from fanwall.servers import Servers
 from fanwall.sessions import review
+from fanwall.sessions.counters import read_counters
 from fanwall.sessions.expiry import Expiry
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.opening import Opener
@@ -105,7 +106,7 @@ class Controller:
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
         handed_over = [s for s in sessions if s.lane is None and s.rule.express_after]
-        await self.expiry.read_traffic(handed_over)
+        await read_counters(switch, self.table, handed_over)
         for session in handed_over:
             session.handed_over = True
         await self._neighbours.adopt()

@@ -18,6 +18,8 @@ from fanwall.wire import P4SRC
 
 GENERATED = P4SRC / "generated"
 DEFAULT_PROFILE = "standard"
+STRATUM, SWITCHD = "stratum", "switchd"  # what can serve P4Runtime on a Tofino
+TOFINO_CPU_FRAME = 2048  # bytes in one of its driver's packet buffers
 
 UpdateType: TypeAlias = p4r.Update.Type.ValueType
 INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
@@ -57,8 +59,10 @@ def _as_counter_read(message: p4r.TableEntry) -> bytes:
 class Pipeline:
     """Tables, actions, counters and meters go by the last part of their names."""
 
-    def __init__(self, p4info: p4i.P4Info, device_config: bytes) -> None:
+    def __init__(self, p4info: p4i.P4Info, device_config: bytes, server: str | None = None) -> None:
+        """`server` is STRATUM or SWITCHD, or None for a software switch."""
         self.p4info = p4info
+        self.server = server
         self.device_config = device_config
         self.tables = {_last_name(table.preamble): table for table in p4info.tables}
         self.counters = {_last_name(counter.preamble): counter for counter in p4info.counters}
@@ -91,8 +95,10 @@ class Pipeline:
         return cls.from_files(directory / "p4info.txtpb", (directory / "bmv2.json").read_bytes())
 
     @classmethod
-    def from_files(cls, p4info: Path, device_config: bytes) -> "Pipeline":
-        return cls(text_format.Parse(p4info.read_text(), p4i.P4Info()), device_config)
+    def from_files(
+        cls, p4info: Path, device_config: bytes, server: str | None = None
+    ) -> "Pipeline":
+        return cls(text_format.Parse(p4info.read_text(), p4i.P4Info()), device_config, server)
 
     @cached_property
     def cookie(self) -> int:

@@ -12,7 +12,7 @@ from finsy.proto import U128, p4r, rpc_code, rpc_status
 from fanwall.endpoint import Endpoint
 from fanwall.entries import Entry
 from fanwall.errors import FanwallError
-from fanwall.pipeline import DELETE, Pipeline
+from fanwall.pipeline import DELETE, TOFINO_CPU_FRAME, Pipeline
 from fanwall.rpc.client import Channel, connect, receive
 from fanwall.rpc.connection import Call, RpcError
 
@@ -54,6 +54,7 @@ def _before_payload(length: int) -> bytes:
 class Switch:
     def __init__(self, endpoint: Endpoint, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+        self.longest_frame = TOFINO_CPU_FRAME if pipeline.server else None  # on the CPU port
         self._endpoint = endpoint
         self._channel: Channel | None = None
         self._stream: Call  # become_primary opens it

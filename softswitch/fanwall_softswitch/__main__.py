@@ -11,6 +11,7 @@ import sys
 from fanwall.errors import FanwallError
 from fanwall.rpc.server import serving
 
+from .imitation import SERVERS, Bmv2, StratumSubset
 from .library import PORT_COUNT
 from .ports import Ports
 from .server import Service
@@ -60,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--arrival-order", action="store_true", help="keep frames in order across interfaces")
     add("--xdp", action="store_true", help="send faster on veths, unseen by tcpdump on this end")
     add("--stratum-subset", action="store_true", help="refuse the P4Runtime that Stratum lacks")
+    add("--behave-as", choices=SERVERS, help="behave as this server on a Tofino does")
     arguments = parser.parse_args()
     given = [arguments.cpu_port, *(part for pair in arguments.interfaces for part in pair)]
     if repeated := [part for part in given if given.count(part) > 1]:
@@ -71,14 +73,17 @@ async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
     def report() -> None:
         stats = ports.stats()
         stats[arguments.cpu_port]["unsent"] += service.cpu_port.undelivered
-        print(json.dumps({"ports": stats}), flush=True)
+        print(json.dumps({"ports": stats, "counter_syncs": imitation.counter_syncs}), flush=True)
 
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGINT, stopping.set)
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGUSR1, report)
-    service = Service(ports, arguments.device_id, stratum_subset=arguments.stratum_subset)
+    imitation = SERVERS.get(
+        arguments.behave_as, StratumSubset if arguments.stratum_subset else Bmv2
+    )()
+    service = Service(ports, arguments.device_id, imitation)
     async with serving(service.handlers(), *arguments.grpc):
         await stopping.wait()
     report()

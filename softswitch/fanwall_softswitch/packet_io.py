@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from finsy.proto import p4i, p4r
 
 from .arbitration import Arbitration
+from .imitation import Bmv2
 from .library import MAX_FRAME_BYTES
 from .status import Refused, invalid
 from .translate.layout import Slot
@@ -50,7 +51,7 @@ class ControllerHeader:
             )
         return response
 
-    def frame(self, packet: p4r.PacketOut) -> bytes:
+    def frame(self, packet: p4r.PacketOut, longest: int) -> bytes:
         header = 0
         for metadata in packet.metadata:
             slot = self._slots.get(metadata.metadata_id)
@@ -59,7 +60,7 @@ class ControllerHeader:
                 raise invalid(f"metadata {metadata.metadata_id} is unknown, or its value too wide")
             header |= value << slot.offset
         frame = header.to_bytes(self._size) + packet.payload
-        if not 0 < len(frame) <= MAX_FRAME_BYTES:
+        if not 0 < len(frame) <= longest:
             raise invalid(f"it has {len(frame)} bytes")
         return frame
 
@@ -67,10 +68,12 @@ class ControllerHeader:
 class CpuPort:
     """Joins the forwarding thread's socket to the primary controller's stream."""
 
-    def __init__(self, cpu: socket.socket, arbitration: Arbitration) -> None:
+    def __init__(self, cpu: socket.socket, arbitration: Arbitration, imitation: Bmv2) -> None:
         self.undelivered = 0  # packet-ins with no controller, or one that is too far behind
         self._socket = cpu
         self._arbitration = arbitration
+        self._longest_in = imitation.longest_packet_in
+        self._longest_out = imitation.longest_packet_out
         self._buffer = memoryview(bytearray(MESSAGE_BYTES))
         self._sending = asyncio.Lock()
         self.follow(p4i.P4Info())
@@ -84,7 +87,7 @@ class CpuPort:
         message = bytearray()
         for packet in packets:
             try:
-                frame = self._out_header.frame(packet)
+                frame = self._out_header.frame(packet, self._longest_out)
             except Refused as refusal:
                 log.warning("dropped a packet-out: %s", refusal)
                 continue
@@ -115,7 +118,7 @@ class CpuPort:
 
     def _relay(self, frame: bytes) -> None:
         primary = self._arbitration.primary
-        response = self._in_header.packet_in(frame)
+        response = self._in_header.packet_in(frame[: self._longest_in])
         if response and primary and primary.call.backlog < MAX_BACKLOG_BYTES:
             primary.call.send(response.SerializeToString())
         else:

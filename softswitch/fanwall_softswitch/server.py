@@ -13,8 +13,8 @@ from fanwall.errors import FanwallError
 from fanwall.rpc.connection import Call
 from fanwall.rpc.server import Handler, only_request
 
-from . import stratum
 from .arbitration import Arbitration, Controller
+from .imitation import Bmv2
 from .library import RESPONSE_BYTES
 from .packet_io import CpuPort
 from .pipeline import CompiledPipeline
@@ -39,12 +39,12 @@ def _unary(kind: type[Request], method: Callable[[Request], Awaitable[Message]])
 
 
 class Service:
-    def __init__(self, ports: Ports, device_id: int, *, stratum_subset: bool) -> None:
+    def __init__(self, ports: Ports, device_id: int, imitation: Bmv2) -> None:
         self._ports = ports
         self._device_id = device_id
-        self._stratum_subset = stratum_subset
+        self._imitation = imitation
         self._arbitration = Arbitration(device_id)
-        self.cpu_port = CpuPort(ports.cpu, self._arbitration)
+        self.cpu_port = CpuPort(ports.cpu, self._arbitration, imitation)
         self._pipeline: CompiledPipeline | None = None  # the one that is written and read
         self._uncommitted = False
         self._config = p4r.ForwardingPipelineConfig()
@@ -96,16 +96,14 @@ class Service:
         pipeline = self._require_pipeline(request.device_id)
         if request.atomicity != p4r.WriteRequest.CONTINUE_ON_ERROR:
             raise unimplemented("batches are not atomic")
-        if self._stratum_subset:
-            stratum.check_write(request)
+        await self._imitation.before_write(request, pipeline.p4info)
         pipeline.write_request(request)
         return p4r.WriteResponse()
 
     async def _read(self, call: Call) -> None:
         request = p4r.ReadRequest.FromString(await only_request(call))
         pipeline = self._require_pipeline(request.device_id)
-        if self._stratum_subset:
-            stratum.check_read(request)
+        await self._imitation.before_read(request)
         response = bytearray()
         for part in pipeline.read_request(request):
             response += part
@@ -133,10 +131,11 @@ class Service:
 
     async def _compile(self, config: p4r.ForwardingPipelineConfig) -> CompiledPipeline:
         try:
-            return await asyncio.to_thread(CompiledPipeline, config.p4_device_config, config.p4info)
+            program = self._imitation.program_in(config.p4_device_config)
+            return await asyncio.to_thread(CompiledPipeline, program, config.p4info)
         except FanwallError as error:
             log.error("%s", error)
-            raise Refused(rpc_code.UNKNOWN, str(error)) from error
+            raise Refused(self._imitation.failed_load, str(error)) from error
 
     def _commit(self) -> None:
         if self._pipeline is None or not self._uncommitted:

@@ -56,9 +56,9 @@ def test_stratum_gets_its_protobuf(output):
     assert fields(config[3]) == {1: b"pipe", 2: b"context", 3: b"\x00\xff" * 100, 4: b"\0\1\2\3"}
 
 
-def test_switchd_gets_three_counted_strings(output):
-    parts = struct.unpack("<I7sI200sI7s", load_tofino(output, "switchd").device_config)
-    assert parts == (7, b"fanwall", 200, b"\x00\xff" * 100, 7, b"context")
+def test_switchd_gets_four_counted_strings(output):
+    parts = struct.unpack("<I7sI200sI7sI", load_tofino(output, "switchd").device_config)
+    assert parts == (7, b"fanwall", 200, b"\x00\xff" * 100, 7, b"context", 0)
 
 
 @pytest.mark.parametrize("name", ["pipe/tofino2.bin", "pipe/context.json", "bfrt.json", P4INFO])

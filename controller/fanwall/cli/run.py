@@ -43,8 +43,12 @@ def run(
         typer.Option(metavar="DIR", help="Load what `make tofino` wrote there, not a profile."),
     ] = None,
     tofino_server: Annotated[
-        Literal["stratum", "switchd"], typer.Option(help="What serves P4Runtime on the Tofino.")
-    ] = "stratum",
+        Literal["stratum", "switchd"] | None,
+        typer.Option(
+            help="What serves P4Runtime on the Tofino, or what the embedded switch behaves as.",
+            show_default="stratum with --tofino",
+        ),
+    ] = None,
     device_id: DeviceId = 1,
     cpu_port: Annotated[
         int | None, typer.Option(min=0, max=511, help="Its CPU port: 510 unless it is a Tofino.")
@@ -85,15 +89,15 @@ def run(
     from fanwall.endpoint import make_endpoint
     from fanwall.errors import FanwallError
     from fanwall.observing.outputs import Outputs
-    from fanwall.p4c.device_config import load_tofino
-    from fanwall.pipeline import Pipeline
+    from fanwall.p4c.device_config import for_imitation, load_tofino
+    from fanwall.pipeline import STRATUM, Pipeline
     from fanwall.service import serve
     from fanwall.wire import Spread
 
     if tofino and cpu_port is None:
         raise FanwallError(
             "--tofino needs --cpu-port: 192 on a Tofino 1 with two pipes, 320 on one with four,"
-            " and 0 on a Tofino 2"
+            " 128 on a Tofino 2 with three, and 0 on any other Tofino 2"
         )
     endpoint = make_endpoint(p4runtime, device_id, (tls_ca, tls_cert, tls_key), clear_text)
     embedded = profile == "large" and not tofino
@@ -108,5 +112,10 @@ def run(
     outputs = Outputs()
     if not replay:
         outputs = Outputs.chosen(log_dir, log_size << 20, log_sessions == "all", metrics)
-    pipeline = load_tofino(tofino, tofino_server) if tofino else Pipeline.load(profile)
+    if tofino:
+        pipeline = load_tofino(tofino, tofino_server or STRATUM)
+    elif tofino_server:
+        pipeline = for_imitation(Pipeline.load(profile), tofino_server)
+    else:
+        pipeline = Pipeline.load(profile)
     serve(policy, endpoint, pipeline, options, outputs)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from google.protobuf.wrappers_pb2 import BytesValue
 
 from fanwall.errors import FanwallError
-from fanwall.pipeline import Pipeline
+from fanwall.pipeline import STRATUM, SWITCHD, Pipeline
 
 PROGRAM = "fanwall"
 PIPELINE = "pipe"  # as tna.p4 names it
@@ -35,11 +35,18 @@ def _for_stratum(output: _Output) -> bytes:
 
 
 def _for_switchd(output: _Output) -> bytes:
-    parts = (PROGRAM.encode(), output.binary, output.context)
+    """The fourth string names a pipeline for BF Runtime. Its length is read even if it is 0."""
+    parts = (PROGRAM.encode(), output.binary, output.context, b"")
     return b"".join(len(part).to_bytes(4, "little") + part for part in parts)
 
 
-SERVERS: dict[str, Callable[[_Output], bytes]] = {"stratum": _for_stratum, "switchd": _for_switchd}
+SERVERS: dict[str, Callable[[_Output], bytes]] = {STRATUM: _for_stratum, SWITCHD: _for_switchd}
+
+
+def for_imitation(pipeline: Pipeline, server: str) -> Pipeline:
+    """A software switch's program, for an embedded switch that behaves as `server`."""
+    output = _Output(pipeline.device_config, b"{}", b"{}")
+    return Pipeline(pipeline.p4info, SERVERS[server](output), server)
 
 
 def load_tofino(directory: Path, server: str) -> Pipeline:
@@ -53,4 +60,4 @@ def load_tofino(directory: Path, server: str) -> Pipeline:
         if not path.is_file() or path.stat().st_size == 0:
             raise FanwallError(f"{path} is missing or empty; `make tofino` writes it")
     output = _Output(*(path.read_bytes() for path in paths))
-    return Pipeline.from_files(directory / P4INFO, SERVERS[server](output))
+    return Pipeline.from_files(directory / P4INFO, SERVERS[server](output), server)

@@ -3,35 +3,93 @@
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count, islice
+from typing import TYPE_CHECKING
 
 from finsy.proto import p4r
 
 from fanwall.entries import Entry
+from fanwall.pipeline import STRATUM, SWITCHD
 from fanwall.sessions.columns import cells_in
 from fanwall.sessions.rows import EXIT_KEYS
 from fanwall.sessions.session import Session
-from fanwall.sessions.table import SessionTable
-from fanwall.switch import Switch
+from fanwall.switch import Refused, Switch
 from fanwall.turns import give_way
 
-_KEYED_BATCH = 4096
+if TYPE_CHECKING:
+    from fanwall.sessions.table import SessionTable
+
+_KEYED_BATCH = 256  # a switch may write nothing while it answers a read
+_KEYED_COST = 2  # for each entry, as a multiple of a whole table's
+_STRATUM_SECONDS = 5
 _TURN = 1024
 
 
-async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
-    """The switch refuses the whole read if one of them has no entries."""
+def reads_whole_table(switch: Switch, table: "SessionTable", wanted: int) -> bool:
+    """Whether the counters of that many sessions are read with all others, and not by key."""
+    server = switch.pipeline.server
+    if server == SWITCHD:  # it leaves the counts out of a whole table
+        return False
+    if server == STRATUM:  # it copies the whole table from the chip for each key
+        return wanted > 1
+    return wanted > max(len(table) // _KEYED_COST, _KEYED_BATCH)
+
+
+def seconds_between_reads(switch: Switch) -> float:
+    """For a caller that reads again and again. Stratum opens no session during a read."""
+    return _STRATUM_SECONDS if switch.pipeline.server == STRATUM else 0
+
+
+async def read_counters(
+    switch: Switch, table: "SessionTable", sessions: Sequence[Session], at_once: int = _KEYED_BATCH
+) -> None:
+    """Passes over those that have ended, or are not in the switch yet."""
+    if reads_whole_table(switch, table, len(sessions)):
+        await _read_all(switch, table.in_slot)
+        return
+    for start in range(0, len(sessions), at_once):
+        batch = sessions[start : start + at_once]
+        try:
+            await _read_by_key(switch, _present(batch))
+        except Refused:  # one of them was removed meanwhile
+            async with table.writing:
+                await _read_by_key(switch, _present(batch))
+
+
+async def read_counters_in_round(
+    switch: Switch, table: "SessionTable", sessions: Sequence[Session]
+) -> None:
+    """For the holder of `table.writing`. They may have ended, but must still have their entries."""
+    if reads_whole_table(switch, table, len(sessions)):
+        await _read_all(switch, {session.slot: session for session in sessions}.get)
+        return
     for start in range(0, len(sessions), _KEYED_BATCH):
-        batch = sessions[start : start + _KEYED_BATCH]
-        keys = [(session.slot, session.epoch, reply) for session in batch for reply in (0, 1)]
+        await _read_by_key(switch, sessions[start : start + _KEYED_BATCH])
+
+
+def _present(sessions: Sequence[Session]) -> list[Session]:
+    return [session for session in sessions if session.installed and not session.ended]
+
+
+async def _read_by_key(switch: Switch, sessions: Sequence[Session]) -> None:
+    """The switch refuses the whole read if one of them has no entries."""
+    if keys := [(session.slot, session.epoch, reply) for session in sessions for reply in (0, 1)]:
         responses = switch.read_serialised(switch.pipeline.counter_reads(EXIT_KEYS, keys))
-        await _take(switch, responses, {session.slot: session for session in batch}.get)
+        await _take(switch, responses, {session.slot: session for session in sessions}.get)
 
 
-async def read_all_traffic(switch: Switch, table: SessionTable) -> None:
-    """One read of the whole table, which costs the switch less for each session."""
+async def _read_all(switch: Switch, in_slot: Callable[[int], Session | None]) -> None:
     every = switch.pipeline.encode(Entry("exits", (), ""))
     every.counter_data.SetInParent()  # Stratum cannot read all direct counters by themselves
-    await _take(switch, switch.read_encoded([p4r.Entity(table_entry=every)]), table.in_slot)
+    await _take(switch, switch.read_encoded([p4r.Entity(table_entry=every)]), in_slot)
+
+
+async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
+    for start in range(0, len(sessions), 4096):
+        await _read_by_key(switch, sessions[start : start + 4096])
+
+
+async def read_all_traffic(switch: Switch, table: "SessionTable") -> None:
+    await _read_all(switch, table.in_slot)
 
 
 async def _take(

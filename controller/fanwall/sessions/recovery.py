@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from finsy.proto import p4r
 
+from fanwall.clock import steady
 from fanwall.entries import Entry, Row
 from fanwall.policy.model import TCP, Flow, Interface, Policy
 from fanwall.sessions.columns import rows_in
@@ -37,7 +38,7 @@ class Recovery:
         self.sessions: list[Session] = []
         self._policy = policy
         self._by_slot: defaultdict[int, list[Row]] = defaultdict(list)
-        self._began, self._now = time.time(), time.monotonic()
+        self._began, self._now = steady(), time.monotonic()
 
     @property
     def strays(self) -> list[Row]:
@@ -64,7 +65,7 @@ class Recovery:
         slot, epoch, _, inspect, monitor, lane = client[_KEY_LENGTH:]
         views = Views.between(arrives, answers)
         for ingress in _ways_in(self._policy, zone, arrives):
-            if found := judge(self._policy, ingress, views, server[0], self._began):
+            if found := judge(self._policy, ingress, views, server[0], time.time()):
                 rule, egress = found
                 state = OPENING if arrives.protocol == TCP else ESTABLISHED
                 session = Session(

@@ -1,0 +1,112 @@
+"""Behaves as a Tofino's P4Runtime server does, where that differs from BMv2 and a controller cares.
+
+Each difference was read in the server's source. The chip's binary is played by BMv2's JSON.
+"""
+
+import asyncio
+
+from finsy.proto import p4i, p4r, rpc_code
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from fanwall.errors import FanwallError
+from fanwall.pipeline import STRATUM, SWITCHD, TOFINO_CPU_FRAME
+
+from . import stratum
+from .library import MAX_FRAME_BYTES
+
+_SYNC_SECONDS = 0.005  # a stand-in: no chip has been timed
+
+
+class Bmv2:
+    """What the switch does unless it is told otherwise."""
+
+    failed_load: int = rpc_code.UNKNOWN
+    longest_packet_in = longest_packet_out = MAX_FRAME_BYTES
+    counter_syncs = 0  # copies of a whole table's counters from the chip
+
+    def program_in(self, device_config: bytes) -> bytes:
+        return device_config
+
+    async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
+        """May refuse the request, change it or delay it, as may before_read."""
+
+    async def before_read(self, request: p4r.ReadRequest) -> None:
+        pass
+
+
+class StratumSubset(Bmv2):
+    """Only Stratum's refusals, so that it suits a controller that expects BMv2."""
+
+    async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
+        stratum.check_write(request)
+
+    async def before_read(self, request: p4r.ReadRequest) -> None:
+        stratum.check_read(request)
+
+
+class Stratum(StratumSubset):
+    failed_load = rpc_code.INTERNAL
+    longest_packet_in = longest_packet_out = TOFINO_CPU_FRAME
+
+    def __init__(self) -> None:
+        self._chip = asyncio.Lock()
+
+    def program_in(self, device_config: bytes) -> bytes:
+        """The binary of a BfPipelineConfig's one profile."""
+        try:
+            return _field(_field(device_config, 3), 3)
+        except (DecodeError, KeyError):
+            raise FanwallError("the device config is not a BfPipelineConfig") from None
+
+    async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
+        await super().before_write(request, p4info)
+        counted = {counter.direct_table_id for counter in p4info.direct_counters}
+        for update in request.updates:
+            entry = update.entity.table_entry
+            if update.type == p4r.Update.MODIFY and entry.table_id in counted:
+                entry.counter_data.SetInParent()  # counts that are left out become zero
+        async with self._chip:
+            pass
+
+    async def before_read(self, request: p4r.ReadRequest) -> None:
+        await super().before_read(request)
+        syncs = sum(
+            entity.WhichOneof("entity") in ("counter_entry", "direct_counter_entry")
+            or entity.table_entry.HasField("counter_data")
+            for entity in request.entities
+        )
+        self.counter_syncs += syncs
+        async with self._chip:
+            await asyncio.sleep(syncs * _SYNC_SECONDS)
+
+
+class Switchd(Bmv2):
+    longest_packet_out = TOFINO_CPU_FRAME
+
+    def program_in(self, device_config: bytes) -> bytes:
+        """The second of four counted strings. bf_switchd would read on past the config's end."""
+        parts, end = [], 0
+        for _ in range(4):
+            start = end + 4
+            end = start + int.from_bytes(device_config[end:start], "little")
+            parts.append(device_config[start:end])
+        if end > len(device_config):
+            raise FanwallError("the device config ends before its fourth string does")
+        return parts[1]
+
+    async def before_read(self, request: p4r.ReadRequest) -> None:
+        for entity in request.entities:
+            if entity.HasField("table_entry"):
+                entity.table_entry.ClearField("counter_data")
+
+
+def _field(message: bytes, number: int) -> bytes:
+    fields = UnknownFieldSet(Empty.FromString(message))
+    return {field.field_number: field.data for field in fields if isinstance(field.data, bytes)}[
+        number
+    ]
+
+
+SERVERS: dict[str, type[Bmv2]] = {STRATUM: Stratum, SWITCHD: Switchd}
