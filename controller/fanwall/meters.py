@@ -28,7 +28,7 @@ async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> 
     counter_id = switch.pipeline.counters[counter].preamble.id
     wanted = set(indexes)
     # A Tofino copies the whole counter from the chip for each cell that it is asked for.
-    places = [None] if switch.pipeline.on_tofino else [p4r.Index(index=n) for n in wanted]
+    places = [None] if switch.pipeline.server else [p4r.Index(index=n) for n in wanted]
     cells = [
         p4r.Entity(counter_entry=p4r.CounterEntry(counter_id=counter_id, index=place))
         for place in places

@@ -5,15 +5,13 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from fanwall.barrier import Barrier
 from fanwall.context import Context
 from fanwall.policy.model import TCP
-from fanwall.sessions.counters import read_all_traffic, read_traffic
+from fanwall.sessions.counters import read_counters, reads_whole_table, seconds_between_reads
 from fanwall.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall.sessions.table import SessionTable
-from fanwall.switch import Refused
 from fanwall.wire import CONSTANTS
 
 ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
@@ -24,8 +22,6 @@ _LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
 _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
-_TOFINO_PASS = 5  # seconds
-_MANY = 256
 _READ_AT_ONCE = 256  # a switch may write nothing while it answers a read
 _ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
 _LARGEST_BATCH = 4096
@@ -121,21 +117,20 @@ class Expiry:
             self.watch(session, session.last_active)
 
     async def keep_expiring(self) -> None:
-        on_tofino = self._context.switch.pipeline.on_tofino
+        switch, table = self._context.switch, self._table
         while True:
-            await asyncio.sleep(_TOFINO_PASS if on_tofino else _TICK)
+            await asyncio.sleep(max(seconds_between_reads(switch), _TICK))
             due = self._take_due()
-            # A Tofino copies the whole table from the chip for each counter that it is asked for.
-            many = len(due) > (1 if on_tofino else max(len(self._table) // 2, _MANY))
+            many = reads_whole_table(switch, table, len(due))
             read_at = time.monotonic()
             if many:
-                await read_all_traffic(self._context.switch, self._table)
+                await read_counters(switch, table, due)
             for batch in self._batches(due, _READ_AT_ONCE, 2 * _CHECKS_IN_A_TIMEOUT):
                 if many:
                     await asyncio.sleep(0.001)
                 else:
                     read_at = time.monotonic()
-                    await self.read_traffic(batch)
+                    await read_counters(switch, table, batch, at_once=len(batch))
                 await self.ask_states(self._check(batch, read_at))
 
     def _take_due(self) -> list[Session]:
@@ -191,12 +186,4 @@ class Expiry:
 
     async def read_traffic(self, sessions: Sequence[Session]) -> None:
         """Brings the sessions' counters, and their time of last activity, up to date."""
-        with suppress(Refused):  # one of them was removed meanwhile
-            await self._read_present(sessions)
-            return
-        async with self._table.writing:
-            await self._read_present(sessions)
-
-    async def _read_present(self, sessions: Sequence[Session]) -> None:
-        present = [session for session in sessions if session.installed and not session.ended]
-        await read_traffic(self._context.switch, present)
+        await read_counters(self._context.switch, self._table, sessions)

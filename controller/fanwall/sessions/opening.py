@@ -1,6 +1,7 @@
 """Opens a session for a first packet that the policy permits."""
 
 import time
+from collections.abc import Callable
 
 from fanwall.clock import STEADY_OFFSET
 from fanwall.context import Context
@@ -43,6 +44,7 @@ class Opener:
         self._expiry = expiry
         self._dispatch = dispatch
         self._resting = Resting()
+        self.on_open: list[Callable[[Session], None]] = []
         table.on_end.append(self._rest_port)
 
     def open(
@@ -73,6 +75,8 @@ class Opener:
         if picked_up:
             self._expiry.ask_state(session, adding=HANDSHAKE_DONE)
         self._context.events["opened"] += 1
+        for listener in self.on_open:
+            listener(session)
         return session
 
     def _is_picked_up(self, packet: Packet, now: float) -> bool:
