@@ -110,10 +110,6 @@ class FairQueue:
         self._turn_ends = 0.0
         self._has_work = asyncio.Event()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._waiting
-
     def _queue(self, zone_id: int, opens: bool) -> _Queue:
         queue = self._queues.get((zone_id, opens))
         if queue is None:
@@ -168,6 +164,15 @@ class FairQueue:
             queue.put(source, (None, then))
         else:
             then()
+
+    async def catch_up(self) -> None:
+        """Returns once all that waits now has been handled or shed."""
+        last = [(queue, source) for queue in self._waiting for source in queue.by_source]
+        done = asyncio.Semaphore(0)
+        for queue, source in last:
+            queue.put(source, (None, done.release))
+        for _ in last:
+            await done.acquire()
 
     async def keep_serving(self) -> None:
         while await self._has_work.wait():
