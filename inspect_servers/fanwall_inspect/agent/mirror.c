@@ -4,6 +4,13 @@
 
 enum { WINDOWS_PER_CATCH_UP = 8, LONGEST_CATCH_UP = 1 << 28 };
 
+static bool follows_rfc_7323;
+
+void mirror_follow_series(unsigned series)
+{
+    follows_rfc_7323 = series >= 8;
+}
+
 static void track_syn(struct mirror *mirror, const struct segment *syn)
 {
     mirror->streams[CLIENT] = (struct stream){
@@ -82,6 +89,20 @@ static bool is_ignored(const struct stream *sent, const struct stream *acked,
            is_window_probe(sent, segment) || is_bad_window_update(sent, acked, segment);
 }
 
+/* Whether Suricata keeps the timestamp of a segment that it accepts. Suricata 7 keeps those of
+ * empty segments at the head of the stream, and 8 those that RFC 7323 calls TS.Recent. */
+static bool keeps_timestamp(const struct mirror *mirror, enum side from,
+                            const struct segment *segment)
+{
+    const struct stream *sent = &mirror->streams[from];
+    if (!mirror->timestamps || !segment->has_timestamp)
+        return false;
+    if (!follows_rfc_7323)
+        return segment->length == 0 && !before(segment->seq, sent->next_seq);
+    return sent->last_ack - segment->seq <= segment->length &&
+           !before(segment->ack, mirror->streams[!from].last_ack);
+}
+
 static void track_ack(struct mirror *mirror, enum side from, const struct segment *segment)
 {
     struct stream *sent = &mirror->streams[from];
@@ -97,7 +118,7 @@ static void track_ack(struct mirror *mirror, enum side from, const struct segmen
     acked->window = (uint32_t)segment->window << acked->scale;
     acked->last_ack = later(acked->last_ack, segment->ack);
     acked->next_win = later(acked->next_win, acked->last_ack + acked->window);
-    if (mirror->timestamps && segment->has_timestamp && segment->seq == sent->next_seq)
+    if (keeps_timestamp(mirror, from, segment))
         sent->last_ts = segment->timestamp;
 }
 
@@ -229,12 +250,32 @@ static bool feed_from(const struct mirror *seen, const struct mirror *real, enum
     edge = feed->ack + ((uint32_t)feed->window << acked->scale);
     return feed->seq != sent->next_seq || feed->ack != acked->last_ack ||
            after(edge, acked->next_win) || feed->window != acked->window >> acked->scale ||
-           (feed->has_timestamp && feed->timestamp != sent->last_ts);
+           (feed->timestamp != sent->last_ts && keeps_timestamp(seen, from, feed));
+}
+
+/* Under RFC 7323 an ACK that announces data cannot bring a timestamp, so that needs its own. */
+static bool feed_timestamp(const struct mirror *seen, const struct mirror *real, enum side from,
+                           struct segment *feed)
+{
+    const struct stream *sent = &seen->streams[from];
+    const struct stream *really_sent = &real->streams[from];
+    if (!follows_rfc_7323 || sent->last_ts == really_sent->last_ts ||
+        sent->last_ack == really_sent->next_seq)
+        return false;
+    *feed = mirror_idle_ack(seen, from);
+    feed->seq = sent->last_ack;
+    feed->has_timestamp = true;
+    feed->timestamp = really_sent->last_ts;
+    return !is_keep_alive(sent, feed);
 }
 
 bool mirror_next_feed(const struct mirror *seen, const struct mirror *real, enum side *from,
                       struct segment *feed)
 {
+    for (*from = CLIENT; *from <= SERVER; ++*from)
+        if (feed_timestamp(seen, real, *from, feed))
+            return true;
+
     /* A side with data to announce goes first, so that one ACK can then cover it. */
     const struct stream *server = &seen->streams[SERVER];
     bool server_first =

@@ -30,6 +30,9 @@ struct mirror {
     bool timestamps;
 };
 
+/* Sets which series of Suricata all mirrors copy. Until it is called they copy 7. */
+void mirror_follow_series(unsigned series);
+
 void mirror_track(struct mirror *mirror, enum side from, const struct segment *segment);
 
 /* Established, with no data outside the window and no ACK of unseen data. */

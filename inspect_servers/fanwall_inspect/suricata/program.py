@@ -9,7 +9,8 @@ from functools import cache
 from fanwall.errors import FanwallError
 from fanwall_inspect.system import find_program
 
-SUPPORTED_SERIES = ("7", "8")
+# The earliest release of each series whose stream engine the agent's TCP shadow state copies.
+_EARLIEST = {7: (7, 0, 0), 8: (8, 0, 8)}
 LOG_FORMAT = "%d: %M"
 UNMET_REQUIREMENT = "this Suricata does not meet its `requires`"
 _REJECTED = re.compile(r'error parsing signature ".*" from file (?:.*/)?(\S+) at line (\d+)$')
@@ -24,10 +25,11 @@ def suricata() -> tuple[str, str]:
     path = find_program("suricata", "suricata")
     banner = subprocess.run([path, "-V"], capture_output=True, text=True, check=False).stdout
     version = next(iter(re.findall(r"\d+\.\d+\S*", banner)), "of an unknown version")
-    if version.partition(".")[0] not in SUPPORTED_SERIES:
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if not release or release[0] not in _EARLIEST or release < _EARLIEST[release[0]]:
         raise FanwallError(
-            f"{path} is Suricata {version}; install Suricata 8 or 7 "
-            "(on Debian 13 or 12, from backports)"
+            f"{path} is Suricata {version}; install 8.0.8 or a later Suricata 8 "
+            "(on Debian 13, from trixie-backports), or Suricata 7"
         )
     return path, version
 
