@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fanwall import api, native
 from fanwall.errors import FanwallError
-from fanwall_inspect.suricata.program import suricata
+from fanwall_inspect.suricata.program import series, suricata
 from fanwall_inspect.system import Account
 from fanwall_lab.caps import Caps
 from fanwall_lab.namespaces import Namespace, add_veth
@@ -41,6 +41,11 @@ def _compiler() -> str:
 
 def _suricata() -> str:
     path, version = suricata()
+    if series() == 7:
+        return (
+            f"{version} at {path}; Suricata 7 reached its end of life in July 2026, "
+            "and Debian 13 has 8 in trixie-backports"
+        )
     return f"{version} at {path}"
 
 
@@ -98,7 +103,7 @@ _ALL = "serve, lab, replay"
 _CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
     ("root", _ALL, True, _root),
     ("C compiler", _ALL, True, _compiler),
-    ("Suricata 7", _ALL, True, _suricata),
+    ("Suricata", _ALL, True, _suricata),
     ("account", _ALL, True, _account),
     ("network tools", _ALL, True, _programs("ip", "ethtool", "nsenter", "setpriv")),
     ("kernel", _ALL, True, _namespaces),

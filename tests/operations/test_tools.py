@@ -13,6 +13,7 @@ from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import wrpcap
 
 from fanwall.wire import HEADERS, SHIM, Kind, add_shim, message
+from fanwall_inspect.suricata.program import series
 from fanwall_lab.waiting import wait_until
 from tests.controller.wall import HOST_MAC, C, S, Talk, ip, tcp
 from tests.support.shared import ROOT
@@ -72,7 +73,8 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tm
 
 def test_doctor_passes_a_machine_that_runs_these_tests(fanwall):
     findings = {each["name"]: each for each in fanwall.json("doctor")}
-    assert findings["Suricata 7"]["ok"]
+    assert findings["Suricata"]["ok"]
+    assert ("end of life" in findings["Suricata"]["detail"]) == (series() == 7)
     assert findings["firewall"]["detail"].startswith("running")
 
 
