@@ -7,6 +7,7 @@ BIN := .venv/bin
 # Labs make network namespaces. What runs as root leaves no files of root's in the checkout.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 AS_ROOT := $(SUDO) env "PATH=$$PATH:/usr/sbin:/sbin" "SWITCH=$(SWITCH)" \
+	$(if $(FANWALL_SEED),"FANWALL_SEED=$(FANWALL_SEED)") \
 	$(if $(SUDO),PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
 PYTEST := $(AS_ROOT) $(BIN)/python -m pytest $(if $(SUDO),-p no:cacheprovider)
 

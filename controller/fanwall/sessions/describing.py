@@ -1,10 +1,10 @@
 """A session as the control socket shows it."""
 
-import time
 from functools import lru_cache
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import TYPE_CHECKING, Any
 
+from fanwall.clock import steady
 from fanwall.observing.community_id import community_id
 from fanwall.policy.model import Flow
 from fanwall.sessions.session import Session
@@ -32,7 +32,7 @@ def describe_flow(flow: Flow) -> dict[str, Any]:
 
 def describe(session: Session, controller: "Controller") -> dict[str, Any]:
     """Its counters are those last read. Its addresses are as the client sent them."""
-    return describe_at(session, controller.servers.home_of(session), time.time())
+    return describe_at(session, controller.servers.home_of(session), steady())
 
 
 def describe_at(
