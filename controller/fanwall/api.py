@@ -1,10 +1,13 @@
 """The client of a running controller's control socket.
 
 A request is one line of JSON. So is its answer, unless that comes as a line for each page.
+A further line, `withdraw`, asks the controller not to make a change that it has yet to begin.
 """
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from socket import AF_UNIX
 from socket import socket as Socket
@@ -14,6 +17,35 @@ from fanwall.errors import FanwallError
 from fanwall.paths import control_socket, short_address
 
 PAGE_START, PAGE_END = b'{"page":', b"}\n"
+WITHDRAW = b"withdraw\n"
+
+
+class Interrupted(FanwallError):
+    """Ctrl-C stopped a change. The message says what is in force."""
+
+
+class Request:
+    """A signal handler may withdraw it at any moment."""
+
+    def __init__(self) -> None:
+        self.has_begun = self.is_withdrawn = False
+        self._sent_on: Socket | None = None
+
+    def send(self, connection: Socket, line: bytes) -> None:
+        self.has_begun = True
+        connection.sendall(line)
+        self._sent_on = connection
+        if self.is_withdrawn:
+            self.withdraw()
+
+    def withdraw(self) -> None:
+        self.is_withdrawn = True
+        if self._sent_on:
+            with suppress(OSError):  # it has been answered
+                self._sent_on.sendall(WITHDRAW)
+
+
+next_request: ContextVar[Request] = ContextVar("next_request")
 
 
 def call(operation: str, /, socket: Path | None = None, **arguments: object) -> Any:
@@ -39,11 +71,13 @@ def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Itera
         with Socket(AF_UNIX) as connection:
             with short_address(path) as address:
                 connection.connect(address)
-            connection.sendall(request + b"\n")
+            next_request.get(Request()).send(connection, request + b"\n")
             with connection.makefile("rb", 1 << 18) as lines:
                 while (line := lines.readline()).endswith(b"\n"):
                     if line.startswith(b'{"error"'):
-                        raise FanwallError(json.loads(line)["error"])
+                        answer = json.loads(line)
+                        kind = Interrupted if answer.get("interrupted") else FanwallError
+                        raise kind(answer["error"])
                     if line.startswith(b'{"end"'):
                         return
                     yield line

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from pydantic import ValidationError, validate_call
 
-from fanwall.api import PAGE_END, PAGE_START
+from fanwall.api import PAGE_END, PAGE_START, WITHDRAW, Interrupted
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
 from fanwall.turns import give_way
+from fanwall.withdrawal import withdrawn
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,11 @@ async def _answer(
     # asyncio logs a traceback for a handler that ends cancelled, as a follower's does at exit.
     with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
         try:
-            answer = await _perform(operations, reader, writer)
+            answer: dict[str, object] = await _perform(operations, reader, writer)
         except ConnectionError:
             return
+        except Interrupted as error:
+            answer = {"error": str(error), "interrupted": True}
         except FanwallError as error:
             answer = {"error": str(error)}
         except ValidationError as error:
@@ -93,7 +96,21 @@ async def _perform(
             f"bad request: send one line of JSON, under {MAX_REQUEST_BYTES >> 20} MiB, with"
             f' "arguments" and an "operation": {", ".join(operations)}'
         ) from None
-    work = operation(**arguments)
+    withdrawn.set(asyncio.Event())
+    listening = asyncio.create_task(_hear_withdrawal(reader))
+    try:
+        return await _work(operation(**arguments), writer)
+    finally:
+        listening.cancel()
+
+
+async def _hear_withdrawal(reader: asyncio.StreamReader) -> None:
+    with suppress(OSError, asyncio.IncompleteReadError):
+        if await reader.readexactly(len(WITHDRAW)) == WITHDRAW:
+            withdrawn.get().set()
+
+
+async def _work(work: Awaitable[object] | Pages, writer: asyncio.StreamWriter) -> dict[str, object]:
     if isinstance(work, Awaitable):
         return {"result": await work}
     async with aclosing(work):

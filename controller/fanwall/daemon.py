@@ -5,23 +5,27 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 
 from fanwall.blocks import Network
+from fanwall.clock import steady
 from fanwall.context import Context, Options
 from fanwall.controller import Controller
 from fanwall.endpoint import Endpoint
 from fanwall.errors import FanwallError
+from fanwall.feeds import fit_feeds
+from fanwall.in_force import InForce
 from fanwall.pipeline import Pipeline
-from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
-from fanwall.revisions import Draft, draft, first_draft, read_blocked
+from fanwall.revisions import Draft
 from fanwall.store import Store
 from fanwall.switch import Refused, Switch, SwitchLost
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
+_SAVING_SECONDS = 0.5
 
 
 async def _to_the_end(job: Coroutine[None, None, None]) -> None:
@@ -48,17 +52,23 @@ class Daemon:
         self.store = store
         self.endpoint = endpoint
         self.events: Counter[str] = Counter()
-        self.started = time.time()
+        self.started = steady()
         self.state = "starting"
         self.drained: dict[str, bool] = {}
         self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
         self.on_start: list[Callable[[Controller], None]] = []  # before it takes over
         self.on_ready: list[Callable[[Controller], None]] = []
         self._controller: Controller | None = None
-        self.current: Draft = first_draft(
-            policy_file, read_text(policy_file), store, pipeline, options
-        )
-        self.listed: set[Network] = read_blocked(self.current.policy)  # those from files
+        self.in_force = InForce(policy_file, store, pipeline, options)
+
+    @property
+    def current(self) -> Draft:
+        return self.in_force.current
+
+    @property
+    def listed(self) -> set[Network]:
+        """The networks that list files block."""
+        return self.in_force.feeds.networks
 
     @property
     def policy(self) -> Policy:
@@ -80,51 +90,76 @@ class Daemon:
             log.info("%s", state)
 
     async def keep_connected(self) -> None:
-        """Raises if the switch refuses the program or the policy."""
+        """Raises if the switch refuses the program, or every policy that there is to try."""
         while True:
             switch = Switch(self.endpoint, self.pipeline)
             try:
                 await _to_the_end(self._lead(switch))
             except* SwitchLost as lost:
                 self._report(str(lost.exceptions[0]))
-            except* Refused as refused:
-                if not self.ready:
-                    raise refused.exceptions[0] from None
-                # Our picture of the switch is wrong, and taking it over again repairs that.
-                self._report(str(refused.exceptions[0]))
+            except* FanwallError as errors:
+                error = errors.exceptions[0]
+                # Once ready, our picture of the switch is wrong. Taking it over again repairs that.
+                if not self.ready and not self.in_force.fall_back(error):
+                    raise error from None
+                self._report(str(error))
             finally:
                 self._controller = None
                 await switch.close()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _lead(self, switch: Switch) -> None:
-        await switch.become_primary(lambda: self._report("standing by for another controller"))
+        stood_by = False
+
+        def on_standby() -> None:
+            nonlocal stood_by
+            stood_by = True
+            self._report("standing by for another controller")
+
+        await switch.become_primary(on_standby)
         self._report("programming the switch")
         async with self.changing:
-            self._catch_up()
+            self.drained.clear()
+            self.drained.update(self.store.drained())
+            self.in_force.catch_up(stood_by)
         context = Context(switch, self.policy, self.options, self.events, self.started)
         controller = Controller(context, self.drained)
         for listener in self.on_start:
             listener(controller)
 
         def on_ready() -> None:
-            if not self.current.revision.number:
-                self.current = self.current.stored(self.store)
+            self.in_force.has_started()
             self._controller = controller
             for listener in self.on_ready:
                 listener(controller)
             self._report("running")
 
-        await controller.run(self.current.plan, self.listed | self.store.blocks(), on_ready)
+        await controller.run(self.current.plan, await self._blocks_for(controller), on_ready)
 
-    def _catch_up(self) -> None:
-        """Another controller that shares our store may have been in charge."""
-        self.drained.clear()
-        self.drained.update(self.store.drained())
-        for latest in self.store.revisions(1):
-            if latest.time > self.current.revision.time:
-                self.current = draft(latest, self.pipeline, self.options)
-                self.listed = read_blocked(self.policy)
+    async def _blocks_for(self, controller: Controller) -> set[Network]:
+        in_force, by_hand = self.in_force, self.store.blocks()
+        if in_force.unrecorded_feeds():
+            with suppress(Refused):  # it has no such tables yet
+                in_force.adopt_blocks(await controller.blocks.in_switch())
+        in_force.set_feeds(fit_feeds(in_force.feeds, self.store.feed, controller.blocks, by_hand))
+        return self.listed | by_hand
+
+    async def keep_saving(self) -> None:
+        """Stores what a full disk refused, and renews the backup."""
+        file, pause = self.store.file, 0.0
+        while True:
+            await asyncio.sleep(max(pause, _SAVING_SECONDS))
+            began = time.monotonic()
+            async with self.changing:
+                is_saved = self.ready and await asyncio.to_thread(self.in_force.save)
+            try:
+                if is_saved and file.needs_backup:
+                    await asyncio.to_thread(file.back_up)
+                if is_saved:
+                    self.in_force.report_state(None)
+            except FanwallError as error:
+                self.in_force.report_state(str(error))
+            pause = min(10 * (time.monotonic() - began), 10)  # a large file takes long to check
 
     async def keep_time(self) -> None:
         """Schedules and the time for picking up connections change the entries."""
@@ -135,7 +170,7 @@ class Daemon:
                 now, controller = time.time(), self._controller
                 if controller is None or self.options.replay:
                     continue
-                picks_up = controller.context.picks_up(self.policy, now)
+                picks_up = controller.context.picks_up(self.policy, steady())
                 phase = (self.policy.active_schedules(now), picks_up)
                 if phase != seen and (self.policy.schedules or self.policy.pickup):
                     try:

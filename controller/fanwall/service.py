@@ -73,7 +73,8 @@ async def _serve(daemon: Daemon, outputs: Outputs) -> None:
             watching.metrics_url = url
         async with asyncio.TaskGroup() as tasks:
             for job in (
-                *(daemon.keep_connected, daemon.keep_time, committing.keep_deadline),
+                *(daemon.keep_connected, daemon.keep_time, daemon.keep_saving),
+                committing.keep_deadline,
                 *(journal.keep_logging, journal.gathering.keep_gathering),
             ):
                 tasks.create_task(job())

@@ -2,33 +2,19 @@
 
 import json
 import os
-import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntoa, inet_pton
-from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 from fanwall.blocks import Network
 from fanwall.errors import FanwallError
 from fanwall.policy.model import ip
+from fanwall.state_file import REVISION_COLUMNS, StateFile
 
-FORMAT_VERSION = 1
 KEPT_REVISIONS = 200
-
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS revisions (
-    number INTEGER PRIMARY KEY, time REAL NOT NULL, cause TEXT NOT NULL,
-    path BLOB NOT NULL, text TEXT NOT NULL, ids TEXT NOT NULL, confirm_by REAL
-);
-CREATE TABLE IF NOT EXISTS blocks (network TEXT PRIMARY KEY);
-CREATE TABLE IF NOT EXISTS drained (server TEXT PRIMARY KEY, emptied INTEGER NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+_KEPT_UNUSED_FEEDS = 16  # for a rollback to a policy that names them
 
 
 @dataclass(frozen=True)
@@ -39,7 +25,17 @@ class Revision:
     path: Path
     text: str
     ids: Mapping[str, Mapping[str, int]]  # of zones, interfaces and servers, as the switch has them
-    confirm_by: float | None = None
+    confirm_by: float | None = None  # Unix time
+    boot: str | None = None  # the kernel's boot id, within which `deadline` means something
+    deadline: float | None = None  # confirm_by, by the monotonic clock
+    file_stamp: int | None = None  # the mtime of the file that the controller was started with
+
+
+class Feed(NamedTuple):
+    """The contents of a list file that were found good."""
+
+    size: int  # in networks
+    text: str
 
 
 def network_text(network: Network) -> str:
@@ -55,33 +51,15 @@ def _network(text: str) -> Network:
 
 class Store:
     def __init__(self, directory: Path) -> None:
-        self._path = directory / "state.sqlite3"
-        self._turn = Lock()  # long lists are read and written in another thread
-        try:
-            directory.mkdir(mode=0o750, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path, check_same_thread=False)
-        except (OSError, sqlite3.Error) as error:
-            raise FanwallError(
-                f"cannot open {self._path}: {error}; run as root, or set FANWALL_STATE_DIR"
-            ) from None
-        with self._transaction() as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise FanwallError(f"{self._path} is from a later release of fanwall; upgrade")
-            if version == 0:
-                database.executescript(_SCHEMA)
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._turn, self._database:
-                yield self._database
-        except sqlite3.Error as error:
-            raise FanwallError(f"cannot use {self._path}: {error}") from None
+        self.file = StateFile(directory)
 
     def _rows(self, query: str, *values: object) -> list[Any]:
-        with self._transaction() as database:
+        with self.file.reading() as database:
             return database.execute(query, values).fetchall()
+
+    def _write(self, query: str, *values: object) -> None:
+        with self.file.writing() as database:
+            database.execute(query, values)
 
     def revisions(self, most: int = KEPT_REVISIONS) -> list[Revision]:
         """The latest first."""
@@ -94,11 +72,9 @@ class Store:
 
     def _revisions(self, clause: str, value: int) -> list[Revision]:
         return [
-            Revision(
-                number, time, cause, Path(os.fsdecode(path)), text, json.loads(ids), confirm_by
-            )
-            for number, time, cause, path, text, ids, confirm_by in self._rows(
-                f"SELECT * FROM revisions {clause}", value
+            Revision(number, time, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest)
+            for number, time, cause, path, text, ids, *rest in self._rows(
+                f"SELECT {REVISION_COLUMNS} FROM revisions {clause}", value
             )
         ]
 
@@ -106,37 +82,58 @@ class Store:
         """Gives it the next number."""
         row = (
             *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
-            *(json.dumps(revision.ids), revision.confirm_by),
+            *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
+            revision.file_stamp,
         )
-        with self._transaction() as database:
-            added = database.execute("INSERT INTO revisions VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
-            number = added.lastrowid or 0
+        with self.file.writing() as database:
+            query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (NULL{', ?' * len(row)})"
+            number = database.execute(query, row).lastrowid or 0
             database.execute("DELETE FROM revisions WHERE number <= ?", [number - KEPT_REVISIONS])
         return replace(revision, number=number)
 
     def remove_revision(self, number: int) -> None:
-        self._rows("DELETE FROM revisions WHERE number = ?", number)
+        self._write("DELETE FROM revisions WHERE number = ?", number)
 
     def confirm(self, number: int) -> None:
-        self._rows("UPDATE revisions SET confirm_by = NULL WHERE number = ?", number)
+        self._write(
+            "UPDATE revisions SET confirm_by = NULL, checksum = NULL WHERE number = ?", number
+        )
 
     def blocks(self) -> set[Network]:
         return {_network(text) for (text,) in self._rows("SELECT network FROM blocks")}
 
     def change_blocks(self, added: Iterable[Network], removed: Iterable[Network]) -> None:
-        with self._transaction() as database:
+        with self.file.writing() as database:
             for query, networks in (
                 ("DELETE FROM blocks WHERE network = ?", removed),
                 ("INSERT OR IGNORE INTO blocks VALUES (?)", added),
             ):
                 database.executemany(query, zip(sorted(map(network_text, networks))))
 
+    def feed(self, path: Path) -> Feed | None:
+        for row in self._rows("SELECT size, text FROM feeds WHERE path = ?", os.fsencode(path)):
+            return Feed(*row)
+        return None
+
+    def keep_feeds(self, feeds: Mapping[Path, Feed]) -> None:
+        """They are all that are in force. Writes nothing if the store has them already."""
+        changed = [(os.fsencode(p), *feed) for p, feed in feeds.items() if feed != self.feed(p)]
+        if not changed:
+            return
+        in_force = set(map(os.fsencode, feeds))
+        with self.file.writing() as database:
+            database.executemany("REPLACE INTO feeds (path, size, text) VALUES (?, ?, ?)", changed)
+            latest_first = database.execute("SELECT path FROM feeds ORDER BY rowid DESC")
+            unused = [row for row in latest_first if row[0] not in in_force]
+            database.executemany("DELETE FROM feeds WHERE path = ?", unused[_KEPT_UNUSED_FEEDS:])
+
     def drained(self) -> dict[str, bool]:
-        return {name: bool(emptied) for name, emptied in self._rows("SELECT * FROM drained")}
+        rows = self._rows("SELECT server, emptied FROM drained")
+        return {name: bool(emptied) for name, emptied in rows}
 
     def set_drained(self, server: str, emptied: bool | None) -> None:
         """None puts it back to work."""
         if emptied is None:
-            self._rows("DELETE FROM drained WHERE server = ?", server)
+            self._write("DELETE FROM drained WHERE server = ?", server)
         else:
-            self._rows("INSERT OR REPLACE INTO drained VALUES (?, ?)", server, emptied)
+            self._write("REPLACE INTO drained (server, emptied) VALUES (?, ?)", server, emptied)

@@ -5,11 +5,13 @@ when it runs, so that the others start quickly.
 """
 
 import pkgutil
+import signal
 import sys
 from importlib import import_module
 
 import typer
 
+from fanwall.api import Interrupted
 from fanwall.errors import FanwallError
 
 
@@ -19,10 +21,13 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for module in pkgutil.iter_modules(__path__):
-        app.add_typer(import_module(f"{__name__}.{module.name}").app)
     try:
+        for module in pkgutil.iter_modules(__path__):
+            app.add_typer(import_module(f"{__name__}.{module.name}").app)
         app(prog_name="fanwall")
+    except (Interrupted, KeyboardInterrupt) as error:  # once a command runs, typer takes the latter
+        print(str(error) or "Interrupted. Nothing was changed.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
     except (FanwallError, ExceptionGroup) as error:
         cause: Exception | None = error
         while isinstance(cause, ExceptionGroup):  # from a command's tasks

@@ -8,6 +8,7 @@ import typer
 from fanwall.api import call
 from fanwall.cli.policy import AsJson
 from fanwall.errors import FanwallError
+from fanwall.interrupts import interruptible
 from fanwall.observing.text import counted, print_json, print_lines, printable
 
 app = typer.Typer()
@@ -25,12 +26,14 @@ Files = Annotated[
 
 
 @block.command()
+@interruptible("No block was changed.", "fanwall block list --all")
 def add(addresses: Addresses = None, files: Files = None, as_json: AsJson = False) -> None:
     """Block addresses and end their sessions. They stay blocked after a restart."""
     _report(call("block_add", **_runs(addresses or [], files or [])), as_json)
 
 
 @block.command()
+@interruptible("No block was changed.", "fanwall block list --all")
 def remove(addresses: Addresses = None, files: Files = None, as_json: AsJson = False) -> None:
     """Unblock addresses that `block add` blocked, or part of such a network."""
     _report(call("block_remove", **_runs(addresses or [], files or [])), as_json)
@@ -55,9 +58,15 @@ def list_(
 
 
 @block.command()
-def reload(as_json: AsJson = False) -> None:
-    """Read the policy's list files again."""
-    _report(call("block_reload"), as_json)
+@interruptible("No block was changed.", "fanwall block list --all")
+def reload(
+    force: Annotated[
+        bool, typer.Option("--force", help="Accept a list that is now empty or much shorter.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Read the policy's list files again. A bad one keeps its last good contents."""
+    _report(call("block_reload", force=force), as_json)
 
 
 def _runs(addresses: list[str], files: list[Path]) -> dict[str, Any]:
@@ -70,7 +79,9 @@ def _runs(addresses: list[str], files: list[Path]) -> dict[str, Any]:
     for word in " ".join(addresses).replace(",", " ").replace(" - ", "-").split():
         version, run = parse_block(word)
         runs[version].append(run)
-    for listed in map(read_block_list, files):
+    for file in files:
+        if not any(listed := read_block_list(file)):
+            raise FanwallError(f"{file}: it lists no address; did its download fail?")
         for version, found in runs.items():
             found.extend(listed.of(version))
     return {f"v{version}": merge(found) for version, found in runs.items()}

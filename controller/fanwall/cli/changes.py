@@ -9,6 +9,7 @@ import typer
 from fanwall.api import call
 from fanwall.cli.policy import AsJson
 from fanwall.errors import FanwallError
+from fanwall.interrupts import interruptible
 from fanwall.observing.session_view import session_table
 from fanwall.observing.text import clock, counted, print_json, print_lines, printable, span, table
 
@@ -20,9 +21,11 @@ DryRun = Annotated[
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _CAUSES = {"unconfirmed": "rollback (not confirmed)"}
+_UNCHANGED = "The policy in force is unchanged."
 
 
 @app.command()
+@interruptible(_UNCHANGED, "fanwall history")
 def commit(
     policy: Annotated[Path, typer.Argument(help="The new policy.", readable=False)],
     dry_run: DryRun = False,
@@ -52,6 +55,7 @@ def commit(
 
 
 @app.command("confirm")
+@interruptible("Nothing was confirmed.", "fanwall status")
 def confirm_commit(as_json: AsJson = False) -> None:
     """Keep a commit that was made with --confirm."""
     report = call("confirm")
@@ -62,6 +66,7 @@ def confirm_commit(as_json: AsJson = False) -> None:
 
 
 @app.command()
+@interruptible(_UNCHANGED, "fanwall history")
 def rollback(
     revision: Annotated[
         int | None,

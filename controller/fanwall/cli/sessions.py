@@ -4,7 +4,7 @@ import gc
 import json
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,7 @@ import typer
 from fanwall import api
 from fanwall.cli.policy import AsJson, FromZone
 from fanwall.errors import FanwallError
+from fanwall.interrupts import interruptible
 from fanwall.observing.alert_view import alert_line
 from fanwall.observing.session_view import session_table
 from fanwall.observing.text import counted, print_json, print_lines, printable
@@ -66,7 +67,8 @@ def sessions(
     gc.disable()  # it would scan the rows again and again, and none is garbage
     with_ended = ended or (community_id is not None and not kill)
     pages = api.stream("sessions", where=where, ended=with_ended, kill=kill, community_ids=as_json)
-    pages = chain(list(islice(pages, 1)), pages)  # a refusal comes before any output
+    with interruptible("No session was ended.", "fanwall sessions") if kill else nullcontext():
+        pages = chain(list(islice(pages, 1)), pages)  # a refusal comes before any output
     if as_json:
         _print_array(pages)
         return

@@ -6,6 +6,7 @@ import typer
 
 from fanwall.api import call
 from fanwall.cli.policy import AsJson
+from fanwall.interrupts import interruptible
 from fanwall.observing.status_view import status_lines
 from fanwall.observing.text import counted, print_json, print_lines
 
@@ -28,6 +29,7 @@ def status(
 
 
 @app.command()
+@interruptible("The server is as it was.", "fanwall status")
 def drain(
     server: Annotated[str, typer.Argument(help="Its name in the policy.")],
     wait: Annotated[

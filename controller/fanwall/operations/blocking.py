@@ -1,16 +1,22 @@
 """Operations on the block lists. None needs a commit."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from fanwall.blocks import Network, addresses_of, networks_of
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
+from fanwall.feeds import fit_feeds, read_feeds
 from fanwall.policy.model import AddressSet
 from fanwall.policy.ranges import Ranges, intersect, merge, subtract
-from fanwall.revisions import read_blocked
 from fanwall.store import network_text
+from fanwall.withdrawal import stop_if_withdrawn
+
+log = logging.getLogger(__name__)
+
+_UNCHANGED = "No block was changed."
 
 
 def _combine(
@@ -28,7 +34,7 @@ class Blocking:
     async def block_add(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
         async with self._daemon.changing:
             before, after = await self._by_hand(AddressSet(v4, v6), lambda a, b: merge(a + b))
-            return await self._change(before, after, self._daemon.listed)
+            return await self._change(before, after)
 
     async def block_remove(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
         daemon, given = self._daemon, AddressSet(merge(v4), merge(v6))
@@ -43,15 +49,25 @@ class Blocking:
             before, after = await self._by_hand(given, subtract)
             if after == before:
                 raise FanwallError("none of those addresses is blocked; see `fanwall block list`")
-            return await self._change(before, after, daemon.listed)
+            return await self._change(before, after)
 
-    async def block_reload(self) -> dict[str, Any]:
-        """Reads the policy's list files again."""
-        daemon = self._daemon
+    async def block_reload(self, force: bool = False) -> dict[str, Any]:
+        """Reads the policy's list files again. A bad one is an error, but holds up no other."""
+        daemon, in_force = self._daemon, self._daemon.in_force
         async with daemon.changing:
+            controller, last_good = daemon.controller, in_force.last_good
             by_hand = await asyncio.to_thread(daemon.store.blocks)
-            listed = await asyncio.to_thread(read_blocked, daemon.policy)
-            return await self._change(by_hand, by_hand, listed)
+            feeds = await asyncio.to_thread(read_feeds, daemon.policy.block_lists, last_good, force)
+            feeds = await asyncio.to_thread(fit_feeds, feeds, last_good, controller.blocks, by_hand)
+            stop_if_withdrawn(_UNCHANGED)
+            in_force.set_feeds(feeds)
+            report = await self._block(feeds.networks | by_hand)
+            await asyncio.to_thread(in_force.save)
+            if problems := list(feeds.problems.values()):
+                if len(problems) < len(feeds.contents):
+                    problems.append("The other lists were reloaded.")
+                raise FanwallError("\n".join(problems))
+            return report
 
     async def block_list(self, files: bool = False) -> dict[str, Any]:
         """The networks that were added by hand, and on request those of the list files."""
@@ -70,12 +86,15 @@ class Blocking:
         before = await asyncio.to_thread(self._daemon.store.blocks)
         return before, await asyncio.to_thread(lambda: _combine(addresses_of(before), given, how))
 
-    async def _change(
-        self, before: set[Network], after: set[Network], listed: set[Network]
-    ) -> dict[str, Any]:
+    async def _change(self, before: set[Network], after: set[Network]) -> dict[str, Any]:
         daemon = self._daemon
-        controller, blocked = daemon.controller, listed | after
-        controller.blocks.check_room(blocked)
+        blocked = daemon.listed | after
+        daemon.controller.blocks.check_room(blocked)
+        stop_if_withdrawn(_UNCHANGED)
         await asyncio.to_thread(daemon.store.change_blocks, after - before, before - after)
-        daemon.listed = listed
-        return {"blocked": len(blocked), "sessions_ended": await controller.block(blocked)}
+        return await self._block(blocked)
+
+    async def _block(self, blocked: set[Network]) -> dict[str, Any]:
+        ended = await self._daemon.controller.block(blocked)
+        log.info("%d networks are blocked", len(blocked))
+        return {"blocked": len(blocked), "sessions_ended": ended}

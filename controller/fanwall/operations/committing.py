@@ -7,16 +7,21 @@ from difflib import unified_diff
 from pathlib import Path
 from typing import Any
 
+from fanwall.blocks import Network
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
+from fanwall.feeds import Feeds, LastGood, fit_feeds, read_feeds
+from fanwall.in_force import NOTHING
+from fanwall.operations.listing import refresh
 from fanwall.policy.findings import warnings
-from fanwall.revisions import draft, read_blocked
+from fanwall.revisions import Draft, draft
 from fanwall.sessions.describing import describe
 from fanwall.sessions.review import judge_again
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import in_turns
 from fanwall.store import Revision
+from fanwall.withdrawal import stop_if_withdrawn
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,7 @@ class Committing:
     ) -> dict[str, Any]:
         """With `confirm`, it is undone after that many seconds unless confirmed."""
         async with self._daemon.changing:
-            if confirm and self._daemon.current.revision.confirm_by:
+            if confirm and self._daemon.current.deadline:
                 raise FanwallError(
                     "the last commit awaits `fanwall confirm`; confirm it or roll it back first"
                 )
@@ -63,8 +68,8 @@ class Committing:
             revision = daemon.current.revision
             if not revision.confirm_by:
                 raise FanwallError("no commit is waiting to be confirmed; see `fanwall history`")
-            daemon.store.confirm(revision.number)
-            daemon.current = daemon.current.to_confirm_by(None)
+            stop_if_withdrawn(f"Revision {revision.number} is still unconfirmed.")
+            daemon.in_force.confirm()
             return {"revision": revision.number}
 
     async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
@@ -94,35 +99,73 @@ class Committing:
     ) -> dict[str, Any]:
         daemon = self._daemon
         controller, before = daemon.controller, daemon.current
-        wanted = Revision(0, time.time(), cause, path, text, before.revision.ids)
+        wanted = Revision(
+            before.revision.number + 1, time.time(), cause, path, text, before.revision.ids
+        )
         spare = controller.installer.spare
         after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
-        listed = await asyncio.to_thread(read_blocked, after.policy)
-        blocked = listed | await asyncio.to_thread(daemon.store.blocks)
-        controller.blocks.check_room(blocked)
+        feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
-            "warnings": list(map(str, await asyncio.to_thread(warnings, after.policy))),
+            "warnings": [
+                *map(str, await asyncio.to_thread(warnings, after.policy)),
+                *feeds.problems.values(),
+            ],
         }
+        stop_if_withdrawn(f"Nothing was changed: revision {before.revision.number} is in force.")
         if dry_run:
             ending = [
                 session
                 async for session in in_turns(controller.table)
                 if not judge_again(after.policy, session, wanted.time)
             ]
+            await refresh(controller, ending[:_SESSIONS_SHOWN])
             return report | _describe_ending(ending, controller)
-        confirm_by = time.time() + confirm if confirm else None
-        # Stored first, so that a full disk fails the commit before it has ended any session.
-        after = after.to_confirm_by(confirm_by).stored(daemon.store)
+        if confirm:
+            after = after.to_confirm_within(confirm)
+        report |= _describe_ending(await self._apply(after, feeds, controller), controller)
+        number = daemon.current.revision.number
+        log.info("revision %d is in force (%s)", number, cause)
         try:
-            report |= _describe_ending(await controller.apply(after.policy, after.plan), controller)
+            await controller.block(blocked)
+        except FanwallError as error:
+            raise FanwallError(
+                f"revision {number} is in force, but its block lists are not yet: {error}"
+            ) from None
+        await asyncio.to_thread(daemon.in_force.save)
+        return report | {"revision": number, "confirm_by": daemon.current.confirm_by}
+
+    def _read_blocks(self, wanted: Draft, controller: Controller) -> tuple[Feeds, set[Network]]:
+        """A spoilt feed stops a commit only if it is new, and never stops a timed rollback."""
+        in_force = self._daemon.in_force
+        by_cause: dict[str, LastGood] = {
+            "commit": in_force.feeds.contents.get,
+            "rollback": in_force.last_good,
+            "unconfirmed": lambda path: in_force.last_good(path) or NOTHING,
+        }
+        last_good, by_hand = by_cause[wanted.revision.cause], self._daemon.store.blocks()
+        feeds = read_feeds(wanted.policy.block_lists, last_good)
+        feeds = fit_feeds(feeds, last_good, controller.blocks, by_hand)
+        return feeds, feeds.networks | by_hand
+
+    async def _apply(self, wanted: Draft, feeds: Feeds, controller: Controller) -> list[Session]:
+        """Stores it first, so that a full disk fails a commit before it has ended any session."""
+        in_force, is_saved = self._daemon.in_force, True
+        try:
+            wanted = in_force.record(wanted)
+        except FanwallError as error:
+            # An operator who is locked out cannot make room. A restart would undo it again.
+            if wanted.revision.cause != "unconfirmed":
+                raise FanwallError(f"{error}. Nothing was changed.") from None
+            is_saved = False
+        try:
+            ended = await controller.apply(wanted.policy, wanted.plan)
         except FanwallError:
-            daemon.store.remove_revision(after.revision.number)
+            if is_saved:
+                in_force.forget(wanted)
             raise
-        daemon.current, daemon.listed = after, listed
-        await controller.block(blocked)
-        log.info("revision %d is in force (%s)", after.revision.number, cause)
-        return report | {"revision": after.revision.number, "confirm_by": confirm_by}
+        in_force.become(wanted, feeds, is_saved=is_saved)
+        return ended
 
     async def keep_deadline(self) -> None:
         """Undoes a commit that was not confirmed in time, also after a restart."""
@@ -130,8 +173,8 @@ class Committing:
         while True:
             await asyncio.sleep(0.25)
             async with daemon.changing:
-                deadline = daemon.current.revision.confirm_by
-                if daemon.ready and deadline and deadline <= time.time():
+                deadline = daemon.current.deadline
+                if daemon.ready and deadline is not None and deadline <= time.monotonic():
                     try:
                         await self._roll_back("unconfirmed", None, dry_run=False)
                     except FanwallError as error:

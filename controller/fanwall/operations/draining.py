@@ -6,6 +6,7 @@ from typing import Any
 
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
+from fanwall.withdrawal import is_withdrawn, stop_if_withdrawn
 
 
 class Draining:
@@ -21,12 +22,19 @@ class Draining:
             each["live"] and not each["draining"] for each in others
         ):
             raise FanwallError(f"{server} is the only server at work; start another first")
+        before = self._daemon.drained.get(server)
         await self._set(server, emptied=False)
         deadline = time.monotonic() + wait
-        while servers.sessions_at(server_id) and time.monotonic() < deadline:
+        while servers.sessions_at(server_id) and time.monotonic() < deadline and not is_withdrawn():
             await asyncio.sleep(0.1)
         if server not in self._daemon.drained:
             raise FanwallError(f"{server} was put back to work meanwhile")
+        if is_withdrawn():
+            await self._set(server, before)
+            state = "takes work as before" if before is None else "still takes no new work"
+            stop_if_withdrawn(f"{server} {state}, and no session was moved.")
+        # The wait may have outlasted a connection to the switch, or a policy.
+        servers, server_id = self._daemon.controller.servers, self._id_of(server)
         moved = servers.sessions_at(server_id)
         await self._set(server, emptied=True)
         # Two heartbeats from now, it will have said whether it still holds any packet.

@@ -9,23 +9,23 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 from pydantic_core import to_json
 
+from fanwall.clock import steady, unix_time
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
 from fanwall.observing.eve import Ending
 from fanwall.observing.journal import Journal
-from fanwall.sessions.counters import read_all_traffic
+from fanwall.sessions.counters import read_counters
 from fanwall.sessions.describing import describe, describe_at
 from fanwall.sessions.selecting import Filter, Test
-from fanwall.sessions.session import Session, State
+from fanwall.sessions.session import OPENING, Session
 from fanwall.sessions.table import in_turns
 from fanwall.turns import give_way
+from fanwall.withdrawal import stop_if_withdrawn
 
 _T = TypeVar("_T")
 
 _PAGE = 250
-_KEYED_SHARE = 2  # a keyed read costs about this many times what the whole table's does per entry
-_KEYED_BATCH = 256  # new sessions wait for each
 _MOST_ASKED = 1024
 _ANSWER_SECONDS = 10
 
@@ -41,7 +41,7 @@ def _octets(session: Session) -> int:
 
 def describe_ending(ending: Ending) -> dict[str, Any]:
     described = describe_at(ending.session, ending.home, ending.time)
-    return described | {"spread": False, "ended": ending.cause, "ended_at": ending.time}
+    return described | {"spread": False, "ended": ending.cause, "ended_at": unix_time(ending.time)}
 
 
 async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]:
@@ -57,30 +57,52 @@ async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]
 
 async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
     """Reads their counters, and asks the switch what only it knows."""
-    await _read_counters(controller, sessions)
-    # A question is a packet each way. The rest keep the answer that expiry last got.
+    await read_counters(controller.context.switch, controller.table, sessions)
+    # A question is a packet each way. Small inspected sessions, which seldom spread, are spared.
+    changing: list[Session] = []
     largest: list[Session] = []
     for start in range(0, len(sessions), 4 * _MOST_ASKED):
-        some = sessions[start : start + 4 * _MOST_ASKED]
-        unsure = [s for s in some if s.lane is not None or s.state is State.OPENING]
-        largest = sorted(largest + unsure, key=_octets)[-_MOST_ASKED:]
+        inspected = []
+        for session in sessions[start : start + 4 * _MOST_ASKED]:
+            if session.spread or (session.state is OPENING and session.is_answered):
+                changing.append(session)
+            elif session.lane is not None:
+                inspected.append(session)
+        largest = sorted(largest + inspected, key=_octets)[-_MOST_ASKED:]
         await give_way()
-    await _ask_switch(controller, largest)
-
-
-async def _read_counters(controller: Controller, sessions: Sequence[Session]) -> None:
-    if len(sessions) * _KEYED_SHARE > len(controller.table):
-        await read_all_traffic(controller.context.switch, controller.table)
-        return
-    for start in range(0, len(sessions), _KEYED_BATCH):
-        await controller.expiry.read_traffic(sessions[start : start + _KEYED_BATCH])
+    for page in _pages(changing + largest):
+        await _ask_switch(controller, page)
 
 
 async def _ask_switch(controller: Controller, sessions: Sequence[Session]) -> None:
+    """Returns once every one has its answer."""
     try:
-        await asyncio.wait_for(controller.expiry.ask_states(sessions), _ANSWER_SECONDS)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            while sessions:
+                sessions = await controller.expiry.ask_states(sessions)
     except TimeoutError:
         raise FanwallError("the switch does not answer; see `fanwall status`") from None
+
+
+async def _settle(
+    controller: Controller,
+    candidates: Sequence[Session],
+    where: Filter,
+    tests: Sequence[Test],
+    kill: bool,
+) -> list[Session]:
+    """Those that match. Each page is judged, and ended, as soon as the switch has answered."""
+    home_of, matching = controller.servers.home_of, []
+    for page in _pages(candidates):
+        await _ask_switch(controller, list(filter(where.is_unsure_of, page)))
+        found = [s for s in page if not s.ended and all(test(s, home_of(s)) for test in tests)]
+        matching += found
+        if kill:
+            for session in found:
+                controller.table.end(session, "killed")
+            await controller.table.flush()
+        await give_way()
+    return matching
 
 
 class Listing:
@@ -97,23 +119,20 @@ class Listing:
     ) -> AsyncIterator[bytes]:
         """With `ended`, also those that ended lately. Without `community_ids`, it is faster."""
         controller, where = self._daemon.controller, where or Filter()
-        tests = list(where.tests(self._daemon.policy))
-        sessions = await select(controller, tests)
+        policy, home_of = self._daemon.policy, controller.servers.home_of
+        tests = list(where.tests(policy))
+        sessions = await select(controller, list(where.tests(policy, tentative=True)))
         await refresh(controller, sessions)
-        if where.path == "spread":
-            sessions = [session for session in sessions if session.spread]
-        elif ended:
-            for endings in _pages(list(self._journal.endings)):
-                found = [e for e in endings if all(test(e.session, e.home) for test in tests)]
-                yield to_json(list(map(describe_ending, found)))
         if kill:
-            # All of them first, so that a reader who leaves early cannot spare the rest.
-            sessions = [session for session in sessions if not session.ended]
-            for page in _pages(sessions):
-                for session in page:
-                    controller.table.end(session, "killed")
-                await controller.table.flush()
-        home_of, now = controller.servers.home_of, time.time()
+            stop_if_withdrawn("No session was ended.")
+        # All are ended before any is listed, so that a reader who leaves early cannot spare some.
+        if tests or kill:
+            sessions = await _settle(controller, sessions, where, tests, kill)
+        if ended and where.path != "spread":
+            for endings in _pages(list(self._journal.endings)):
+                over = [e for e in endings if all(test(e.session, e.home) for test in tests)]
+                yield to_json(list(map(describe_ending, over)))
+        now = steady()
         for page in _pages(sessions):
             yield to_json(
                 [
@@ -132,7 +151,7 @@ class Listing:
         while True:
             controller, began = self._daemon.controller, time.monotonic()
             sessions = list(controller.table)
-            await read_all_traffic(controller.context.switch, controller.table)
+            await read_counters(controller.context.switch, controller.table, sessions)
             totals = {session: _octets(session) async for session in in_turns(sessions)}
             gained = {
                 session: octets

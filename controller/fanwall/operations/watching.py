@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
 from pydantic import NonNegativeInt
 
+from fanwall.clock import steady
 from fanwall.daemon import Daemon
 from fanwall.observing.journal import Journal
 
@@ -35,10 +35,11 @@ class Watching:
             "switch": daemon.endpoint.address,
             "device_id": daemon.endpoint.device_id,
             "tls": daemon.endpoint.credentials is not None,
-            "uptime": time.time() - daemon.started,
+            "uptime": steady() - daemon.started,
             "policy": str(revision.path),
             "revision": revision.number,
-            "confirm_by": revision.confirm_by,
+            "confirm_by": daemon.current.confirm_by,
+            "problems": list(daemon.in_force.problems()),
             "log": log.status() if log else None,
             "metrics": self.metrics_url,
             "controller": dict(daemon.events),

@@ -10,7 +10,7 @@ from fanwall.observing.community_id import community_id
 from fanwall.policy import values
 from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Policy
 from fanwall.policy.problems import Invalid, quote, unknown
-from fanwall.sessions.session import Session, State
+from fanwall.sessions.session import CLOSING, Session, State
 
 Test = Callable[[Session, str | None], bool]  # given a session and its home
 
@@ -36,14 +36,24 @@ class Filter(BaseModel):
     state: State | None = None
     path: Literal["express", "inspected", "spread"] | None = None
 
-    def tests(self, policy: Policy) -> Iterator[Test]:
-        """Whether an inspected session spreads is left to the caller, who must ask the switch."""
+    def is_unsure_of(self, session: Session) -> bool:
+        """Whether only the switch can tell if it matches."""
+        if self.path == "spread":
+            return True
+        return bool(self.state) and session.state is not CLOSING and session.service[0] == TCP
+
+    def tests(self, policy: Policy, *, tentative: bool = False) -> Iterator[Test]:
+        """`tentative` ones pass whatever may match once the switch has been asked."""
         if self.id is not None:
             yield lambda session, _: session.slot == self.id
         if self.state:
-            yield lambda session, _: session.state is self.state
+            in_order = list(State)
+            states = in_order[: in_order.index(self.state) + 1] if tentative else [self.state]
+            yield lambda session, _: session.state in states
         if self.path:
             yield lambda session, _: (session.lane is None) == (self.path == "express")
+        if self.path == "spread" and not tentative:
+            yield lambda session, _: session.spread
         if self.protocol is not None:
             protocols = _protocols(self.protocol)
             yield lambda session, _: session.client.inside.protocol in protocols

@@ -1,0 +1,82 @@
+"""The policy's list files. One that a download has spoilt keeps its last good contents."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fanwall.blocks import Blocks, Network, networks_of
+from fanwall.errors import FanwallError
+from fanwall.observing.text import counted
+from fanwall.policy.block_list import MAX_LIST_BYTES, parse_block_list
+from fanwall.policy.collector import collector_paused
+from fanwall.policy.loader import read_text
+from fanwall.revisions import in_short, is_cut_from
+from fanwall.store import Feed
+
+LastGood = Callable[[Path], Feed | None]
+
+_STEADY_SIZE = 100  # networks. A smaller feed can halve from one day to the next
+_IF_MEANT = "if that is meant, run `fanwall block reload --force`"
+
+
+@dataclass(frozen=True)
+class Feeds:
+    contents: Mapping[Path, Feed] = field(default_factory=dict)
+    networks: set[Network] = field(default_factory=set)
+    problems: Mapping[Path, str] = field(default_factory=dict)  # of files that are not in force
+
+
+def read_feeds(paths: Iterable[Path], last_good: LastGood, force: bool = False) -> Feeds:
+    """Raises for a bad file with no last good contents. `force` believes one that has shrunk."""
+    contents, problems = {}, {}
+    networks: set[Network] = set()
+    for path in paths:
+        before = last_good(path)
+        try:
+            text = read_text(path, MAX_LIST_BYTES)
+            found = _networks(path, text)
+            contents[path] = Feed(len(found), text)
+            if before and not force:
+                _check_loss(path, before, contents[path])
+        except FanwallError as error:
+            if before is None:
+                raise
+            contents[path], found = before, _networks(path, before.text)
+            problems[path] = _problem(in_short(error), before)
+        networks.update(found)
+    return Feeds(contents, networks, problems)
+
+
+def fit_feeds(feeds: Feeds, last_good: LastGood, blocks: Blocks, by_hand: set[Network]) -> Feeds:
+    """If the switch has no room for them, those that have grown keep their last good contents."""
+    try:
+        blocks.check_room(feeds.networks | by_hand)
+        return feeds
+    except FanwallError as error:
+        contents, problems = dict(feeds.contents), dict(feeds.problems)
+        for path, feed in feeds.contents.items():
+            if (before := last_good(path)) and before.size < feed.size:
+                contents[path], problems[path] = before, _problem(f"{path}: {error}", before)
+    networks = {each for path, feed in contents.items() for each in _networks(path, feed.text)}
+    blocks.check_room(networks | by_hand)
+    return Feeds(contents, networks, problems)
+
+
+def _networks(path: Path, text: str) -> list[Network]:
+    with collector_paused():
+        return list(networks_of(parse_block_list(text, str(path))))
+
+
+def _check_loss(path: Path, before: Feed, now: Feed) -> None:
+    if before.size and not now.size:
+        raise FanwallError(f"{path}: it is now empty; {_IF_MEANT}")
+    if before.size >= _STEADY_SIZE and now.size < before.size / 2:
+        raise FanwallError(f"{path}: it has shrunk to {counted(now.size, 'network')}; {_IF_MEANT}")
+    if is_cut_from(now.text, before.text):
+        raise FanwallError(f"{path}: it is cut off in the middle of a line; {_IF_MEANT}")
+
+
+def _problem(cause: str, kept: Feed) -> str:
+    if not kept.size:
+        return f"{cause}. It blocks nothing until a `fanwall block reload` succeeds."
+    return f"{cause}. Its last good contents, {counted(kept.size, 'network')}, stay in force."

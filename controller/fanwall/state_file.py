@@ -1,0 +1,204 @@
+"""The SQLite file under the store: its format, its checks for damage, and its backup."""
+
+import os
+import shlex
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from threading import Lock
+
+from fanwall.errors import FanwallError
+
+# The statements that lead from each version to the next. A released step never changes.
+_UPGRADES = (
+    (
+        """CREATE TABLE revisions (
+            number INTEGER PRIMARY KEY, time REAL NOT NULL, cause TEXT NOT NULL,
+            path BLOB NOT NULL, text TEXT NOT NULL, ids TEXT NOT NULL, confirm_by REAL
+        )""",
+        "CREATE TABLE blocks (network TEXT PRIMARY KEY)",
+        "CREATE TABLE drained (server TEXT PRIMARY KEY, emptied INTEGER NOT NULL)",
+    ),
+    (
+        "ALTER TABLE revisions ADD boot TEXT",
+        "ALTER TABLE revisions ADD deadline REAL",
+        "ALTER TABLE revisions ADD file_stamp INTEGER",
+        "ALTER TABLE revisions ADD checksum INTEGER",
+        "ALTER TABLE drained ADD checksum INTEGER",
+        """CREATE TABLE feeds (
+            path BLOB PRIMARY KEY, checksum INTEGER, size INTEGER NOT NULL, text TEXT NOT NULL
+        )""",
+    ),
+)
+FORMAT_VERSION = len(_UPGRADES)
+
+REVISION_COLUMNS = "number, time, cause, path, text, ids, confirm_by, boot, deadline, file_stamp"
+# SQLite has no checksums. Blocks need none, as its integrity check compares each with the index.
+_CHECKSUMS = {
+    "revisions": f"crc({REVISION_COLUMNS})",
+    "drained": "crc(server, emptied)",
+    "feeds": "crc(path, size, text)",
+}
+_COLUMNS = """
+    SELECT t.name, c.* FROM sqlite_master t, pragma_table_info(t.name) c
+    WHERE t.name NOT LIKE 'sqlite%' ORDER BY t.name, c.cid
+"""
+_NOT_DAMAGE = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
+    *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PERM, sqlite3.SQLITE_BUSY),
+)
+
+
+class Unwritable(FanwallError):
+    """The disk is full, read-only or failing. The file is as it was."""
+
+
+def _connect(target: Path | str) -> sqlite3.Connection:
+    database = sqlite3.connect(target, check_same_thread=False, isolation_level=None)
+    database.create_function("crc", -1, lambda *values: zlib.crc32(ascii(values).encode()))
+    return database
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _seal(database: sqlite3.Connection) -> None:
+    """Gives a checksum to each row that was written without one."""
+    for table, checksum in _CHECKSUMS.items():
+        database.execute(f"UPDATE {table} SET checksum = {checksum} WHERE checksum IS NULL")
+
+
+def _upgrade(database: sqlite3.Connection, to: int = FORMAT_VERSION) -> None:
+    if _version(database) == to:
+        return
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        for step in _UPGRADES[_version(database) : to]:
+            for statement in step:
+                database.execute(statement)
+        if to == FORMAT_VERSION:
+            _seal(database)
+        database.execute(f"PRAGMA user_version = {to}")
+
+
+def _verify(database: sqlite3.Connection) -> None:
+    """Raises DatabaseError, having only read."""
+    (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+    version = _version(database)
+    with closing(_connect(":memory:")) as model:
+        _upgrade(model, min(max(version, 1), FORMAT_VERSION))
+        if version < 1 or list(model.execute(_COLUMNS)) != list(database.execute(_COLUMNS)):
+            raise sqlite3.DatabaseError("its tables are not fanwall's")
+    faults = [("revisions", "NOT json_valid(ids)")]
+    if version > 1:
+        faults = [(table, f"checksum IS NOT {checksum}") for table, checksum in _CHECKSUMS.items()]
+    for table, fault in faults:
+        if database.execute(f"SELECT 1 FROM {table} WHERE {fault}").fetchone():
+            raise sqlite3.DatabaseError(f"a row of its {table} is corrupt")
+
+
+class StateFile:
+    """Opening it writes nothing unless it is whole."""
+
+    def __init__(self, directory: Path) -> None:
+        self.path = directory / "state.sqlite3"
+        self.backup = directory / "backup.sqlite3"
+        self.needs_backup = True
+        self._turn = Lock()  # long lists are read and written in another thread
+        try:
+            directory.mkdir(mode=0o750, parents=True, exist_ok=True)
+            if not self.path.exists():
+                self._create()
+            if not self.path.stat().st_size:  # SQLite would take it for a new database
+                raise self._damaged("is empty")
+        except OSError as error:
+            raise FanwallError(
+                f"cannot open {self.path}: {error.strerror}; run as root, or set FANWALL_STATE_DIR"
+            ) from None
+        with self._explaining():
+            self._database = _connect(self.path)
+            if (version := _version(self._database)) > FORMAT_VERSION:
+                raise self._damaged(
+                    f"has format {version}, so it is from a later release of fanwall, to which you"
+                    " should upgrade, or else is damaged"
+                )
+            _verify(self._database)
+        self._stand_in: sqlite3.Connection | None = None
+        try:
+            with self._explaining():
+                _upgrade(self._database)
+        except Unwritable:  # what it holds must run all the same
+            self._stand_in = _connect(":memory:")
+            self._database.backup(self._stand_in)
+            _upgrade(self._stand_in)
+
+    def _create(self) -> None:
+        """In one step, so that an empty file always means a loss."""
+        if self.backup.exists():
+            raise self._damaged("is missing")
+        with NamedTemporaryFile(dir=self.path.parent) as new:
+            with self._explaining(), closing(_connect(new.name)) as database:
+                _upgrade(database)
+            with suppress(FileExistsError):  # a standby was quicker
+                os.link(new.name, self.path)
+
+    def _damaged(self, how: str) -> FanwallError:
+        path, backup = shlex.quote(str(self.path)), shlex.quote(str(self.backup))
+        restore, files = "Put back a copy of your own", "it"
+        if self.backup.exists():
+            restore, files = f"To go back to its backup, run `cp {backup} {path}`", "both"
+        return FanwallError(
+            f"{self.path} {how}, and fanwall has not changed it. {restore}, and start the"
+            f" controller again. Or move {files} away to start from the policy file alone, without"
+            " the history, the drains and the addresses of `fanwall block add`."
+        )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, UnicodeError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE:
+                raise Unwritable(
+                    f"cannot use {self.path}: {error}; see that its disk has room and is writable"
+                ) from None
+            raise self._damaged(f"is damaged ({ascii(str(error))[1:-1]})") from None
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._turn, self._explaining():
+            yield self._stand_in or self._database
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """One transaction. A row that it changes must have its checksum set to NULL."""
+        with self._turn, self._explaining():
+            _upgrade(self._database)
+            self._stand_in = None
+            with self._database as database:
+                database.execute("BEGIN IMMEDIATE")
+                yield database
+                _seal(database)
+            self.needs_backup = True
+
+    def back_up(self) -> None:
+        """Replaces the backup, but never by a damaged copy."""
+        new, self.needs_backup = self.backup.with_suffix(".new"), False
+        try:
+            new.unlink(missing_ok=True)
+            with self._explaining(), closing(_connect(new)) as copy:
+                with self._turn:
+                    self._database.backup(copy)
+                _verify(copy)
+            new.replace(self.backup)
+        except (OSError, FanwallError) as error:
+            self.needs_backup = True
+            with suppress(OSError):
+                new.unlink()
+            raise FanwallError(f"cannot renew {self.backup}: {error}") from None
