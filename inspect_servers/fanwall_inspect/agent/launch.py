@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fanwall import native
 from fanwall_inspect.agent.header import wire_header
+from fanwall_inspect.suricata.program import series
 
 DIRECTORY = Path(__file__).parent
 _EDGES = ("main.c", "control.c", "options.c")
@@ -54,6 +55,7 @@ def command(
         "workers": workers,
         "worker": worker,
         "shared-file": shared_file,
+        "suricata": series(),
     }
     return [
         str(executable()),

@@ -4,7 +4,7 @@
 #include <getopt.h>
 #include <stdlib.h>
 
-enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE };
+enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES };
 enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
 
 static const struct option KNOWN[] = {
@@ -22,6 +22,7 @@ static const struct option KNOWN[] = {
     {"workers", required_argument, NULL, WORKERS},
     {"worker", required_argument, NULL, WORKER},
     {"shared-file", required_argument, NULL, SHARED_FILE},
+    {"suricata", required_argument, NULL, SERIES},
     {0},
 };
 
@@ -64,6 +65,8 @@ struct options options_parse(int argc, char **argv)
             options.workers.index = number(WORKER, 0, options.workers.others);
         else if (option == SHARED_FILE)
             options.shared_file = (int)number(SHARED_FILE, 0, INT32_MAX);
+        else if (option == SERIES)
+            options.series = number(SERIES, 7, 8);
         else
             exit(1); /* getopt has said why */
     }

@@ -13,6 +13,7 @@ struct options {
     const char *interfaces[PORTS];
     const char *namespace; /* of all but the link, or NULL */
     uint32_t mtu;
+    uint32_t series; /* Suricata's major version */
     struct tunnel_ports tunnels;
     struct workers workers;
     int shared_file; /* an inherited descriptor, if there are other workers */

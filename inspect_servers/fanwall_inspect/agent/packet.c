@@ -80,7 +80,8 @@ static bool parse_tcp_options(const uint8_t *at, const uint8_t *end, struct segm
             has_sack = true;
         } else if (kind == OPTION_SCALE && bytes == OPTION_SCALE_BYTES && !out->has_scale) {
             out->has_scale = true;
-            out->scale = at[2] <= LARGEST_SCALE ? at[2] : 0; /* as Suricata reads it */
+            out->scale = (uint8_t)smaller(at[2], LARGEST_SCALE);
+            out->scale_too_large = at[2] > LARGEST_SCALE;
             ordinary = false;
         } else if (kind != OPTION_MULTIPATH) {
             ordinary = false;

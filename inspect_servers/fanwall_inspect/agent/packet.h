@@ -64,6 +64,7 @@ struct segment {
     uint8_t flags;
     uint8_t scale;
     bool has_scale;
+    bool scale_too_large; /* `scale` is then the largest, as hosts take it */
     bool has_timestamp;
 };
 

@@ -14,6 +14,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from fanwall_inspect.suricata.encryption import ssh_ends_reassembly
+
 SECRET_BYTES = 14
 FIRST_SID = 4_200_000_000
 
@@ -86,14 +88,15 @@ def home_rules(secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True)
 def _watching(secret: bytes, tcp: str) -> list[_Rule]:
     """Once a session is encrypted, Suricata runs no rule that needs a payload, ours included."""
     watched = f"flowbits:isset,{_WATCH_BIT};"
-    # It also stops reassembling SSH, which therefore never reports reaching the depth.
-    is_ssh = f"app-layer-protocol:ssh; {watched}"
-    latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
-    return [
+    rules = [
         *_marked(secret, Probe.WATCH, "alert", tcp, f"flowbits:set,{_WATCH_BIT};"),
         (f"alert {tcp}", f"dsize:>0; {watched} flowbits:unset,{_WATCH_BIT}; noalert;"),
-        *_marked(secret, Probe.LATCH_SSH, "alert", tcp, f"{is_ssh} {latches}"),
     ]
+    if ssh_ends_reassembly():  # and so never reports reaching the depth
+        is_ssh = f"app-layer-protocol:ssh; {watched}"
+        latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
+        rules += _marked(secret, Probe.LATCH_SSH, "alert", tcp, f"{is_ssh} {latches}")
+    return rules
 
 
 def filter_rules(secret: bytes, stay_home: Iterable[str], pins: Iterable[Pin] = ()) -> list[str]:

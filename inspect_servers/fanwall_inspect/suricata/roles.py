@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fanwall.errors import FanwallError
+from fanwall_inspect.suricata.encryption import bypass_overrides
 from fanwall_inspect.suricata.program import LOG_FORMAT
 from fanwall_inspect.suricata.settings import Settings
 
@@ -51,6 +52,7 @@ _REPLACED = (
 _REQUIRED = {
     "default-rule-path": ".",
     "coredump.max-dump": "0",
+    "detect.sgh-mpm-caching": "no",  # a server turns it on, in a directory that it may write
     "host-mode": "sniffer-only",  # so that `reject` answers on the link that the packet came by
     "logging.default-log-level": "info",
     "logging.outputs.0.console.enabled": "yes",
@@ -64,12 +66,13 @@ _ALERT_LOG = {
     "filename": EVE_FILE,
     "append": "yes",
     "threaded": "no",
+    "buffer-size": "0",
     "community-id": "yes",  # joins an alert to the controller's record of its session
     "community-id-seed": "0",
 }
 _APPLICATIONS = """
-    bittorrent-dht dcerpc dhcp dnp3 dns enip ftp http http2 ike imap krb5 modbus mqtt nfs ntp pgsql
-    quic rdp rfb sip smb smtp snmp ssh telnet tftp tls
+    bittorrent-dht dcerpc dhcp dnp3 dns doh2 enip ftp http http2 ike imap krb5 ldap mdns modbus mqtt
+    nfs ntp pgsql pop3 quic rdp rfb sip smb smtp snmp ssh telnet tftp tls websocket
 """
 _STATELESS = {
     "classification-file": EMPTY_FILE,
@@ -106,6 +109,10 @@ def refuse_unworkable(user: Settings) -> None:
         )
     if user.is_on("multi-detect.enabled"):
         raise FanwallError("multi-detect is on, but a server runs one rule set; turn it off")
+    if user.is_on("firewall.enabled"):
+        raise FanwallError(
+            "firewall.enabled is on, but fanwall's policy decides what is permitted; turn it off"
+        )
 
 
 def overridden(user: Settings) -> list[str]:
@@ -113,6 +120,8 @@ def overridden(user: Settings) -> list[str]:
     notes = []
     if user.is_on("stream.bypass"):
         notes.append("stream.bypass is turned off: it would let tails leave uninspected")
+    for key, value in bypass_overrides(user).items():
+        notes.append(f"{key} is set to {value}: bypass would let packets leave uninspected")
     if _eve_records(user, "drop"):
         notes.append('EVE "drop" records are turned off: they would list the agent\'s probes')
     return notes
@@ -120,7 +129,7 @@ def overridden(user: Settings) -> list[str]:
 
 def home_settings(user: Settings) -> Settings:
     settings = user.without(*_REPLACED, *_eve_records(user, "drop")).updated(_REQUIRED)
-    return settings.updated(_alert_log(settings))
+    return settings.updated(_alert_log(settings)).updated(bypass_overrides(user))
 
 
 def filter_settings(user: Settings) -> Settings:

@@ -232,6 +232,7 @@ void world_run(const uint8_t *choices, size_t count, bool hostile, struct counte
     world->now = SECOND;
     world->hostile = hostile;
     world->reliable = !hostile && choose(world, 2);
+    mirror_follow_series(7 + choose(world, 2));
     world->expected = world->released = 0;
     for (uint8_t server = 1; server <= SERVERS; server++)
         open_machine(world, server);
