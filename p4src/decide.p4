@@ -24,6 +24,11 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         meta.reason = meta.refusal;
     }
 
+    action hold() {
+        meta.reason = reason_t.HELD;
+        meta.seen = meta.credit;
+    }
+
     table in_session {
         key = {
             meta.conduct : ternary @name("conduct");
@@ -32,22 +37,25 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.monitor : ternary @name("monitor");
             meta.cover : ternary @name("cover");
             meta.note : ternary @name("note");
+            meta.credit : ternary @name("credit");
         }
-        actions = { settle; settle_and_copy; settle_by_hindrance; }
+        actions = { settle; settle_and_copy; settle_by_hindrance; hold; }
         const entries = {
-            (conduct_t.IMPROPER, _, _, _, _, _) : SETTLE(TCP_STATE);
-            (_, reason_t.NONE, 0, _, _, _) : SETTLE(EXPRESS);
-            (_, reason_t.NONE, 1, 0, cover_t.HOME, _) : SETTLE(DISPATCHED);
+            (conduct_t.IMPROPER, _, _, _, _, _, 0) : SETTLE(TCP_STATE);
+            (_, reason_t.NONE, 0, _, _, _, 0) : SETTLE(EXPRESS);
+            (_, reason_t.NONE, 1, 0, cover_t.HOME, _, 0) : SETTLE(DISPATCHED);
             // The controller releases what it holds for a neighbour, so inspect first.
-            (_, reason_t.UNRESOLVED, 1, 0, cover_t.HOME, _) : SETTLE(DISPATCHED);
-            (_, _, 1, 0, cover_t.NO_SERVER, _) : SETTLE(NO_SERVER);
-            (_, _, 1, 0, cover_t.BYPASS, NOTE_BLOCKED &&& NOTE_BLOCKED) : SETTLE(NO_SERVER);
-            (_, reason_t.NONE, 1, 0, cover_t.BYPASS, _) : SETTLE(BYPASSED);
-            (_, reason_t.NONE, 1, 1, cover_t.HOME, _) : settle_and_copy(reason_t.MONITORED);
-            (_, reason_t.UNRESOLVED, 1, 1, cover_t.HOME, _) : settle_and_copy(reason_t.UNRESOLVED);
-            (_, reason_t.NONE, 1, 1, _, _) : SETTLE(MONITORED);
+            (_, reason_t.UNRESOLVED, 1, 0, cover_t.HOME, _, 0) : SETTLE(DISPATCHED);
+            (_, _, 1, 0, cover_t.NO_SERVER, _, 0) : SETTLE(NO_SERVER);
+            (_, _, 1, 0, cover_t.BYPASS, NOTE_BLOCKED &&& NOTE_BLOCKED, 0) : SETTLE(NO_SERVER);
+            (_, reason_t.NONE, 1, 0, cover_t.BYPASS, _, 0) : SETTLE(BYPASSED);
+            (_, reason_t.NONE, 1, 1, cover_t.HOME, _, 0) : settle_and_copy(reason_t.MONITORED);
+            (_, reason_t.UNRESOLVED, 1, 1, cover_t.HOME, _, 0) :
+                settle_and_copy(reason_t.UNRESOLVED);
+            (_, reason_t.NONE, 1, 1, _, _, 0) : SETTLE(MONITORED);
+            (_, _, _, _, _, _, 0) : settle_by_hindrance;
         }
-        const default_action = settle_by_hindrance;
+        const default_action = hold;
     }
 
     table by_policy {
@@ -94,6 +102,8 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             (kind_t.VERDICT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
             (kind_t.ROSTER, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
             (kind_t.RECEIPT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.SITE, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
+            (kind_t.END_HOLD, _, _, _, _, _, _, _) : SETTLE(NOTED);
             (kind_t.NOTE, _, _, _, _, _, _, _) : SETTLE(NOTED);
             (kind_t.HEARTBEAT, _, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
             (kind_t.ALERTS, _, _, _, _, _, _, _) : SETTLE(ALERTS);

@@ -55,8 +55,11 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         } else if (meta.stores_note == 1) {
             DO(store_note, bit<16>);
         }
-        if (meta.inspect == 1) {
+        // A held packet gets its tag when it comes back.
+        if (meta.inspect == 1 && meta.credit == 0) {
             RUN(next_tag, meta.tag);
+        }
+        if (meta.inspect == 1) {
             lanes.apply();
         } else if (meta.kind != kind_t.WIRE) {
             meta.group[15:8] = meta.lane;

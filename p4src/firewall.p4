@@ -9,6 +9,7 @@
 #include "admit.p4"
 #include "decide.p4"
 #include "dispatch.p4"
+#include "hold.p4"
 #include "policy.p4"
 #include "route.p4"
 #include "screens.p4"
@@ -28,6 +29,7 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     Sessions() sessions;
     Policy() policy;
     Throttle() throttle;
+    Hold() hold;
     TcpState() tcp;
     Dispatch() dispatch;
     Route() route;
@@ -48,6 +50,7 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         if (MAY_OPEN) {
             throttle.apply(hdr, meta);
         }
+        hold.apply(hdr, meta);
         tcp.apply(hdr, meta);
         dispatch.apply(hdr, meta);
         route.apply(hdr, meta);

@@ -14,8 +14,16 @@ enum bit<3> shape_t {
     FLOW = 1,          // has everything that a session's key needs
     SLOW = 2,          // only the controller can tell its session
     NEIGHBOUR = 3,     // ARP or ND
-    LINK_CONTROL = 4,  // LACP or LLDP
-    OTHER = 5
+    LINK_CONTROL = 4,  // such as STP, LACP or LLDP
+    OTHER = 5,
+    ENCAPSULATED = 6   // may carry IP that the parser cannot reach
+}
+
+// How a block list holds an address.
+enum bit<2> listing_t {
+    NONE = 0,
+    BLOCKED = 1,
+    LINK_ONLY = 2  // it means something only on its link, and may still be used there
 }
 
 enum bit<2> verdict_t {
@@ -43,6 +51,7 @@ struct headers_t {
     ethernet_h ethernet;
     shim_h shim;
     vlan_h vlan;
+    vlan_h inner_vlan;
     type_h type;
     ipv4_h ipv4;
     ipv6_h ipv6;
@@ -71,6 +80,8 @@ struct meta_t {
     bit<8> ttl;
     bit<16> length;
     bit<12> vlan;  // kept only on a wire, where each VLAN has its own sessions
+    bit<12> inner_vlan;
+    bit<1> service_tagged;
     KEPT_IN_COPY bit<32> arrived_dst;  // IPv4, before destination NAT
     KEPT_IN_COPY bit<16> src_port;
     KEPT_IN_COPY bit<16> dst_port;
@@ -93,8 +104,8 @@ struct meta_t {
     bit<1> syn;
     bit<1> midstream;
     bit<1> land;
-    bit<1> blocked_source;
-    bit<1> blocked_destination;
+    listing_t blocked_source;
+    listing_t blocked_destination;
 
     // Policy
     bit<16> src_class;
@@ -118,6 +129,9 @@ struct meta_t {
     KEPT_IN_COPY bit<1> monitor;
     bit<1> slow;
     bit<8> lane;
+
+    // Hold
+    bit<16> credit;  // 0: not held
 
     // TCP state
     bit<32> client_lead;

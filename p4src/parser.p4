@@ -11,11 +11,20 @@
     meta.src_port = hdr.icmp.id; \
     meta.dst_port = hdr.icmp.type_code;
 
+#define OUTER_TAGS \
+    TYPE_VLAN: vlan; \
+    TYPE_SERVICE_VLAN: service_vlan; \
+    TYPE_OLD_SERVICE_VLAN: service_vlan;
+#define ANY_TAG(next) \
+    TYPE_VLAN: next; \
+    TYPE_SERVICE_VLAN: next; \
+    TYPE_OLD_SERVICE_VLAN: next;
+
 state link {
     pkt.extract(hdr.ethernet);
     transition select(pkt.lookahead<bit<16>>()) {
         TYPE_SHIM: shim;
-        TYPE_VLAN: vlan;
+        OUTER_TAGS
         default: ether_type;
     }
 }
@@ -23,7 +32,7 @@ state link {
 state shim {
     pkt.extract(hdr.shim);
     transition select(pkt.lookahead<bit<16>>()) {
-        TYPE_VLAN: vlan;
+        OUTER_TAGS
         default: ether_type;
     }
 }
@@ -31,17 +40,80 @@ state shim {
 state vlan {
     pkt.extract(hdr.vlan);
     meta.vlan = hdr.vlan.id;
+    transition select(pkt.lookahead<bit<16>>()) {
+        ANY_TAG(inner_vlan)
+        default: ether_type;
+    }
+}
+
+state service_vlan {
+    meta.service_tagged = 1;
+    transition vlan;
+}
+
+state inner_vlan {
+    pkt.extract(hdr.inner_vlan);
+    meta.inner_vlan = hdr.inner_vlan.id;
     transition ether_type;
 }
 
+// A wire passes link control with no policy or inspection, so list none that can carry a packet.
 state ether_type {
     pkt.extract(hdr.type);
     transition select(hdr.type.value) {
         TYPE_IPV4: ipv4;
         TYPE_IPV6: ipv6;
         TYPE_ARP: neighbour;
-        TYPE_LACP: link_control;
-        TYPE_LLDP: link_control;
+        0 &&& 0xfc00: llc;       // below 0x0600 it is a length
+        0x0400 &&& 0xfe00: llc;
+        0x8870: llc;             // too long for a length
+        0x22ea: link_control;    // MSRP
+        0x8035: link_control;    // RARP, by which a virtual machine says that it has moved
+        0x8809: link_control;    // LACP, link OAM and ESMC
+        0x888e: link_control;    // EAPOL
+        0x88cc: link_control;    // LLDP
+        0x88e3: link_control;    // MRP rings
+        0x88f5: link_control;    // MVRP
+        0x88f6: link_control;    // MMRP
+        0x88f7: link_control;    // PTP
+        0x8902: link_control;    // CFM, Y.1731 and G.8032 rings
+        0x9000: link_control;    // loop detection
+        ANY_TAG(encapsulated)
+        0x22f3: encapsulated;    // TRILL
+        0x8847: encapsulated;    // MPLS
+        0x8848: encapsulated;
+        0x8863: encapsulated;    // PPPoE
+        0x8864: encapsulated;
+        0x88e5: encapsulated;    // MACsec
+        0x88e7: encapsulated;    // provider backbone bridging
+        0x894f: encapsulated;    // NSH
+        default: other;
+    }
+}
+
+// The two service access points, the control byte, and the byte after them.
+state llc {
+    transition select(pkt.lookahead<bit<32>>()) {
+        0x42420300 &&& 0xffffff00: link_control;  // STP, RSTP, MSTP and GVRP
+        0xfefe0383: link_control;                 // IS-IS
+        0xaaaa0300: snap;
+        0xfe000000 &&& 0xff000000: encapsulated;  // the rest of OSI, which has a number for IP
+        0x06000000 &&& 0xff000000: encapsulated;  // IP
+        default: other;
+    }
+}
+
+// The last two bytes of the organisation's code, and its protocol.
+state snap {
+    transition select(pkt.lookahead<bit<64>>()[31:0]) {
+        0x000c0104: link_control;             // PAgP
+        0x000c010b: link_control;             // PVST+
+        0x000c0111: link_control;             // UDLD
+        0x000c2000: link_control;             // CDP
+        0x000c2003: link_control;             // VTP
+        0x000c2004: link_control;             // DTP
+        0 &&& 0xffff0000: encapsulated;       // any Ethernet type, by RFC 1042
+        0x00f80000 &&& 0xffff0000: encapsulated;  // and by 802.1H
         default: other;
     }
 }
@@ -68,6 +140,9 @@ state ipv4_without_options {
         (0, 0, PROTOCOL_TCP): tcp4;
         (0, 0, PROTOCOL_UDP): udp4;
         (0, 0, PROTOCOL_ICMP): icmp4;
+        (0, 0, PROTOCOL_DCCP): ports;
+        (0, 0, PROTOCOL_SCTP): ports;
+        (0, 0, PROTOCOL_UDP_LITE): ports;
         (0, 0, _): flow;
         default: slow;
     }
@@ -117,14 +192,17 @@ state ipv6 {
         (6, PROTOCOL_TCP): tcp6;
         (6, PROTOCOL_UDP): udp6;
         (6, PROTOCOL_ICMP6): icmp6;
-        (6, 0): slow;    // hop-by-hop options
-        (6, 43): slow;   // routing
-        (6, 44): slow;   // fragment
-        (6, 51): slow;   // authentication
-        (6, 60): slow;   // destination options
-        (6, 135): slow;  // mobility
-        (6, 139): slow;  // host identity
-        (6, 140): slow;  // shim6
+        (6, PROTOCOL_DCCP): ports;
+        (6, PROTOCOL_SCTP): ports;
+        (6, PROTOCOL_UDP_LITE): ports;
+        (6, (bit<8>)extension_t.HOP_BY_HOP): slow;
+        (6, (bit<8>)extension_t.ROUTING): slow;
+        (6, (bit<8>)extension_t.FRAGMENT): slow;
+        (6, (bit<8>)extension_t.AUTHENTICATION): slow;
+        (6, (bit<8>)extension_t.DESTINATION_OPTIONS): slow;
+        (6, (bit<8>)extension_t.MOBILITY): slow;
+        (6, (bit<8>)extension_t.HOST_IDENTITY): slow;
+        (6, (bit<8>)extension_t.SHIM6): slow;
         (6, _): flow;
         default: accept;
     }
@@ -155,6 +233,12 @@ state icmp6 {
     }
 }
 
+// These are only part of the session's key. NAT never rewrites them.
+state ports {
+    EXTRACT_PORTS
+    transition flow;
+}
+
 state flow {
     meta.shape = shape_t.FLOW;
     transition accept;
@@ -172,6 +256,11 @@ state neighbour {
 
 state link_control {
     meta.shape = shape_t.LINK_CONTROL;
+    transition accept;
+}
+
+state encapsulated {
+    meta.shape = shape_t.ENCAPSULATED;
     transition accept;
 }
 

@@ -62,8 +62,8 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         size = 4096; \
     }
 
-    ROUTES(routes4, hdr.ipv4, 2048)
-    ROUTES(routes6, hdr.ipv6, 512)
+    ROUTES(routes4, hdr.ipv4, ROUTES4)
+    ROUTES(routes6, hdr.ipv6, ROUTES6)
     NEIGHBOURS(neighbours4, hdr.ipv4)
     NEIGHBOURS(neighbours6, hdr.ipv6)
 
@@ -112,13 +112,14 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         const default_action = NoAction;
     }
 
-#define ROUTING (meta.wired == 0 && meta.kind != kind_t.EMIT && meta.reason == reason_t.NONE)
+#define NEEDS_ROUTE \
+    (meta.wired == 0 && meta.kind != kind_t.EMIT && meta.reason == reason_t.NONE)
 
     apply {
         if (meta.known == 1 && hdr.ipv4.isValid() && meta.reason == reason_t.NONE) {
             destination_nat.apply();
         }
-        if (ROUTING) {
+        if (NEEDS_ROUTE) {
             if (hdr.ipv4.isValid()) {
                 routes4.apply();
             } else if (hdr.ipv6.isValid()) {
@@ -135,7 +136,7 @@ control Route(inout headers_t hdr, inout meta_t meta) {
             }
             mtus.apply();
         }
-        if (ROUTING) {
+        if (NEEDS_ROUTE) {
             hindrances.apply();
         }
     }

@@ -80,25 +80,33 @@ control Screens(in headers_t hdr, inout meta_t meta) {
 
 control BlockLists(in headers_t hdr, inout meta_t meta) {
     action block_source() {
-        meta.blocked_source = 1;
+        meta.blocked_source = listing_t.BLOCKED;
     }
 
     action block_destination() {
-        meta.blocked_destination = 1;
+        meta.blocked_destination = listing_t.BLOCKED;
     }
 
-#define ADDRESS_LIST(list, field, listed, entries) \
+    action link_source() {
+        meta.blocked_source = listing_t.LINK_ONLY;
+    }
+
+    action link_destination() {
+        meta.blocked_destination = listing_t.LINK_ONLY;
+    }
+
+#define ADDRESS_LIST(list, field, blocked, link_only, entries) \
     table list { \
         key = { field : lpm @name("address"); } \
-        actions = { listed; NoAction; } \
+        actions = { blocked; link_only; NoAction; } \
         const default_action = NoAction; \
         size = entries; \
     }
 
-    ADDRESS_LIST(blocked_sources4, hdr.ipv4.src, block_source, BLOCKS4)
-    ADDRESS_LIST(blocked_destinations4, hdr.ipv4.dst, block_destination, BLOCKS4)
-    ADDRESS_LIST(blocked_sources6, hdr.ipv6.src, block_source, BLOCKS6)
-    ADDRESS_LIST(blocked_destinations6, hdr.ipv6.dst, block_destination, BLOCKS6)
+    ADDRESS_LIST(blocked_sources4, hdr.ipv4.src, block_source, link_source, BLOCKS4)
+    ADDRESS_LIST(blocked_destinations4, hdr.ipv4.dst, block_destination, link_destination, BLOCKS4)
+    ADDRESS_LIST(blocked_sources6, hdr.ipv6.src, block_source, link_source, BLOCKS6)
+    ADDRESS_LIST(blocked_destinations6, hdr.ipv6.dst, block_destination, link_destination, BLOCKS6)
 
     apply {
         if (hdr.ipv4.isValid()) {

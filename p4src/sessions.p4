@@ -22,6 +22,7 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         key = { \
             meta.zone : exact @name("zone"); \
             meta.vlan : exact @name("vlan"); \
+            meta.inner_vlan : exact @name("inner_vlan"); \
             meta.protocol : exact @name("protocol"); \
             ip.src : exact @name("src"); \
             ip.dst : exact @name("dst"); \

@@ -27,6 +27,12 @@
 #ifndef BLOCKS6
 #define BLOCKS6 512
 #endif
+#ifndef ROUTES4
+#define ROUTES4 65536
+#endif
+#ifndef ROUTES6
+#define ROUTES6 65536
+#endif
 #ifndef RULE_COUNTERS
 #define RULE_COUNTERS 8192
 #endif

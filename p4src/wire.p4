@@ -5,17 +5,36 @@
 
 const bit<16> TYPE_IPV4 = 0x0800;
 const bit<16> TYPE_ARP = 0x0806;
-const bit<16> TYPE_VLAN = 0x8100;
 const bit<16> TYPE_IPV6 = 0x86dd;
-const bit<16> TYPE_LACP = 0x8809;
 const bit<16> TYPE_SHIM = 0x88b5;
 const bit<16> TYPE_MESSAGE = 0x88b6;  // follows a shim that carries no packet; see messages.p4
-const bit<16> TYPE_LLDP = 0x88cc;
+
+// A wire carries up to two tags, each of any of these types. A routed interface takes only one,
+// of the first type.
+const bit<16> TYPE_VLAN = 0x8100;
+const bit<16> TYPE_SERVICE_VLAN = 0x88a8;
+const bit<16> TYPE_OLD_SERVICE_VLAN = 0x9100;
+const bit<8> MAX_VLANS = 2;
 
 const bit<8> PROTOCOL_ICMP = 1;
 const bit<8> PROTOCOL_TCP = 6;
 const bit<8> PROTOCOL_UDP = 17;
+const bit<8> PROTOCOL_DCCP = 33;
 const bit<8> PROTOCOL_ICMP6 = 58;
+const bit<8> PROTOCOL_SCTP = 132;
+const bit<8> PROTOCOL_UDP_LITE = 136;
+
+// The IPv6 extension headers. Any other number is the protocol of the packet's session.
+enum bit<8> extension_t {
+    HOP_BY_HOP = 0,
+    ROUTING = 43,
+    FRAGMENT = 44,
+    AUTHENTICATION = 51,
+    DESTINATION_OPTIONS = 60,
+    MOBILITY = 135,
+    HOST_IDENTITY = 139,
+    SHIM6 = 140
+}
 
 // A multicast group's id is home << 8 | helper. Servers count from 1, so low ids are free.
 const bit<16> CONTROLLER_GROUP = 1;
@@ -40,7 +59,9 @@ enum bit<8> kind_t {
     QUERY = 12,     // controller -> switch: add `note` to the TCP milestones, and punt them back
     REFUSED = 13,   // never sent: a shim that its port may not send
     ALERTS = 14,    // server -> controller; the switch fills in `home`
-    RECEIPT = 15    // controller -> the server named in `home`
+    RECEIPT = 15,   // controller -> the server named in `home`
+    SITE = 16,      // controller -> the server named in `home`
+    END_HOLD = 17   // controller -> switch: end the session's hold, if `note` is still its credit
 }
 
 // What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
@@ -52,10 +73,10 @@ enum bit<8> reason_t {
     RELEASED = 3,
     BYPASSED = 4,     // on_failure: pass, and no live server
     STATELESS = 5,
-    LINK_CONTROL = 6, // ARP, ND, LACP or LLDP across a wire
+    LINK_CONTROL = 6, // ARP, ND or a link's control frame, across a wire
     SIGNALLING = 7,   // between servers, controller and switch
     ORIGINATED = 8,   // sent by the controller
-    NOTED = 9,        // a NOTE or the RELEASE of a copy, which end in the switch
+    NOTED = 9,        // a NOTE, an END_HOLD or the RELEASE of a copy, which end in the switch
     MONITORED = 10,   // left at once, and home got a copy if there is one
     // Punted
     NEW_SESSION = 16,
@@ -71,6 +92,7 @@ enum bit<8> reason_t {
     STATE = 26,       // the answer to QUERY
     CLOSED = 27,      // a copy of the segment that closed a session; not counted
     ALERTS = 28,
+    HELD = 29,        // must follow its session's first packets; `note` is the hold's credit
     // Dropped
     POLICY = 32,
     NO_INTERFACE = 33,
@@ -91,7 +113,8 @@ enum bit<8> reason_t {
     LAND = 48,
     SPOOFED = 49,
     DEAD_SERVER = 50,
-    SOURCE_LIMIT = 51
+    SOURCE_LIMIT = 51,
+    ENCAPSULATED = 52 // may carry IP that the parser cannot reach
 }
 
 // Sticky bits of a TCP session, as the `note` of a STATE punt reports them.
@@ -100,6 +123,11 @@ const bit<16> TCP_ESTABLISHED = 0x02;
 const bit<16> TCP_CLIENT_FIN = 0x04;
 const bit<16> TCP_SERVER_FIN = 0x08;
 const bit<16> TCP_RESET = 0x10;
+
+// A session whose epoch has this bit starts in a hold; see hold.p4.
+const bit<16> EPOCH_HELD = 0x8000;
+// The most packets that one hold sends to the controller.
+const bit<16> HOLD_CREDIT = 1000;
 
 // The switch keeps the note of a session's latest RELEASE or NOTE and stamps it on each INSPECT,
 // so the note outlives a home. It reads these two bits; the rest belong to the agent.

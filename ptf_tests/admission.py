@@ -55,8 +55,15 @@ class PriorityTagDoesNotHideAPacket(FirewallTest):
 class SecondTagDoesNotHideAPacket(FirewallTest):
     def runTest(self):
         packet = Dot1Q(vlan=20) / udp(WEB, SITE, STATELESS_PORT).packet()
-        self.drops(Reason.NOT_IP, self.dmz, packet)
-        self.drops(Reason.NOT_IP, self.near, packet, vlan=5)
+        self.drops(Reason.NO_INTERFACE, self.dmz, packet)
+        self.drops(Reason.POLICY, self.near, Dot1Q(vlan=20) / udp(WEB, SITE, 9).packet(), vlan=5)
+
+
+class ServiceTagNamesNoRoutedInterface(FirewallTest):
+    def runTest(self):
+        frame = self.dmz.frame(udp(WEB, SITE, STATELESS_PORT).packet())
+        for kind in ("88a8", "9100"):
+            self.check(Reason.NO_INTERFACE, self.dmz, frame[:12] + bytes.fromhex(kind) + frame[14:])
 
 
 class ArpGoesToTheController(FirewallTest):
@@ -84,8 +91,9 @@ class BroadcastFrameIsNeverRouted(FirewallTest):
 class OtherEthernetTypesAreDropped(FirewallTest):
     def runTest(self):
         start = self.lan.frame(ARP())[:12]
-        frames = [start + bytes.fromhex(kind) for kind in ("8847", "88a8", "88cc", "0026")]
+        frames = [start + bytes.fromhex(kind) for kind in ("8137", "88cc", "0026 424203")]
         self.check(Reason.NOT_IP, self.lan, *frames)
+        self.check(Reason.ENCAPSULATED, self.lan, start + bytes.fromhex("8847"))
 
 
 class DataPortMaySendNoShim(FirewallTest):
@@ -133,6 +141,13 @@ class AlertsAreNamedByTheirPortAndAcknowledged(FirewallTest):
         receipt = message(b"thanks", kind=Kind.RECEIPT, home=self.second.id)
         self.check(Reason.SIGNALLING, CPU, receipt)
         self.expect(self.second, receipt)
+
+
+class SiteReachesTheServerThatItNames(FirewallTest):
+    def runTest(self):
+        site = message(b"networks", kind=Kind.SITE, home=self.second.id)
+        self.check(Reason.SIGNALLING, CPU, site)
+        self.expect(self.second, site)
 
 
 class InjectedPacketTakesItsSession(FirewallTest):

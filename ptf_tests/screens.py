@@ -5,10 +5,10 @@ from scapy.layers.inet6 import ICMPv6PacketTooBig
 from scapy.packet import Raw
 
 from fanwall.entries import entry
-from fanwall.wire import Kind, Reason, add_shim
+from fanwall.wire import ENUMS, Kind, Reason, add_shim
 from harness.base import CPU, FirewallTest
 from harness.network import CLIENT, CLIENT6, SITE, SITE6, STATELESS_PORT
-from harness.packets import PAYLOAD, gre, number, ping, tcp, udp
+from harness.packets import GRE, ICMP6, PAYLOAD, TCP_NUMBER, UDP_NUMBER, gre, number, ping, tcp, udp
 
 # Each packet here would be forwarded, but for its fault.
 TCP4, TCP6 = tcp(CLIENT, SITE, STATELESS_PORT), tcp(CLIENT6, SITE6, STATELESS_PORT)
@@ -111,8 +111,17 @@ class IpOptionsGoToTheController(FirewallTest):
 
 class ExtensionHeadersGoToTheController(FirewallTest):
     def runTest(self):
-        for header in (0, 43, 44, 51, 60, 135, 139, 140):
+        for header in ENUMS["extension_t"].values():
             self.punts(Reason.SLOW, self.lan, UDP6.ip(nh=header) / Raw(bytes(32)))
+
+
+class NoOtherNumberIsAnExtensionHeader(FirewallTest):
+    def runTest(self):
+        permitted_or_parsed = {GRE, TCP_NUMBER, UDP_NUMBER, ICMP6}
+        others = set(range(256)) - set(ENUMS["extension_t"].values()) - permitted_or_parsed
+        frames = [self.lan.frame(UDP6.ip(nh=number) / Raw(bytes(32))) for number in others]
+        for start in range(0, len(frames), 32):  # BMv2's queues are short
+            self.check(Reason.POLICY, self.lan, *frames[start : start + 32])
 
 
 class IcmpErrorsGoToTheController(FirewallTest):

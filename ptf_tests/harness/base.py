@@ -78,7 +78,8 @@ class FirewallTest(BaseTest):
     def open(self, flow, inlet=None, outlet=None, *, becomes=None, lane=None, **options):
         """`becomes` is the flow after NAT. A session with a lane is inspected."""
         inlet, outlet, becomes = inlet or self.lan, outlet or self.wan, becomes or flow
-        defaults = {"slot": next(_slots), "epoch": 0x1234, "monitor": 0, "vlan": 0, "limit": 0}
+        defaults = {"slot": next(_slots), "epoch": 0x1234, "monitor": 0, "limit": 0}
+        defaults |= {"vlan": 0, "inner_vlan": 0}
         session = Session(
             forth=Direction(inlet, outlet, flow, becomes),
             back=Direction(outlet, inlet, becomes.reverse, flow.reverse),

@@ -29,7 +29,7 @@ FROM_SERVERS = (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT, Kind.ALER
 _NEIGHBOURS = (("lan", CLIENT), ("lan", CLIENT6), ("dmz", WEB), ("guest", GUEST))
 _FROM_CONTROLLER = (
     *(Kind.RELEASE, Kind.HEARTBEAT, Kind.ROSTER, Kind.STEER),
-    *(Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
+    *(Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT, Kind.SITE, Kind.END_HOLD),
 )
 
 

@@ -32,6 +32,7 @@ class Session:
     lane: int | None  # None: not inspected
     monitor: int
     vlan: int
+    inner_vlan: int
     limit: int
 
     def direction(self, reply):
@@ -69,6 +70,7 @@ class Session:
         key = {
             "zone": way.inlet.interface.zone.id,
             "vlan": self.vlan,
+            "inner_vlan": self.inner_vlan,
             "protocol": flow.protocol,
             "src": number(flow.src),
             "dst": number(flow.dst),

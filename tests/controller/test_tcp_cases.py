@@ -303,7 +303,7 @@ def test_vlan_tags(wall, action):
     denied = wall.frame("lan", Talk(wall, port=23).from_client(tcp("S")))
     wall.drops("policy", "lan", denied[:12] + bytes.fromhex("8100 0000") + denied[12:])
     tagged = wall.frame("ten", Talk(wall, "10.0.10.2", port=23).from_client(tcp("S")))
-    wall.drops("not_ip", "ten", tagged[:16] + bytes.fromhex("8100 0014") + tagged[16:])
+    wall.drops("no_interface", "ten", tagged[:16] + bytes.fromhex("8100 0014") + tagged[16:])
 
 
 def test_vlan_isolation(wall):

@@ -130,9 +130,9 @@ class Wall:
                 frame, extra, _, address = cable.recvmsg(65536, 64)
                 if address[2] == socket.PACKET_OUTGOING:
                     continue
-                flags, tag = struct.unpack_from("I12xH", extra[0][2])
+                flags, tag, kind = struct.unpack_from("I12xHH", extra[0][2])
                 if flags & _VLAN_VALID:  # the kernel has taken it off
-                    frame = frame[:12] + struct.pack("!HH", 0x8100, tag) + frame[12:]
+                    frame = frame[:12] + struct.pack("!HH", kind, tag) + frame[12:]
                 if not self._answer_neighbour(ports[cable], frame):
                     self._frames.put((ports[cable], frame))
 
@@ -197,6 +197,11 @@ class Wall:
         names = {each.port: name for name, each in self.policy.interfaces.items()}
         waiting = [self._frames.get() for _ in range(self._frames.qsize())]
         return [(names[port], frame) for port, frame in waiting]
+
+    def collect(self, count):
+        """As drain, once that many frames have come out."""
+        wait_until(lambda: self._frames.qsize() >= count, _WAIT_SECONDS, f"{count} frames")
+        return self.drain()
 
     def fill(self, talk, count):
         """Opens that many UDP sessions, from the client's ports 1 and up."""

@@ -4,24 +4,32 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Flow, make_flow
-from fanwall.wire import CONSTANTS, MACS
+from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, make_flow
+from fanwall.wire import CONSTANTS, ENUMS, MACS
 
 ETHER_TYPES = {4: CONSTANTS["TYPE_IPV4"], 6: CONSTANTS["TYPE_IPV6"]}
 ICMP_OF = {4: ICMP, 6: ICMP6}
 IPV4_HEADER, IPV6_HEADER, ICMP_HEADER = 20, 40, 8
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 DONT_FRAGMENT, MORE_FRAGMENTS = 0x4000, 0x2000
-IPV6_FRAGMENT = 44
+IPV6_FRAGMENT = ENUMS["extension_t"]["FRAGMENT"]
+VLAN_BITS, VLAN_MASK = 12, 0xFFF
 
-_VLAN_TYPE = CONSTANTS["TYPE_VLAN"].to_bytes(2)
+_TAG_TYPES = {
+    CONSTANTS[name].to_bytes(2)
+    for name in ("TYPE_VLAN", "TYPE_SERVICE_VLAN", "TYPE_OLD_SERVICE_VLAN")
+}
+_TAG = 4  # bytes
+_LAST_TYPE_AT = MACS + CONSTANTS["MAX_VLANS"] * _TAG
 _IPV4, _THREE_WORDS = struct.Struct("!2xHHHxB2xII"), struct.Struct("!HHH")
 _STATE_FLAGS = FIN | SYN | RST | ACK
 _PROPER_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
 _ICMP4_ERRORS = {3, 4, 5, 11, 12}
 _SOURCE_ROUTE_OPTIONS = {131, 137}
-_HOP_BY_HOP, _ROUTING, _AUTHENTICATION = 0, 43, 51
-_EXTENSIONS = {_HOP_BY_HOP, _ROUTING, IPV6_FRAGMENT, _AUTHENTICATION, 60, 135, 139, 140}
+_HOP_BY_HOP, _ROUTING, _AUTHENTICATION = (
+    ENUMS["extension_t"][name] for name in ("HOP_BY_HOP", "ROUTING", "AUTHENTICATION")
+)
+_EXTENSIONS = set(ENUMS["extension_t"].values())
 _MAX_EXTENSIONS = 8
 
 
@@ -39,7 +47,7 @@ class Fragment(NamedTuple):
 
 @dataclass(slots=True)
 class Packet:
-    link: bytes  # MAC addresses, any VLAN tag, and the type
+    link: bytes  # MAC addresses, any VLAN tags, and the type
     ip: bytes  # without the link's padding
     flow: Flow  # a fragment's has no ports
     transport: int  # where the transport header, or a fragment's data, starts in `ip`
@@ -52,7 +60,10 @@ class Packet:
 
     @property
     def vlan(self) -> int:
-        return int.from_bytes(self.link[MACS + 2 : MACS + 4]) & 0xFFF
+        """The outer tag's id, with the inner tag's in the bits above it. No tag counts as 0."""
+        outer = int.from_bytes(self.link[MACS + 2 : MACS + _TAG]) & VLAN_MASK
+        inner = int.from_bytes(self.link[MACS + _TAG + 2 : MACS + 2 * _TAG]) & VLAN_MASK
+        return inner << VLAN_BITS | outer
 
     @property
     def ttl(self) -> int:
@@ -84,7 +95,10 @@ def ones_sum(data: bytes | bytearray) -> int:
 
 
 def _ip_start(frame: bytes) -> int:
-    return MACS + (6 if frame[MACS : MACS + 2] == _VLAN_TYPE else 2)
+    at = MACS
+    while frame[at : at + 2] in _TAG_TYPES and at < _LAST_TYPE_AT:
+        at += _TAG
+    return at + 2
 
 
 def claimed_source(frame: bytes) -> tuple[int, int]:
@@ -176,7 +190,7 @@ def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
 
 def _parse_transport(packet: Packet, quoted: bool) -> None:
     version, protocol, source, destination, _, _ = packet.flow
-    has_ports = protocol in (TCP, UDP)
+    has_ports = protocol in WITH_PORTS
     if not has_ports and protocol != ICMP_OF[version]:
         return
     ip, start = packet.ip, packet.transport

@@ -9,7 +9,7 @@ from fanwall.policy.model import TCP, UDP, Flow, make_flow
 
 Key = bytes
 
-# Zone, protocol, ports and addresses. Only a VLAN that is not 0 follows.
+# Zone, protocol, ports and addresses. The VLAN ids follow, unless both are 0.
 _IPV4, _IPV6 = Struct("!BBHHII"), Struct("!BBHH16s16s")
 _UNTAGGED = (_IPV4.size, _IPV6.size)
 
@@ -21,11 +21,11 @@ def make_key(zone: int, vlan: int, flow: Flow) -> Key:
     else:
         addresses = source.to_bytes(16), destination.to_bytes(16)
         key = _IPV6.pack(zone, protocol, source_port, destination_port, *addresses)
-    return key + vlan.to_bytes(2) if vlan else key
+    return key + vlan.to_bytes(3) if vlan else key
 
 
 def vlan_in(key: Key) -> int:
-    return 0 if len(key) in _UNTAGGED else int.from_bytes(key[-2:])
+    return 0 if len(key) in _UNTAGGED else int.from_bytes(key[-3:])
 
 
 def service_in(client_key: Key, server_key: Key) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from finsy.proto import p4r
 
 from fanwall.clock import steady
 from fanwall.entries import Entry, Row
+from fanwall.packets.parsing import VLAN_BITS
 from fanwall.policy.model import TCP, Flow, Interface, Policy
 from fanwall.sessions.columns import rows_in
 from fanwall.sessions.review import judge
@@ -17,7 +18,7 @@ from fanwall.sessions.session import ESTABLISHED, OPENING, Session, Views
 from fanwall.switch import Switch
 
 _VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
-_KEY_LENGTH = 7  # of a match, whose parameters start with the slot, the epoch and the direction
+_KEY_LENGTH = 8  # of a match, whose parameters start with the slot, the epoch and the direction
 
 
 async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[Row]]:
@@ -60,8 +61,9 @@ class Recovery:
         (shape, client), (_, server) = rows[-2:]
         if client[_KEY_LENGTH + 2]:
             client, server = server, client
-        version, (zone, vlan) = _VERSIONS[shape.table], client[:2]
-        arrives, answers = (Flow(version, *match[2:_KEY_LENGTH]) for match in (client, server))
+        version, (zone, outer, inner) = _VERSIONS[shape.table], client[:3]
+        vlan = inner << VLAN_BITS | outer
+        arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
         slot, epoch, _, inspect, monitor, lane = client[_KEY_LENGTH:]
         views = Views.between(arrives, answers)
         for ingress in _ways_in(self._policy, zone, arrives):

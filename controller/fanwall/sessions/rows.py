@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fanwall.entries import Entry, Row, Shape
+from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import ICMP, TCP, UDP, Flow, maker
 from fanwall.sessions.session import Session
@@ -12,7 +13,7 @@ SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
 _MATCHES = {
     version: Shape(
         table,
-        "zone vlan protocol src dst src_port dst_port",
+        "zone vlan inner_vlan protocol src dst src_port dst_port",
         "session",
         "slot epoch reply inspect monitor lane",
     )
@@ -51,11 +52,12 @@ _make_rows = maker(Rows)
 def rows_of(session: Session) -> Rows:
     arrives, inside, leaves = session.client
     slot, epoch, vlan, limit = session.slot, session.epoch, session.vlan, session.limit
-    shape = _MATCHES[arrives.version]
+    outer, inner = vlan & VLAN_MASK, vlan >> VLAN_BITS
+    shape, answers = _MATCHES[arrives.version], reverse(leaves)
     inspection = (session.lane is not None, session.monitored, session.lane or 0)
     matches: list[Row] = [
-        (shape, (session.egress.zone.id, vlan, *reverse(leaves)[1:], slot, epoch, 1, *inspection)),
-        (shape, (session.ingress.zone.id, vlan, *arrives[1:], slot, epoch, 0, *inspection)),
+        (shape, (session.egress.zone.id, outer, inner, *answers[1:], slot, epoch, 1, *inspection)),
+        (shape, (session.ingress.zone.id, outer, inner, *arrives[1:], slot, epoch, 0, *inspection)),
     ]
     exits: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
     destinations: list[Row] = []

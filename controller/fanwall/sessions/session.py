@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import Flow, Interface, Rule, maker
 from fanwall.sessions.keys import flow_in, make_key, service_in, vlan_in
@@ -58,11 +59,16 @@ class Traffic(NamedTuple):
 _COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
 
 
+def _unpacked(counts: int) -> Traffic:
+    sent, answered = counts & _ONE_WAY, counts >> 128
+    return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
+
+
 class Session:
     __slots__ = (
         *("ingress", "egress", "rule", "client_key", "server_key", "began", "last_active"),
         *("state", "slot", "epoch", "lane", "monitored", "handed_over", "spread", "limit"),
-        *("installed", "ended", "_traffic", "_client"),
+        *("installed", "ended", "_traffic", "_base", "_client"),
     )
 
     def __init__(
@@ -95,6 +101,7 @@ class Session:
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
         self._traffic = 0
+        self._base = 0  # the part of it that the switch's counters have forgotten
         self._client: Views | None = client  # kept only until it is installed
 
     def mark_installed(self) -> None:
@@ -106,7 +113,14 @@ class Session:
 
     @property
     def vlan(self) -> int:
+        """Both ids, as in Packet.vlan."""
         return vlan_in(self.client_key)
+
+    @property
+    def vlans(self) -> list[int]:
+        """The ids of its tags, from the outside in."""
+        outer, inner = self.vlan & VLAN_MASK, self.vlan >> VLAN_BITS
+        return [outer, inner] if inner else [outer] if outer else []
 
     @property
     def client(self) -> Views:
@@ -118,8 +132,16 @@ class Session:
     @property
     def traffic(self) -> Traffic:
         """As last read from the switch."""
-        sent, answered = self._traffic & _ONE_WAY, self._traffic >> 128
-        return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
+        return _unpacked(self._traffic)
+
+    @property
+    def counters(self) -> Traffic:
+        """What the switch's own counters held at that read."""
+        return _unpacked(self._traffic - self._base)
+
+    def rebase(self) -> None:
+        """The switch's counters start from zero again. What was counted so far is kept."""
+        self._base = self._traffic
 
     @property
     def is_answered(self) -> bool:
@@ -128,7 +150,7 @@ class Session:
     def count(self, reply: int, packets: int, octets: int, now: float) -> None:
         """Takes one direction's counters."""
         shift = 128 * reply
-        gain = (packets << 64 | octets) - (self._traffic >> shift & _ONE_WAY)
+        gain = (packets << 64 | octets) - (self._traffic - self._base >> shift & _ONE_WAY)
         # Reads can overtake each other, and an older one must not look like activity.
         if gain > 0:
             self._traffic += gain << shift

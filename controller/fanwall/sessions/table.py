@@ -42,6 +42,8 @@ class SessionTable:
         self.by_source: dict[tuple[int, int], int] = {}
         self.by_lane: Counter[int] = Counter()
         self.on_end: list[Callable[[Session, str], None]] = []
+        # A session gets a lane, or changes between inspection and monitoring.
+        self.on_inspected: list[Callable[[Session], None]] = []
         # Awaited while the ended sessions' entries are still in the switch.
         self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held through a round
@@ -124,6 +126,8 @@ class SessionTable:
         count_up(self.by_source, source_key(arrives))
         if session.lane is not None:
             self.by_lane[session.lane] += 1
+            for listener in self.on_inspected:
+                listener(session)
         if inside != leaves:
             self.mappings.hold(inside, leaves)
 
@@ -137,6 +141,8 @@ class SessionTable:
         session.lane, session.monitored, session.limit = lane, monitored, limit
         self._changing.append(session)
         self._has_work.set()
+        for listener in self.on_inspected if lane is not None else ():
+            listener(session)
 
     def end(self, session: Session, cause: str) -> None:
         if session.ended:
