@@ -19,6 +19,7 @@ from fanwall.rpc.connection import Call, RpcError
 _SERVICE = "/p4.v1.P4Runtime/"
 _BATCH = 1024  # updates in one request, which keeps it far below gRPC's default of 4 MB
 _CALL_SECONDS = 120
+_GNMI_SECONDS = 10
 _MAX_UNSENT_BYTES = 16 << 20
 _MESSAGES_PER_TURN = 128
 _PASSING = (
@@ -26,7 +27,6 @@ _PASSING = (
     rpc_code.CANCELLED,
     rpc_code.DEADLINE_EXCEEDED,
     rpc_code.PERMISSION_DENIED,  # we are no longer primary
-    rpc_code.INTERNAL,  # the transport failed mid-call
 )
 # An election id is a term and a random number. Term 0 only watches.
 _TERM = 1 << 64
@@ -39,8 +39,11 @@ class SwitchLost(FanwallError):
 class Refused(FanwallError):
     """The switch refused a request, or some updates of a batch."""
 
-    def __init__(self, message: str, updates: Sequence[int] = ()) -> None:
+    def __init__(
+        self, message: str, updates: Sequence[int] = (), code: int = rpc_code.UNKNOWN
+    ) -> None:
         super().__init__(f"the switch refused: {message}")
+        self.code = code
         self.updates = updates
 
 
@@ -107,8 +110,10 @@ class Switch:
         )
         try:
             answer = await self._call("GetForwardingPipelineConfig", request.SerializeToString())
-        except Refused:  # it has no program
-            return False
+        except Refused as refusal:
+            if refusal.code == rpc_code.INTERNAL:  # no reason to wipe a switch that may be working
+                raise
+            return False  # it has no program
         config = p4r.GetForwardingPipelineConfigResponse.FromString(answer).config
         return config.cookie.cookie == self.pipeline.cookie
 
@@ -131,6 +136,14 @@ class Switch:
             return await self._connected().call(_SERVICE + method, request, _CALL_SECONDS)
         except RpcError as error:
             raise self._failure(error) from None
+
+    async def gnmi(self, method: str, request: bytes) -> bytes:
+        try:
+            return await self._connected().call(f"/gnmi.gNMI/{method}", request, _GNMI_SECONDS)
+        except RpcError as error:
+            if self._connected().failure:
+                raise self._lost(str(error)) from None
+            raise Refused(str(error), code=error.code) from None
 
     async def write(self, updates: Iterable[bytes]) -> None:
         """Tries every update, in no promised order. Deleting what is not there is no error."""
@@ -216,7 +229,9 @@ class Switch:
                 raise self._lost("it closed the connection")
 
     def _failure(self, error: RpcError) -> FanwallError:
-        return self._lost(str(error)) if error.code in _PASSING else Refused(str(error))
+        if error.code in _PASSING:
+            return self._lost(str(error))
+        return Refused(str(error), code=error.code)
 
     def _lost(self, cause: str) -> SwitchLost:
         return SwitchLost(f"cannot reach the switch at {self._endpoint.address}: {cause}")

@@ -10,9 +10,11 @@ import pytest
 from finsy.proto import rpc_code
 
 from fanwall.endpoint import make_endpoint
+from fanwall.rpc import client
 from fanwall.rpc.client import connect, receive
 from fanwall.rpc.connection import RpcError
 from fanwall.rpc.server import serving
+from fanwall_lab.namespaces import Namespace
 
 PATIENCE = 60
 LIMITS = [("grpc.max_receive_message_length", -1), ("grpc.max_metadata_size", 1 << 22)]
@@ -199,3 +201,26 @@ def test_mutual_tls_needs_both_ends_to_be_known(tmp_path):
             ).code == rpc_code.UNAVAILABLE
 
     asyncio.run(story())
+
+
+@pytest.mark.parametrize("is_sending", [False, True])
+def test_a_server_that_vanishes_without_a_word_is_noticed(monkeypatch, is_sending):
+    """As when a switch loses power. A standby sends nothing, and would wait for ever."""
+    monkeypatch.setattr(client, "SILENT_SECONDS", 2, raising=False)
+
+    async def lose_power(namespace):
+        async with our_server() as address:
+            with closing(await connect(address)) as channel:
+                call = channel.open("/t/Echo")
+                call.send(b"there?")
+                assert await receive(call, PATIENCE) == [b"there?"]
+                await asyncio.sleep(0.3)  # for the last acknowledgements
+                namespace.run("ip", "link", "set", "lo", "down")
+                if is_sending:
+                    call.send(b"there?")
+                with pytest.raises(RpcError) as failure:
+                    await receive(call, 20)
+                assert failure.value.code == rpc_code.UNAVAILABLE
+
+    with Namespace.create() as namespace, namespace.entered():
+        asyncio.run(lose_power(namespace))

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import closing
@@ -14,6 +15,7 @@ from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
 
 _CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
 _CONNECT_SECONDS = 20
+SILENT_SECONDS = 10  # after which the other machine counts as gone
 
 
 class Channel(Connection):
@@ -66,15 +68,24 @@ async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
         tls.set_alpn_protocols(["h2"])
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            _, channel = await asyncio.get_running_loop().create_connection(
+            transport, channel = await asyncio.get_running_loop().create_connection(
                 lambda: Channel(address, b"https" if tls else b"http"),
                 target.hostname or "",
                 target.port or 0,
                 ssl=tls,
             )
+        _notice_silence(transport.get_extra_info("socket"))
     except OSError as error:
         raise RpcError(rpc_code.UNAVAILABLE, str(error) or "it does not answer") from error
     return channel
+
+
+def _notice_silence(connection: socket.socket) -> None:
+    """A machine that loses power closes no connection. A busy one's kernel still answers."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS)
 
 
 async def receive(call: Call, timeout: float | None = None) -> list[bytes]:

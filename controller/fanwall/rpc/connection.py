@@ -96,7 +96,7 @@ class Call:
                 return messages
             if self._ended:
                 if self._incoming:
-                    raise RpcError(rpc_code.INTERNAL, "the last message is cut short")
+                    raise RpcError(rpc_code.UNAVAILABLE, "the last message is cut short")
                 return []
             if self._failure:
                 raise self._failure
