@@ -19,6 +19,7 @@ from fanwall.pipeline import DELETE
 from fanwall.policy.collector import collector_paused
 from fanwall.policy.model import Interface, Policy
 from fanwall.policy.plan import Plan
+from fanwall.port_states import PortStates
 from fanwall.punts import Punts
 from fanwall.servers import Servers
 from fanwall.sessions import review
@@ -52,14 +53,15 @@ class Controller:
         self.barrier = Barrier(context)
         self.expiry = Expiry(context, self.table, self.barrier)
         self.blocks = Blocks(context.switch)
+        self.ports = PortStates(context)
         self._dispatch = Dispatch()
         self._limits = Limits(context, self.table)
-        self._neighbours = Neighbours(context)
-        self.installer = Installer(context, self._neighbours)
+        self.neighbours = Neighbours(context)
+        self.installer = Installer(context, self.neighbours)
         self.servers = Servers(context, self.table, self._dispatch, self.barrier, drained)
         opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
         self.punts = Punts(
-            context, self.table, opener, self._limits, self.expiry, self._neighbours, self.blocks
+            context, self.table, opener, self._limits, self.expiry, self.neighbours, self.blocks
         )
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
         self._early: list[bytes] | None = []  # punts that come before we can handle them
@@ -75,10 +77,11 @@ class Controller:
                 self.table.keep_writing,
                 self.expiry.keep_expiring,
                 self._limits.keep_throttling,
-                self._neighbours.keep_writing,
-                self._neighbours.keep_fresh,
+                self.neighbours.keep_writing,
+                self.neighbours.keep_fresh,
                 self.servers.keep_watching,
                 self.servers.keep_dispatching,
+                self.ports.keep_watching,
             ):
                 tasks.create_task(job())
             if is_open:  # it has its lists, and checking a million entries must not delay sessions
@@ -109,7 +112,7 @@ class Controller:
         await read_counters(switch, self.table, handed_over)
         for session in handed_over:
             session.handed_over = True
-        await self._neighbours.adopt()
+        await self.neighbours.adopt()
         await self.servers.adopt()
         await self.installer.adopt()
         is_open = self.installer.is_open
@@ -145,6 +148,7 @@ class Controller:
         reroutes = self.installer.reroutes(plan)
         self.table.paused |= reroutes
         self.context.policy = policy
+        await self.ports.follow_policy()
         await self.servers.follow_policy()
         if reroutes:
             ended = await self._review_sessions(timeouts_changed, judged)
@@ -244,7 +248,7 @@ class Controller:
             await self.barrier.cross()
             await self.table.flush()
             await self.barrier.cross()
-            if self._neighbours.settled:
+            if self.neighbours.settled:
                 return
             await asyncio.sleep(0.002)
 
@@ -254,10 +258,11 @@ class Controller:
         cells = [
             outcome_index(reason, zone) for reason in _REASONS.values() for zone in zones.values()
         ]
-        outcomes, exit_drops, rules = await asyncio.gather(
+        outcomes, exit_drops, rules, ports = await asyncio.gather(
             read_counter(switch, "outcomes", cells),
             read_counter(switch, "exit_drops", _DROPPED_ON_EXIT),
             self.installer.rule_hits(),
+            self.ports.status(),
         )
         by_zone = {
             zone: {
@@ -274,6 +279,7 @@ class Controller:
             "capacity": self.table.capacity,
             "blocked": len(self.blocks.networks),
             "servers": self.servers.status(),
+            "ports": ports,
             "packets": packets,
             "zones": {
                 zone: {

@@ -7,11 +7,13 @@ import json
 import logging
 import signal
 import sys
+from contextlib import suppress
 
 from fanwall.errors import FanwallError
 from fanwall.rpc.server import serving
 
-from .imitation import SERVERS, Bmv2, StratumSubset
+from .gnmi import Gnmi
+from .imitation import SERVERS, Plain, StratumSubset
 from .library import PORT_COUNT
 from .ports import Ports
 from .server import Service
@@ -81,11 +83,15 @@ async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGUSR1, report)
     imitation = SERVERS.get(
-        arguments.behave_as, StratumSubset if arguments.stratum_subset else Bmv2
+        arguments.behave_as, StratumSubset if arguments.stratum_subset else Plain
     )()
     service = Service(ports, arguments.device_id, imitation)
-    async with serving(service.handlers(), *arguments.grpc):
-        await stopping.wait()
+    handlers = service.handlers() | (Gnmi(ports).handlers() if imitation.has_gnmi else {})
+    async with serving(handlers, *arguments.grpc):
+        while not stopping.is_set():
+            ports.follow_interfaces()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), 1)
     report()
 
 

@@ -19,11 +19,12 @@ from .library import MAX_FRAME_BYTES
 _SYNC_SECONDS = 0.005  # a stand-in: no chip has been timed
 
 
-class Bmv2:
+class Plain:
     """What the switch does unless it is told otherwise."""
 
     failed_load: int = rpc_code.UNKNOWN
     longest_packet_in = longest_packet_out = MAX_FRAME_BYTES
+    has_gnmi = True
     counter_syncs = 0  # copies of a whole table's counters from the chip
 
     def program_in(self, device_config: bytes) -> bytes:
@@ -36,7 +37,7 @@ class Bmv2:
         pass
 
 
-class StratumSubset(Bmv2):
+class StratumSubset(Plain):
     """Only Stratum's refusals, so that it suits a controller that expects BMv2."""
 
     async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
@@ -82,7 +83,8 @@ class Stratum(StratumSubset):
             await asyncio.sleep(syncs * _SYNC_SECONDS)
 
 
-class Switchd(Bmv2):
+class Switchd(Plain):
+    has_gnmi = False
     longest_packet_out = TOFINO_CPU_FRAME
 
     def program_in(self, device_config: bytes) -> bytes:
@@ -109,4 +111,4 @@ def _field(message: bytes, number: int) -> bytes:
     ]
 
 
-SERVERS: dict[str, type[Bmv2]] = {STRATUM: Stratum, SWITCHD: Switchd}
+SERVERS: dict[str, type[Plain]] = {STRATUM: Stratum, SWITCHD: Switchd}

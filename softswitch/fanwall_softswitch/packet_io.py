@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from finsy.proto import p4i, p4r
 
 from .arbitration import Arbitration
-from .imitation import Bmv2
+from .imitation import Plain
 from .library import MAX_FRAME_BYTES
 from .status import Refused, invalid
 from .translate.layout import Slot
@@ -68,7 +68,7 @@ class ControllerHeader:
 class CpuPort:
     """Joins the forwarding thread's socket to the primary controller's stream."""
 
-    def __init__(self, cpu: socket.socket, arbitration: Arbitration, imitation: Bmv2) -> None:
+    def __init__(self, cpu: socket.socket, arbitration: Arbitration, imitation: Plain) -> None:
         self.undelivered = 0  # packet-ins with no controller, or one that is too far behind
         self._socket = cpu
         self._arbitration = arbitration

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import logging
 import os
 import socket
 from collections.abc import Mapping
@@ -10,23 +11,35 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_uint64, c_void_
 
 from fanwall import native
 from fanwall.errors import FanwallError
+from fanwall.isolation import MARK, isolate
 
 from . import library
+from .interfaces import Interface
 from .pipeline import CompiledPipeline
 
 SO_SNDBUFFORCE = 32
 CPU_QUEUE_BYTES = 16 << 20
-STAT_NAMES = ("received", "sent", "overflowed", "oversized", "unsent")
+STAT_NAMES = (
+    "received",
+    "sent",
+    "overflowed",
+    "oversized",
+    "unsent",
+    "too_long",
+    "unfinished_checksum",
+)
 Stats = c_uint64 * len(STAT_NAMES)
 
 SOURCES = (*native.RING, *(library.RUNTIME / name for name in ("ports.c", "sink.h", "bits.h")))
 FUNCTIONS: library.Signatures = {
-    "ports_add": (c_int, c_void_p, c_uint32, c_char_p, c_uint32, c_bool),
     "ports_create": (c_void_p, c_uint32, c_int, c_bool),
     "ports_destroy": (None, c_void_p),
+    "ports_open": (c_int, c_void_p, c_uint32, c_char_p, c_uint32, c_uint32, c_bool),
     "ports_start": (c_int, c_void_p, c_void_p, c_void_p),
     "ports_stats": (None, c_void_p, c_uint32, POINTER(Stats)),
 }
+
+log = logging.getLogger(__name__)
 
 
 class Ports:
@@ -42,7 +55,10 @@ class Ports:
         xdp: bool,
     ) -> None:
         self._library = library.load(native.build("ports", SOURCES, shared=True), FUNCTIONS)
-        self._numbers = [*interfaces, cpu_port]
+        self.interfaces: dict[int, Interface] = {}
+        self._cpu_port, self._slots, self._xdp = cpu_port, ring_slots, xdp
+        self._opened: dict[int, tuple[int, int]] = {}  # the index and the MTU of each ring
+        self._counted_before: dict[int, dict[str, int]] = {}  # by a port's earlier rings
         self._pipeline: CompiledPipeline | None = None
         self.cpu, self._far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.cpu.setblocking(False)
@@ -54,31 +70,80 @@ class Ports:
         self._handle = self._library.ports_create(cpu_port, self._far_end.fileno(), arrival_order)
         if not self._handle:
             raise FanwallError("there is not enough memory for the switch's ports")
-        for port, name in interfaces.items():
-            encoded = os.fsencode(name)
-            if error := self._library.ports_add(self._handle, port, encoded, ring_slots, xdp):
-                self.close()
-                advice = "; run as root" if error == errno.EPERM else ""
-                raise FanwallError(f"cannot open interface {name!r}: {os.strerror(error)}{advice}")
-        self._start(None, None)
+        try:
+            self._take(interfaces)
+        except FanwallError:
+            self.close()
+            raise
+        self._start()
+
+    def _take(self, names: Mapping[int, str]) -> None:
+        for port, name in names.items():
+            try:
+                interface = Interface(name)
+                self._open(port, interface)
+            except OSError as error:
+                advice = "; run as root" if error.errno == errno.EPERM else ""
+                cause = error.strerror or error
+                raise FanwallError(f"cannot open interface {name!r}: {cause}{advice}") from None
+            self.interfaces[port] = interface
+        isolate(list(names.values()))  # before a link can come up
+        for port in names:
+            self.interfaces[port].prepare()
+
+    def _open(self, port: int, interface: Interface) -> None:
+        """The port's ring is made for the interface's present MTU."""
+        self._opened[port] = interface.index, interface.mtu
+        counted = self._stats(port) if port in self.interfaces else {}
+        name = os.fsencode(interface.name)
+        if error := self._library.ports_open(
+            self._handle, port, name, self._slots, MARK, self._xdp
+        ):
+            raise OSError(error, os.strerror(error))
+        self._counted_before[port] = counted
+
+    def follow_interfaces(self) -> None:
+        """Opens a port afresh if its MTU has changed, or its interface has been made anew."""
+        for port, interface in self.interfaces.items():
+            try:
+                found = socket.if_nametoindex(interface.name), interface.mtu
+            except OSError:
+                continue  # it is gone, for now
+            if found == self._opened[port]:
+                continue
+            try:
+                if found[0] == interface.index:
+                    self._open(port, interface)
+                else:
+                    self._take({port: interface.name})
+            except (OSError, FanwallError) as error:
+                log.error("port %d: %s", port, error)
+            self._start()
 
     def attach(self, pipeline: CompiledPipeline) -> None:
-        self._start(ctypes.cast(pipeline.library.pipeline_process, c_void_p), pipeline.handle)
-        self._pipeline = pipeline  # only now may the one before it be freed
+        before, self._pipeline = self._pipeline, pipeline
+        self._start()
+        del before  # only now may it be freed
 
     def stats(self) -> dict[int, dict[str, int]]:
-        totals = {}
-        for port in self._numbers:
-            stats = Stats()
-            self._library.ports_stats(self._handle, port, stats)
-            totals[port] = dict(zip(STAT_NAMES, stats, strict=True))
-        return totals
+        return {port: self._stats(port) for port in (*self.interfaces, self._cpu_port)}
+
+    def _stats(self, port: int) -> dict[str, int]:
+        stats, before = Stats(), self._counted_before.get(port, {})
+        self._library.ports_stats(self._handle, port, stats)
+        return {name: n + before.get(name, 0) for name, n in zip(STAT_NAMES, stats, strict=True)}
 
     def close(self) -> None:
         self._library.ports_destroy(self._handle)
         self.cpu.close()
         self._far_end.close()
+        for interface in self.interfaces.values():
+            interface.restore()
 
-    def _start(self, process: c_void_p | None, pipeline: int | None) -> None:
-        if error := self._library.ports_start(self._handle, process, pipeline):
+    def _start(self) -> None:
+        process, handle = None, None
+        if self._pipeline:
+            process = ctypes.cast(self._pipeline.library.pipeline_process, c_void_p)
+            handle = self._pipeline.handle
+        if error := self._library.ports_start(self._handle, process, handle):
             raise FanwallError(f"cannot start the forwarding thread: {os.strerror(error)}")

@@ -2,19 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from itertools import groupby
-from typing import TypeVar
 
 from finsy.proto import U128, p4r, rpc_code
-from google.protobuf.message import Message
 
 from fanwall.errors import FanwallError
 from fanwall.rpc.connection import Call
-from fanwall.rpc.server import Handler, only_request
+from fanwall.rpc.server import Handler, only_request, unary
 
 from .arbitration import Arbitration, Controller
-from .imitation import Bmv2
+from .imitation import Plain
 from .library import RESPONSE_BYTES
 from .packet_io import CpuPort
 from .pipeline import CompiledPipeline
@@ -23,23 +20,14 @@ from .status import Refused, invalid, unimplemented
 
 API_VERSION = "1.3.0"
 
-Request = TypeVar("Request", bound=Message)
 SetConfig = p4r.SetForwardingPipelineConfigRequest
 GetConfig = p4r.GetForwardingPipelineConfigRequest
 
 log = logging.getLogger(__name__)
 
 
-def _unary(kind: type[Request], method: Callable[[Request], Awaitable[Message]]) -> Handler:
-    async def handle(call: Call) -> None:
-        response = await method(kind.FromString(await only_request(call)))
-        call.send(response.SerializeToString())
-
-    return handle
-
-
 class Service:
-    def __init__(self, ports: Ports, device_id: int, imitation: Bmv2) -> None:
+    def __init__(self, ports: Ports, device_id: int, imitation: Plain) -> None:
         self._ports = ports
         self._device_id = device_id
         self._imitation = imitation
@@ -51,10 +39,10 @@ class Service:
 
     def handlers(self) -> dict[str, Handler]:
         methods = {
-            "Capabilities": _unary(p4r.CapabilitiesRequest, self._capabilities),
-            "SetForwardingPipelineConfig": _unary(SetConfig, self._set_config),
-            "GetForwardingPipelineConfig": _unary(GetConfig, self._get_config),
-            "Write": _unary(p4r.WriteRequest, self._write),
+            "Capabilities": unary(p4r.CapabilitiesRequest, self._capabilities),
+            "SetForwardingPipelineConfig": unary(SetConfig, self._set_config),
+            "GetForwardingPipelineConfig": unary(GetConfig, self._get_config),
+            "Write": unary(p4r.WriteRequest, self._write),
             "Read": self._read,
             "StreamChannel": self._stream,
         }

@@ -198,6 +198,11 @@ void ring_use_xdp(struct ring *ring)
         ring->xdp = xdp_sender_open(ring->index, ring->outgoing, ring->outgoing_bytes);
 }
 
+int ring_mark(struct ring *ring, uint32_t mark)
+{
+    return set_option(ring->sender, SOL_SOCKET, SO_MARK, (int)mark) ? errno : 0;
+}
+
 uint32_t ring_frame_capacity(const struct ring *ring)
 {
     return ring->capacity;
@@ -247,10 +252,12 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
         __builtin_prefetch(frame.data + CACHE_LINE);
         if (status & TP_STATUS_VLAN_VALID)
             restore_vlan_tag(&frame, slot);
-        if (frame.length > ring->capacity)
+        if (frame.length > ring->capacity) {
             ring->stats.oversized++;
-        else
-            frames[count++] = frame;
+            continue;
+        }
+        ring->stats.unfinished_checksum += frame.checksum_pending;
+        frames[count++] = frame;
     }
     ring->stats.received += count;
     /* A caller that got nothing will not release, and a skipped frame would keep waking it. */
@@ -297,6 +304,7 @@ void ring_send(struct ring *ring, const uint8_t *frame, size_t length)
 {
     if (length > ring->capacity) {
         ring->stats.unsent++;
+        ring->stats.too_long++;
         return;
     }
     memcpy(ring_reserve(ring), frame, length);
@@ -330,6 +338,7 @@ void ring_flush(struct ring *ring)
         } else if (errno != EINTR) {
             done++;
             ring->stats.unsent++;
+            ring->stats.too_long += errno == EMSGSIZE;
         }
     }
     ring->queued = 0;

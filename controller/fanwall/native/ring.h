@@ -25,6 +25,8 @@ struct ring_stats {
     uint64_t overflowed; /* arrived while the ring was full */
     uint64_t oversized;  /* arrived longer than the MTU allows: is segmentation offload on? */
     uint64_t unsent;     /* too long, link down, or the device's queue was full */
+    uint64_t too_long;   /* those of `unsent` that the MTU stopped */
+    uint64_t unfinished_checksum; /* received with checksum_pending */
 };
 
 /* Opens the interface in promiscuous mode, with room for at least `slots` received frames of its
@@ -36,6 +38,9 @@ void ring_close(struct ring *ring);
  * misses the frames that leave, and its queueing discipline does not see them. Call it before
  * anything is queued, in the interface's network namespace. */
 void ring_use_xdp(struct ring *ring);
+
+/* Gives what it sends this SO_MARK, which tc can test. Returns 0 or an errno. */
+int ring_mark(struct ring *ring, uint32_t mark);
 
 /* The longest frame that fits: the MTU, an Ethernet header and two VLAN tags. */
 uint32_t ring_frame_capacity(const struct ring *ring);

@@ -5,12 +5,13 @@ import base64
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from typing import TypeVar
 from urllib.parse import quote
 from weakref import WeakSet
 
 import hpack
 from finsy.proto import rpc_code
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from h2.errors import ErrorCodes
 
 from fanwall.errors import FanwallError
@@ -18,6 +19,7 @@ from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, Headers, RpcE
 
 # It sends its answers and returns, or raises RpcError.
 Handler = Callable[[Call], Awaitable[None]]
+Request = TypeVar("Request", bound=Message)
 
 _MAX_CAUSE_CHARACTERS = 2000  # clients limit the size of trailers
 
@@ -75,6 +77,14 @@ async def only_request(call: Call) -> bytes:
     if len(requests) != 1:
         raise RpcError(rpc_code.UNIMPLEMENTED, "this method takes one request")
     return requests[0]
+
+
+def unary(kind: type[Request], method: Callable[[Request], Awaitable[Message]]) -> Handler:
+    async def handle(call: Call) -> None:
+        response = await method(kind.FromString(await only_request(call)))
+        call.send(response.SerializeToString())
+
+    return handle
 
 
 @asynccontextmanager

@@ -216,22 +216,6 @@ struct ports *ports_create(u32 cpu_port, int cpu_socket, bool arrival_order)
     return ports;
 }
 
-/* Returns 0 or an errno, as does ports_start. */
-int ports_add(struct ports *ports, u32 port, const char *interface, u32 slots, bool xdp)
-{
-    if (port >= PORT_COUNT || ports->rings[port] || ports->running)
-        return EINVAL;
-    int error = ring_open(interface, slots, &ports->rings[port]);
-    if (error)
-        return error;
-    if (xdp)
-        ring_use_xdp(ports->rings[port]);
-    ports->watched[WATCH_INTERFACES + ports->count] =
-        (struct pollfd){.fd = ring_fd(ports->rings[port]), .events = POLLIN};
-    ports->numbers[ports->count++] = port;
-    return 0;
-}
-
 static void stop(struct ports *ports)
 {
     if (!ports->running)
@@ -241,6 +225,36 @@ static void stop(struct ports *ports)
     pthread_join(ports->thread, NULL);
     eventfd_read(ports->watched[WATCH_STOP].fd, &signals);
     ports->running = false;
+}
+
+/* Opens a port, or opens it afresh, with its counts at zero. Forwarding stops until ports_start.
+ * Returns 0 or an errno, as does ports_start. */
+int ports_open(struct ports *ports, u32 port, const char *interface, u32 slots, u32 mark, bool xdp)
+{
+    if (port >= PORT_COUNT)
+        return EINVAL;
+    stop(ports);
+    struct ring *ring = NULL;
+    int error = ring_open(interface, slots, &ring);
+    if (!error)
+        error = ring_mark(ring, mark);
+    if (error) {
+        ring_close(ring);
+        return error;
+    }
+    ring_close(ports->rings[port]);
+    ports->rings[port] = ring;
+    ports->too_long[port] = 0;
+    if (xdp)
+        ring_use_xdp(ring);
+
+    u32 place = 0;
+    while (place < ports->count && ports->numbers[place] != port)
+        place++;
+    ports->count += place == ports->count;
+    ports->numbers[place] = port;
+    ports->watched[WATCH_INTERFACES + place] = (struct pollfd){.fd = ring_fd(ring), .events = POLLIN};
+    return 0;
 }
 
 /* On return, the previous pipeline is no longer in use. */
@@ -260,6 +274,7 @@ void ports_stats(struct ports *ports, u32 port, struct ring_stats *stats)
 {
     *stats = port == ports->cpu_port ? ports->cpu_stats : ring_stats(ports->rings[port]);
     stats->unsent += ports->too_long[port];
+    stats->too_long += ports->too_long[port];
 }
 
 void ports_destroy(struct ports *ports)
