@@ -29,6 +29,7 @@ _ROSTER_SECONDS = 1
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
 _FROM_CONTROLLER = (
     *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
+    *(Kind.SITE, Kind.END_HOLD, Kind.NOTE),
     Kind.HEARTBEAT,  # the barrier
 )
 
@@ -225,7 +226,7 @@ def _ids(servers: Iterable[Health]) -> frozenset[int]:
 
 
 def _signal(port: int, kind: Kind, server_id: int) -> Entry:
-    stores_note = server_id != NOBODY and kind in (Kind.RELEASE, Kind.NOTE)
+    stores_note = kind == Kind.NOTE or (server_id != NOBODY and kind == Kind.RELEASE)
     match = {"port": port, "kind": kind}
     return entry("signals", dict(match), "signal", server=server_id, stores_note=int(stores_note))
 
