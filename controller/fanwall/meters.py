@@ -39,3 +39,12 @@ async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> 
         for entity in entities
         if entity.counter_entry.index.index in wanted
     }
+
+
+async def clear_counter(switch: Switch, counter: str, index: int) -> None:
+    cell = p4r.CounterEntry(
+        counter_id=switch.pipeline.counters[counter].preamble.id,
+        index=p4r.Index(index=index),
+        data=p4r.CounterData(),
+    )
+    await switch.write([serialise(MODIFY, p4r.Entity(counter_entry=cell))])
