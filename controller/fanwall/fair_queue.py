@@ -16,7 +16,7 @@ from fanwall.packets.parsing import claimed_source
 from fanwall.sessions.session import Session
 from fanwall.wire import Reason, without_shim
 
-_OPENING = (Reason.NEW_SESSION, Reason.REOPEN)
+_OPENING = (Reason.NEW_SESSION, Reason.REOPEN, Reason.HELD)
 _OTHER_WORK = (
     *(Reason.REPORT, Reason.NEIGHBOUR, Reason.SLOW),
     *(Reason.UNRESOLVED, Reason.TTL_EXPIRED, Reason.TOO_BIG),

@@ -19,7 +19,7 @@ from fanwall.wire import CONSTANTS
 
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
 ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
-DCCP, SCTP, UDP_LITE = 33, 132, 136
+DCCP, SCTP, UDP_LITE = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("DCCP", "SCTP", "UDP_LITE"))
 WITH_PORTS = frozenset({TCP, UDP, DCCP, SCTP, UDP_LITE})  # whose sessions are told apart by ports
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
 MAX_PORT = 509  # 510 is the controller's, and 511 drops

@@ -22,6 +22,7 @@ PUNT_RATES = {
     Reason.UNRESOLVED: 1000,
     Reason.TTL_EXPIRED: 200,
     Reason.TOO_BIG: 500,
+    Reason.HELD: 20_000,
 }
 _BURST_SECONDS = 0.25
 _LEAST_BURST = 64
