@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from fanwall import wire
+from fanwall.server_reports import CAUSES, SessionReports, drop_causes
 from fanwall.wire import CONSTANTS, ENUMS, HEADERS, Kind, Spread
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
@@ -59,12 +60,14 @@ class Bed:
         self.directory = directory
         self.rules = directory / RULES.name
         self.heartbeat = Counter()
+        self.reports = SessionReports()
         self.verdicts = []  # (home, digest, verdict) that the server gave as a helper
         self.release_order = []  # of slots
         self._cable = cable
         self._slots = {}
         self._numbers = count(1)
         self._spread = Spread.ALWAYS
+        self._term = 0
         self._homed = 0  # packets sent to the server as their home
 
     def new_slot(self):
@@ -74,8 +77,14 @@ class Bed:
 
     def set_spread(self, spread):
         self._spread = spread
-        roster = HEADERS["roster_h"].pack(helpers=2, spread=spread)
+        roster = HEADERS["roster_h"].pack(helpers=2, spread=spread, term=self._term)
         self._cable.send(wire.message(roster, kind=Kind.ROSTER, home=SERVER))
+
+    def give_up(self):
+        """As the controller does once it has moved the server's sessions."""
+        self._term += 1
+        self.set_spread(self._spread)
+        self.until(lambda: self.heartbeat["term"] == self._term)
 
     def dispatch(self, slot, frame, *, home=SERVER, helper=SERVER, **fields):
         """Returns the packet's tag."""
@@ -125,6 +134,15 @@ class Bed:
         self.until(lambda: not self.heartbeat["held"])
         beat = self.heartbeat
         assert beat["received"] == beat["released"] + beat["dropped"] + beat["shed"]
+        assert sum(beat[cause] for cause in CAUSES) == beat["dropped"] + beat["shed"]
+
+    def report(self, slot):
+        """What the controller knows of the session, once the server has nothing more to say."""
+        self.settle()
+        for _ in range(2):  # reports go with the heartbeats that are not early
+            beat = self.heartbeat
+            self.until(lambda beat=beat: self.heartbeat is not beat)
+        return self.reports.of(slot.number, slot.epoch)
 
     def catch_up(self, slot):
         """Waits until the slot's last packet has come back. It is quicker than `settle`."""
@@ -142,7 +160,9 @@ class Bed:
     def _take(self, shim, frame):
         body = wire.message_body(frame)
         if shim["kind"] == Kind.HEARTBEAT:
-            self.heartbeat = HEADERS["heartbeat_h"].unpack(body)
+            if self.reports.take(body):
+                return
+            self.heartbeat = HEADERS["heartbeat_h"].unpack(body) | drop_causes(body)
             if self.heartbeat["server"] != SERVER:
                 self.set_spread(self._spread)
         elif shim["kind"] == Kind.VERDICT:
@@ -199,17 +219,18 @@ class Bed:
 
 
 @contextmanager
-def running_bed(directory, environment):
+def running_bed(directory, environment, *options):
     with ExitStack() as stack:
         namespace = stack.enter_context(Namespace.create())
         add_veth(namespace, "switch", namespace, "server", MTU + 64)
         cable = stack.enter_context(namespace.packet_socket("switch"))
         cable.settimeout(1)
         (directory / RULES.name).write_text(RULES.read_text())
+        (directory / "site.json").write_text("{}")  # or it would wait for a controller
         command = [
             *(sys.executable, "-m", "fanwall", "serve", "--interface", "server", "--mtu", MTU),
             *("--signatures", directory / RULES.name, "--log-dir", directory),
-            *("--set", f"stream.reassembly.depth={DEPTH}"),
+            *("--set", f"stream.reassembly.depth={DEPTH}", *options),
         ]
         process = namespace.start("the server", command, directory / "server.log", environment)
         bed = Bed(stack.enter_context(process), cable, directory)

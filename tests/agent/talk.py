@@ -21,12 +21,13 @@ class Talk:
     protocol: int
     checksum_at: int
 
-    def __init__(self, bed, *, port=9999, version=4, vlan=0, slot=None):
+    def __init__(self, bed, *, port=9999, version=4, vlan=0, outer_tags=(), slot=None):
         self.bed = bed
         self.slot = slot or bed.new_slot()
         self.ports = (10000 + bed.new_slot().number, port)
         self.version = version
         self.vlan = vlan
+        self.outer_tags = outer_tags  # (type, id)
         self.addresses = list(_ADDRESSES[version])
 
     @property
@@ -45,6 +46,7 @@ class Talk:
             ip = b"\x86\xdd" + struct.pack("!B3xHBB", 0x60, len(transport), self.protocol, 64)
             ip += addresses
         tag = struct.pack("!HH", 0x8100, self.vlan) if self.vlan else b""
+        tag = b"".join(struct.pack("!HH", *each) for each in self.outer_tags) + tag
         return _MACS[not side] + _MACS[side] + tag + ip + transport
 
     def dispatch(self, side, frame, **fields):

@@ -13,6 +13,7 @@ KINDS = {
     "ipv4": {},
     "ipv6": {"version": 6},
     "vlan": {"vlan": 7},
+    "qinq": {"outer_tags": [(0x88A8, 100)], "vlan": 7},
 }
 
 
@@ -91,8 +92,9 @@ def test_a_udp_flow_that_suricata_parses_stays_home(bed):
     assert not talk.slot.spreads
 
 
-def test_jumbo_frames_spread(bed):
-    talk = Tcp(bed, vlan=7).open().reach_tail()
+@pytest.mark.parametrize("outer", [[], [(0x88A8, 100)], [(0x9100, 100)], [(0x8100, 0)]], ids=str)
+def test_jumbo_frames_spread(bed, outer):
+    talk = Tcp(bed, vlan=7, outer_tags=outer).open().reach_tail()
     with bed.counting() as gained:
         for payload in (b".", b"WATCH", b"."):
             talk.exchange(CLIENT, payload.rjust(MTU - 52, b"."))

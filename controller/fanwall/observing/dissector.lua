@@ -52,12 +52,18 @@ local function add_body(name, buffer, start, tree)
     return add_fields(header, buffer, start, tree:add(buffer(start, header.size), name))
 end
 
+local items = {verdicts = "verdict", reports = "report"}
+
 local function add_message(name, buffer, start, tree)
+    if name == "heartbeat" and buffer:len() > start
+        and names.topic[buffer(start, 1):uint()] == "SESSIONS" then
+        name = "reports"
+    end
     local body = add_body(name, buffer, start, tree)
-    if body and name == "verdicts" then
+    if body and items[name] then
         for number = 0, body.count:uint() - 1 do
-            local at = start + headers.verdicts.size + number * headers.verdict.size
-            if not add_body("verdict", buffer, at, tree) then
+            local at = start + headers[name].size + number * headers[items[name]].size
+            if not add_body(items[name], buffer, at, tree) then
                 return
             end
         end

@@ -6,7 +6,7 @@ from pathlib import Path
 from fanwall.wire import CONSTANTS, ENUMS, HEADERS, Field, Header
 
 _LOGIC = Path(__file__).with_name("dissector.lua")
-_BODIES = ("heartbeat", "roster", "verdicts", "verdict", "alerts", "receipt")
+_BODIES = ("heartbeat", "reports", "report", "roster", "verdicts", "verdict", "alerts", "receipt")
 _HEXADECIMAL = ("note", "digest", "boot")
 
 

@@ -13,8 +13,7 @@ static void tell(struct home *home, struct session *session, enum side from, str
         mirror_track(&session->real, from, &segment);
 }
 
-/* A SYN starts a new flow only once the old one is closed. */
-static void close_outdated_flow(struct home *home, struct session *session)
+void adopt_close_flow(struct home *home, struct session *session)
 {
     struct segment reset = mirror_idle_ack(&session->seen, CLIENT);
     reset.flags |= FLAG_RST;
@@ -53,10 +52,11 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     if (!session->note.syn_seen[CLIENT] && session->note.adoptions == 0)
         home->server->counters.adopted++; /* the switch picked it up, or a commit sent it here */
     if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
-        close_outdated_flow(home, session);
+        adopt_close_flow(home, session); /* a SYN starts a new flow only once the old is closed */
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
         return;
+    session->midstream = true;
     tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_SYN | FLAG_ACK));
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_ACK));
     tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_ACK));
@@ -69,4 +69,28 @@ void adopt_session(struct home *home, struct session *session, const struct held
         adopt_tcp(home, session, next);
     else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !session->returned)
         tell(home, session, CLIENT, (struct segment){0}); /* or the server would pass for client */
+}
+
+void adopt_again(struct session *session)
+{
+    inquiry_forget(session);
+    session->real = session->seen = (struct mirror){0};
+    session->forgotten = session->returned = session->lagging = false;
+    session->adopting = true;
+    for (struct held *held = session->first; held; held = held->next)
+        if (held->state == STATE_RECALLED || held->state == STATE_SKIPPED)
+            held->state = STATE_QUEUED;
+    session->cursor = session->first;
+}
+
+/* Suricata looks for a protocol only in each side's first datagram, so an empty one rules out
+ * every parser. The twin may have timed out since the last use, so it is opened each time. */
+void adopt_unparsed(struct home *home, struct session *session, enum side from)
+{
+    for (enum side side = CLIENT; side <= SERVER; side++) {
+        struct ticket ticket = {.purpose = FOR_NOTHING, .from = side, .unparsed = true};
+        if (side <= from || session->judged[side])
+            inquiry_send(home, session, ticket,
+                         session->judged[side] ? PROBE_HANDSHAKE : PROBE_ALIVE, NULL);
+    }
 }

@@ -13,7 +13,7 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     struct server *server = &agent->server;
     server->now = agent->ticked = now;
     server->link = settings->link;
-    server->longest_frame = MESSAGE_AT + VLAN_BYTES + settings->mtu;
+    server->longest_frame = MESSAGE_AT + MOST_TAG_BYTES + settings->mtu;
     server->tunnels = settings->tunnels;
     server->workers = settings->workers;
     agent->boot = settings->boot;
@@ -23,6 +23,8 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     agent->suricata.oldest = agent->suricata.next = settings->boot;
     agent->filter.oldest = agent->filter.next = settings->boot;
     agent->suricata.feed = settings->home_feed;
+    agent->drops = settings->drops;
+    agent->suricata.drops = &agent->drops;
     agent->filter.feed = settings->filter_feed;
     agent->home.server = agent->helper.server = server;
     agent->home.suricata = &agent->suricata;
@@ -62,6 +64,7 @@ static void take_roster(struct server *server, uint8_t id, const uint8_t *body, 
     server->id = id;
     server->helpers = roster_helpers(body);
     server->spread = roster_spread(body);
+    server->term = roster_term(body);
 }
 
 void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
@@ -88,7 +91,7 @@ void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length)
 
 void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length)
 {
-    struct answer answer;
+    struct answer answer = {0};
     while (suricata_take_answer(&agent->filter, frame, length, &answer))
         if (answer.ticket.purpose == FOR_VERDICT)
             helper_take_answer(&agent->helper, &answer);
@@ -115,13 +118,14 @@ static void send_heartbeat(struct agent *agent)
     agent->reported_dropped = counters->dropped;
     agent->reported_ready = agent_is_ready(agent);
 
-    uint8_t *body = message_body(message_begin(server, KIND_HEARTBEAT, HEARTBEAT_BYTES));
+    uint8_t *body = message_body(message_begin(server, KIND_HEARTBEAT, HEARTBEAT_BODY_BYTES));
     set_heartbeat_digest(body, server->digest);
     set_heartbeat_boot(body, agent->boot);
     set_heartbeat_capacity(body, (uint32_t)smaller((uint64_t)agent->capacity.estimate, UINT32_MAX));
     set_heartbeat_server(body, server->id);
     set_heartbeat_ready(body, agent->reported_ready);
     set_heartbeat_affinity(body, agent->affinity);
+    set_heartbeat_term(body, server->term);
     set_heartbeat_held(body, agent->home.held);
     set_heartbeat_received(body, counters->received);
     set_heartbeat_released(body, counters->released);
@@ -133,8 +137,19 @@ static void send_heartbeat(struct agent *agent)
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
     set_heartbeat_late(body, counters->late);
+    set_heartbeat_overruns(body, ring_stats(server->link).overflowed);
+    for (size_t cause = 0; cause < CAUSES; cause++)
+        set_cause_count_packets(body + HEARTBEAT_BYTES + cause * CAUSE_COUNT_BYTES,
+                                counters->causes[cause]);
     if (workers_merge_heartbeat(&server->workers, body, server->now))
-        message_send(server, HEARTBEAT_BYTES);
+        message_send(server, HEARTBEAT_BODY_BYTES);
+}
+
+void agent_resign(struct agent *agent)
+{
+    agent->has_rules = false;
+    send_heartbeat(agent);
+    ring_flush(agent->server.link);
 }
 
 /* A change of readiness is news at once. So is a drop, to a replay that waits for its packets. */
@@ -152,6 +167,8 @@ static void tick(struct agent *agent)
     agent->ticked = agent->server.now;
     home_tick(&agent->home, suricata_tick(&agent->suricata), elapsed);
     capacity_observe(&agent->capacity, suricata_tick(&agent->filter), elapsed);
+    drop_log_read(&agent->drops); /* Suricata waits while the pipe is full */
+    reports_send(&agent->home.reports, &agent->server);
     send_heartbeat(agent);
 }
 
@@ -189,8 +206,8 @@ void agent_set_rules(struct agent *agent, uint64_t digest)
 
 void agent_forget_home(struct agent *agent)
 {
-    suricata_forget(&agent->suricata);
     home_forget(&agent->home);
+    suricata_forget(&agent->suricata);
     agent->boot++;
 }
 

@@ -11,6 +11,7 @@ struct agent_settings {
     struct ring *link;
     struct ring *home_feed;
     struct ring *filter_feed;
+    struct drop_reader drops;
     uint32_t mtu; /* of the traffic */
     uint32_t buffers;
     struct tunnel_ports tunnels;
@@ -25,6 +26,7 @@ struct agent {
     struct home home;
     struct helper helper;
     struct capacity capacity;
+    struct drop_reader drops;
 
     uint32_t boot;
     enum affinity affinity;
@@ -61,6 +63,10 @@ void agent_set_rules(struct agent *agent, uint64_t digest);
 
 void agent_forget_home(struct agent *agent);
 void agent_forget_filter(struct agent *agent);
+
+/* Tells the controller that the server is no longer ready, so that it need not wait for silence. */
+void agent_resign(struct agent *agent);
+
 bool agent_is_ready(const struct agent *agent);
 
 #endif

@@ -13,10 +13,14 @@ def wire_header() -> str:
 def _lines() -> Iterator[str]:
     yield "/* Generated from wire.p4, messages.p4 and probes.py. */"
     yield from ("#ifndef FANWALL_WIRE_H", "#define FANWALL_WIRE_H", '#include "bytes.h"')
-    yield from _enum("", {**wire.CONSTANTS, "SECRET_BYTES": probes.SECRET_BYTES})
+    counts = {"SECRET_BYTES": probes.SECRET_BYTES, "CAUSES": len(wire.ENUMS["cause_t"])}
+    yield from _enum("", {**wire.CONSTANTS, **counts})
+    yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
     yield from _enum("probe", {probe.name: probe.value for probe in probes.Probe})
     for name, members in wire.ENUMS.items():
         yield from _enum(name.removesuffix("_t"), members)
+    extensions = " || ".join(f"protocol == EXTENSION_{name}" for name in wire.ENUMS["extension_t"])
+    yield f"static inline bool is_extension(uint8_t protocol) {{ return {extensions}; }}"
     for header in wire.HEADERS.values():
         yield from _accessors(header)
     yield "#endif"

@@ -29,12 +29,16 @@ void home_close(struct home *home)
     pool_close(&home->sessions);
 }
 
+bool home_has_help(const struct home *home)
+{
+    return home->server->helpers > 1 || home->server->workers.others > 0;
+}
+
 bool home_wants_spreading(const struct home *home)
 {
     const struct server *server = home->server;
-    bool has_help = server->helpers > 1 || server->workers.others > 0;
     return server->spread == SPREAD_ALWAYS ||
-           (server->spread == SPREAD_AUTO && has_help && home->strain.ticks_left > 0);
+           (server->spread == SPREAD_AUTO && home_has_help(home) && home->strain.ticks_left > 0);
 }
 
 static void send_note(struct home *home, struct session *session, uint16_t note)
@@ -48,12 +52,29 @@ static void send_note(struct home *home, struct session *session, uint16_t note)
     session->noted = note;
 }
 
+static enum cause why_withheld(struct home *home, const struct held *held)
+{
+    const struct session *session = held->session;
+    if (held->state == STATE_DROPPED)
+        return held->cause;
+    if (held->term != home->server->term)
+        return CAUSE_STALE;
+    if (held->state != STATE_MADE &&
+        (session->condemned || (session->has_bans && tunnels_is_banned(home, held))))
+        return CAUSE_BLOCKED_EARLIER;
+    return CAUSE_NONE;
+}
+
 static void finish(struct home *home, struct session *session, struct held *held, uint16_t note)
 {
     struct counters *counters = &home->server->counters;
     uint8_t *shim = held->frame + SHIM_AT;
-    if (held->state == STATE_DROPPED) {
-        counters->dropped++;
+    enum cause cause = why_withheld(home, held);
+    if (cause != CAUSE_NONE) {
+        if (held->state != STATE_MADE)
+            drop_count(home, shim, cause);
+        if (session->resets && held->term == home->server->term)
+            drop_reset(home, held, note);
         session->noted = shim_note(shim);
     } else {
         set_shim_kind(shim, KIND_RELEASE);
@@ -71,6 +92,7 @@ static void finish(struct home *home, struct session *session, struct held *held
 
 static void release(struct home *home, struct session *session)
 {
+    session->note.blocked |= session->condemned;
     session->note.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
                            !session->note.blocked && !inquiry_spares_helpers(home, session);
     uint16_t note = note_pack(&session->note);
@@ -85,8 +107,11 @@ static void release(struct home *home, struct session *session)
     }
     /* Only a change of standing cannot wait for the next release. */
     bool urgent = (note ^ session->noted) & (NOTE_BLOCKED | NOTE_SPREAD);
-    if (urgent && !session->retired)
+    if (session->retired || session->term != home->server->term)
+        return; /* the note may now be another session's, or another home's */
+    if (urgent)
         send_note(home, session, note);
+    stay_report(home, session);
 }
 
 static void advance(struct home *home, struct session *session, unsigned turns)
@@ -132,21 +157,27 @@ void home_take_verdicts(struct home *home, uint8_t helper, const uint8_t *body, 
         waits_settle(home, helper, body + VERDICTS_BYTES + i * VERDICT_BYTES, same_rules);
 }
 
-static void take_judgement(struct home *home, struct held *held, const uint8_t *frame,
+static void take_judgement(struct home *home, const struct answer *answer, const uint8_t *frame,
                            size_t length)
 {
+    struct held *held = answer->ticket.held;
     struct session *session = held->session;
-    home->server->counters.inspected++;
-    if (frame && length == (size_t)held->length - SHIM_BYTES) {
-        /* Suricata replaces the bytes of a retransmission that contradicts the original. */
-        memcpy(held->frame + PACKET_AT, frame + ETHERNET_BYTES, length - ETHERNET_BYTES);
-        held->state = STATE_PASSED;
-        session->note.blocked &= !held->own;
+    size_t untagged = (size_t)held->length - PACKET_AT - held->tag_bytes;
+    if (!answer->passed) {
+        drop_take_packet(session, held, answer->drop);
+    } else if (length < ETHERNET_BYTES + untagged) {
+        drop_take_packet(session, held, (struct drop_record){.cause = CAUSE_SURICATA_LOST});
     } else {
-        held->state = STATE_DROPPED;
-        session->doubted |= !session->note.blocked;
-        session->note.blocked = true;
+        /* Suricata replaces the bytes of a retransmission that contradicts the original. It may
+         * also change or leave out a VLAN tag, so those stay as they came. */
+        memcpy(held->frame + held->length - untagged, frame + length - untagged, untagged);
+        held->state = STATE_PASSED;
+        if (held->own && !answer->ticket.unparsed) {
+            session->note.blocked = session->met_memcap = false;
+            session->judged[held->from] = true;
+        }
     }
+    home->server->counters.inspected += held->state != STATE_RECALLED;
 }
 
 void home_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
@@ -157,8 +188,10 @@ void home_take_answer(struct home *home, const struct answer *answer, const uint
         return;
     session->questions--;
     inquiry_refresh(home, session);
+    if (!answer->passed)
+        drop_take_record(home, session, answer);
     if (answer->ticket.purpose == FOR_PACKET)
-        take_judgement(home, answer->ticket.held, answer->passed ? frame : NULL, length);
+        take_judgement(home, answer, frame, length);
     else
         inquiry_take_answer(session, answer);
     home_advance(home, session);
@@ -170,7 +203,8 @@ void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
     bool to_sender = false;
     const struct ticket *ticket = suricata_rejected(home->suricata, frame, length, &to_sender);
     struct packet packet;
-    if (!ticket || !ticket->held || length + SHIM_BYTES > home->server->longest_frame ||
+    if (!ticket || !ticket->held ||
+        length + SHIM_BYTES + ticket->held->tag_bytes > home->server->longest_frame ||
         !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &home->server->tunnels,
                       &packet))
         return;
@@ -183,22 +217,14 @@ void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
         .next = cause->next,
         .session = session,
         .arrived = cause->arrived,
-        .length = (uint16_t)(length + SHIM_BYTES),
         .state = STATE_MADE,
+        .term = cause->term,
     };
-    memcpy(made->frame, cause->frame, PACKET_AT);
-    memcpy(made->frame + PACKET_AT, frame + ETHERNET_BYTES, length - ETHERNET_BYTES);
-
-    uint8_t *shim = made->frame + SHIM_AT;
     uint8_t offender = ticket->purpose == FOR_PACKET ? cause->from : ticket->from;
-    uint8_t from = offender ^ to_sender;
-    set_shim_reply(shim, from);
-    set_shim_slow(shim, packet.tuple.protocol != PROTOCOL_TCP);
-    if (from != cause->from) {
-        set_shim_back(shim, 1);
-        set_ethernet_dst(made->frame, ethernet_src(cause->frame));
-        set_ethernet_src(made->frame, ethernet_dst(cause->frame));
-    }
+    size_t type_at = (size_t)ETHERNET_BYTES + packet.ip_at - TYPE_BYTES;
+    made->length = (uint16_t)drop_make_answer(made->frame, cause, offender ^ to_sender,
+                                              frame + type_at, length - type_at);
+    set_shim_slow(made->frame + SHIM_AT, packet.tuple.protocol != PROTOCOL_TCP);
     cause->next = made;
     if (session->last == cause)
         session->last = made;
@@ -232,8 +258,25 @@ void home_tick(struct home *home, struct workload work, uint64_t elapsed)
     }
 }
 
+static void report_loss(struct home *home, struct session *session)
+{
+    if (!session || !session->held)
+        return;
+    uint8_t *report =
+        reports_open(&home->reports, session->slot, session->epoch, CAUSE_SERVER_RESTART);
+    set_report_packets(report, report_packets(report) + session->held);
+    session->held = 0;
+}
+
 void home_forget(struct home *home)
 {
+    for (uint32_t i = 0; i < suricata_backlog(home->suricata); i++)
+        report_loss(home, suricata_ticket(home->suricata, i)->session);
+    for (struct session *session = home->first_in_line; session; session = session->next_in_line)
+        report_loss(home, session);
+    home->server->counters.shed += home->held;
+    home->server->counters.causes[CAUSE_SERVER_RESTART] += home->held;
+
     for (uint32_t i = 0; i < suricata_backlog(home->filter); i++)
         suricata_ticket(home->filter, i)->session = NULL;
     for (unsigned i = 0; i < waits_in_use(home); i++)
@@ -241,7 +284,6 @@ void home_forget(struct home *home)
     memory_clear((void *)home->slots, SLOTS_BYTES);
     pool_give_all(&home->buffers);
     pool_give_all(&home->sessions);
-    home->server->counters.shed += home->held;
     home->held = home->holding = 0;
     home->first_in_line = NULL;
 }

@@ -34,11 +34,9 @@ void inquiry_send(struct home *home, struct session *session, struct ticket tick
     };
     uint8_t bytes[LONGEST_PROBE];
     size_t length = probe_build(bytes, &plan, home->server->secret);
-    if (ticket.purpose != FOR_NOTHING) {
-        ticket.session = session;
-        ticket.era = session->era;
-        session->questions++;
-    }
+    ticket.session = session;
+    ticket.era = session->era;
+    session->questions++;
     bool to_filter = question == PROBE_FREE || question == PROBE_UNPINNED;
     suricata_submit(to_filter ? home->filter : home->suricata, ticket, bytes, length);
 }
@@ -64,17 +62,21 @@ void inquiry_refresh(struct home *home, struct session *session)
         session->vetting = VETTING_DUE;
 }
 
-void inquiry_notice_idleness(struct session *session, uint64_t idle)
+void inquiry_forget(struct session *session)
 {
-    if (idle < (session_is_tcp(session) ? TCP_MEMORY : UDP_MEMORY))
-        return;
     lose_tails(session);
     session->heard[CLIENT] = session->heard[SERVER] = false;
 }
 
+void inquiry_notice_idleness(struct session *session, uint64_t idle)
+{
+    if (idle >= (session_is_tcp(session) ? TCP_MEMORY : UDP_MEMORY))
+        inquiry_forget(session);
+}
+
 static bool can_be_probed(const struct home *home, const struct session *session)
 {
-    if (!home->server->digest)
+    if (!home->server->digest || session->condemned)
         return false;
     if (session_is_tcp(session))
         return mirror_is_steady(&session->seen);
@@ -262,6 +264,8 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
 {
     const struct ticket *ticket = &answer->ticket;
     switch (ticket->purpose) {
+    case FOR_NOTHING:
+        break;
     case FOR_GATE:
         take_gate_answer(session, answer);
         break;
@@ -280,13 +284,12 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
         }
         break;
     case FOR_SIGHT:
-        /* A witness that was dropped, or lost, shows nothing. */
         if (session->sight == SIGHT_ASKED && ticket->era == session->era)
             session->sight =
                 answer->passed && !session->note.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
         break;
     case FOR_ALIVE:
-        session->note.blocked = !answer->passed;
+        session->note.blocked &= !answer->passed;
         break;
     case FOR_HANDSHAKE:
         if (!answer->passed)

@@ -17,6 +17,8 @@ static void take_over(struct home *home, struct session *session, uint16_t stamp
     session->note = note_unpack(stamped);
     session->note.spread = false;
     session->condemned = session->note.blocked;
+    session->note.known = true;
+    session->stay = STAY_NONE;
     note_count_adoption(&session->note);
     home->server->counters.adopted++;
 }
@@ -40,8 +42,10 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
         .noted = shim_note(shim),
         .active = home->server->now,
         .era = home->server->era,
+        .stay = STAY_HEAD,
     };
-    if (note_unpack(stamped).known)
+    /* After a restart of the switch, the controller restores only the blocked bit. */
+    if (note_unpack(stamped).known || stamped & NOTE_BLOCKED)
         take_over(home, session, stamped);
     return session;
 }
@@ -68,19 +72,19 @@ static struct session *find_session(struct home *home, const uint8_t *shim,
     return session;
 }
 
-static bool must_shed(struct home *home, struct session *session, const struct packet *packet)
+static enum cause why_shed(struct home *home, struct session *session, const struct packet *packet)
 {
     uint32_t spare = home->buffers.capacity - home->buffers.used;
-    if (session->held >= spare)
-        return true;
+    if (!session || session->held >= spare)
+        return CAUSE_SERVER_FULL;
     if (!session->first || packet->segment.length == 0)
-        return false;
+        return CAUSE_NONE;
     /* Under a CPU cap Suricata works in bursts, and the queue has to bridge its pauses. */
     uint64_t target = smaller(LEAST_TARGET + 2 * home->pause, GREATEST_TARGET);
     uint64_t now = home->server->now;
     bool is_heavy = (uint64_t)session->held * home->holding * 2 >= home->held;
     uint64_t delay = home->held >= ALWAYS_HELD && is_heavy ? now - session->first->arrived : 0;
-    return shedder_drops(&session->shedder, now, delay, target);
+    return shedder_drops(&session->shedder, now, delay, target) ? CAUSE_SERVER_BEHIND : CAUSE_NONE;
 }
 
 static struct held *hold(struct home *home, struct session *session, const uint8_t *frame,
@@ -98,6 +102,8 @@ static struct held *hold(struct home *home, struct session *session, const uint8
         .era = home->server->era,
         .length = (uint16_t)length,
         .from = shim_reply(shim),
+        .term = home->server->term,
+        .tag_bytes = (uint8_t)(packet->ip_at - TYPE_BYTES),
         .own = own,
         .ordinary = packet->ordinary && !shim_slow(shim) && packet->vlan == session->vlan,
         .confuses = packet->fragment || packet->rerouted || (own && packet->vlan != session->vlan),
@@ -123,22 +129,35 @@ static bool bears_mark(const struct server *server, const uint8_t *bytes,
            memmem(bytes + from, to - from, server->secret, SECRET_BYTES) != NULL;
 }
 
+static enum cause why_refused(const struct home *home, const uint8_t *frame, size_t length,
+                              const struct packet *packet)
+{
+    if (length > home->server->longest_frame)
+        return CAUSE_OVERSIZE;
+    if (!packet || shim_slot(frame + SHIM_AT) >= SLOTS)
+        return CAUSE_MALFORMED;
+    if (!packet_checksums_hold(frame + PACKET_AT, packet))
+        return CAUSE_BAD_CHECKSUM;
+    if (bears_mark(home->server, frame + PACKET_AT, packet))
+        return CAUSE_PROBE_MARK;
+    return home->suricata->up ? CAUSE_NONE : CAUSE_SERVER_RESTART;
+}
+
 static struct held *admit(struct home *home, const uint8_t *frame, size_t length,
                           const struct packet *packet)
 {
-    struct counters *counters = &home->server->counters;
     const uint8_t *shim = frame + SHIM_AT;
-    if (!packet || shim_slot(shim) >= SLOTS || !packet_checksums_hold(frame + PACKET_AT, packet) ||
-        bears_mark(home->server, frame + PACKET_AT, packet)) {
-        counters->dropped++;
+    enum cause cause = why_refused(home, frame, length, packet);
+    if (cause != CAUSE_NONE) {
+        drop_count(home, shim, cause);
         return NULL;
     }
     struct tuple tuple = shim_reply(shim) ? tuple_reversed(&packet->tuple) : packet->tuple;
     bool own = shows_tuple(shim, packet);
-    struct session *session = home->suricata->up ? find_session(home, shim, own ? &tuple : NULL)
-                                                 : NULL;
-    if (!session || must_shed(home, session, packet)) {
-        counters->shed++;
+    struct session *session = find_session(home, shim, own ? &tuple : NULL);
+    cause = why_shed(home, session, packet);
+    if (cause != CAUSE_NONE) {
+        drop_count(home, shim, cause);
         return NULL;
     }
     if (own && !session->has_tuple) {
@@ -148,6 +167,7 @@ static struct held *admit(struct home *home, const uint8_t *frame, size_t length
     }
     inquiry_notice_idleness(session, home->server->now - session->active);
     session->active = home->server->now;
+    session->term = home->server->term;
     return hold(home, session, frame, length, packet);
 }
 

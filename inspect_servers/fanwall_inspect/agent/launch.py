@@ -27,6 +27,7 @@ def command(
     home: tuple[str, str],
     filter: tuple[str, str],
     rejects: str,
+    drop_log: int | None = None,
     mtu: int = 1500,
     tunnel_ports: Sequence[int] = (4789, 6081),
     netns: str | None = None,
@@ -39,6 +40,7 @@ def command(
 
     `rejects` is the peer of the home Suricata's --reject-dev, which all workers share.
     They are opened in the network namespace at `netns`, after which the agent becomes `user`.
+    The agent must inherit `drop_log`, the descriptor from drop_log.open_pipe.
     Several workers must all inherit `shared_file`, the descriptor of an empty file.
     """
     options = {
@@ -48,6 +50,7 @@ def command(
         "filter-feed": filter[0],
         "filter-back": filter[1],
         "rejects": rejects,
+        "drop-log": drop_log,
         "mtu": mtu,
         "namespace": netns,
         "uid": user[0] if user else None,

@@ -48,7 +48,7 @@ static void open_rings(const struct options *options, struct ring **rings)
             err(1, "cannot open %s", interface);
         if (port == LINK || port == HOME_FEED || port == FILTER_FEED)
             ring_use_xdp(rings[port]);
-        uint32_t needed = options->mtu + SHIM_BYTES + VLAN_BYTES;
+        uint32_t needed = options->mtu + SHIM_BYTES + MOST_TAG_BYTES;
         uint32_t framing = ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES;
         if (ring_frame_capacity(rings[port]) < needed + framing)
             errx(1, "%s needs an MTU of at least %u to carry packets of %u bytes", interface,
@@ -160,7 +160,12 @@ int main(int argc, char **argv)
     struct ring *rings[PORTS];
     open_rings(&options, rings);
     drop_privileges(&options);
-    errno = options.workers.others ? workers_join(&options.workers, options.shared_file) : 0;
+    struct drop_reader drops = {
+        .pipe = options.drop_log,
+        .shared = options.workers.others > 0,
+        .worker = options.workers.index,
+    };
+    errno = workers_join(&options.workers, options.shared_file, &drops.log);
     if (errno != 0)
         err(1, "cannot join the other workers");
 
@@ -168,6 +173,7 @@ int main(int argc, char **argv)
         .link = rings[LINK],
         .home_feed = rings[HOME_FEED],
         .filter_feed = rings[FILTER_FEED],
+        .drops = drops,
         .mtu = options.mtu,
         .buffers = BUFFERS,
         .tunnels = options.tunnels,
@@ -180,6 +186,7 @@ int main(int argc, char **argv)
         errx(1, "cannot reserve memory for %d packets of %u bytes", BUFFERS, options.mtu);
 
     run(agent, rings);
+    agent_resign(agent);
     agent_close(agent);
     for (int port = 0; port < PORTS; port++)
         ring_close(rings[port]);

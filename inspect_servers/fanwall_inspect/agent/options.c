@@ -4,7 +4,9 @@
 #include <getopt.h>
 #include <stdlib.h>
 
-enum { MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES };
+enum {
+    MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES, DROP_LOG
+};
 enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
 
 static const struct option KNOWN[] = {
@@ -23,6 +25,7 @@ static const struct option KNOWN[] = {
     {"worker", required_argument, NULL, WORKER},
     {"shared-file", required_argument, NULL, SHARED_FILE},
     {"suricata", required_argument, NULL, SERIES},
+    {"drop-log", required_argument, NULL, DROP_LOG},
     {0},
 };
 
@@ -45,7 +48,7 @@ static void add_tunnel_port(struct tunnel_ports *tunnels)
 
 struct options options_parse(int argc, char **argv)
 {
-    struct options options = {.mtu = 1500};
+    struct options options = {.mtu = 1500, .drop_log = -1};
     for (int option = 0; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
         if (option < PORTS)
             options.interfaces[option] = optarg;
@@ -67,6 +70,8 @@ struct options options_parse(int argc, char **argv)
             options.shared_file = (int)number(SHARED_FILE, 0, INT32_MAX);
         else if (option == SERIES)
             options.series = number(SERIES, 7, 8);
+        else if (option == DROP_LOG)
+            options.drop_log = (int)number(DROP_LOG, 0, INT32_MAX);
         else
             exit(1); /* getopt has said why */
     }

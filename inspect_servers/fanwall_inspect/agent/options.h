@@ -16,6 +16,7 @@ struct options {
     uint32_t series; /* Suricata's major version */
     struct tunnel_ports tunnels;
     struct workers workers;
+    int drop_log;    /* an inherited descriptor */
     int shared_file; /* an inherited descriptor, if there are other workers */
     uid_t uid; /* 0: keep the privileges */
     gid_t gid;

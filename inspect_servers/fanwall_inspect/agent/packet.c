@@ -23,12 +23,6 @@ static bool parse_ipv4(const uint8_t *ip, size_t length, struct packet *out)
     return true;
 }
 
-static bool is_extension(uint8_t protocol)
-{
-    return protocol == IPV6_HOP_OPTIONS || protocol == IPV6_ROUTING || protocol == IPV6_FRAGMENT ||
-           protocol == IPV6_AUTHENTICATION || protocol == IPV6_DESTINATION_OPTIONS;
-}
-
 static bool parse_ipv6(const uint8_t *ip, size_t length, struct packet *out)
 {
     if (length < IPV6_BYTES || ipv6_version(ip) != 6 || ipv6_length(ip) > length - IPV6_BYTES)
@@ -39,10 +33,10 @@ static bool parse_ipv6(const uint8_t *ip, size_t length, struct packet *out)
     while (is_extension(protocol) && !out->fragment) {
         if (end - at < SHORTEST_EXTENSION)
             return false;
-        out->fragment = protocol == IPV6_FRAGMENT;
-        out->rerouted |= protocol == IPV6_ROUTING;
+        out->fragment = protocol == EXTENSION_FRAGMENT;
+        out->rerouted |= protocol == EXTENSION_ROUTING;
         size_t units = out->fragment ? 0 : ip[at + 1];
-        size_t bytes = SHORTEST_EXTENSION + units * (protocol == IPV6_AUTHENTICATION ? 4 : 8);
+        size_t bytes = SHORTEST_EXTENSION + units * (protocol == EXTENSION_AUTHENTICATION ? 4 : 8);
         if (end - at < bytes)
             return false;
         protocol = ip[at];
@@ -137,14 +131,19 @@ static bool parse_udp(const uint8_t *ports, size_t length, const struct tunnel_p
     return true;
 }
 
+static bool is_tag(uint16_t type)
+{
+    return type == TYPE_VLAN || type == TYPE_SERVICE_VLAN || type == TYPE_OLD_SERVICE_VLAN;
+}
+
 bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports *tunnels,
                   struct packet *out)
 {
     *out = (struct packet){.ip_at = TYPE_BYTES};
-    if (length < VLAN_BYTES + TYPE_BYTES || length > UINT16_MAX)
+    if (length < MOST_TAG_BYTES + TYPE_BYTES || length > UINT16_MAX)
         return false;
-    if (type_value(bytes) == TYPE_VLAN) {
-        out->vlan = vlan_id(bytes);
+    for (size_t i = 0; i < MAX_VLANS && is_tag(type_value(bytes + i * VLAN_BYTES)); i++) {
+        out->vlan |= (uint32_t)vlan_id(bytes + i * VLAN_BYTES) << i * VLAN_ID_BITS;
         out->ip_at += VLAN_BYTES;
     }
     const uint8_t *ip = bytes + out->ip_at;

@@ -28,11 +28,8 @@ enum {
 };
 
 enum {
-    IPV6_HOP_OPTIONS = 0,
-    IPV6_ROUTING = 43,
-    IPV6_FRAGMENT = 44,
-    IPV6_AUTHENTICATION = 51,
-    IPV6_DESTINATION_OPTIONS = 60,
+    MOST_TAG_BYTES = MAX_VLANS * VLAN_BYTES,
+    VLAN_ID_BITS = 12,
     IPV4_ADDRESS_BYTES = 4,
     IPV6_ADDRESS_BYTES = 16,
     TCP_HEADER_BYTES = PORTS_BYTES + TCP_BYTES,
@@ -71,7 +68,7 @@ struct segment {
 struct packet {
     struct tuple tuple;
     struct segment segment;
-    uint16_t vlan;
+    uint32_t vlan;    /* the ids of its tags, the outermost in the lowest VLAN_ID_BITS */
     uint16_t ip_at;
     uint16_t transport_at;
     uint16_t end;     /* of the IP packet; padding may follow */

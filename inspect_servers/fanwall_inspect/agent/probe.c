@@ -42,7 +42,8 @@ static uint8_t *put_tcp(uint8_t *ports, const struct probe_plan *plan, const uin
         store_bytes(at, sizeof(uint64_t), (uint64_t)segment->timestamp << 32 | segment->echo);
         at += sizeof(uint64_t);
     }
-    at = put_mark(at, plan, secret);
+    if (plan->question)
+        at = put_mark(at, plan, secret);
 
     uint8_t *tcp = ports + PORTS_BYTES;
     set_tcp_seq(tcp, segment->seq);
@@ -70,7 +71,8 @@ static void put_ipv6(uint8_t *ip, const struct tuple *tuple, size_t header, size
 {
     set_ipv6_version(ip, 6);
     set_ipv6_length(ip, (uint16_t)(length - IPV6_BYTES));
-    set_ipv6_protocol(ip, header > IPV6_BYTES ? IPV6_DESTINATION_OPTIONS : tuple->protocol);
+    set_ipv6_protocol(ip, header > IPV6_BYTES ? EXTENSION_DESTINATION_OPTIONS
+                                              : tuple->protocol);
     set_ipv6_ttl(ip, PROBE_TTL);
     memcpy(ip + IPV6_SRC_AT, tuple->address, sizeof tuple->address);
 }
@@ -83,9 +85,9 @@ size_t probe_build(uint8_t *out, const struct probe_plan *plan, const uint8_t *s
     memset(out, 0, LONGEST_PROBE);
 
     uint8_t *type = out;
-    if (plan->vlan) {
-        set_vlan_ether_type(out, TYPE_VLAN);
-        set_vlan_id(out, plan->vlan);
+    for (uint32_t ids = plan->vlan; ids; ids >>= VLAN_ID_BITS) {
+        set_vlan_ether_type(type, TYPE_VLAN);
+        set_vlan_id(type, ids % (1U << VLAN_ID_BITS));
         type += VLAN_BYTES;
     }
     set_type_value(type, is_ipv4 ? TYPE_IPV4 : TYPE_IPV6);

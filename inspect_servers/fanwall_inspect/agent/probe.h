@@ -8,9 +8,9 @@ enum { LONGEST_PROBE = 128 };
 
 struct probe_plan {
     struct tuple tuple; /* TCP or UDP */
-    uint16_t vlan;
+    uint32_t vlan;
     struct segment segment;
-    enum probe question;
+    enum probe question; /* 0 for a TCP segment with no mark, which may go on the wire */
 };
 
 /* Writes the packet from its VLAN tag or type on, and returns its length. */

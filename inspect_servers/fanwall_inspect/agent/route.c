@@ -66,6 +66,10 @@ static void submit(struct home *home, struct session *session, struct held *held
     session->contacted = home->server->now;
     session->questions++;
     struct ticket ticket = {.purpose = FOR_PACKET, .session = session, .held = held};
+    ticket.unparsed = held->own ? held->retried && !session_is_tcp(session)
+                                : held->confuses && session->unparsable[held->from];
+    if (ticket.unparsed)
+        adopt_unparsed(home, session, held->from);
     suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
 }
 
@@ -92,6 +96,7 @@ static void send_home(struct home *home, struct session *session, struct held *h
     if (!session->adopting)
         session->seen = session->real;
     note_syn(&session->note, held);
+    session->flags_seen |= held->segment.flags;
     submit(home, session, held);
     inquiry_follow(home, session, held);
 }
@@ -100,9 +105,12 @@ static void send_home(struct home *home, struct session *session, struct held *h
 static bool route_packet(struct home *home, struct session *session, struct held *held,
                          unsigned *turns, bool *starved)
 {
-    if (session->condemned) {
+    /* Suricata must still see a flow close that it has dropped, or its ports stay blocked. */
+    bool is_pointless = session->condemned && (session->adopting || session->resets);
+    if (is_pointless || held->term != home->server->term) {
         waits_cancel(held);
         held->state = STATE_DROPPED;
+        held->cause = is_pointless ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
         return true;
     }
     enum route route = choose_route(home, session, held);
@@ -129,6 +137,11 @@ static bool route_packet(struct home *home, struct session *session, struct held
 bool route_packets(struct home *home, struct session *session, unsigned turns)
 {
     inquiry_refresh(home, session);
+    if (session->forgotten) {
+        if (session->questions > 0)
+            return false;
+        adopt_again(session);
+    }
     if (session->doubted) {
         if (turns == 0)
             return true;

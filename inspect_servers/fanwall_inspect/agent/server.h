@@ -23,6 +23,7 @@ enum {
 /* As heartbeat_h defines them. */
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
+    uint64_t causes[CAUSES];
 };
 
 struct server {
@@ -38,6 +39,7 @@ struct server {
 
     uint8_t id; /* 0 until a roster names it */
     uint8_t helpers;
+    uint8_t term;
     enum spread spread;
 
     struct counters counters;

@@ -7,7 +7,7 @@
 
 enum state {
     STATE_QUEUED,   /* its route is not chosen yet */
-    STATE_RECALLED, /* it was to skip, but a gate failed: it goes home after all */
+    STATE_RECALLED, /* it goes home after all, since a gate failed, or for a second time */
     STATE_AT_HOME,
     STATE_GATED,    /* skips, as do those behind it, if the probes sent for it pass */
     STATE_SKIPPED,
@@ -29,6 +29,10 @@ struct held {
     uint8_t state;
     uint8_t opinion;
     uint8_t from;
+    uint8_t cause;     /* once it is dropped */
+    uint8_t term;      /* under which it came */
+    uint8_t tag_bytes; /* of its VLAN tags */
+    bool retried;      /* Suricata has dropped it once, without running the rules */
     bool own;      /* a whole packet of the session itself, not a fragment or an ICMP error */
     bool ordinary;
     bool confuses; /* Suricata may learn from it what the mirror cannot */
@@ -62,13 +66,24 @@ struct session {
 
     uint32_t slot;
     uint16_t epoch;
-    uint16_t vlan;
+    uint32_t vlan;
     bool has_tuple;
     struct tuple tuple;
     struct note note;
     uint16_t noted; /* what the switch has, as far as the home knows */
 
-    bool condemned; /* an earlier home dropped it */
+    uint8_t term;   /* under which its last packet came */
+    uint8_t stay;   /* as last reported */
+    uint8_t flags_seen; /* in its TCP segments */
+
+    bool condemned; /* no packet of it may ever leave */
+    bool resets;    /* and no rule asked for that, so its ends are told */
+    bool met_memcap;
+    bool has_bans;  /* on connections that it tunnels */
+    bool forgotten; /* by Suricata. It is adopted again once its tickets are answered */
+    bool midstream; /* Suricata has not seen its first bytes */
+    bool judged[2];     /* the rules have passed a packet from this side */
+    bool unparsable[2]; /* Suricata's parser has refused a fragmented datagram from this side */
     bool adopting;  /* Suricata needs a handshake, unless the next packet starts one */
     bool returned;  /* and holds an outdated flow from an earlier stay */
     bool doubted;   /* a drop may have been of the packet alone */

@@ -5,6 +5,9 @@ enum { MAC_BYTES = ETHERNET_BYTES / 2, SERIAL_AT = 2, LETTER_TO = 0x02, LETTER_F
 
 enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64 };
 
+/* Suricata keeps flows apart by VLAN, and no network uses this one. */
+enum { UNPARSED_VLAN = 4095 };
+
 /* Most frames pass, and so need no fence, which would cost Suricata as much I/O as a packet. */
 #define FENCE_DELAY (500 * MICROSECOND)
 
@@ -32,8 +35,13 @@ void suricata_submit(struct suricata *suricata, struct ticket ticket, const uint
     uint8_t *frame = ring_reserve(suricata->feed);
     set_ethernet_dst(frame, (uint64_t)LETTER_TO << 40 | serial);
     set_ethernet_src(frame, (uint64_t)LETTER_FROM << 40 | serial);
-    memcpy(frame + ETHERNET_BYTES, bytes, length);
-    ring_commit(suricata->feed, ETHERNET_BYTES + length);
+    size_t at = ETHERNET_BYTES;
+    if (ticket.unparsed) {
+        store_bytes(frame + at, VLAN_BYTES, (uint32_t)TYPE_VLAN << 16 | UNPARSED_VLAN);
+        at += VLAN_BYTES;
+    }
+    memcpy(frame + at, bytes, length);
+    ring_commit(suricata->feed, at + length);
 }
 
 /* Finds the open ticket that a frame's MAC addresses name. */
@@ -64,7 +72,10 @@ bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_
     count_time(suricata);
 
     out->ticket = *suricata_ticket(suricata, 0);
-    out->passed = suricata->oldest++ == serial;
+    out->passed = suricata->oldest == serial;
+    if (!out->passed && suricata->drops)
+        out->drop = drop_log_find(suricata->drops, suricata->oldest);
+    suricata->oldest++;
     if (out->ticket.purpose == FOR_FENCE)
         suricata->fences--;
     else

@@ -6,9 +6,8 @@
 #ifndef FANWALL_SURICATA_H
 #define FANWALL_SURICATA_H
 
+#include "drop_log.h"
 #include "server.h"
-
-enum { TICKETS = 4096 };
 
 enum purpose {
     FOR_FENCE,
@@ -29,6 +28,7 @@ struct ticket {
     uint8_t purpose;
     uint8_t from;
     bool last; /* of the probes that make up one question */
+    bool unparsed; /* it goes to a twin of its flow, in which no parser runs */
     uint8_t home;
     uint16_t epoch;
     uint32_t slot;
@@ -42,6 +42,7 @@ struct ticket {
 struct answer {
     struct ticket ticket;
     bool passed;
+    struct drop_record drop; /* if the home Suricata did not pass it */
 };
 
 /* The work of one interval. */
@@ -53,6 +54,7 @@ struct workload {
 struct suricata {
     const struct server *server;
     struct ring *feed;
+    const struct drop_reader *drops; /* NULL for the filter */
     struct ticket tickets[TICKETS];
     uint32_t oldest; /* serial numbers */
     uint32_t next;

@@ -9,24 +9,33 @@
 
 #include "server.h"
 
-#define STALE (3 * TICK)
+#define STALE (2 * SECOND) /* a server under a CPU cap pauses for several ticks */
 
 /* Its worker writes the copy that is not the latest, so a reader never has to wait. */
 struct shared_heartbeat {
     _Atomic uint32_t written;
     struct beat {
         uint64_t time;
-        uint8_t body[HEARTBEAT_BYTES];
+        uint8_t body[HEARTBEAT_BODY_BYTES];
     } copies[2];
 };
 
-int workers_join(struct workers *workers, int shared_file)
+struct shared {
+    struct shared_heartbeat heartbeats[MAX_WORKERS];
+    struct drop_log log;
+};
+
+int workers_join(struct workers *workers, int shared_file, struct drop_log **log)
 {
-    size_t bytes = (workers->others + 1) * sizeof(struct shared_heartbeat);
-    if (ftruncate(shared_file, (off_t)bytes) != 0)
+    if (workers->others > 0 && ftruncate(shared_file, sizeof(struct shared)) != 0)
         return errno;
-    workers->heartbeats = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, shared_file, 0);
-    return workers->heartbeats == MAP_FAILED ? errno : 0;
+    int flags = workers->others > 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, flags, shared_file, 0);
+    if (shared == MAP_FAILED)
+        return errno;
+    workers->heartbeats = shared->heartbeats;
+    *log = &shared->log;
+    return 0;
 }
 
 int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id)
@@ -59,7 +68,7 @@ static void publish(struct shared_heartbeat *shared, const uint8_t *body, uint64
 {
     uint32_t next = shared->written + 1;
     shared->copies[next % 2].time = now;
-    memcpy(shared->copies[next % 2].body, body, HEARTBEAT_BYTES);
+    memcpy(shared->copies[next % 2].body, body, HEARTBEAT_BODY_BYTES);
     shared->written = next;
 }
 
@@ -81,6 +90,8 @@ static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
         set_heartbeat_digest(sum, 0);
     if (heartbeat_server(body) != heartbeat_server(sum))
         set_heartbeat_server(sum, 0);
+    if ((int8_t)(heartbeat_term(body) - heartbeat_term(sum)) < 0)
+        set_heartbeat_term(sum, heartbeat_term(body));
     if (!heartbeat_ready(body) || now > beat->time + STALE)
         set_heartbeat_ready(sum, 0);
     set_heartbeat_boot(sum, heartbeat_boot(sum) + heartbeat_boot(body));
@@ -88,7 +99,7 @@ static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
     /* Tags give every worker the same share, so the slowest sets the pace. */
     if (heartbeat_capacity(body) < heartbeat_capacity(sum))
         set_heartbeat_capacity(sum, heartbeat_capacity(body));
-    for (size_t at = HEARTBEAT_RECEIVED_AT; at < HEARTBEAT_BYTES; at += sizeof(uint64_t))
+    for (size_t at = HEARTBEAT_RECEIVED_AT; at < HEARTBEAT_BODY_BYTES; at += sizeof(uint64_t))
         store_bytes(sum + at, 8, load_bytes(sum + at, 8) + load_bytes(body + at, 8));
 }
 

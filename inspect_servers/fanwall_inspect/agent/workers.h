@@ -3,7 +3,9 @@
 #ifndef FANWALL_WORKERS_H
 #define FANWALL_WORKERS_H
 
-#include "wire.h"
+#include "drop_log.h"
+
+enum { HEARTBEAT_BODY_BYTES = HEARTBEAT_BYTES + CAUSES * CAUSE_COUNT_BYTES };
 
 struct shared_heartbeat;
 
@@ -20,8 +22,9 @@ static inline bool workers_is_mine(const struct workers *workers, uint32_t numbe
     return workers->others == 0 || number % (workers->others + 1) == workers->index;
 }
 
-/* Maps a file that all the workers have open. Returns 0 or an errno. */
-int workers_join(struct workers *workers, int shared_file);
+/* Maps a file that all the workers have open, which also holds their drop log. A lone worker
+ * needs no file. Returns 0 or an errno. */
+int workers_join(struct workers *workers, int shared_file, struct drop_log **log);
 
 /* Has the kernel keep other workers' packets off this one's socket. Returns 0 or an errno. */
 int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id);

@@ -25,6 +25,11 @@ void ring_flush(struct ring *ring)
     ring->flushed = ring->next;
 }
 
+struct ring_stats ring_stats(struct ring *ring)
+{
+    return (struct ring_stats){.sent = ring->flushed};
+}
+
 struct frame *ring_pop(struct ring *ring)
 {
     return ring->oldest == ring->flushed ? NULL : &ring->frames[ring->oldest++ % ring->capacity];

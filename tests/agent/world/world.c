@@ -17,6 +17,10 @@ static void check_accounts(const struct agent *agent)
     const struct counters *counters = &agent->server.counters;
     CHECK(counters->received ==
           counters->released + counters->dropped + counters->shed + agent->home.held);
+    uint64_t explained = 0;
+    for (unsigned cause = CAUSE_NONE + 1; cause < CAUSES; cause++)
+        explained += counters->causes[cause];
+    CHECK(explained == counters->dropped + counters->shed);
 }
 
 static void settle(struct world *world, uint8_t server)
@@ -198,6 +202,7 @@ static void open_machine(struct world *world, uint8_t server)
         .link = &machine->link,
         .home_feed = &machine->home_feed,
         .filter_feed = &machine->filter_feed,
+        .drops = {.log = machine->drop_log = calloc(1, sizeof(struct drop_log)), .pipe = -1},
         .mtu = MTU,
         .boot = 0U - server * 100U, /* the serial numbers soon wrap */
         .buffers = world->hostile ? FEW_BUFFERS : MANY_BUFFERS,
@@ -220,6 +225,7 @@ static void close_machine(struct machine *machine, struct counters *totals)
     totals->suspect += counters->suspect;
     totals->late += counters->late;
     agent_close(machine->agent);
+    free(machine->drop_log);
 }
 
 void world_run(const uint8_t *choices, size_t count, bool hostile, struct counters *totals)

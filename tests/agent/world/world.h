@@ -71,6 +71,7 @@ struct flow {
 
 struct machine {
     struct agent *agent;
+    struct drop_log *drop_log;
     struct ring link, inbox, home_feed, filter_feed;
     struct flow_state flows[FLOWS];
     uint64_t digest;

@@ -1,0 +1,45 @@
+/* Why the home Suricata dropped a frame, from its EVE "drop" records; see drop_log.py.
+ *
+ * Suricata writes a frame's record before it sends any later frame, so the record can be read as
+ * soon as the drop is known. It has one such log, so whichever worker reads files the records of
+ * all workers, in memory that they share. */
+#ifndef FANWALL_DROP_LOG_H
+#define FANWALL_DROP_LOG_H
+
+#include "wire.h"
+
+enum { TICKETS = 4096, LONGEST_RECORD = 1 << 16 };
+
+struct drop_record {
+    uint32_t serial;
+    uint32_t signature; /* the sid, or 0 */
+    uint16_t ports[2];  /* of the packet that was judged, if it is TCP */
+    uint8_t cause;
+    bool tunnelled; /* the cause lies with a flow inside the session */
+};
+
+/* All zeros is an empty log. */
+struct drop_log {
+    struct drop_record records[MAX_WORKERS][TICKETS];
+    struct drop_record inner[MAX_WORKERS]; /* waits for the record of the frame that carried it */
+    size_t pending;
+    char text[LONGEST_RECORD];
+};
+
+struct drop_reader {
+    struct drop_log *log;
+    int pipe;
+    bool shared;
+    uint32_t worker;
+};
+
+/* Takes one line of EVE. */
+void drop_log_take(struct drop_log *log, const char *line);
+
+/* Empties the pipe. */
+void drop_log_read(const struct drop_reader *reader);
+
+/* The record of a frame that did not come back. */
+struct drop_record drop_log_find(const struct drop_reader *reader, uint32_t serial);
+
+#endif

@@ -1,0 +1,52 @@
+#include "home.h"
+
+enum { SHORT_SESSION = 32 }; /* data packets. Reports on shorter ones would swamp the controller */
+
+static enum stay why_no_tail(const struct session *session)
+{
+    if (session->surveying)
+        return session->stay;
+    if (!session->next_survey[CLIENT] && !session->next_survey[SERVER])
+        return STAY_HEAD;
+    if (!session_is_tcp(session))
+        return STAY_PARSED;
+    return session->pinnable ? STAY_PINNED : STAY_HEAD;
+}
+
+static enum stay why_home(const struct home *home, const struct session *session)
+{
+    const struct server *server = home->server;
+    bool has_tail = session->tail[CLIENT] || session->tail[SERVER];
+    if (session->note.blocked)
+        return STAY_BLOCKED;
+    if (session->note.spread)
+        return STAY_SPREADING;
+    if (!has_tail && session->head_packets[CLIENT] + session->head_packets[SERVER] < SHORT_SESSION)
+        return STAY_HEAD;
+    if (session->flags_seen & (FLAG_FIN | FLAG_RST) && session->stay != STAY_BLOCKED)
+        return session->stay;
+    if (server->spread == SPREAD_NEVER)
+        return STAY_SPREAD_OFF;
+    if (!server->digest)
+        return STAY_RELOADING;
+    if (session->vetting == VETTING_STAYS_HOME)
+        return STAY_RULE;
+    if (session->real.phase == PHASE_UNTRACKED)
+        return STAY_IRREGULAR;
+    if (!has_tail)
+        return why_no_tail(session);
+    if (inquiry_spares_helpers(home, session))
+        return STAY_ENCRYPTED;
+    if (home_wants_spreading(home))
+        return STAY_SPREADING; /* as soon as its shadow state is steady again */
+    return home_has_help(home) ? STAY_KEEPS_UP : STAY_ALONE;
+}
+
+void stay_report(struct home *home, struct session *session)
+{
+    enum stay stay = why_home(home, session);
+    if (stay == session->stay || session->retired)
+        return;
+    session->stay = stay;
+    set_report_stay(reports_open(&home->reports, session->slot, session->epoch, CAUSE_NONE), stay);
+}
