@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 
 from fanwall_inspect.reference import reference_command
+from fanwall_inspect.suricata.settings import read_settings
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.replay.packets import parse
 from fanwall_lab.replay.run import replay, settings_for
@@ -14,13 +15,11 @@ from tests.support.traffic import read_frames, write_capture
 
 WIRE = ROOT / "examples" / "wire.yaml"
 
-_DROP_LOG = (
-    "outputs.99=eve-log",
-    "outputs.99.eve-log.enabled=yes",
-    "outputs.99.eve-log.filename=drops.json",
-    "outputs.99.eve-log.types.0=drop",
-    "outputs.99.eve-log.types.0.drop.flows=all",
-)
+_DROP_LOG = {
+    "outputs.99.eve-log.enabled": "yes",
+    "outputs.99.eve-log.filename": "drops.json",
+    "outputs.99.eve-log.types.0.drop.flows": "all",
+}
 # Otherwise each start of Suricata picks another size, and two plain ones would differ.
 _REPEATABLE = ("stream.reassembly.randomize-chunk-size=no",)
 _FLOW_FIELDS = ("proto", "src_ip", "src_port", "dest_ip", "dest_port")
@@ -53,9 +52,11 @@ def one_suricata(frames, signatures, directory, settings=()):
     directory.mkdir(parents=True)
     capture = write_capture(directory / "in.pcap", frames)
     command = reference_command(signatures, directory, settings=(*_REPEATABLE, *settings))
+    config = directory / "reference" / "suricata.yaml"
+    config.write_text(read_settings(config).updated(_DROP_LOG).to_yaml())
     # `reject` rules send real packets, which must have nowhere to go.
     with Namespace.create() as nowhere:
-        nowhere.run(*command, *(f"--set={line}" for line in _DROP_LOG), "-r", capture, timeout=900)
+        nowhere.run(*command, "-r", capture, timeout=900)
     dropped = {event.get("pcap_cnt") for event in events(directory / "drops.json", "drop")}
     forwarded = [frame for number, frame in enumerate(frames, 1) if number not in dropped]
     return Outcome(alerts(directory / "eve.json"), forwarded)

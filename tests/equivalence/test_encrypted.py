@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from fanwall_inspect.suricata.program import series
 from tests.equivalence import compare, protocols
-from tests.support.traffic import Connection
+from tests.support.traffic import CLIENT, Connection
 
 SEGMENT = 500
 BULK_PACKETS = 3000
@@ -16,9 +17,10 @@ alert tls any any -> any any (msg:"name"; tls.sni; content:"example.org"; sid:2;
 alert ssh any any -> any any (msg:"software"; ssh.software; content:"Sample"; sid:3;)
 alert tcp any any -> any any (msg:"closing"; flags:F+; sid:4;)
 """
+DROP_CLOSING = "drop tcp any any -> any any (flags:F+; sid:5;)"
 
 
-def replay(dialogue, directory, *settings):
+def replay(dialogue, directory, *settings, extra_rules=""):
     """Returns how many packets were dropped, and the share that reached a Suricata."""
     rng = random.Random(1)
 
@@ -31,7 +33,7 @@ def replay(dialogue, directory, *settings):
     for side, data in dialogue(SimpleNamespace(rng=rng, bulk=bulk)):
         tcp.send(side, data)
     frames = tcp.close().frames
-    (rules := directory / "encrypted.rules").write_text(RULES)
+    (rules := directory / "encrypted.rules").write_text(RULES + extra_rules)
     settings = ("stream.reassembly.depth=200kb", *settings)
 
     expected = compare.one_suricata(frames, [rules], directory / "one", settings)
@@ -67,4 +69,39 @@ def test_tls_that_suricata_still_reads_is_still_inspected(dialogue, settings, tm
 
 def test_nothing_is_spared_where_suricata_may_pass_single_packets_unread(tmp_path):
     _, judged = replay(protocols.tls, tmp_path, "app-layer.error-policy=pass-packet")
+    assert judged > 1
+
+
+needs_8 = pytest.mark.skipif(series() < 8, reason="Suricata 7 behaves otherwise")
+
+
+@needs_8
+@pytest.mark.parametrize("dialogue", [protocols.tls, protocols.ssh])
+def test_a_session_that_suricata_is_told_to_bypass_still_meets_the_rules(dialogue, tmp_path):
+    bypass = f"app-layer.protocols.{dialogue.__name__}.encryption-handling=bypass"
+    dropped, _ = replay(dialogue, tmp_path, bypass, extra_rules=DROP_CLOSING)
+    assert dropped > 0
+
+
+@needs_8
+def test_the_head_of_encrypted_ssh_is_read_though_the_other_side_is_in_its_tail(tmp_path):
+    def download_then_upload(story):
+        *opening, _, download = protocols.ssh(story)
+        return [*opening, download, (CLIENT, story.bulk(0.7))]
+
+    rule = 'drop tcp any any -> any any (pcre:"/HARMFUL/"; flow:to_server; sid:5;)'
+    rule += '\nalert tcp any any -> any any (content:"reassemble"; sid:6;)'
+    settings = "stream.reassembly.depth=600kb"
+    dropped, _ = replay(download_then_upload, tmp_path, settings, extra_rules=rule)
+    assert dropped > 0
+
+
+@needs_8
+def test_tls_is_still_read_where_a_rule_runs_before_flow_tracking(tmp_path):
+    rules = """
+    alert ip:pre_flow any any -> any 9 (ttl:1; sid:5;)
+    drop tcp-pkt any any -> any any (pcre:"/HARMFUL/"; sid:6;)
+    """
+    dropped, judged = replay(protocols.tls, tmp_path, extra_rules=rules)
+    assert dropped > 0
     assert judged > 1

@@ -11,6 +11,7 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 from scapy.layers.vxlan import VXLAN
 
+from fanwall_inspect.suricata.program import series
 from tests.equivalence.stories import DEPTH
 from tests.support.traffic import (
     ACK,
@@ -138,6 +139,14 @@ _UDP_CONDITIONS = {
     "UDP header": 'udp.hdr; content:"|00 09|"; offset:4; depth:2;',
     "IP header": 'ipv4.hdr; content:"|00 00|"; offset:4; depth:2;',
 }
+if series() >= 8:
+    _TCP_CONDITIONS |= {
+        "entropy": "entropy:value <1;",
+        "packets so far": 'content:"<mark>"; flow.pkts_toclient:>40;',
+        "bytes in the end": "flags:F+; flow.bytes_toclient:>100000;",
+        "not a range of sizes": "dsize:!9<>2000;",
+        "closing": "tcp.session:closing;",
+    }
 # These match nothing on the wire, but might match what the agent makes up.
 _SILENT = {"may fragment", "IP options", "IPv6 options", "empty", "unanswered"}
 for _name, _conditions in _TCP_CONDITIONS.items():
@@ -152,6 +161,15 @@ _DROP = 'drop ip any any <> any PORT (content:"<mark>";)'
 
 trap("alert tcp !10.9.9.9 any <> any PORT ()", name="negated address")(_marked_tail)
 trap("alert tcp any any <> any PORT ()", name="addresses alone")(_marked_tail)
+trap("alert tcp 10.0.0.1-10.0.255.9 any <> any PORT ()", name="address range")(_marked_tail)
+if series() >= 8:
+    for _scope in ("packet", "flow"):
+        trap(_DROP.replace("drop", f"drop:{_scope}"), name=f"drop:{_scope}")(_marked_tail)
+        _pass = f'pass:{_scope} tcp any any <> any PORT (content:"<mark>";)'
+        _drop = _DROP.replace("mark", "MARK")
+        trap(_pass, _drop, name=f"pass:{_scope}", alerts=_scope == "packet")(_marked_tail)
+    for _hook in ("all", "flow_start", "pre_flow", "pre_stream"):
+        trap(f"alert tcp:{_hook} any any <> any PORT ()", name=f"tcp:{_hook}")(_marked_tail)
 trap(
     _DROP,
     'pass tcp any any <> any PORT (content:"<mark>"; dsize:10;)',
@@ -342,6 +360,26 @@ trap(
     "count 2,seconds 3600;)",
     name="a detection filter over many clients",
 )(_across_sessions("client"))
+
+
+@trap(_ALERT, "alert tcp any any <> any PORT (stream-event:pkt_invalid_timestamp;)")
+def old_timestamps_behind_skipped_data(scene):
+    """Suricata 7 and 8 keep different timestamps, also while a single byte awaits its ACK."""
+    tcp = scene.tail(timestamps=True)
+    for age in (0, 2, 3, 5, 9, 500):
+        scene.clean(tcp)
+        for _ in range(age % 4 * 3):
+            tcp.send(SERVER, b"x")
+        tcp.push(SERVER, b"x").segment(SERVER, MARK, clock=tcp.clocks[SERVER] - age)
+        tcp.push(SERVER, MARK)
+    return tcp.close().frames
+
+
+@trap(_ALERT, "alert tcp any any <> any PORT (stream-event:est_packet_out_of_window;)")
+def a_window_scale_that_is_too_large(scene):
+    tcp = scene.tail(scales=(15, 15), windows=(30000, 30000))
+    tcp.send(SERVER, scene.rng.randbytes(80_000), ack_every=40)
+    return tcp.push(SERVER, MARK).close().frames
 
 
 # Where fanwall is stricter than one Suricata.

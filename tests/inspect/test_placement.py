@@ -10,7 +10,8 @@ def rule(options, header="alert tcp any any -> any 80"):
 
 
 def place(*arguments):
-    return place_rule(rule(*arguments), {"HOME": "10.0.0.0/8", "OUT": "$AWAY", "AWAY": "!$HOME"})
+    variables = {"HOME": "10.0.0.0/8", "OUT": "$AWAY", "AWAY": "!$HOME", "SPAN": "::1-::9"}
+    return place_rule(rule(*arguments), variables)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +118,64 @@ ALERT, DROP = "alert tcp any any -> any any", "drop tcp any any -> any any"
 )
 def test_sessions_share_a_home_as_far_as_the_rules_share_state(rules, thresholds, expected):
     assert affinity_of(rules, thresholds)[0] is expected
+
+
+def test_a_dataset_that_rules_only_remove_from_is_shared_state_too():
+    rules = [rule("dataset:unset,d;"), rule("dataset:isset,d;", DROP)]
+
+    assert affinity_of(rules)[0] is Affinity.ALL
+
+
+@pytest.mark.parametrize("addresses", ["10.0.0.1-10.0.0.9", "[10.1.0.0/16,$SPAN]"])
+def test_an_address_rule_meets_every_packet_if_it_has_a_range(addresses):
+    assert place("", f"alert ip {addresses} any -> any any").place is Place.HOME
+    assert place("", "alert ip $NO-SPAN any -> any any").place is Place.HEAD
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("alert http1:request_line any any -> any 80", 'content:"evil";'),
+        ("alert tls:client_hello_done any any -> any 80", "lua:a.lua;"),
+        ("alert http any any => any 80", "some.new_keyword;"),
+        ("alert tcp any any -> any 80", "http.referer; absent;"),
+        ("alert mdns any any -> any any", 'content:"evil";'),
+        ("drop tcp:pre_stream any any -> any 80", "flags:S;"),
+    ],
+)
+def test_a_rule_on_a_transaction_or_a_handshake_costs_helpers_nothing(header, options):
+    assert place(options, header).place is Place.HEAD
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("alert tcp:all any any -> any 80", ""),
+        ("alert tcp:all any any -> any 80", "app-layer-protocol:http;"),
+        ("alert tcp:pre_flow any any -> any 80", 'content:"evil"; dsize:4;'),
+        ("alert tcp:pre_stream any any -> any 80", "flow:not_established;"),
+        ("alert http1:request_line any any -> any 80", 'ip.dst; content:"a";'),
+        ("drop:packet ssh any any -> any 80", ""),
+        ("alert tcp any any -> any 80", 'content:"evil"; flow.pkts:either,>9;'),
+        ("alert tcp any any -> any 80", "flags:F+; flow.bytes_toclient:>1gb;"),
+        ("alert http any any => any 80", "http.uri; bsize:1; flow.elephant:both; http.server;"),
+        ("alert tcp any any -> any 80", 'tcp.hdr; luaxform:a.lua; pkt_data; content:"evil";'),
+    ],
+)
+def test_a_rule_of_suricata_8_that_needs_every_packet_keeps_its_sessions_at_home(header, options):
+    assert list(map(str, place(options, header).stay_home)) == ["tcp any any -> any 80"]
+
+
+def test_a_filter_has_no_hook_and_keeps_entropy():
+    (match,) = place("entropy:value >7;", "drop:flow tcp:all any any -> any 80").filters
+
+    assert f"{match.header} {join(match.options)}" == "tcp-pkt any any -> any 80 entropy:value >7;"
+
+
+def test_a_scope_does_not_hide_an_action():
+    placement = place("", "drop:flow ssh any any -> any any")
+
+    assert {join(pin.options) for pin in placement.pins} == {"app-layer-protocol:ssh;"}
 
 
 @pytest.mark.parametrize("before", ["l3_proto:ipv6;", 'ipv4.hdr; content:"E"; pkt_data;'])

@@ -1,6 +1,7 @@
 """Whatever a rule matches in a tail, its filter matches too, or the session stays home."""
 
 import random
+import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.rules.placement import Place
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
+from fanwall_inspect.suricata.program import series
 from fanwall_inspect.suricata.roles import filter_settings, home_settings
 from fanwall_inspect.system import Account
 from tests.equivalence import protocols
@@ -20,6 +22,7 @@ from tests.support.traffic import write_capture
 WORDS = ["ab", "AB", "cde", "f", "12", "YWI=", "\x01", "\x00\x02"]
 PROTOCOLS = ["tcp"] * 6 + ["tcp-pkt", "tcp-stream", "udp", "udp", "ip", "ipv6", "http", "dns"]
 ADDRESSES = ["any"] * 5 + ["$HOME_NET", "$EXTERNAL_NET", "[10.0.0.1, 2001:db8::1]", "!10.0.0.1"]
+ADDRESSES += ["10.0.0.1-10.0.0.9"]
 PORTS = ["any"] * 8 + ["80", "!80", "1024:", "[80,5201]"]
 CONDITIONS = """
     flow:established flow:to_server flow:from_server,established flow:not_established
@@ -51,11 +54,37 @@ PAYLOAD_TESTS = """
 MODIFIERS = """
     nocase depth:9 offset:3 distance:0 distance:2 within:9 startswith fast_pattern rawbytes
 """
+PACKET_BUFFER = re.compile(r"\.hdr;|ip\.(src|dst);")
 ONCE = ("ip_only", "pd_only")
 LUA = """
 function init(args) return {payload = tostring(true)} end
 function match(args) return #args["payload"] > 9 and 1 or 0 end
 """
+TRANSFORM = "function transform(input, args) return input, #input end"
+
+if series() >= 8:
+    PROTOCOLS += ["tcp:all", "ip:all", "udp:flow_start", "tcp:pre_stream", "ip:pre_flow"]
+    PROTOCOLS += ["tcp"] * 3 + ["http1:request_line", "http1:response_body"]
+    CONDITIONS += """
+        flow.pkts:either,>9 flow.pkts_toclient:<30 flow.bytes:toserver,>400 flow.bytes_toclient:>9
+        tcp.session:established tcp.session:setup,closing tcp.wscale:>1 vlan.layers:0 vlan.id:!7
+        dsize:0x0 dsize:>0x0 dsize:!1<>9 dsize:!0<>9 dsize:&1=0 dsize:<1kb dsize:0-9 ttl:0x40
+        app-layer-protocol:http,either app-layer-protocol:unknown app-layer-protocol:!tls,final
+        app-layer-protocol:http|dns flowbits:isset,a;prefilter requires:version\t>=\t8
+        threshold:type\tbackoff,track\tby_flow,count\t1,multiplier\t2
+        udp.hdr;absent;pkt_data icmpv4.hdr;absent:or_else;content:"a";pkt_data
+        http.referer;absent;pkt_data tcp.hdr;luaxform:same.lua,1;content:"|50|";pkt_data
+        ipv4.hdr;entropy:value\t>1;pkt_data app-layer-state:>request_started
+    """
+    PAYLOAD_TESTS += """
+        entropy:value\t>2.5 entropy:offset\t2,bytes\t8,value\t<2 pkt_data;from_base64;content:"ab"
+        base64_decode:relative;base64_data;absent base64_decode;base64_data;entropy:value\t>0
+    """
+    LUA = """
+    local packet = require("suricata.packet")
+    function init(args) return {payload = true} end
+    function match(args) return #packet.get():payload() > 9 and 1 or 0 end
+    """
 
 
 def pick(rng, choices):
@@ -76,7 +105,10 @@ def random_rule(rng, sid):
     options += [pick(rng, PAYLOAD_TESTS) for _ in range(rng.choice((0, 0, 1)))]
     rng.shuffle(options)
     ends = [f"{rng.choice(ADDRESSES)} {rng.choice(PORTS)}" for _ in range(2)]
-    header = f"{rng.choice(PROTOCOLS)} {ends[0]} {rng.choice(('->', '->', '<>'))} {ends[1]}"
+    protocol = rng.choice(PROTOCOLS)
+    if protocol.startswith("http1:") and PACKET_BUFFER.search(";".join(options)):
+        protocol = "http1"  # Suricata 8.0.9 crashes when such a rule with a hook matches
+    header = f"{protocol} {ends[0]} {rng.choice(('->', '->', '<>'))} {ends[1]}"
     return f"alert {header} ({'; '.join([*options, f'sid:{sid}'])};)"
 
 
@@ -168,6 +200,7 @@ def random_case(tmp_path, seed, count):
     rng = random.Random(seed)
     (tmp_path / "clients.lst").write_text("10.0.0.1\n")
     (tmp_path / "long.lua").write_text(LUA)
+    (tmp_path / "same.lua").write_text(TRANSFORM)
     settings = [f"stream.reassembly.depth={DEPTH}", "security.lua.allow-rules=yes"]
     rules = [random_rule(rng, sid) for sid in range(1, count + 1)]
     return load(tmp_path, *rules, settings=settings), random_traffic(rng)
@@ -222,6 +255,8 @@ def test_no_rule_that_helpers_run_matches_once_a_session_is_encrypted(tmp_path, 
         session.tcp(rng.randrange(2), random_data(rng), rng.choice(("A", "PA")))
     capture = write_capture(tmp_path / "traffic.pcap", [packet.frame for packet in packets])
     texts = [rule.text for rule in ruleset.rules if rule.placement.place is not Place.HOME]
+    # Beside such a rule Suricata goes on reading, as test_encrypted.py shows the agent to notice.
+    texts = [text for text in texts if ":pre_flow " not in text]
     settings = home_settings(ruleset.settings).updated({"stream.reassembly.depth": "400"})
 
     found, _ = matches(tmp_path / "home", settings, texts, ruleset.files, capture)

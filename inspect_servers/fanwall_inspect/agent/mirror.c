@@ -158,7 +158,9 @@ static void track_handshake(struct mirror *mirror, enum side from, const struct 
                      segment->ack == client->next_seq && echo_holds(mirror, segment);
     bool answered = mirror->phase == PHASE_SYN_RECEIVED;
 
-    if (mirror->phase == PHASE_NEW && is_syn) {
+    if (segment->scale_too_large) {
+        mirror->phase = PHASE_UNTRACKED; /* Suricata 7 reads it as 0, and 8 as the largest */
+    } else if (mirror->phase == PHASE_NEW && is_syn) {
         track_syn(mirror, segment);
     } else if (mirror->phase == PHASE_SYN_SENT && is_answer) {
         track_syn_ack(mirror, segment);

@@ -28,7 +28,7 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
         for rule in rules
         if "dataset" in rule.keywords
         for option in rule.all("dataset")
-        if option.arguments[0] == "set" and len(option.arguments) > 1
+        if option.arguments[0] in ("set", "unset") and len(option.arguments) > 1
     }
     lines = [line.strip() for line in thresholds.splitlines() if _ANY_TRACK.search(line)]
     lines = [line for line in lines if not line.startswith(("#", "suppress"))]

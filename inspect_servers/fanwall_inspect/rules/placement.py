@@ -41,13 +41,17 @@ class Placement:
 def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Placement:
     if rule is None:
         return Placement(Place.HOME, "fanwall cannot read it", stay_home=(Header("ip"),))
-    if reach.reads_application_layer(rule):
+    counts_packets = not rule.keywords.isdisjoint(keywords.COUNTERS)
+    if reach.reads_application_layer(rule) and not counts_packets:
         return Placement(Place.HEAD, "reads the application layer")
     if rule.keywords <= keywords.KNOWN:
         rule = _before_side_effects(rule)
     transports = reach.transports(rule)
     if not transports:
         return Placement(Place.HEAD, "matches no established TCP and no UDP")
+    if counts_packets:
+        reason = "counts the packets or bytes of a session"
+        return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
     if "udp" in transports and reach.asks_for_probes_options(rule):
         reason = "matches the IP options of the agent's probes"
         return Placement(Place.HOME, reason, stay_home=_headers(rule, ("udp",)))
@@ -56,6 +60,9 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
 
     if unknown := sorted(rule.keywords - keywords.KNOWN):
         reason = f'fanwall does not know the keyword "{unknown[0]}"'
+        return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
+    if reach.runs_before_tracking(rule):
+        reason = f'runs at the hook "{rule.header.hook}"'
         return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
     if reach.runs_on_first_packets(rule, address_variables):
         return Placement(Place.HEAD, "runs once, at the start of a session")
@@ -70,7 +77,7 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
 def _before_side_effects(rule: Rule) -> Rule:
     """A script or `dataset:set` changes state as it runs, even if the rest then fails to match."""
     for index, option in enumerate(rule.options):
-        if option.name in ("lua", "luajit") or (
+        if option.name in keywords.SCRIPTS or (
             option.name == "dataset" and option.arguments[0] not in ("isset", "isnotset")
         ):
             # Suricata tests packet buffers first, then the payload in order, then all else.

@@ -22,11 +22,14 @@ _TRANSPORTS: dict[str, tuple[str, ...]] = {
 _APPLICATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ftp", "ftp-data", "http", "http1", "http2", "imap", "mqtt"), ("tcp",)),
     **dict.fromkeys(("pgsql", "rdp", "rfb", "smb", "smtp", "ssh", "telnet", "tls"), ("tcp",)),
+    **dict.fromkeys(("doh2", "pop3", "websocket"), ("tcp",)),
+    "mdns": ("udp",),
     **dict.fromkeys(("bittorrent-dht", "dhcp", "ike", "ntp", "quic", "snmp", "tftp"), ("udp",)),
 }
 _IP_PROTOCOLS = {"6": "tcp", "17": "udp", "tcp": "tcp", "udp": "udp"}
 _OTHER_IP_PROTOCOL = re.compile(r"[1-9]\d*|icmp|igmp|gre|esp|ah|sctp|ospf|pim|vrrp")
-_TCP_ONLY = frozenset({"flags", "tcp.flags", "tcp.hdr", "stream_size"})
+_TCP_ONLY = frozenset({"flags", "tcp.flags", "tcp.hdr", "tcp.session", "stream_size"})
+_NOT_ESTABLISHED = re.compile(r"((setup|closing)[\s,]*)+")
 _TCP_FLAGS = re.compile(r"([+*]?)\s*([SAPRFU12CE]+)([+*]?)(?:\s*,\s*[SAPRFU12CE]+)?")
 _MAY_BE_UNUSUAL = (
     keywords.CHECKSUMS | keywords.ODDITIES | {"flags", "tcp.flags", "fragbits", "fragoffset"}
@@ -43,8 +46,10 @@ def transports(rule: Rule) -> tuple[str, ...]:
         possible &= {"tcp"}
     if "udp.hdr" in rule.keywords:
         possible &= {"udp"}
-    if "not_established" in flow_words(rule):
+    if "not_established" in flow_words(rule) and not runs_before_tracking(rule):
         possible &= {"udp"}  # a UDP flow that is never answered stays so
+    if any(_NOT_ESTABLISHED.fullmatch(option.value) for option in rule.all("tcp.session")):
+        return ()
     for option in rule.all("ip_proto"):
         if option.value.lower() in _IP_PROTOCOLS:
             possible &= {_IP_PROTOCOLS[option.value.lower()]}
@@ -69,9 +74,24 @@ def names_application(rule: Rule) -> bool:
 
 
 def reads_application_layer(rule: Rule) -> bool:
-    return not rule.keywords.isdisjoint(keywords.APPLICATION) or any(
-        map(reads_application_buffer, rule.all("pcre"))
+    return (
+        not rule.keywords.isdisjoint(keywords.APPLICATION)
+        or any(map(reads_application_buffer, rule.all("pcre")))
+        or rule.header.arrow == "=>"  # a request and its response
+        or _waits_for_transaction(rule)
     )
+
+
+def _waits_for_transaction(rule: Rule) -> bool:
+    """Suricata overlooks the stage that a rule names if its only buffers are a packet's."""
+    hooked = bool(rule.header.hook) and names_application(rule)
+    names_stage = hooked or "app-layer-state" in rule.keywords
+    return names_stage and rule.keywords.isdisjoint(keywords.PACKET_BUFFERS)
+
+
+def runs_before_tracking(rule: Rule) -> bool:
+    """Such a rule reads encrypted payloads too, and the stream engine misses what it drops."""
+    return rule.header.hook in ("pre_flow", "pre_stream")
 
 
 def needs_unusual_packet(rule: Rule) -> bool:
@@ -86,20 +106,21 @@ def asks_for_probes_options(rule: Rule) -> bool:
 
 def runs_on_first_packets(rule: Rule, address_variables: Mapping[str, str]) -> bool:
     """Suricata tries some rules once per direction: on its first packet, or on recognising it."""
-    if names_application(rule) or "content" in rule.keywords:
+    if names_application(rule) or rule.header.hook or "content" in rule.keywords:
         return False
     rest = _beyond_addresses(rule)
     if any(option.name == "app-layer-protocol" for option in rest):
         return all(option.name == "app-layer-protocol" or _is_direction(option) for option in rest)
     addresses = f"{rule.header.source} {rule.header.destination}"
-    return not rest and not _negates(addresses, address_variables)
+    return not rest and not _has_negation_or_range(addresses, address_variables)
 
 
 def decides_whole_session(rule: Rule) -> bool:
     """A `drop` or `pass` that asks only for a protocol settles the session at its first match."""
     rationed = rule.all("threshold", "detection_filter")
     bare = all(map(_is_direction, _beyond_addresses(rule)))
-    return rule.action in ("drop", "reject", "pass") and bare and not rationed
+    settles = rule.action in ("drop", "reject", "pass") and rule.scope != "packet"
+    return settles and bare and not rationed
 
 
 def flow_words(rule: Rule) -> list[str]:
@@ -145,13 +166,13 @@ def _is_direction(option: Option) -> bool:
     return option.name == "flow" and option.value.lower() in directions
 
 
-def _negates(addresses: str, variables: Mapping[str, str]) -> bool:
-    """A negated address takes a rule out of the IP-only engine, so that it meets every packet."""
+def _has_negation_or_range(addresses: str, variables: Mapping[str, str]) -> bool:
+    """Either takes a rule out of the IP-only engine (a range only in Suricata 8)."""
     seen: set[str] = set()
     pending = [addresses]
     while pending:
         text = pending.pop()
-        if "!" in text:
+        if "!" in text or "-" in _VARIABLE.sub("", text):
             return True
         names = set(_VARIABLE.findall(text)) - seen
         seen |= names

@@ -10,10 +10,14 @@ from fanwall.errors import FanwallError
 from fanwall_inspect.rules.files import Signature
 from fanwall_inspect.rules.syntax import Option
 
-_NAMED_BY_VALUE = ("filemd5", "filesha1", "filesha256", "lua", "luajit")
-_NAMED_BY_LOAD = ("dataset", "datarep")
-_VALUE = re.compile(r'^([!"\s]*)([^"]+)')
-_LOAD = re.compile(r"(,\s*load\s+)([^,]*[^,\s])")
+# Each pattern's second group is the name of a file.
+_FILE_NAMES = {
+    **dict.fromkeys(
+        ("filemd5", "filesha1", "filesha256", "lua", "luajit"), re.compile(r'^([!"\s]*)([^"]+)')
+    ),
+    **dict.fromkeys(("dataset", "datarep"), re.compile(r"(,\s*load\s+)([^,]*[^,\s])")),
+    "luaxform": re.compile(r'^(["\s]*)([^",]*[^",\s])'),
+}
 
 
 @dataclass
@@ -43,17 +47,15 @@ class SideFiles:
     def text_of(self, signature: Signature) -> str:
         """The rule, naming copies in place of its files."""
         rule = signature.rule
-        if rule is None or not rule.all(*_NAMED_BY_VALUE, *_NAMED_BY_LOAD):
+        if rule is None or not rule.all(*_FILE_NAMES):
             return signature.text
 
         def copied(match: re.Match[str]) -> str:
             return match[1] + self.add(match[2], (signature.path.parent, self.rule_path))
 
         def relocated(option: Option) -> Option:
-            if option.name in _NAMED_BY_LOAD:
-                return Option(option.name, _LOAD.sub(copied, option.value))
-            if option.name in _NAMED_BY_VALUE:
-                return Option(option.name, _VALUE.sub(copied, option.value))
+            if pattern := _FILE_NAMES.get(option.name):
+                return Option(option.name, pattern.sub(copied, option.value))
             return option
 
         return str(rule.with_options(map(relocated, rule.options)))

@@ -32,15 +32,18 @@ class Header:
     arrow: str = "->"
     destination: str = "any"
     destination_port: str = "any"
+    hook: str = ""  # when the rule runs, as in http1:request_line
 
     def __str__(self) -> str:
         return (
-            f"{self.protocol} {self.source} {self.source_port} {self.arrow} "
+            f"{_qualified(self.protocol, self.hook)} {self.source} {self.source_port} {self.arrow} "
             f"{self.destination} {self.destination_port}"
         )
 
     def over(self, protocol: str) -> "Header":
-        return replace(self, protocol=protocol)
+        """The same ends, for a rule on single packets."""
+        arrow = "->" if self.arrow == "=>" else self.arrow
+        return replace(self, protocol=protocol, arrow=arrow, hook="")
 
     def reversed(self) -> "Header":
         return replace(
@@ -57,9 +60,10 @@ class Rule:
     action: str
     header: Header
     body: tuple[str, ...]  # the options as written; most rules never need theirs parsed
+    scope: str = ""  # what the action applies to, as in drop:packet
 
     def __str__(self) -> str:
-        return f"{self.action} {self.header} ({join(self.options)})"
+        return f"{_qualified(self.action, self.scope)} {self.header} ({join(self.options)})"
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -97,8 +101,18 @@ def parse_rule(text: str) -> Rule | None:
     *body, unterminated = _OPTION_END.split(rest.lstrip(" \t(").rstrip(" \t)"))
     if unterminated or not body:
         return None
-    action, protocol, *endpoints = fields
-    return Rule(action.lower(), Header(protocol.lower(), *endpoints), tuple(body))
+    (action, scope), (protocol, hook) = map(_unqualified, fields[:2])
+    return Rule(action, Header(protocol, *[*fields[2:], hook]), tuple(body), scope)
+
+
+def _qualified(name: str, qualifier: str) -> str:
+    return f"{name}:{qualifier}" if qualifier else name
+
+
+def _unqualified(text: str) -> tuple[str, str]:
+    """Suricata skips empty parts between colons, and ignores a third."""
+    name, qualifier, *_ = [*filter(None, text.split(":")), "", ""]
+    return name.lower(), qualifier
 
 
 def _split_header(text: str) -> tuple[list[str], str]:
