@@ -69,18 +69,27 @@ class Switch:
         if self._channel:
             self._channel.close()
 
+    @property
+    def term(self) -> int:
+        """Of our election id. A client with a higher one would displace us."""
+        return self._election_id // _TERM
+
     def _connected(self) -> Channel:
         if self._channel is None:
             raise self._lost("not connected")
         return self._channel
 
-    async def become_primary(self, on_standby: Callable[[], None]) -> None:
-        """Returns once no other controller is primary. It never displaces one."""
+    async def become_primary(self, on_standby: Callable[[], None], delay: float = 0) -> None:
+        """Returns once no other controller is primary. It never displaces one.
+
+        Once connected, it leaves others `delay` seconds to come first.
+        """
         try:
             self._channel = await connect(self._endpoint.address, self._endpoint.credentials)
             self._stream = self._channel.open(_SERVICE + "StreamChannel")
         except RpcError as error:
             raise self._failure(error) from None
+        await asyncio.sleep(delay)
         self._bid()
         while True:
             await self._wait_for_messages()
