@@ -9,7 +9,8 @@ from fanwall.wire import SHIM, SHIM_TYPE, Kind, Spread, add_shim, message, with_
 
 # The shims that every session needs.
 _INJECT, _INJECTING = Kind.INJECT, SHIM.layout("ether_type", "kind", "interface").pack
-_QUERY, _QUERYING = Kind.QUERY, SHIM.layout("ether_type", "kind", "slot", "epoch", "note").pack
+_QUERY, _END_HOLD = Kind.QUERY, Kind.END_HOLD
+_ABOUT_SESSION = SHIM.layout("ether_type", "kind", "slot", "epoch", "note").pack
 _EMPTY = without_shim(message())
 
 
@@ -43,11 +44,18 @@ class Context:
         self._transmit(with_shim(frame, _INJECTING(SHIM_TYPE, _INJECT, interface_id)))
 
     def query(self, slot: int, epoch: int, note: int) -> None:
-        self._transmit(with_shim(_EMPTY, _QUERYING(SHIM_TYPE, _QUERY, slot, epoch, note)))
+        self._transmit(with_shim(_EMPTY, _ABOUT_SESSION(SHIM_TYPE, _QUERY, slot, epoch, note)))
+
+    def end_hold(self, slot: int, epoch: int, credit: int = 0) -> None:
+        """`credit` is that of the last packet that the hold sent here, if there was one."""
+        self._transmit(with_shim(_EMPTY, _ABOUT_SESSION(SHIM_TYPE, _END_HOLD, slot, epoch, credit)))
 
     def signal(self, kind: Kind, body: bytes = b"", **shim: int) -> None:
         self._transmit(message(body, kind=kind, **shim))
 
     def _transmit(self, frame: bytes) -> None:
-        if not self.switch.send(frame):
+        longest = self.switch.longest_frame
+        if longest and len(frame) > longest:
+            self.events["shed_too_long"] += 1
+        elif not self.switch.send(frame):
             self.events["shed_unsent"] += 1

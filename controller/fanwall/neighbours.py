@@ -22,6 +22,7 @@ _ASK_SECONDS = 1
 _ASKS = 3
 _PATIENT_ASKS = 60
 _MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
+_MOST_SILENT = 512
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
 
@@ -33,7 +34,9 @@ class _Neighbour:
     mac: int | None = None
     ask_at: float = 0
     asks: int = 0
+    is_written: bool = False  # the switch has had its address
     held: list[Callable[[], None]] = field(default_factory=list)
+    waiting: list[Callable[[], None]] = field(default_factory=list)  # are told, and hold no packet
 
 
 class Neighbours:
@@ -42,6 +45,7 @@ class Neighbours:
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # by interface
         self._held = 0
+        self._silent: dict[Hop, None] = {}  # forgotten for want of an answer; the oldest first
         self._gateway_ids: Mapping[Hop, int] = {}
         self._hosts = Installed(context.switch, ("neighbours4", "neighbours6"))
         self._gateways = Installed(context.switch, ("gateways",))
@@ -60,7 +64,8 @@ class Neighbours:
         for found in self._hosts.entries:
             (_, interface), (_, address) = found.match
             assert isinstance(interface, int) and isinstance(address, int)
-            self._known[interface, int(found.table[-1]), address] = _Neighbour(found.params[0][1])
+            hop = (interface, int(found.table[-1]), address)
+            self._known[hop] = _Neighbour(found.params[0][1], is_written=True)
 
     async def use_gateways(self, ids: Mapping[Hop, int]) -> None:
         """`ids` are those by which routes name their gateways."""
@@ -99,6 +104,7 @@ class Neighbours:
     def _learn(self, hop: Hop, mac: int) -> None:
         if hop in self._known and self._known[hop].mac is None:
             count_down(self._sought, hop[0])
+        self._silent.pop(hop, None)
         neighbour = self._known.setdefault(hop, _Neighbour())
         neighbour.ask_at, neighbour.asks = time.monotonic() + FRESH_SECONDS, 0
         if neighbour.mac != mac:
@@ -108,10 +114,9 @@ class Neighbours:
 
     def when_resolved(self, flow: Flow, send: Callable[[], None]) -> None:
         """Holds a packet until the switch knows the next hop to its destination."""
-        route = self._context.policy.route(flow.version, flow.destination)
-        if route is None:
+        hop = self._hop_to(flow.version, flow.destination)
+        if hop is None:
             raise Unfit("no_route")
-        hop = (route.interface.id, flow.version, route.gateway or flow.destination)
         neighbour = self._known.get(hop) or self._seek(hop)
         if len(neighbour.held) >= _MOST_HELD_FOR_ONE or self._held >= _MOST_HELD:
             raise Unfit("shed_unresolved")
@@ -120,6 +125,34 @@ class Neighbours:
         if neighbour.mac:  # it was punted just before the entry went in
             self._unwritten.add(hop)
             self._has_news.set()
+
+    def notify_if_unresolved(self, flow: Flow, on_resolved: Callable[[], None]) -> bool:
+        """Returns whether it is seeking the next hop, and so may call back."""
+        hop = self._hop_to(flow.version, flow.destination)
+        if hop is None:
+            return False
+        try:
+            neighbour = self._known.get(hop) or self._seek(hop)
+        except Unfit:
+            return False
+        if neighbour.is_written or len(neighbour.waiting) >= _MOST_HELD_FOR_ONE:
+            return False
+        neighbour.waiting.append(on_resolved)
+        return True
+
+    def silent_hop(self, version: int, destination: int) -> int | None:
+        """The address of the next hop to that destination, if it has left us unanswered."""
+        hop = self._hop_to(version, destination)
+        if hop is None:
+            return None
+        neighbour = self._known.get(hop)
+        # One question may be on its way, and a known neighbour may miss a few.
+        overdue = neighbour and neighbour.asks > (_ASKS if neighbour.mac else 1)
+        return hop[2] if overdue or hop in self._silent else None
+
+    def _hop_to(self, version: int, destination: int) -> Hop | None:
+        route = self._context.policy.route(version, destination)
+        return (route.interface.id, version, route.gateway or destination) if route else None
 
     def _seek(self, hop: Hop) -> _Neighbour:
         crowded = self._sought[hop[0]] >= _MOST_SOUGHT or len(self._known) >= self._capacity
@@ -161,6 +194,9 @@ class Neighbours:
 
     def _forget(self, hop: Hop) -> None:
         neighbour = self._known.pop(hop)
+        self._silent[hop] = None
+        if len(self._silent) > _MOST_SILENT:
+            del self._silent[next(iter(self._silent))]
         self._held -= len(neighbour.held)
         if neighbour.held:
             self._context.events["neighbour_silent"] += len(neighbour.held)
@@ -181,10 +217,12 @@ class Neighbours:
             for hop, mac in macs.items():
                 if mac and (neighbour := self._known.get(hop)):
                     held, neighbour.held = neighbour.held, []
+                    waiting, neighbour.waiting = neighbour.waiting, []
                     self._held -= len(held)
                     if self._hosts.holds(_host_entry(hop, mac)):
-                        for send in held:
-                            send()
+                        neighbour.is_written = True
+                        for go_on in held + waiting:
+                            go_on()
 
     async def _write_hosts(self, macs: Mapping[Hop, int | None]) -> None:
         await self._hosts.remove(_host_entry(hop, 0) for hop, mac in macs.items() if not mac)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from fanwall.blocks import Blocks
@@ -10,19 +11,28 @@ from fanwall.context import Context
 from fanwall.neighbours import Neighbours
 from fanwall.packets.fragments import Datagram, Reassembly
 from fanwall.packets.making import icmp_is_intact
-from fanwall.packets.parsing import SYN, Packet, Unfit, claimed_source, is_icmp, parse_frame
+from fanwall.packets.parsing import (
+    SYN,
+    Packet,
+    Unfit,
+    claimed_source,
+    is_icmp,
+    padded_out,
+    parse_frame,
+)
 from fanwall.packets.rewriting import quote, reverse, translated
 from fanwall.policy import Decision, decide, spoofed
 from fanwall.policy.model import Action, Flow, Interface
 from fanwall.sessions.expiry import Expiry
+from fanwall.sessions.holds import Holds
 from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.opening import Opener, vlan_of
 from fanwall.sessions.session import Session, State
 from fanwall.sessions.slow_tcp import SlowTcp
 from fanwall.sessions.table import SessionTable, source_key
-from fanwall.slow_path import SlowPath
-from fanwall.wire import Kind, Reason
+from fanwall.slow_path import SlowPath, refuse_partial
+from fanwall.wire import SHIM, Kind, Reason
 
 Shim = dict[str, int]
 
@@ -50,6 +60,9 @@ class Punts:
         self._expiry = expiry
         self._neighbours = neighbours
         self._blocks = blocks
+        self.holds = Holds(context, table, neighbours)
+        longest = context.switch.longest_frame
+        self._cut_length = longest and longest - SHIM.size
         self._slow_path = SlowPath(context, SlowTcp(table, expiry))
         self._reassemblies: defaultdict[object, Reassembly] = defaultdict(
             lambda: Reassembly(context.events)
@@ -57,6 +70,7 @@ class Punts:
         self.on_denied: list[Callable[[Interface, Flow, Decision], None]] = []
         self.on_refused: list[Callable[[Interface, Flow, Decision, str], None]] = []  # by a limit
         self.handlers: dict[int, Callable[[Interface, Shim, bytes], None]] = {
+            Reason.HELD: self._on_held,
             Reason.REPORT: self._on_report,
             Reason.REOPEN: self._on_reopen,
             Reason.SLOW: self._on_slow,
@@ -67,13 +81,37 @@ class Punts:
             Reason.NEIGHBOUR: lambda interface, _, frame: neighbours.on_discovery(interface, frame),
         }
 
+    def _parse(self, frame: bytes) -> Datagram:
+        """A Tofino cuts a long frame short, and its headers are enough to judge and answer it."""
+        if len(frame) != self._cut_length:
+            return Datagram(parse_frame(frame))
+        padded = padded_out(frame)
+        return Datagram(parse_frame(padded), is_partial=len(padded) > len(frame))
+
+    def _as_arrived(self, frame: bytes, session: Session, shim: Shim) -> Datagram:
+        """The switch has translated the destination of a packet that it matched to a session."""
+        datagram, arrives = self._parse(frame), session.views(bool(shim["reply"])).arrives
+        return replace(datagram, packet=translated(datagram.packet, arrives))
+
     def on_first_packet(self, interface: Interface, frame: bytes) -> None:
         try:
-            packet = parse_frame(frame)
+            datagram = self._parse(frame)
         except Unfit:
             self._charge(interface, claimed_source(frame))
             raise
-        self._admit(interface, Datagram(packet), frame)
+        self._admit(interface, datagram, None if datagram.is_partial else frame)
+
+    def _on_held(self, interface: Interface, shim: Shim, frame: bytes) -> None:
+        session, reply = self._session(shim), bool(shim["reply"])
+        arrives, inside, _ = session.views(reply)
+        send = partial(self._context.inject, frame, interface.id)
+        if arrives != inside or len(frame) == self._cut_length:
+            datagram = self._as_arrived(frame, session, shim)
+            if datagram.is_partial:
+                send = partial(self._carry, session, reply, interface, datagram)
+            else:
+                send = partial(self._context.inject, datagram.packet.frame, interface.id)
+        self.holds.send_later(session, send, shim["note"])
 
     def _charge(self, interface: Interface, source: tuple[int, int]) -> None:
         """A packet that opens no session has used up one of its zone's punts all the same."""
@@ -91,21 +129,26 @@ class Punts:
             self._expiry.on_closed(session)
         elif not (session := self._table.lately_ended(*place)):
             raise Unfit("no_session")
-        packet = translated(parse_frame(frame), session.views(bool(shim["reply"])).arrives)
-        self._admit(interface, Datagram(packet), packet.frame)
+        datagram = self._as_arrived(frame, session, shim)
+        self._admit(interface, datagram, None if datagram.is_partial else datagram.packet.frame)
 
     def _on_hindered(self, interface: Interface, shim: Shim, frame: bytes) -> None:
-        packet = parse_frame(frame)
-        if shim["epoch"]:  # the switch has translated its destination already
-            packet = translated(packet, self._session(shim).views(bool(shim["reply"])).arrives)
-        self._admit(interface, Datagram(packet))
+        if shim["epoch"]:
+            self._admit(interface, self._as_arrived(frame, self._session(shim), shim))
+        else:
+            self._admit(interface, self._parse(frame))
 
     def _on_slow(self, interface: Interface, _: Shim, frame: bytes) -> None:
-        packet = parse_frame(frame)
-        place = (interface.id, vlan_of(interface, packet))
-        datagram = self._reassemblies[interface.zone.id].add(place, packet, time.monotonic())
-        if datagram is None:
-            return
+        datagram = self._parse(frame)
+        packet = datagram.packet
+        if packet.fragment or packet.is_icmp_error:
+            refuse_partial(datagram)
+        if packet.fragment:
+            place = (interface.id, vlan_of(interface, packet))
+            whole = self._reassemblies[interface.zone.id].add(place, packet, time.monotonic())
+            if whole is None:
+                return
+            datagram = whole
         flow = datagram.packet.flow
         if (
             flow.version == 6
@@ -133,7 +176,11 @@ class Punts:
         kind = Kind.RELEASE if shim["epoch"] else Kind.SEND if shim["slow"] else Kind.INJECT
         kept = {name: shim[name] for name in ("slot", "epoch", "reply", "slow", "interface")}
         send = partial(self._context.send, frame, kind, **kept)
-        self._neighbours.when_resolved(parse_frame(frame).flow, send)
+        datagram = self._parse(frame)
+        if datagram.is_partial:  # it is lost, but the next one need not be
+            self._neighbours.notify_if_unresolved(datagram.packet.flow, lambda: None)
+            refuse_partial(datagram)
+        self._neighbours.when_resolved(datagram.packet.flow, send)
 
     def _session(self, shim: Shim) -> Session:
         session = self._table.at(shim["slot"], shim["epoch"])
@@ -163,10 +210,13 @@ class Punts:
                 for listener in self.on_refused:
                     listener(interface, packet.flow, decision, str(unfit))
                 raise
+            if packet.ttl > 1:
+                self.holds.wait_for_next_hop(session)
         if frame is None:
-            self._carry(session, key == session.server_key, interface, datagram)
+            send = partial(self._carry, session, key == session.server_key, interface, datagram)
         else:
-            self._table.when_installed(session, partial(self._context.inject, frame, interface.id))
+            send = partial(self._context.inject, frame, interface.id)
+        self.holds.send(session, send)
 
     def _judge(self, interface: Interface, packet: Packet) -> Decision:
         policy, flow = self._context.policy, packet.flow
@@ -212,7 +262,8 @@ class Punts:
             raise Unfit("icmp_unrelated")
         key = make_key(interface.zone.id, vlan_of(interface, error), flow)
         if session := self._table.find(key):
-            self._carry(session, key == session.server_key, interface, datagram)
+            reply = key == session.server_key
+            self.holds.send(session, partial(self._carry, session, reply, interface, datagram))
             return
         decision = decide(self._context.policy, interface, flow, time.time())
         if not (decision.rule and decision.rule.stateless and decision.action.permits):
@@ -223,10 +274,7 @@ class Punts:
     def _carry(
         self, session: Session, reply: bool, interface: Interface, datagram: Datagram
     ) -> None:
-        def carry() -> None:
-            try:
-                self._slow_path.carry(session, reply, interface, datagram)
-            except Unfit as unfit:  # by now our caller may be gone
-                self._context.events[str(unfit)] += 1
-
-        self._table.when_installed(session, carry)
+        try:
+            self._slow_path.carry(session, reply, interface, datagram)
+        except Unfit as unfit:  # it may have been held, and then no handler is running
+            self._context.events[str(unfit)] += 1

@@ -28,6 +28,11 @@ def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
     return translated_error(packet, source, after)
 
 
+def refuse_partial(datagram: Datagram) -> None:
+    if datagram.is_partial:
+        raise Unfit("cut_punt")
+
+
 class SlowPath:
     def __init__(self, context: Context, tcp: SlowTcp) -> None:
         self._context = context
@@ -57,6 +62,7 @@ class SlowPath:
         arrives, inside, _ = session.views(reply)
         if not self.can_forward(interface, datagram, inside.destination):
             return
+        refuse_partial(datagram)
         if not packet.is_icmp_error:
             session.last_active = time.monotonic()
         if packet.tcp_flags:
@@ -87,6 +93,7 @@ class SlowPath:
         self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
 
     def forward(self, interface: Interface, datagram: Datagram) -> None:
+        refuse_partial(datagram)
         mtu = None
         if not interface.wire_to:
             flow = datagram.packet.flow
@@ -102,6 +109,7 @@ class SlowPath:
         packet = datagram.packet
         flow = packet.flow
         if is_icmp(flow) and flow.destination_port == ECHO_REQUEST[flow.version]:
+            refuse_partial(datagram)
             self._send_back(interface, packet, echo_reply(packet), datagram)
         else:
             self.reject(interface, packet, Error.PORT_UNREACHABLE)

@@ -31,6 +31,7 @@ class Datagram:
     packet: Packet  # whole
     first: Fragment | None = None  # None: it was never fragmented
     cuts: tuple[int, ...] = (0,)  # the offset of each fragment
+    is_partial: bool = False  # the switch passed only its start, so it can be judged but not sent
 
     def longest(self) -> int:
         """The length of its longest fragment."""

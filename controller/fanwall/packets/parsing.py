@@ -107,6 +107,14 @@ def claimed_source(frame: bytes) -> tuple[int, int]:
     return (4, int.from_bytes(ip[12:16])) if ip[0] >> 4 == 4 else (6, int.from_bytes(ip[8:24]))
 
 
+def padded_out(frame: bytes) -> bytes:
+    """A frame that the switch could parse, with zeros up to the length that its IP header gives."""
+    at = _ip_start(frame)
+    if frame[at] >> 4 == 4:
+        return frame.ljust(at + int.from_bytes(frame[at + 2 : at + 4]), b"\0")
+    return frame.ljust(at + IPV6_HEADER + int.from_bytes(frame[at + 4 : at + 6]), b"\0")
+
+
 def parse_frame(frame: bytes) -> Packet:
     start = _ip_start(frame)
     packet = parse_ip(frame[:start], frame[start:])

@@ -1,10 +1,14 @@
 """The entries that make the switch carry a session."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from finsy.proto import p4r
 
 from fanwall.entries import Entry, Row, Shape
 from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
+from fanwall.pipeline import MODIFY, Pipeline, serialise
 from fanwall.policy.model import ICMP, TCP, UDP, Flow, maker
 from fanwall.sessions.session import Session
 
@@ -72,6 +76,17 @@ def rows_of(session: Session) -> Rows:
         kind, values = _rewriting(arrives, arrives.destination, arrives.destination_port)
         exits[1] = _SOURCES[kind], (slot, epoch, 1, *values, limit)
     return _make_rows((matches, exits, destinations))
+
+
+def exits_with_counts(pipeline: Pipeline, session: Session) -> Iterator[bytes]:
+    """Updates that modify its exits, and set their counters to what was last read."""
+    counts = session.counters
+    for (shape, values), (packets, octets) in zip(
+        rows_of(session).exits, (counts[:2], counts[2:]), strict=True
+    ):
+        entry = pipeline.encode(shape.entry(values))
+        entry.counter_data.packet_count, entry.counter_data.byte_count = packets, octets
+        yield serialise(MODIFY, p4r.Entity(table_entry=entry))
 
 
 def entries_of(session: Session) -> list[Entry]:

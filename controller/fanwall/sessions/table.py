@@ -10,20 +10,22 @@ from fanwall.context import Context
 from fanwall.counting import count_down, count_up
 from fanwall.entries import Row
 from fanwall.packets.parsing import Unfit
-from fanwall.pipeline import DELETE, INSERT, MODIFY, UpdateType
-from fanwall.policy.model import Flow
+from fanwall.pipeline import DELETE, INSERT, MODIFY, STRATUM, UpdateType
+from fanwall.policy.model import TCP, Flow
+from fanwall.sessions.counters import read_counters_in_round
 from fanwall.sessions.keys import Key
 from fanwall.sessions.nat import Mappings
-from fanwall.sessions.rows import SESSION_TABLES, rows_of
+from fanwall.sessions.rows import SESSION_TABLES, exits_with_counts, rows_of
 from fanwall.sessions.session import Session
 from fanwall.switch import Refused
+from fanwall.wire import CONSTANTS
 
-MAX_HELD = 16384
-MAX_HELD_BY_ONE = 256
+MAX_HELD = 16384  # packets
+EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
 _TURN = 500
 _ROUND = 256  # sessions; the switch works on one round while the packets for the next come in
 _RESTING_SLOTS = 4096
-_EPOCHS = 0xFFFF  # counted from 1: a shim with epoch 0 has no session
+_EPOCHS = EPOCH_HELD - 1  # counted from 1: a shim with epoch 0 has no session
 
 _Changes = tuple[UpdateType, list[Session], list[list[Row]]]  # with the rows of each session
 
@@ -41,6 +43,7 @@ class SessionTable:
         self.by_zone: dict[tuple[int, int], int] = {}  # and by IP version
         self.by_source: dict[tuple[int, int], int] = {}
         self.by_lane: Counter[int] = Counter()
+        self.on_installed: list[Callable[[list[Session]], None]] = []
         self.on_end: list[Callable[[Session, str], None]] = []
         # A session gets a lane, or changes between inspection and monitoring.
         self.on_inspected: list[Callable[[Session], None]] = []
@@ -48,6 +51,7 @@ class SessionTable:
         self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held through a round
         self.paused = False  # new sessions wait, while old ones still end
+        self.starts_holds = False
 
         self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
         self._by_slot: list[Session | None] = [None] * self.capacity
@@ -59,10 +63,9 @@ class SessionTable:
 
         self._opening: list[Session] = []
         self._changing: list[Session] = []
+        self._new_limits: set[Session] = set()
         self._ending: list[Session] = []
         self._lately_ended: deque[Session] = deque(maxlen=1024)
-        self._held: list[tuple[Session, Callable[[], None]]] = []
-        self._held_by: dict[Session, int] = {}
         self._has_work = asyncio.Event()
 
     def __len__(self) -> int:
@@ -96,6 +99,8 @@ class SessionTable:
         if not self._room[session.client.arrives.version]:
             raise Unfit("table_full")
         session.slot, session.epoch = self._take_slot()
+        if self.starts_holds and session.client.arrives.protocol != TCP:
+            session.epoch |= EPOCH_HELD
         self._index(session)
         self._opening.append(session)
         self._has_work.set()
@@ -115,7 +120,7 @@ class SessionTable:
         if not self._freed:
             raise Unfit("table_full")
         slot, epoch = self._freed.popleft()
-        return slot, epoch % _EPOCHS + 1
+        return slot, (epoch & ~EPOCH_HELD) % _EPOCHS + 1
 
     def _index(self, session: Session) -> None:
         arrives, inside, leaves = session.client
@@ -138,6 +143,8 @@ class SessionTable:
             count_down(self.by_lane, session.lane)
         if lane is not None:
             self.by_lane[lane] += 1
+        if limit != session.limit:
+            self._new_limits.add(session)
         session.lane, session.monitored, session.limit = lane, monitored, limit
         self._changing.append(session)
         self._has_work.set()
@@ -165,17 +172,6 @@ class SessionTable:
         for listener in self.on_end:
             listener(session, cause)
 
-    def when_installed(self, session: Session, send: Callable[[], None]) -> None:
-        """Holds a packet until its session is in the switch. Packets keep their order."""
-        if session.installed:
-            send()
-            return
-        held = self._held_by.get(session, 0)
-        if held >= MAX_HELD_BY_ONE or len(self._held) >= MAX_HELD:
-            raise Unfit("shed_held")
-        self._held_by[session] = held + 1
-        self._held.append((session, send))
-
     def resume(self) -> None:
         self.paused = False
         self._has_work.set()
@@ -199,19 +195,21 @@ class SessionTable:
             while True:
                 await self._round(_take(opening), _take(changing), _take(ending))
                 if not opening and not changing:
-                    return
+                    break
+            await self._write_limits()
 
     async def _round(
         self, opening: list[Session], changing: list[Session], ending: list[Session]
     ) -> None:
-        for listener in self.before_removal if ending else ():
-            await listener(ending)
+        for read in self.before_removal if ending else ():
+            await read(ending)
         opening = [session for session in opening if not session.ended]
         await self._write_round(opening, changing, ending)
         self._freed.extend([(session.slot, session.epoch) for session in ending])
         for session in opening:
             session.mark_installed()
-        self._send_held()
+        for listener in self.on_installed:
+            listener(opening)
 
     async def _write_round(
         self, opening: list[Session], changing: list[Session], ending: list[Session]
@@ -223,19 +221,37 @@ class SessionTable:
         await self._write(
             (DELETE, old, [rows.exits + rows.matches for rows in old_rows]),
             (INSERT, opening, [rows.exits + rows.destinations for rows in new_rows]),
-            (MODIFY, changed, [rows.exits + rows.matches for rows in map(rows_of, changed)]),
+            (MODIFY, changed, [rows.matches for rows in map(rows_of, changed)]),
         )
         matches = [[] if s.ended else r.matches for s, r in zip(opening, new_rows, strict=True)]
         await self._write(
             (DELETE, old, [rows.destinations for rows in old_rows]), (INSERT, opening, matches)
         )
 
+    async def _write_limits(self) -> None:
+        """The only change to an exit. Stratum zeroes its counters, unless it is given them."""
+        sessions = [s for s in self._new_limits if s.installed and not s.ended]
+        self._new_limits.clear()
+        if not sessions:
+            return
+        switch = self._context.switch
+        if switch.pipeline.server != STRATUM:
+            await self._write((MODIFY, sessions, [rows_of(s).exits for s in sessions]))
+            return
+        await read_counters_in_round(switch, self, sessions)
+        updates = [update for s in sessions for update in exits_with_counts(switch.pipeline, s)]
+        await self._send(updates, [(MODIFY, sessions, [rows_of(s).exits for s in sessions])])
+
     async def _write(self, *changes: _Changes) -> None:
-        switch, updates = self._context.switch, []
+        pipeline, updates = self._context.switch.pipeline, []
         for kind, _, rows in changes:
-            updates += switch.pipeline.row_updates(kind, chain.from_iterable(rows))
+            updates += pipeline.row_updates(kind, chain.from_iterable(rows))
+        await self._send(updates, changes)
+
+    async def _send(self, updates: list[bytes], changes: Iterable[_Changes]) -> None:
+        """Ends each session that has a row among the updates that the switch refuses."""
         try:
-            await switch.write(updates)
+            await self._context.switch.write(updates)
         except Refused as refusal:
             if not refusal.updates:
                 raise
@@ -248,21 +264,6 @@ class SessionTable:
             ]
             for index in refusal.updates:
                 self.end(owners[index], "refused_by_switch")
-
-    def _send_held(self) -> None:
-        waiting = []
-        held, self._held = self._held, []
-        for packet in held:
-            session, send = packet
-            if not (session.installed or session.ended):
-                waiting.append(packet)
-                continue
-            self._held_by.pop(session, None)
-            if session.ended:
-                self._context.events["ended_while_held"] += 1
-            else:
-                send()
-        self._held[:0] = waiting
 
 
 def _take(sessions: list[Session]) -> list[Session]:
