@@ -5,12 +5,14 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fanwall.barrier import Barrier
 from fanwall.blocks import Blocks, Network
 from fanwall.context import Context
 from fanwall.dispatch import Dispatch
+from fanwall.fair_queue import FairQueue
 from fanwall.installer import Installer
 from fanwall.meters import outcome_index, read_counter
 from fanwall.neighbours import Neighbours
@@ -60,6 +62,8 @@ class Controller:
         self.installer = Installer(context, self.neighbours)
         self.servers = Servers(context, self.table, self._dispatch, self.barrier, drained)
         opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
+        self.fair_queue = FairQueue(context, partial(self._on_punt, has_waited=True))
+        opener.on_open.append(self.fair_queue.on_open)
         self.punts = Punts(
             context, self.table, opener, self._limits, self.expiry, self.neighbours, self.blocks
         )
@@ -75,6 +79,8 @@ class Controller:
             is_open = await self._take_over(drafted, blocked)
             for job in (
                 self.table.keep_writing,
+                self.fair_queue.keep_serving,
+                partial(self.punts.holds.keep_releasing, self.barrier, self.fair_queue.after),
                 self.expiry.keep_expiring,
                 self._limits.keep_throttling,
                 self.neighbours.keep_writing,
@@ -199,7 +205,7 @@ class Controller:
         await self.table.flush()
         return ended
 
-    def _on_punt(self, punted: bytes) -> None:
+    def _on_punt(self, punted: bytes, has_waited: bool = False) -> None:
         try:
             reason, slot, epoch, note, home, helper, interface = _USUAL_FIELDS.unpack_from(
                 punted, MACS
@@ -213,6 +219,8 @@ class Controller:
                 if len(self._early) >= MAX_HELD:
                     raise Unfit("shed_held")
                 self._early.append(punted)
+            elif not has_waited and self.fair_queue.defers(reason, interface, punted):
+                return
             elif reason == _NEW_SESSION:
                 self.punts.on_first_packet(self._interface(interface), without_shim(punted))
             elif handle := self.punts.handlers.get(reason):
@@ -246,7 +254,9 @@ class Controller:
         """Returns once every packet punted so far has been dealt with."""
         while True:
             await self.barrier.cross()
+            await self.fair_queue.catch_up()
             await self.table.flush()
+            await self.punts.holds.catch_up()
             await self.barrier.cross()
             if self.neighbours.settled:
                 return
@@ -284,6 +294,7 @@ class Controller:
             "zones": {
                 zone: {
                     "sessions": self.table.in_zone(zones[zone]),
+                    "overload": self.fair_queue.shed[zones[zone]],
                     "packets": {name: count for name, count in counts.items() if count},
                 }
                 for zone, counts in by_zone.items()

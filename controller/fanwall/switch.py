@@ -21,7 +21,7 @@ _BATCH = 1024  # updates in one request, which keeps it far below gRPC's default
 _CALL_SECONDS = 120
 _GNMI_SECONDS = 10
 _MAX_UNSENT_BYTES = 16 << 20
-_MESSAGES_PER_TURN = 128
+_MESSAGES_PER_TURN = 4096  # those that there is no time for are only queued
 _PASSING = (
     rpc_code.UNAVAILABLE,
     rpc_code.CANCELLED,
