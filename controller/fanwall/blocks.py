@@ -4,14 +4,19 @@ import asyncio
 from collections.abc import Collection, Iterator
 
 from fanwall.errors import FanwallError
-from fanwall.pipeline import DELETE, INSERT
-from fanwall.policy.model import ADDRESS_BITS, AddressSet
-from fanwall.policy.ranges import Prefix, Ranges, merge, prefixes
+from fanwall.pipeline import DELETE, INSERT, MODIFY, UpdateType
+from fanwall.policy.bogons import LINK_DESTINATIONS, LINK_SOURCES, stopped_address
+from fanwall.policy.model import ADDRESS_BITS, AddressSet, Flow
+from fanwall.policy.ranges import Prefix, Range, Ranges, merge, prefixes
 from fanwall.switch import Switch
 
 Network = tuple[int, int, int]  # IP version, first address, prefix length
 
 _SIDES = {"blocked_sources": "block_source", "blocked_destinations": "block_destination"}
+# These have an action that depends on the rest of the list, and so are written by themselves.
+_LINK_SCOPES: frozenset[Network] = frozenset((*LINK_SOURCES, *LINK_DESTINATIONS))
+
+_Actions = dict[tuple[str, Network], str]  # by side and network
 
 
 def networks_of(addresses: AddressSet) -> Iterator[Network]:
@@ -45,7 +50,7 @@ def _is_over(networks: Collection[Network], version: int, room: int) -> bool:
 
 # These two loop in Python, since one call on a whole set would keep the other threads waiting.
 def _lengths_in(networks: set[Network]) -> dict[int, list[int]]:
-    found = {(version, length) for version, _, length in networks}
+    found = sorted({(version, length) for version, _, length in networks}, reverse=True)
     return {version: [n for each, n in found if each == version] for version in ADDRESS_BITS}
 
 
@@ -53,9 +58,38 @@ def _lacking(networks: set[Network], others: set[Network]) -> dict[int, list[Pre
     """Those that are not among the others, by IP version."""
     found: dict[int, list[Prefix]] = {4: [], 6: []}
     for network in networks:
-        if network not in others:
+        if network not in others and network not in _LINK_SCOPES:
             found[network[0]].append(network[1:])
     return found
+
+
+def _is_listed(scope: Network, networks: Collection[Network]) -> bool:
+    """By itself, or within a wider network."""
+    version, first, length = scope
+    shifts = ((n, ADDRESS_BITS[version] - n) for n in range(length + 1))
+    return any((version, first >> shift << shift, n) in networks for n, shift in shifts)
+
+
+def _link_actions(networks: Collection[Network]) -> _Actions:
+    """A listed link source may still speak to a link destination, as may any unlisted source."""
+    actions = {
+        (side, scope): action
+        for side, action in _SIDES.items()
+        for scope in _LINK_SCOPES
+        if scope in networks
+    }
+    confined = [scope for scope in LINK_SOURCES if _is_listed(scope, networks)]
+    actions |= {("blocked_sources", scope): "link_source" for scope in confined}
+    for scope in LINK_DESTINATIONS:
+        if _is_listed(scope, networks) or any(each.version == scope.version for each in confined):
+            actions["blocked_destinations", scope] = "link_destination"
+    return actions
+
+
+def link_entries(networks: Collection[Network], version: int) -> int:
+    """How many more entries than networks the fuller of the two tables needs."""
+    added = [side for side, n in _link_actions(networks) if n[0] == version and n not in networks]
+    return max(map(added.count, _SIDES))
 
 
 class Blocks:
@@ -66,18 +100,25 @@ class Blocks:
         self.networks: set[Network] = set()
         self._lengths: dict[int, list[int]] = {4: [], 6: []}
         self._installed: dict[str, set[Network]] | None = None  # None: not known
+        self._link_installed: _Actions = {}
         self._writing = asyncio.Lock()
 
-    def cover(self, version: int, address: int) -> bool:
+    def cover(self, version: int, address: int) -> Range | None:
+        """The narrowest blocked network that holds the address."""
         for length in self._lengths[version]:
             shift = ADDRESS_BITS[version] - length
-            if (version, address >> shift << shift, length) in self.networks:
-                return True
-        return False
+            if (version, first := address >> shift << shift, length) in self.networks:
+                return first, first | (1 << shift) - 1
+        return None
+
+    def stops(self, flow: Flow) -> int | None:
+        """The address for which the switch drops the flow. It may be 0."""
+        return stopped_address(flow, self.cover)
 
     def check_room(self, networks: Collection[Network]) -> None:
         for version in ADDRESS_BITS:
             room = self._switch.pipeline.size(f"blocked_sources{version}")
+            room -= link_entries(networks, version)
             if _is_over(networks, version, room):
                 raise FanwallError(
                     f"that makes {_count(networks, version):,} blocked IPv{version} networks,"
@@ -92,6 +133,8 @@ class Blocks:
             lengths = await asyncio.to_thread(_lengths_in, networks)
             self.networks, self._lengths = networks, lengths
             installed, self._installed = self._installed or await self._read(), None
+            before, link = self._link_installed, _link_actions(networks)
+            await self._write_link(DELETE, {k: v for k, v in before.items() if k not in link})
             compared = None
             for side, present in installed.items():
                 if present is not compared:  # both sides are one set, unless they were just read
@@ -100,7 +143,18 @@ class Blocks:
                     compared = present
                 for version in ADDRESS_BITS:
                     await self._change(side, version, present, added[version], removed[version])
-            self._installed = dict.fromkeys(_SIDES, networks)
+            await self._write_link(INSERT, {k: v for k, v in link.items() if k not in before})
+            await self._write_link(MODIFY, {k: v for k, v in link.items() if before.get(k, v) != v})
+            self._installed, self._link_installed = dict.fromkeys(_SIDES, networks), link
+
+    async def _write_link(self, kind: UpdateType, actions: _Actions) -> None:
+        await self._switch.write(
+            update
+            for (side, (version, first, length)), action in actions.items()
+            for update in self._switch.pipeline.prefix_updates(
+                kind, f"{side}{version}", action, [(first, length)]
+            )
+        )
 
     async def _change(
         self, side: str, version: int, present: set[Network], new: list[Prefix], old: list[Prefix]
@@ -113,14 +167,19 @@ class Blocks:
             await self._switch.write(pipeline.prefix_updates(kind, table, _SIDES[side], changed))
 
     async def in_switch(self) -> set[Network]:
-        return (await self._read())["blocked_sources"]
+        async with self._writing:
+            return (await self._read())["blocked_sources"]
 
     async def _read(self) -> dict[str, set[Network]]:
         found: dict[str, set[Network]] = {side: set() for side in _SIDES}
+        link: _Actions = {}
         for side, networks in found.items():
             for version in ADDRESS_BITS:
                 for entry in await self._switch.read_tables([f"{side}{version}"]):
                     prefix = entry.match[0][1] if entry.match else (0, 0)
                     assert not isinstance(prefix, int)
-                    networks.add((version, *prefix))
+                    networks.add(network := (version, *prefix))
+                    if network in _LINK_SCOPES:
+                        link[side, network] = entry.action
+        self._link_installed = link
         return found

@@ -9,7 +9,7 @@ from pathlib import Path
 import hpack
 import pytest
 from finsy.proto import p4r
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fanwall.dispatch import BUCKETS, Dispatch, apportion
@@ -23,7 +23,7 @@ from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP, UDP, Flow, SourceNatKi
 from fanwall.rpc import headers
 from fanwall.sessions.columns import rows_in
 from fanwall.sessions.keys import flow_in, make_key, vlan_in
-from fanwall.sessions.nat import Mappings
+from fanwall.sessions.nat import DEFAULT_PORTS, Mappings
 from fanwall.sessions.recovery import Recovery
 from fanwall.sessions.resting import MOST_IN_A_PERIOD, REST_SECONDS, Resting
 from fanwall.sessions.rows import entries_of, rows_of
@@ -32,7 +32,6 @@ from fanwall.store import Revision, Store
 from fanwall.wire import SHIM
 from tests.controller.wall import policy
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 PIPELINE = Pipeline.load()
 POLICY = parse_policy(policy())
 weights = st.dictionaries(st.integers(1, 32), st.integers(1, 10**6), min_size=1)
@@ -53,7 +52,6 @@ def in_reading_order(session):
     return exits + destinations + matches
 
 
-@seeded
 @given(st.integers(0, 65535), st.integers(0, 65535), st.integers(1, 65535))
 def test_ready_made_updates_say_what_the_entry_says(slot, port, epoch):
     for entry in entries_of(translated_session(slot, port, epoch)):
@@ -131,7 +129,6 @@ def test_ready_made_prefixes_say_what_the_entry_says(prefix):
         assert list(fast) == [PIPELINE.update(kind, entry)]
 
 
-@seeded
 @given(st.lists(st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, 5]), min_size=30, max_size=60))
 def test_remembered_headers_follow_the_table_as_it_changes(choices):
     encoder, ours, plain = headers.Encoder(), headers.Decoder(), hpack.Decoder()
@@ -171,14 +168,18 @@ def test_senders_share_a_port_only_once_nearly_all_are_taken():
         inside = Flow(4, UDP, 100 + sender, sender, 5000, 53)
         outsides.append(mappings.choose(inside, choice, lambda flow: True))
         mappings.hold(inside, outsides[-1])
-    assert len({flow.source_port for flow in outsides[:20_000]}) == 20_000
-    assert len({flow.source_port for flow in outsides}) > 60_000
+    # While a fifth are free, 128 draws all miss them with a chance of 4 in 10**13.
+    ports = DEFAULT_PORTS[1] - DEFAULT_PORTS[0] + 1
+    roomy = ports * 4 // 5
+    assert len({flow.source_port for flow in outsides[:roomy]}) == roomy
+    # The search goes on until only one in 32 is free. Up to there it fails under 2 times in 100,
+    # and over 10 in 100 of the senders are to spare.
+    assert len({flow.source_port for flow in outsides}) >= ports * 31 // 32
     for outside in outsides:
         mappings.release(outside)
     assert vars(mappings) == vars(Mappings())
 
 
-@seeded
 @given(st.sampled_from([4, 6]), st.data())
 def test_a_key_keeps_every_field(version, data):
     widths = (8, ADDRESS_BITS[version], ADDRESS_BITS[version], 16, 16, 6, 12)
@@ -188,7 +189,6 @@ def test_a_key_keeps_every_field(version, data):
     assert key != make_key(zone ^ 32, vlan, Flow(version, *fields))
 
 
-@seeded
 @given(st.sets(st.integers(0, 4), min_size=1))
 def test_a_half_written_session_is_cleared_and_a_whole_one_adopted(missing):
     whole, torn = translated_session(1), translated_session(2, port=40001)
@@ -199,7 +199,6 @@ def test_a_half_written_session_is_cleared_and_a_whole_one_adopted(missing):
     assert recovery.strays == rest
 
 
-@seeded
 @given(weights, weights)
 def test_buckets_follow_weights_and_move_no_more_than_they_must(first, second):
     before = apportion([0] * BUCKETS, first)

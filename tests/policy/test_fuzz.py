@@ -26,8 +26,8 @@ RUNS = [400, pytest.param(30_000, marks=pytest.mark.long)]
 
 
 def fuzz(examples, *strategies):
-    seeded = settings(derandomize=True, deadline=None, database=None, max_examples=examples)
-    return lambda test: seeded(given(*strategies)(test))()
+    sized = settings(max_examples=examples)
+    return lambda test: sized(given(*strategies)(test))()
 
 
 def assert_located(error, name):

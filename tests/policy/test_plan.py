@@ -18,7 +18,7 @@ VALUES = range(64)
 EVERYTHING = ((0, 63),)
 runs = st.tuples(st.sampled_from(VALUES), st.sampled_from(VALUES)).map(sorted).map(tuple)
 sets = st.lists(runs, max_size=4).map(merge)
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+thorough = settings(max_examples=150)
 
 
 def spelled_out(ranges):
@@ -29,7 +29,7 @@ def rule_entries(policy, now=None):
     return [each for each in make_plan(policy, 0, now).policy_entries if each.table == "rules"]
 
 
-@seeded
+@thorough
 @given(sets, sets)
 def test_ranges_behave_as_sets(one, other):
     assert spelled_out(subtract(one, other)) == spelled_out(one) - spelled_out(other)
@@ -37,7 +37,7 @@ def test_ranges_behave_as_sets(one, other):
     assert {value for value in VALUES if contains(one, value)} == spelled_out(one)
 
 
-@seeded
+@thorough
 @given(st.lists(sets, min_size=1, max_size=24), st.sampled_from((6, 7, 9, 16)))
 def test_a_cover_matches_just_the_values_in_its_sets(family, width):
     known = Sets(EVERYTHING)
@@ -51,7 +51,7 @@ def test_a_cover_matches_just_the_values_in_its_sets(family, width):
     assert max(map(classes.code, VALUES)) < 1 << width
 
 
-@seeded
+@thorough
 @given(st.lists(sets, max_size=6))
 def test_a_prefix_table_gives_every_number_its_value(family):
     def value_at(number):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from fanwall.policy.model import ADDRESS_BITS, AddressSet, Flow, Policy
+from fanwall.policy.model import ADDRESS_BITS, AddressSet, Flow, Policy, ip
 from fanwall.policy.ranges import Range, Ranges, intersect, merge, subtract
 
 
@@ -16,6 +16,9 @@ class Scope(NamedTuple):
     version: int
     first: int
     length: int
+
+    def __str__(self) -> str:
+        return f"{ip(self.version, self.first)}/{self.length}"
 
     @property
     def range(self) -> Range:
@@ -36,6 +39,7 @@ def _scopes(*texts: str) -> tuple[Scope, ...]:
 # No router forwards a packet to a link destination, so it comes from a neighbour.
 LINK_SOURCES = _scopes("0.0.0.0/32", "::/128", "fe80::/10")
 LINK_DESTINATIONS = _scopes("224.0.0.0/24", "255.255.255.255/32", "ff02::/16", "fe80::/10")
+MULTICAST = _scopes("224.0.0.0/4", "ff00::/8")
 PRIVATE = _scopes(
     *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
     *("169.254.0.0/16", "198.18.0.0/15", "fc00::/7"),

@@ -8,8 +8,9 @@ from fanwall.p4c.device_config import P4INFO
 from fanwall.p4c.tofino import CHIPS
 from fanwall.pipeline import DEFAULT_PROFILE, GENERATED, Pipeline
 from fanwall.policy.block_list import read_block_list
+from fanwall.policy.bogons import in_force
 from fanwall.policy.collector import collector_paused
-from fanwall.policy.findings import blocked_own_networks, warnings
+from fanwall.policy.findings import list_warnings, warnings
 from fanwall.policy.fit import Usage, misfits, usage
 from fanwall.policy.loader import load_policy
 from fanwall.policy.model import AddressSet, Policy
@@ -71,10 +72,11 @@ def _read_lists(policy: Policy, report: Report) -> AddressSet:
     lists = []
     for path in policy.block_lists:
         try:
-            lists.append(read_block_list(path))
-            if lists[-1] == AddressSet():
+            listed = read_block_list(path)
+            lists.append(in_force(policy, listed))
+            if listed == AddressSet():
                 report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
-            report.warnings += sorted(set(blocked_own_networks(policy, path, lists[-1])))
+            report.warnings += sorted(set(list_warnings(policy, path, listed)))
         except PolicyError as error:
             report.errors += error.problems
     return AddressSet(

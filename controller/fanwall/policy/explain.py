@@ -6,12 +6,14 @@ from ipaddress import IPv6Address
 
 from fanwall.policy import values
 from fanwall.policy.block_list import read_block_list
+from fanwall.policy.bogons import in_force, stopped_address
 from fanwall.policy.decision import Path, SourceChoice, decide, spoofed
 from fanwall.policy.model import (
     ICMP,
     ICMP6,
     TCP,
     UDP,
+    WITH_PORTS,
     Action,
     Flow,
     Interface,
@@ -19,6 +21,7 @@ from fanwall.policy.model import (
     Rule,
     ip,
 )
+from fanwall.policy.nat_protocols import nat_obstacle
 from fanwall.policy.problems import Invalid, quote, unknown
 from fanwall.policy.ranges import size
 
@@ -38,7 +41,7 @@ def parse_flow(service: str, source: str, destination: str) -> Flow:
         kind = values.icmp_range(protocol, detail)[0] if detail else _ECHO_REQUEST[protocol]
         return Flow(version, protocol, src, dst, src_port or 0, kind)
     protocol = values.protocol(service)
-    if protocol not in (TCP, UDP):
+    if protocol not in WITH_PORTS or (dst_port is None and protocol not in (TCP, UDP)):
         return Flow(version, protocol, src, dst)
     if dst_port is None:
         example = _endpoint(version, dst, 443)
@@ -71,7 +74,7 @@ class Explanation:
     flow: Flow
     action: Action
     rule: Rule | None
-    reason: str  # rule, default, no_route, spoofed, land or block_list
+    reason: str  # rule, default, no_route, spoofed, land, block_list or nat_protocol
     detail: str
     path: Path
 
@@ -136,7 +139,8 @@ class Explanation:
         return _ranges(source)[0] if size(source.addresses) == 1 else None
 
     def _port(self, port: int) -> int | None:
-        return port if self.flow.protocol in (TCP, UDP) else None
+        protocol = self.flow.protocol
+        return port if protocol in (TCP, UDP) or (port and protocol in WITH_PORTS) else None
 
     def _endpoint(self, address: int, port: int) -> str:
         return _endpoint(self.flow.version, address, self._port(port))
@@ -152,6 +156,8 @@ def explain(policy: Policy, ingress: Interface, flow: Flow, now: float) -> Expla
         reason, detail = "no_route", f"no route leads to {ip(flow.version, path.destination)}"
     elif rule is None:
         reason, detail = "default", "what no rule matches is denied"
+    elif action.permits and path.egress and (obstacle := nat_obstacle(flow, path)):
+        rule, action, reason, detail = None, Action.DENY, "nat_protocol", obstacle
     return Explanation(policy, ingress, flow, action, rule, reason, detail, path)
 
 
@@ -160,10 +166,9 @@ def _screen(policy: Policy, ingress: Interface, flow: Flow) -> tuple[str, str] |
     if flow.source == flow.destination:
         return "land", "the source is the destination"
     for path in policy.block_lists:
-        blocked = read_block_list(path)
-        for address in (flow.source, flow.destination):
-            if blocked.holds(flow.version, address):
-                return "block_list", f"{ip(flow.version, address)} is blocked by {path}"
+        address = stopped_address(flow, in_force(policy, read_block_list(path)).run_of)
+        if address is not None:
+            return "block_list", f"{ip(flow.version, address)} is blocked by {path}"
     if spoofed(policy, ingress, flow.version, flow.source):
         zone = quote(ingress.zone.name)
         return "spoofed", f"{ip(flow.version, flow.source)} does not route back by zone {zone}"

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fanwall.policy.bogons import MULTICAST, PRIVATE, in_force, listed_whole, spared
 from fanwall.policy.decision import matchers
 from fanwall.policy.matcher import Matcher, bits_at
 from fanwall.policy.model import (
+    ADDRESS_BITS,
     ANY_ADDRESS,
     Action,
     AddressSet,
@@ -20,7 +22,7 @@ from fanwall.policy.model import (
 )
 from fanwall.policy.overlap import Box, TooIntricate, boxes, common, deciders, sets_of
 from fanwall.policy.problems import Problem, quote
-from fanwall.policy.ranges import intersect
+from fanwall.policy.ranges import intersect, prefixes, subtract
 
 # Runs handled, for the whole policy and at the least for each question.
 _BUDGET = 2_000_000
@@ -35,18 +37,43 @@ def warnings(policy: Policy) -> list[Problem]:
     return sorted({Problem(policy.name, line, cause) for line, cause in found})
 
 
-def blocked_own_networks(policy: Policy, path: Path, blocked: AddressSet) -> Iterator[Problem]:
-    """Feeds often list the private networks, and a block list applies in every zone."""
+def list_warnings(policy: Policy, path: Path, listed: AddressSet) -> Iterator[Problem]:
+    """A block list applies in every zone, and so can stop the site's own traffic."""
+    causes = [*_cut_off(policy, in_force(policy, listed))]
+    if kept := [
+        f"{ip(version, first)}/{length}"
+        for version, bits in ADDRESS_BITS.items()
+        for run in spared(policy, listed).of(version)
+        for first, length in prefixes(*run, bits)
+    ]:
+        causes.append(f"holds the site's own {_listed(kept)}, left unblocked")
+    if any(interface.wire_to for interface in policy.interfaces.values()):
+        if not policy.home_networks and (private := [*listed_whole(listed, PRIVATE)]):
+            causes.append(
+                f"blocks {_listed(list(map(str, private)))} on the wire too; "
+                "if your hosts are in there, name their networks under home_networks"
+            )
+        if any(listed_whole(listed, MULTICAST)):
+            causes.append(
+                "blocks multicast on the wire, but for that of the link, such as VRRP and OSPF"
+            )
+    return (Problem(str(path), 0, cause) for cause in causes)
+
+
+def _cut_off(policy: Policy, blocked: AddressSet) -> Iterator[str]:
     for route in policy.routes:
+        version, name = route.version, quote(route.interface.name)
         if route.gateway is None:
-            whole = intersect((route.range,), blocked.of(route.version)) == (route.range,)
-            cut_off = f"{ip(route.version, route.network)}/{route.length}, the network of"
-        else:
-            whole = blocked.holds(route.version, route.gateway)
-            cut_off = f"{ip(route.version, route.gateway)}, the router on"
-        if whole:
-            cause = f"blocks {cut_off} {quote(route.interface.name)}; take it off the list"
-            yield Problem(str(path), 0, cause)
+            # The firewall's own address may have been spared.
+            left = subtract((route.range,), blocked.of(version))
+            if not subtract(left, policy.own_ranges.of(version)):
+                network = f"{ip(version, route.network)}/{route.length}"
+                yield f"blocks {network}, the network of {name}; take it off the list"
+        elif blocked.holds(version, route.gateway) and not ip(version, route.gateway).is_link_local:
+            yield (
+                f"blocks {ip(version, route.gateway)}, the router on {name}, "
+                "and so its ICMP errors; take it off the list"
+            )
 
 
 class _Review:

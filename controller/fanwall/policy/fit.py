@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
+from fanwall.blocks import Network, link_entries, networks_of
 from fanwall.pipeline import Pipeline
-from fanwall.policy.model import ADDRESS_BITS, AddressSet, Policy
+from fanwall.policy.bogons import LINK_DESTINATIONS, LINK_SOURCES, listed_whole
+from fanwall.policy.model import ADDRESS_BITS, AddressSet, Policy, address_set
 from fanwall.policy.plan import POLICY_TABLES, Plan
 from fanwall.policy.problems import Problem, quote
 from fanwall.policy.ranges import prefixes
@@ -43,9 +45,19 @@ def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> 
                 1 if first == last else len(list(prefixes(first, last, bits)))
                 for first, last in runs
             )
+            needed += link_entries(_wide_networks(blocked), version)
             table = f"blocked_sources{version}"
             tables[table] = Usage(needed, pipeline.size(table))
     return tables
+
+
+def _wide_networks(blocked: AddressSet) -> set[Network]:
+    """Those of the runs that hold a whole link scope."""
+    runs = {
+        (scope.version, blocked.run_of(scope.version, scope.first))
+        for scope in listed_whole(blocked, LINK_SOURCES + LINK_DESTINATIONS)
+    }
+    return {n for version, run in runs if run for n in networks_of(address_set(version, (run,)))}
 
 
 def misfits(

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from fanwall.errors import FanwallError
 from fanwall.policy.ids import IdPool
-from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge
+from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge, reaching
 from fanwall.wire import CONSTANTS
 
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
@@ -92,6 +92,9 @@ class AddressSet(NamedTuple):
 
     def holds(self, version: int, address: int) -> bool:
         return contains(self.of(version), address)
+
+    def run_of(self, version: int, address: int) -> Range | None:
+        return next(iter(reaching(self.of(version), address, address)), None)
 
     def line(self) -> Ranges:
         return self.v4 + tuple((low + IPV6_START, high + IPV6_START) for low, high in self.v6)
@@ -367,6 +370,10 @@ class SourceNat:
     line: int = field(default=0, compare=False)
 
 
+# DNS, Kerberos, NTP, SNMP, CLDAP and RADIUS: one datagram asks, and one answers.
+QUERY_PORTS = (53, 88, 123, 161, 389, 1812, 1813)
+
+
 @dataclass(frozen=True)
 class Timeouts:
     """Idle seconds after which a session ends."""
@@ -375,9 +382,18 @@ class Timeouts:
     tcp_established: float = 7440  # RFC 5382 asks for at least 2 hours 4 minutes
     tcp_closing: float = 10
     udp: float = 120
+    udp_answered: float = 5  # a query to one of the QUERY_PORTS, once it has its answer
     icmp: float = 60
     other: float = 600
     services: tuple[tuple[Ranges, float], ...] = ()  # the first that matches counts
+
+    @cached_property
+    def queries(self) -> frozenset[tuple[int, int]]:
+        """The protocols and ports that `udp_answered` applies to. A stated timeout goes first."""
+        stated = merge(run for services, _ in self.services for run in services)
+        return frozenset(
+            (UDP, port) for port in QUERY_PORTS if not contains(stated, service_key(UDP, port))
+        )
 
     def idle(self, protocol: int, destination_port: int) -> float:
         """For an established session, by its port after destination NAT."""

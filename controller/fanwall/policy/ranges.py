@@ -25,7 +25,7 @@ def merge(ranges: Iterable[Range]) -> Ranges:
 def subtract(ranges: Ranges, removed: Ranges) -> Ranges:
     left: list[Range] = []
     for first, last in ranges:
-        for cut_first, cut_last in _reaching(removed, first, last):
+        for cut_first, cut_last in reaching(removed, first, last):
             if cut_first > first:
                 left.append((first, cut_first - 1))
             first = cut_last + 1
@@ -39,12 +39,12 @@ def intersect(ranges: Ranges, others: Ranges) -> Ranges:
         ranges, others = others, ranges
     common: list[Range] = []
     for first, last in ranges:
-        for low, high in _reaching(others, first, last):
+        for low, high in reaching(others, first, last):
             common.append((max(first, low), min(last, high)))
     return tuple(common)
 
 
-def _reaching(ranges: Ranges, first: int, last: int) -> Ranges:
+def reaching(ranges: Ranges, first: int, last: int) -> Ranges:
     """The runs that overlap first..last."""
     start = bisect_right(ranges, (first,))
     if start and ranges[start - 1][1] >= first:

@@ -154,6 +154,7 @@ TIMEOUTS = _fields(
         "tcp_established": _number("Idle time of an open or half-closed connection."),
         "tcp_closing": _number("After both FINs, or a reset."),
         "udp": _number("Idle time of a UDP session."),
+        "udp_answered": _number("Idle time of an answered query, such as DNS or NTP."),
         "icmp": _number("Idle time of a ping."),
         "other": _number("Idle time of any other protocol."),
         "services": _named("Idle times by service.", _number("Such as 90s, 5m or 2h.")),

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fanwall.barrier import Barrier
+from fanwall.clock import steady
 from fanwall.context import Context
 from fanwall.policy.model import TCP
 from fanwall.sessions.counters import read_counters, reads_whole_table, seconds_between_reads
+from fanwall.sessions.keys import flow_in
 from fanwall.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall.sessions.table import SessionTable
 from fanwall.wire import CONSTANTS
@@ -23,6 +25,8 @@ _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
 _READ_AT_ONCE = 256  # a switch may write nothing while it answers a read
+_FIRST_QUERY_CHECK = 1  # seconds
+_MOST_ANSWERS = 4
 _ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
 _LARGEST_BATCH = 4096
 
@@ -30,6 +34,13 @@ _LARGEST_BATCH = 4096
 def _server_has_sent_data(session: Session) -> bool:
     traffic = session.traffic
     return traffic.reply_bytes > traffic.reply_packets * _LONGEST_EMPTY_SEGMENT
+
+
+def _is_query(session: Session) -> bool:
+    """Not a tunnel on a query's port, nor NTP between peers, where either may speak next."""
+    arrives = flow_in(session.client_key)
+    is_symmetric = arrives.source_port == arrives.destination_port
+    return not is_symmetric and session.traffic.reply_packets <= _MOST_ANSWERS
 
 
 class Expiry:
@@ -46,14 +57,21 @@ class Expiry:
     def _timing(self, session: Session) -> tuple[float, float]:
         """Its timeout, and the time from one check to the next."""
         timeouts = self._context.policy.timeouts
+        service = session.service
         if session.state is CLOSING:
             timeout = shortest = timeouts.tcp_closing
         else:
-            timeout = shortest = timeouts.idle(*session.service)
+            timeout = shortest = timeouts.idle(*service)
         if session.state is OPENING:  # the switch may have moved on, to a shorter timeout
             timeout = timeouts.tcp_opening
             shortest = min(shortest, timeout)
         interval = shortest / _CHECKS_IN_A_TIMEOUT
+        if service in timeouts.queries and _is_query(session):
+            packets, _, answers, _ = session.traffic
+            if answers and answers >= packets:
+                timeout = interval = min(timeout, timeouts.udp_answered)
+            else:  # most answers come at once
+                interval = min(interval, max(2 * (steady() - session.began), _FIRST_QUERY_CHECK))
         if session.rule.express_after and session.lane is not None:
             idle = time.monotonic() - session.last_active
             interval = min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)

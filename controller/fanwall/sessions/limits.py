@@ -91,13 +91,28 @@ class Limits:
         self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
             raise Unfit("zone_rate")
-        if table.by_source.get(source, 0) >= quota.sessions_per_source:
+        of_source = table.by_source.get(source, 0)
+        if of_source >= quota.sessions_per_source:
             raise Unfit("source_sessions")
         # The default is a share of each IP version's table. A stated limit is for both together.
         stated = zone.limits.sessions
         held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
-        if held >= quota.sessions:
+        # Default shares shrink as others fill the table, so that no two can take it all.
+        left = quota.sessions - held
+        if left <= 0 or (not stated and self._crowds_others(held, flow.version, quota)):
             raise Unfit("zone_sessions")
+        if of_source >= left and not zone.limits.sessions_per_source:
+            raise Unfit("source_sessions")
+
+    def _crowds_others(self, held: int, version: int, quota: Quota) -> bool:
+        """Whether a zone has its share of the room that the other zones have left."""
+        table = self._table
+        if len(table) < quota.sessions:
+            return False
+        room = table.capacities[version]
+        used = sum(count for (_, each), count in table.by_zone.items() if each == version)
+        free = min(room - used, table.capacity - len(table))
+        return held * room >= (held + free) * quota.sessions and free > 0
 
     def charge(self, zone: Zone, source: _Source, now: float) -> None:
         """Counts a first packet against its source's rate, whether or not it opens a session."""

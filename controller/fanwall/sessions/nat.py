@@ -10,12 +10,12 @@ from fanwall.policy.ranges import Range, Ranges, contains, size
 
 DEFAULT_PORTS: Range = (1024, 65535)
 _PORT_TRIES = 128
-_TRIES_FOR_A_FREE_PORT = 16
 _ADDRESS_TRIES = 4
-_STRIDE = 104729  # a prime above any range's size, so its steps visit each port once
 _ONE_TO_ONE = SourceNatKind.ONE_TO_ONE
 _PORTS = 1 << 16
 _CROWDED = 32  # no search for a free port, if at most one in so many can be
+_LEAST_SHARED_RANGE = 16  # ports
+_FEW_FOR_A_ZONE = 256  # sessions
 
 _Endpoint = tuple[int, int, int]  # protocol, address, port
 
@@ -42,6 +42,21 @@ def permits(inside: Flow, outside: Flow, choice: SourceChoice | None) -> bool:
     return contains(choice.addresses, outside.source) and first <= outside.source_port <= last
 
 
+def reserved_ports(inside: Flow, choice: SourceChoice, of_source: int, of_zone: int) -> int:
+    """How many of the lowest ports are kept from a sender, given its sessions and its zone's.
+
+    Ports run out only towards one server. A busy source leaves a quarter of them and a busy zone
+    an eighth. Each is busy before it could have taken those, so nothing is counted by server.
+    """
+    first, last = _port_range(inside, choice)
+    ports = last - first + 1
+    if ports < _LEAST_SHARED_RANGE or of_zone < ports // 16:
+        return 0
+    if of_source >= ports // 16:
+        return ports // 4
+    return ports // 8 if of_zone >= _FEW_FOR_A_ZONE else 0
+
+
 class Mappings:
     """A sender keeps one mapping for all destinations (RFC 4787), and its own port if free.
 
@@ -55,9 +70,12 @@ class Mappings:
         self._uses: dict[tuple[int, int], dict[int, int]] = {}  # by protocol and address, and port
 
     def choose(
-        self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool]
+        self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool], reserved: int = 0
     ) -> Flow | None:
-        """`is_free` tells whether answers to that outside flow would reach no other session."""
+        """`is_free` tells whether answers to that outside flow would reach no other session.
+
+        The lowest `reserved` ports are given only to a sender that is mapped to one already.
+        """
         version, protocol, source, destination, source_port, destination_port = inside
         first, last = _port_range(inside, choice)
         if mapped := self._mapped.get((protocol, source, source_port)):
@@ -65,6 +83,7 @@ class Mappings:
             outside = make_flow((version, protocol, address, destination, port, destination_port))
             if contains(choice.addresses, address) and first <= port <= last and is_free(outside):
                 return outside
+        first += reserved
         for address in _addresses_to_try(choice.addresses, source):
             taken: Collection[int] = self._uses.get((protocol, address), ())
             if (_PORTS - len(taken)) * _CROWDED <= last - first:
@@ -112,14 +131,15 @@ def _addresses_to_try(pool: Ranges, sender: int) -> Sequence[int]:
 def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
     """Free ones, and then those that would be shared, with the original first."""
     count = last - first + 1
+    # A port that can be guessed helps to forge answers.
+    draws: Sequence[int] = memoryview(os.urandom(4 * _PORT_TRIES)).cast("I")
+    if count <= _PORT_TRIES:
+        draws = range(draws[0], draws[0] + count)
     shared = [original] if first <= original <= last and original in taken else []
-    start = int.from_bytes(os.urandom(4))  # a port that can be guessed helps to forge answers
-    for step in range(start, start + min(count, _PORT_TRIES) * _STRIDE, _STRIDE):
-        port = first + step % count
-        if port not in taken:
+    for draw in draws:
+        port = first + draw % count
+        if port in taken:
+            shared.append(port)
+        else:
             yield port
-            continue
-        shared.append(port)
-        if len(shared) > _TRIES_FOR_A_FREE_PORT:  # nearly all are taken
-            yield shared.pop(0)
     yield from shared

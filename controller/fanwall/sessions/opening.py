@@ -10,9 +10,11 @@ from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
 from fanwall.packets.rewriting import ICMP_REPLIES, reverse
 from fanwall.policy.decision import Decision, Path
 from fanwall.policy.model import TCP, Flow, Interface
+from fanwall.policy.nat_protocols import nat_obstacle
 from fanwall.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall.sessions.keys import make_key
 from fanwall.sessions.limits import Limits
+from fanwall.sessions.nat import reserved_ports
 from fanwall.sessions.resting import Resting
 from fanwall.sessions.session import ESTABLISHED, OPENING, Session, make_views
 from fanwall.sessions.table import SessionTable
@@ -56,12 +58,14 @@ class Opener:
         began = now + STEADY_OFFSET
         self._limits.admit(interface.zone, flow, now, metered=metered)
         picked_up = packet.tcp_flags != SYN and self._is_picked_up(packet, began)
+        if nat_obstacle(flow, path):
+            raise Unfit("nat_protocol")
         inside = inside_flow(flow, path)
         session = Session(
             interface,
             path.egress,
             vlan_of(interface, packet),
-            make_views((flow, inside, self._outside_flow(inside, path, now))),
+            make_views((flow, inside, self._outside_flow(interface, inside, path, now))),
             rule,
             began,
             now,
@@ -90,7 +94,7 @@ class Opener:
             raise Unfit("no_session")
         return False
 
-    def _outside_flow(self, inside: Flow, path: Path, now: float) -> Flow:
+    def _outside_flow(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Flow:
         if path.source is None:
             return inside
         assert path.egress
@@ -100,11 +104,14 @@ class Opener:
             key = make_key(zone, 0, reverse(outside))
             return not (table.find(key) or self._resting.bars(key, inside, now))
 
-        outside = table.mappings.choose(inside, choice, is_rested) or table.mappings.choose(
-            inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow)))
+        of_source = table.by_source.get((4, inside.source), 0)
+        of_zone = table.by_zone.get((ingress.zone.id, 4), 0)
+        reserved, choose = reserved_ports(inside, choice, of_source, of_zone), table.mappings.choose
+        outside = choose(inside, choice, is_rested, reserved) or choose(
+            inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
         )
         if outside is None:
-            raise Unfit("nat_exhausted")
+            raise Unfit("source_ports" if reserved else "nat_exhausted")
         return outside
 
     def _rest_port(self, session: Session, _: str) -> None:
