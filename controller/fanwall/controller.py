@@ -196,10 +196,9 @@ class Controller:
         """Returns how many sessions that ended."""
         grew = not networks <= self.blocks.networks
         await self.blocks.become(networks)
-        ended, cover = 0, self.blocks.cover
+        ended = 0
         async for session in in_turns(self.table if grew else ()):
-            version, _, source, destination, *_ = session.client.inside
-            if cover(version, source) or cover(version, destination):
+            if self.blocks.stops(session.client.inside) is not None:
                 self.table.end(session, "blocked")
                 ended += 1
         await self.table.flush()
