@@ -1,6 +1,7 @@
 import pytest
 
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
+from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.placement import Place, place_rule
 from fanwall_inspect.rules.syntax import join, parse_rule
 
@@ -91,6 +92,22 @@ def test_a_rule_on_session_state_keeps_only_sessions_in_that_state(header, optio
 
     assert placement.stay_home == ()
     assert {join(pin.options) for pin in placement.pins} == {condition}
+
+
+@pytest.mark.parametrize(
+    ("options", "others", "is_pinned"),
+    [
+        ("flowbits:isset,a; flowbits:set,b;", ['flowbits:isset,b; content:"evil";'], False),
+        ("flowbits:isset,a; flowbits:set,b;", ['flowbits:isset,b; http.uri; content:"/";'], True),
+        ('flowbits:isset,a; content:"x";', ['http.uri; content:"/"; flowbits:set,a;'], False),
+        ('flowbits:isset,a; content:"x";', ['content:"evil"; flowbits:set,a;'], True),
+        ("flowbits:isset,a;", ['http.uri; content:"/"; flowbits:set,a;'], True),
+    ],
+)
+def test_a_pin_is_not_used_where_it_would_change_how_payloads_match(options, others, is_pinned):
+    flowbits = Flowbits.of(map(rule, [options, *others]))
+
+    assert bool(place_rule(rule(options), {}, flowbits).pins) == is_pinned
 
 
 ALERT, DROP = "alert tcp any any -> any any", "drop tcp any any -> any any"

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fanwall_inspect.rules import keywords, reach
+from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.payload import Payload, is_literal, payload_of
 from fanwall_inspect.rules.syntax import Header, Option, Rule
 
 _FLOWINT_TESTS = frozenset({"<", "<=", "==", "!=", ">=", ">", "isset", "notset", "isnotset"})
 _NONZERO_SIZE = re.compile(r"(>=?\s*)?0*[1-9]\d*|>\s*\d+|\d+\s*<>\s*\d+")
 _ANCHORS = frozenset({"depth", "startswith", "endswith", "dsize"})
+_NO_FLOWBITS = Flowbits()
 _HEX_RUN = re.compile(r"\|([^|]*)\|")
 
 
@@ -38,7 +40,9 @@ class Placement:
     slow: bool = False  # the filters match much of ordinary traffic
 
 
-def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Placement:
+def place_rule(
+    rule: Rule | None, address_variables: Mapping[str, str], flowbits: Flowbits = _NO_FLOWBITS
+) -> Placement:
     if rule is None:
         return Placement(Place.HOME, "fanwall cannot read it", stay_home=(Header("ip"),))
     counts_packets = not rule.keywords.isdisjoint(keywords.COUNTERS)
@@ -69,9 +73,10 @@ def place_rule(rule: Rule | None, address_variables: Mapping[str, str]) -> Place
 
     payload = payload_of(rule)
     sizes = rule.all("dsize")
+    can_pin = flowbits.allow_buffer(rule)
     if payload.required or any(_NONZERO_SIZE.fullmatch(size.value) for size in sizes):
-        return _on_helpers(rule, transports, payload)
-    return _at_home(rule, transports)
+        return _on_helpers(rule, transports, payload, can_pin=can_pin)
+    return _at_home(rule, transports, can_pin=can_pin)
 
 
 def _before_side_effects(rule: Rule) -> Rule:
@@ -86,7 +91,9 @@ def _before_side_effects(rule: Rule) -> Rule:
     return rule
 
 
-def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Placement:
+def _on_helpers(
+    rule: Rule, transports: tuple[str, ...], payload: Payload, *, can_pin: bool
+) -> Placement:
     if reach.names_application(rule):
         if "tcp" not in transports:
             return Placement(Place.HEAD, "matches only UDP of a known protocol, which stays home")
@@ -94,7 +101,7 @@ def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Pl
     options = (*rule.all("dsize")[:1], *payload.options)  # a filter would be refused a second
     slow = not _is_selective(options)
     needs_flowbit = any(option.arguments[0] == "isset" for option in rule.all("flowbits"))
-    if slow and needs_flowbit and transports == ("tcp",):
+    if slow and needs_flowbit and can_pin and transports == ("tcp",):
         # Few sessions have the flowbit, whereas every session would pay for the filter.
         return Placement(Place.HOME, "has little to match on but a flowbit", pins=_pins(rule))
 
@@ -110,7 +117,7 @@ def _on_helpers(rule: Rule, transports: tuple[str, ...], payload: Payload) -> Pl
     return Placement(Place.TAIL, reason, filters=filters, slow=slow)
 
 
-def _at_home(rule: Rule, transports: tuple[str, ...]) -> Placement:
+def _at_home(rule: Rule, transports: tuple[str, ...], *, can_pin: bool) -> Placement:
     """Empty ACKs skip home without meeting a helper, and the agent's probes are empty too."""
     reason = "can match a packet without payload"
     has_state = any(map(_reads_session_state, rule.options))
@@ -120,7 +127,7 @@ def _at_home(rule: Rule, transports: tuple[str, ...]) -> Placement:
         reach.names_application(rule) and "established" in reach.flow_words(rule)
     )
     # A guard would change how Suricata runs a rule that has no condition of its own.
-    if has_condition and _can_guard(rule):
+    if has_condition and can_pin and _can_guard(rule):
         return Placement(Place.HOME, reason, pins=_pins(rule), guard=True)
     return Placement(Place.HOME, reason, stay_home=_headers(rule, transports))
 
