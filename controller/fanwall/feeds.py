@@ -1,5 +1,6 @@
 """The policy's list files. One that a download has spoilt keeps its last good contents."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,9 @@ from fanwall.store import Feed
 LastGood = Callable[[Path], Feed | None]
 
 _STEADY_SIZE = 100  # networks. A smaller feed can halve from one day to the next
+# The last line of Spamhaus's and abuse.ch's lists.
+_END_MARK = re.compile(r'"type": ?"metadata"|^[#;] (?:END|EOF|Number of entries)\b', re.MULTILINE)
+_END_LENGTH = 500
 _IF_MEANT = "if that is meant, run `fanwall block reload --force`"
 
 
@@ -74,6 +78,8 @@ def _check_loss(path: Path, before: Feed, now: Feed) -> None:
         raise FanwallError(f"{path}: it has shrunk to {counted(now.size, 'network')}; {_IF_MEANT}")
     if is_cut_from(now.text, before.text):
         raise FanwallError(f"{path}: it is cut off in the middle of a line; {_IF_MEANT}")
+    if _END_MARK.search(before.text[-_END_LENGTH:]) and not _END_MARK.search(now.text):
+        raise FanwallError(f"{path}: it lacks its closing line, so it seems cut off; {_IF_MEANT}")
 
 
 def _problem(cause: str, kept: Feed) -> str:

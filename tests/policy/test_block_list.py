@@ -60,6 +60,8 @@ def test_file_with_a_bom_comments_and_both_versions(newline, tmp_path):
         ("192.0.2.0/33", "prefix length"),
         ("0.0.0.0/0", "every IPv4 address"),
         ("<html>", 'comment with "#"'),
+        ("192.0.2.0/2", "cut short"),
+        ("2001:db8::/3", "cut short"),
     ],
     ids=lambda value: value[:30],
 )
