@@ -104,6 +104,8 @@ class Committing:
         )
         spare = controller.installer.spare
         after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
+        if cause == "commit":
+            await controller.ports.check(after.policy)
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),

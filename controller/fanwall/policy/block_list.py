@@ -24,7 +24,9 @@ MAX_LIST_LINES = 4_000_000
 Report = Callable[[int, str], None]  # hears a line's number and what is wrong with it
 
 # Nearly every line of a feed, which skips the general way.
-_USUAL = re.compile(r"([0-9.]+)(/[0-9]+|)\s*(?:(?:#|;\s*[G-Zg-z]).*)?")
+_THEN_A_COMMENT = r"\s*(?:(?:#|;\s*[G-Zg-z]).*)?"
+_USUAL = re.compile(r"([0-9.]+)(/[0-9]+|)" + _THEN_A_COMMENT)
+_USUAL_V6 = re.compile(r"([0-9a-fA-F]+:[0-9a-fA-F:]+(?:/[0-9]+)?)" + _THEN_A_COMMENT)
 _HOST_MASKS = {"": 0} | {f"/{length}": (1 << 32 - length) - 1 for length in range(8, 33)}
 _COMMENT_MARKS = ("#", ";", "//")
 _FIRST_CONTENT = re.compile(r"^[ \t\ufeff]*+(?!#|;|//)(\S.*)", re.MULTILINE)
@@ -91,7 +93,10 @@ def _read_lines(text: str, report: Report) -> Iterator[Block]:
             commented = heading(line.lstrip("#;/ ")) or commented
             continue
         try:
-            if line.startswith("{"):
+            if table is None and (usual := _USUAL_V6.fullmatch(line)):
+                commented = None
+                yield parse_block(usual[1])
+            elif line.startswith("{"):
                 yield from (each for _, value in json_values(line) for each in read_json(value))
             elif headed := heading(row):
                 table = headed
