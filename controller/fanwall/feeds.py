@@ -1,7 +1,7 @@
 """The policy's list files. One that a download has spoilt keeps its last good contents."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,11 @@ class Feeds:
     contents: Mapping[Path, Feed] = field(default_factory=dict)
     networks: set[Network] = field(default_factory=set)
     problems: Mapping[Path, str] = field(default_factory=dict)  # of files that are not in force
+
+    def warnings(self) -> Iterator[str]:
+        for path, feed in self.contents.items():
+            if path in self.problems or not feed.size:
+                yield self.problems.get(path, f"{path}: is empty; did its download fail?")
 
 
 def read_feeds(paths: Iterable[Path], last_good: LastGood, force: bool = False) -> Feeds:

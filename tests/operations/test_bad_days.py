@@ -12,6 +12,7 @@ import pytest
 from scapy.layers.inet import UDP
 
 import fanwall_lab.firewall
+from fanwall.api import call
 from fanwall.errors import FanwallError
 from fanwall_lab.firewall import FANWALL, LAB_RULES, Settings
 from fanwall_lab.rig import rig
@@ -158,6 +159,12 @@ def test_a_spoilt_feed_is_refused_and_stops_no_commit_or_rollback(site, text, ca
         assert site.call("block_reload", force=True)["blocked"] == 0
 
 
+def test_a_commit_warns_of_a_new_feed_that_is_empty(site):
+    (site.directory / "new.txt").write_text("")
+    warnings = site.commit(policy(more="block_lists: new.txt"))["warnings"]
+    assert warnings[-1].endswith("new.txt: is empty; did its download fail?")
+
+
 def test_one_spoilt_feed_holds_up_no_other(site):
     (other := site.directory / "other.txt").write_text("192.0.2.77\n")
     site.commit(policy(more="block_lists: [feed.txt, other.txt]"))
@@ -166,6 +173,26 @@ def test_one_spoilt_feed_holds_up_no_other(site):
     with pytest.raises(FanwallError, match="other lists were reloaded"):
         site.call("block_reload")
     assert site.call("block_list", files=True)["networks"] == ["192.0.2.78/32", f"{LISTED}/32"]
+
+
+def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site):
+    site.commit(with_feed(DENY_HTTPS), confirm=HOUR)
+    firewall, socket = site.firewall, site.directory / "standby/control.sock"
+    command = [*FANWALL, "run", site.file, "--p4runtime", firewall.switch.address]
+    places = {
+        "FANWALL_RUN_DIR": str(socket.parent),
+        "FANWALL_STATE_DIR": str(site.directory / "state"),
+    }
+    with firewall.namespace.start("standby", command, site.directory / "2.log", places) as standby:
+        standby.wait_for_output("standing by")
+        site.call("confirm")
+        site.feed.write_text("198.51.100.98\n")
+        site.call("block_reload")
+        site.feed.write_text(ERROR_PAGE)
+        firewall.controller.stop()
+        standby.wait_for_output("running")
+        assert call("status", socket=socket)["confirm_by"] is None
+        assert call("block_list", socket=socket, files=True)["networks"] == ["198.51.100.98/32"]
 
 
 @contextmanager

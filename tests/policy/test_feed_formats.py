@@ -57,7 +57,7 @@ ANY_NETWORK = {
     "dshield-headed": lines("Start\tEnd\tNetblock\tAttacks\tName\tCountry\temail\n", dshield),
     "dshield-pasted": lines("Start  End  Netblock\n", lambda n: dshield(n).expandtabs()),
     "spreadsheet": lines("Note;IP address;Prefix length\n", lambda n: f";{n[0]};{n.prefixlen}"),
-    "ranges": lines("who,first_ip,last_ip\n", lambda n: f'"a, b",{n[0]},{n[-1]}', ",,\n"),
+    "ranges": lines("sep=,\nwho,first_ip,last_ip\n", lambda n: f'"a, b",{n[0]},{n[-1]}', ",,\n"),
     "ipset": lines(
         "create bad hash:net family inet hashsize 1024 maxelem 65536\n",
         lambda n: f'add bad {n} timeout 600 comment "seen # twice"',

@@ -111,7 +111,7 @@ class Committing:
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
             "warnings": [
                 *map(str, await asyncio.to_thread(warnings, after.policy)),
-                *feeds.problems.values(),
+                *feeds.warnings(),
             ],
         }
         stop_if_withdrawn(f"Nothing was changed: revision {before.revision.number} is in force.")

@@ -28,7 +28,7 @@ _THEN_A_COMMENT = r"\s*(?:(?:#|;\s*[G-Zg-z]).*)?"
 _USUAL = re.compile(r"([0-9.]+)(/[0-9]+|)" + _THEN_A_COMMENT)
 _USUAL_V6 = re.compile(r"([0-9a-fA-F]+:[0-9a-fA-F:]+(?:/[0-9]+)?)" + _THEN_A_COMMENT)
 _HOST_MASKS = {"": 0} | {f"/{length}": (1 << 32 - length) - 1 for length in range(8, 33)}
-_COMMENT_MARKS = ("#", ";", "//")
+_COMMENT_MARKS = ("#", ";", "//", "sep=")  # the last is for Excel
 _FIRST_CONTENT = re.compile(r"^[ \t\ufeff]*+(?!#|;|//)(\S.*)", re.MULTILINE)
 _JSON_START = re.compile(r'\{|\[\s*(?:[\]{"]|$)')
 _WEB_PAGE = re.compile(r"<(?:!doctype|html|head|body|\?xml)", re.IGNORECASE)
@@ -124,7 +124,8 @@ def _read_json_document(text: str, report: Report) -> Iterator[Block]:
 
 
 def _not_json(error: json.JSONDecodeError) -> str:
-    return f"this is not valid JSON ({error.msg}); is it cut short?"
+    is_cut = error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip()
+    return f"this is not valid JSON ({error.msg}){'; is it cut short?' if is_cut else ''}"
 
 
 def _read_nft(text: str, report: Report) -> Iterator[Block]:

@@ -35,6 +35,8 @@ def _network(text: str) -> tuple[int, int, int]:
 
 def from_parts(first: str, last: str = "", length: str = "") -> Block:
     """An entry that is spread over columns, which must agree. `length` may be a netmask."""
+    if length and not re.fullmatch(r"/?\d+|\d+(\.\d+){3}", length):
+        raise Invalid(f"{quote(length)} is not a prefix length or a netmask")
     network = f"{first}/{length.removeprefix('/')}" if length else first
     if not last:
         return parse_block(network)
