@@ -18,6 +18,7 @@ from fanwall.feeds import fit_feeds
 from fanwall.in_force import InForce
 from fanwall.pipeline import Pipeline
 from fanwall.policy.model import Policy
+from fanwall.restoring import Memory
 from fanwall.revisions import Draft
 from fanwall.store import Store
 from fanwall.switch import Refused, Switch, SwitchLost
@@ -59,6 +60,7 @@ class Daemon:
         self.on_start: list[Callable[[Controller], None]] = []  # before it takes over
         self.on_ready: list[Callable[[Controller], None]] = []
         self._controller: Controller | None = None
+        self._memory = Memory()
         self.in_force = InForce(policy_file, store, pipeline, options)
 
     @property
@@ -116,7 +118,7 @@ class Daemon:
             stood_by = True
             self._report("standing by for another controller")
 
-        await switch.become_primary(on_standby)
+        await self._memory.become_primary(switch, on_standby)
         self._report("programming the switch")
         async with self.changing:
             self.drained.clear()
@@ -141,7 +143,8 @@ class Daemon:
         if in_force.unrecorded_feeds():
             with suppress(Refused):  # it has no such tables yet
                 in_force.adopt_blocks(await controller.blocks.in_switch())
-        in_force.set_feeds(fit_feeds(in_force.feeds, self.store.feed, controller.blocks, by_hand))
+        feeds = fit_feeds(self.policy, in_force.feeds, self.store.feed, controller.blocks, by_hand)
+        in_force.set_feeds(feeds)
         return self.listed | by_hand
 
     async def keep_saving(self) -> None:

@@ -1,7 +1,7 @@
 """The policy's list files. One that a download has spoilt keeps its last good contents."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +9,10 @@ from fanwall.blocks import Blocks, Network, networks_of
 from fanwall.errors import FanwallError
 from fanwall.observing.text import counted
 from fanwall.policy.block_list import MAX_LIST_BYTES, parse_block_list
+from fanwall.policy.bogons import in_force
 from fanwall.policy.collector import collector_paused
 from fanwall.policy.loader import read_text
+from fanwall.policy.model import Policy
 from fanwall.revisions import in_short, is_cut_from
 from fanwall.store import Feed
 
@@ -35,28 +37,30 @@ class Feeds:
                 yield self.problems.get(path, f"{path}: is empty; did its download fail?")
 
 
-def read_feeds(paths: Iterable[Path], last_good: LastGood, force: bool = False) -> Feeds:
+def read_feeds(policy: Policy, last_good: LastGood, force: bool = False) -> Feeds:
     """Raises for a bad file with no last good contents. `force` believes one that has shrunk."""
     contents, problems = {}, {}
     networks: set[Network] = set()
-    for path in paths:
+    for path in policy.block_lists:
         before = last_good(path)
         try:
             text = read_text(path, MAX_LIST_BYTES)
-            found = _networks(path, text)
-            contents[path] = Feed(len(found), text)
+            size, found = _networks(policy, path, text)
+            contents[path] = Feed(size, text)
             if before and not force:
                 _check_loss(path, before, contents[path])
         except FanwallError as error:
             if before is None:
                 raise
-            contents[path], found = before, _networks(path, before.text)
+            contents[path], found = before, _networks(policy, path, before.text)[1]
             problems[path] = _problem(in_short(error), before)
         networks.update(found)
     return Feeds(contents, networks, problems)
 
 
-def fit_feeds(feeds: Feeds, last_good: LastGood, blocks: Blocks, by_hand: set[Network]) -> Feeds:
+def fit_feeds(
+    policy: Policy, feeds: Feeds, last_good: LastGood, blocks: Blocks, by_hand: set[Network]
+) -> Feeds:
     """If the switch has no room for them, those that have grown keep their last good contents."""
     try:
         blocks.check_room(feeds.networks | by_hand)
@@ -66,14 +70,20 @@ def fit_feeds(feeds: Feeds, last_good: LastGood, blocks: Blocks, by_hand: set[Ne
         for path, feed in feeds.contents.items():
             if (before := last_good(path)) and before.size < feed.size:
                 contents[path], problems[path] = before, _problem(f"{path}: {error}", before)
-    networks = {each for path, feed in contents.items() for each in _networks(path, feed.text)}
+    networks = {
+        each for path, feed in contents.items() for each in _networks(policy, path, feed.text)[1]
+    }
     blocks.check_room(networks | by_hand)
     return Feeds(contents, networks, problems)
 
 
-def _networks(path: Path, text: str) -> list[Network]:
+def _networks(policy: Policy, path: Path, text: str) -> tuple[int, list[Network]]:
+    """How many the text lists, and those that it blocks under this policy."""
     with collector_paused():
-        return list(networks_of(parse_block_list(text, str(path))))
+        listed = parse_block_list(text, str(path))
+        blocked = in_force(policy, listed)
+        networks = list(networks_of(blocked))
+        return len(networks if blocked == listed else list(networks_of(listed))), networks
 
 
 def _check_loss(path: Path, before: Feed, now: Feed) -> None:

@@ -39,7 +39,7 @@ class InForce:
         try:
             if edit := read_edit(self._file, history):
                 self.current = draft(edit, pipeline, options)
-                self.set_feeds(read_feeds(self.current.policy.block_lists, store.feed))
+                self.set_feeds(read_feeds(self.current.policy, store.feed))
                 return
         except FanwallError as error:
             if not self.fall_back(error):
@@ -72,8 +72,8 @@ class InForce:
         self._read_feeds_again()
 
     def _read_feeds_again(self) -> None:
-        paths, stored = self.current.policy.block_lists, self._store.feed
-        self.set_feeds(read_feeds(paths, lambda path: stored(path) or NOTHING))
+        policy, stored = self.current.policy, self._store.feed
+        self.set_feeds(read_feeds(policy, lambda path: stored(path) or NOTHING))
 
     def catch_up(self, stood_by: bool) -> None:
         """Another controller that shares our store may have been in charge."""
@@ -97,7 +97,7 @@ class InForce:
         left = sorted(in_switch - self.feeds.networks - self._store.blocks())
         kept = Feed(len(left), "".join(f"{network_text(each)}\n" for each in left))
         last_good = {**self.feeds.contents, **dict.fromkeys(self.unrecorded_feeds(), kept)}
-        self.set_feeds(read_feeds(self.current.policy.block_lists, last_good.get))
+        self.set_feeds(read_feeds(self.current.policy, last_good.get))
 
     def last_good(self, path: Path) -> Feed | None:
         """Also of a feed that only an earlier policy named."""

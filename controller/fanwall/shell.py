@@ -49,11 +49,11 @@ def _run(*command: str | Path) -> None:
 
 
 def shell_command(
-    address: str, device_id: int, tls_files: tuple[Path | None, ...], write: bool
+    address: str, device_id: int, tls_files: tuple[Path | None, ...], write: bool, beyond: int = 0
 ) -> list[str]:
     # A controller's term is one more than the last that the switch saw, and term 0 only watches.
-    # So the clock in microseconds outbids it, however often this is repeated.
-    term = time.time_ns() // 1000 if write else 0
+    # The clock in microseconds outbids any controller, and `beyond` does if the clock went back.
+    term = max(time.time_ns() // 1000, beyond + 1) if write else 0
     command = [str(environment()), "-m", "p4runtime_sh", "--grpc-addr", address]
     command += ["--device-id", str(device_id), "--election-id", f"{term},{os.getpid()}"]
     if all(tls_files):

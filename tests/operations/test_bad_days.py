@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 from scapy.layers.inet import UDP
 
 import fanwall_lab.firewall
+from fanwall import shell
 from fanwall.api import call
 from fanwall.errors import FanwallError
 from fanwall_lab.firewall import FANWALL, LAB_RULES, Settings
@@ -236,6 +238,14 @@ def test_the_clock_going_forward_ages_nothing(site):
     time.sleep(0.5)  # two looks at the deadline
     assert 0 < site.call("status")["confirm_by"] - (time.time() + HOUR) <= HOUR / 2
     site.denies_https()
+
+
+def test_a_shell_that_writes_outbids_the_controller_after_the_clock_went_back(site, monkeypatch):
+    monkeypatch.setattr(shell, "environment", Path)
+    monkeypatch.setattr(time, "time_ns", lambda: 0)
+    term = site.call("status")["term"]
+    bid = shell.shell_command("127.0.0.1:1", 1, (None,), True, term)[-1]
+    assert int(bid.split(",")[0]) > term > 0
 
 
 def test_a_restart_orders_commits_and_edits_whatever_the_clock_did(site):

@@ -1,6 +1,7 @@
 """The formats that feeds are published in. Each is written here, with documentation addresses."""
 
 import json
+from dataclasses import replace
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -8,13 +9,14 @@ from hypothesis import strategies as st
 
 from fanwall.errors import FanwallError
 from fanwall.feeds import read_feeds
-from fanwall.policy import PolicyError
+from fanwall.policy import PolicyError, parse_policy
 from fanwall.policy.block_list import parse_block_list
 from fanwall.policy.model import AddressSet
 from fanwall.policy.ranges import merge, subtract
 from tests.policy.test_fuzz import RUNS, TRAPS, assert_located, fuzz
 
 DATE = "2030-01-31 08:00:00"
+SITE = parse_policy("interfaces: {lan: {port: 1, zone: inside, addresses: [10.0.0.1/24]}}")
 
 
 def lines(head, row, tail=""):
@@ -107,6 +109,10 @@ def covered(nets):
     return AddressSet(*(merge(run for each, run in runs if each == v) for v in (4, 6)))
 
 
+def naming(path):
+    return replace(SITE, block_lists=(path,))
+
+
 def sample(name):
     nets = list(networks(name, [(4, 200, 3), (6, 0x10, 4), (4, 121, 0)]))
     return FORMATS[name](nets), covered(nets)
@@ -150,11 +156,11 @@ def test_a_damaged_feed_is_read_or_refused_by_line(examples):
 def test_a_feed_cut_anywhere_blocks_no_stranger_and_is_caught_within_a_line(name, tmp_path):
     (text, expected), path = sample(name), tmp_path / "feed"
     path.write_text(text)
-    whole = read_feeds([path], {}.get)
+    whole = read_feeds(naming(path), {}.get)
     for length in range(len(text)):
         path.unlink()  # truncating would wait for the disk
         path.write_text(text[:length])
-        feeds = read_feeds([path], whole.contents.get)
+        feeds = read_feeds(naming(path), whole.contents.get)
         if feeds.networks != whole.networks:  # whole lines are gone, as an edit might leave it
             assert "\n" in text[length - 1 : length + 1] and not name.startswith("spamhaus")
             found = parse_block_list(text[:length], "feed")
@@ -164,7 +170,7 @@ def test_a_feed_cut_anywhere_blocks_no_stranger_and_is_caught_within_a_line(name
 def test_a_new_feed_that_is_bad_has_nothing_to_fall_back_on(tmp_path):
     (path := tmp_path / "feed").write_text("\n<!DOCTYPE html>\n<title>404</title>\n")
     with pytest.raises(FanwallError, match="feed:2: this is a web page"):
-        read_feeds([path], {}.get)
+        read_feeds(naming(path), {}.get)
 
 
 def test_lists_joined_end_to_end_are_read():

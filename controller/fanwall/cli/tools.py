@@ -56,15 +56,15 @@ def shell(
     from fanwall.endpoint import make_endpoint
     from fanwall.shell import beside, shell_command
 
-    tls_files, entering = (tls_ca, tls_cert, tls_key), []
+    tls_files, entering, term = (tls_ca, tls_cert, tls_key), [], 0
     if p4runtime is None:
         status = call("status")
-        p4runtime, device_id = status["switch"], status["device_id"]
+        p4runtime, device_id, term = status["switch"], status["device_id"], status["term"]
         if status["tls"] and not any(tls_files):
             raise FanwallError("this switch wants mutual TLS; give --tls-ca, --tls-cert, --tls-key")
         entering, clear_text = beside(status["pid"]), not status["tls"]
     make_endpoint(p4runtime, device_id, tls_files, clear_text)  # refuses what `run` would
-    command = entering + shell_command(p4runtime, device_id, tls_files, write)
+    command = entering + shell_command(p4runtime, device_id, tls_files, write, term)
     if write:
         print(
             "The controller stands by: open sessions go on, and no new one opens. When you leave,"

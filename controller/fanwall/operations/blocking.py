@@ -57,8 +57,10 @@ class Blocking:
         async with daemon.changing:
             controller, last_good = daemon.controller, in_force.last_good
             by_hand = await asyncio.to_thread(daemon.store.blocks)
-            feeds = await asyncio.to_thread(read_feeds, daemon.policy.block_lists, last_good, force)
-            feeds = await asyncio.to_thread(fit_feeds, feeds, last_good, controller.blocks, by_hand)
+            feeds = await asyncio.to_thread(read_feeds, daemon.policy, last_good, force)
+            feeds = await asyncio.to_thread(
+                fit_feeds, daemon.policy, feeds, last_good, controller.blocks, by_hand
+            )
             stop_if_withdrawn(_UNCHANGED)
             in_force.set_feeds(feeds)
             report = await self._block(feeds.networks | by_hand)

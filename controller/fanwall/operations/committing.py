@@ -146,8 +146,8 @@ class Committing:
             "unconfirmed": lambda path: in_force.last_good(path) or NOTHING,
         }
         last_good, by_hand = by_cause[wanted.revision.cause], self._daemon.store.blocks()
-        feeds = read_feeds(wanted.policy.block_lists, last_good)
-        feeds = fit_feeds(feeds, last_good, controller.blocks, by_hand)
+        feeds = read_feeds(wanted.policy, last_good)
+        feeds = fit_feeds(wanted.policy, feeds, last_good, controller.blocks, by_hand)
         return feeds, feeds.networks | by_hand
 
     async def _apply(self, wanted: Draft, feeds: Feeds, controller: Controller) -> list[Session]:

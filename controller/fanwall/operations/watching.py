@@ -34,6 +34,7 @@ class Watching:
             "pid": os.getpid(),
             "switch": daemon.endpoint.address,
             "device_id": daemon.endpoint.device_id,
+            "term": daemon.controller.context.switch.term if daemon.ready else 0,
             "tls": daemon.endpoint.credentials is not None,
             "uptime": steady() - daemon.started,
             "policy": str(revision.path),

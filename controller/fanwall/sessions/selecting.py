@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fanwall.observing.community_id import community_id
 from fanwall.policy import values
-from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Policy
+from fanwall.policy.model import ICMP, ICMP6, TCP, WITH_PORTS, Policy
 from fanwall.policy.problems import Invalid, quote, unknown
 from fanwall.sessions.session import CLOSING, Session, State
 
@@ -96,7 +96,7 @@ def _read_community_id(text: str) -> str:
 def _port_test(text: str) -> Test:
     first, last = values.port_range(text)
     return lambda session, _: any(
-        flow.protocol in (TCP, UDP)
+        flow.protocol in WITH_PORTS
         and (first <= flow.source_port <= last or first <= flow.destination_port <= last)
         for flow in session.client
     )
@@ -113,7 +113,7 @@ def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> Test:
 
     def test(session: Session, _: str | None) -> bool:
         arrives, _inside, leaves = session.client
-        if arrives.version != version or (port is not None and arrives.protocol not in (TCP, UDP)):
+        if arrives.version != version or (port is not None and arrives.protocol not in WITH_PORTS):
             return False
         for address_at, port_at in places:
             for flow in (arrives, leaves):
