@@ -117,6 +117,7 @@ def test_a_restart_runs_what_was_last_in_force_until_the_files_are_mended(site):
     Talk(site, server=LISTED, port=80).open()
 
 
+@pytest.mark.long
 def test_a_restart_after_an_upgrade_keeps_what_the_switch_blocks(site):
     site.firewall.controller.stop()
     with closing(sqlite3.connect(site.directory / "state/state.sqlite3")) as database, database:
@@ -177,6 +178,7 @@ def test_one_spoilt_feed_holds_up_no_other(site):
     assert site.call("block_list", files=True)["networks"] == ["192.0.2.78/32", f"{LISTED}/32"]
 
 
+@pytest.mark.long
 def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site):
     site.commit(with_feed(DENY_HTTPS), confirm=HOUR)
     firewall, socket = site.firewall, site.directory / "standby/control.sock"
