@@ -168,6 +168,13 @@ def test_a_commit_warns_of_a_new_feed_that_is_empty(site):
     assert warnings[-1].endswith("new.txt: is empty; did its download fail?")
 
 
+def test_a_block_can_be_removed_though_a_feed_lists_it_too(site):
+    block(site, "add", LISTED)
+    assert "blocked by a list file" in block(site, "remove", LISTED)["warning"]
+    assert site.call("block_list")["networks"] == []
+    site.blocks(LISTED)
+
+
 def test_one_spoilt_feed_holds_up_no_other(site):
     (other := site.directory / "other.txt").write_text("192.0.2.77\n")
     site.commit(policy(more="block_lists: [feed.txt, other.txt]"))
@@ -236,6 +243,9 @@ def test_the_clock_going_forward_ages_nothing(site):
     site.step_clock(HOUR)
     assert site.call("status")["uptime"] < HOUR
     assert [each["age"] < 600 for each in site.sessions()] == [True]
+    site.call("sessions", kill=True)
+    ended = site.call("sessions", ended=True)[-1]
+    assert ended["age"] < 600 and abs(ended["ended_at"] - (time.time() + HOUR)) < 600
     restart_controller(site)
     time.sleep(0.5)  # two looks at the deadline
     assert 0 < site.call("status")["confirm_by"] - (time.time() + HOUR) <= HOUR / 2

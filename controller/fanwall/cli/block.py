@@ -1,5 +1,6 @@
 """`fanwall block`: addresses that a running firewall drops, whatever its rules say."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,10 +88,12 @@ def _runs(addresses: list[str], files: list[Path]) -> dict[str, Any]:
     return {f"v{version}": merge(found) for version, found in runs.items()}
 
 
-def _report(report: dict[str, int], as_json: bool) -> None:
+def _report(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
+    if report.get("warning"):
+        print(printable(report["warning"]), file=sys.stderr)
     ended = report["sessions_ended"]
     print(
         f"{counted(report['blocked'], 'network')} blocked"

@@ -40,16 +40,19 @@ class Blocking:
         daemon, given = self._daemon, AddressSet(merge(v4), merge(v6))
         async with daemon.changing:
             listed = await asyncio.to_thread(addresses_of, daemon.listed)
+            still_listed = None
             if in_files := _combine(given, listed, intersect):
                 files = ", ".join(map(str, daemon.policy.block_lists))
-                raise FanwallError(
+                still_listed = (
                     f"{network_text(min(in_files))} is blocked by a list file ({files});"
                     " take it out there and run `fanwall block reload`"
                 )
             before, after = await self._by_hand(given, subtract)
             if after == before:
-                raise FanwallError("none of those addresses is blocked; see `fanwall block list`")
-            return await self._change(before, after)
+                raise FanwallError(
+                    still_listed or "none of those addresses is blocked; see `fanwall block list`"
+                )
+            return await self._change(before, after) | {"warning": still_listed}
 
     async def block_reload(self, force: bool = False) -> dict[str, Any]:
         """Reads the policy's list files again. A bad one is an error, but holds up no other."""
