@@ -69,7 +69,7 @@ def fit_feeds(
         contents, problems = dict(feeds.contents), dict(feeds.problems)
         for path, feed in feeds.contents.items():
             if (before := last_good(path)) and before.size < feed.size:
-                contents[path], problems[path] = before, _problem(f"{path}: {error}", before)
+                contents[path], problems[path] = before, _problem(f"{path}: {error}.", before)
     networks = {
         each for path, feed in contents.items() for each in _networks(policy, path, feed.text)[1]
     }
@@ -99,5 +99,5 @@ def _check_loss(path: Path, before: Feed, now: Feed) -> None:
 
 def _problem(cause: str, kept: Feed) -> str:
     if not kept.size:
-        return f"{cause}. It blocks nothing until a `fanwall block reload` succeeds."
-    return f"{cause}. Its last good contents, {counted(kept.size, 'network')}, stay in force."
+        return f"{cause} It blocks nothing until a `fanwall block reload` succeeds."
+    return f"{cause} Its last good contents, {counted(kept.size, 'network')}, stay in force."

@@ -54,7 +54,7 @@ class InForce:
         log.error("%s", error)
         self._resume(self._latest)
         self._policy_problem = (
-            f"{in_short(error)}. So {self._file} was not loaded, and revision"
+            f"{in_short(error)} So {self._file} was not loaded, and revision"
             f" {self._latest.number} stays in force until a `fanwall commit`."
         )
         log.error("%s", self._policy_problem)

@@ -106,6 +106,7 @@ def is_cut_from(text: str, whole: str) -> bool:
 
 
 def in_short(error: Exception) -> str:
-    """One line, of an error that has one for each problem."""
+    """One sentence, of an error that has a line for each problem."""
     first, *others = str(error).splitlines()
-    return f"{first} (and more; `fanwall check` lists them)" if others else first
+    first += " (and more; `fanwall check` lists them)" if others else ""
+    return first if first.endswith(("?", ".")) else f"{first}."

@@ -152,7 +152,7 @@ class StateFile:
         path, backup = shlex.quote(str(self.path)), shlex.quote(str(self.backup))
         restore, files = "Put back a copy of your own", "it"
         if self.backup.exists():
-            restore, files = f"To go back to its backup, run `cp {backup} {path}`", "both"
+            restore, files = f"To go back to its backup, run `cp -p {backup} {path}`", "both"
         return FanwallError(
             f"{self.path} {how}, and fanwall has not changed it. {restore}, and start the"
             f" controller again. Or move {files} away to start from the policy file alone, without"
