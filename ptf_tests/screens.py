@@ -94,6 +94,17 @@ class BlockListCoversSlowAndInjectedPackets(FirewallTest):
         self.check(Reason.BLOCK_LIST, CPU, injected, zone=self.lan)
 
 
+class ListedLinkAddressSpeaksOnlyToItsLink(FirewallTest):
+    def runTest(self):
+        self.install(
+            entry("blocked_sources4", {"address": (0, 32)}, "link_source"),
+            entry("blocked_destinations4", {"address": (2**32 - 1, 32)}, "link_destination"),
+        )
+        discover = udp("0.0.0.0", "255.255.255.255", STATELESS_PORT)
+        self.crosses(Reason.STATELESS, self.near.frame(discover.packet()))
+        self.drops(Reason.BLOCK_LIST, self.near, discover._replace(dst=SITE).packet())
+
+
 class FragmentsGoToTheControllerUntranslated(FirewallTest):
     def runTest(self):
         flow = gre(CLIENT, SITE)

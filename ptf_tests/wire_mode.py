@@ -1,5 +1,8 @@
 """A bump in the wire, which changes nothing in what it passes."""
 
+import struct
+from itertools import product
+
 from scapy.layers.inet6 import ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1Q
 
@@ -135,6 +138,17 @@ class PriorityTagSharesTheUntaggedSession(FirewallTest):
         self.crosses(
             Reason.EXPRESS, self.far.frame(Dot1Q(vlan=0, prio=5) / reply), self.far, self.near
         )
+
+
+class SctpDccpAndUdpLiteHaveSessionsByPort(FirewallTest):
+    def runTest(self):
+        for protocol, ends in product((33, 132, 136), ((CLIENT, SITE), (CLIENT6, SITE6))):
+            flow = udp(*ends)._replace(protocol=protocol)
+            self.open(flow, self.near, self.far)
+            ports = struct.pack("!HH", flow.dport, flow.sport)
+            answer = self.far.frame(flow.reverse.packet(payload=ports + bytes(32)))
+            self.crosses(Reason.EXPRESS, answer, self.far, self.near)
+            self.drops(Reason.POLICY, self.far, flow.reverse.packet(payload=bytes(36)))
 
 
 class InspectedFrameKeepsItsTag(FirewallTest):

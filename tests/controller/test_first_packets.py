@@ -5,11 +5,17 @@ from itertools import count
 
 import pytest
 from scapy.layers.inet import UDP
+from scapy.layers.l2 import Ether
 
+from fanwall.wire import CONSTANTS
+from fanwall_lab.switches import SwitchKind
+from fanwall_lab.waiting import wait_until
+from tests.controller.test_tcp_cases import wait_for_alert
 from tests.controller.wall import C6, S6, N, Talk, policy, tcp
 
 # The faults that these tests look for showed in most flows, so five flows seldom miss one.
 FLOWS, DATAGRAMS = 5, 20
+OVERLOAD = ("punt_rate", "source_limit", "shed_held", "overload")
 _new_hosts = count(200)
 
 
@@ -70,6 +76,35 @@ def test_a_flow_that_pauses_leaves_the_controller(wall, ends):
     before = wall.counts()
     talk.exchange_datagrams()
     assert (wall.counts() - before).keys() & {"held", "new_session", "express"} == {"express"}
+
+
+def test_each_packet_of_a_first_burst_is_passed_or_counted(wall, switch_kind):
+    if switch_kind is not SwitchKind.EMBEDDED:
+        pytest.skip("BMv2 loses a burst in queues that it does not count")
+    talk, copies = Talk(wall), 2 * CONSTANTS["HOLD_CREDIT"]
+    before = wall.counts()
+    wall.send("lan", *[wall.frame("lan", talk.from_client(UDP() / bytes(32)))] * copies)
+
+    def since():
+        return wall.counts() - before
+
+    def accounted_for():
+        counts = since()
+        return counts["express"] + sum(counts[cause] for cause in OVERLOAD) == copies
+
+    wait_until(accounted_for, 20, "every copy to be passed or counted")
+    assert since()["held"] <= CONSTANTS["HOLD_CREDIT"]
+    wall.collect(since()["express"])
+
+
+def test_a_flow_to_a_silent_host_is_still_inspected(wall):
+    wall.commit(policy(action="inspect"))
+    wall.answers_neighbours = False
+    talk = Talk(wall, server=f"192.0.2.{next(_new_hosts)}")
+    wall.send("lan", talk.from_client(UDP() / b"FORBIDDEN"))
+    wait_for_alert(wall, talk, 4)
+    wall.answers_neighbours = True
+    assert {Ether(frame).pdst for _, frame in wall.drain()} == {talk.server}
 
 
 def test_data_in_a_syn_needs_no_hold(wall):

@@ -43,6 +43,7 @@ def put_through_everything(frame, reassembly):
 def test_a_mutated_frame_is_handled_or_refused_by_name(count):
     generator, reassembly, outcomes = random.Random(7), Reassembly(Counter()), Counter()
     frames = [bytes(LINK / packet) for packet in seeds()]
+    frames += [frame[:12] + bytes.fromhex("88a8 0064 8100 0005") + frame[12:] for frame in frames]
     for _ in range(count):
         frame = mutate(generator.choice(frames), generator)
         with suppress(Unfit):

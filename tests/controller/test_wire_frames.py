@@ -2,9 +2,15 @@
 
 import pytest
 from scapy.layers.inet import ICMP, UDP, fragment
+from scapy.layers.l2 import Dot1AD, Dot1Q, Ether
 
+from fanwall.packets.parsing import parse_frame
+from fanwall.policy import parse_policy
+from fanwall.sessions.recovery import Recovery
+from fanwall.sessions.rows import rows_of
+from fanwall.sessions.session import ESTABLISHED, Session, Views
 from tests.controller.test_tcp_cases import wait_for_alert
-from tests.controller.wall import Talk, ip, policy, tcp
+from tests.controller.wall import HOST_MAC, C, S, Talk, ip, policy, tcp
 
 STACKS = ["88a8 0064", "88a8 0064 8100 0005", "8100 0064 8100 0005", "9100 a000 8100 0005"]
 
@@ -73,6 +79,22 @@ def test_sessions_may_differ_only_in_the_inner_tag(wall, action):
     for inner in ("0005", "0006"):
         crosses(wall, tagged(wall, f"88a8 0064 8100 {inner}", answer), "right", "left")
     assert len(wall.sessions()) == 2
+
+
+def test_a_new_controller_finds_both_tags_in_the_switchs_entries():
+    network = parse_policy(policy())
+    left, right = network.interfaces["left"], network.interfaces["right"]
+    packet = parse_frame(
+        bytes(
+            Ether(src=HOST_MAC, dst=HOST_MAC) / Dot1AD(vlan=100) / Dot1Q(vlan=5) / ip(C, S) / UDP()
+        )
+    )
+    views = Views(packet.flow, packet.flow, packet.flow)
+    session = Session(left, right, packet.vlan, views, network.rules[-1], 0, 0, ESTABLISHED, 1, 1)
+    matches, exits, _ = rows_of(session)
+    recovery = Recovery(network)
+    recovery.add(exits + matches)
+    assert [found.vlans for found in recovery.sessions] == [[100, 5]]
 
 
 def test_a_rejection_comes_back_with_both_tags(wall):
