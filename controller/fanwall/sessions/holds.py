@@ -40,7 +40,6 @@ class _Hold:
 class Holds:
     def __init__(self, context: Context, table: SessionTable, neighbours: Neighbours) -> None:
         self._context = context
-        self._table = table
         self._neighbours = neighbours
         self._holds: dict[Session, _Hold] = {}
         self._packets = 0
@@ -106,7 +105,6 @@ class Holds:
         self, barrier: Barrier, after_queued: Callable[[Session, Callable[[], None]], None]
     ) -> None:
         """`after_queued` calls back once the punts that the session has queued are handled."""
-        self._table.starts_holds = not self._context.options.replay
         while await self._has_work.wait():
             self._has_work.clear()
             written, self._written = self._written, []

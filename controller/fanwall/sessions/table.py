@@ -51,7 +51,6 @@ class SessionTable:
         self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held through a round
         self.paused = False  # new sessions wait, while old ones still end
-        self.starts_holds = False
 
         self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
         self._by_slot: list[Session | None] = [None] * self.capacity
@@ -99,7 +98,8 @@ class SessionTable:
         if not self._room[session.client.arrives.version]:
             raise Unfit("table_full")
         session.slot, session.epoch = self._take_slot()
-        if self.starts_holds and session.client.arrives.protocol != TCP:
+        # A replay waits for each first packet itself.
+        if session.client.arrives.protocol != TCP and not self._context.options.replay:
             session.epoch |= EPOCH_HELD
         self._index(session)
         self._opening.append(session)
