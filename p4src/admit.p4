@@ -67,7 +67,7 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         }
         actions = { routed; wired; NoAction; }
         const default_action = NoAction;
-        size = 1024;
+        size = INTERFACE_ENTRIES;
     }
 
     apply {

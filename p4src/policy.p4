@@ -78,7 +78,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         }
         actions = { forward; destination; NoAction; }
         const default_action = NoAction;
-        size = 1024;
+        size = FORWARD_ENTRIES;
     }
 
     action rule(bit<16> counter_index, verdict_t verdict) {

@@ -87,7 +87,7 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         }
         actions = { too_big; NoAction; }
         const default_action = NoAction;
-        size = 1024;
+        size = MTU_ENTRIES;
     }
 
     action hinder(reason_t reason) {

@@ -27,14 +27,25 @@
 #ifndef BLOCKS6
 #define BLOCKS6 512
 #endif
-#ifndef ROUTES4
-#define ROUTES4 65536
-#endif
-#ifndef ROUTES6
-#define ROUTES6 65536
+#ifndef FORWARD_ENTRIES
+#define FORWARD_ENTRIES 1024
 #endif
 #ifndef RULE_COUNTERS
 #define RULE_COUNTERS 8192
+#endif
+
+// 65,536 static routes, with the connected networks and the addresses that are never routed.
+#ifndef ROUTES4
+#define ROUTES4 69632
+#endif
+#ifndef ROUTES6
+#define ROUTES6 69632
+#endif
+#ifndef INTERFACE_ENTRIES
+#define INTERFACE_ENTRIES 2048
+#endif
+#ifndef MTU_ENTRIES
+#define MTU_ENTRIES 1024
 #endif
 
 #define SESSIONS (1 << SLOT_BITS)

@@ -16,7 +16,6 @@ from fanwall.packets.making import Error, error_about, reset
 from fanwall.packets.parsing import Unfit, parse_frame
 from fanwall.packets.rewriting import translated, translated_error
 from tests.controller.mutation import mutate, seeds
-from tests.controller.test_units import seeded
 from tests.controller.wall import HOST_MAC, C, S, ip, tcp
 
 LINK = Ether(src=HOST_MAC, dst=HOST_MAC)
@@ -56,7 +55,6 @@ def test_a_mutated_frame_is_handled_or_refused_by_name(count):
     assert {"malformed", "bad_length", "bad_flags", "fragment_overlap"} <= outcomes.keys()
 
 
-@seeded
 @given(addresses, addresses, ports, ports, st.binary(max_size=9), st.sampled_from([UDP, tcp]))
 def test_translation_gives_the_checksums_that_scapy_does(source, target, sport, dport, data, kind):
     before = LINK / ip(C, S) / (UDP() if kind is UDP else tcp("A")) / data
@@ -70,7 +68,6 @@ def test_translation_gives_the_checksums_that_scapy_does(source, target, sport, 
     assert translated(packet, flow).frame == bytes(after)
 
 
-@seeded
 @given(st.integers(9, 9000), st.integers(12, 200), st.randoms())
 def test_fragments_in_any_order_give_back_the_same_fragments(size, units, generator):
     whole = LINK / ip(C, S) / UDP() / generator.randbytes(size)

@@ -24,6 +24,10 @@ PROFILES = (
             f"PREFIXES6={MILLION // 2}",
             f"SERVICE_ENTRIES={MILLION // 8}",
             "RULE_COUNTERS=65536",
+            "FORWARD_ENTRIES=65536",
+            "MTU_ENTRIES=8192",
+            "ROUTES4=139264",  # a commit adds its routes before it removes the old ones
+            "ROUTES6=139264",
         ),
     ),
 )
