@@ -7,24 +7,26 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from fanwall.barrier import Barrier
+from fanwall.briefing import Briefing
 from fanwall.context import Context
 from fanwall.dispatch import NOBODY, Dispatch
 from fanwall.entries import Entry, entry
 from fanwall.installed import Installed
+from fanwall.liveness import ROUND_SECONDS, Liveness
+from fanwall.meters import clear_counter, outcome_index
 from fanwall.policy.model import Server
 from fanwall.replication import write_groups
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import SessionTable
 from fanwall.sidelines import Sidelines
-from fanwall.wire import CONSTANTS, HEADERS, Kind, Reason
+from fanwall.wire import HEADERS, Kind, Reason
 
 log = logging.getLogger(__name__)
 
-_INTERVAL = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
-SILENCE_SECONDS = 4 * _INTERVAL
-_REPLAY_SILENCE_SECONDS = 30
+_REPLAY_ROUND_SECONDS = 3  # a replay waits for a slow server
 _ROSTER_SECONDS = 1
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
 _FROM_CONTROLLER = (
@@ -37,7 +39,7 @@ _FROM_CONTROLLER = (
 @dataclass
 class Health:
     server: Server
-    heard: float = 0  # when it last said that it was ready
+    liveness: Liveness = field(default_factory=Liveness)
     live: bool = False
     serving: bool = False  # live, and the switch knows it
     heartbeat: dict[str, int] = field(default_factory=dict)
@@ -65,24 +67,39 @@ class Servers:
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
         self._placed: object = None
+        self._briefing = Briefing(context, table.capacity)
         self._sidelines = Sidelines()
         self._helped = 0  # packets, as of the last placement
 
-    async def adopt(self) -> None:
-        """Servers that the switch is using stay in use until they fall silent."""
+    @property
+    def entries(self) -> list[Entry]:
+        """What the switch holds of which servers live, and whose homes they are."""
+        return [*self._signals.entries, *self._lanes.entries]
+
+    async def adopt(self, grace: float = 0) -> None:
+        """Servers that the switch is using stay in use until they fall silent.
+
+        `grace` is extra seconds for their first heartbeat.
+        """
         for installed in (self._signals, self._lanes, self._buckets):
             await installed.load()
         self._dispatch.adopt([*self._lanes.entries, *self._buckets.entries])
         for server in self._context.policy.servers:
             live = all(map(self._signals.holds, _server_signals(server, live=True)))
-            self.health[server.id] = Health(server, time.monotonic(), live)
+            self.health[server.id] = Health(server, Liveness(grace), live)
 
     async def follow_policy(self) -> None:
         known = {health.server: health for health in self.health.values()}
         servers = self._context.policy.servers
         await write_groups(self._context.switch, servers, self._context.options.cpu_port)
         self.health = {server.id: known.get(server) or Health(server) for server in servers}
+        self._briefing.follow_policy([server.id for server in servers if server in known])
         await self.apply()
+
+    async def forget_early_signals(self) -> None:
+        """An empty switch refuses every shim, so it has counted the servers' own as forged."""
+        await self._barrier.cross()
+        await clear_counter(self._context.switch, "outcomes", outcome_index(Reason.FORGED_SHIM, 0))
 
     def on_heartbeat(self, server_id: int, body: bytes) -> None:
         health = self.health.get(server_id)
@@ -91,14 +108,25 @@ class Servers:
         if health is None or len(body) < _HEARTBEAT.size:
             self._context.events["bad_heartbeat"] += 1
             return
-        health.heartbeat = _HEARTBEAT.unpack(body)
+        before, health.heartbeat = health.heartbeat, _HEARTBEAT.unpack(body)
+        restarted = health.heartbeat["boot"] != before.get("boot")
+        health.liveness.on_heartbeat(restarted=restarted)
+        if restarted:
+            self._briefing.ask_afresh(server_id)
+        self._judge(health)
+
+    def on_report(self, server_id: int, report: dict[str, Any]) -> None:
+        if server_id in self.health:
+            self._briefing.on_report(server_id, report)
+
+    def _judge(self, health: Health) -> None:
+        server_id = health.server.id
+        if not health.heartbeat["ready"] or health.heartbeat["server"] != server_id:
+            self._set_live(health, False, "is not ready")
+        elif self._briefing.is_in_force(server_id):
+            self._set_live(health, True, "is live")
         if health.heartbeat["server"] != server_id:
             self._send_roster(server_id)
-        elif health.heartbeat["ready"]:
-            health.heard = time.monotonic()
-            self._set_live(health, True, "is live")
-        else:
-            self._set_live(health, False, "is not ready")
 
     def _set_live(self, health: Health, live: bool, news: str) -> None:
         if health.live != live:
@@ -108,29 +136,37 @@ class Servers:
             self._changed.set()
 
     def _send_roster(self, server_id: int) -> None:
+        """An agent takes no packet before its first, which therefore waits for the site."""
+        if not self.health[server_id].heartbeat:
+            return
+        if not (self.health[server_id].live or self._briefing.is_in_force(server_id)):
+            return
         helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
         body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread)
         self._context.signal(Kind.ROSTER, body, home=server_id)
 
     async def keep_watching(self) -> None:
-        silence = _REPLAY_SILENCE_SECONDS if self._context.options.replay else SILENCE_SECONDS
-        while True:
-            heard = [health.heard for health in self.health.values() if health.live]
-            wait = min(heard, default=time.monotonic()) + silence - time.monotonic()
-            await asyncio.sleep(max(wait, 0))
-            cutoff = time.monotonic() - silence
-            if any(health.live and health.heard <= cutoff for health in self.health.values()):
-                # The heartbeats may only be queued, behind a flood or a pause of our own.
-                await self._barrier.cross()
-                for health in self.health.values():
-                    if health.heard <= cutoff:
-                        self._set_live(health, False, "has fallen silent")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._briefing.keep_briefing())
+            replay = self._context.options.replay
+            while True:
+                await asyncio.sleep(_REPLAY_ROUND_SECONDS if replay else ROUND_SECONDS)
+                await self._count_silence()
+
+    async def _count_silence(self) -> None:
+        if any(health.live and health.liveness.is_late for health in self.health.values()):
+            # The heartbeats may only be queued, behind a flood or a pause of the switch's.
+            await self._barrier.cross()
+        for health in self.health.values():
+            health.liveness.on_round()
+            if health.liveness.is_dead:
+                self._set_live(health, False, "has fallen silent")
 
     async def keep_dispatching(self) -> None:
         announced = 0.0
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(2 * _INTERVAL):
+                async with asyncio.timeout(2 * ROUND_SECONDS):
                     await self._changed.wait()
             self._changed.clear()
             await self.apply()
@@ -206,7 +242,7 @@ class Servers:
         homes = self._dispatch.homes
         return sum(count for lane, count in self._table.by_lane.items() if homes[lane] == server_id)
 
-    def status(self) -> dict[str, dict[str, int]]:
+    def status(self) -> dict[str, dict[str, Any]]:
         return {
             health.server.name: {
                 **{each.name: 0 for each in _HEARTBEAT.fields},
@@ -216,6 +252,7 @@ class Servers:
                 "draining": health.server.name in self._drained,
                 "weight": self._dispatch.helpers.count(server_id),
                 "sessions": self.sessions_at(server_id),
+                "report": self._briefing.status(server_id),
             }
             for server_id, health in self.health.items()
         }

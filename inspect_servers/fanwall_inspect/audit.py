@@ -27,7 +27,8 @@ class Audit:
     home_only: int  # the ones that keep the sessions that they could match at home
     head_only: dict[str, int]  # the rest, by why no tail can concern them
     affinity: str
-    obstacles: list[str]
+    obstacles: list[str]  # settings under which nothing spreads
+    no_spreading: list[str]  # those, and whatever else keeps all TCP or all UDP at home
     stop: list[Finding]
     slow: list[Finding]
     one_home: list[Finding]
@@ -44,15 +45,21 @@ def audit(sources: Sources) -> Audit:
     placed = {
         place: [rule for rule in ruleset.rules if rule.placement.place is place] for place in Place
     }
+    head_only = Counter(rule.placement.reason for rule in placed[Place.HEAD])
+    if not ruleset.has_tcp_tails:
+        on_udp = [rule for rule in placed[Place.TAIL] if not _is_for_tcp(rule)]
+        head_only["match only TCP, which has no tail"] = len(placed[Place.TAIL]) - len(on_udp)
+        placed[Place.TAIL] = on_udp
     affinity, causes = ruleset.affinity
     sharing = set(map(id, causes))
     return Audit(
         heads=len(ruleset.rules),
         tails=len(placed[Place.TAIL]),
         home_only=len(placed[Place.HOME]),
-        head_only=dict(Counter(rule.placement.reason for rule in placed[Place.HEAD]).most_common()),
+        head_only=dict((+head_only).most_common()),
         affinity=affinity.name.lower(),
         obstacles=ruleset.obstacles,
+        no_spreading=ruleset.no_spreading,
         stop=[_finding(rule, _kept_home(rule.placement)) for rule in placed[Place.HOME]],
         slow=[
             _finding(rule, _sent_home(rule.placement))
@@ -80,7 +87,7 @@ def render(report: Audit) -> str:
         f"{report.home_only:>7,} run only at home, and keep sessions there",
         f"{sum(report.head_only.values()):>7,} cannot match a packet that is spread:",
         *(f"{count:>15,} {reason}" for reason, count in report.head_only.items()),
-        *(f"\nNothing spreads: {obstacle}" for obstacle in report.obstacles),
+        *(f"\n{cause[0].upper()}{cause[1:]}" for cause in report.no_spreading),
     ]
     for title, findings in (
         ("Rules that stop spreading", report.stop),
@@ -95,6 +102,10 @@ def render(report: Audit) -> str:
             lines += [f"  {finding.place}:{name}".rstrip(), f"    {finding.why}"]
     # A rule's text must not be able to drive the terminal.
     return "".join(c if c.isprintable() or c == "\n" else "\ufffd" for c in "\n".join(lines))
+
+
+def _is_for_tcp(rule: PlacedRule) -> bool:
+    return all(match.header.protocol.startswith("tcp") for match in rule.placement.filters)
 
 
 def _finding(subject: PlacedRule | Rejection, why: str) -> Finding:

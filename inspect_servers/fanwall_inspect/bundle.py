@@ -1,9 +1,11 @@
 """The files that a server's Suricatas load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from fanwall.site import Site
 from fanwall_inspect.agent import probes
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import PlacedRule, Rejection, RuleSet
@@ -11,7 +13,9 @@ from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines
 from fanwall_inspect.suricata.roles import Role
 from fanwall_inspect.suricata.settings import Settings
+from fanwall_inspect.suricata.site_settings import SiteSettings, machine_memory
 
+ALERT_PIPE = "alerts.pipe"
 _STOCK_DATA_DIR = "/var/lib/suricata/data"
 # Where no rule reads the stream, Suricata stops reassembling it early and never reports reaching
 # the depth, which is how the agent learns of a tail. This rule reads every stream and does nothing.
@@ -32,12 +36,28 @@ class Bundle:
     secret: bytes
     mtu: int
     workers: int = 1
+    site: Site = field(default_factory=Site)
+
+    @cached_property
+    def site_settings(self) -> SiteSettings:
+        ruleset = self.ruleset
+        return SiteSettings(ruleset.settings, ruleset.assigned, self.site, machine_memory())
+
+    @cached_property
+    def digest(self) -> int:
+        """It covers the site's variables, but not the limits, which differ between machines."""
+        return replace(self.ruleset, settings=self._settings).digest
+
+    @property
+    def _settings(self) -> Settings:
+        return self.ruleset.settings.updated(self.site_settings.variables)
 
     def files(self, data_dir: str) -> dict[str, bytes]:
         """`data_dir` is where to save datasets if the settings' own directory does not exist."""
         ruleset = self.ruleset
         pins = [probes.Pin(str(pin.header), join(pin.options)) for pin in ruleset.pins]
-        home = roles.home_settings(ruleset.settings)
+        home = roles.home_settings(self._settings).updated(self.site_settings.limits)
+        home = home.updated(_alerts_to_pipe(home))
         if not Path(home.get("default-data-dir", _STOCK_DATA_DIR)).is_dir():
             home = home.updated({"default-data-dir": data_dir})
         # Under this exception policy one packet may go unread, and the next be read again.
@@ -53,7 +73,7 @@ class Bundle:
             ),
             **self._role_files(
                 Role.FILTER,
-                roles.filter_settings(ruleset.settings),
+                roles.filter_settings(self._settings),
                 [text for _, text in ruleset.filters],
                 probes.filter_rules(self.secret, map(str, ruleset.stay_home), pins),
             ),
@@ -106,6 +126,26 @@ class Bundle:
             _rules_name(role): encode_lines(rules),
             probes_name: encode_lines(added),
         }
+
+
+def _alerts_to_pipe(home: Settings) -> dict[str, str | None]:
+    """One more EVE output, with the alerts of eve.json as the user has them."""
+    record = next(
+        key
+        for key, value in home.values.items()
+        if value == "alert"
+        and home.get(f"{key.rpartition('.types.')[0]}.filename") == roles.EVE_FILE
+        and home.is_on(f"{key.rpartition('.types.')[0]}.enabled")
+    )
+    options = {
+        key: value
+        for key, value in home.under(record.rpartition(".types.")[0]).items()
+        if not key.startswith(("types.", "rotate-interval", "filemode", "prefix", "buffer-size"))
+    }
+    options |= {f"types.0.{key}": value for key, value in home.under(record).items()}
+    options |= {"types.0": "alert", "filename": ALERT_PIPE}
+    index = 1 + max(int(key.partition(".")[0]) for key in home.under("outputs"))
+    return {f"outputs.{index}.eve-log.{key}": value for key, value in options.items()}
 
 
 def _rules_name(role: Role) -> str:

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.isolation import isolate
+from fanwall.wire import SHIM_TYPE
 from fanwall_inspect.suricata.roles import LINK_OVERHEAD, Links, Role
 from fanwall_inspect.system import find_program, run
 
@@ -25,6 +27,7 @@ def prepare_interface(name: str, mtu: int) -> None:
             f"{name} has an MTU of {links[name]['mtu']}, and packets of {mtu} bytes need {needed} "
             f"with the switch's header; run: ip link set dev {name} mtu {needed}"
         )
+    isolate([name], ether_type=SHIM_TYPE)
     run(ip, "link", "set", "dev", name, "up")
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines, rejections
 from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.suricata.settings import Settings, parse_assignments, read_settings
+from fanwall_inspect.suricata.site_settings import HOME_NET, STOCK_HOME_NET, parse_size
 from fanwall_inspect.system import Account
 
 MAX_RULE_BYTES = 8190  # Suricata would read a longer line as two rules
@@ -49,6 +50,12 @@ class PlacedRule:
     def uses_dataset(self) -> bool:
         return bool(self.signature.rule and self.signature.rule.all("dataset", "datarep"))
 
+    def keeps_all_home(self, protocol: str) -> bool:
+        return any(
+            header.protocol == protocol and replace(header, arrow="->") == Header(protocol)
+            for header in self.placement.stay_home
+        )
+
 
 @dataclass(frozen=True)
 class Rejection:
@@ -65,6 +72,7 @@ class RuleSet:
     rejected: Sequence[Rejection]  # so far: Suricata finds the rest as it loads them
     settings: Settings
     files: dict[str, bytes]
+    assigned: Collection[str] = ()  # the settings that --set named
 
     @cached_property
     def filters(self) -> list[tuple[PlacedRule, str]]:
@@ -92,6 +100,26 @@ class RuleSet:
         if _EVERY_RULE.search(self._thresholds):
             return ["the threshold file has a line for every rule (sig_id 0)"]
         return []
+
+    @property
+    def has_tcp_tails(self) -> bool:
+        """A depth of 0, which is also the default for a file that names none, has no end."""
+        return parse_size(self.settings.get("stream.reassembly.depth", "0")) != 0
+
+    @property
+    def no_spreading(self) -> list[str]:
+        """Why no session spreads, or none of a protocol."""
+        causes = [f"no session spreads: {obstacle}" for obstacle in self.obstacles]
+        if not self.has_tcp_tails:
+            causes.append(
+                "no TCP session spreads: stream.reassembly.depth is 0 or not set,"
+                " so Suricata reassembles every session to its end"
+            )
+        for protocol, name in (("ip", ""), ("tcp", "TCP "), ("udp", "UDP ")):
+            if rule := next((rule for rule in self.rules if rule.keeps_all_home(protocol)), None):
+                place, reason = rule.signature.place, rule.placement.reason
+                causes.append(f"no {name}session spreads: the rule at {place} {reason}")
+        return causes
 
     @cached_property
     def affinity(self) -> tuple[Affinity, list[Rule]]:
@@ -139,7 +167,10 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     settings = read_settings(sources.config)
     if sources.config is None:
         settings = roles.quieted(settings)
-    settings = settings.updated(parse_assignments(sources.assignments))
+    assigned = parse_assignments(sources.assignments)
+    settings = settings.updated(assigned)
+    # The site's networks replace this later. They negate nothing, so no rule's place changes.
+    settings = settings.updated({HOME_NET: settings.get(HOME_NET, STOCK_HOME_NET)})
     roles.refuse_unworkable(settings)
     files = SideFiles(Path(settings.get("default-rule-path")))
     settings = _naming_copies(settings, files)
@@ -156,7 +187,7 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
             rules.append(rule)
 
     # A rule that Suricata will not run must not keep sessions at home.
-    ruleset = RuleSet(rules, rejected, settings, files.contents)
+    ruleset = RuleSet(rules, rejected, settings, files.contents, frozenset(assigned))
     homebound = [rule for rule in rules if rule.placement.place is Place.HOME]
     return ruleset.checked(homebound, account) if homebound else ruleset
 

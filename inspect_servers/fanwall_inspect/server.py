@@ -5,27 +5,32 @@ import contextlib
 import logging
 import os
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.observing.alert_sender import keep_sending_alerts
 from fanwall.observing.log_file import rotate
+from fanwall.site import Report, Site
 from fanwall.wire import CONSTANTS
 from fanwall_inspect.agent import probes
-from fanwall_inspect.bundle import Bundle
+from fanwall_inspect.bundle import ALERT_PIPE, Bundle
 from fanwall_inspect.network import Namespace, prepare_interface
+from fanwall_inspect.outbox import AlertPipe, Outbox
 from fanwall_inspect.reload import successor
 from fanwall_inspect.ruleset import Sources, load_ruleset
-from fanwall_inspect.supervisor import Site, Supervisor
+from fanwall_inspect.supervisor import Setup, Supervisor
 from fanwall_inspect.suricata import roles
+from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.system import Account
+from fanwall_inspect.uplink import Uplink
 from fanwall_inspect.workspace import Workspace
 
 log = logging.getLogger(__name__)
 ROTATE_AT_BYTES = 1 << 30
-_ROTATION_CHECK_SECONDS = 5
-_LISTED_REJECTIONS = 20
+_DISK_CHECK_SECONDS = 5
+_CONTROLLER_WAIT_SECONDS = 10  # at a first start, to spare loading the rules twice
+_LISTED_CAUSES, _LONGEST_CAUSE = 20, 1000
 _MAX_WORKERS = CONSTANTS["MAX_WORKERS"]
 
 
@@ -55,107 +60,210 @@ def serve(options: Options) -> None:
 
 async def _serve(options: Options, account: Account) -> None:
     loop = asyncio.get_running_loop()
-    reload_asked = asyncio.Event()
-    loop.add_signal_handler(signal.SIGHUP, reload_asked.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)  # until there are rules to reload
     if task := asyncio.current_task():
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
 
-    ruleset = await asyncio.to_thread(load_ruleset, options.sources, account)
     prepare_interface(options.interface, options.mtu)
     with (
         contextlib.closing(Workspace(options.log_dir, account)) as workspace,
+        contextlib.closing(Outbox(workspace.directory)) as outbox,
+        contextlib.closing(AlertPipe(workspace.open_pipe(ALERT_PIPE), outbox)),
+        contextlib.closing(Uplink(options.interface, outbox)) as uplink,
         contextlib.closing(Namespace(options.mtu, options.workers)) as namespace,
     ):
         mtu, workers = options.mtu, options.workers
-        site = Site(options.interface, mtu, workers, account, workspace, namespace, options.cgroup)
-        server = _Server(options.sources, site, Bundle(ruleset, probes.new_secret(), mtu, workers))
-        await server.run(reload_asked)
+        setup = Setup(
+            options.interface, mtu, workers, account, workspace, namespace, options.cgroup
+        )
+        server = _Server(options.sources, setup, outbox, uplink)
+        loop.add_signal_handler(signal.SIGHUP, server.ask_reload)
+        await server.run()
 
 
 class _Server:
-    def __init__(self, sources: Sources, site: Site, bundle: Bundle) -> None:
+    def __init__(self, sources: Sources, setup: Setup, outbox: Outbox, uplink: Uplink) -> None:
         self._sources = sources
-        self._site = site
-        self._bundle = bundle
-        self._supervisor = Supervisor(site, bundle.secret, self._publish)
+        self._setup = setup
+        self._workspace = setup.workspace
+        self._outbox = outbox
+        self._uplink = uplink
+        self._secret = probes.new_secret()
+        self._supervisor = Supervisor(setup, self._secret, self._wake, uplink.say_not_ready)
+        self._bundle: Bundle  # what is installed, once the rules have been read
+        self._is_adopted = False  # the Suricatas have loaded the bundle, and it is in force
+        self._has_joined = False  # the controller may have sent it sessions
+        self._report = Report(suricata()[1])
+        self._reload_asked = False
         self._reloads = 0
         self._reload_error: str | None = None
+        self._disk_error: str | None = None
+        self._woken = asyncio.Event()
+        uplink.on_site = self._wake
 
-    async def run(self, reload_asked: asyncio.Event) -> None:
-        workspace = self._site.workspace
-        workspace.install(self._bundle.files(workspace.output_path))
-        log.info("loading %d rules", len(self._bundle.ruleset.rules))
+    def ask_reload(self) -> None:
+        self._reload_asked = True
+        self._wake()
+
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._uplink.run())
+            self._publish()  # the controller answers a report with the site
+            self._install(await self._first_bundle())
+            log.info("loading %d rules", len(self._bundle.ruleset.rules))
             tasks.create_task(self._supervisor.run())
-            await self._supervisor.loaded()
-            self._adopt()
-            tasks.create_task(keep_sending_alerts(self._site.interface, workspace.alert_log))
-            tasks.create_task(self._keep_rotating())
-            while await reload_asked.wait():
-                reload_asked.clear()
-                await self._reload()
+            tasks.create_task(self._keep_watching_disk())
+            while True:
+                self._woken.clear()
+                site, is_loaded = self._uplink.site, self._supervisor.is_loaded
+                if site and site != self._bundle.site:
+                    await self._follow(site)
+                elif is_loaded and not self._is_adopted:
+                    self._adopt()
+                elif is_loaded and self._reload_asked:
+                    await self._reload()
+                else:
+                    self._publish()
+                    await self._woken.wait()
+
+    async def _first_bundle(self) -> Bundle:
+        setup, remembered = self._setup, self._workspace.last_site()
+        deadline = asyncio.get_running_loop().time() + _CONTROLLER_WAIT_SECONDS
+        ruleset = await asyncio.to_thread(load_ruleset, self._sources, setup.account)
+        try:
+            async with asyncio.timeout_at(deadline):
+                while not (site := self._uplink.site or remembered):
+                    self._woken.clear()
+                    await self._woken.wait()
+        except TimeoutError:
+            log.info("no controller has answered yet")
+            site = Site()
+        return Bundle(ruleset, self._secret, setup.mtu, setup.workers, site)
+
+    def _install(self, bundle: Bundle) -> None:
+        self._workspace.install(bundle.files(self._workspace.output_path))
+        self._bundle = bundle
+        self._supervisor.installed = bundle.site_settings
+        if bundle.site == self._uplink.site:
+            self._workspace.remember(bundle.site)
+
+    async def _follow(self, site: Site) -> None:
+        """Suricata takes new limits only by a restart, which must cost no session its state."""
+        old, new = self._bundle.site_settings, replace(self._bundle, site=site)
+        # The capacity changes only with the switch's program, and so with an empty table.
+        may_restart = not self._has_joined or site.capacity != self._bundle.site.capacity
+        has_new_variables = new.site_settings.variables != old.variables
+        try:
+            if may_restart and (has_new_variables or new.site_settings.limits != old.limits):
+                log.info("loading the rules again, with the site's settings")
+                self._install(new)
+                self._is_adopted = False
+                self._supervisor.restart()
+            elif has_new_variables:
+                log.info("loading the rules again, for the site's new networks")
+                await self._load(new)
+            else:
+                self._install(new)
+        except FanwallError as error:
+            if self._disk_error is None:
+                log.error("cannot take the site's settings: %s", error)
+            self._disk_error = str(error)
+            self._publish()
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
+
+    async def _load(self, bundle: Bundle) -> None:
+        def install() -> None:
+            self._install(bundle)
+            self._is_adopted = False
+
+        await self._supervisor.reload(install)
 
     def _adopt(self) -> None:
         """Reports on the rules that both Suricatas have just loaded, and puts them in force."""
-        ruleset = self._bundle.ruleset
+        bundle, ruleset = self._bundle, self._bundle.ruleset
         home, filter = self._supervisor.rejected
-        rejections = self._bundle.rejections(home)
+        rejections = bundle.rejections(home)
         running = len(ruleset.rules) + len(ruleset.rejected) - len(rejections)
         if rejections and not running:
             raise FanwallError(f"Suricata accepts none of the rules. {rejections[0]}")
-        for rejection in rejections[:_LISTED_REJECTIONS]:
+        blind_spots = [f"no session spreads: {spot}" for spot in bundle.blind_spots(home, filter)]
+        self._report = report = replace(
+            self._report,
+            home_net=bundle.site_settings.home_net,
+            rules=running,
+            skipped=len(rejections),
+            skipped_rules=_first_few(rejections),
+            no_spreading=_first_few([*ruleset.no_spreading, *blind_spots]),
+        )
+        for rejection in report.skipped_rules:
             log.warning("%s (rule skipped)", rejection)
         log.info("%d rules loaded, %d skipped", running, len(rejections))
-        for note in roles.overridden(ruleset.settings):
+        log.info("HOME_NET is %s", bundle.site_settings.home_net.value)
+        for note in (*roles.overridden(ruleset.settings), *report.no_spreading):
             log.warning("%s", note)
-
-        blind_spots = self._bundle.blind_spots(home, filter)
-        for cause in (*ruleset.obstacles, *blind_spots):
-            log.warning("no session will spread: %s", cause)
         if homebound := sum(bool(rule.placement.stay_home) for rule in ruleset.rules):
             log.info("%d rules keep sessions at home; see `fanwall signatures audit`", homebound)
-        self._supervisor.enforce(0 if blind_spots else ruleset.digest, ruleset.affinity[0])
+        self._is_adopted = True
+        self._supervisor.enforce(0 if blind_spots else bundle.digest, ruleset.affinity[0])
 
     async def _reload(self) -> None:
-        await self._supervisor.loaded()
-        workspace = self._site.workspace
-        self._reload_error = None
+        self._reload_asked, self._reload_error = False, None
         try:
             self._reopen_logs()  # logrotate may have moved them
             skipped = self._bundle.rejections(self._supervisor.rejected[0])
             ruleset = await asyncio.to_thread(
-                successor, self._bundle.ruleset, skipped, self._sources, self._site.account
+                successor, self._bundle.ruleset, skipped, self._sources, self._setup.account
             )
-            bundle = replace(self._bundle, ruleset=ruleset)
-            files = bundle.files(workspace.output_path)
-            if files == self._bundle.files(workspace.output_path):
+            bundle, data_dir = replace(self._bundle, ruleset=ruleset), self._workspace.output_path
+            if bundle.files(data_dir) == self._bundle.files(data_dir):
                 log.info("the rules have not changed")
             else:
-                await self._supervisor.reload(lambda: workspace.install(files))
-                self._bundle = bundle
-                self._adopt()
+                await self._load(bundle)
         except FanwallError as error:
             self._reload_error = str(error)
             log.error("the old rules stay in force: %s", error)
         self._reloads += 1
-        self._publish()
 
-    async def _keep_rotating(self) -> None:
-        path = self._site.workspace.alert_log
+    async def _keep_watching_disk(self) -> None:
+        path = self._workspace.alert_log
         while True:
-            await asyncio.sleep(_ROTATION_CHECK_SECONDS)
+            await asyncio.sleep(_DISK_CHECK_SECONDS)
             with contextlib.suppress(OSError, FanwallError):  # a full disk stops no traffic
                 if path.exists() and path.stat().st_size >= ROTATE_AT_BYTES:
                     rotate(path)
                 if not path.exists():
                     self._reopen_logs()
+            self._disk_error = self._workspace.disk_error()
 
     def _reopen_logs(self) -> None:
-        self._site.workspace.share_alert_log()
+        self._workspace.share_alert_log()
         self._supervisor.reopen_logs()
 
+    def _wake(self) -> None:
+        self._woken.set()
+        self._publish()
+
     def _publish(self) -> None:
+        in_force = self._is_adopted and self._bundle.site == self._uplink.site
+        self._has_joined |= in_force
+        report = replace(
+            self._report,
+            site=self._uplink.site_number,
+            site_in_force=in_force,
+            reload_error=self._reload_error and self._reload_error[:_LONGEST_CAUSE],
+            log_error=self._outbox.error or self._disk_error,
+            alerts_lost=self._outbox.lost,
+        )
+        if limits := self._supervisor.started_with:
+            report = replace(
+                report,
+                memcaps=limits.memcaps,
+                sessions=limits.sessions,
+                capacity=limits.site.capacity,
+                flow_timeouts=limits.flow_timeouts,
+            )
+        self._uplink.report(report)
         state = {
             "pid": os.getpid(),
             **self._supervisor.state(),
@@ -163,4 +271,9 @@ class _Server:
             "reload_error": self._reload_error,
         }
         with contextlib.suppress(OSError):  # a full disk stops no traffic
-            self._site.workspace.publish(state)
+            self._workspace.publish(state)
+
+
+def _first_few(causes: Sequence[object]) -> tuple[str, ...]:
+    """Suricata's causes can quote a whole rule, and a report must fit one batch."""
+    return tuple(str(cause)[:_LONGEST_CAUSE] for cause in causes[:_LISTED_CAUSES])

@@ -18,6 +18,7 @@ from fanwall_inspect.network import Namespace
 from fanwall_inspect.rules.affinity import Affinity
 from fanwall_inspect.suricata.program import LoadLog, suricata
 from fanwall_inspect.suricata.roles import Links, Role
+from fanwall_inspect.suricata.site_settings import SiteSettings
 from fanwall_inspect.system import Account
 from fanwall_inspect.workspace import Workspace
 
@@ -26,12 +27,13 @@ log = logging.getLogger(__name__)
 HUNG_SECONDS = 5  # of silence, on top of the agent's own patience
 _RELOAD_SECONDS = 1800
 _LONGEST_PAUSE = 30
+_STEP_SECONDS = 0.5
 # Suricata's main thread only polls for signals, yet doing so every 10 ms is most of its idle CPU.
 _MAIN_THREAD_SLACK = 0.2
 
 
 @dataclass(frozen=True)
-class Site:
+class Setup:
     interface: str
     mtu: int
     workers: int
@@ -44,6 +46,7 @@ class Site:
 @dataclass
 class _Engine:
     child: Child | None = None
+    restarts: int = 0  # the supervisor's count when it started
     log: LoadLog = field(default_factory=LoadLog)
     running: bool = False  # it has loaded its rules and takes packets
     reloading: bool = False
@@ -51,10 +54,20 @@ class _Engine:
 
 
 class Supervisor:
-    def __init__(self, site: Site, secret: bytes, on_change: Callable[[], None]) -> None:
-        self._site = site
+    def __init__(
+        self,
+        setup: Setup,
+        secret: bytes,
+        on_change: Callable[[], None],
+        on_agent_end: Callable[[], None],
+    ) -> None:
+        self.installed: SiteSettings | None = None  # what the files now say
+        self.started_with: SiteSettings | None = None  # the home Suricata's limits are from these
+        self._setup = setup
         self._secret = secret
         self._on_change = on_change
+        self._on_agent_end = on_agent_end
+        self._restarts = 0  # that were asked for
         self._engines = {role: _Engine() for role in Role}
         self._agents: list[Child] = []  # one process for each worker
         self._unanswered = 0  # `rules` lines that they have yet to acknowledge
@@ -72,8 +85,12 @@ class Supervisor:
             tasks.create_task(self._keep("the filter Suricata", lambda: self._run(Role.FILTER)))
             tasks.create_task(self._watch())
 
-    async def loaded(self) -> None:
-        await self._until(self._is_loaded)
+    @property
+    def is_loaded(self) -> bool:
+        return all(
+            engine.running and not engine.reloading and engine.restarts == self._restarts
+            for engine in self._engines.values()
+        )
 
     @property
     def rejected(self) -> tuple[Rejected, Rejected]:
@@ -103,7 +120,7 @@ class Supervisor:
         """Leaves a digest of 0 in force, since for a while the two Suricatas' rules differ."""
         digest, affinity = self._in_force or (0, Affinity.PAIR)
         self.enforce(0, affinity)
-        await self._until(lambda: not self._unanswered and self._is_loaded())
+        await self._until(lambda: not self._unanswered and self.is_loaded)
         try:
             install()
         except FanwallError:
@@ -114,16 +131,26 @@ class Supervisor:
             if engine.child:
                 engine.child.signal(signal.SIGUSR2)
         self._notify()
-        if not await self._within(_RELOAD_SECONDS, self._is_loaded):
+        if not await self._within(_RELOAD_SECONDS, lambda: self.is_loaded):
             self._kill(*(role for role, engine in self._engines.items() if engine.reloading))
-            await self.loaded()
+            await self._until(lambda: self.is_loaded)
 
-    async def _keep(self, name: str, run_once: Callable[[], Awaitable[str]]) -> None:
+    def restart(self) -> None:
+        """Starts both Suricatas afresh, on the files now installed. Leaves a digest of 0."""
+        self._restarts += 1
+        if self._in_force:
+            self.enforce(0, self._in_force[1])
+        self._kill(*Role)
+
+    async def _keep(self, name: str, run_once: Callable[[], Awaitable[str | None]]) -> None:
+        """`run_once` returns why the part ended, or None if it was asked to."""
         pause = 0.0
         while True:
             started = time.monotonic()
             cause = await run_once()
             self._notify()
+            if cause is None:
+                continue
             if not self._has_served:
                 raise FanwallError(f"{name} could not start: {cause}")
             log.error("%s ended (%s); restarting it", name, cause)
@@ -132,14 +159,19 @@ class Supervisor:
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.1, _LONGEST_PAUSE)
 
-    async def _run(self, role: Role) -> str:
-        site, workspace = self._site, self._site.workspace
-        command = [*site.namespace.prefix(), *site.account.prefix("net_raw"), suricata()[0]]
+    async def _run(self, role: Role) -> str | None:
+        setup, workspace = self._setup, self._setup.workspace
+        command = [*setup.namespace.prefix(), *setup.account.prefix("net_raw"), suricata()[0]]
         command += ["-c", config_name(role), "-l", workspace.output_path, "--af-packet"]
         command += ["--reject-dev", Links.of(role, 0).capture]
+        restarts = self._restarts
+        if role is Role.HOME:
+            self.started_with = self.installed
         child = await Child.start(command, cwd=workspace.config, descriptors=[workspace.output])
-        engine = self._engines[role] = _Engine(child)
+        engine = self._engines[role] = _Engine(child, restarts)
         try:
+            if restarts != self._restarts:
+                return None
             async for line in child.lines():
                 engine.log.read(line)
                 if line.endswith("Engine started."):
@@ -150,7 +182,8 @@ class Supervisor:
                 else:
                     continue
                 self._notify()
-            return engine.log.why(await child.wait())
+            status = await child.wait()
+            return engine.log.why(status) if restarts == self._restarts else None
         finally:
             self._tell(f"forget {role}")
             if role is Role.FILTER or not engine.running:
@@ -161,11 +194,11 @@ class Supervisor:
 
     def _follow_cap(self) -> None:
         """The whole server is capped, except that loading rules or exiting would take minutes."""
-        capped = bool(self._agents) and self._is_loaded()
-        if not self._site.cgroup or capped == self._capped:
+        capped = bool(self._agents) and self.is_loaded
+        if not self._setup.cgroup or capped == self._capped:
             return
         self._capped = capped
-        group = self._site.cgroup if capped else self._site.cgroup.parent
+        group = self._setup.cgroup if capped else self._setup.cgroup.parent
         children = [*self._agents, *(engine.child for engine in self._engines.values())]
         for pid in [*(child.pid for child in children if child and child.is_running), os.getpid()]:
             try:
@@ -186,7 +219,7 @@ class Supervisor:
         listeners: list[asyncio.Task[str]] = []
         shared_file = os.memfd_create("fanwall-workers")
         try:
-            for worker in range(self._site.workers):
+            for worker in range(self._setup.workers):
                 command = await asyncio.to_thread(self._agent_command, worker, shared_file)
                 agents.append(await Child.start(command, descriptors=[shared_file]))
             self._agents = agents
@@ -203,19 +236,20 @@ class Supervisor:
             await asyncio.gather(*listeners, return_exceptions=True)
             self._agents, self._ready, self._unanswered = [], set(), 0
             await asyncio.gather(*(agent.stop() for agent in agents))
+            self._on_agent_end()
 
     def _agent_command(self, worker: int, shared_file: int) -> list[str]:
-        site = self._site
+        setup = self._setup
         home, filter = Links.of(Role.HOME, worker), Links.of(Role.FILTER, worker)
         return launch.command(
-            interface=site.interface,
+            interface=setup.interface,
             home=(home.feed, home.back),
             filter=(filter.feed, filter.back),
             rejects=Links.of(Role.HOME, 0).feed,
-            mtu=site.mtu,
-            user=(site.account.uid, site.account.gid),
-            netns=site.namespace.path,
-            workers=site.workers,
+            mtu=setup.mtu,
+            user=(setup.account.uid, setup.account.gid),
+            netns=setup.namespace.path,
+            workers=setup.workers,
             worker=worker,
             shared_file=shared_file,
         )
@@ -278,10 +312,7 @@ class Supervisor:
             self._unanswered += len(self._agents)
 
     def _is_ready(self) -> bool:
-        return len(self._ready) == self._site.workers
-
-    def _is_loaded(self) -> bool:
-        return all(engine.running and not engine.reloading for engine in self._engines.values())
+        return len(self._ready) == self._setup.workers
 
     def _notify(self) -> None:
         self._follow_cap()
@@ -294,7 +325,10 @@ class Supervisor:
             await self._changed.wait()
 
     async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._until(condition)
+        """In steps, so that a pause of the whole server takes up only one of them."""
+        for _ in range(round(seconds / _STEP_SECONDS)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STEP_SECONDS):
+                    await self._until(condition)
+                    return True
         return condition()

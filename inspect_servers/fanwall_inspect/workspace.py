@@ -1,16 +1,21 @@
 """A server's log directory, and the files in it from which its Suricatas load."""
 
+import errno
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.site import Site
 from fanwall_inspect.suricata.roles import EVE_FILE
 from fanwall_inspect.system import Account
 
 STATE_FILE = "serve.json"
+_SITE_FILE = "site.json"
 
 
 class Workspace:
@@ -71,6 +76,35 @@ class Workspace:
             os.link(path, EVE_FILE, dst_dir_fd=self.output)
         except OSError as error:
             raise FanwallError(f"{path}: {error.strerror}") from error
+
+    def open_pipe(self, name: str) -> int:
+        """A new pipe among Suricata's outputs. Reading it never blocks, and finds no end."""
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self.output)
+            os.mkfifo(name, 0o600, dir_fd=self.output)
+            flags = os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW
+            descriptor = os.open(name, flags, dir_fd=self.output)
+            os.fchown(descriptor, self._account.uid, self._account.gid)
+        except OSError as error:
+            raise FanwallError(f"{self.directory}/suricata/{name}: {error.strerror}") from error
+        return descriptor
+
+    def disk_error(self) -> str | None:
+        """Suricata does not say when it fails to write its logs."""
+        try:
+            return None if shutil.disk_usage(self.directory).free else os.strerror(errno.ENOSPC)
+        except OSError as error:
+            return error.strerror
+
+    def last_site(self) -> Site | None:
+        with suppress(OSError, ValueError):
+            return Site.decode((self.directory / _SITE_FILE).read_bytes())
+        return None
+
+    def remember(self, site: Site) -> None:
+        with suppress(OSError):  # the next start then waits for the controller
+            (self.directory / _SITE_FILE).write_bytes(site.encode())
 
     def publish(self, state: Mapping[str, object]) -> None:
         if state == self._published:

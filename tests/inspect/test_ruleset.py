@@ -145,6 +145,23 @@ def test_audit_counts_the_places_and_explains_each_rule_that_hinders_spreading(t
     assert "these stay home: tcp any any -> any 23" in text
 
 
+@pytest.mark.parametrize("depth", ["0", "0mb"])
+def test_audit_says_that_no_tcp_spreads_without_a_reassembly_depth(tmp_path, depth):
+    rules = tmp_path / "local.rules"
+    rules.write_text(f"{RULE}\n{RULE.replace('tcp', 'udp').replace('sid:1', 'sid:2')}\n")
+
+    text = audit(rules, "--set", f"stream.reassembly.depth={depth}").stdout
+
+    assert " 1 of them also run on tails" in text
+    assert "No TCP session spreads: stream.reassembly.depth is 0" in text
+
+
+def test_a_rule_that_keeps_a_whole_protocol_at_home_is_named(tmp_path):
+    (cause,) = load(tmp_path, RULE, "alert tcp any any <> any any (ttl:9; sid:2;)").no_spreading
+
+    assert cause.startswith(f"no TCP session spreads: the rule at {tmp_path}/user.rules:2 ")
+
+
 def test_audit_refuses_a_file_that_holds_no_rules(tmp_path):
     (tmp_path / "page.rules").write_text("<html>Not found</html>\n")
 

@@ -30,6 +30,8 @@ class Server:
     def __init__(self, namespace, directory, rules, *options):
         self.rules, self.logs = directory / "local.rules", directory / "logs"
         self.rules.write_text(rules)
+        self.logs.mkdir(exist_ok=True)
+        (self.logs / "site.json").write_text("{}")  # so that it does not wait for a controller
         self.link = namespace.packet_socket("switch")
         self.link.settimeout(PATIENCE)
         self._slots = itertools.count(1)

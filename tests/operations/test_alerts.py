@@ -12,13 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fanwall.api import stream
+from fanwall.batches import MAX_RECORD_BYTES, split_batch
 from fanwall.observing.alert_gathering import AlertGathering
-from fanwall.observing.alert_sender import MAX_RECORD_BYTES, AlertFile, batch_frames
 from fanwall.observing.alert_view import alert_line
-from fanwall.wire import message_body, split_shim
+from fanwall_inspect.outbox import AlertPipe, Outbox
 from fanwall_lab.firewall import FANWALL
 from fanwall_lab.waiting import wait_until
 from tests.controller.wall import Talk, policy, tcp
+from tests.support.disks import SmallDisk
 
 BACKLOG = 150  # more than one batch
 
@@ -28,43 +29,66 @@ def record(number, padding="", kind="alert"):
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
-def append(path, data):
-    with path.open("ab") as file:
-        file.write(data)
+def send_all(outbox):
+    sent = b""
+    while lines := outbox.peek():
+        assert len(lines) <= MAX_RECORD_BYTES and lines.endswith(b"\n")
+        outbox.remove(len(lines))
+        sent += lines
+    return sent
 
 
-def read_all(file):
-    return b"".join(file.read() for _ in range(8))
+def test_the_outbox_keeps_what_is_unsent_through_a_restart_and_then_shrinks(tmp_path):
+    long = record(3, "x" * 500_000)
+    with closing(Outbox(tmp_path)) as outbox:
+        outbox.put([record(1), long, record(4)])
+        assert outbox.peek() == record(1)
+        outbox.remove(len(record(1)))
+    with closing(Outbox(tmp_path)) as outbox:
+        outbox.put([record(5)])
+        assert send_all(outbox) == long + record(4) + record(5)
+    assert (tmp_path / "outbox").stat().st_size == 0
+    with closing(Outbox(tmp_path)) as outbox:
+        assert outbox.peek() == b""
 
 
-def bodies(number, lines):
-    return [message_body(split_shim(frame)[1]) for frame in batch_frames(number, lines)]
+def test_the_pipe_gives_whole_alerts_and_counts_one_that_is_too_long(tmp_path):
+    written = (
+        record(1) + record(0, kind="packet") + record(2, "x" * 2 * MAX_RECORD_BYTES) + record(3)
+    )
+
+    async def pump(outbox):
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        with closing(AlertPipe(reading, outbox)):
+            for start in range(0, len(written), 50_001):
+                await asyncio.to_thread(os.write, writing, written[start : start + 50_001])
+        os.close(writing)
+
+    with closing(Outbox(tmp_path)) as outbox:
+        asyncio.run(pump(outbox))
+        assert (send_all(outbox), outbox.lost) == (record(1) + record(3), 1)
 
 
-def test_the_file_is_followed_through_half_lines_rotation_truncation_and_a_restart(tmp_path):
-    path = tmp_path / "eve.json"
-    append(path, record(1) + record(0, kind="dns") + record(2)[:30])
-    with closing(AlertFile(path)) as file:
-        assert read_all(file) == record(1)
-        old = path.rename(tmp_path / "eve.json.1")
-        append(old, record(2)[30:])
-        append(path, record(3, "long") + record(4))
-        assert read_all(file) == record(2) + record(3, "long") + record(4)
-        path.write_bytes(record(5))
-        assert read_all(file) == record(5)
-        file.mark_sent()
-        append(path, record(6))
-        assert read_all(file) == record(6)
-    with closing(AlertFile(path)) as file:
-        assert read_all(file) == record(6)
-        append(path, record(7, "x" * 2 * MAX_RECORD_BYTES) + record(8))
-        assert read_all(file) == b"\n" + record(8)
+def test_on_a_full_disk_alerts_wait_in_memory_and_the_excess_is_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("fanwall_inspect.outbox.MOST_MEMORY_BYTES", 100_000)
+    lines = [record(number, "x" * 1000) for number in range(300)]
+    with SmallDisk(tmp_path) as disk, closing(Outbox(tmp_path)) as outbox:
+        outbox.put(lines[:1])  # so that the file ends in the middle of a later line
+        disk.fill()
+        for line in lines[1:]:
+            outbox.put([line])
+        kept = len(lines) - outbox.lost
+        assert 100 <= kept < 110
+        assert outbox.error == "No space left on device"
+        assert send_all(outbox) == b"".join(lines[:kept])
 
 
 async def gather(feed):
     alerts, receipts, events = [], [], Counter()
     gathering = AlertGathering(
         lambda _, alert: alerts.append(alert["alert"].get("signature_id")),
+        lambda _, report: None,
         lambda _, body: receipts.append(int.from_bytes(body)),
         events,
     )
@@ -84,7 +108,7 @@ def test_alerts_arrive_once_and_in_order_over_a_link_that_loses_repeats_and_dama
         sent = []
         for number in range(20):
             noise = chance.randbytes(chance.choice((1, 3000))).hex()
-            parts = bodies(100 + number, record(2 * number, noise) + record(2 * number + 1))
+            parts = split_batch(100 + number, record(2 * number, noise) + record(2 * number + 1))
             sent += parts
             while 100 + number not in receipts or chance.random() < 0.5:
                 for body in [*parts, chance.choice(sent)]:
@@ -99,14 +123,14 @@ def test_alerts_arrive_once_and_in_order_over_a_link_that_loses_repeats_and_dama
     assert events["bad_alerts"] > 0
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200)
 @given(
     st.binary(max_size=40), st.lists(st.sampled_from([b"[", b'{"alert":', b"1}", b"\xff", b"\n"]))
 )
 def test_nonsense_from_a_server_is_counted_and_harms_nothing(noise, pieces):
     async def feed(gathering, _):
         gathering.on_part(2, noise)
-        for body in bodies(1, b"".join(pieces) + b"\n" + record(7)):
+        for body in split_batch(1, b"".join(pieces) + b"\n" + record(7)):
             gathering.on_part(1, body)
 
     alerts, events = asyncio.run(gather(feed))

@@ -29,6 +29,7 @@ OUTSIDE, FAR = "198.51.100.1", "203.0.113.9"
 RULES = """
 alert tcp any any -> any any (msg:"seen"; content:"WATCHED"; sid:1;)
 drop udp any any -> any any (msg:"stopped"; content:"HARMFUL"; sid:2;)
+alert tcp any any -> any any (msg:"misspelled"; contnet:"WATCHED"; sid:3;)
 """
 
 
@@ -172,6 +173,12 @@ def test_alerts_of_all_servers_are_merged_and_show_inside_addresses(office):
     assert office.summary["alerts"] == len(alerts)
 
 
+def test_a_rule_that_suricata_rejects_is_named(office):
+    assert "two.rules:4: unknown rule keyword 'contnet'" in office.output
+    (warning,) = office.summary["warnings"]
+    assert warning.startswith("ids1, ids2: skips ")
+
+
 def test_a_wire_passes_an_offloaded_capture_as_the_clean_one(tmp_path, rules, switch_kind):
     """Also: VLAN tags, ARP, a port used again, and more packets than are remembered at once."""
     data = random.Random(1).randbytes(60_000)
@@ -196,6 +203,30 @@ def test_a_wire_passes_an_offloaded_capture_as_the_clean_one(tmp_path, rules, sw
     assert b"".join(segments) == data
     assert max(map(len, segments)) == 1460
     assert (summary.dropped, summary.oversize_cut, summary.alerts) == (1, 1, 2)
+
+
+@pytest.mark.long
+def test_a_monitored_packet_is_forwarded_and_its_alert_says_so(tmp_path, rules, switch_kind):
+    policy = tmp_path / "policy.yaml"
+    watching = "  - {name: watch, service: udp/2, action: monitor}\n"
+    policy.write_text(WIRE.read_text().replace("rules:\n", f"rules:\n{watching}"))
+    frames = [
+        Datagrams(("10.0.0.2", 1), ("10.0.0.3", port)).send(CLIENT, b"HARMFUL").frames[0]
+        for port in (2, 3)
+    ]
+    capture = write_capture(tmp_path / "in.pcap", frames)
+
+    replay(settings_for(policy, [rules], switch=switch_kind), capture, tmp_path)
+
+    results = Results(tmp_path, "")
+    assert results.forwarded == frames[:1]
+    alerts = [event for event in results.events if event["event_type"] == "alert"]
+    assert {
+        each["dest_port"]: (each["alert"]["action"], each.get("fanwall")) for each in alerts
+    } == {
+        2: ("allowed", {"would_drop": True}),
+        3: ("blocked", None),
+    }
 
 
 def test_a_truncated_capture_is_refused_before_anything_is_written(tmp_path):

@@ -73,6 +73,8 @@ def _describe(summary: "Summary", out: Path) -> None:
     print(f"dropped:   {summary.dropped}" + (f" ({reasons})" if reasons else ""))
     print(f"spread:    {summary.spread}")
     print(f"alerts:    {summary.alerts}")
+    for line in (*summary.home_net, *summary.warnings):
+        print(line)
     if summary.drops.get("no_session"):
         print("TCP connections whose SYN is not in the capture have no session, and are dropped.")
     print(f"Results are in {out}")

@@ -26,7 +26,7 @@ def serve(
     assignments: Assignments = None,
     log_dir: Annotated[
         Path | None,
-        typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall/INTERFACE"),
+        typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall-server/INTERFACE"),
     ] = None,
     mtu: Annotated[int, typer.Option(min=576, max=16000, help="The policy's MTU.")] = 1500,
     workers: Annotated[
@@ -51,7 +51,7 @@ def serve(
         server.Options(
             interface=interface,
             sources=Sources(signatures, config, assignments or ()),
-            log_dir=log_dir or Path("/var/log/fanwall") / interface,
+            log_dir=log_dir or Path("/var/log/fanwall-server") / interface,
             mtu=mtu,
             workers=workers,
             user=user,

@@ -5,6 +5,12 @@ from typing import Any
 from fanwall.observing.text import endpoint, printable
 
 
+def _action(record: dict[str, Any]) -> str:
+    if record["alert"].get("action") == "blocked":
+        return "BLOCKED"
+    return "allowed, would drop" if record.get("fanwall") == {"would_drop": True} else "allowed"
+
+
 def alert_line(record: dict[str, Any]) -> str:
     alert = record["alert"]
     source = endpoint(str(record.get("src_ip", "?")), record.get("src_port"))
@@ -12,7 +18,7 @@ def alert_line(record: dict[str, Any]) -> str:
     parts = (
         str(record.get("timestamp", "?"))[:19].replace("T", " "),
         record["host"],
-        "BLOCKED" if alert.get("action") == "blocked" else "allowed",
+        _action(record),
         f"[{alert.get('gid')}:{alert.get('signature_id')}:{alert.get('rev')}]",
         alert.get("signature"),
         f"{{{record.get('proto', '?')}}} {source} -> {destination}",

@@ -4,8 +4,9 @@ import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from fanwall.clock import unix_time
 from fanwall.observing.community_id import community_id
-from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, Flow, Interface
+from fanwall.policy.model import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, Interface
 from fanwall.sessions.describing import address_text
 from fanwall.sessions.session import Session, State
 
@@ -47,14 +48,14 @@ def _ends(flow: Flow) -> dict[str, Any]:
         "src_ip": address_text(version, source),
         "dest_ip": address_text(version, destination),
     }
-    if protocol in (TCP, UDP):
+    if protocol in WITH_PORTS:
         ends["src_port"], ends["dest_port"] = source_port, destination_port
     return ends
 
 
 def _record(kind: str, moment: float, interface: Interface, flow: Flow) -> dict[str, Any]:
     record = {
-        "timestamp": timestamp(moment),
+        "timestamp": timestamp(unix_time(moment)),
         "event_type": kind,
         "in_iface": interface.name,
         **_ends(flow),
@@ -70,15 +71,15 @@ def flow_record(ending: Ending) -> dict[str, Any]:
     session = ending.session
     arrives, inside, leaves = session.client
     record = _record("flow", ending.time, session.ingress, inside)
-    if session.vlan:
-        record["vlan"] = [session.vlan]
+    if session.vlans:
+        record["vlan"] = session.vlans
     packets, octets, reply_packets, reply_octets = session.traffic
     record["flow"] = {
         "pkts_toserver": packets,
         "pkts_toclient": reply_packets,
         "bytes_toserver": octets,
         "bytes_toclient": reply_octets,
-        "start": timestamp(session.began),
+        "start": timestamp(unix_time(session.began)),
         "end": record["timestamp"],
         "age": int(ending.time - session.began),
         "state": _STATES[session.state],

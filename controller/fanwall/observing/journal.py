@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,14 +10,16 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from fanwall.clock import steady
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.observing.alert_gathering import AlertGathering
 from fanwall.observing.eve import Denial, Ending, drop_record, flow_record
 from fanwall.observing.log_file import LogFile
+from fanwall.observing.monitoring import MonitoredSessions, as_monitored, is_blocked
 from fanwall.policy import Decision
 from fanwall.policy.model import Action, Flow, Interface
-from fanwall.sessions.counters import read_traffic
+from fanwall.sessions.counters import read_counters_in_round
 from fanwall.sessions.opening import inside_flow
 from fanwall.sessions.session import Session
 from fanwall.switch import Refused
@@ -41,7 +42,9 @@ class Journal:
         self.alert_total = 0
         self.alert_counts: Counter[tuple[str, str]] = Counter()  # by server and action
         self.alert_arrived = asyncio.Event()  # replaced after each use
-        self.gathering = AlertGathering(self._on_alert, self._send_receipt, daemon.events)
+        self.gathering = AlertGathering(
+            self._on_alert, self._on_report, self._send_receipt, daemon.events
+        )
         self._daemon = daemon
         self._all_sessions = all_sessions
         self._alert_bytes = 0
@@ -53,23 +56,28 @@ class Journal:
     def _watch(self, controller: Controller) -> None:
         self._controller = controller
         self._finish(list(self._unread))  # the last connection broke before they were read
-        controller.table.on_end.append(self._on_end)
+        self._monitored = MonitoredSessions()
+        controller.table.on_inspected.append(self._monitored.on_inspected)
+        controller.table.on_end += [self._on_end, self._monitored.on_end]
         controller.table.before_removal.append(self._read_final_counters)
         controller.punts.on_denied.append(self._on_denied)
         controller.punts.on_refused.append(self._on_refused)
         controller.on_alerts.append(self.gathering.on_part)
 
     def _on_end(self, session: Session, cause: str) -> None:
-        ending = Ending(session, cause, time.time(), self._controller.servers.home_of(session))
+        ending = Ending(session, cause, steady(), self._controller.servers.home_of(session))
         self._unread[session] = ending
         if cause in _JUST_READ or not session.installed:
             self._finish([session])
 
     async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
-        unread = [session for session in sessions if session in self._unread]
+        if not any(session in self._unread for session in sessions):
+            return
+        unread = list(self._unread)  # all that have ended, since a switch may read them at once
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
+        controller = self._controller
         with suppress(Refused):  # old counts in the log are no reason to hold up the removal
-            await read_traffic(self._controller.context.switch, whole)
+            await read_counters_in_round(controller.context.switch, controller.table, whole)
         self._finish(unread)
 
     def _finish(self, sessions: Sequence[Session]) -> None:
@@ -99,12 +107,12 @@ class Journal:
     def _on_denied(self, interface: Interface, flow: Flow, decision: Decision) -> None:
         rule, inside = decision.rule, inside_flow(flow, decision.path)
         name = rule.name if rule else None
-        self._deny(Denial(time.time(), interface, flow, inside, "policy", decision.action, name))
+        self._deny(Denial(steady(), interface, flow, inside, "policy", decision.action, name))
 
     def _on_refused(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
         rule, inside = decision.rule, inside_flow(flow, decision.path)
         name = rule.name if rule else None
-        self._deny(Denial(time.time(), interface, flow, inside, cause, Action.DENY, name))
+        self._deny(Denial(steady(), interface, flow, inside, cause, Action.DENY, name))
 
     def _deny(self, denial: Denial) -> None:
         self.denials.append(denial)
@@ -114,8 +122,9 @@ class Journal:
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
         names = {server.id: server.name for server in self._daemon.policy.servers}
         server = names.get(server_id, str(server_id))
-        blocked = alert["alert"].get("action") == "blocked"
-        self.alert_counts[server, "blocked" if blocked else "allowed"] += 1
+        if is_blocked(alert) and self._monitored.raised(alert, self._daemon.policy):
+            alert = as_monitored(alert)
+        self.alert_counts[server, "blocked" if is_blocked(alert) else "allowed"] += 1
         line = _COMPACT.encode(alert | {"host": server}).encode() + b"\n"
         if self.log:
             self.log.add(line)
@@ -133,6 +142,9 @@ class Journal:
         start = max(number - forgotten, 0)
         lines = list(islice(self.alerts, start, start + most))
         return forgotten + start + len(lines), lines
+
+    def _on_report(self, server_id: int, report: dict[str, Any]) -> None:
+        self._controller.servers.on_report(server_id, report)
 
     def _send_receipt(self, server_id: int, body: bytes) -> None:
         self._controller.context.signal(Kind.RECEIPT, body, home=server_id)

@@ -6,12 +6,14 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.observing import server_report
+from fanwall.observing.monitoring import as_monitored, is_blocked
 from fanwall.wire import Reason
 from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.replay.capture import Capture, Captured
@@ -50,6 +52,8 @@ class Summary:
     oversize_cut: int
     switch: str
     seconds: float
+    home_net: list[str]
+    warnings: list[str]  # such as the rules that Suricata rejected
 
 
 def settings_for(
@@ -107,8 +111,10 @@ def replay(
                 start = time.monotonic()
                 status = player.play(_reporting(capture, progress))
                 seconds = time.monotonic() - start
+                monitored = _monitored_now(running.firewall)
             # Only now have the Suricatas ended their flows and logged the last alerts.
-            alerts = _merge_events(running.firewall, out / _EVE)
+            monitored |= _monitored_earlier(running.firewall)
+            alerts = _merge_events(running.firewall, out / _EVE, monitored)
             _refuse_losses(status)
             summary = _summarise(settings, capture, player, status, alerts, seconds)
             (out / _SUMMARY).write_text(json.dumps(asdict(summary), indent=2) + "\n")
@@ -146,16 +152,42 @@ def _keep_logs(directory: Path, logs: Path) -> None:
         shutil.copyfile(log, copy)
 
 
-def _merge_events(firewall: Firewall, merged: Path) -> int:
+def _monitored_now(firewall: Firewall) -> set[str]:
+    """The Community IDs of the open sessions that are monitored."""
+    sessions = firewall.call("sessions") if _monitors(firewall) else ()
+    return {session["community_id"] for session in sessions if session["monitored"]}
+
+
+def _monitored_earlier(firewall: Firewall) -> set[str]:
+    """Those of the ended ones, from the log of a controller that has stopped."""
+    logs = firewall.logs.glob(f"{_EVE}*") if _monitors(firewall) else ()
+    records = (json.loads(line) for log in logs for line in log.read_bytes().splitlines())
+    flows = (record for record in records if record["event_type"] == "flow")
+    return {flow["community_id"] for flow in flows if flow["fanwall"]["action"] == "monitor"}
+
+
+def _monitors(firewall: Firewall) -> bool:
+    return any(rule.action.monitors for rule in firewall.settings.policy.rules)
+
+
+def _merge_events(firewall: Firewall, merged: Path, monitored: Collection[str]) -> int:
     """Returns the number of alerts. Each event starts with its timestamp, so lines sort by it."""
     with ExitStack() as stack, merged.open("wb") as output:
         paths = (firewall.server_directory(name) / _EVE for name in firewall.server_namespaces)
         logs = [stack.enter_context(path.open("rb")) for path in paths if path.exists()]
         alerts = 0
         for line in heapq.merge(*logs):
-            output.write(line)
-            alerts += b'"event_type":"alert"' in line
+            is_alert = b'"event_type":"alert"' in line
+            output.write(_as_it_fared(line, monitored) if is_alert and monitored else line)
+            alerts += is_alert
     return alerts
+
+
+def _as_it_fared(line: bytes, monitored: Collection[str]) -> bytes:
+    alert = json.loads(line.decode(errors="replace"))
+    if not is_blocked(alert) or alert.get("community_id") not in monitored:
+        return line
+    return json.dumps(as_monitored(alert), separators=(",", ":")).encode() + b"\n"
 
 
 def _total(status: Status, counter: str) -> int:
@@ -209,4 +241,6 @@ def _summarise(
         oversize_cut=counts["cut"],
         switch=settings.switch,
         seconds=round(seconds, 3),
+        home_net=server_report.home_nets(status["servers"]),
+        warnings=server_report.warnings(status["servers"]),
     )
