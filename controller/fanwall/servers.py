@@ -19,6 +19,7 @@ from fanwall.liveness import ROUND_SECONDS, Liveness
 from fanwall.meters import clear_counter, outcome_index
 from fanwall.policy.model import Server
 from fanwall.replication import write_groups
+from fanwall.server_reports import SessionReports, drop_causes
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import SessionTable
 from fanwall.sidelines import Sidelines
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _REPLAY_ROUND_SECONDS = 3  # a replay waits for a slow server
 _ROSTER_SECONDS = 1
+_TERMS = 256
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
 _FROM_CONTROLLER = (
     *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
@@ -43,6 +45,13 @@ class Health:
     live: bool = False
     serving: bool = False  # live, and the switch knows it
     heartbeat: dict[str, int] = field(default_factory=dict)
+    drops: dict[str, int] = field(default_factory=lambda: drop_causes(b""))
+    term: int | None = None  # advances when it is given up; None until it is first heard
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it has discarded the packets that it held when it was last given up."""
+        return self.heartbeat.get("term") == self.term
 
 
 class Servers:
@@ -61,12 +70,14 @@ class Servers:
         self._barrier = barrier
         self._drained = drained
         self.health: dict[int, Health] = {}
+        self.reports = SessionReports()
         self._signals = Installed(context.switch, ("signals",))
         self._lanes = Installed(context.switch, ("lanes",))
         self._buckets = Installed(context.switch, ("buckets",))
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
         self._placed: object = None
+        self._keeping: list[Health] = []
         self._briefing = Briefing(context, table.capacity)
         self._sidelines = Sidelines()
         self._helped = 0  # packets, as of the last placement
@@ -105,10 +116,17 @@ class Servers:
         health = self.health.get(server_id)
         if not self.health:  # the switch was hearing them before this controller started
             return
+        if health and self.reports.take(body):
+            return
         if health is None or len(body) < _HEARTBEAT.size:
             self._context.events["bad_heartbeat"] += 1
             return
         before, health.heartbeat = health.heartbeat, _HEARTBEAT.unpack(body)
+        health.drops = drop_causes(body)
+        if health.term is None:
+            health.term = (health.heartbeat["term"] + (not health.live)) % _TERMS
+        if health.heartbeat["term"] != before.get("term"):
+            self._changed.set()
         restarted = health.heartbeat["boot"] != before.get("boot")
         health.liveness.on_heartbeat(restarted=restarted)
         if restarted:
@@ -125,7 +143,7 @@ class Servers:
             self._set_live(health, False, "is not ready")
         elif self._briefing.is_in_force(server_id):
             self._set_live(health, True, "is live")
-        if health.heartbeat["server"] != server_id:
+        if health.heartbeat["server"] != server_id or not health.is_current:
             self._send_roster(server_id)
 
     def _set_live(self, health: Health, live: bool, news: str) -> None:
@@ -137,12 +155,11 @@ class Servers:
 
     def _send_roster(self, server_id: int) -> None:
         """An agent takes no packet before its first, which therefore waits for the site."""
-        if not self.health[server_id].heartbeat:
-            return
-        if not (self.health[server_id].live or self._briefing.is_in_force(server_id)):
+        health = self.health[server_id]
+        if health.term is None or not (health.live or self._briefing.is_in_force(server_id)):
             return
         helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
-        body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread)
+        body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread, term=health.term)
         self._context.signal(Kind.ROSTER, body, home=server_id)
 
     async def keep_watching(self) -> None:
@@ -178,7 +195,11 @@ class Servers:
     async def apply(self) -> None:
         """Brings the switch's dispatch up to date."""
         async with self._writing:
-            live = [health for health in self.health.values() if health.live]
+            live = [
+                health
+                for health in self.health.values()
+                if health.live and (health.is_current or self._drained.get(health.server.name))
+            ]
             # Draining the last servers must not stop inspection.
             working = [h for h in live if h.server.name not in self._drained] or live
             keeping = [h for h in live if h in working or not self._drained[h.server.name]]
@@ -205,6 +226,11 @@ class Servers:
         async with self._table.writing:  # no session may start on a lane while it moves
             self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_lane)
             await self._lanes.become(self._dispatch.lane_entries(policy.on_failure))
+        # Only now, so that the roster with the new term follows every packet that it was sent.
+        for health in self._keeping:
+            if health.server.id not in _ids(keeping) and health.term is not None:
+                health.term = (health.term + 1) % _TERMS
+        self._keeping = keeping
 
     async def _place_helpers(self, working: list[Health]) -> None:
         digests = Counter(health.heartbeat["digest"] for health in working)
@@ -247,6 +273,7 @@ class Servers:
             health.server.name: {
                 **{each.name: 0 for each in _HEARTBEAT.fields},
                 **health.heartbeat,
+                "drops": health.drops,
                 "id": server_id,
                 "live": health.live and health.serving,
                 "draining": health.server.name in self._drained,

@@ -5,19 +5,18 @@ a file, and so outlast a restart of either end. What the file cannot take waits 
 """
 
 import asyncio
-import fcntl
 import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from fanwall.batches import MAX_RECORD_BYTES, RECORDS_BYTES
+from fanwall_inspect.workspace import PIPE_BYTES
 
 log = logging.getLogger(__name__)
 
 MOST_FILE_BYTES = 1 << 30
 MOST_MEMORY_BYTES = 64 << 20
-_PIPE_BYTES = 1 << 20
 _MARK = b'"event_type":"alert"'
 
 
@@ -94,17 +93,14 @@ class AlertPipe:
         self._descriptor = descriptor
         self._outbox = outbox
         self._unfinished = b""
-        with suppress(OSError):  # a smaller pipe only makes Suricata wait sooner
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         asyncio.get_running_loop().add_reader(descriptor, self._read)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._descriptor)
         self._read()
-        os.close(self._descriptor)
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            *lines, rest = (self._unfinished + os.read(self._descriptor, _PIPE_BYTES)).split(b"\n")
+            *lines, rest = (self._unfinished + os.read(self._descriptor, PIPE_BYTES)).split(b"\n")
             self._unfinished = rest[:MAX_RECORD_BYTES]  # enough for the outbox to refuse it
             self._outbox.put([line + b"\n" for line in lines if _MARK in line])

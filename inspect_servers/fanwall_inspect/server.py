@@ -14,7 +14,7 @@ from fanwall.observing.log_file import rotate
 from fanwall.site import Report, Site
 from fanwall.wire import CONSTANTS
 from fanwall_inspect.agent import probes
-from fanwall_inspect.bundle import ALERT_PIPE, Bundle
+from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.network import Namespace, prepare_interface
 from fanwall_inspect.outbox import AlertPipe, Outbox
 from fanwall_inspect.reload import successor
@@ -69,7 +69,7 @@ async def _serve(options: Options, account: Account) -> None:
     with (
         contextlib.closing(Workspace(options.log_dir, account)) as workspace,
         contextlib.closing(Outbox(workspace.directory)) as outbox,
-        contextlib.closing(AlertPipe(workspace.open_pipe(ALERT_PIPE), outbox)),
+        contextlib.closing(AlertPipe(workspace.alert_pipe, outbox)),
         contextlib.closing(Uplink(options.interface, outbox)) as uplink,
         contextlib.closing(Namespace(options.mtu, options.workers)) as namespace,
     ):

@@ -221,7 +221,8 @@ class Supervisor:
         try:
             for worker in range(self._setup.workers):
                 command = await asyncio.to_thread(self._agent_command, worker, shared_file)
-                agents.append(await Child.start(command, descriptors=[shared_file]))
+                descriptors = [shared_file, self._setup.workspace.drop_pipe]
+                agents.append(await Child.start(command, descriptors=descriptors))
             self._agents = agents
             self._follow_cap()
             self._tell(f"secret {self._secret.hex()}")
@@ -246,6 +247,7 @@ class Supervisor:
             home=(home.feed, home.back),
             filter=(filter.feed, filter.back),
             rejects=Links.of(Role.HOME, 0).feed,
+            drop_log=setup.workspace.drop_pipe,
             mtu=setup.mtu,
             user=(setup.account.uid, setup.account.gid),
             netns=setup.namespace.path,

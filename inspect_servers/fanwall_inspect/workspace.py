@@ -11,11 +11,14 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.site import Site
+from fanwall_inspect.agent import drop_log
+from fanwall_inspect.bundle import ALERT_PIPE
 from fanwall_inspect.suricata.roles import EVE_FILE
 from fanwall_inspect.system import Account
 
 STATE_FILE = "serve.json"
 _SITE_FILE = "site.json"
+PIPE_BYTES = 1 << 20
 
 
 class Workspace:
@@ -42,6 +45,8 @@ class Workspace:
             ) from None
         except OSError as error:
             raise FanwallError(f"{error.filename or directory}: {error.strerror}") from error
+        self.alert_pipe = self._open_pipe(ALERT_PIPE)
+        self.drop_pipe = self._open_pipe(drop_log.PIPE_FILE)
         self.share_alert_log()
 
     @property
@@ -77,7 +82,7 @@ class Workspace:
         except OSError as error:
             raise FanwallError(f"{path}: {error.strerror}") from error
 
-    def open_pipe(self, name: str) -> int:
+    def _open_pipe(self, name: str) -> int:
         """A new pipe among Suricata's outputs. Reading it never blocks, and finds no end."""
         try:
             with suppress(FileNotFoundError):
@@ -88,6 +93,8 @@ class Workspace:
             os.fchown(descriptor, self._account.uid, self._account.gid)
         except OSError as error:
             raise FanwallError(f"{self.directory}/suricata/{name}: {error.strerror}") from error
+        with suppress(PermissionError):  # a smaller pipe only makes Suricata wait sooner
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         return descriptor
 
     def disk_error(self) -> str | None:
@@ -116,6 +123,10 @@ class Workspace:
 
     def close(self) -> None:
         (self.directory / STATE_FILE).unlink(missing_ok=True)
+        for name in (ALERT_PIPE, drop_log.PIPE_FILE):
+            (self.directory / "suricata" / name).unlink(missing_ok=True)
+        os.close(self.alert_pipe)
+        os.close(self.drop_pipe)
         os.close(self.output)
         os.close(self._lock)
 

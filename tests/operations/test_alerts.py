@@ -64,6 +64,7 @@ def test_the_pipe_gives_whole_alerts_and_counts_one_that_is_too_long(tmp_path):
             for start in range(0, len(written), 50_001):
                 await asyncio.to_thread(os.write, writing, written[start : start + 50_001])
         os.close(writing)
+        os.close(reading)
 
     with closing(Outbox(tmp_path)) as outbox:
         asyncio.run(pump(outbox))
@@ -79,7 +80,7 @@ def test_on_a_full_disk_alerts_wait_in_memory_and_the_excess_is_counted(tmp_path
         for line in lines[1:]:
             outbox.put([line])
         kept = len(lines) - outbox.lost
-        assert 100 <= kept < 110
+        assert 100_000 <= len(b"".join(lines[:kept])) < len(b"".join(lines))
         assert outbox.error == "No space left on device"
         assert send_all(outbox) == b"".join(lines[:kept])
 

@@ -5,10 +5,19 @@ from typing import Any
 from fanwall.observing.text import endpoint, printable
 
 
+def is_blocked(record: dict[str, Any]) -> bool:
+    return bool(record["alert"].get("action") == "blocked")
+
+
+def would_drop(record: dict[str, Any]) -> bool:
+    """Whether its packet passed only because its session is monitored."""
+    return record.get("fanwall") == {"would_drop": True}
+
+
 def _action(record: dict[str, Any]) -> str:
-    if record["alert"].get("action") == "blocked":
+    if is_blocked(record):
         return "BLOCKED"
-    return "allowed, would drop" if record.get("fanwall") == {"would_drop": True} else "allowed"
+    return "allowed, would drop" if would_drop(record) else "allowed"
 
 
 def alert_line(record: dict[str, Any]) -> str:

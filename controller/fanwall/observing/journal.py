@@ -14,9 +14,10 @@ from fanwall.clock import steady
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.observing.alert_gathering import AlertGathering
+from fanwall.observing.alert_view import is_blocked
 from fanwall.observing.eve import Denial, Ending, drop_record, flow_record
 from fanwall.observing.log_file import LogFile
-from fanwall.observing.monitoring import MonitoredSessions, as_monitored, is_blocked
+from fanwall.observing.monitoring import MonitoredSessions, as_monitored
 from fanwall.policy import Decision
 from fanwall.policy.model import Action, Flow, Interface
 from fanwall.sessions.counters import read_counters_in_round

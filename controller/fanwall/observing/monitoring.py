@@ -10,10 +10,6 @@ from fanwall.sessions.session import Session
 _KEPT_ENDED = 100_000  # an alert can arrive after its session has ended
 
 
-def is_blocked(record: dict[str, Any]) -> bool:
-    return bool(record["alert"].get("action") == "blocked")
-
-
 def as_monitored(record: dict[str, Any]) -> dict[str, Any]:
     """For an alert that says that it was blocked."""
     changes = {"alert": record["alert"] | {"action": "allowed"}, "fanwall": {"would_drop": True}}

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.observing import server_report
-from fanwall.observing.monitoring import as_monitored, is_blocked
+from fanwall.observing.alert_view import is_blocked
+from fanwall.observing.monitoring import as_monitored
 from fanwall.wire import Reason
 from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.replay.capture import Capture, Captured
