@@ -5,7 +5,9 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from fanwall.barrier import Barrier
@@ -23,6 +25,7 @@ from fanwall.policy.model import Interface, Policy
 from fanwall.policy.plan import Plan
 from fanwall.port_states import PortStates
 from fanwall.punts import Punts
+from fanwall.restoring import LINK_SECONDS, Memory, Restorer
 from fanwall.servers import Servers
 from fanwall.sessions import review
 from fanwall.sessions.counters import read_counters
@@ -30,6 +33,7 @@ from fanwall.sessions.expiry import Expiry
 from fanwall.sessions.limits import Limits
 from fanwall.sessions.opening import Opener
 from fanwall.sessions.recovery import recover
+from fanwall.sessions.rows import rows_of
 from fanwall.sessions.session import Session
 from fanwall.sessions.table import MAX_HELD, SessionTable, in_turns
 from fanwall.switch import Refused
@@ -49,8 +53,11 @@ _DROPPED_ON_EXIT = (Reason.NO_EXIT, Reason.RULE_RATE)
 
 
 class Controller:
-    def __init__(self, context: Context, drained: Mapping[str, bool]) -> None:
+    def __init__(
+        self, context: Context, drained: Mapping[str, bool], memory: Memory | None = None
+    ) -> None:
         self.context = context
+        self._memory = memory or Memory()
         self.table = SessionTable(context)
         self.barrier = Barrier(context)
         self.expiry = Expiry(context, self.table, self.barrier)
@@ -67,16 +74,19 @@ class Controller:
         self.punts = Punts(
             context, self.table, opener, self._limits, self.expiry, self.neighbours, self.blocks
         )
+        self._restorer = Restorer(context, self.table, self.barrier, self._memory)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
         self._early: list[bytes] | None = []  # punts that come before we can handle them
 
     async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
         """Until the connection fails."""
         switch = self.context.switch
-        async with asyncio.TaskGroup() as tasks:
+        async with AsyncExitStack() as leaving, asyncio.TaskGroup() as tasks:
             # Read from the start: BMv2 stalls if its packets to us back up.
             tasks.create_task(switch.keep_receiving(self._on_punt))
             is_open = await self._take_over(drafted, blocked)
+            self._memory.release()
+            leaving.callback(self._memory.keep, self.table, self.servers)
             for job in (
                 self.table.keep_writing,
                 self.fair_queue.keep_serving,
@@ -103,10 +113,40 @@ class Controller:
         if not await switch.runs_our_program():
             log.info("loading the P4 program")
             await switch.load_program()
+        await self.installer.adopt()
+        is_open = self.installer.is_open
+        restores = not is_open and bool(self._memory.dispatch)
+        await self._adopt_sessions(keep=not restores)
+        if restores:
+            await self._restorer.restore()
+        await self.neighbours.adopt()
+        await self.servers.adopt(grace=LINK_SECONDS if restores else 0)
+        self.blocks.check_room(blocked)
+        if not is_open:
+            await self.blocks.become(blocked)
+        await self._switch_to(
+            policy, await self.installer.prepare(policy, drafted), judged=not restores
+        )
+        if not is_open:
+            await self.servers.forget_early_signals()
+        now = time.monotonic()
+        for session in self.table:
+            self.expiry.watch(session, now)
+        return is_open
+
+    async def _adopt_sessions(self, *, keep: bool) -> None:
+        """Those in the switch. It removes the entries of any that it does not keep."""
+        switch = self.context.switch
+        if keep:
+            self._memory.sessions = []
         gc.collect()  # an earlier connection's sessions, which nothing else would free for days
         with collector_paused():
-            sessions, strays = await recover(switch, policy)
-            self.table.adopt(sessions)
+            sessions, strays = await recover(switch, self.context.policy)
+            if keep:
+                self.table.adopt(sessions)
+            else:
+                strays += [row for s in sessions for row in chain.from_iterable(rows_of(s))]
+                sessions = []
         if sessions:
             gc.collect()  # makes them old, so that no later collection stops to scan them
         for last in (False, True):
@@ -118,18 +158,6 @@ class Controller:
         await read_counters(switch, self.table, handed_over)
         for session in handed_over:
             session.handed_over = True
-        await self.neighbours.adopt()
-        await self.servers.adopt()
-        await self.installer.adopt()
-        is_open = self.installer.is_open
-        self.blocks.check_room(blocked)
-        if not is_open:
-            await self.blocks.become(blocked)
-        await self._switch_to(policy, await self.installer.prepare(policy, drafted), judged=True)
-        now = time.monotonic()
-        for session in sessions:
-            self.expiry.watch(session, now)
-        return is_open
 
     async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
         """Returns the sessions that it ended. If the switch refuses, the old policy stays."""
@@ -214,6 +242,8 @@ class Controller:
             elif reason == _ALERTS:
                 for listener in self.on_alerts:
                     listener(home, message_body(without_shim(punted)))
+            elif self._early is not None and reason == Reason.STATE:
+                self._restorer.on_answer(slot)
             elif self._early is not None:
                 if len(self._early) >= MAX_HELD:
                     raise Unfit("shed_held")

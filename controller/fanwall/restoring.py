@@ -16,7 +16,7 @@ from fanwall.servers import Servers
 from fanwall.sessions.expiry import ANSWERED, HANDSHAKE_DONE
 from fanwall.sessions.rows import rows_of
 from fanwall.sessions.session import CLOSING, ESTABLISHED, Session
-from fanwall.sessions.table import SessionTable
+from fanwall.sessions.table import EPOCH_HELD, SessionTable
 from fanwall.switch import Refused, Switch
 from fanwall.wire import CONSTANTS, Kind
 
@@ -25,7 +25,7 @@ LINK_SECONDS = 10  # how long a server's link may take to come up after the swit
 _CLOSED = HANDSHAKE_DONE | CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
 _STANDBY_SECONDS = 2
 _WRITTEN_AT_ONCE = 256
-_TOLD_AT_ONCE = 16  # at two packets each: BMv2 queues only 64
+_TOLD_AT_ONCE = 16  # at up to three packets each: BMv2 queues only 64
 _TOLD_AT_ONCE_EMBEDDED = 1024
 _TRIES = 5
 
@@ -126,7 +126,11 @@ class Restorer:
 
     async def _write_registers(self) -> None:
         """Only packets can write them, and a packet can be lost."""
-        self._untold = {s.slot: s for s in self._table if _milestones(s) or self._is_blocked(s)}
+        self._untold = {
+            session.slot: session
+            for session in self._table
+            if _milestones(session) or session.epoch & EPOCH_HELD or self._is_blocked(session)
+        }
         at_once = _TOLD_AT_ONCE_EMBEDDED if self._context.options.embedded else _TOLD_AT_ONCE
         for _ in range(_TRIES):
             sessions = list(self._untold.values())
@@ -141,6 +145,8 @@ class Restorer:
         slot, epoch = session.slot, session.epoch
         if self._is_blocked(session):
             self._context.signal(Kind.NOTE, slot=slot, epoch=epoch, note=CONSTANTS["NOTE_BLOCKED"])
+        if epoch & EPOCH_HELD:
+            self._context.end_hold(slot, epoch)
         self._context.query(slot, epoch, _milestones(session))
 
     def on_answer(self, slot: int) -> None:

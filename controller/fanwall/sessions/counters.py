@@ -83,15 +83,6 @@ async def _read_all(switch: Switch, in_slot: Callable[[int], Session | None]) ->
     await _take(switch, switch.read_encoded([p4r.Entity(table_entry=every)]), in_slot)
 
 
-async def read_traffic(switch: Switch, sessions: Sequence[Session]) -> None:
-    for start in range(0, len(sessions), 4096):
-        await _read_by_key(switch, sessions[start : start + 4096])
-
-
-async def read_all_traffic(switch: Switch, table: "SessionTable") -> None:
-    await _read_all(switch, table.in_slot)
-
-
 async def _take(
     switch: Switch, responses: AsyncIterator[bytes], in_slot: Callable[[int], Session | None]
 ) -> None:
