@@ -114,6 +114,7 @@ def written(switch_kind, tmp_path_factory):
     )
     with rig(settings, directory) as running, closing(Wall(running)) as wall:
         wall.call("block_add", v4=[(0xCB007163, 0xCB007163)], v6=[(1 << 125, 1 << 125)])
+        wall.call("block_add", v4=[(0, 0xFFFFFF)], v6=[(0, (1 << 120) - 1)])  # link-only addresses
         entries = set(read_entries(running))
 
         def missing():
