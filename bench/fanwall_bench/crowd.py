@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fanwall.errors import FanwallError
 from fanwall_bench.testbed import CLIENT, CROWD, SERVER
 from fanwall_lab.network import Network
 
@@ -80,6 +81,8 @@ class _Crowd:
         for task in tasks:
             if task.done():
                 task.result()
+        if not self._received:
+            raise FanwallError("no download got through")
         return Outcome(8 * self._received / seconds / 1e6, self._completed / seconds)
 
 

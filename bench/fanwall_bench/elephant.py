@@ -1,38 +1,43 @@
-"""One TCP stream on several servers, beside the same stream pinned to one."""
+"""One TCP stream on several servers, beside the same stream through plain Suricata."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from fanwall_bench import transfer
 from fanwall_bench.figures import Circumstances, Figure
+from fanwall_bench.payloads import TLS
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report, Target, show_shares
 from fanwall_bench.simulate.engine import simulate
 from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.models import MODELS
-from fanwall_bench.testbed import CLIENT, SERVER, Testbed, keep_at_work
+from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.arrivals import checking_order
-from fanwall_lab.lab import Lab
+from fanwall_lab.lab import Lab, keep_at_work
 from fanwall_lab.network import Network
-from fanwall_lab.streams import Tally, shares, stream
+from fanwall_lab.streams import Tally, shares
 
-WARM_UP_SECONDS = 2
+WARM_UP_SECONDS = 1.5
 
 _GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # aimed at, by the number of servers
-_SIMULATED, _SIMULATION_ERROR = (1, 4, 8), 0.15
+_SIMULATION_ERROR = 0.15
 
 
 @dataclass(frozen=True)
 class Row:
+    payload: str
     servers: int
     megabits_per_second: Figure
-    gain: Figure  # over the faster of one server and plain Suricata
+    plain_megabits_per_second: Figure
+    gain: Figure  # over plain Suricata
     packets: int  # checked for order at the receiver's interface
     out_of_order: int
     shares: dict[str, float]  # of the packets that Suricatas judged
-    simulated_megabits_per_second: float
-    simulation_error: float  # the median over the rounds; 0.1 is a tenth too high
+    # The simulator knows nothing of encryption, so it has no figures for TLS.
+    simulated_megabits_per_second: float | None
+    simulation_error: float | None  # 0.1 is a tenth too high
 
 
 @dataclass(frozen=True)
@@ -40,56 +45,63 @@ class Elephant(Report):
     circumstances: Circumstances
     seconds: int
     download: bool
-    plain_megabits_per_second: Figure
+    plain_megabits_per_second: Figure  # with the first payload
     rows: list[Row]
 
     def title(self) -> str:
         repeats = len(self.rows[0].gain.runs)
         way = "download" if self.download else "upload"
-        return (
-            f"One iperf3 {way}, in {repeats} runs of {self.seconds} s. "
-            f"{AF_PACKET} carries {self.plain_megabits_per_second.show(0)} Mb/s."
-        )
+        return f"One {way} in Mb/s, in {repeats} runs of {self.seconds} s, against {AF_PACKET}"
 
     def table(self) -> list[dict[str, str]]:
         return [
             {
+                "payload": row.payload,
                 "servers": str(row.servers),
-                "Mb/s": row.megabits_per_second.show(0),
+                "fanwall": row.megabits_per_second.show(0),
+                "plain Suricata": row.plain_megabits_per_second.show(0),
                 "gain": row.gain.show(2),
-                "simulated": f"{row.simulated_megabits_per_second:.0f}",
+                "simulated": _or_blank(row.simulated_megabits_per_second),
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
-                "shares, %": show_shares(row.shares),
+                "shares, %": "" if row.payload == TLS else show_shares(row.shares),
             }
             for row in self.rows
         ]
 
     def targets(self) -> list[Target]:
-        gains = [
-            Target.at_least(
-                f"One stream on {row.servers} servers, {self.circumstances.cap()}",
-                _GAINS[row.servers],
-                row.gain.median,
-                "x pinned",
+        """Each must hold for every payload in the clear."""
+        clear = [row for row in self.rows if row.payload != TLS]
+        targets = [
+            Target(
+                f"One stream on {servers} servers, {self.circumstances.cap()}",
+                f"{aim:g}x plain Suricata",
+                f"{min(gains):.2f}x to {max(gains):.2f}x, by payload",
+                min(gains) >= aim,
             )
-            for row in self.rows
-            if row.servers in _GAINS
+            for servers, aim in _GAINS.items()
+            if (gains := [row.gain.median for row in clear if row.servers == servers])
         ]
-        errors = {r.servers: r.simulation_error for r in self.rows if r.servers in _SIMULATED}
+        errors = [row.simulation_error for row in self.rows if row.simulation_error is not None]
+        if not targets:
+            return []
         simulation = Target(
-            f"The simulator on {', '.join(map(str, errors))} such servers, calibrated on 1 and 2",
+            "The simulator on those streams, given only plain Suricata's rate",
             f"within {_SIMULATION_ERROR:.0%}",
-            ", ".join(f"{error:+.1%}" for error in errors.values()),
-            max(map(abs, errors.values())) <= _SIMULATION_ERROR,
+            f"{min(errors):+.0%} to {max(errors):+.0%}",
+            max(map(abs, errors)) <= _SIMULATION_ERROR,
         )
-        return [*gains, simulation] if gains else []
+        return [*targets, simulation]
 
 
-def megabits(network: Network, seconds: int, download: bool = False) -> float:
+def _or_blank(rate: float | None) -> str:
+    return "" if rate is None else f"{rate:.0f}"
+
+
+def megabits(
+    network: Network, seconds: int, payload: str = "noise", download: bool = False
+) -> float:
     """The rate of one stream, after its warm-up."""
-    options = ["--reverse"] if download else []
-    client, server = network.hosts[CLIENT], network.hosts[SERVER]
-    return stream(client, server, seconds, warm_up=WARM_UP_SECONDS, options=options) / 1e6
+    return transfer.megabits(network, payload, WARM_UP_SECONDS, seconds, download=download)
 
 
 @dataclass
@@ -97,72 +109,72 @@ class Runs:
     """Streams through one lab."""
 
     lab: Lab
+    payload: str = "noise"
     rates: list[float] = field(default_factory=list)  # Mb/s
     packets: int = 0
     out_of_order: int = 0
     judged: Counter[str] = field(default_factory=Counter)
 
     def add(self, seconds: int, download: bool = False) -> float:
-        tally = Tally(self.lab)
-        with checking_order(self.lab.hosts[CLIENT if download else SERVER]) as order:
-            self.rates.append(megabits(self.lab.network, seconds, download))
+        tally, receiver = Tally(self.lab), self.lab.hosts[CLIENT if download else SERVER]
+        with checking_order(receiver, to_the_end=False) as order:
+            self.rates.append(megabits(self.lab.network, seconds, self.payload, download))
         self.packets += order.packets
         self.out_of_order += order.out_of_order
         self.judged.update(tally.judged())
         return self.rates[-1]
 
-    def row(self, servers: int, baseline: Figure, hardware: Sequence[Hardware]) -> Row:
-        """`hardware` is for the simulator, as calibrated in each round."""
-        rate = Figure.of(self.rates)
-        results = (simulate(MODELS["elephant"](), each, "fanwall", servers) for each in hardware)
-        simulated = Figure.of([result.throughput / 1e6 for result in results])
+    def row(self, servers: int, plain: Figure) -> Row:
+        rate, simulated = Figure.of(self.rates), None
+        if self.payload != TLS:
+            hardware = Hardware(server_speed=1e6 * plain.median)
+            simulated = (
+                simulate(MODELS["elephant"](), hardware, "fanwall", servers).throughput / 1e6
+            )
         return Row(
+            self.payload,
             servers,
             rate,
-            rate.over(baseline),
+            plain,
+            rate.over(plain),
             self.packets,
             self.out_of_order,
             shares(+self.judged),
-            simulated.median,
-            simulated.over(rate).median - 1,
+            simulated,
+            simulated and simulated / rate.median - 1,
         )
 
 
 def measure(
     testbed: Testbed,
     servers: Sequence[int],
+    payloads: Sequence[str],
     *,
     seconds: int,
     repeats: int,
     download: bool = False,
 ) -> Elephant:
-    """One lab, in which the servers that a run does without are drained. The simulator knows
-    only of two runs of its own in each round, on one server and on two."""
-    with testbed.lab(max(2, *servers)) as lab, inline_suricata(testbed) as peer:
+    """One lab, in which the servers that a run does without are drained."""
+    counts = sorted({1, *servers})
+    with inline_suricata(testbed) as peer, testbed.lab(counts[-1]) as lab:
+        plain = peer.ready()
 
         def run(runs: Runs, count: int) -> float:
             keep_at_work(lab, count)
             return runs.add(seconds, download)
 
-        def calibrate(count: int) -> float:
-            keep_at_work(lab, count)
-            return 1e6 * megabits(lab.network, seconds, download) / count
-
         testbed.progress("warming up")
-        megabits(lab.network, 1, download)
-        runs = {count: Runs(lab) for count in sorted({1, *servers})}
-        sides: dict[str, Callable[[], float]] = {
-            AF_PACKET: partial(megabits, peer.network, seconds, download),
-            "a helper's speed": partial(calibrate, 2),
-            "a server's speed": partial(calibrate, 1),
-            **{f"servers: {count}": partial(run, each, count) for count, each in runs.items()},
-        }
-        plain_rates, helpers, homes, *_ = testbed.take_turns(sides, repeats).values()
-        hardware = [
-            Hardware(helper_speed=helper, server_speed=home)
-            for helper, home in zip(helpers, homes, strict=True)
-        ]
-        plain = Figure.of(plain_rates)
-        baseline = Figure.best([plain, Figure.of(runs[1].rates)])
-        rows = [each.row(count, baseline, hardware) for count, each in runs.items()]
-        return Elephant(Circumstances.of(lab.network.settings), seconds, download, plain, rows)
+        for network in (plain, lab.network):
+            megabits(network, 1, download=download)
+        rows = []
+        for payload in payloads:
+            runs = {count: Runs(lab, payload) for count in counts}
+            # The fewest servers come last: what they leave queued drains during the peer's run.
+            sides: dict[str, Callable[[], float]] = {
+                f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
+                **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts[::-1]},
+            }
+            plain_rates, *_ = testbed.take_turns(sides, repeats).values()
+            rows += [each.row(count, Figure.of(plain_rates)) for count, each in runs.items()]
+        circumstances = Circumstances.of(lab.network.settings)
+        return Elephant(circumstances, seconds, download, rows[0].plain_megabits_per_second, rows)

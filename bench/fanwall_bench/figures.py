@@ -61,7 +61,7 @@ class Circumstances(Machine):
 
     switch: str
     signatures: str
-    server_cpu: float | None  # cores for all the Suricatas of a server
+    server_cpu: float | None  # cores for everything on a server
     mtu: int
     added_round_trip_ms: float
     congestion_control: str
@@ -84,7 +84,7 @@ class Circumstances(Machine):
 
     def lines(self) -> list[str]:
         return [
-            f"Each server's Suricatas are {self.cap()}, and run {Path(self.signatures).name}.",
+            f"Each server is {self.cap()}, and runs {Path(self.signatures).name}.",
             f"Switch: {self.switch}. MTU {self.mtu}, {self.added_round_trip_ms:g} ms added to the "
             f"round trip, {self.congestion_control}.",
             f"Suricata {self.suricata} on {self.hardware()}.",

@@ -115,10 +115,10 @@ class _Side:
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Latency:
-    with testbed.lab(servers) as lab, inline_suricata(testbed, servers) as peer:
+    with inline_suricata(testbed, servers) as peer, testbed.lab(servers) as lab:
         sides = (
             _Side(f"fanwall, {servers} servers", lab.network),
-            _Side(f"{AF_PACKET}, {servers} workers", peer.network),
+            _Side(f"{AF_PACKET}, {servers} workers", peer.ready()),
         )
         testbed.take_turns({side.name: partial(side.add, seconds) for side in sides}, repeats)
         ours, theirs = (side.row() for side in sides)

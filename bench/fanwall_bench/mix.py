@@ -1,4 +1,4 @@
-"""Downloads of heavy-tailed sizes, spread and pinned by hash."""
+"""Downloads of heavy-tailed sizes, through fanwall and through plain Suricata."""
 
 import statistics
 from collections.abc import Iterator
@@ -10,11 +10,11 @@ from fanwall_bench.crowd import Demand, Outcome, fetch
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report, Target
-from fanwall_bench.testbed import SERVER, Testbed, set_spread
+from fanwall_bench.testbed import SERVER, Testbed
 from fanwall_lab.web import start_origin
 
-_OURS, _PINNED = "fanwall", "fanwall, pinned"
-_WARM_UP_SECONDS = 3
+_OURS = "fanwall"
+_WARM_UP_SECONDS = 2
 _CLIENTS_PER_SERVER = 16
 _SMALL, _MIXED = "small flows only", "two large flows, small ones at half load"
 _CROWDED = "two large flows, small ones at full load"
@@ -25,7 +25,7 @@ _AIMS = {_SMALL: 0.97, _MIXED: 2.0, _CROWDED: 2.0}
 class Row:
     traffic: str
     megabits_per_second: dict[str, Figure]  # by what it goes through
-    gain: Figure  # over the faster way of pinning
+    gain: Figure  # over plain Suricata
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Mix(Report):
                 f"{row.traffic.capitalize()}; {servers}",
                 _AIMS[row.traffic],
                 row.gain.median,
-                "x pinned",
+                "x plain Suricata",
             )
             for row in self.rows
         ]
@@ -65,21 +65,19 @@ def _row(traffic: str, outcomes: dict[str, list[Outcome]]) -> Row:
         side: Figure.of([run.megabits_per_second for run in runs])
         for side, runs in outcomes.items()
     }
-    return Row(traffic, rates, rates[_OURS].over(Figure.best([rates[_PINNED], rates[AF_PACKET]])))
+    return Row(traffic, rates, rates[_OURS].over(rates[AF_PACKET]))
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mix:
-    """Half load is half of the small downloads a second that pinned fanwall completes at most."""
-    with testbed.lab(servers) as lab, inline_suricata(testbed, servers) as peer:
-        networks = {_OURS: lab.network, _PINNED: lab.network, AF_PACKET: peer.network}
-        for network in (lab.network, peer.network):
+    """Half load is half of the small downloads a second that the slower side completes at most."""
+    with inline_suricata(testbed, servers) as peer, testbed.lab(servers) as lab:
+        networks = {_OURS: lab.network, AF_PACKET: peer.ready()}
+        for network in networks.values():
             start_origin(network.hosts[SERVER])
             # Or one run's connections would be in the way of the next's.
             network.hosts[SERVER].namespace.sysctl("ipv4/tcp_max_tw_buckets", 0)
 
         def run(side: str, demand: Demand, seeds: Iterator[int]) -> Outcome:
-            if side != AF_PACKET:
-                set_spread(lab, "never" if side == _PINNED else "auto")
             return fetch(networks[side], demand, next(seeds), _WARM_UP_SECONDS, seconds)
 
         def compare(demand: Demand) -> dict[str, list[Outcome]]:
@@ -88,7 +86,9 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mi
 
         clients = _CLIENTS_PER_SERVER * servers
         small = compare(Demand(small=clients))
-        most = statistics.median(outcome.small_per_second for outcome in small[_PINNED])
+        most = min(
+            statistics.median(run.small_per_second for run in runs) for runs in small.values()
+        )
         rows = [
             _row(_SMALL, small),
             _row(_MIXED, compare(Demand(large=2, small_per_second=most / 2))),

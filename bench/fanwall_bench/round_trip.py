@@ -123,22 +123,23 @@ def _row(path: str, runs: list[list[float]]) -> Row:
 
 def measure(testbed: Testbed, servers: int, *, repeats: int) -> RoundTrip:
     with (
-        testbed.lab(servers, "always") as lab,
         peers.nftables(testbed) as nftables,
-        peers.queued_suricata(testbed) as queued,
-        peers.inline_suricata(testbed) as inline,
+        peers.queued_suricata(testbed) as queued_peer,
+        peers.inline_suricata(testbed) as inline_peer,
+        testbed.lab(servers, "always") as lab,
     ):
+        queued, inline = queued_peer.ready(), inline_peer.ready()
         sides = {
             "fanwall: express": partial(_echoes, lab.network, EXPRESS_PORT),
             peers.NFTABLES: partial(_echoes, nftables, EXPRESS_PORT),
             "fanwall: inspected at home": partial(_echoes, lab.network, _INSPECTED_PORT),
             "fanwall: spread": partial(_spread_echoes, lab),
-            peers.NFQUEUE: partial(_echoes, queued.network, _INSPECTED_PORT),
-            peers.AF_PACKET: partial(_echoes, inline.network, _INSPECTED_PORT),
+            peers.NFQUEUE: partial(_echoes, queued, _INSPECTED_PORT),
+            peers.AF_PACKET: partial(_echoes, inline, _INSPECTED_PORT),
             "handshake, fanwall: express": partial(_handshakes, lab.network, EXPRESS_PORT),
             f"handshake, {peers.NFTABLES}": partial(_handshakes, nftables, EXPRESS_PORT),
             "handshake, fanwall: inspected": partial(_handshakes, lab.network, _INSPECTED_PORT),
-            f"handshake, {peers.NFQUEUE}": partial(_handshakes, queued.network, _INSPECTED_PORT),
+            f"handshake, {peers.NFQUEUE}": partial(_handshakes, queued, _INSPECTED_PORT),
         }
         rows = [_row(path, runs) for path, runs in testbed.take_turns(sides, repeats).items()]
         return RoundTrip(Circumstances.of(lab.network.settings), rows)

@@ -1,4 +1,4 @@
-"""One stream while each server in turn runs at a tenth of its speed."""
+"""One stream while each server in turn has a quarter of its cap."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from fanwall_bench.report import Report, show_shares
 from fanwall_bench.testbed import Testbed
 from fanwall_lab.streams import Tally, shares
 
-_SLOW = 0.1
+_SLOW = 0.25  # with much less, a capped server would have no time for its heartbeats
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SlowServer(Report):
     def title(self) -> str:
         return (
             f"With equal servers, one stream runs at {self.equal_megabits_per_second.show(0)} Mb/s."
-            f" With one at a tenth, they add up to {self.capacity_megabits_per_second:.0f}."
+            f" With one at a quarter, they add up to {self.capacity_megabits_per_second:.0f}."
         )
 
     def table(self) -> list[dict[str, str]]:
@@ -51,7 +51,7 @@ def measure(testbed: Testbed, servers: int, *, seconds: int) -> SlowServer:
     """A server's capacity is its part of what equal servers carry, in a run before each other."""
     cap = testbed.server_cpu
     if not cap:
-        raise FanwallError("a slow server needs a cap to take a tenth of; set --server-cpu")
+        raise FanwallError("a slow server needs a cap to take a quarter of; set --server-cpu")
     with testbed.lab(servers) as lab:
         equal, uneven, homes = Runs(lab), {}, {}
         for name in lab.firewall.servers:

@@ -55,7 +55,8 @@ def _lab(testbed: Testbed, servers: int) -> tuple[float, float]:
 
 def _peer(testbed: Testbed) -> tuple[float, float]:
     start = time.monotonic()
-    with inline_suricata(testbed):
+    with inline_suricata(testbed) as peer:
+        peer.ready()
         ready = time.monotonic()
     return ready - start, time.monotonic() - ready
 

@@ -69,6 +69,7 @@ class Testbed:
                 spread=spread,
                 server_cpu=self.server_cpu,
                 congestion_control=self.congestion_control,
+                threaded_receiving=True,
                 delays={SERVER: self.round_trip / 2},
             )
             with running_network(settings, Path(directory)) as network:
@@ -99,13 +100,6 @@ def received_packets(network: Network) -> int:
     """By the server host, so far."""
     counter = f"/sys/class/net/{HOST_INTERFACE}/statistics/rx_packets"
     return int(network.hosts[SERVER].run("cat", counter))
-
-
-def keep_at_work(lab: Lab, count: int) -> None:
-    """Drains all servers but the first `count`."""
-    for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
-        if server["draining"] != (index >= count):
-            lab.firewall.call("drain" if index >= count else "undrain", server=name)
 
 
 def set_spread(lab: Lab, spread: str) -> None:

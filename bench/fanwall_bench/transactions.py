@@ -12,6 +12,7 @@ from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suri
 from fanwall_bench.report import Report
 from fanwall_bench.simulate.output import with_unit
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_bench.transfer import make_certificate
 from fanwall_lab.network import Network
 from fanwall_lab.processes import require
 from fanwall_lab.waiting import wait_until
@@ -90,11 +91,7 @@ def _start_nginx(network: Network, sizes: Sequence[int]) -> None:
     for size in sizes:
         (site / str(size)).write_bytes(default_rng(size).bytes(size))
     (site / "nginx.conf").write_text(_NGINX)
-    host.run(
-        *("openssl", "req", "-x509", "-nodes", "-subj", f"/CN={SERVER}"),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-        *("-keyout", site / "key.pem", "-out", site / "certificate.pem"),
-    )
+    make_certificate(site)
     nginx = host.spawn("nginx", ["nginx", "-p", site, "-c", "nginx.conf", "-e", "stderr"])
 
     def listens() -> bool:
@@ -124,13 +121,13 @@ def _wrk(network: Network, protocol: str, size: int, seconds: int) -> tuple[floa
 def measure(
     testbed: Testbed, servers: int, sizes: Sequence[int], *, seconds: int, repeats: int
 ) -> Transactions:
-    require("nginx", "wrk", "openssl")
+    require("nginx", "wrk")
     with (
-        testbed.lab(servers) as lab,
         queued_suricata(testbed, servers) as queued,
         inline_suricata(testbed, servers) as inline,
+        testbed.lab(servers) as lab,
     ):
-        networks = {_OURS: lab.network, NFQUEUE: queued.network, AF_PACKET: inline.network}
+        networks = {_OURS: lab.network, NFQUEUE: queued.ready(), AF_PACKET: inline.ready()}
         for network in networks.values():
             _start_nginx(network, sizes)
         rows = []

@@ -10,9 +10,10 @@ from fanwall_bench.elephant import megabits
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
 from fanwall_bench.report import Report, Target
-from fanwall_bench.testbed import Testbed, keep_at_work, received_packets
+from fanwall_bench.testbed import Testbed, received_packets
+from fanwall_lab.lab import keep_at_work
 
-_ADDED_RULES = 50  # which make Emerging Threats Open about ten times as costly
+_COSTLY_RULES = 50
 _FIRST_SID = 3_900_000_000
 _AIMS = 0.8, 1.0  # with the rules as given, and with the costly ones
 
@@ -21,7 +22,7 @@ _AIMS = 0.8, 1.0  # with the rules as given, and with the costly ones
 class Row:
     through: str
     megabits_per_second: Figure
-    ratio: Figure  # to Suricata on NFQUEUE
+    ratio: Figure  # to the faster way to run plain Suricata
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Uncapped(Report):
     costly: Comparison
 
     def title(self) -> str:
-        return "One iperf3 upload, with no caps"
+        return "One upload of noise, with no caps"
 
     def table(self) -> list[dict[str, str]]:
         return [
@@ -45,7 +46,7 @@ class Uncapped(Report):
                 "rules": f"{each.rules} ({each.suricata_microseconds:.0f} µs a packet)",
                 "through": row.through,
                 "Mb/s": row.megabits_per_second.show(0),
-                "against NFQUEUE": row.ratio.show(2),
+                "against the faster peer": row.ratio.show(2),
             }
             for each in (self.plain, self.costly)
             for row in each.rows
@@ -55,7 +56,7 @@ class Uncapped(Report):
         times = self.costly.suricata_microseconds / self.plain.suricata_microseconds
         works = "One stream, uncapped", f"The same, with rules {times:.1f} times as costly"
         return [
-            Target.at_least(work, aim, each.rows[0].ratio.median, "x NFQUEUE")
+            Target.at_least(work, aim, each.rows[0].ratio.median, "x plain Suricata")
             for work, aim, each in zip(works, _AIMS, (self.plain, self.costly), strict=True)
         ]
 
@@ -65,7 +66,7 @@ def _costly_rules() -> str:
     return "".join(
         f'alert tcp any any -> any any (msg:"costly"; flow:established; content:"|{n % 256:02x}|"; '
         f'pcre:"/\\x{n % 256:02x}[a-z]{{12}}{n}/"; sid:{_FIRST_SID + n};)\n'
-        for n in range(_ADDED_RULES)
+        for n in range(_COSTLY_RULES)
     )
 
 
@@ -73,10 +74,11 @@ def _compare(
     testbed: Testbed, rules: str, servers: int, seconds: int, repeats: int
 ) -> tuple[Circumstances, Comparison]:
     with (
+        queued_suricata(testbed, servers) as queued_peer,
+        inline_suricata(testbed, servers) as inline_peer,
         testbed.lab(servers) as lab,
-        queued_suricata(testbed, servers) as queued,
-        inline_suricata(testbed, servers) as inline,
     ):
+        queued, inline = queued_peer.ready(), inline_peer.ready()
 
         def run(count: int) -> float:
             keep_at_work(lab, count)
@@ -85,13 +87,14 @@ def _compare(
         sides = {
             f"fanwall, {servers} servers": partial(run, servers),
             "fanwall, 1 server": partial(run, 1),
-            NFQUEUE: partial(megabits, queued.network, seconds),
-            AF_PACKET: partial(megabits, inline.network, seconds),
+            NFQUEUE: partial(megabits, queued, seconds),
+            AF_PACKET: partial(megabits, inline, seconds),
         }
-        stopwatch = Stopwatch([queued.suricata.pid])
+        stopwatch = Stopwatch([queued_peer.process.pid])
         rates = {side: Figure.of(runs) for side, runs in testbed.take_turns(sides, repeats).items()}
-        cost = stopwatch.read().user / received_packets(queued.network)
-        rows = [Row(side, rate, rate.over(rates[NFQUEUE])) for side, rate in rates.items()]
+        cost = stopwatch.read().user / received_packets(queued)
+        best = Figure.best([rates[NFQUEUE], rates[AF_PACKET]])
+        rows = [Row(side, rate, rate.over(best)) for side, rate in rates.items()]
         return Circumstances.of(lab.network.settings), Comparison(rules, cost, rows)
 
 
@@ -99,7 +102,7 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Un
     circumstances, plain = _compare(testbed, "as given", servers, seconds, repeats)
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
         file = Path(directory, "costly.rules")
-        file.write_bytes(testbed.signatures.read_bytes() + f"\n{_costly_rules()}".encode())
-        label = f"{_ADDED_RULES} costly ones added"
+        file.write_text(_costly_rules())
+        label = f"{_COSTLY_RULES} made to be costly"
         _, costly = _compare(replace(testbed, signatures=file), label, servers, seconds, repeats)
     return Uncapped(circumstances, plain, costly)

@@ -4,10 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+import zlib
 
 import pytest
 
 from fanwall_bench import peers
+from fanwall_bench.payloads import content
 from fanwall_bench.testbed import CLIENT, SERVER
 from fanwall_bench.testbed import Testbed as Bed
 from fanwall_lab.firewall import LAB_RULES
@@ -32,7 +34,8 @@ def test_a_peer_really_inspects(peer, tmp_path):
         'drop tcp $EXTERNAL_NET any -> $HOME_NET any (content:"HARMFUL"; sid:1;)\n'
     )
     with peer(Bed(switch=SwitchKind.EMBEDDED, signatures=rules, server_cpu=0.5), 2) as running:
-        client, server = (running.network.hosts[name] for name in (CLIENT, SERVER))
+        hosts = running.ready().hosts
+        client, server = (hosts[name] for name in (CLIENT, SERVER))
         start_origin(server)
         clean, harmful = (Page(server.address(), 50_000, each) for each in ({}, {9: b"HARMFUL"}))
         assert download(client, clean).sha256 == clean.sha256()
@@ -61,11 +64,35 @@ def test_a_benchmark_reports_each_case_and_leaves_nothing(arguments, rows, targe
 
 @pytest.mark.long
 def test_one_command_fills_in_a_page_and_draws_its_plot(tmp_path):
-    arguments = "elephant --servers 4 --seconds 1 --repeats 1 --signatures RULES"
+    arguments = "elephant --payload tls --payload zeros --seconds 1 --repeats 1 --signatures RULES"
     (page := tmp_path / "page.md").write_text(
         f"<!-- targets -->\n<!-- end -->\n<!-- elephant: {arguments} -->\n<!-- end -->\n"
     )
     command = [sys.executable, "-m", "fanwall_bench.page", "--signatures", LAB_RULES, page]
     subprocess.run(command, check=True)
-    assert "| One stream on 4 servers, capped at 5% of a core | 3.6x pinned |" in page.read_text()
+    assert (
+        "| One stream on 4 servers, capped at 5% of a core | 3.6x plain Suricata |"
+        in page.read_text()
+    )
     assert "capped at 5% of a core" in (tmp_path / "plots/elephant.svg").read_text()
+
+
+def test_a_capped_sender_is_not_charged_for_receiving_at_the_far_end():
+    def threaded(node, interface):
+        return node.run("cat", f"/sys/class/net/{interface}/threaded").strip() == "1"
+
+    with Bed(switch=SwitchKind.EMBEDDED, server_cpu=0.5).lab(1) as lab:
+        ends = [(host, "eth0") for host in lab.hosts.values()] + [(lab.network.middle, "sw11")]
+        for node, interface in ends:
+            assert threaded(node, interface)
+            assert "generic-receive-offload: on" in node.run("ethtool", "-k", interface)
+
+
+def test_each_payload_is_of_its_kind():
+    noise, source, programs, zeros = map(content, ("noise", "source", "programs", "zeros"))
+    assert {len(each) for each in (noise, source, programs, zeros)} == {2 << 20}
+    assert len(zlib.compress(noise)) > len(noise) > len(zlib.compress(programs))
+    assert b"\n    def " in source
+    assert b"\0" not in source
+    assert b"\0" in programs
+    assert set(zeros) == {0}

@@ -20,7 +20,7 @@ from fanwall_lab.replay.pcap import PcapWriter
 from tests.support.traffic import SERVER, Connection
 
 ELEPHANT = load_traffic("elephant")
-EXACT = Hardware(agent_speed=100 * GIGA, head=0, suspect=0, delay=1e-9)
+EXACT = Hardware(efficiency=1, agent_speed=100 * GIGA, head=0, suspect=0, delay=1e-9)
 
 
 def flows(tmp_path, text, encoding="utf-8"):
@@ -81,10 +81,16 @@ def test_state_that_travels_with_each_packet_fills_the_backplane():
     assert gigabits(ELEPHANT, hardware, "paper-ideal", 8) == approx(1)
 
 
-@pytest.mark.parametrize(("server", "most"), [(0.02, 0.4), (1, 3), (10, 30)])
+@pytest.mark.parametrize(("server", "most"), [(0.02, 0.06), (1, 3), (10, 30)])
 def test_by_default_one_session_is_held_to_what_an_agent_can_pass(server, most):
     hardware = replace(EXACT, agent_speed=None, server_speed=server * GIGA)
     assert simulate(ELEPHANT, hardware, "fanwall", 20).throughput / GIGA == approx(most)
+
+
+@pytest.mark.parametrize(("servers", "rate"), [(1, 0.4), (2, 0.8), (4, 1.6), (10, 3)])
+def test_by_default_fanwall_pays_for_its_agent_and_plain_suricata_does_not(servers, rate):
+    assert gigabits(ELEPHANT, Hardware(), "fanwall", servers) == approx(rate, rel=0.01)
+    assert gigabits(ELEPHANT, Hardware(), "pin-hash", servers) == approx(1, rel=0.01)
 
 
 def test_the_reorder_buffer_holds_one_delay_of_traffic():
@@ -171,7 +177,7 @@ def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
         lines = ["start,duration,bytes", *(",".join(map(str, row)) for row in rows)]
         traffic = flows(tmp_path, "\n".join(lines))
         assert traffic.size.sum() == approx(sum(row[2] for row in rows))
-        speeds = {name: gigabits(traffic, Hardware(), name, servers) for name in DESIGNS}
+        speeds = {name: gigabits(traffic, Hardware(efficiency=1), name, servers) for name in DESIGNS}
         del speeds["skip-large"]
         assert max(speeds.values()) <= speeds["paper-ideal"] * 1.000001 <= servers * 1.00001
         assert speeds["fanwall"] >= speeds["pin-hash"] * 0.999999
@@ -184,5 +190,5 @@ def test_the_command_prints_json_and_draws_a_plot(tmp_path):
     arguments = "elephant", "--servers", "1,4", "--demand", "2.5G", "--json", "--plot", plot
     printed = json.loads(subprocess.check_output([*FANWALL, "simulate", *arguments]))
     assert len(printed["results"]) == 2 * len(DESIGNS)
-    assert printed["needed"]["fanwall"] == 3
+    assert printed["needed"]["fanwall"] == 7  # 2.5G, on servers that reach 0.4 of 1G
     assert "Reorder buffer" in plot.read_text()

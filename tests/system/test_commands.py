@@ -120,7 +120,7 @@ def test_the_demo_holds_and_leaves_nothing(terminal, switch_kind):
     assert demo.wait() == 0, said
     assert first_step
     assert len(terminal.cgroups) == 4
-    assert "6. The same stream, spread" in said
+    assert "7. The same stream, spread" in said
     terminal.assert_nothing_is_left()
 
 
@@ -135,12 +135,14 @@ def test_ctrl_c_in_the_demo_leaves_nothing(terminal, switch_kind):
 
 
 def test_the_elephant_benchmark_reports_both_sides(terminal):
-    brief = ("--servers", 2, "--seconds", 1, "--repeats", 1, "--server-cpu", 0.02)
+    brief = ("--servers", 2, "--seconds", 1, "--repeats", 1, "--payload", "source")
     result = json.loads(terminal.run("bench", "elephant", *brief, "--json"))
-    assert result["circumstances"]["server_cpu"] == 0.02
+    assert result["circumstances"]["server_cpu"] == 0.05
     one, two = result["rows"]
     assert (one["servers"], list(two["shares"])) == (1, ["ids1", "ids2"])
     for row in (one, two):
         assert row["packets"] > 0
         assert row["out_of_order"] == 0
+        ours, plain = row["megabits_per_second"], row["plain_megabits_per_second"]
+        assert row["gain"]["median"] == ours["median"] / plain["median"]
     terminal.assert_nothing_is_left()

@@ -41,24 +41,29 @@ class Order:
 
 
 @contextmanager
-def recording(host: Host, file: Path, *options: str | int) -> Iterator[None]:
-    """Writes what arrives at the host during the block to `file`."""
+def recording(
+    host: Host, file: Path, *options: str | int, to_the_end: bool = True
+) -> Iterator[None]:
+    """Writes what arrives at the host during the block to `file`.
+
+    Without `to_the_end` it ends at once, and may miss the last second.
+    """
     command = capture.tcpdump(HOST_INTERFACE, file, "--direction=in", *options)
     with host.spawn("tcpdump", command) as tcpdump:
         tcpdump.wait_for_output(capture.LISTENING)
         yield
-        time.sleep(_FLUSH_SECONDS)
+        time.sleep(_FLUSH_SECONDS if to_the_end else 0)
         tcpdump.check()
 
 
 @contextmanager
-def checking_order(host: Host) -> Iterator[Order]:
+def checking_order(host: Host, *, to_the_end: bool = True) -> Iterator[Order]:
     """The order of the IPv4 TCP segments that arrive during the block, filled in at its end."""
     order = Order()
     # A listener's SYN-ACK and a reset are outside the connection's numbering.
     numbered = "ip and tcp and tcp[tcpflags] & (tcp-syn|tcp-rst) == 0"
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
         file = Path(directory, "arrivals.pcap")
-        with recording(host, file, "--snapshot-length", _HEADERS, numbered):
+        with recording(host, file, "--snapshot-length", _HEADERS, numbered, to_the_end=to_the_end):
             yield order
         order.read(file.read_bytes())

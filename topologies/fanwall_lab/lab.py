@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall_lab.caps import Caps
-from fanwall_lab.firewall import Firewall, Report
+from fanwall_lab.firewall import Firewall, Report, switch_interface
 from fanwall_lab.interrupts import uninterrupted
 from fanwall_lab.network import Network, running_network
 from fanwall_lab.nodes import Host
@@ -51,6 +51,10 @@ def running_firewall(
             firewall.cgroups = caps.groups
             firewall.start()
             firewall.wait_ready(report)
+            if settings.server_cpu and settings.threaded_receiving:
+                # Only now, since the embedded switch turns GRO off as it starts.
+                for server in settings.policy.servers:
+                    network.middle.receive_in_thread(switch_interface(server.port))
             yield Lab(network, firewall, caps)
         finally:
             with uninterrupted():
@@ -64,3 +68,10 @@ def running_lab(
 ) -> Iterator[Lab]:
     with running_network(settings, directory) as network, running_firewall(network, report) as lab:
         yield lab
+
+
+def keep_at_work(lab: Lab, count: int) -> None:
+    """Drains all servers but the first `count`."""
+    for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
+        if server["draining"] != (index >= count):
+            lab.firewall.call("drain" if index >= count else "undrain", server=name)

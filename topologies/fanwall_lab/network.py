@@ -67,6 +67,8 @@ class Network:
                 end.node.namespace.bring_up(end.name, end.params["mtu"])
             if link.intf2.node.name in self.hosts:
                 link.intf1.node.keep_order(link.intf1.name)
+                if self.settings.threaded_receiving:
+                    link.intf2.node.receive_in_thread(link.intf2.name)
 
     def _name_hosts(self) -> None:
         """Hosts know each other by name, and wait for no name server: none is in reach."""

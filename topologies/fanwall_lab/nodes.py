@@ -16,6 +16,7 @@ from fanwall_lab.processes import Command, Process, run, stop_all
 
 HOST_INTERFACE = "eth0"
 
+_UNMERGED_BYTES = 1500
 _WITH_OWN_SYSFS = 'mount --make-rprivate /sys && mount -nt sysfs sysfs /sys; exec "$@"'
 
 
@@ -60,11 +61,24 @@ class LabNode(Node):  # type: ignore[misc]
 
         A veth delivers on the sending CPU, and TCP sends from several, so frames would overtake.
         """
-        steering = Path(f"/proc/{self.pid}/root/sys/class/net/{interface}/queues/rx-0/rps_cpus")
+        steering = self._sysfs(interface) / "queues/rx-0/rps_cpus"
         cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
         words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
         with suppress(FileNotFoundError):  # a kernel for one CPU
             steering.write_text(",".join(f"{word:x}" for word in reversed(words)))
+
+    def receive_in_thread(self, interface: str) -> None:
+        """A veth receives on the sender's CPU time, so a capped sender would pay for this node.
+
+        Only GRO gives a veth a queue that a kernel thread can serve. Its limit keeps full frames
+        from merging.
+        """
+        self.namespace.run("ip", "link", "set", "dev", interface, "gro_max_size", _UNMERGED_BYTES)
+        self.namespace.run("ethtool", "-K", interface, "gro", "on")
+        (self._sysfs(interface) / "threaded").write_text("1")
+
+    def _sysfs(self, interface: str) -> Path:
+        return Path(f"/proc/{self.pid}/root/sys/class/net/{interface}")
 
     def terminate(self) -> None:
         if self.shell:

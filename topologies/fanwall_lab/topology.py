@@ -25,6 +25,8 @@ class LabSettings(Settings):
     server_cpu: float | None = None  # cores, for everything on each server
     pcap: Path | None = None  # a directory for a capture of each switch port
     congestion_control: str | None = None  # of the hosts' TCP; None: this machine's default
+    # Hosts, and the switch's ports to capped servers, receive in kernel threads of their own.
+    threaded_receiving: bool = False
     # By the name of an interface or a server, for each direction of its cable:
     delays: Mapping[str, float] = field(default_factory=dict)  # seconds
     losses: Mapping[str, float] = field(default_factory=dict)  # share of the frames

@@ -148,7 +148,7 @@ class _Contest:
                 if by_hand:
                     firewall.call("block_remove", v4=[(0, 2**32 - 1)])
                 elif not once:
-                    firewall.call("block_reload")
+                    firewall.call("block_reload", force=True)
 
         return self._row((f"block {words[0]}", f"{entries:,} networks", "nft -f"), turns())
 

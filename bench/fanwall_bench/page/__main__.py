@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +28,9 @@ def regenerate(
             for word in shlex.split(commands[name])
         ]
         print(f"{name}: fanwall bench {shlex.join(words)}", flush=True)
+        start = time.monotonic()
         done = subprocess.run([*FANWALL, "bench", *words, "--json"], stdout=subprocess.PIPE)
+        print(f"{name}: took {time.monotonic() - start:.0f} s", flush=True)
         if done.returncode:
             failed.append(name)
             continue

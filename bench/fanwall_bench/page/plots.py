@@ -1,6 +1,8 @@
 """The page's plots, each drawn from one benchmark's result."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -20,19 +22,18 @@ def _medians(figures: Sequence[Result]) -> tuple[list[float], list[list[float]]]
 
 def _cap(result: Result) -> str:
     share = result["circumstances"]["server_cpu"]
-    return f"each Suricata capped at {100 * share:g}% of a core" if share else "uncapped"
+    return f"each server capped at {100 * share:g}% of a core" if share else "uncapped"
 
 
 def _scaling(axes: Axes, result: Result) -> None:
-    rows = result["rows"]
-    servers = [row["servers"] for row in rows]
-    rates, ranges = _medians([row["megabits_per_second"] for row in rows])
-    axes.errorbar(servers, rates, ranges, fmt="o-", capsize=3, linewidth=2, label="fanwall")
-    simulated = [row["simulated_megabits_per_second"] for row in rows]
-    axes.plot(servers, simulated, ":", label="fanwall simulate")
-    plain = result["plain_megabits_per_second"]["median"]
-    axes.plot(servers, [plain] * len(servers), "--", label=f"{AF_PACKET}: one worker has the flow")
-    axes.set(title=f"One TCP stream, {_cap(result)}", xlabel="servers", xticks=servers)
+    for payload, group in groupby(result["rows"], itemgetter("payload")):
+        rows = list(group)
+        servers = [row["servers"] for row in rows]
+        gains, ranges = _medians([row["gain"] for row in rows])
+        axes.errorbar(servers, gains, ranges, fmt="o-", capsize=3, label=payload)
+    axes.axhline(1, color="black", linestyle="--", label=f"{AF_PACKET}, on one server")
+    axes.set(title=f"One TCP stream, {_cap(result)}", xlabel="fanwall's servers", xticks=servers)
+    axes.set_ylabel("times plain Suricata's rate")
 
 
 def _bars(axes: Axes, groups: Mapping[str, Mapping[str, Result]]) -> None:

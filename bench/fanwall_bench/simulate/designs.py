@@ -123,12 +123,15 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     """Heads and suspects stay home. Tails go to the servers with time to spare, when that helps."""
     home = _hashed(traffic.hosts, servers)
     carried = traffic.size + SHIM.size * traffic.packets
-    pinned = _pinned(traffic, _work(traffic, hardware), carried, home, servers)
+    pinned = _pinned(
+        traffic, _work(traffic, hardware) / hardware.efficiency, carried, home, servers
+    )
     tails = traffic.per_server(traffic.size - traffic.within_head(hardware.head), home, servers)
     tail_bytes = tails.sum(axis=1)
 
-    at_home = pinned.busy - (1 - hardware.suspect) * 8 * tails / hardware.server_speed
-    helper_speed = hardware.helper_speed or hardware.server_speed
+    home_speed = hardware.efficiency * hardware.server_speed
+    at_home = pinned.busy - (1 - hardware.suspect) * 8 * tails / home_speed
+    helper_speed = hardware.helper_speed or home_speed
     helping = _fill(at_home, 8 * tail_bytes / helper_speed)
     helped = helping * helper_speed / 8
     # A home that is a packet's helper too gets one copy.

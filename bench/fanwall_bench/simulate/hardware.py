@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 
 GIGA = 1e9
-_AGENT_OVER_SURICATA = 3  # with the kernel's I/O
+_AGENT_OVER_SURICATA = 3  # with the kernel's I/O, as `fanwall bench elephant` finds it
 _AGENT_OVER_CARD = 10  # without it, as on a card
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    server_speed: float = 1 * GIGA  # of one Suricata, on a tail
-    helper_speed: float | None = None  # of a server that runs only filter rules; None: the same
-    head_speed: float | None = None  # of one Suricata, on a head; None: the same
+    server_speed: float = 1 * GIGA  # of plain Suricata, on a tail
+    efficiency: float = 0.4  # the share of that left to a server that runs fanwall's agent too
+    helper_speed: float | None = None  # of a fanwall server with only filter rules; None: as a home
+    head_speed: float | None = None  # of plain Suricata, on a head; None: as on a tail
     agent_speed: float | None = None  # the most that one home can put in order
     link_speed: float = math.inf  # of each server's link, each way
     flow_limit: float = math.inf  # the most that a sender puts into one flow
@@ -25,13 +26,13 @@ class Hardware:
 
     @property
     def ceiling(self) -> float:
-        """Unless told, as `fanwall bench agent` finds it: a core's worth, or a few Suricatas'."""
-        return self.agent_speed or _AGENT_OVER_SURICATA * max(self.server_speed, GIGA)
+        return self.agent_speed or _AGENT_OVER_SURICATA * self.server_speed
 
 
 def _paper(server_speed: float, flow_limit: float) -> Hardware:
     return Hardware(
         server_speed=server_speed,
+        efficiency=1,
         agent_speed=_AGENT_OVER_CARD * server_speed,
         flow_limit=flow_limit,
         backplane=19_200 * GIGA,

@@ -21,9 +21,13 @@ def simulate(
     preset: Annotated[
         Literal["mid-end", "high-end"] | None, typer.Option(help="The paper's hardware.")
     ] = None,
-    server_speed: Annotated[str | None, _speed("Of one Suricata; by default 1Gbit/s.")] = None,
+    server_speed: Annotated[str | None, _speed("Of plain Suricata; by default 1Gbit/s.")] = None,
+    efficiency: Annotated[
+        float | None,
+        typer.Option(min=0.01, max=1, help="The share of that which one fanwall server reaches."),
+    ] = None,
     helper_speed: Annotated[str | None, _speed("Of a server as a helper alone.")] = None,
-    head_speed: Annotated[str | None, _speed("Of one Suricata on the heads of sessions.")] = None,
+    head_speed: Annotated[str | None, _speed("Of plain Suricata on the heads of sessions.")] = None,
     agent_speed: Annotated[str | None, _speed("The most that one home can pass.")] = None,
     link_speed: Annotated[str | None, _speed("Of each server's link.")] = None,
     flow_limit: Annotated[str | None, _speed("The fastest that one flow is sent.")] = None,
@@ -59,7 +63,9 @@ def simulate(
         "flow_limit": flow_limit,
         "backplane": backplane,
     }
-    hardware = options.hardware(preset, speeds, head=head, delay=delay and delay / 1e6)
+    hardware = options.hardware(
+        preset, speeds, efficiency=efficiency, head=head, delay=delay and delay / 1e6
+    )
     counts = options.server_counts(servers, preset)
     wanted = options.speed("demand", demand) if demand else None
     findings = study(load_traffic(traffic), hardware, counts, wanted)

@@ -10,9 +10,10 @@ from fanwall.errors import FanwallError
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.caps import Caps
 from fanwall_lab.demo.screen import Screen
-from fanwall_lab.lab import Lab, running_lab
-from fanwall_lab.network import check_machine
-from fanwall_lab.streams import Tally, shares, stream
+from fanwall_lab.lab import Lab, keep_at_work, running_lab
+from fanwall_lab.network import Network, check_machine, running_network
+from fanwall_lab.plain import bump_in_the_wire
+from fanwall_lab.streams import Tally, stream
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 from fanwall_lab.waiting import wait_until
@@ -26,9 +27,10 @@ _CLIENT, _SERVER = "laptop", "internet"
 _WEBSITE = "203.0.113.10"
 _NAT_ADDRESS = "198.51.100.1"
 _PASSWORD_FILE_SID, _MARK_SID = 9000001, 9000004
-_STREAM_SECONDS = 5
-# Low enough that Suricata is the bottleneck, with so few rules, and not the switch.
-_SERVER_CPU = {SwitchKind.EMBEDDED: 0.05, SwitchKind.BMV2: 0.02}
+_STREAM_SECONDS, _WARM_UP_SECONDS = 3, 1
+_IPERF = f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS} --omit {_WARM_UP_SECONDS}"
+_SERVER_CPU = 0.05  # so that a few cores can stand in for several machines
+_ALERT_SECONDS = 60
 
 
 def run_demo(switch: SwitchKind) -> None:
@@ -44,25 +46,32 @@ def run_demo(switch: SwitchKind) -> None:
         _denied_port(screen, lab)
         _blocked_request(screen, lab)
         _blocked_deep_inside(screen, lab)
-        with _lab(screen, replace(settings, spread="never")) as pinning:
-            pinned = _pinned_stream(screen, pinning)
+        plain = _plain_stream(screen, settings)
+        pinned = _pinned_stream(screen, lab)
         spread = _spread_stream(screen, lab)
     screen.console.print(
-        f"\nSpread, the stream ran {spread / pinned:.1f} times as fast. The lab is gone.",
+        f"\nAgainst plain Suricata on one server, fanwall ran at {pinned / plain:.1f}x on one, "
+        f"and at {spread / plain:.1f}x on four.",
         style="bold",
+    )
+    screen.console.print(
+        "The demo's few rules cost less to run than a packet costs to move, which is spreading's\n"
+        "worst case. docs/performance.md has the gains and losses with a full rule set.\n"
+        "The lab is gone."
     )
 
 
 def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
-    cap = _SERVER_CPU[switch]
+    """By default a session spreads only under load, which a slow machine might never reach."""
+    settings = LabSettings(policy_file=_POLICY, switch=switch, spread="always")
     try:
         with Caps() as trial:
-            trial.set("trial", cap)
+            trial.set("trial", _SERVER_CPU)
     except FanwallError as error:
         screen.say(f"Four servers share this machine's cores, so expect no gain ({error}).")
-        return LabSettings(policy_file=_POLICY, switch=switch, spread="always")
-    screen.say(f"Four servers hang off the switch, each with {cap:.0%} of a core for Suricata.")
-    return LabSettings(policy_file=_POLICY, switch=switch, server_cpu=cap)
+        return settings
+    screen.say(f"Four servers hang off the switch, each capped at {_SERVER_CPU:.0%} of a core.")
+    return replace(settings, server_cpu=_SERVER_CPU, threaded_receiving=True)
 
 
 @contextmanager
@@ -122,7 +131,7 @@ def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
     arrivals = lab.network.directory / "arrivals.pcap"
     with recording(lab.hosts[_CLIENT], arrivals), screen.transfer(page.size) as progress:
         got = download(lab.hosts[_CLIENT], page, progress, stalls_near=depth)
-    helpers = [name for name, count in tally.by_server("helped").items() if count]
+    helpers = _helpers(tally)
     screen.expect(
         len(helpers) > 1, f"{tally.total('spread'):,} packets were cleared by {', '.join(helpers)}"
     )
@@ -136,7 +145,7 @@ def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
 def _show_alert(screen: Screen, lab: Lab, sid: int) -> None:
     event, *_ = wait_until(
         lambda: [event for event in lab.firewall.alerts() if event["alert"]["signature_id"] == sid],
-        timeout=10,
+        timeout=_ALERT_SECONDS,
         what=f"alert {sid}",
     )
     alert = event["alert"]
@@ -147,28 +156,53 @@ def _show_alert(screen: Screen, lab: Lab, sid: int) -> None:
     )
 
 
+def _plain_stream(screen: Screen, settings: LabSettings) -> float:
+    screen.step("One iperf3 stream through plain Suricata, which pins a session to one machine")
+    with (
+        tempfile.TemporaryDirectory(prefix="fanwall-") as directory,
+        running_network(replace(settings, servers=0), Path(directory)) as network,
+        bump_in_the_wire(network) as plain,
+    ):
+        screen.command(_CLIENT, _IPERF)
+        with screen.waiting("sending"):
+            rate = _stream(plain.ready())
+    screen.say(f"{rate / 1e6:.0f} Mb/s, on one such server with the same rules")
+    return rate
+
+
 def _pinned_stream(screen: Screen, lab: Lab) -> float:
-    screen.step("One iperf3 stream, pinned to a server as other firewalls do")
-    rate, busy = _stream(screen, lab)
-    screen.expect(busy == 1, f"{rate / 1e6:.0f} Mb/s, with one server at work")
+    screen.step("The same stream through fanwall, with all servers but one drained")
+    screen.command(_CLIENT, _IPERF)
+    keep_at_work(lab, 1)
+    with screen.waiting("sending"):
+        rate = _stream(lab.network)
+    keep_at_work(lab, len(lab.firewall.servers))
+    screen.say(
+        f"{rate / 1e6:.0f} Mb/s: this server also runs the agent that keeps packets in order"
+    )
     return rate
 
 
 def _spread_stream(screen: Screen, lab: Lab) -> float:
     screen.step("The same stream, spread")
-    rate, busy = _stream(screen, lab)
-    screen.expect(busy == len(lab.firewall.servers), f"{rate / 1e6:.0f} Mb/s, with all at work")
-    return rate
-
-
-def _stream(screen: Screen, lab: Lab) -> tuple[float, int]:
-    """Its rate, and how many servers judged a fair part of it."""
-    screen.command(_CLIENT, f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS}")
+    screen.command(_CLIENT, _IPERF)
     tally = Tally(lab)
     with screen.workload(tally.judged), checking_order(lab.hosts[_SERVER]) as order:
-        rate = stream(lab.hosts[_CLIENT], lab.hosts[_SERVER], _STREAM_SECONDS)
+        rate = _stream(lab.network)
     screen.expect(
         order.packets and not order.out_of_order,
         f"{order.packets:,} packets arrived, {order.out_of_order} out of order",
     )
-    return rate, sum(share > 0.05 for share in shares(tally.judged()).values())
+    # Not all four: on a busy machine one may fall so far behind that it is left out for a while.
+    helpers = _helpers(tally)
+    screen.expect(len(helpers) > 1, f"{rate / 1e6:.0f} Mb/s, inspected by {', '.join(helpers)}")
+    return rate
+
+
+def _helpers(tally: Tally) -> list[str]:
+    return [name for name, count in tally.by_server("helped").items() if count]
+
+
+def _stream(network: Network) -> float:
+    hosts = network.hosts
+    return stream(hosts[_CLIENT], hosts[_SERVER], _STREAM_SECONDS, warm_up=_WARM_UP_SECONDS)

@@ -1,5 +1,6 @@
 """Benchmarks of inspected traffic."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -18,10 +19,21 @@ from fanwall.cli.bench.options import (
 )
 
 
+class Payload(StrEnum):
+    NOISE = "noise"
+    SOURCE = "source"
+    PROGRAMS = "programs"
+    ZEROS = "zeros"
+    TLS = "tls"
+
+
 @bench.command()
 def elephant(
     servers: Annotated[
-        list[int] | None, typer.Option(min=1, help="To compare with one. Repeatable; 4 by default.")
+        list[int] | None, typer.Option(min=1, help="Besides one. Repeatable; 4 by default.")
+    ] = None,
+    payload: Annotated[
+        list[Payload] | None, typer.Option(help="Repeatable; by default, all.")
     ] = None,
     server_cpu: ServerCpu = 0.05,
     signatures: Signatures = None,
@@ -34,12 +46,13 @@ def elephant(
     tcp: Tcp = "cubic",
     as_json: Json = False,
 ) -> None:
-    """One iperf3 stream on several capped servers, against one and against plain Suricata."""
+    """One TCP stream on one capped server and on several, against plain Suricata."""
     from fanwall_bench.elephant import measure
 
+    payloads = payload or list(Payload)
     with open_testbed(switch, signatures, server_cpu, tcp, mtu, round_trip) as testbed:
         result = measure(
-            testbed, servers or [4], seconds=seconds, repeats=repeats, download=download
+            testbed, servers or [4], payloads, seconds=seconds, repeats=repeats, download=download
         )
     result.print(as_json)
 
@@ -66,14 +79,14 @@ def latency(
 @bench.command()
 def slow_server(
     servers: Servers = 4,
-    server_cpu: ServerCpu = 0.05,
+    server_cpu: ServerCpu = 0.1,
     signatures: Signatures = None,
     switch: BenchSwitch = "embedded",
     seconds: Seconds = 5,
     tcp: Tcp = "cubic",
     as_json: Json = False,
 ) -> None:
-    """One stream while each server in turn runs at a tenth of its speed."""
+    """One stream while each server in turn has a quarter of its cap."""
     from fanwall_bench.slow_server import measure
 
     with open_testbed(switch, signatures, server_cpu, tcp) as testbed:
@@ -118,8 +131,8 @@ def failover(
 
 @bench.command()
 def mix(
-    servers: Servers = 8,
-    server_cpu: ServerCpu = 0.03,
+    servers: Servers = 4,
+    server_cpu: ServerCpu = 0.05,
     signatures: Signatures = None,
     switch: BenchSwitch = "embedded",
     seconds: Seconds = 6,
@@ -127,7 +140,7 @@ def mix(
     tcp: Tcp = "cubic",
     as_json: Json = False,
 ) -> None:
-    """Downloads of heavy-tailed sizes on capped servers, against pinning by hash."""
+    """Downloads of heavy-tailed sizes on capped servers, against plain Suricata."""
     from fanwall_bench.mix import measure
 
     with open_testbed(switch, signatures, server_cpu, tcp) as testbed:

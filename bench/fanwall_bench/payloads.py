@@ -1,0 +1,50 @@
+"""What a stream carries. Suricata's cost, and the share of suspects, depend on it."""
+
+import random
+import sysconfig
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+# Small, so that a slow stream goes through all of it too, and carries the same as a fast one.
+_BYTES = 2 << 20
+_PIECE_BYTES = 16 << 10
+
+
+def _sample(files: Iterable[Path], magic: bytes = b"") -> bytes:
+    """Pieces from anywhere in those of the files that start with `magic`."""
+    sizes = {file: file.stat().st_size for file in sorted(files) if _starts_with(file, magic)}
+    chance, sample = random.Random(0), bytearray()
+    while len(sample) < _BYTES:
+        [file] = chance.choices(list(sizes), list(sizes.values()))
+        with file.open("rb") as opened:
+            opened.seek(chance.randrange(sizes[file]))
+            sample += opened.read(_PIECE_BYTES)
+    return bytes(sample[:_BYTES])
+
+
+def _starts_with(file: Path, magic: bytes) -> bool:
+    if file.is_symlink() or not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return opened.read(len(magic)) == magic
+
+
+def _noise() -> bytes:
+    return random.Random(0).randbytes(_BYTES)
+
+
+TLS = "tls"
+_PAYLOADS: dict[str, Callable[[], bytes]] = {
+    "noise": _noise,
+    "source": lambda: _sample(Path(sysconfig.get_path("stdlib")).glob("*.py")),
+    "programs": lambda: _sample(Path("/usr/bin").iterdir(), b"\x7fELF"),
+    "zeros": lambda: bytes(_BYTES),
+    TLS: _noise,
+}
+
+
+@cache
+def content(payload: str) -> bytes:
+    """A stream repeats it."""
+    return _PAYLOADS[payload]()

@@ -1,0 +1,99 @@
+"""One TCP stream of a chosen payload between a testbed's hosts."""
+
+import socket
+import ssl
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall_bench import payloads
+from fanwall_bench.testbed import CLIENT, SERVER
+from fanwall_lab.network import Network
+from fanwall_lab.processes import require, run
+
+_PORT = 5201  # iperf3's, so that the same rules apply as to its streams
+_GREETING = b"fanwall bench: one stream, please\n"
+_READ_BYTES = 1 << 18
+_PATIENCE_SECONDS = 30
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def make_certificate(directory: Path) -> tuple[Path, Path]:
+    """A self-signed one for the server host, and its P-256 key."""
+    certificate, key = directory / "certificate.pem", directory / "key.pem"
+    if not certificate.exists():
+        require("openssl")
+        request = "openssl", "req", "-x509", "-nodes", "-subj", f"/CN={SERVER}"
+        new_key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"
+        run([*request, *new_key, "-keyout", key, "-out", certificate])
+    return certificate, key
+
+
+def _connect(network: Network, port: int) -> tuple[socket.socket, socket.socket]:
+    """The client's end of a new connection, and the server's."""
+    with network.hosts[SERVER].namespace.entered():
+        listener = socket.create_server(("", port))
+    with listener, network.hosts[CLIENT].namespace.entered():
+        listener.settimeout(_PATIENCE_SECONDS)
+        near = socket.create_connection((network.hosts[SERVER].address(), port), _PATIENCE_SECONDS)
+        far, _ = listener.accept()
+    for end in (near, far):
+        end.settimeout(_PATIENCE_SECONDS)
+        # Or what the sender has queued would still be on its way during the next run.
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    return near, far
+
+
+def _secure(
+    near: socket.socket, far: socket.socket, directory: Path
+) -> tuple[socket.socket, socket.socket]:
+    certificate, key = make_certificate(directory)
+    client = ssl.create_default_context(cafile=certificate)
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    server.load_cert_chain(certificate, key)
+    with ThreadPoolExecutor(1) as thread:
+        accepted = thread.submit(server.wrap_socket, far, server_side=True)
+        return client.wrap_socket(near, server_hostname=SERVER), accepted.result()
+
+
+def _keep_sending(sender: socket.socket, content: bytes) -> None:
+    with suppress(OSError):  # the receiver has had enough, or reports the failure
+        while True:
+            sender.sendall(content)
+
+
+def _receive(receiver: socket.socket, seconds: float) -> float:
+    """Bits a second, up to the first read that ends after that long."""
+    buffer, received, start = bytearray(_READ_BYTES), 0, time.monotonic()
+    while (elapsed := time.monotonic() - start) < seconds:
+        if not (count := receiver.recv_into(buffer)):
+            raise FanwallError("the stream ended early")
+        received += count
+    return 8 * received / elapsed
+
+
+def megabits(
+    network: Network, payload: str, warm_up: float, seconds: float, *, download: bool
+) -> float:
+    """What the receiver gets in a second, after the warm-up."""
+    content = payloads.content(payload)
+    try:
+        near, far = _connect(network, _PORT)
+        if payload == payloads.TLS:
+            near, far = _secure(near, far, network.directory)
+        sender, receiver = (far, near) if download else (near, far)
+        with sender, receiver, ThreadPoolExecutor(1) as thread:
+            receiver.sendall(_GREETING)
+            sender.recv(len(_GREETING))
+            thread.submit(_keep_sending, sender, content)
+            try:
+                _receive(receiver, warm_up)
+                return _receive(receiver, seconds) / 1e6
+            finally:
+                with suppress(OSError):  # it was reset
+                    socket.socket.shutdown(sender, socket.SHUT_RDWR)
+    except OSError as error:
+        raise FanwallError(f"the stream of {payload} failed: {error}") from error
