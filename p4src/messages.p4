@@ -88,7 +88,8 @@ header heartbeat_h {
     bit<64> adopted;   // sessions taken over midstream, without their old home's memory
     bit<64> suspect;   // sent to the home Suricata by a helper's verdict
     bit<64> late;      // sent there for want of a verdict
-    bit<64> overruns;  // frames that the link's full ring lost, before they could be received
+    bit<64> overruns;  // frames that the link's ring had no room for, and so never received
+    bit<64> unsent;    // frames that the link would not take, released or not
 }
 
 header cause_count_h {

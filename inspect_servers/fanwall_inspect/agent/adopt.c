@@ -17,8 +17,9 @@ void adopt_close_flow(struct home *home, struct session *session)
 {
     struct segment reset = mirror_idle_ack(&session->seen, CLIENT);
     reset.flags |= FLAG_RST;
-    struct ticket ticket = {.purpose = FOR_NOTHING, .from = CLIENT};
+    struct ticket ticket = {.purpose = FOR_CLOSING, .from = CLIENT};
     inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
+    session->seen.phase = PHASE_UNTRACKED;
 }
 
 static struct segment made_up(const struct session *session, const struct held *next,
@@ -43,6 +44,8 @@ static struct segment made_up(const struct session *session, const struct held *
 static void adopt_tcp(struct home *home, struct session *session, const struct held *next)
 {
     uint8_t flags = next->segment.flags;
+    if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
+        adopt_close_flow(home, session); /* a SYN starts a new flow only once the old is closed */
     if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
@@ -51,8 +54,6 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     }
     if (!session->note.syn_seen[CLIENT] && session->note.adoptions == 0)
         home->server->counters.adopted++; /* the switch picked it up, or a commit sent it here */
-    if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
-        adopt_close_flow(home, session); /* a SYN starts a new flow only once the old is closed */
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
         return;

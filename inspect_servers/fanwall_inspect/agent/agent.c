@@ -137,7 +137,9 @@ static void send_heartbeat(struct agent *agent)
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
     set_heartbeat_late(body, counters->late);
-    set_heartbeat_overruns(body, ring_stats(server->link).overflowed);
+    struct ring_stats link = ring_stats(server->link);
+    set_heartbeat_overruns(body, link.overflowed + link.oversized);
+    set_heartbeat_unsent(body, link.unsent);
     for (size_t cause = 0; cause < CAUSES; cause++)
         set_cause_count_packets(body + HEARTBEAT_BYTES + cause * CAUSE_COUNT_BYTES,
                                 counters->causes[cause]);

@@ -29,7 +29,7 @@ static void abandon(struct home *home, struct session *session)
 static void take_amnesia(struct home *home, struct session *session)
 {
     if (session->note.blocked) {
-        session->condemned = session->adopting = true;
+        session->condemned = true;
     } else if (session->flags_seen & FLAG_RST) {
         abandon(home, session); /* or a forged RST would buy a fresh start */
     } else {
@@ -82,12 +82,14 @@ void drop_take_record(struct home *home, struct session *session, const struct a
 
     /* Suricata defers some work to the next packet, which may be a probe. */
     bool by_rule = record->signature && record->signature < FIRST_PROBE_SID;
+    session->note.blocked |= by_rule && answer->ticket.purpose != FOR_PACKET;
+    bool is_fatal = record->cause == CAUSE_STREAM_MEMCAP ||
+                    (record->cause == CAUSE_PARSER_ERROR && session->condemned);
+    if (!by_rule && !is_fatal)
+        return;
+    uint8_t *report = reports_open(&home->reports, session->slot, session->epoch, record->cause);
     if (by_rule)
-        set_report_signature(reports_open(&home->reports, session->slot, session->epoch,
-                                          record->cause), record->signature);
-    else if (answer->ticket.purpose != FOR_PACKET &&
-             (record->cause == CAUSE_PARSER_ERROR || record->cause == CAUSE_STREAM_MEMCAP))
-        reports_open(&home->reports, session->slot, session->epoch, record->cause);
+        set_report_signature(report, record->signature);
 }
 
 /* Whether the flow may have been dropped with the packet. */
@@ -109,9 +111,10 @@ void drop_take_packet(struct session *session, struct held *held, struct drop_re
 {
     if (session->forgotten && record.cause == CAUSE_BLOCKED_EARLIER)
         record.cause = CAUSE_FORGOTTEN;
-    bool unparsed = record.cause == CAUSE_PARSER_ERROR && !record.tunnelled && held->own &&
-                    session->tuple.protocol == PROTOCOL_UDP;
-    if (!held->retried && (unparsed || (session->forgotten && record.cause == CAUSE_FORGOTTEN))) {
+    bool unjudged = session_is_tcp(session) ? session->forgotten && record.cause == CAUSE_FORGOTTEN
+                                            : record.cause == CAUSE_PARSER_ERROR;
+    /* A fragment would pass a second time for want of its fellows. */
+    if (unjudged && held->own && !held->retried && !record.tunnelled) {
         held->retried = true;
         held->state = STATE_RECALLED;
         held->opinion = OPINION_NONE;
@@ -184,5 +187,6 @@ void drop_reset(struct home *home, const struct held *held, uint16_t note)
         };
         send_reset(home, held, held->from, to_receiver, note);
     }
-    set_report_reset(reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), CAUSE_NONE), 1);
+    uint8_t *report = reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), CAUSE_NONE);
+    set_report_reset(report, 1);
 }

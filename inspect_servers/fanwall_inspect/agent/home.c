@@ -10,6 +10,7 @@ enum {
 };
 
 #define SLOTS_BYTES (SLOTS * sizeof(struct session *))
+#define BY_TUPLE_BYTES (SLOTS * sizeof(uint32_t))
 #define WAITS_BYTES (sizeof(struct waits) * (MAX_SERVERS + 1) * MAX_WORKERS)
 
 bool home_open(struct home *home, uint32_t buffers)
@@ -17,13 +18,16 @@ bool home_open(struct home *home, uint32_t buffers)
     size_t buffer_bytes = sizeof(struct held) + home->server->longest_frame;
     home->slots = (struct session **)memory_reserve(SLOTS_BYTES, false);
     home->waits = memory_reserve(WAITS_BYTES, false);
-    return home->slots && home->waits && pool_open(&home->buffers, buffers, buffer_bytes, true) &&
+    home->by_tuple = memory_reserve(BY_TUPLE_BYTES, false);
+    return home->slots && home->waits && home->by_tuple &&
+           pool_open(&home->buffers, buffers, buffer_bytes, true) &&
            pool_open(&home->sessions, SLOTS, sizeof(struct session), false);
 }
 
 void home_close(struct home *home)
 {
     memory_release((void *)home->slots, SLOTS_BYTES);
+    memory_release(home->by_tuple, BY_TUPLE_BYTES);
     memory_release(home->waits, WAITS_BYTES);
     pool_close(&home->buffers);
     pool_close(&home->sessions);
@@ -188,7 +192,7 @@ void home_take_answer(struct home *home, const struct answer *answer, const uint
         return;
     session->questions--;
     inquiry_refresh(home, session);
-    if (!answer->passed)
+    if (!answer->passed && answer->ticket.purpose != FOR_CLOSING)
         drop_take_record(home, session, answer);
     if (answer->ticket.purpose == FOR_PACKET)
         take_judgement(home, answer, frame, length);

@@ -41,6 +41,7 @@ struct home {
     struct pool buffers;
     struct pool sessions;
     struct session **slots;
+    uint32_t *by_tuple;  /* the slot of the latest TCP session with each hash of a tuple */
     struct waits *waits; /* by a helper's worker, then by helper */
     uint8_t other_workers[MAX_SERVERS + 1]; /* of each helper, by its latest verdict */
     uint8_t most_other_workers;

@@ -265,6 +265,7 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
     const struct ticket *ticket = &answer->ticket;
     switch (ticket->purpose) {
     case FOR_NOTHING:
+    case FOR_CLOSING:
         break;
     case FOR_GATE:
         take_gate_answer(session, answer);

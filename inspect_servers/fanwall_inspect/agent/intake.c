@@ -23,12 +23,50 @@ static void take_over(struct home *home, struct session *session, uint16_t stamp
     home->server->counters.adopted++;
 }
 
+static uint32_t *latest_slot(const struct home *home, const struct tuple *tuple)
+{
+    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    uint64_t words[(sizeof *tuple + 7) / 8] = {0};
+    memcpy(words, tuple, sizeof *tuple);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+        hash = (hash ^ hash >> 32 ^ words[i]) * golden_ratio;
+    return &home->by_tuple[(hash >> 40) % SLOTS];
+}
+
+/* Suricata refuses a SYN on a flow that it holds open, and each try renews that flow. A session
+ * that ended unclosed leaves one behind, so it is closed when its tuple or its slot is next used. */
+static bool leaves_flow_open(const struct home *home, const struct session *session)
+{
+    return session->seen.phase == PHASE_ESTABLISHED &&
+           *latest_slot(home, &session->tuple) == session->slot;
+}
+
+static void take_tuple(struct home *home, struct session *session, const struct tuple *tuple,
+                       const struct packet *packet)
+{
+    session->has_tuple = true;
+    session->tuple = *tuple;
+    session->vlan = packet->vlan;
+    if (!session_is_tcp(session))
+        return;
+    uint32_t *latest = latest_slot(home, tuple);
+    const struct session *old = home->slots[*latest];
+    if (old && old != session && packet->segment.flags & FLAG_SYN && old->vlan == session->vlan &&
+        memcmp(&old->tuple, tuple, sizeof *tuple) == 0) {
+        session->seen = old->seen;
+        session->returned = true;
+    }
+    *latest = session->slot;
+}
+
 static struct session *open_session(struct home *home, const uint8_t *shim, uint16_t stamped)
 {
     struct session **slot = &home->slots[shim_slot(shim)];
     struct session *old = *slot;
     if (old) {
         old->retired = true;
+        old->closing = old->epoch != shim_epoch(shim) && leaves_flow_open(home, old);
         home_advance(home, old);
     }
     struct session *session = *slot = pool_take(&home->sessions);
@@ -42,6 +80,7 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
         .noted = shim_note(shim),
         .active = home->server->now,
         .era = home->server->era,
+        .term = home->server->term,
         .stay = STAY_HEAD,
     };
     /* After a restart of the switch, the controller restores only the blocked bit. */
@@ -100,6 +139,7 @@ static struct held *hold(struct home *home, struct session *session, const uint8
         .arrived = home->server->now,
         .segment = packet->segment,
         .era = home->server->era,
+        .fragment_id = packet->fragment_id,
         .length = (uint16_t)length,
         .from = shim_reply(shim),
         .term = home->server->term,
@@ -160,13 +200,12 @@ static struct held *admit(struct home *home, const uint8_t *frame, size_t length
         drop_count(home, shim, cause);
         return NULL;
     }
-    if (own && !session->has_tuple) {
-        session->has_tuple = true;
-        session->tuple = tuple;
-        session->vlan = packet->vlan;
-    }
+    if (own && !session->has_tuple)
+        take_tuple(home, session, &tuple, packet);
     inquiry_notice_idleness(session, home->server->now - session->active);
     session->active = home->server->now;
+    /* While the server was given up, `on_failure: pass` may have let data by. */
+    session->midstream |= session->term != home->server->term;
     session->term = home->server->term;
     return hold(home, session, frame, length, packet);
 }

@@ -27,7 +27,7 @@ def command(
     home: tuple[str, str],
     filter: tuple[str, str],
     rejects: str,
-    drop_log: int | None = None,
+    drop_log: int,
     mtu: int = 1500,
     tunnel_ports: Sequence[int] = (4789, 6081),
     netns: str | None = None,
@@ -40,7 +40,7 @@ def command(
 
     `rejects` is the peer of the home Suricata's --reject-dev, which all workers share.
     They are opened in the network namespace at `netns`, after which the agent becomes `user`.
-    The agent must inherit `drop_log`, the descriptor from drop_log.open_pipe.
+    The agent must inherit `drop_log`, the descriptor of the pipe in drop_log.py.
     Several workers must all inherit `shared_file`, the descriptor of an empty file.
     """
     options = {

@@ -78,5 +78,7 @@ struct options options_parse(int argc, char **argv)
     for (int port = 0; port < PORTS; port++)
         if (!options.interfaces[port])
             errx(1, "--%s is required", KNOWN[port].name);
+    if (options.drop_log < 0)
+        errx(1, "--drop-log is required");
     return options;
 }

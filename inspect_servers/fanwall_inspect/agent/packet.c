@@ -2,7 +2,7 @@
 
 #include "checksum.h"
 
-enum { SACK_BLOCK_BYTES = 8, SHORTEST_EXTENSION = 8, TEREDO_ORIGIN_BYTES = 8 };
+enum { SACK_BLOCK_BYTES = 8, SHORTEST_EXTENSION = 8, FRAGMENT_ID_AT = 4, TEREDO_ORIGIN_BYTES = 8 };
 
 static bool parse_ipv4(const uint8_t *ip, size_t length, struct packet *out)
 {
@@ -19,6 +19,7 @@ static bool parse_ipv4(const uint8_t *ip, size_t length, struct packet *out)
     out->transport_at = (uint16_t)(out->ip_at + header);
     out->end = out->ip_at + ipv4_length(ip);
     out->fragment = ipv4_more_fragments(ip) || ipv4_offset(ip);
+    out->fragment_id = ipv4_id(ip);
     out->ordinary = header == IPV4_BYTES && ipv4_ttl(ip) > 0;
     return true;
 }
@@ -34,6 +35,7 @@ static bool parse_ipv6(const uint8_t *ip, size_t length, struct packet *out)
         if (end - at < SHORTEST_EXTENSION)
             return false;
         out->fragment = protocol == EXTENSION_FRAGMENT;
+        out->fragment_id = (uint32_t)load_bytes(ip + at + FRAGMENT_ID_AT, sizeof(uint32_t));
         out->rerouted |= protocol == EXTENSION_ROUTING;
         size_t units = out->fragment ? 0 : ip[at + 1];
         size_t bytes = SHORTEST_EXTENSION + units * (protocol == EXTENSION_AUTHENTICATION ? 4 : 8);

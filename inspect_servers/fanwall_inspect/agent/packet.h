@@ -69,6 +69,7 @@ struct packet {
     struct tuple tuple;
     struct segment segment;
     uint32_t vlan;    /* the ids of its tags, the outermost in the lowest VLAN_ID_BITS */
+    uint32_t fragment_id;
     uint16_t ip_at;
     uint16_t transport_at;
     uint16_t end;     /* of the IP packet; padding may follow */

@@ -55,6 +55,19 @@ static void skip(struct session *session, struct held *held, enum state state)
     held->state = state;
 }
 
+static bool goes_unparsed(struct session *session, const struct held *held)
+{
+    if (held->own)
+        return held->retried && !session_is_tcp(session);
+    if (!held->confuses)
+        return false; /* an ICMP error */
+    /* The controller sends a datagram's fragments together, and all must reach the same flow. */
+    if (held->fragment_id != session->fragment_id[held->from])
+        session->diverted[held->from] = session->unparsable[held->from];
+    session->fragment_id[held->from] = held->fragment_id;
+    return session->diverted[held->from];
+}
+
 static void submit(struct home *home, struct session *session, struct held *held)
 {
     struct counters *counters = &home->server->counters;
@@ -66,8 +79,7 @@ static void submit(struct home *home, struct session *session, struct held *held
     session->contacted = home->server->now;
     session->questions++;
     struct ticket ticket = {.purpose = FOR_PACKET, .session = session, .held = held};
-    ticket.unparsed = held->own ? held->retried && !session_is_tcp(session)
-                                : held->confuses && session->unparsable[held->from];
+    ticket.unparsed = goes_unparsed(session, held);
     if (ticket.unparsed)
         adopt_unparsed(home, session, held->from);
     suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
@@ -105,12 +117,10 @@ static void send_home(struct home *home, struct session *session, struct held *h
 static bool route_packet(struct home *home, struct session *session, struct held *held,
                          unsigned *turns, bool *starved)
 {
-    /* Suricata must still see a flow close that it has dropped, or its ports stay blocked. */
-    bool is_pointless = session->condemned && (session->adopting || session->resets);
-    if (is_pointless || held->term != home->server->term) {
+    if (session->condemned || held->term != home->server->term) {
         waits_cancel(held);
         held->state = STATE_DROPPED;
-        held->cause = is_pointless ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
+        held->cause = session->condemned ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
         return true;
     }
     enum route route = choose_route(home, session, held);
@@ -137,6 +147,12 @@ static bool route_packet(struct home *home, struct session *session, struct held
 bool route_packets(struct home *home, struct session *session, unsigned turns)
 {
     inquiry_refresh(home, session);
+    if (session->closing && !session->first) {
+        if (turns == 0)
+            return true;
+        session->closing = false;
+        adopt_close_flow(home, session);
+    }
     if (session->forgotten) {
         if (session->questions > 0)
             return false;

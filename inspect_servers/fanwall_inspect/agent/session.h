@@ -25,6 +25,7 @@ struct held {
     uint64_t arrived;
     struct segment segment;
     uint32_t era; /* of the rules under which it came */
+    uint32_t fragment_id;
     uint16_t length;
     uint8_t state;
     uint8_t opinion;
@@ -81,11 +82,14 @@ struct session {
     bool met_memcap;
     bool has_bans;  /* on connections that it tunnels */
     bool forgotten; /* by Suricata. It is adopted again once its tickets are answered */
-    bool midstream; /* Suricata has not seen its first bytes */
+    bool midstream; /* Suricata has missed some of its bytes */
     bool judged[2];     /* the rules have passed a packet from this side */
     bool unparsable[2]; /* Suricata's parser has refused a fragmented datagram from this side */
+    bool diverted[2];   /* so that side's fragments go to the flow's unparsed twin */
+    uint32_t fragment_id[2]; /* the latest */
     bool adopting;  /* Suricata needs a handshake, unless the next packet starts one */
-    bool returned;  /* and holds an outdated flow from an earlier stay */
+    bool returned;  /* and holds an outdated flow from an earlier stay or session */
+    bool closing;   /* it is retired, and Suricata's flow is still open */
     bool doubted;   /* a drop may have been of the packet alone */
 
     struct mirror real; /* as if Suricata had seen every packet */

@@ -12,6 +12,7 @@
 enum purpose {
     FOR_FENCE,
     FOR_NOTHING,   /* the answer does not matter, or no longer does */
+    FOR_CLOSING,   /* ends an outdated flow, whose fate is not the session's */
     FOR_PACKET,    /* home's verdict on `held` */
     FOR_GATE,      /* whether `held` and those behind it may skip */
     FOR_SURVEY,    /* whether side `from` has reached its tail */

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fanwall.errors import FanwallError
+from fanwall_inspect.agent import drop_log
 from fanwall_inspect.suricata.encryption import bypass_overrides
 from fanwall_inspect.suricata.program import LOG_FORMAT
 from fanwall_inspect.suricata.settings import Settings
@@ -53,6 +54,7 @@ _REQUIRED = {
     "default-rule-path": ".",
     "coredump.max-dump": "0",
     "detect.sgh-mpm-caching": "no",  # a server turns it on, in a directory that it may write
+    "detect.delayed-detect": "no",  # or packets would pass while the rules load
     "host-mode": "sniffer-only",  # so that `reject` answers on the link that the packet came by
     "logging.default-log-level": "info",
     "logging.outputs.0.console.enabled": "yes",
@@ -62,6 +64,8 @@ _REQUIRED = {
     "stream.inline": "yes",
     "unix-command.enabled": "no",
 }
+_ERROR_POLICY = "app-layer.error-policy"
+_LENIENT_POLICIES = ("ignore", "pass-packet", "pass-flow", "bypass")
 _ALERT_LOG = {
     "filename": EVE_FILE,
     "append": "yes",
@@ -123,7 +127,12 @@ def overridden(user: Settings) -> list[str]:
     for key, value in bypass_overrides(user).items():
         notes.append(f"{key} is set to {value}: bypass would let packets leave uninspected")
     if _eve_records(user, "drop"):
-        notes.append('EVE "drop" records are turned off: they would list the agent\'s probes')
+        notes.append('EVE "drop" records go to the agent instead; see `fanwall why`')
+    if user.get(_ERROR_POLICY) in ("drop-flow", "drop-packet", "reject"):
+        notes.append(
+            f"{_ERROR_POLICY} is not followed: a parser error resets a TCP session,"
+            " and leaves a UDP datagram to the packet rules"
+        )
     return notes
 
 
@@ -164,7 +173,18 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
             "defrag": "no",
         }
         changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
-    return settings.updated(changes)
+    return settings.updated(changes | (_explaining_drops(settings) if role is Role.HOME else {}))
+
+
+def _explaining_drops(settings: Settings) -> dict[str, str]:
+    """The agent reads why each packet was dropped, and decides what a parser error leads to."""
+    last = max(int(key.split(".")[0]) for key in settings.under("outputs"))
+    log = f"outputs.{last + 1}"
+    changes = {f"{log}.eve-log.{key}": value for key, value in drop_log.EVE_OUTPUT.items()}
+    changes["vlan.use-for-tracking"] = "yes"  # a tag sets apart the flow that runs no parser
+    if settings.get(_ERROR_POLICY, settings.get("exception-policy")) not in _LENIENT_POLICIES:
+        changes[_ERROR_POLICY] = "drop-packet"
+    return changes
 
 
 def _outputs(settings: Settings, *names: str) -> list[str]:

@@ -94,6 +94,31 @@ static bool answer_probe(struct flow_state *state, const struct sighting *seen, 
     return seen->probe == PROBE_CLEAR ? !held_by_pin : seen->probe != PROBE_CONTROL;
 }
 
+static void log_drop(struct machine *machine, const struct frame *frame, const char *source,
+                     const char *reason, size_t cut)
+{
+    const uint8_t *mac = frame->bytes;
+    char line[256];
+    (void)snprintf(line, sizeof line - cut,
+                   "{\"in_iface\":\"home0-in\",\"src_port\":%d,\"proto\":\"TCP\",\"pkt_src\":\"%s\","
+                   "\"ether\":{\"dest_mac\":\"02:00:%02x:%02x:%02x:%02x\"},\"reason\":\"%s\"}",
+                   FIRST_PORT, source, mac[2], mac[3], mac[4], mac[5], reason);
+    drop_log_take(machine->drop_log, line);
+}
+
+void home_drops_at_random(struct world *world, struct machine *machine, const struct frame *frame)
+{
+    static const char *const reasons[] = {
+        "applayer error", "stream midstream", "stream reassembly", "flow drop", "stream error", "?",
+    };
+    static const char *const sources[] = {"wire/pcap", "wire/pcap", "defrag", "gre tunnel"};
+    world->garbled = true;
+    const char *source = sources[choose(world, 4)];
+    log_drop(machine, frame, source, reasons[choose(world, 6)], choose(world, 256));
+    if (source[0] != 'w')
+        log_drop(machine, frame, sources[0], "tunnel packet drop", 0);
+}
+
 bool home_passes(struct world *world, struct machine *machine, const struct frame *frame)
 {
     struct sighting seen;
@@ -101,14 +126,20 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
         return true;
     struct flow_state *state = &machine->flows[seen.index];
     bool exact = world->flows[seen.index].exact && !world->garbled;
+    const char *reason = state->dropped ? "flow drop" : "rules";
+    bool passes = false;
     if (seen.probe) {
         CHECK(!exact || !flow_stays_home(seen.index));
-        return answer_probe(state, &seen, exact);
+        passes = answer_probe(state, &seen, exact);
+    } else {
+        seen.fate->seen_at_home = true;
+        if (exact && !state->dropped)
+            CHECK(mirrors_agree(&state->mirror, &seen.fate->before));
+        passes = flow_inspect(state, seen.from, &seen.packet, seen.content);
     }
-    seen.fate->seen_at_home = true;
-    if (exact && !state->dropped)
-        CHECK(mirrors_agree(&state->mirror, &seen.fate->before));
-    return flow_inspect(state, seen.from, &seen.packet, seen.content);
+    if (!passes)
+        log_drop(machine, frame, "wire/pcap", reason, 0);
+    return passes;
 }
 
 bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame)

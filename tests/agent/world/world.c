@@ -51,7 +51,9 @@ static void work(struct world *world, uint8_t server, enum part part, uint32_t f
             world->garbled = true;
             agent_from_reject(machine->agent, bytes, choose(world, frame.length + 1));
         }
-        if (part == HOME && home_passes(world, machine, &frame))
+        if (part == HOME && world->hostile && choose(world, 64) == 63)
+            home_drops_at_random(world, machine, &frame);
+        else if (part == HOME && home_passes(world, machine, &frame))
             agent_from_home(machine->agent, bytes, frame.length);
         free(bytes);
     }

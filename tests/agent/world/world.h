@@ -103,6 +103,7 @@ void switch_take(struct world *world, uint8_t server, struct frame *frame);
 bool flow_inspect(struct flow_state *state, enum side from, const struct packet *packet,
                   enum content content);
 bool home_passes(struct world *world, struct machine *machine, const struct frame *frame);
+void home_drops_at_random(struct world *world, struct machine *machine, const struct frame *frame);
 bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame);
 bool flow_is_pinnable(unsigned index);
 bool flow_stays_home(unsigned index);
