@@ -54,8 +54,32 @@ MEANINGS = {
     "source_route": "an IP source route",
     "router_discovery": "a router solicitation or advertisement",
     "fault": "a fault in fanwall; see the controller's log",
-    "inspection": "by a signature, or as unfit to inspect; see `fanwall alerts`",
-    "server_full": "a server had no room to hold it",
+    "inspection": "by Suricata, or as unfit to inspect; `fanwall status` has each cause",
+    "server_full": "a server could not hold it; `fanwall status` has each cause",
+}
+
+# Keyed by cause_t in messages.p4. These make up `inspection` and `server_full` above.
+SERVER_MEANINGS = {
+    "signature": "a drop or reject rule matched, even if its alert is suppressed",
+    "blocked_earlier": "Suricata had dropped its session before",
+    "parser_error": "Suricata could not parse its application protocol",
+    "flow_memcap": "Suricata reached its flow.memcap",
+    "stream_memcap": "Suricata reached its stream.memcap",
+    "reassembly_memcap": "Suricata reached its stream.reassembly.memcap",
+    "defrag_memcap": "Suricata reached its defrag.memcap",
+    "stream_error": "a TCP segment that Suricata's stream engine holds to be invalid",
+    "forgotten": "Suricata had forgotten its session",
+    "suricata_other": "Suricata dropped it, for a reason that fanwall does not know",
+    "suricata_lost": "it did not come back from Suricata, which logged no drop",
+    "bad_checksum": "a wrong checksum",
+    "malformed": "a header that makes no sense",
+    "oversize": "longer than the --mtu of `fanwall serve`",
+    "probe_mark": "it bore the secret of the server's probes",
+    "monitored": "only a copy, of a packet that was allowed",
+    "server_full": "the server had no buffer free",
+    "server_behind": "the server was too far behind with its session",
+    "server_restart": "the server's Suricata was not running",
+    "stale": "the server held it while the controller gave that server up",
 }
 
 
@@ -63,5 +87,12 @@ def drop_counts(status: dict[str, Any]) -> Counter[str]:
     """What the switch, the controller and the servers have dropped, by reason."""
     counts = Counter(status.get("packets", {})) + Counter(status["controller"])
     for server in status.get("servers", {}).values():
-        counts.update(inspection=server["dropped"], server_full=server["shed"])
+        dropped = server["dropped"] - server["drops"]["monitored"]
+        counts.update(inspection=dropped, server_full=server["shed"])
     return +Counter({reason: counts[reason] for reason in MEANINGS})
+
+
+def zone_drops(zone: dict[str, Any]) -> Counter[str]:
+    """Those that are counted by zone, from a zone's part of the status."""
+    counts = Counter(zone["packets"], overload=zone["overload"])
+    return Counter({reason: counts[reason] for reason in MEANINGS})

@@ -1,6 +1,7 @@
 """The controller's status as Prometheus metrics."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,11 +60,20 @@ def families(status: Status) -> Iterator[Metric]:
     yield _counters(
         "controller_events", "What the controller did.", ("event",), status["controller"].items()
     )
+    problems = Counter(problem["kind"] for problem in status["problems"])
+    yield _family(
+        GaugeMetricFamily,
+        "problems",
+        "Files that could not be used, so that older contents stay in force.",
+        ("kind",),
+        ((kind, problems[kind]) for kind in ("policy", "block_list", "state")),
+    )
     if file := status["log"]:
         yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
         yield _counters("log_lost_records", "Records never written.", (), [(file["lost"],)])
     if status["ready"]:
         yield from _switch_families(status)
+        yield from _port_families(status)
         yield from _server_families(status)
 
 
@@ -104,6 +114,23 @@ def _switch_families(status: Status) -> Iterator[Metric]:
     yield _counters("rule_hits", "First packets, by rule.", ("rule",), status["rules"].items())
 
 
+def _port_families(status: Status) -> Iterator[Metric]:
+    ports = status["ports"].items()
+    yield _family(
+        GaugeMetricFamily,
+        "port_up",
+        "1 if its link is up. Absent if the switch does not tell.",
+        ("port",),
+        ((number, port["state"] == "up") for number, port in ports if port["state"] != "unknown"),
+    )
+    yield _counters(
+        "port_lost_frames",
+        "Frames lost at a port, outside the pipeline.",
+        ("port", "cause"),
+        ((number, *loss) for number, port in ports for loss in (port["losses"] or {}).items()),
+    )
+
+
 def _server_families(status: Status) -> Iterator[Metric]:
     servers = status["servers"].items()
     for field, meaning in _SERVER_GAUGES.items():
@@ -114,6 +141,30 @@ def _server_families(status: Status) -> Iterator[Metric]:
         "Packets since the server started. The stages overlap.",
         ("server", "stage"),
         ((name, stage, server[stage]) for name, server in servers for stage in _SERVER_COUNTS),
+    )
+    yield _counters(
+        "server_dropped_packets",
+        "Packets that a server dropped or shed since it started.",
+        ("server", "cause"),
+        (
+            (name, *count)
+            for name, server in servers
+            for count in (*server["drops"].items(), ("overrun", server["overruns"]))
+        ),
+    )
+    reports = [(name, server["report"]) for name, server in servers if server["report"]]
+    yield _family(
+        GaugeMetricFamily,
+        "server_skipped_rules",
+        "Rules that its Suricata rejects.",
+        ("server",),
+        ((name, report["skipped"]) for name, report in reports),
+    )
+    yield _counters(
+        "server_lost_alerts",
+        "Alerts that reached neither its log nor the controller.",
+        ("server",),
+        ((name, report["alerts_lost"]) for name, report in reports),
     )
     yield _counters(
         "alerts",

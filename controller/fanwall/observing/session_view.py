@@ -8,10 +8,10 @@ from fanwall.observing.text import endpoint, scaled, span, table
 Described = dict[str, Any]
 
 PROTOCOL_NAMES = {1: "icmp", 6: "tcp", 17: "udp", 47: "gre", 50: "esp", 58: "icmp6", 132: "sctp"}
-_WITH_PORTS = (6, 17)
+_ICMP = (1, 58)  # its id and type stand in for ports
 _HEADINGS = (
     *(">ID", "PROTO", "SOURCE", "DESTINATION", "TRANSLATED", "ZONES", "RULE", "STATE", "PATH"),
-    *(">PACKETS", ">BYTES", ">AGE"),
+    *(">PACKETS", ">BYTES", ">AGE", "STAYS HOME"),
 )
 
 
@@ -21,7 +21,7 @@ def protocol_name(number: int) -> str:
 
 def ends(protocol: int, flow: Described) -> tuple[str, str]:
     source, destination = flow["source"], flow["destination"]
-    if protocol not in _WITH_PORTS:
+    if protocol in _ICMP or not (flow["source_port"] or flow["destination_port"]):
         return source, destination
     return endpoint(source, flow["source_port"]), endpoint(destination, flow["destination_port"])
 
@@ -59,6 +59,7 @@ def session_row(session: Described) -> tuple[str, ...]:
         f"{session['packets']}/{session['reply_packets']}",
         f"{scaled(session['bytes'])}/{scaled(session['reply_bytes'])}",
         span(session["age"]),
+        session["stays_home"] or "-",
     )
 
 

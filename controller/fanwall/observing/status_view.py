@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fanwall.observing.drops import MEANINGS, drop_counts
+from fanwall.observing.drops import MEANINGS, SERVER_MEANINGS, drop_counts, zone_drops
+from fanwall.observing.server_report import home_nets, warnings
 from fanwall.observing.text import printable, span, table
 
 _RULES_SHOWN = 30
@@ -22,7 +23,10 @@ def status_lines(status: dict[str, Any], all_rules: bool = False) -> Iterator[st
     yield from summary_lines(status)
     if not status["ready"]:
         return
-    for section in (_servers(status), _zones(status), _drops(status), _rules(status, all_rules)):
+    for section in (
+        *(_ports(status), _servers(status), _zones(status), _drops(status)),
+        *(_server_drops(status), _rules(status, all_rules)),
+    ):
         if lines := list(section):
             yield ""
             yield from lines
@@ -35,6 +39,10 @@ def summary_lines(status: dict[str, Any]) -> Iterator[str]:
     if status["confirm_by"]:
         left = span(status["confirm_by"] - time.time())
         yield f"            rolls back in {left} unless you run `fanwall confirm`"
+    for problem in status["problems"]:
+        yield printable(f"PROBLEM     {problem['message']}")
+    for port in status.get("ports", {}).values():
+        yield from (printable(f"PROBLEM     {problem}") for problem in port["problems"])
     if log := status.get("log"):
         lost = f"; {log['lost']:,} records lost" if log["lost"] else ""
         failing = f"; FAILING: {log['error']}" if log["error"] else ""
@@ -57,6 +65,26 @@ def server_state(server: dict[str, int]) -> str:
     return "live"
 
 
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items() if count) or "-"
+
+
+def _ports(status: dict[str, Any]) -> Iterator[str]:
+    rows = [
+        (
+            *(number, port["name"] or "-", ", ".join(port["users"])),
+            port["state"] if port["state"] in ("up", "unknown") else port["state"].upper(),
+            str(port["mtu"] or "-"),
+            "unknown" if port["losses"] is None else _listed(port["losses"]),
+        )
+        for number, port in status["ports"].items()
+    ]
+    if any(port["state"] != "unknown" for port in status["ports"].values()):
+        yield from table(("PORT", "DEVICE", "FOR", "LINK", ">MTU", "LOST FRAMES"), rows)
+    else:
+        yield "This switch does not report its ports' links or losses."
+
+
 def _servers(status: dict[str, Any]) -> Iterator[str]:
     servers = status["servers"]
     weights = sum(server["weight"] for server in servers.values()) or 1
@@ -75,6 +103,8 @@ def _servers(status: dict[str, Any]) -> Iterator[str]:
         yield from table(("SERVER", "STATE", "RULES", ">SHARE", *counts), rows)
     if len({server["digest"] for server in servers.values() if server["live"]} - {0}) > 1:
         yield "The servers' rules differ. Only those with the commonest rules share spread packets."
+    yield from home_nets(servers)
+    yield from warnings(servers)
 
 
 def _zones(status: dict[str, Any]) -> Iterator[str]:
@@ -82,7 +112,7 @@ def _zones(status: dict[str, Any]) -> Iterator[str]:
         (
             name,
             f"{zone['sessions']:,}",
-            f"{sum(zone['packets'].get(reason, 0) for reason in MEANINGS):,}",
+            f"{sum(zone_drops(zone).values()):,}",
         )
         for name, zone in status["zones"].items()
     ]
@@ -91,8 +121,8 @@ def _zones(status: dict[str, Any]) -> Iterator[str]:
 
 def _drops(status: dict[str, Any]) -> Iterator[str]:
     def by_zone(reason: str) -> str:
-        counts = {name: zone["packets"].get(reason) for name, zone in status["zones"].items()}
-        return ", ".join(f"{name} {count:,}" for name, count in counts.items() if count) or "-"
+        counts = {name: zone_drops(zone)[reason] for name, zone in status["zones"].items()}
+        return _listed(counts)
 
     rows = [
         (reason, f"{count:,}", by_zone(reason), MEANINGS[reason])
@@ -100,6 +130,21 @@ def _drops(status: dict[str, Any]) -> Iterator[str]:
     ]
     if rows:
         yield from table(("DROPPED", ">PACKETS", "FROM ZONE", "WHY"), rows)
+
+
+def _server_drops(status: dict[str, Any]) -> Iterator[str]:
+    rows = []
+    for cause, meaning in SERVER_MEANINGS.items():
+        counts = {name: server["drops"][cause] for name, server in status["servers"].items()}
+        if total := sum(counts.values()):
+            rows.append((cause, f"{total:,}", _listed(counts), meaning))
+    overruns = {name: server["overruns"] for name, server in status["servers"].items()}
+    if total := sum(overruns.values()):
+        rows.append(
+            ("overrun", f"{total:,}", _listed(overruns), "the server's receive ring was full")
+        )
+    if rows:
+        yield from table(("ON A SERVER", ">PACKETS", "SERVER", "WHY"), rows)
 
 
 def _rules(status: dict[str, Any], all_rules: bool) -> Iterator[str]:

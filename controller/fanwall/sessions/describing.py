@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fanwall.clock import steady
 from fanwall.observing.community_id import community_id
-from fanwall.policy.model import Flow
+from fanwall.policy.model import TCP, UDP, Flow
 from fanwall.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -30,9 +30,18 @@ def describe_flow(flow: Flow) -> dict[str, Any]:
     }
 
 
-def describe(session: Session, controller: "Controller") -> dict[str, Any]:
+def describe(
+    session: Session, controller: "Controller", with_community_id: bool = True
+) -> dict[str, Any]:
     """Its counters are those last read. Its addresses are as the client sent them."""
-    return describe_at(session, controller.servers.home_of(session), steady())
+    servers = controller.servers
+    described = describe_at(session, servers.home_of(session), steady(), with_community_id)
+    if session.lane is not None and not session.spread:
+        if described["protocol"] not in (TCP, UDP):
+            described["stays_home"] = "protocol"
+        elif (stay := servers.reports.of(session.slot, session.epoch).stay) != "spreading":
+            described["stays_home"] = stay
+    return described
 
 
 def describe_at(
@@ -59,6 +68,7 @@ def describe_at(
         "handed_over": session.handed_over,
         "home": home,
         "spread": session.spread and session.lane is not None,
+        "stays_home": None,
         "packets": packets,
         "bytes": octets,
         "reply_packets": reply_packets,
