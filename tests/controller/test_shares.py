@@ -5,6 +5,9 @@ import time
 import pytest
 from scapy.layers.inet import UDP
 
+from fanwall.policy.decision import SourceChoice
+from fanwall.policy.model import Flow, SourceNatKind
+from fanwall.sessions.nat import Mappings, reserved_ports
 from fanwall_lab.waiting import wait_until
 from tests.controller.wall import C6, S6, C, D, S, Talk, policy
 
@@ -97,3 +100,23 @@ def test_a_stated_timeout_for_dns_holds_after_the_answer(wall):
     talk = Talk(wall, port=53).exchange_datagrams()
     time.sleep(10)
     talk.server_says(UDP() / b"late")
+
+
+@pytest.mark.long
+def test_with_the_default_ports_a_host_that_asks_without_end_leaves_some():
+    mappings, choice = Mappings(), SourceChoice(SourceNatKind.MASQUERADE, ((9, 9),), None, 0)
+    taken = set()
+
+    def ask(host, port, held):
+        inside = Flow(4, 17, host, 8, port, 53)
+        reserved = reserved_ports(inside, choice, held, len(taken))
+        outside = mappings.choose(inside, choice, lambda flow: flow not in taken, reserved)
+        if outside:
+            mappings.hold(inside, outside)
+            taken.add(outside)
+        return outside is not None
+
+    for port in range(65536):  # the reserved ones first, while it may still have them
+        ask(1, port, len(taken))
+    assert len(taken) <= 64512 * 13 // 16
+    assert all(ask(2, 40000 + held, held) for held in range(80))

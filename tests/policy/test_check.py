@@ -160,3 +160,56 @@ def test_explain_shows_the_rule_and_the_translation():
 def test_explain_names_a_bad_argument(words, message):
     with pytest.raises(FanwallError, match=message):
         fanwall("explain", OFFICE, *words.split())
+
+
+BOGONS = "0.0.0.0/8\n10.0.0.0/8\n224.0.0.0/3\nfe80::/10\n"
+WIRE = "interfaces: {a: {port: 1, zone: near, wire_to: b}, b: {port: 2, zone: far}}\n"
+
+
+def with_bogons(tmp_path, network):
+    (tmp_path / "feed.txt").write_text(BOGONS)
+    (tmp_path / "p.yaml").write_text("block_lists: feed.txt\nrules: [{action: allow}]\n" + network)
+    return tmp_path / "p.yaml"
+
+
+def test_check_says_what_bogons_stop_on_a_wire_and_what_they_spare(tmp_path):
+    said = fanwall("check", with_bogons(tmp_path, WIRE)).stderr
+    assert "blocks 10.0.0.0/8 on the wire too" in said and "under home_networks" in said
+    assert "blocks multicast on the wire, but for that of the link" in said
+    said = fanwall("check", with_bogons(tmp_path, WIRE + "home_networks: 10.7.0.0/16")).stderr
+    assert "own 10.7.0.0/16, left unblocked" in said and "10.0.0.0/8" not in said
+    said = fanwall("check", with_bogons(tmp_path, SITE)).stderr
+    assert "own 10.0.1.0/24, 10.0.2.0/24, left unblocked" in said and "blocks" not in said
+
+
+def test_the_entries_for_the_link_are_counted(tmp_path):
+    tables = json.loads(fanwall("check", with_bogons(tmp_path, WIRE), "--json").stdout)["tables"]
+    # Among the destinations: 224.0.0.0/24 and 255.255.255.255, and ff02::/16.
+    assert [tables[f"blocked_sources{version}"]["needed"] for version in (4, 6)] == [3 + 2, 1 + 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("udp 0.0.0.0:68 255.255.255.255:67", "rule"),
+        ("vrrp 192.0.2.1 224.0.0.18", "rule"),
+        ("udp [fe80::1]:547 [fe80::2]:546", "rule"),
+        ("udp 0.0.0.0:68 192.0.2.1:67", "block_list"),
+        ("vrrp 10.0.0.1 224.0.0.18", "block_list"),
+        ("udp 192.0.2.1:5000 239.1.1.1:5000", "block_list"),
+    ],
+)
+def test_explain_knows_what_bogons_stop(tmp_path, words, reason):
+    path = with_bogons(tmp_path, WIRE)
+    result = fanwall("explain", path, "--from", "near", *words.split(), "--json")
+    assert json.loads(result.stdout)["reason"] == reason
+
+
+def test_explain_names_a_protocol_that_nat_cannot_carry(tmp_path):
+    path = tmp_path / "p.yaml"
+    path.write_text("rules: [{action: allow}]\nnat: [{to: outside, masquerade: true}]" + SITE)
+    said = fanwall("explain", path, "ah", "10.0.1.2", "198.51.100.7").stdout
+    assert "deny" in said and "NAT would break its checksum" in said
+    assert "allow" in fanwall("explain", path, "ah", "10.0.1.2", "10.0.2.2").stdout
+    said = fanwall("explain", path, "sctp", "10.0.1.2:5001", "198.51.100.7:2905").stdout
+    assert "allow" in said and "10.0.1.2:5001 -> 198.51.100.1" in said

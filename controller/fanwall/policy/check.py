@@ -34,7 +34,7 @@ class Report:
 def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -> Report:
     """The profile may be a chip. With none, what fits only the largest passes with a warning."""
     report = Report(profile or DEFAULT_PROFILE)
-    pipeline = _tables_of(report.profile)
+    pipeline = tables_of(report.profile)
     try:
         with collector_paused():
             policy = report.policy = load_policy(path)
@@ -59,7 +59,7 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
     return report
 
 
-def _tables_of(profile: str) -> Pipeline:
+def tables_of(profile: str) -> Pipeline:
     if profile not in CHIPS:
         return Pipeline.load(profile)
     p4info = GENERATED / profile / P4INFO

@@ -31,14 +31,21 @@ class Usage(NamedTuple):
     room: int
 
 
+def room_in(pipeline: Pipeline, table: str) -> int:
+    """A policy gets half of its tables, since a commit writes the next beside it."""
+    if table == "rule_hits":
+        return (pipeline.counters[table].size - 1) // 2
+    return pipeline.size(table) // (2 if table in POLICY_TABLES else 1)
+
+
 def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> dict[str, Usage]:
-    """By table. A policy gets half of its tables, since a commit writes the next beside it."""
+    """By table."""
     tables = {
-        table: Usage(needed, pipeline.size(table) // (2 if table in POLICY_TABLES else 1))
+        table: Usage(needed, room_in(pipeline, table))
         for table, needed in Counter(entry.table for entry in plan.entries).items()
     }
     rules = len(plan.counters) - 1
-    tables["rule_hits"] = Usage(rules, (pipeline.counters["rule_hits"].size - 1) // 2)
+    tables["rule_hits"] = Usage(rules, room_in(pipeline, "rule_hits"))
     for version, bits in ADDRESS_BITS.items():
         if blocked and (runs := blocked.of(version)):
             needed = sum(
@@ -47,7 +54,7 @@ def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> 
             )
             needed += link_entries(_wide_networks(blocked), version)
             table = f"blocked_sources{version}"
-            tables[table] = Usage(needed, pipeline.size(table))
+            tables[table] = Usage(needed, room_in(pipeline, table))
     return tables
 
 

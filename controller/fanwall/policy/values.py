@@ -7,7 +7,18 @@ from enum import StrEnum
 from socket import AF_INET, AF_INET6, inet_pton
 from typing import TypeVar
 
-from fanwall.policy.model import ADDRESS_BITS, ICMP, ICMP6, TCP, UDP, ip, service_key
+from fanwall.policy.model import (
+    ADDRESS_BITS,
+    DCCP,
+    ICMP,
+    ICMP6,
+    SCTP,
+    TCP,
+    UDP,
+    UDP_LITE,
+    ip,
+    service_key,
+)
 from fanwall.policy.problems import Invalid, quote
 from fanwall.policy.ranges import Range, Ranges
 
@@ -22,6 +33,7 @@ PROTOCOLS = {
     "ipip": 4,
     "tcp": TCP,
     "udp": UDP,
+    "dccp": DCCP,
     "gre": 47,
     "esp": 50,
     "ah": 51,
@@ -31,7 +43,8 @@ PROTOCOLS = {
     "pim": 103,
     "vrrp": 112,
     "l2tp": 115,
-    "sctp": 132,
+    "sctp": SCTP,
+    "udplite": UDP_LITE,
 }
 ICMP_TYPES = {
     ICMP: {"echo-reply": 0, "echo-request": 8, "timestamp": 13, "timestamp-reply": 14},

@@ -98,21 +98,18 @@ class Limits:
         stated = zone.limits.sessions
         held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
         # Default shares shrink as others fill the table, so that no two can take it all.
-        left = quota.sessions - held
-        if left <= 0 or (not stated and self._crowds_others(held, flow.version, quota)):
+        share = quota.sessions
+        if not stated and len(table) >= share and (free := self._free(flow.version)):
+            share = share * (held + free) // table.capacities[flow.version] or 1
+        if held >= share:
             raise Unfit("zone_sessions")
-        if of_source >= left and not zone.limits.sessions_per_source:
+        if of_source >= share - held and not zone.limits.sessions_per_source:
             raise Unfit("source_sessions")
 
-    def _crowds_others(self, held: int, version: int, quota: Quota) -> bool:
-        """Whether a zone has its share of the room that the other zones have left."""
+    def _free(self, version: int) -> int:
         table = self._table
-        if len(table) < quota.sessions:
-            return False
-        room = table.capacities[version]
         used = sum(count for (_, each), count in table.by_zone.items() if each == version)
-        free = min(room - used, table.capacity - len(table))
-        return held * room >= (held + free) * quota.sessions and free > 0
+        return min(table.capacities[version] - used, table.capacity - len(table))
 
     def charge(self, zone: Zone, source: _Source, now: float) -> None:
         """Counts a first packet against its source's rate, whether or not it opens a session."""
