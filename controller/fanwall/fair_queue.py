@@ -77,6 +77,7 @@ class _Queue:
         self.zone_id = zone_id
         self.window = _Window()  # only that of a zone's first packets ever fills
         self.length = 0
+        self.served = self.shed = 0  # since they were last collected
         self.by_source: dict[_Source, deque[_Waiting]] = {}
         self._turns: deque[_Source] = deque()
 
@@ -143,6 +144,17 @@ class FairQueue:
     def _shed(self, queue: _Queue) -> None:
         self._context.events["overload"] += 1
         self.shed[queue.zone_id] += 1
+        queue.shed += 1
+
+    def collect_floods(self) -> dict[int, int]:
+        """The zones that have lost first packets of many sources since the last call, each with
+        how many were served. Against a few sources, taking turns does better than a meter."""
+        floods = {}
+        for (zone_id, opens), queue in self._queues.items():
+            if opens and queue.shed and len(queue.by_source) > queue.length // 2:
+                floods[zone_id] = queue.served
+            queue.served = queue.shed = 0
+        return floods
 
     def on_open(self, session: Session) -> None:
         if not self._context.options.replay:
@@ -200,6 +212,7 @@ class FairQueue:
             if since and now - since > _LONGEST_WAIT and queue.length >= _SHORT_QUEUE:
                 self._shed(queue)
             else:
+                queue.served += 1
                 work()
             now, served = monotonic(), True
         return served

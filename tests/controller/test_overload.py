@@ -83,7 +83,7 @@ def own_wall(switch_kind, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("share", [0.3, 0.1])
+@pytest.mark.parametrize("share", [0.3, 0.04])
 def test_connections_open_while_a_flood_outruns_a_capped_controller(own_wall, share):
     wall, seconds, tries = own_wall, 35, 70  # long enough for the flood's sessions to be ending
     wall.commit(policy(INBOUND))
@@ -100,8 +100,10 @@ def test_connections_open_while_a_flood_outruns_a_capped_controller(own_wall, sh
                 time.sleep((seconds - 5) / tries)
             flooding.result()
             opened = {Ether(frame)[IP].dport for name, frame in wall.drain() if name == "wan"}
-            shed = wall.call("status")["controller"].get("overload", 0)
+            status = wall.call("status")
         finally:
             wall.firewall.controller.stop()  # a cgroup that holds a process cannot be removed
     assert len(opened) == tries
-    assert shed or share > 0.1
+    if share < 0.1:  # 13 µs for each packet of the flood: the switch must drop most of it
+        assert status["packets"]["punt_rate"] > status["zones"]["outside"]["overload"] > 0
+    assert status["zones"]["inside"]["overload"] == 0

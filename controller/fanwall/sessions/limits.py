@@ -7,6 +7,7 @@ from collections import Counter
 from fanwall.context import Context
 from fanwall.counting import TokenBucket
 from fanwall.entries import Entry, entry
+from fanwall.fair_queue import FairQueue
 from fanwall.installed import Installed
 from fanwall.meters import outcome_index, set_meter
 from fanwall.packets.parsing import Unfit
@@ -28,6 +29,9 @@ _BURST_SECONDS = 0.25
 _LEAST_BURST = 64
 _REVIEW_SECONDS = 2
 _MOST_SOURCES = 65536
+_PACING_SECONDS = 1
+_HEADROOM = 1.25  # over what a flooded zone was served, so that its queue never runs dry
+_LEAST_PACE = 32
 
 _Source = tuple[int, int]
 
@@ -43,6 +47,7 @@ class Limits:
         self._table = table
         self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
         self._slow_buckets: dict[int, TokenBucket] = {}
+        self._paces: dict[int, int] = {}  # by zone: a rate of new sessions below its quota
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
@@ -76,6 +81,26 @@ class Limits:
             burst = max(int(rule.rate_limit * _BURST_SECONDS), 4 * policy.mtu)
             updates.append(set_meter(pipeline, "rate_limits", cell, rule.rate_limit, burst))
         await self._context.switch.write(updates)
+
+    async def keep_pacing(self, queue: FairQueue) -> None:
+        """Has the switch drop a flood's excess, which costs the controller time even to shed."""
+        switch, collected = self._context.switch, time.monotonic()
+        while True:
+            await asyncio.sleep(_PACING_SECONDS)
+            floods, seconds = queue.collect_floods(), time.monotonic() - collected
+            collected += seconds
+            updates = []
+            for zone_id in floods.keys() | self._paces.keys():
+                ceiling = self._quotas[zone_id, 4].new_sessions
+                before = self._paces.pop(zone_id, ceiling)
+                rate = 2 * before
+                if zone_id in floods:  # at most by half, since one long pause can look like this
+                    rate = max(int(floods[zone_id] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
+                if rate < ceiling:
+                    self._paces[zone_id] = rate
+                rate, index = min(rate, ceiling), outcome_index(Reason.NEW_SESSION, zone_id)
+                updates.append(set_meter(switch.pipeline, "punts", index, rate, _burst(rate)))
+            await switch.write(updates)
 
     def bandwidth_cell(self, rule: Rule) -> int:
         return self._bandwidth_cells.get(rule.name, 0)
