@@ -125,7 +125,7 @@ class Daemon:
             self.drained.update(self.store.drained())
             self.in_force.catch_up(stood_by)
         context = Context(switch, self.policy, self.options, self.events, self.started)
-        controller = Controller(context, self.drained)
+        controller = Controller(context, self.drained, self._memory)
         for listener in self.on_start:
             listener(controller)
 
