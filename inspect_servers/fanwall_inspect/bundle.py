@@ -67,13 +67,15 @@ class Bundle:
             roles.EMPTY_FILE: b"",
             **self._role_files(
                 Role.HOME,
-                home,
+                home.updated(self._caching(f"{data_dir}/cache-home")),
                 [self._at_home(rule) for rule in ruleset.rules],
                 [*probes.home_rules(self.secret, pins, watches=watches), *self._reassembly()],
             ),
             **self._role_files(
                 Role.FILTER,
-                roles.filter_settings(self._settings),
+                roles.filter_settings(self._settings).updated(
+                    self._caching(f"{data_dir}/cache-filter")
+                ),
                 [text for _, text in ruleset.filters],
                 probes.filter_rules(self.secret, map(str, ruleset.stay_home), pins),
             ),
@@ -102,6 +104,11 @@ class Bundle:
             elif name != _rules_name(Role.HOME):
                 found.append(f"Suricata rejects line {line} of {name}: {cause}")
         return found
+
+    def _caching(self, directory: str) -> dict[str, str]:
+        """Suricata 8 keeps compiled patterns for its next start, and may write only here."""
+        key = "detect.sgh-mpm-caching"
+        return {key: self.ruleset.settings.get(key, "no"), f"{key}-path": directory}
 
     def _at_home(self, rule: PlacedRule) -> str:
         if not rule.placement.guard:

@@ -10,6 +10,7 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
 from fanwall_inspect.rules.files import Signature, read_signatures
+from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.placement import Match, Place, Placement, place_rule
 from fanwall_inspect.rules.side_files import SideFiles
 from fanwall_inspect.rules.syntax import Header, Rule, join
@@ -176,11 +177,11 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     settings = _naming_copies(settings, files)
 
     addresses = settings.under("vars.address-groups")
+    flowbits = Flowbits.of(signature.rule for signature in signatures)
     rules, rejected = [], []
     for signature in signatures:
-        rule = PlacedRule(
-            signature, files.text_of(signature), place_rule(signature.rule, addresses)
-        )
+        placement = place_rule(signature.rule, addresses, flowbits)
+        rule = PlacedRule(signature, files.text_of(signature), placement)
         if len(rule.text.encode(errors="surrogateescape")) > MAX_RULE_BYTES:
             rejected.append(Rejection(signature, f"longer than {MAX_RULE_BYTES} bytes"))
         else:
