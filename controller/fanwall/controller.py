@@ -93,6 +93,7 @@ class Controller:
                 partial(self.punts.holds.keep_releasing, self.barrier, self.fair_queue.after),
                 self.expiry.keep_expiring,
                 self._limits.keep_throttling,
+                partial(self._limits.keep_pacing, self.fair_queue),
                 self.neighbours.keep_writing,
                 self.neighbours.keep_fresh,
                 self.servers.keep_watching,
