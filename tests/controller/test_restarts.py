@@ -1,4 +1,4 @@
-"""The controller and the switch die, and come back."""
+"""The controller dies, and comes back."""
 
 import asyncio
 import signal
@@ -21,6 +21,7 @@ from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
+from tests.controller.test_switch_restarts import restart_switch
 from tests.controller.wall import C6, S6, D, S, Talk, Wall, policy, tcp
 
 POLICY = policy(more=ROOMY)
@@ -168,14 +169,6 @@ def test_an_unconfirmed_commit_is_undone_even_if_the_controller_died_meanwhile(w
     Talk(wall).open()
 
 
-def test_a_restarted_switch_is_programmed_again(wall):
-    old = Talk(wall).open()
-    wall.firewall.start_switch()
-    wait_until(lambda: wall.call("status").get("sessions") == 0)
-    wall.drops("no_session", "lan", old.from_client(tcp("A", 1001, 5001)))
-    Talk(wall).open().exchange_data()
-
-
 def test_a_standby_waits_and_then_takes_over(wall, tmp_path):
     firewall, talk = wall.firewall, Talk(wall).open()
     wall.commit(policy("{service: tcp/22, action: deny}"))
@@ -194,6 +187,10 @@ def test_a_standby_waits_and_then_takes_over(wall, tmp_path):
         wall.commit(policy("{service: tcp/21, action: deny}"))
         with pytest.raises(FanwallError, match="not in charge"):
             call("sessions", socket=socket)
+        for _ in range(2):  # the one that has the sessions must win
+            restart_switch(wall)
+            talk.exchange_data()
+            wait_until(lambda: state().startswith("standing by"))
         kill_controller(wall)
         killed = time.monotonic()
         wait_until(lambda: state() == "running")
