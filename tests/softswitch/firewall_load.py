@@ -6,12 +6,13 @@ from ipaddress import ip_address
 from finsy.proto import p4r
 from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import ICMPv6EchoRequest, ICMPv6ND_NS, IPv6
-from scapy.layers.l2 import ARP, Dot1Q, Ether
+from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 
 from fanwall.entries import Entry, entry
 from fanwall.pipeline import DELETE, INSERT, MODIFY
 from fanwall.policy import make_plan, parse_policy
 from fanwall.replication import wanted_groups
+from fanwall.sessions.table import EPOCH_HELD
 from fanwall.wire import Kind, add_shim, message
 from fanwall_lab.switches import CPU_PORT
 from tests.softswitch.features import replicas, update
@@ -47,6 +48,7 @@ NETWORKS = {
     | {"left": "2001:db8:a::", "right": "2001:db8:b::"},
 }
 FLOW_COUNT = 160
+FROM_CONTROLLER = (Kind.RELEASE, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.END_HOLD)
 TCP_FLAGS = ("S", "SA", "A", "A", "A", "PA", "PA", "FA", "R", "SF", "")
 # BMv2 keeps an earlier packet's fields in a header that is invalid, so entries that match on such
 # a field without its validity are not comparable. The tables below have none.
@@ -151,7 +153,7 @@ class FirewallLoad:
         yield self.complete("gateways", {"gateway": 1}, "address_to", mac=0x020000000099)
         yield self.complete("blocked_sources4", {"address": (0x0A000108, 31)}, "block_source")
         yield self.complete("signals", {"port": CPU_PORT, "kind": Kind.INJECT}, "inject")
-        for kind in (Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY):
+        for kind in (Kind.ROSTER, *FROM_CONTROLLER):
             yield self.complete("signals", {"port": CPU_PORT, "kind": kind}, "signal")
         for server in self.policy.servers:
             for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT):
@@ -181,7 +183,7 @@ class FirewallLoad:
         ports = [self.random.randint(1024, 65535), pick([23, 53, 80, 5201, 9])]
         session = {
             "slot": slot,
-            "epoch": 409 * slot,
+            "epoch": 199 * slot | (EPOCH_HELD if slot % 7 == 0 else 0),
             "inspect": slot % 2,
             "lane": pick([0, 0, 1, 1, 2, 3]),
         }
@@ -219,6 +221,8 @@ class FirewallLoad:
         link = Ether(src="02:00:00:00:00:01", dst=interface.mac.to_bytes(6).hex(":"))
         if interface.vlan:
             link /= Dot1Q(vlan=interface.vlan)
+        if session["slot"] % 23 == 0:
+            link = link / Dot1AD(vlan=100) / Dot1Q(vlan=5)
         for _ in range(6 if protocol == 6 else 2):
             ttl = pick([64] * 12 + [1])
             if version == 6:
@@ -247,5 +251,5 @@ class FirewallLoad:
         from_server = self.frames[pick([11, 12])]
         from_server.append(add_shim(frame, kind=Kind.RELEASE, slow=pick([0] * 9 + [1]), **shim))
         from_server.append(message(kind=pick([Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT]), **shim))
-        kind = pick([Kind.INJECT, Kind.RELEASE, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY])
+        kind = pick([Kind.INJECT, *FROM_CONTROLLER])
         self.frames[CPU_PORT].append(add_shim(frame, kind=kind, **shim))
