@@ -7,7 +7,7 @@ wait here, so that a flood delays and loses only its own kind from its own zone.
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -146,13 +146,16 @@ class FairQueue:
         self.shed[queue.zone_id] += 1
         queue.shed += 1
 
-    def collect_floods(self) -> dict[int, int]:
-        """The zones that have lost first packets of many sources since the last call, each with
-        how many were served. Against a few sources, taking turns does better than a meter."""
+    def collect_floods(self) -> dict[tuple[int, Reason], int]:
+        """By zone and reason: how many were served, of each queue that has shed since last time."""
         floods = {}
         for (zone_id, opens), queue in self._queues.items():
-            if opens and queue.shed and len(queue.by_source) > queue.length // 2:
-                floods[zone_id] = queue.served
+            if queue.shed:
+                reasons: Sequence[Reason] = _OPENING if opens else _OTHER_WORK
+                if opens and len(queue.by_source) <= queue.length // 2:
+                    # A meter would drop the others' first packets with those of these few sources.
+                    reasons = (Reason.HELD,)
+                floods |= {(zone_id, reason): queue.served for reason in reasons}
             queue.served = queue.shed = 0
         return floods
 

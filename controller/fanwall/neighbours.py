@@ -22,6 +22,7 @@ _ASK_SECONDS = 1
 _ASKS = 3
 _PATIENT_ASKS = 60
 _MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
+_SHARE_OVER_FREE = 15  # so one interface leaves a sixteenth of the table to the others
 _MOST_SILENT = 512
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
@@ -44,6 +45,7 @@ class Neighbours:
         self._context = context
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # by interface
+        self._by_interface: Counter[int] = Counter()  # all that are known or sought
         self._held = 0
         self._silent: dict[Hop, None] = {}  # forgotten for want of an answer; the oldest first
         self._gateway_ids: Mapping[Hop, int] = {}
@@ -65,7 +67,7 @@ class Neighbours:
             (_, interface), (_, address) = found.match
             assert isinstance(interface, int) and isinstance(address, int)
             hop = (interface, int(found.table[-1]), address)
-            self._known[hop] = _Neighbour(found.params[0][1], is_written=True)
+            self._add(hop, _Neighbour(found.params[0][1], is_written=True))
 
     async def use_gateways(self, ids: Mapping[Hop, int]) -> None:
         """`ids` are those by which routes name their gateways."""
@@ -105,7 +107,7 @@ class Neighbours:
         if hop in self._known and self._known[hop].mac is None:
             count_down(self._sought, hop[0])
         self._silent.pop(hop, None)
-        neighbour = self._known.setdefault(hop, _Neighbour())
+        neighbour = self._known.get(hop) or self._add(hop, _Neighbour())
         neighbour.ask_at, neighbour.asks = time.monotonic() + FRESH_SECONDS, 0
         if neighbour.mac != mac:
             neighbour.mac = mac
@@ -154,12 +156,18 @@ class Neighbours:
         route = self._context.policy.route(version, destination)
         return (route.interface.id, version, route.gateway or destination) if route else None
 
+    def _add(self, hop: Hop, neighbour: _Neighbour) -> _Neighbour:
+        self._known[hop] = neighbour
+        self._by_interface[hop[0]] += 1
+        return neighbour
+
     def _seek(self, hop: Hop) -> _Neighbour:
-        crowded = self._sought[hop[0]] >= _MOST_SOUGHT or len(self._known) >= self._capacity
+        most = _SHARE_OVER_FREE * (self._capacity - len(self._known))
+        crowded = self._sought[hop[0]] >= _MOST_SOUGHT or self._by_interface[hop[0]] >= most
         if crowded and hop not in self._gateway_ids:
             raise Unfit("shed_unresolved")
         self._sought[hop[0]] += 1
-        neighbour = self._known[hop] = _Neighbour()
+        neighbour = self._add(hop, _Neighbour())
         self._ask(hop, neighbour)
         return neighbour
 
@@ -194,6 +202,7 @@ class Neighbours:
 
     def _forget(self, hop: Hop) -> None:
         neighbour = self._known.pop(hop)
+        count_down(self._by_interface, hop[0])
         self._silent[hop] = None
         if len(self._silent) > _MOST_SILENT:
             del self._silent[next(iter(self._silent))]

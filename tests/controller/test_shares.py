@@ -5,11 +5,12 @@ import time
 import pytest
 from scapy.layers.inet import UDP
 
+from fanwall.pipeline import Pipeline
 from fanwall.policy.decision import SourceChoice
 from fanwall.policy.model import Flow, SourceNatKind
 from fanwall.sessions.nat import Mappings, reserved_ports
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, S6, C, D, S, Talk, policy
+from tests.controller.wall import C6, S6, C, D, S, Talk, ip, policy
 
 ROOMY = "{new_sessions: 99999, new_sessions_per_source: 99999}"
 
@@ -120,3 +121,26 @@ def test_with_the_default_ports_a_host_that_asks_without_end_leaves_some():
         ask(1, port, len(taken))
     assert len(taken) <= 64512 * 13 // 16
     assert all(ask(2, 40000 + held, held) for held in range(80))
+
+
+@pytest.mark.long
+def test_a_host_with_endless_addresses_leaves_other_interfaces_room_for_neighbours(wall):
+    wall.commit(policy("{from: inside, action: allow, stateless: true}", nat=()))
+    room, before = Pipeline.load().size("neighbours6"), wall.counts()
+    delivered = 0
+
+    def all_dealt_with():
+        nonlocal delivered
+        delivered += len(wall.drain())
+        return delivered + (wall.counts() - before)["shed_unresolved"] == sent
+
+    for sent in range(32, room + 1, 32):
+        hosts = (f"2001:db8:2::1:{n:x}" for n in range(sent - 32, sent))
+        wall.send("lan", *(ip(C6, host) / UDP() for host in hosts))
+        wait_until(all_dealt_with)
+    assert room * 7 // 8 < delivered <= room * 15 // 16
+    wall.send("lan", ip(C6, "2001:db8:3::77") / UDP())
+    assert wall.receive("narrow").dst == "2001:db8:3::77"
+    wall.firewall.start_switch()  # the tests that follow need the room
+    wall.firewall.start_controller()
+    wall.firewall.wait_ready()

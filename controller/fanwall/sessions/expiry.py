@@ -201,7 +201,3 @@ class Expiry:
             elif state is ESTABLISHED and session.service[0] == TCP:
                 unsure.append(session)
         return unsure
-
-    async def read_traffic(self, sessions: Sequence[Session]) -> None:
-        """Brings the sessions' counters, and their time of last activity, up to date."""
-        await read_counters(self._context.switch, self._table, sessions)

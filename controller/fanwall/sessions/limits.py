@@ -47,7 +47,7 @@ class Limits:
         self._table = table
         self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
         self._slow_buckets: dict[int, TokenBucket] = {}
-        self._paces: dict[int, int] = {}  # by zone: a rate of new sessions below its quota
+        self._paces: dict[tuple[int, Reason], int] = {}  # lowered meters, by zone and reason
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
@@ -70,8 +70,7 @@ class Limits:
         for zone in policy.zones.values():
             opening = self._quotas[zone.id, 4].new_sessions
             self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
-            rates = PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
-            for reason, rate in rates.items():
+            for reason, rate in self._punt_rates(zone.id).items():
                 index = outcome_index(reason, zone.id)
                 updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
         limited = [rule for rule in policy.rules if rule.rate_limit]
@@ -82,6 +81,10 @@ class Limits:
             updates.append(set_meter(pipeline, "rate_limits", cell, rule.rate_limit, burst))
         await self._context.switch.write(updates)
 
+    def _punt_rates(self, zone_id: int) -> dict[Reason, int]:
+        opening = self._quotas[zone_id, 4].new_sessions
+        return PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
+
     async def keep_pacing(self, queue: FairQueue) -> None:
         """Has the switch drop a flood's excess, which costs the controller time even to shed."""
         switch, collected = self._context.switch, time.monotonic()
@@ -90,15 +93,16 @@ class Limits:
             floods, seconds = queue.collect_floods(), time.monotonic() - collected
             collected += seconds
             updates = []
-            for zone_id in floods.keys() | self._paces.keys():
-                ceiling = self._quotas[zone_id, 4].new_sessions
-                before = self._paces.pop(zone_id, ceiling)
+            for meter in floods.keys() | self._paces.keys():
+                zone_id, reason = meter
+                ceiling = self._punt_rates(zone_id)[reason]
+                before = self._paces.pop(meter, ceiling)
                 rate = 2 * before
-                if zone_id in floods:  # at most by half, since one long pause can look like this
-                    rate = max(int(floods[zone_id] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
+                if meter in floods:  # at most by half, since one long pause can look like this
+                    rate = max(int(floods[meter] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
                 if rate < ceiling:
-                    self._paces[zone_id] = rate
-                rate, index = min(rate, ceiling), outcome_index(Reason.NEW_SESSION, zone_id)
+                    self._paces[meter] = rate
+                rate, index = min(rate, ceiling), outcome_index(reason, zone_id)
                 updates.append(set_meter(switch.pipeline, "punts", index, rate, _burst(rate)))
             await switch.write(updates)
 
