@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
 import fanwall_lab
+from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.processes import descendants
 from fanwall_lab.waiting import wait_until
 from tests.support.labs import OFFICE, WIRE, Terminal
@@ -30,7 +32,11 @@ def running(terminal, word):
 
 
 def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp_path):
-    said = terminal.run(*up, OFFICE, "--server-cpu", 0.05, "--pcap", tmp_path / "my captures")
+    rules = tmp_path / "mine.rules"
+    rules.write_text("alert tcp any any -> any any (nonsense; sid:1;)\n" + LAB_RULES.read_text())
+    options = "--server-cpu", 0.05, "--signatures", rules, "--pcap", tmp_path / "my captures"
+    said = terminal.run(*up, OFFICE, *options)
+    assert re.search(r"warning: ids1: skips .*mine\.rules:1: .*nonsense", said)
     assert f"switch: {switch_kind}" in said
     assert "host lan: 10.0.1.2/24" in said
 

@@ -99,6 +99,8 @@ def _by_name(option: str, pairs: list[str] | None, unit: str, scale: float) -> d
 
 
 def _describe(settings: "LabSettings", logs: Path) -> None:
+    from fanwall import api
+    from fanwall.observing import server_report
     from fanwall_lab.layout import plan_hosts
 
     for host in plan_hosts(settings.policy):
@@ -107,6 +109,11 @@ def _describe(settings: "LabSettings", logs: Path) -> None:
     cap = f", each capped at {settings.server_cpu:g} of a core" if settings.server_cpu else ""
     print(f"servers: {' '.join(server.name for server in settings.policy.servers) or 'none'}{cap}")
     print(f"signatures: {settings.signatures}")
+    servers = api.call("status")["servers"]
+    for line in server_report.home_nets(servers):
+        print(line)
+    for line in server_report.warnings(servers):
+        print(f"warning: {line}")
     print(f"logs and alerts: {logs}")
     print("The lab is up. Use `fanwall lab exec HOST -- COMMAND`, and `fanwall lab down` to end.")
 
