@@ -7,7 +7,7 @@ import pytest
 
 from fanwall_inspect.suricata.program import series
 from tests.equivalence import compare, protocols
-from tests.support.traffic import CLIENT, Connection
+from tests.support.traffic import Connection
 
 SEGMENT = 500
 BULK_PACKETS = 3000
@@ -80,19 +80,6 @@ needs_8 = pytest.mark.skipif(series() < 8, reason="Suricata 7 behaves otherwise"
 def test_a_session_that_suricata_is_told_to_bypass_still_meets_the_rules(dialogue, tmp_path):
     bypass = f"app-layer.protocols.{dialogue.__name__}.encryption-handling=bypass"
     dropped, _ = replay(dialogue, tmp_path, bypass, extra_rules=DROP_CLOSING)
-    assert dropped > 0
-
-
-@needs_8
-def test_the_head_of_encrypted_ssh_is_read_though_the_other_side_is_in_its_tail(tmp_path):
-    def download_then_upload(story):
-        *opening, _, download = protocols.ssh(story)
-        return [*opening, download, (CLIENT, story.bulk(0.7))]
-
-    rule = 'drop tcp any any -> any any (pcre:"/HARMFUL/"; flow:to_server; sid:5;)'
-    rule += '\nalert tcp any any -> any any (content:"reassemble"; sid:6;)'
-    settings = "stream.reassembly.depth=600kb"
-    dropped, _ = replay(download_then_upload, tmp_path, settings, extra_rules=rule)
     assert dropped > 0
 
 

@@ -148,7 +148,9 @@ if series() >= 8:
         "closing": "tcp.session:closing;",
     }
 # These match nothing on the wire, but might match what the agent makes up.
-_SILENT = {"may fragment", "IP options", "IPv6 options", "empty", "unanswered"}
+_SILENT = {"may fragment", "IPv6 options", "empty", "unanswered"}
+if series() < 8:
+    _SILENT.add("IP options")  # its `ipopts:any` never matches
 for _name, _conditions in _TCP_CONDITIONS.items():
     _rule = f"alert tcp any any <> any PORT ({_conditions})"
     trap(_rule, name=_name, alerts=_name not in _SILENT)(_marked_tail)
@@ -161,6 +163,11 @@ _DROP = 'drop ip any any <> any PORT (content:"<mark>";)'
 
 trap("alert tcp !10.9.9.9 any <> any PORT ()", name="negated address")(_marked_tail)
 trap("alert tcp any any <> any PORT ()", name="addresses alone")(_marked_tail)
+trap(
+    "alert tcp any any <> any PORT (flowbits:isnotset,seen; flowbits:set,seen; noalert;)",
+    'drop tcp any any <> any PORT (flowbits:isset,seen; content:"<mark>";)',
+    name="a flowbit that a rule without content sets",
+)(_marked_tail)
 trap("alert tcp 10.0.0.1-10.0.255.9 any <> any PORT ()", name="address range")(_marked_tail)
 if series() >= 8:
     for _scope in ("packet", "flow"):

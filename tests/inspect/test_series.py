@@ -1,17 +1,22 @@
 """What fanwall assumes of the installed Suricata, whichever series that is."""
 
+import random
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from fanwall.errors import FanwallError
 from fanwall_inspect.rules import keywords
 from fanwall_inspect.suricata import program, roles
+from fanwall_inspect.suricata.encryption import ssh_ends_reassembly
 from fanwall_inspect.suricata.program import UNMET_REQUIREMENT, series, suricata
 from fanwall_inspect.suricata.settings import read_settings
 from fanwall_inspect.system import Account
-from tests.inspect.offline import load
+from tests.equivalence import protocols
+from tests.inspect.offline import Session, load, matches
+from tests.support.traffic import write_capture
 
 needs_8 = pytest.mark.skipif(series() < 8, reason="Suricata 7 has no such thing")
 
@@ -36,7 +41,8 @@ def test_the_filter_runs_no_parser(tmp_path):
     stock = read_settings(None)
 
     assert "dns" in parsers(roles.home_settings(stock))
-    assert parsers(roles.filter_settings(stock)) == []
+    # Suricata 7 lists imap even when it is off.
+    assert parsers(roles.filter_settings(stock)) == (["imap"] if series() == 7 else [])
 
 
 @pytest.mark.parametrize(
@@ -68,6 +74,27 @@ def test_a_rule_for_the_other_series_is_skipped_by_name(tmp_path):
 
     assert [rule.sid for rule in ruleset.rules] == [str(series())]
     assert [rejection.cause for rejection in ruleset.rejected] == [UNMET_REQUIREMENT]
+
+
+def test_ssh_has_a_head_after_its_key_exchange_only_where_fanwall_expects_one(tmp_path):
+    rules = [
+        'alert tcp any any -> any any (pcre:"/ONE-TWO/"; sid:1;)',
+        'alert tcp any any -> any any (content:"SSH-2.0"; sid:2;)',
+    ]
+    packets = []
+    session = Session(0, packets, "10.0.0.1", "192.0.2.1", 22)
+    session.open()
+    story = SimpleNamespace(rng=random.Random(1), bulk=lambda share=1: b"." * 99)
+    for side, data in [*protocols.ssh(story), (0, b"ONE-"), (0, b"TWO")]:
+        session.tcp(side, data)
+        session.tcp(1 - side, b"")
+    capture = write_capture(tmp_path / "ssh.pcap", [packet.frame for packet in packets])
+
+    found, _ = matches(
+        tmp_path / "home", roles.home_settings(read_settings(None)), rules, {}, capture
+    )
+
+    assert set().union(*found.values()) == ({2} if ssh_ends_reassembly() else {1, 2})
 
 
 def test_firewall_mode_is_refused(tmp_path):
