@@ -82,6 +82,17 @@ SERVER_MEANINGS = {
     "stale": "the server held it while the controller gave that server up",
 }
 
+# Frames that a server lost outside its agent. They may be helpers' copies, so they add to no total.
+LINK_MEANINGS = {
+    "overruns": "the server's receive ring was full",
+    "unsent": "the server's link would not take it",
+}
+
+
+def server_losses(server: dict[str, Any]) -> dict[str, int]:
+    """By cause, from a server's part of the status."""
+    return {**server["drops"], **{cause: server[cause] for cause in LINK_MEANINGS}}
+
 
 def drop_counts(status: dict[str, Any]) -> Counter[str]:
     """What the switch, the controller and the servers have dropped, by reason."""

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from fanwall.endpoint import split_address
 from fanwall.errors import FanwallError
-from fanwall.observing.drops import MEANINGS, drop_counts
+from fanwall.observing.drops import MEANINGS, drop_counts, server_losses
 
 Status = dict[str, Any]
 _Samples = Iterable[tuple[Any, ...]]  # the labels' values, and then the sample's
@@ -146,11 +146,7 @@ def _server_families(status: Status) -> Iterator[Metric]:
         "server_dropped_packets",
         "Packets that a server dropped or shed since it started.",
         ("server", "cause"),
-        (
-            (name, *count)
-            for name, server in servers
-            for count in (*server["drops"].items(), ("overrun", server["overruns"]))
-        ),
+        ((name, *count) for name, server in servers for count in server_losses(server).items()),
     )
     reports = [(name, server["report"]) for name, server in servers if server["report"]]
     yield _family(

@@ -4,7 +4,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fanwall.observing.drops import MEANINGS, SERVER_MEANINGS, drop_counts, zone_drops
+from fanwall.observing.drops import (
+    LINK_MEANINGS,
+    MEANINGS,
+    SERVER_MEANINGS,
+    drop_counts,
+    server_losses,
+    zone_drops,
+)
 from fanwall.observing.server_report import home_nets, warnings
 from fanwall.observing.text import printable, span, table
 
@@ -133,16 +140,12 @@ def _drops(status: dict[str, Any]) -> Iterator[str]:
 
 
 def _server_drops(status: dict[str, Any]) -> Iterator[str]:
+    losses = {name: server_losses(server) for name, server in status["servers"].items()}
     rows = []
-    for cause, meaning in SERVER_MEANINGS.items():
-        counts = {name: server["drops"][cause] for name, server in status["servers"].items()}
+    for cause, meaning in (SERVER_MEANINGS | LINK_MEANINGS).items():
+        counts = {name: lost[cause] for name, lost in losses.items()}
         if total := sum(counts.values()):
             rows.append((cause, f"{total:,}", _listed(counts), meaning))
-    overruns = {name: server["overruns"] for name, server in status["servers"].items()}
-    if total := sum(overruns.values()):
-        rows.append(
-            ("overrun", f"{total:,}", _listed(overruns), "the server's receive ring was full")
-        )
     if rows:
         yield from table(("ON A SERVER", ">PACKETS", "SERVER", "WHY"), rows)
 

@@ -84,8 +84,8 @@ class Diagnosing:
                 text = f"A try was refused {span(steady() - denial.time)} ago"
                 findings.append(Finding(f"{text}: {MEANINGS[denial.reason]}.", denial.reason))
             if tries:
-                findings += self._history(tries)
-            if not any(finding.cause for finding in findings):
+                findings += self._history(tries, explained=bool(_causes(findings)))
+            if not _causes(findings):
                 findings += await self._zone_losses(explanation.ingress.zone.name)
             if not findings and not explanation.path.local and not _is_stateless(explanation):
                 text = (
@@ -96,7 +96,7 @@ class Diagnosing:
         return explanation.as_json() | {
             "explanation": list(explanation.as_lines()),
             "findings": [finding.text for finding in findings],
-            "causes": list(dict.fromkeys(finding.cause for finding in findings if finding.cause)),
+            "causes": _causes(findings),
             "sessions": [
                 describe_ending(ending) if ending else describe(session, controller)
                 for session, ending in tries
@@ -142,13 +142,14 @@ class Diagnosing:
                 findings.append(Finding(text, "neighbour_silent"))
         return findings
 
-    def _history(self, tries: Sequence[_Try]) -> Iterator[Finding]:
+    def _history(self, tries: Sequence[_Try], *, explained: bool) -> Iterator[Finding]:
+        """Beside a cause that was seen, what the counters suggest would only mislead."""
         session, ending = tries[-1]
         yield Finding(
             f"The last try that got a session began {span(steady() - session.began)} ago."
         )
         drops = list(self._server_drops(tries))
-        if session.monitored or not drops:
+        if not explained and not _causes(drops):
             yield Finding(_fate(session))
         yield from drops
         if ending and ending.cause in _ENDINGS:
@@ -175,6 +176,8 @@ class Diagnosing:
                 yield Finding(f"Its server dropped {amount}: {SERVER_MEANINGS[cause]}.", cause)
         if report.reset and not session.monitored:
             yield Finding("fanwall could not carry the connection on, and reset both ends.")
+        elif report.stay == "blocked" and not session.monitored:
+            yield Finding("The session is blocked, so all that follows is dropped too.")
 
     def _dropping_alerts(self, session: Session) -> dict[int, str]:
         """The signatures' messages, by sid."""
@@ -195,6 +198,10 @@ class Diagnosing:
         grown = await counts() - before
         text = f"Zone {zone} is losing first packets now, perhaps this connection's too"
         return [Finding(f"{text}: {MEANINGS[c]}.", c) for c in _LOST_BY_ZONE if grown[c]]
+
+
+def _causes(findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(finding.cause for finding in findings if finding.cause))
 
 
 def _is_stateless(explanation: Explanation) -> bool:
