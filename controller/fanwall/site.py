@@ -61,6 +61,7 @@ class Report:
     sessions: int = 0  # how many those hold
     capacity: int = 0  # how many the firewall does
     flow_timeouts: Mapping[str, int] = field(default_factory=dict)  # seconds, by protocol
+    outdated_timeouts: bool = False  # a commit has lengthened them since Suricata started
 
     def encode(self) -> bytes:
         return json.dumps({"event_type": REPORT_EVENT, **asdict(self)}).encode() + b"\n"

@@ -262,6 +262,7 @@ class _Server:
                 sessions=limits.sessions,
                 capacity=limits.site.capacity,
                 flow_timeouts=limits.flow_timeouts,
+                outdated_timeouts=limits.forgets_sooner_than(self._bundle.site_settings),
             )
         self._uplink.report(report)
         state = {

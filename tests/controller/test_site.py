@@ -164,6 +164,15 @@ def test_idle_sessions_outlast_the_timeouts_in_suricatas_settings(wall):
     assert alerts(wall, query, 6)
 
 
+def test_a_longer_timeout_restarts_nothing_and_status_says_what_waits(wall):
+    before = processes(wall)
+
+    wall.commit(INSPECT.replace("timeouts:\n", "timeouts:\n  tcp_established: 1d\n"))
+
+    wait_until(lambda: "longer timeouts at its next start" in warnings(wall), PATIENCE)
+    assert processes(wall) == before
+
+
 @pytest.mark.long
 def test_a_connection_goes_on_after_eleven_minutes_of_silence(switch_kind, tmp_path):
     with inspecting(switch_kind, tmp_path) as wall:

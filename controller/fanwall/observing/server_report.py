@@ -44,6 +44,11 @@ def _troubles(report: _Report) -> Iterator[str]:
             f"Suricata's memcaps hold {report['sessions']:,} of the firewall's"
             f" {report['capacity']:,} sessions"
         )
+    if report["outdated_timeouts"]:
+        yield (
+            "Suricata takes the policy's longer timeouts at its next start;"
+            " until then a session that it forgets goes on with a new head"
+        )
     if error := report["reload_error"]:
         yield f"the old rules stay in force: {error}"
     if error := report["log_error"]:

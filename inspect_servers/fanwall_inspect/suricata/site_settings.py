@@ -111,7 +111,7 @@ class SiteSettings:
         sizes = {key: self.user.get(key, str(cap.stock)) for key, cap in _MEMCAPS.items()}
         return {key: parse_size(text) or 0 for key, text in sizes.items()} | self._memcaps()
 
-    @property
+    @cached_property
     def sessions(self) -> int:
         """How many of the firewall's sessions the memcaps hold."""
         held = (self.memcaps[key] // size for key, size in _LEAST_PER_SESSION.items())
@@ -126,6 +126,11 @@ class SiteSettings:
             for key in _TIMEOUTS
             if key.endswith(".established")
         }
+
+    def forgets_sooner_than(self, other: "SiteSettings") -> bool:
+        return any(
+            seconds < other.flow_timeouts[key] for key, seconds in self.flow_timeouts.items()
+        )
 
     def _timeouts(self) -> dict[str, int]:
         """Even the user's are raised, or sessions that the policy keeps would hang."""
