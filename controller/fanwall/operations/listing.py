@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 from pydantic_core import to_json
 
-from fanwall.clock import steady, unix_time
+from fanwall.clock import unix_time
 from fanwall.controller import Controller
 from fanwall.daemon import Daemon
 from fanwall.errors import FanwallError
@@ -119,7 +119,7 @@ class Listing:
     ) -> AsyncIterator[bytes]:
         """With `ended`, also those that ended lately. Without `community_ids`, it is faster."""
         controller, where = self._daemon.controller, where or Filter()
-        policy, home_of = self._daemon.policy, controller.servers.home_of
+        policy = self._daemon.policy
         tests = list(where.tests(policy))
         sessions = await select(controller, list(where.tests(policy, tentative=True)))
         await refresh(controller, sessions)
@@ -132,14 +132,9 @@ class Listing:
             for endings in _pages(list(self._journal.endings)):
                 over = [e for e in endings if all(test(e.session, e.home) for test in tests)]
                 yield to_json(list(map(describe_ending, over)))
-        now = steady()
         for page in _pages(sessions):
             yield to_json(
-                [
-                    describe_at(s, home_of(s), now, community_ids)
-                    for s in page
-                    if kill or not s.ended
-                ]
+                [describe(s, controller, community_ids) for s in page if kill or not s.ended]
             )
 
     async def busiest(
