@@ -58,6 +58,12 @@ async def write_groups(switch: Switch, servers: Sequence[Server], cpu_port: int)
                 for replica in group.replicas
             )
     wanted = wanted_groups(servers, cpu_port, clones)
+    if clones:
+        # BMv2 keeps groups through a new program but no longer lists them, and would add our
+        # replicas to the old ones. Only deleting a group empties it.
+        new = wanted.keys() - present.keys()
+        await switch.write(serialise(INSERT, _entity(key, wanted[key])) for key in new)
+        await switch.write(serialise(DELETE, _entity(key)) for key in new)
     await switch.write(
         [
             *(
