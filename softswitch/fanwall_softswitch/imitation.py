@@ -4,6 +4,7 @@ Each difference was read in the server's source. The chip's binary is played by 
 """
 
 import asyncio
+from typing import Any
 
 from finsy.proto import p4i, p4r, rpc_code
 from google.protobuf.empty_pb2 import Empty
@@ -105,10 +106,9 @@ class Switchd(Plain):
 
 
 def _field(message: bytes, number: int) -> bytes:
-    fields = UnknownFieldSet(Empty.FromString(message))
-    return {field.field_number: field.data for field in fields if isinstance(field.data, bytes)}[
-        number
-    ]
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    found: dict[int, bytes] = {f.field_number: f.data for f in fields if isinstance(f.data, bytes)}
+    return found[number]
 
 
 SERVERS: dict[str, type[Plain]] = {STRATUM: Stratum, SWITCHD: Switchd}

@@ -1,4 +1,4 @@
-"""The machine that runs the switch neither hears nor speaks on the switch's ports."""
+"""A machine's own stack neither hears nor speaks on the switch's ports, or on a server's link."""
 
 import signal
 import socket
@@ -11,6 +11,8 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import ARP, Ether
 
 from fanwall.errors import FanwallError
+from fanwall.wire import SHIM_TYPE, message
+from fanwall_inspect.network import prepare_interface
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.switches import Switch, SwitchKind
 from fanwall_lab.waiting import wait_until
@@ -23,7 +25,7 @@ DATAGRAMS = {
     "another interface's address": Ether(dst=MAC) / IP(src="10.0.0.2", dst=MANAGEMENT),
     "broadcast": Ether(dst="ff:ff:ff:ff:ff:ff") / IP(src="10.0.0.2", dst="255.255.255.255"),
 }
-END = bytes(12) + b"\x88\xb6".ljust(48, b"\0")
+SHIMMED = message()
 
 
 class Machine:
@@ -93,18 +95,16 @@ def test_the_machine_is_cut_off_from_a_port_even_after_the_switch_is_killed(mach
     wait_until(lambda: machine.exposure()[0] == set(DATAGRAMS))
 
 
-def test_a_link_can_be_kept_to_one_ether_type(machine):
-    from fanwall.isolation import isolate
-
+def test_a_server_hears_and_sends_only_shims_on_its_link(machine):
     with machine.namespace.entered():
-        isolate(["data"], ether_type=0x88B6)
+        prepare_interface("data", 1400)
         own = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
     with own:
-        own.bind(("data", 0x88B6))
+        own.bind(("data", SHIM_TYPE))
         assert machine.exposure() == (set(), set())
-        own.send(END)
-        machine.cable.send(END)
-        assert (drain(own), drain(machine.cable)) == ([END], [END])
+        own.send(SHIMMED)
+        machine.cable.send(SHIMMED)
+        assert (drain(own), drain(machine.cable)) == ([SHIMMED], [SHIMMED])
 
 
 @pytest.mark.parametrize(

@@ -253,7 +253,8 @@ int ports_open(struct ports *ports, u32 port, const char *interface, u32 slots, 
         place++;
     ports->count += place == ports->count;
     ports->numbers[place] = port;
-    ports->watched[WATCH_INTERFACES + place] = (struct pollfd){.fd = ring_fd(ring), .events = POLLIN};
+    ports->watched[WATCH_INTERFACES + place] =
+        (struct pollfd){.fd = ring_fd(ring), .events = POLLIN};
     return 0;
 }
 
