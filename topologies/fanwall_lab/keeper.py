@@ -191,7 +191,8 @@ def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connecti
         up.send(FanwallError(f"the lab failed:\n{traceback.format_exc()}"))
     finally:
         try:
-            _remove_files()
+            with uninterrupted():  # `up` sends SIGTERM as soon as it hears of a failure
+                _remove_files()
         finally:
             os._exit(0)
 
