@@ -19,9 +19,12 @@ from fanwall.policy import Plan, Policy, make_plan, parse_policy
 from fanwall.policy.model import TCP, UDP, Flow, Interface
 from fanwall.sessions.rows import rows_of
 from fanwall.sessions.session import Session, State, Views
+from fanwall.sessions.table import EPOCH_HELD
+from fanwall.wire import Kind, message
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import workload
 from fanwall_bench.report import Report, Target
+from fanwall_lab.switches import CPU_PORT
 from fanwall_softswitch.pipeline import CompiledPipeline, Frame
 
 _TARGET_MPPS = 5
@@ -104,7 +107,9 @@ class _Firewall:
         for flow in workload.flows(workload.HOSTS):
             host: dict[str, Match] = {"interface": self._client.id, "address": flow.source}
             neighbours.append(entry("neighbours4", host, "address_to", mac=2))
-        self._write(program.update(INSERT, each) for each in (*plan.entries, *neighbours))
+        from_controller: dict[str, Match] = {"port": CPU_PORT, "kind": Kind.END_HOLD}
+        end_hold = entry("signals", from_controller, "signal", server=0, stores_note=0)
+        self._write(program.update(INSERT, each) for each in (*plan.entries, *neighbours, end_hold))
 
     def _write(self, updates: Iterable[bytes]) -> None:
         self._switch.write_request(p4r.WriteRequest.FromString(b"".join(updates)))
@@ -113,16 +118,20 @@ class _Firewall:
         """Returns a frame of each session in each direction. The ports take turns by the batch."""
         outside = int(IPv4Address(workload.OUTSIDE_ADDRESS))
         rule, state = self._policy.rules[-1], State.ESTABLISHED
+        epoch = 1 if flows[0].protocol == TCP else 1 | EPOCH_HELD
         updates: list[bytes] = []
         replies = []
         for slot, flow in enumerate(flows):
             views = Views(flow, flow, flow._replace(source=outside))
-            session = Session(self._client, self._server, 0, views, rule, 0, 0, state, slot, 1)
+            session = Session(self._client, self._server, 0, views, rule, 0, 0, state, slot, epoch)
             updates += self._program.row_updates(INSERT, chain(*rows_of(session)))
             replies.append(reverse(views.leaves))
         self._write(updates)
         if flows[0].protocol == TCP:
             self._switch.time(_frames(self._server, replies, SYN | ACK))
+        else:
+            ends = (message(kind=Kind.END_HOLD, slot=n, epoch=epoch) for n in range(len(flows)))
+            self._switch.time([(CPU_PORT, end) for end in ends])
         ways = _frames(self._client, flows), _frames(self._server, replies)
         starts = range(0, len(ways[0]), _BATCH)
         return [frame for start in starts for way in ways for frame in way[start : start + _BATCH]]
