@@ -12,6 +12,7 @@ from tests.support.traffic import CLIENT, SERVER, Connection, Datagrams
 _SEGMENT = 1460
 _PER_SESSION = 40
 _CLEAN_SEGMENTS = 4  # between payloads
+TIMES_IN_A_TAIL = 3
 _PORT_VARIABLES = {
     "$HTTP_PORTS": 80,
     "$FILE_DATA_PORTS": 80,
@@ -19,6 +20,11 @@ _PORT_VARIABLES = {
     "$SSH_PORTS": 22,
     "$DNP3_PORTS": 20000,
 }
+_ONLY_LITERALS = {
+    *("content", "nocase", "fast_pattern", "offset", "depth", "startswith", "distance", "within"),
+    *("flow", "msg", "sid", "rev", "classtype", "metadata", "reference", "target"),
+}
+_PLAIN_ADDRESSES = ("$HOME_NET", "$EXTERNAL_NET"), ("$EXTERNAL_NET", "$HOME_NET"), ("any", "any")
 _PIECE = re.compile(r"\|([^|]*)\||\\?(.)")
 _NUMERIC_MODIFIERS = ("offset", "distance")
 
@@ -74,6 +80,21 @@ def _route(rule):
     return protocol, from_home == (side == CLIENT), ports[:: 1 if side == CLIENT else -1], side
 
 
+def sure_to_match(rule_text):
+    """The sids of the rules that ask only for literals in one packet, on ports of no protocol."""
+    return {
+        int(rule.first("sid"))
+        for rule in filter(None, map(parse_rule, rule_text.splitlines()))
+        if "content" in rule.keywords
+        and rule.keywords <= _ONLY_LITERALS
+        and "only_stream" not in rule.first("flow")
+        and rule.action == "alert"
+        and rule.header.protocol in ("tcp", "udp")
+        and (rule.header.source, rule.header.destination) in _PLAIN_ADDRESSES
+        and rule.header.source_port == rule.header.destination_port == "any"
+    }
+
+
 def planted_sessions(rule_text, rng):
     """Returns each session's frames, and how many frames in all come after a head."""
     groups = defaultdict(list)
@@ -115,7 +136,7 @@ def _session(number, route, payloads, rng):
             session.send(side, data) if protocol == "udp" else session.push(side, data)
 
     send_clean(30)
-    for payload in payloads * 3:
+    for payload in payloads * TIMES_IN_A_TAIL:
         session.send(side, payload)
         send_clean(_CLEAN_SEGMENTS)
     if protocol == "tcp":

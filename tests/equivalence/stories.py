@@ -51,6 +51,7 @@ class Story:
         self.markers = _MARKERS | (_HARSH_MARKERS if rng.random() < 0.4 else {})
         odd = rng.sample(mishaps.HOSTILE, 3) if hostile else []
         self.mishaps = odd * 3 + rng.sample(mishaps.NATURAL, rng.choice([0, 3, 8]))
+        self.tail_segments = 0  # with data, and with no rule for their port that keeps them home
         self.log = []  # for finding out why a story went differently
 
     def marker(self):
@@ -103,6 +104,9 @@ class Story:
         else:
             both = [self._steps(tcp, side, self.bulk()) for side in (CLIENT, SERVER)]
             steps = [step for pair in zip_longest(*both) for step in pair if step]
+        if port not in _PORTS_WITH_CONTENTLESS_RULES:
+            sizes = (sum(len(data) for by, data in steps if by == s) for s in (CLIENT, SERVER))
+            self.tail_segments = sum(max(size - DEPTH, 0) // tcp.segment_size for size in sizes)
         half_closes = dialogue is protocols.download and rng.random() < 0.3
         for number, (side, data) in enumerate(steps):
             self._deliver(tcp, side, data)

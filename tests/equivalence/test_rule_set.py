@@ -1,17 +1,19 @@
 """Payloads made from the Emerging Threats Open rules, planted in heads, tails and between them."""
 
 import random
+from collections import Counter
 
 import pytest
 
-from tests.equivalence import compare
-from tests.equivalence.planting import planted_sessions
-from tests.equivalence.stories import SETTINGS
+from tests.equivalence import compare, stories
+from tests.equivalence.planting import TIMES_IN_A_TAIL, planted_sessions, sure_to_match
 from tests.support.traffic import interleave
+
+# Planted bytes upset parsers. By default one Suricata then drops a UDP flow, and fanwall does not.
+SETTINGS = (*stories.SETTINGS, "app-layer.error-policy=ignore")
 
 
 def run_both(rules, directory):
-    """Returns the outcome, and the share of the packets in tails that were spread."""
     rng = random.Random(3)
     sessions, tail_frames = planted_sessions(rules.read_text(), rng)
     frames = interleave(rng, sessions, at_once=8)
@@ -22,20 +24,20 @@ def run_both(rules, directory):
         f"{found.alerts.total()} alerts from {len(found.sids)} rules in {len(frames)} packets; "
         f"{summary.spread} of {tail_frames} tail packets spread"
     )
-    return found, summary.spread / tail_frames
+    # Agreement shows nothing unless rules matched in tails, and most of those tails were spread.
+    times = Counter(sid for sid, *_ in found.alerts.elements())
+    sure = sure_to_match(rules.read_text())
+    assert sure
+    assert {sid for sid in sure if times[sid] < TIMES_IN_A_TAIL} == set()
+    assert summary.spread >= tail_frames / 2
 
 
 def test_a_sample_of_the_rules(et_open, tmp_path):
     sample = tmp_path / "sample.rules"
     sample.write_text("\n".join(random.Random(1).sample(et_open.read_text().splitlines(), 1000)))
-    found, spread = run_both(sample, tmp_path)
-    assert len(found.sids) >= 50
-    assert spread >= 0.5
+    run_both(sample, tmp_path)
 
 
 @pytest.mark.long
 def test_the_whole_rule_set(et_open, tmp_path):
-    found, spread = run_both(et_open, tmp_path)
-    assert found.alerts.total() >= 5000
-    assert len(found.sids) >= 2000
-    assert spread >= 0.5
+    run_both(et_open, tmp_path)

@@ -35,12 +35,14 @@ def run_both(stories, directory, **options):
     )
     compare.assert_same(frames, expected, found)
     assert summary.oversize_cut == 0
-    return found, summary
+    # Agreement shows little unless it mostly rests on the helpers' verdicts.
+    assert summary.spread > sum(story.tail_segments for story in stories) / 2
+    return found
 
 
 def test_ordinary_sessions_with_loss_and_retransmission(tmp_path):
     stories = [Story(number, jumbo=True) for number in range(1, 81)]
-    found, summary = run_both(stories, tmp_path, window=32)
+    found = run_both(stories, tmp_path, window=32)
 
     rules = filter(None, map(parse_rule, FEATURES.read_text().splitlines()))
     silent = {"pass", "noalert", "flowbits:noalert", "ttl"}
@@ -50,13 +52,11 @@ def test_ordinary_sessions_with_loss_and_retransmission(tmp_path):
         if silent.isdisjoint({rule.action, *rule.keywords, *(str(o)[:-1] for o in rule.options)})
     }
     assert audible - found.sids == set()
-    assert summary.spread > 0.2 * summary.forwarded
 
 
 def test_hostile_sessions(tmp_path):
     stories = [Story(number, hostile=True) for number in range(101, 181)]
-    _, summary = run_both(stories, tmp_path, window=32)
-    assert summary.spread > 0.2 * summary.forwarded
+    run_both(stories, tmp_path, window=32)
 
 
 @pytest.mark.long
@@ -65,5 +65,4 @@ def test_hostile_sessions(tmp_path):
 def test_many_more_sessions(tmp_path, hostile, window):
     first = FIRST_SEED + 1000 * (2 * window + hostile)
     stories = [Story(first + n, hostile=hostile, jumbo=True) for n in range(300)]
-    _, summary = run_both(stories, tmp_path, window=window)
-    assert summary.spread > 0.1 * summary.forwarded
+    run_both(stories, tmp_path, window=window)

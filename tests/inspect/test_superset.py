@@ -98,6 +98,10 @@ def random_content(rng):
 
 
 def random_rule(rng, sid):
+    if sid % 50 == 0:  # a rule that may get a guard
+        state = pick(rng, "flowint:n,>,1 flowbits:isnotset,b flowbits:isset,a")
+        rest = pick(rng, "ttl:64 flow:to_server flowbits:set,a")
+        return f"alert tcp any any -> any any ({state}; {rest}; sid:{sid};)"
     options = [pick(rng, CONDITIONS) for _ in range(rng.randrange(3))]
     if rng.random() < 0.1:
         options.append(pick(rng, "flowint:n,>,1 flowbits:isnotset,b"))
