@@ -30,6 +30,7 @@ _SHOWN = 12
 class Outcome:
     alerts: Counter  # by (sid, action, protocol, source, port, destination, port)
     forwarded: list
+    unparsable: frozenset = frozenset()  # the ends of TCP sessions dropped for a parser error
 
     @property
     def sids(self):
@@ -57,9 +58,15 @@ def one_suricata(frames, signatures, directory, settings=()):
     # `reject` rules send real packets, which must have nowhere to go.
     with Namespace.create() as nowhere:
         nowhere.run(*command, "-r", capture, timeout=900)
-    dropped = {event.get("pcap_cnt") for event in events(directory / "drops.json", "drop")}
+    drops = events(directory / "drops.json", "drop")
+    dropped = {event.get("pcap_cnt") for event in drops}
     forwarded = [frame for number, frame in enumerate(frames, 1) if number not in dropped]
-    return Outcome(alerts(directory / "eve.json"), forwarded)
+    unparsable = frozenset(
+        _ends(*map(event.get, _FLOW_FIELDS))
+        for event in drops
+        if event["proto"] == "TCP" and event["drop"].get("reason") == "applayer error"
+    )
+    return Outcome(alerts(directory / "eve.json"), forwarded, unparsable)
 
 
 def fanwall(frames, signatures, directory, settings=(), *, policy=WIRE, window=None, **options):
@@ -76,7 +83,12 @@ def fanwall(frames, signatures, directory, settings=(), *, policy=WIRE, window=N
 def differences(frames, expected, found):
     """One line for each alert or packet that is missing from `found`, or is there in excess."""
     lines = [f"lost {n} x {alert}" for alert, n in (expected.alerts - found.alerts).items()]
-    lines += [f"added {n} x {alert}" for alert, n in (found.alerts - expected.alerts).items()]
+    # Packets that are already in Suricata behind a parser error may alert before they are dropped.
+    lines += [
+        f"added {n} x {alert}"
+        for alert, n in (found.alerts - expected.alerts).items()
+        if _ends(*alert[2:]) not in expected.unparsable
+    ]
     wanted, passed = (Counter(map(_headers, each.forwarded)) for each in (expected, found))
     if wanted != passed:
         numbers = Counter()
@@ -92,6 +104,10 @@ def differences(frames, expected, found):
 def assert_same(frames, expected, found):
     lines = differences(frames, expected, found)
     assert not lines, "\n".join([f"{len(lines)} differences:", *lines[:_SHOWN]])
+
+
+def _ends(protocol, source, source_port, destination, destination_port):
+    return protocol, frozenset([(source, source_port), (destination, destination_port)])
 
 
 def _headers(frame):
