@@ -160,7 +160,9 @@ static void track_handshake(struct mirror *mirror, enum side from, const struct 
 
     if (segment->scale_too_large) {
         mirror->phase = PHASE_UNTRACKED; /* Suricata 7 reads it as 0, and 8 as the largest */
-    } else if (mirror->phase == PHASE_NEW && is_syn) {
+        return;
+    }
+    if (mirror->phase == PHASE_NEW && is_syn) {
         track_syn(mirror, segment);
     } else if (mirror->phase == PHASE_SYN_SENT && is_answer) {
         track_syn_ack(mirror, segment);
