@@ -177,7 +177,9 @@ def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
         lines = ["start,duration,bytes", *(",".join(map(str, row)) for row in rows)]
         traffic = flows(tmp_path, "\n".join(lines))
         assert traffic.size.sum() == approx(sum(row[2] for row in rows))
-        speeds = {name: gigabits(traffic, Hardware(efficiency=1), name, servers) for name in DESIGNS}
+        speeds = {
+            name: gigabits(traffic, Hardware(efficiency=1), name, servers) for name in DESIGNS
+        }
         del speeds["skip-large"]
         assert max(speeds.values()) <= speeds["paper-ideal"] * 1.000001 <= servers * 1.00001
         assert speeds["fanwall"] >= speeds["pin-hash"] * 0.999999
