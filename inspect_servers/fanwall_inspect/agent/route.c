@@ -118,6 +118,8 @@ static bool route_packet(struct home *home, struct session *session, struct held
                          unsigned *turns, bool *starved)
 {
     if (session->condemned || held->term != home->server->term) {
+        if (session->gates > 0)
+            return false; /* their tickets still point to packets that were recalled */
         waits_cancel(held);
         held->state = STATE_DROPPED;
         held->cause = session->condemned ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
