@@ -218,13 +218,28 @@ def send_reliably(talk, side, payload):
     """As TCP would: a segment is repeated, twice at most, until it has left."""
     for _ in range(3):
         talk.clock += 1
-        talk.stray(side, payload)
+        frame = talk.stray(side, payload)
         talk.bed.settle()
-        if talk.slot.released[-1][0]["tag"] == talk.slot.tag:
+        if talk.slot.released[-1][1] == frame:
             talk.next[side] += len(payload)
             talk.send(not side)
             return True
     return False
+
+
+def test_a_phone_takes_calls_over_tcp(bed):
+    talk = Tcp(bed, port=5060).open()
+    messages = [REGISTER, SIP_OK, b"\r\n\r\n", INVITE, SIP_OK]
+    assert all(send_reliably(talk, turn % 2, each) for turn, each in enumerate(messages))
+    assert not send_reliably(talk, SERVER, INVITE + b"FATAL")
+    assert resets(talk.slot) == []
+
+
+def test_http_does_not_outlive_its_parser_by_passing_for_sip(bed):
+    talk = Tcp(bed, port=5060).open()
+    assert send_reliably(talk, CLIENT, b"GET / HTTP/1.1\r\nHost: a SIP/2.0\r\n\r\n")
+    assert not send_reliably(talk, CLIENT, BAD_CHUNK)
+    assert bed.report(talk.slot).reset
 
 
 def test_an_upload_that_moves_in_its_middle_goes_on_under_the_stream_rules(cramped):

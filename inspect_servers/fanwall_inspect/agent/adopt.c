@@ -57,7 +57,7 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
         return;
-    session->midstream = true;
+    session->outlives_parser = true;
     tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_SYN | FLAG_ACK));
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_ACK));
     tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_ACK));

@@ -1,6 +1,7 @@
 /* Suricata runs with the parser error policy "drop-packet", so what follows such a drop is decided
  * here. A TCP parser that has failed stays off, and a sender must not be able to switch off its
- * rules, so the session ends. A UDP parser goes on, and the datagram meets the packet rules. */
+ * rules, so the session ends, unless the parser is known to fail on ordinary traffic.
+ * A UDP parser goes on, and the datagram meets the packet rules. */
 #include "home.h"
 #include "probe.h"
 
@@ -43,7 +44,7 @@ static void take_parser_error(struct home *home, struct session *session, const 
         /* Its earlier fragments have gone, so it is the sender's next try that gets through. */
         if (held && !held->own)
             session->unparsable[held->from] = true;
-    } else if (!session->midstream) { /* a parser that starts midstream may fail on any traffic */
+    } else if (!session->outlives_parser) {
         abandon(home, session);
     }
 }

@@ -16,6 +16,7 @@ enum {
     AUTO_SURVEY_GAP = 64,
     LONGEST_SURVEY_GAP = 128,
     IDLE_SURVEY_GAP = 512,
+    SIP_LINE = 256, /* bytes */
 };
 
 /* After this long Suricata may have forgotten a flow. A probe must not start a new one, which
@@ -196,6 +197,17 @@ static void watch(struct home *home, struct session *session, uint8_t from)
     session->sight = is_witness ? SIGHT_ASKED : SIGHT_WATCHED;
 }
 
+/* Suricata's SIP parser fails on a keep-alive, and on a request from the server. The sender's
+ * own words only prompt the question, since a session that passes for SIP outlives its parser. */
+static void ask_if_sip(struct home *home, struct session *session, const struct held *held)
+{
+    static const char version[] = " SIP/2.0\r\n";
+    const uint8_t *payload = held->frame + held->length - held->segment.length;
+    if (memmem(payload, smaller(held->segment.length, SIP_LINE), version, sizeof version - 1))
+        inquiry_send(home, session, (struct ticket){.purpose = FOR_SIP, .from = held->from},
+                     PROBE_NOT_SIP, NULL);
+}
+
 /* Follows a packet that has just gone home with a watch or a survey, if one is due. */
 void inquiry_follow(struct home *home, struct session *session, const struct held *held)
 {
@@ -204,6 +216,8 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
     if (!held->ordinary || held->segment.length == 0)
         return;
     uint32_t count = ++session->head_packets[from];
+    if (count == 1 && session_is_tcp(session) && mirror_is_steady(&session->seen))
+        ask_if_sip(home, session, held);
     if (session->note.blocked || !can_be_probed(home, session))
         return;
     watch(home, session, from);
@@ -291,6 +305,9 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
         break;
     case FOR_ALIVE:
         session->note.blocked &= !answer->passed;
+        break;
+    case FOR_SIP:
+        session->outlives_parser |= !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;
         break;
     case FOR_HANDSHAKE:
         if (!answer->passed)

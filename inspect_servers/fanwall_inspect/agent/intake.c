@@ -35,7 +35,7 @@ static uint32_t *latest_slot(const struct home *home, const struct tuple *tuple)
 }
 
 /* Suricata refuses a SYN on a flow that it holds open, and each try renews that flow. A session
- * that ended unclosed leaves one behind, so it is closed when its tuple or its slot is next used. */
+ * that ended unclosed leaves one behind, which the next use of its tuple or slot closes. */
 static bool leaves_flow_open(const struct home *home, const struct session *session)
 {
     return session->seen.phase == PHASE_ESTABLISHED &&
@@ -205,7 +205,7 @@ static struct held *admit(struct home *home, const uint8_t *frame, size_t length
     inquiry_notice_idleness(session, home->server->now - session->active);
     session->active = home->server->now;
     /* While the server was given up, `on_failure: pass` may have let data by. */
-    session->midstream |= session->term != home->server->term;
+    session->outlives_parser |= session->term != home->server->term;
     session->term = home->server->term;
     return hold(home, session, frame, length, packet);
 }

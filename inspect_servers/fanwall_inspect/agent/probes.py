@@ -38,6 +38,7 @@ class Probe(IntEnum):
     WATCH = 9  # sets a flowbit, which the next payload that Suricata inspects clears
     UNREAD = 10  # passes if that bit is still set
     LATCH_SSH = 11  # starts both tails, if the session is SSH and that bit is still set
+    NOT_SIP = 12  # passes unless the session is SIP over TCP
     # To the filter
     FREE = 7  # passes unless the session must stay home
     UNPINNED = 8  # passes unless a pin could ever hold the session
@@ -60,10 +61,12 @@ def guard(secret: bytes) -> str:
     return f'tcp.hdr; content:!"|{secret.hex(" ")}|";'
 
 
-def home_rules(secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True) -> list[str]:
+def home_rules(
+    secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True, sip: bool = False
+) -> list[str]:
     """What the home Suricata loads beside the user's rules.
 
-    Unless it `watches`, no session ever counts as encrypted.
+    Unless it `watches`, no session ever counts as encrypted. `sip`: it parses SIP over TCP.
     """
     rules = _marked(secret, Probe.TAIL, "drop", f"udp {_ANYWHERE}", "app-layer-protocol:!failed;")
     rules += _marked(secret, Probe.CONTROL, "drop", f"ip {_ANYWHERE}")
@@ -79,6 +82,8 @@ def home_rules(secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True)
     rules += _marked(secret, Probe.UNREAD, "drop", tcp, f"flowbits:isnotset,{_WATCH_BIT};")
     if watches:
         rules += _watching(secret, tcp)
+    if sip:
+        rules += _marked(secret, Probe.NOT_SIP, "drop", tcp, "app-layer-protocol:sip;")
     for pin in dict.fromkeys(pins):
         rules += _marked(secret, Probe.CLEAR, "drop", pin.header, pin.conditions)
         rules += _marked(secret, Probe.TAIL, "drop", pin.header, pin.conditions)

@@ -82,7 +82,7 @@ struct session {
     bool met_memcap;
     bool has_bans;  /* on connections that it tunnels */
     bool forgotten; /* by Suricata. It is adopted again once its tickets are answered */
-    bool midstream; /* Suricata has missed some of its bytes */
+    bool outlives_parser; /* Suricata has missed some of its bytes, or it is SIP */
     bool judged[2];     /* the rules have passed a packet from this side */
     bool unparsable[2]; /* Suricata's parser has refused a fragmented datagram from this side */
     bool diverted[2];   /* so that side's fragments go to the flow's unparsed twin */

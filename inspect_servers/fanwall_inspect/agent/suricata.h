@@ -19,6 +19,7 @@ enum purpose {
     FOR_CONTROL,   /* whether the survey's answers mean anything */
     FOR_SIGHT,     /* whether the packet before it went unread */
     FOR_ALIVE,     /* whether a drop took the whole session with it */
+    FOR_SIP,       /* whether the SIP parser has the session */
     FOR_HANDSHAKE, /* whether Suricata took up an adopted session */
     FOR_FREE,      /* the filter: whether the session may spread */
     FOR_UNPINNED,  /* the filter: whether no pin can ever hold it */

@@ -7,7 +7,7 @@ from enum import StrEnum
 from fanwall.errors import FanwallError
 from fanwall_inspect.agent import drop_log
 from fanwall_inspect.suricata.encryption import bypass_overrides
-from fanwall_inspect.suricata.program import LOG_FORMAT
+from fanwall_inspect.suricata.program import LOG_FORMAT, series
 from fanwall_inspect.suricata.settings import Settings
 
 EVE_FILE = "eve.json"
@@ -139,6 +139,11 @@ def overridden(user: Settings) -> list[str]:
 def home_settings(user: Settings) -> Settings:
     settings = user.without(*_REPLACED, *_eve_records(user, "drop")).updated(_REQUIRED)
     return settings.updated(_alert_log(settings)).updated(bypass_overrides(user))
+
+
+def parses_sip_over_tcp(settings: Settings) -> bool:
+    keys = ("app-layer.protocols.sip.enabled", "app-layer.protocols.sip.tcp.enabled")
+    return series() >= 8 and all(settings.is_on(key, default=True) for key in keys)
 
 
 def filter_settings(user: Settings) -> Settings:

@@ -100,7 +100,8 @@ static void log_drop(struct machine *machine, const struct frame *frame, const c
     const uint8_t *mac = frame->bytes;
     char line[256];
     (void)snprintf(line, sizeof line - cut,
-                   "{\"in_iface\":\"home0-in\",\"src_port\":%d,\"proto\":\"TCP\",\"pkt_src\":\"%s\","
+                   "{\"in_iface\":\"home0-in\",\"src_port\":%d,\"proto\":\"TCP\","
+                   "\"pkt_src\":\"%s\","
                    "\"ether\":{\"dest_mac\":\"02:00:%02x:%02x:%02x:%02x\"},\"reason\":\"%s\"}",
                    FIRST_PORT, source, mac[2], mac[3], mac[4], mac[5], reason);
     drop_log_take(machine->drop_log, line);
