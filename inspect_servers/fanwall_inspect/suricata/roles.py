@@ -178,7 +178,9 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
             "defrag": "no",
         }
         changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
-    return settings.updated(changes | (_explaining_drops(settings) if role is Role.HOME else {}))
+    if role is Role.HOME:
+        settings = settings.updated(_explaining_drops(settings))
+    return settings.updated(changes)
 
 
 def _explaining_drops(settings: Settings) -> dict[str, str]:
