@@ -127,6 +127,9 @@ static void send_roster(struct world *world, uint8_t server, enum spread spread)
     set_shim_home(roster + SHIM_AT, server);
     set_roster_helpers(roster + MESSAGE_AT, SERVERS);
     set_roster_spread(roster + MESSAGE_AT, spread);
+    bool gives_up = world->hostile && choose(world, 16) == 15;
+    world->garbled |= gives_up;
+    set_roster_term(roster + MESSAGE_AT, world->machines[server].agent->server.term + gives_up);
     agent_from_switch(world->machines[server].agent, roster, sizeof roster);
 }
 
