@@ -15,6 +15,7 @@ from fanwall_softswitch.library import FLAGS, PROGRAM_SOURCES
 from fanwall_softswitch.translate import translate
 from tests.softswitch import features, p4runtime_cases
 from tests.softswitch.firewall_load import FirewallLoad
+from tests.support.seeds import SEED
 
 SANITIZERS = ["-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 LARGE_TABLE = 2100  # entries, so that packets are staggered
@@ -43,7 +44,7 @@ def firewall_load():
 
 
 def fuzz(load, directory, limit):
-    """Returns how many edges it covered."""
+    """Returns how many edges only the packets covered."""
     program, updates, filling, frames = load()
     setup = p4r.WriteRequest(updates=updates + filling).SerializeToString()
     generated = {
@@ -56,33 +57,42 @@ def fuzz(load, directory, limit):
         "fuzz-switch", sources, generated=generated, flags=flags, compiler="clang"
     )
 
-    seeds = [bytes([min(port + 1, 0xFF)]) + frame for port, frame in frames]
+    seeds = []
     for each in updates[:: len(updates) // 100 + 1]:
         variants = [each, *(p4r.Update(type=kind, entity=each.entity) for kind in (MODIFY, DELETE))]
         seeds += [b"\0" + p4r.WriteRequest(updates=[v]).SerializeToString() for v in variants]
         direct = p4r.Entity(direct_counter_entry={"table_entry": each.entity.table_entry})
         seeds.append(b"\1" + p4r.ReadRequest(entities=[each.entity, direct]).SerializeToString())
-    corpus = directory / "corpus"
-    corpus.mkdir()
-    for number, seed in enumerate(seeds):
-        (corpus / str(number)).write_bytes(seed)
+    packets = [bytes([min(port + 1, 0xFF)]) + frame for port, frame in frames]
 
-    run = subprocess.run(
-        [fuzzer, "-seed=1", "-max_len=600", limit, corpus],
-        cwd=directory,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr[-5000:]
-    print(run.stderr[-300:])
-    return int(re.findall(r"cov: (\d+)", run.stderr)[-1])
+    def edges(name, inputs, limit):
+        """How many the inputs covered as they are, and how many in the end."""
+        (corpus := directory / name).mkdir()
+        for number, each in enumerate(inputs):
+            (corpus / str(number)).write_bytes(each)
+        run = subprocess.run(
+            [fuzzer, f"-seed={SEED + 1}", "-max_len=600", limit, corpus],
+            cwd=directory,
+            capture_output=True,
+            text=True,
+        )
+        assert run.returncode == 0, run.stderr[-5000:]
+        return [int(count) for count in re.findall(r"(?:INITED|DONE) +cov: (\d+)", run.stderr)]
+
+    without_packets, _ = edges("requests", seeds, "-runs=0")
+    seeded, mutated = edges("all", packets + seeds, limit)
+    # Survival shows nothing unless packets reach the program, and mutants reach further.
+    assert seeded - without_packets >= len(program.p4info.tables)
+    assert mutated > seeded
+    return seeded - without_packets
 
 
 def test_features_survive_a_little_fuzzing(tmp_path):
-    assert fuzz(features_load, tmp_path, "-runs=20000") > 600
+    """Each operation is a branch of its own, which only a packet takes."""
+    assert fuzz(features_load, tmp_path, "-runs=20000") >= features.OP_COUNT
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("load", [features_load, firewall_load])
 def test_survives_five_minutes_of_fuzzing(load, tmp_path):
-    assert fuzz(load, tmp_path, "-max_total_time=300") > 600
+    fuzz(load, tmp_path, "-max_total_time=300")
