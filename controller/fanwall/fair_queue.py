@@ -22,7 +22,7 @@ _OTHER_WORK = (
     *(Reason.UNRESOLVED, Reason.TTL_EXPIRED, Reason.TOO_BIG),
 )
 # A zone's first packets queue apart, so that a flood of them holds up none of its ARP or errors.
-_OPENS = dict.fromkeys(_OPENING, True) | dict.fromkeys(_OTHER_WORK, False)
+_OPENS: dict[int, bool] = dict.fromkeys(_OPENING, True) | dict.fromkeys(_OTHER_WORK, False)
 
 _TURN_SECONDS = 0.005  # then the controller's other tasks run, and it reads the switch again
 _QUANTUM_SECONDS = 0.001  # of each queue in a round
@@ -148,7 +148,7 @@ class FairQueue:
 
     def collect_floods(self) -> dict[tuple[int, Reason], int]:
         """By zone and reason: how many were served, of each queue that has shed since last time."""
-        floods = {}
+        floods: dict[tuple[int, Reason], int] = {}
         for (zone_id, opens), queue in self._queues.items():
             if queue.shed:
                 reasons: Sequence[Reason] = _OPENING if opens else _OTHER_WORK
