@@ -19,6 +19,8 @@ from fanwall.sessions.resting import Resting
 from fanwall.sessions.session import ESTABLISHED, OPENING, Session, make_views
 from fanwall.sessions.table import SessionTable
 
+_SEARCH_SECONDS = 0.1
+
 
 def inside_flow(flow: Flow, path: Path) -> Flow:
     if path.forward is None:
@@ -46,6 +48,9 @@ class Opener:
         self._expiry = expiry
         self._dispatch = dispatch
         self._resting = Resting()
+        # A vain search for a port costs as much as several sessions, so a sender's is not repeated.
+        self._without_ports: set[tuple[int, ...]] = set()
+        self._search_again = 0.0
         self.on_open: list[Callable[[Session], None]] = []
         table.on_end.append(self._rest_port)
 
@@ -107,10 +112,18 @@ class Opener:
         of_source = table.by_source.get((4, inside.source), 0)
         of_zone = table.by_zone.get((ingress.zone.id, 4), 0)
         reserved, choose = reserved_ports(inside, choice, of_source, of_zone), table.mappings.choose
+        asking = inside.source, inside.protocol, inside.destination, inside.destination_port
+        if now >= self._search_again:
+            self._without_ports.clear()
+            self._search_again = now + _SEARCH_SECONDS
+        if reserved and asking in self._without_ports:
+            raise Unfit("source_ports")
         outside = choose(inside, choice, is_rested, reserved) or choose(
             inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
         )
         if outside is None:
+            if not self._context.options.replay:
+                self._without_ports.add(asking)
             raise Unfit("source_ports" if reserved else "nat_exhausted")
         return outside
 
