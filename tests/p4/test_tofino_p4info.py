@@ -15,8 +15,7 @@ from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.fit import misfits
 from fanwall.replication import write_groups
 from fanwall.switch import Switch
-from fanwall.wire import HEADERS, Kind, message
-from fanwall_lab.firewall import Settings
+from fanwall_lab.firewall import LAB_RULES, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
 from tests.controller.wall import C6, MASQUERADE, S6, C, N, S, Talk, Wall, ip, policy
@@ -93,9 +92,7 @@ def read_entries(running):
         return asyncio.run(read())
 
 
-def use_every_feature(wall, server):
-    body = HEADERS["heartbeat_h"].pack(digest=1, ready=1, server=1)
-    server.send(message(body, kind=Kind.HEARTBEAT))
+def use_every_feature(wall):
     for client, site in ((C, S), (C6, S6)):
         wall.send("lan", ip(client, site, **{"nh" if ":" in site else "proto": 47}) / b"tunnel")
     wall.send("lan", ip("10.0.0.3", S) / ICMP(id=7))
@@ -110,18 +107,22 @@ def written(switch_kind, tmp_path_factory):
     directory = tmp_path_factory.mktemp("entries")
     (directory / "policy.yaml").write_text(POLICY)
     settings = Settings(
-        policy_file=directory / "policy.yaml", switch=switch_kind, profile="standard"
+        policy_file=directory / "policy.yaml",
+        switch=switch_kind,
+        profile="standard",
+        signatures=LAB_RULES,
     )
     with rig(settings, directory) as running, closing(Wall(running)) as wall:
         wall.call("block_add", v4=[(0xCB007163, 0xCB007163)], v6=[(1 << 125, 1 << 125)])
         wall.call("block_add", v4=[(0, 0xFFFFFF)], v6=[(0, (1 << 120) - 1)])  # link-only addresses
         entries = set(read_entries(running))
+        running.firewall.stop_server("ids1")  # a dead server has entries of other kinds
 
         def missing():
             return kinds_of_entry(STANDARD) - {(entry.table, entry.action) for entry in entries}
 
         def complete():
-            use_every_feature(wall, running.ports[11])
+            use_every_feature(wall)
             wall.call("sync")
             entries.update(read_entries(running))
             return not missing()
