@@ -65,6 +65,13 @@ class Outbox:
             with suppress(OSError):
                 os.ftruncate(self._file, 0)
 
+    def retry(self) -> None:
+        """Clears `error` once the disk takes writes again, even if no alert comes."""
+        if self.error:
+            with suppress(OSError):
+                self._bookmark.write_text(str(self._start))
+                self._store()
+
     def close(self) -> None:
         self._store()
         if unsaved := self._overflow.count(b"\n"):

@@ -234,6 +234,7 @@ class _Server:
                     rotate(path)
                 if not path.exists():
                     self._reopen_logs()
+            self._outbox.retry()
             self._disk_error = self._workspace.disk_error()
 
     def _reopen_logs(self) -> None:

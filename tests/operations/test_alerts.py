@@ -83,6 +83,9 @@ def test_on_a_full_disk_alerts_wait_in_memory_and_the_excess_is_counted(tmp_path
         assert 100_000 <= len(b"".join(lines[:kept])) < len(b"".join(lines))
         assert outbox.error == "No space left on device"
         assert send_all(outbox) == b"".join(lines[:kept])
+        disk.make_room()
+        outbox.retry()
+        assert outbox.error is None
 
 
 async def gather(feed):
