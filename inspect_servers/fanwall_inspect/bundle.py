@@ -62,6 +62,8 @@ class Bundle:
             home = home.updated({"default-data-dir": data_dir})
         # Under this exception policy one packet may go unread, and the next be read again.
         watches = "pass-packet" not in home.values.values()
+        sip = roles.parses_sip_over_tcp(home)
+        asked = probes.home_rules(self.secret, pins, watches=watches, sip=sip)
         return {
             **ruleset.files,
             roles.EMPTY_FILE: b"",
@@ -69,7 +71,7 @@ class Bundle:
                 Role.HOME,
                 home.updated(self._caching(f"{data_dir}/cache-home")),
                 [self._at_home(rule) for rule in ruleset.rules],
-                [*probes.home_rules(self.secret, pins, watches=watches), *self._reassembly()],
+                [*asked, *self._reassembly()],
             ),
             **self._role_files(
                 Role.FILTER,
