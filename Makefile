@@ -31,6 +31,7 @@ lint: build-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/lint_c.py
 
 p4: build

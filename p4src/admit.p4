@@ -5,10 +5,10 @@
 #include "metadata.p4"
 
 control Admit(inout headers_t hdr, inout meta_t meta) {
-    action signal(bit<8> server, bit<1> stores_note) {
+    action signal(bit<8> server, bit<1> stores_flags) {
         meta.kind = hdr.shim.kind;
         meta.server = server;
-        meta.stores_note = stores_note;
+        meta.stores_flags = stores_flags;
     }
 
     action inject() {

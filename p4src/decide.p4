@@ -36,7 +36,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.inspect : ternary @name("inspect");
             meta.monitor : ternary @name("monitor");
             meta.cover : ternary @name("cover");
-            meta.note : ternary @name("note");
+            meta.session_flags : ternary @name("session_flags");
             meta.credit : ternary @name("credit");
         }
         actions = { settle; settle_and_copy; settle_by_hindrance; hold; }
@@ -47,7 +47,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             // The controller releases what it holds for a neighbour, so inspect first.
             (_, reason_t.UNRESOLVED, 1, 0, cover_t.HOME, _, 0) : SETTLE(DISPATCHED);
             (_, _, 1, 0, cover_t.NO_SERVER, _, 0) : SETTLE(NO_SERVER);
-            (_, _, 1, 0, cover_t.BYPASS, NOTE_BLOCKED &&& NOTE_BLOCKED, 0) : SETTLE(NO_SERVER);
+            (_, _, 1, 0, cover_t.BYPASS, SESSION_BLOCKED &&& SESSION_BLOCKED, 0) : SETTLE(NO_SERVER);
             (_, reason_t.NONE, 1, 0, cover_t.BYPASS, _, 0) : SETTLE(BYPASSED);
             (_, reason_t.NONE, 1, 1, cover_t.HOME, _, 0) : settle_and_copy(reason_t.MONITORED);
             (_, reason_t.UNRESOLVED, 1, 1, cover_t.HOME, _, 0) :
@@ -94,7 +94,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.shape : ternary @name("shape");
             meta.hindrance : ternary @name("hindrance");
             meta.cover : ternary @name("cover");
-            meta.note : ternary @name("note");
+            meta.session_flags : ternary @name("session_flags");
         }
         actions = { settle; settle_by_hindrance; settle_by_refusal; }
         const entries = {
@@ -104,7 +104,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             (kind_t.RECEIPT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
             (kind_t.SITE, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
             (kind_t.END_HOLD, _, _, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.NOTE, _, _, _, _, _, _, _) : SETTLE(NOTED);
+            (kind_t.SET_FLAGS, _, _, _, _, _, _, _) : SETTLE(NOTED);
             (kind_t.HEARTBEAT, _, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
             (kind_t.ALERTS, _, _, _, _, _, _, _) : SETTLE(ALERTS);
             (kind_t.QUERY, _, _, _, _, _, _, _) : SETTLE(STATE);
@@ -114,7 +114,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             (kind_t.RELEASE, _, _, _, shape_t.FLOW, reason_t.NONE, _, _) : SETTLE(RELEASED);
             (kind_t.RELEASE, _, _, _, shape_t.FLOW, _, _, _) : settle_by_hindrance;
             (kind_t.STEER, _, _, _, _, _, cover_t.HOME, _) : SETTLE(DISPATCHED);
-            (kind_t.STEER, _, 0, _, _, _, cover_t.BYPASS, 0 &&& NOTE_BLOCKED) :
+            (kind_t.STEER, _, 0, _, _, _, cover_t.BYPASS, 0 &&& SESSION_BLOCKED) :
                 SETTLE(SLOW_RELEASED);
             (kind_t.STEER, _, _, _, _, _, _, _) : SETTLE(NO_SERVER);
             (kind_t.SEND, _, _, _, _, reason_t.NONE, _, _) : SETTLE(ORIGINATED);
@@ -127,7 +127,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
     COUNTER(rule_hits, RULE_COUNTERS, bit<16>);
 
     apply {
-        if (meta.kind != kind_t.WIRE) {
+        if (meta.kind != kind_t.DATA) {
             by_shim.apply();
         } else if (meta.reason == reason_t.NONE) {
             if (meta.known == 1 && meta.conduct != conduct_t.REOPENS) {

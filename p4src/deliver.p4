@@ -26,7 +26,7 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.shim.kind = kind_t.INSPECT;
         hdr.shim.reason = reason_t.NONE;
         hdr.shim.home = meta.group[15:8];
-        hdr.shim.note = meta.note;
+        hdr.shim.session_flags = meta.session_flags;
         hdr.shim.copy = meta.monitor;
     }
 
@@ -35,7 +35,7 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.shim.kind = kind_t.PUNT;
         hdr.shim.reason = reason;
         hdr.shim.home = meta.server;
-        hdr.shim.note = meta.seen;
+        hdr.shim.session_flags = meta.seen;
         hdr.shim.copy = 0;
     }
 

@@ -9,9 +9,9 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
     REGISTER(tags, bit<32>);
     REGISTER_OP(next_tag, tags, bit<32>, value = value + 1; result = value;)
 
-    STAMPED_REGISTER(notes);
-    STAMPED_OP(read_note, notes, if (value.epoch == meta.epoch) { result = value.bits; })
-    STAMPED_OP(store_note, notes, value.epoch = meta.epoch; value.bits = hdr.shim.note;)
+    STAMPED_REGISTER(flags_by_slot);
+    STAMPED_OP(read_flags, flags_by_slot, if (value.epoch == meta.epoch) { result = value.bits; })
+    STAMPED_OP(store_flags, flags_by_slot, value.epoch = meta.epoch; value.bits = hdr.shim.session_flags;)
 
     action home(bit<8> server) {
         meta.cover = cover_t.HOME;
@@ -22,9 +22,9 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         meta.cover = cover_t.BYPASS;
     }
 
-    // Moving a dead server's sessions takes a write for each of its lanes, however many they are.
-    table lanes {
-        key = { meta.lane : exact @name("lane"); }
+    // Moving a dead server's sessions takes a write for each of its home buckets, however many they are.
+    table home_buckets {
+        key = { meta.home_bucket : exact @name("home_bucket"); }
         actions = { home; bypass; NoAction; }
         const default_action = NoAction;
         size = 256;
@@ -40,35 +40,35 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         meta.group[7:0] = server;
     }
 
-    table buckets {
+    table helper_buckets {
         key = { meta.bucket : exact @name("bucket"); }
         actions = { helper; NoAction; }
         const default_action = NoAction;
         size = 256;
     }
 
-#define SPREAD (meta.note & NOTE_SPREAD == NOTE_SPREAD)
+#define SPREAD (meta.session_flags & SESSION_SPREAD == SESSION_SPREAD)
 
     apply {
         if (meta.inspect == 1 || meta.kind == kind_t.QUERY) {
-            RUN(read_note, meta.note);
-        } else if (meta.stores_note == 1) {
-            DO(store_note, bit<16>);
+            RUN(read_flags, meta.session_flags);
+        } else if (meta.stores_flags == 1) {
+            DO(store_flags, bit<16>);
         }
         // A held packet gets its tag when it comes back.
         if (meta.inspect == 1 && meta.credit == 0) {
             RUN(next_tag, meta.tag);
         }
         if (meta.inspect == 1) {
-            lanes.apply();
-        } else if (meta.kind != kind_t.WIRE) {
-            meta.group[15:8] = meta.lane;
+            home_buckets.apply();
+        } else if (meta.kind != kind_t.DATA) {
+            meta.group[15:8] = meta.home_bucket;
         }
         if (WORTH(SPREAD)) {
             pick_bucket();
         }
         if (SPREAD) {
-            buckets.apply();
+            helper_buckets.apply();
         }
     }
 }

@@ -19,7 +19,7 @@
 #include "triage.p4"
 
 // A packet with no session, or a SYN, which may follow a closed one.
-#define MAY_OPEN (meta.kind == kind_t.WIRE && (meta.known == 0 || meta.syn == 1))
+#define MAY_OPEN (meta.kind == kind_t.DATA && (meta.known == 0 || meta.syn == 1))
 
 control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     Admit() admit;
@@ -38,7 +38,7 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
 
     apply {
         admit.apply(hdr, meta);
-        if (WORTH(meta.kind == kind_t.WIRE)) {
+        if (WORTH(meta.kind == kind_t.DATA)) {
             screens.apply(hdr, meta);
             block_lists.apply(hdr, meta);
         }

@@ -20,7 +20,7 @@ control Hold(in headers_t hdr, inout meta_t meta) {
         }
         result = value.bits;)
     STAMPED_OP(end_hold, credits,
-        if (value.epoch != meta.epoch || value.bits == hdr.shim.note) {
+        if (value.epoch != meta.epoch || value.bits == hdr.shim.session_flags) {
             value.epoch = meta.epoch;
             value.bits = 0;
         })

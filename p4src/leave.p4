@@ -7,7 +7,7 @@
 control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     DIRECT_COUNTER(traffic);
     // Indexed by reason. Ingress has already counted these packets as forwarded.
-    COUNTER(exit_drops, 64, bit<8>);
+    COUNTER(egress_drops, 64, bit<8>);
     // Index 0 is no limit.
     BYTE_METER(rate_limits, 256, bit<8>);
 
@@ -38,7 +38,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     }
 
     // A session's packet leaves only by its entry here, so it cannot leave untranslated.
-    table exits {
+    table egress_sessions {
         key = {
             meta.slot : exact @name("slot");
             meta.epoch : exact @name("epoch");
@@ -51,11 +51,11 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     }
 
     action drop(reason_t reason) {
-        COUNT_AT(exit_drops, (bit<8>)reason);
+        COUNT_AT(egress_drops, (bit<8>)reason);
         DROP;
     }
 
-    action drop_without_exit() {
+    action drop_without_session() {
         drop(reason_t.NO_EXIT);
     }
 
@@ -96,13 +96,13 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
             }
         }
         if (!SESSIONLESS) {
-            exits.apply();
+            egress_sessions.apply();
         }
         if (meta.limit != 0) {
             MARK(rate_limits, meta.limit, meta.color);
         }
         if (meta.no_exit == 1) {
-            drop_without_exit();
+            drop_without_session();
         } else if (meta.color != GREEN) {
             drop_over_rate();
         }

@@ -3,7 +3,7 @@
 #define METADATA_P4
 
 #include "sizes.p4"
-#include "wire.p4"
+#include "headers.p4"
 
 typedef bit<SLOT_BITS> slot_t;
 typedef bit<6> zone_t;
@@ -90,7 +90,7 @@ struct meta_t {
     kind_t kind;
     reason_t refusal;
     bit<8> server;
-    bit<1> stores_note;
+    bit<1> stores_flags;
     bit<1> injected;
     KEPT_IN_COPY bit<8> interface;
     zone_t zone;
@@ -128,7 +128,7 @@ struct meta_t {
     bit<1> inspect;
     KEPT_IN_COPY bit<1> monitor;
     bit<1> slow;
-    bit<8> lane;
+    bit<8> home_bucket;
 
     // Hold
     bit<16> credit;  // 0: not held
@@ -145,7 +145,7 @@ struct meta_t {
 
     // Dispatch
     cover_t cover;
-    KEPT_IN_COPY bit<16> note;
+    KEPT_IN_COPY bit<16> session_flags;
     KEPT_IN_COPY bit<32> tag;
     bit<8> bucket;
     KEPT_IN_COPY bit<16> group;

@@ -105,8 +105,8 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         actions = { hinder; NoAction; }
         const entries = {
             (_, 0, _, _, _) : hinder(reason_t.NO_ROUTE);
-            (kind_t.WIRE, _, 0 &&& 0xfe, _, _) : hinder(reason_t.TTL_EXPIRED);
-            (kind_t.WIRE, _, _, 1, _) : hinder(reason_t.TOO_BIG);
+            (kind_t.DATA, _, 0 &&& 0xfe, _, _) : hinder(reason_t.TTL_EXPIRED);
+            (kind_t.DATA, _, _, 1, _) : hinder(reason_t.TOO_BIG);
             (_, _, _, _, 0) : hinder(reason_t.UNRESOLVED);
         }
         const default_action = NoAction;

@@ -5,16 +5,16 @@
 #include "metadata.p4"
 
 control Sessions(in headers_t hdr, inout meta_t meta) {
-    // A lane is a share of the inspected sessions, and all of them have one home.
+    // A home bucket is a share of the inspected sessions, and all of them have one home.
     action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<1> monitor,
-                   bit<8> lane) {
+                   bit<8> home_bucket) {
         meta.known = 1;
         meta.slot = slot;
         meta.epoch = epoch;
         meta.reply = reply;
         meta.inspect = inspect;
         meta.monitor = monitor;
-        meta.lane = lane;
+        meta.home_bucket = home_bucket;
     }
 
 #define SESSION_TABLE(sessions, ip, entries) \
@@ -44,13 +44,13 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         meta.slow = hdr.shim.slow;
         meta.monitor = hdr.shim.copy;
         meta.inspect = inspect;
-        meta.lane = hdr.shim.home;
+        meta.home_bucket = hdr.shim.home;
     }
 
     apply {
         if (meta.kind == kind_t.STEER) {
             from_shim(1);
-        } else if (meta.kind != kind_t.WIRE) {
+        } else if (meta.kind != kind_t.DATA) {
             from_shim(0);
         } else if (hdr.ipv4.isValid()) {
             sessions4.apply();

@@ -139,7 +139,7 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             events.apply();
         } else if (meta.kind == kind_t.QUERY) {
             meta.step = step_t.ANSWER;
-            meta.sets = hdr.shim.note;
+            meta.sets = hdr.shim.session_flags;
         }
         if (meta.step == step_t.ANSWER) {
             RUN(answer, meta.seen);

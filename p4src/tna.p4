@@ -64,7 +64,7 @@ header bridge_h {
     bit<32> tag;
     bit<16> epoch;
     bit<16> group;
-    bit<16> note;
+    bit<16> session_flags;
     bit<16> seen;
     bit<16> residue;
     bit<8> reason;
@@ -82,7 +82,7 @@ header bridge_h {
     to.tag = from.tag; \
     to.epoch = from.epoch; \
     to.group = from.group; \
-    to.note = from.note; \
+    to.session_flags = from.session_flags; \
     to.seen = from.seen; \
     to.residue = from.residue; \
     to.reason = (reason_type)from.reason; \

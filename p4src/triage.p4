@@ -83,7 +83,7 @@ control Triage(in headers_t hdr, inout meta_t meta) {
     }
 
     apply {
-        if (meta.kind == kind_t.WIRE) {
+        if (meta.kind == kind_t.DATA) {
             switch (triage.apply().action_run) {
                 NoAction: { shapes.apply(); }
             }

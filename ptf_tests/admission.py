@@ -3,8 +3,8 @@
 from scapy.layers.inet6 import ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1Q
 
-from fanwall.entries import entry
-from fanwall.wire import Kind, Reason, add_shim, message
+from fanwall.headers import Kind, Reason, add_shim, message
+from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest, released
 from harness.network import (
     CLIENT,
@@ -121,7 +121,7 @@ class DeadServerReleasesNothing(FirewallTest):
         self.replace(
             [live], [entry("signals", dict(live.match), "refuse", reason=Reason.DEAD_SERVER)]
         )
-        session = self.open(udp(CLIENT, SITE), lane=1)
+        session = self.open(udp(CLIENT, SITE), home_bucket=1)
         self.give_home(1, self.first)
         shim, frame = self.dispatches(session, self.first)
         self.check(Reason.DEAD_SERVER, self.first, released(shim, frame), zone=self.lan)

@@ -1,8 +1,8 @@
 """Sessions, routes and neighbours."""
 
-from fanwall.entries import entry
-from fanwall.pipeline import INSERT
-from fanwall.wire import Reason
+from fanwall.headers import Reason
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import INSERT
 from harness.base import CPU, FirewallTest, released
 from harness.network import CLIENT, CLIENT6, SITE, SITE6, STATELESS_PORT, WEB
 from harness.packets import gre, number, ping, udp

@@ -1,6 +1,6 @@
 """A new session's packets follow its first ones through the controller, until it ends the hold."""
 
-from fanwall.wire import CONSTANTS, Kind, Reason, add_shim, message
+from fanwall.headers import CONSTANTS, Kind, Reason, add_shim, message
 from harness.base import CPU, FirewallTest
 from harness.network import CLIENT, SITE
 from harness.packets import udp
@@ -13,10 +13,14 @@ class HoldTest(FirewallTest):
     def holds(self, session, credit, reply=0):
         way = session.direction(reply)
         names = {"slot": session.slot, "epoch": session.epoch, "reply": reply}
-        return self.punts(Reason.HELD, way.inlet, way.arriving.packet(), note=credit, **names)[1]
+        return self.punts(
+            Reason.HELD, way.inlet, way.arriving.packet(), session_flags=credit, **names
+        )[1]
 
     def end_hold(self, session, credit):
-        end = message(kind=Kind.END_HOLD, slot=session.slot, epoch=session.epoch, note=credit)
+        end = message(
+            kind=Kind.END_HOLD, slot=session.slot, epoch=session.epoch, session_flags=credit
+        )
         self.check(Reason.NOTED, CPU, end)
 
 
@@ -43,7 +47,7 @@ class HoldEndsOnlyWhenTheControllerHasSeenItsLastPacket(HoldTest):
 class HeldPacketPassesWhenInjectedAndOnlyThenTakesATag(HoldTest):
     def runTest(self):
         self.give_home(1, self.first)
-        session = self.open(udp(CLIENT, SITE), epoch=EPOCH, lane=1)
+        session = self.open(udp(CLIENT, SITE), epoch=EPOCH, home_bucket=1)
         tags = []
         for credit in (CREDIT, CREDIT - 1):
             frame = self.holds(session, credit)
@@ -68,5 +72,5 @@ class HoldEndsByItselfWhenItsCreditIsSpent(HoldTest):
             credits = range(start, max(start - 40, 0), -1)
             self.check(Reason.HELD, self.lan, *[frame] * len(credits))
             for credit in credits:
-                self.expect_shim(CPU, note=credit)
+                self.expect_shim(CPU, session_flags=credit)
         self.passes(session)

@@ -1,8 +1,8 @@
 """The meters. A chip rounds rates and bursts, so these ask only that a flood is mostly cut."""
 
-from fanwall.entries import entry
-from fanwall.meters import outcome_index
-from fanwall.wire import Reason
+from fanwall.headers import Reason
+from fanwall.program.entries import entry
+from fanwall_controller.p4runtime.meters import outcome_index
 from harness.base import FirewallTest
 from harness.network import CLIENT, CLIENT6, GUEST, SITE, SITE6
 from harness.packets import number, tcp, udp
@@ -44,12 +44,12 @@ class RuleRateLimitsItsSessions(FirewallTest):
         self.limit("rate_limits", 255, BURST * 1100)
         flow = udp(CLIENT, SITE)
         self.open(flow, limit=255)
-        before = self.target.count("exit_drops", Reason.RULE_RATE)
+        before = self.target.count("egress_drops", Reason.RULE_RATE)
         self.check(
             Reason.EXPRESS, self.lan, *[self.lan.frame(flow.packet(payload=bytes(1000)))] * FLOOD
         )
         passed = len(self.fence())
         self.assertIn(passed, MOSTLY_CUT)
         dropped = before + FLOOD - passed
-        self.wait_for(lambda: self.target.count("exit_drops", Reason.RULE_RATE), dropped, "drops")
+        self.wait_for(lambda: self.target.count("egress_drops", Reason.RULE_RATE), dropped, "drops")
         self.passes(self.open(udp(CLIENT, SITE, 9)))

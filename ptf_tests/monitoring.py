@@ -1,17 +1,17 @@
 """Monitored sessions, whose packets leave at once while the servers get a copy."""
 
-from fanwall.entries import entry
-from fanwall.wire import CONSTANTS, Kind, Reason
+from fanwall.headers import CONSTANTS, Kind, Reason
+from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest, released
 from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
 from harness.packets import ping, tcp, udp
 
-LANE = 9
+HOME_BUCKET = 9
 
 
 class MonitoringTest(FirewallTest):
     def monitor(self, *arguments, **options):
-        return self.open(*arguments, lane=LANE, monitor=1, **options)
+        return self.open(*arguments, home_bucket=HOME_BUCKET, monitor=1, **options)
 
     def copies(self, session, reply=0, shim=(), **fields):
         self.passes(session, reply, Reason.MONITORED, **fields)
@@ -31,7 +31,7 @@ class MonitoringTest(FirewallTest):
 
 class CopyHasInsideAddresses(MonitoringTest):
     def runTest(self):
-        self.give_home(LANE, self.first)
+        self.give_home(HOME_BUCKET, self.first)
         for session in (
             self.monitor(udp(CLIENT, SITE), becomes=udp(PUBLIC, SITE, sport=5)),
             self.monitor(ping(CLIENT, SITE), becomes=ping(PUBLIC, SITE, 5)),
@@ -42,18 +42,26 @@ class CopyHasInsideAddresses(MonitoringTest):
             self.copies(session, reply=1, shim={"tag": 2})
 
 
-class ReleasedCopyOnlyStoresItsNote(MonitoringTest):
+class ReleasedCopyOnlyStoresItsFlags(MonitoringTest):
     def runTest(self):
-        self.give_home(LANE, self.first)
+        self.give_home(HOME_BUCKET, self.first)
         self.install(
-            *(entry("buckets", {"bucket": n}, "helper", server=self.second.id) for n in range(256))
+            *(
+                entry("helper_buckets", {"bucket": n}, "helper", server=self.second.id)
+                for n in range(256)
+            )
         )
         session = self.monitor(udp(CLIENT, SITE))
-        note = CONSTANTS["NOTE_SPREAD"] | CONSTANTS["NOTE_BLOCKED"]
+        session_flags = CONSTANTS["SESSION_SPREAD"] | CONSTANTS["SESSION_BLOCKED"]
         self.check(
-            Reason.NOTED, self.first, released(*self.copies(session), note=note), zone=self.lan
+            Reason.NOTED,
+            self.first,
+            released(*self.copies(session), session_flags=session_flags),
+            zone=self.lan,
         )
-        at_home = self.copies(session, shim={"note": note, "helper": self.second.id})
+        at_home = self.copies(
+            session, shim={"session_flags": session_flags, "helper": self.second.id}
+        )
         self.assertEqual(self.expect_shim(self.second), at_home)
 
 
@@ -64,7 +72,7 @@ class MonitoredSessionNeedsNoServer(MonitoringTest):
 
 class PacketThatWaitsForANeighbourIsCopiedToo(MonitoringTest):
     def runTest(self):
-        self.give_home(LANE, self.first)
+        self.give_home(HOME_BUCKET, self.first)
         flow = udp(CLIENT, "10.0.2.3")
         self.monitor(flow, self.lan, self.dmz)
         self.punts(Reason.UNRESOLVED, self.lan, flow.packet(), copy=0)
@@ -73,7 +81,7 @@ class PacketThatWaitsForANeighbourIsCopiedToo(MonitoringTest):
 
 class ClosingSegmentReachesWireHomeAndController(MonitoringTest):
     def runTest(self):
-        self.give_home(LANE, self.first)
+        self.give_home(HOME_BUCKET, self.first)
         session = self.monitor(tcp(CLIENT, SITE), becomes=tcp(PUBLIC, SITE))
         self.copies(session, flags="S", seq=10)
         self.refuses(Reason.TCP_STATE, session, flags="PA")

@@ -2,7 +2,7 @@
 
 from scapy.layers.inet import IP, UDP
 
-from fanwall.wire import Reason
+from fanwall.headers import Reason
 from harness.base import FirewallTest
 from harness.network import CLIENT, PUBLIC, SITE, WEB
 from harness.packets import aged, gre, ping, tcp, udp
@@ -87,6 +87,6 @@ class NothingLeavesWithoutItsExit(NatTest):
     def runTest(self):
         session = self.open(udp(CLIENT, SITE), becomes=masqueraded(udp(CLIENT, SITE)))
         self.remove(session.exit(0))
-        with self.counted("exit_drops", Reason.NO_EXIT):
+        with self.counted("egress_drops", Reason.NO_EXIT):
             self.refuses(Reason.EXPRESS, session)
         self.passes(session, reply=1)

@@ -1,8 +1,8 @@
 """The policy, as it judges packets that have no session."""
 
-from fanwall.pipeline import MODIFY
+from fanwall.headers import Reason
 from fanwall.policy import make_plan
-from fanwall.wire import Reason
+from fanwall.program.pipeline import MODIFY
 from harness.base import FirewallTest
 from harness.network import CLIENT, CLIENT6, GUEST, PUBLIC, SITE, SITE6, STATELESS_PORT, WEB
 from harness.packets import gre, ping, tcp, udp

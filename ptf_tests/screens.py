@@ -4,8 +4,8 @@ from scapy.layers.inet import ICMP, UDP, IPOption_NOP
 from scapy.layers.inet6 import ICMPv6PacketTooBig
 from scapy.packet import Raw
 
-from fanwall.entries import entry
-from fanwall.wire import ENUMS, Kind, Reason, add_shim
+from fanwall.headers import ENUMS, Kind, Reason, add_shim
+from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest
 from harness.network import CLIENT, CLIENT6, SITE, SITE6, STATELESS_PORT
 from harness.packets import GRE, ICMP6, PAYLOAD, TCP_NUMBER, UDP_NUMBER, gre, number, ping, tcp, udp

@@ -1,7 +1,7 @@
 """The TCP registers."""
 
-from fanwall.entries import entry
-from fanwall.wire import CONSTANTS, Reason
+from fanwall.headers import CONSTANTS, Reason
+from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest
 from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6
 from harness.packets import number, tcp

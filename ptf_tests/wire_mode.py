@@ -6,7 +6,7 @@ from itertools import product
 from scapy.layers.inet6 import ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1Q
 
-from fanwall.wire import Reason
+from fanwall.headers import Reason
 from harness.base import FirewallTest, released
 from harness.network import CLIENT, CLIENT6, SITE, SITE6
 from harness.packets import udp
@@ -154,7 +154,7 @@ class SctpDccpAndUdpLiteHaveSessionsByPort(FirewallTest):
 class InspectedFrameKeepsItsTag(FirewallTest):
     def runTest(self):
         self.give_home(1, self.first)
-        self.open(udp(CLIENT, SITE), self.near, self.far, vlan=5, lane=1)
+        self.open(udp(CLIENT, SITE), self.near, self.far, vlan=5, home_bucket=1)
         sent = self.near.frame(udp(CLIENT, SITE).packet(), vlan=5)
         self.check(Reason.DISPATCHED, self.near, sent)
         self.check(
@@ -166,7 +166,7 @@ class InspectedFrameKeepsItsTag(FirewallTest):
 class HomeMayAnswerTheSender(FirewallTest):
     def runTest(self):
         self.give_home(1, self.first)
-        session = self.open(udp(CLIENT, SITE), self.near, self.far, lane=1)
+        session = self.open(udp(CLIENT, SITE), self.near, self.far, home_bucket=1)
         shim, _ = self.dispatches(session, self.first)
         answer = self.far.frame(session.back.arriving.packet())
         self.check(

@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fanwall import native
-from fanwall.pipeline import Pipeline
-from fanwall_inspect.agent.header import wire_header
+from fanwall.program.pipeline import Pipeline
+from fanwall_inspect.agent.header import c_header
 from fanwall_softswitch.library import RUNTIME
 from fanwall_softswitch.translate import translate
 
 ROOT = Path(__file__).resolve().parents[1]
-PRODUCT = ("bench", "controller", "inspect_servers", "softswitch", "topologies")
+PRODUCT = ("bench", "common", "inspect_servers", "softswitch", "topologies")
 # Generated code has labels and parameters that it does not use, and the analyser takes minutes.
 GENERATED_OPTIONS = ("--checks=-clang-analyzer-*", '--line-filter=[{"name": "v1model.h"}]')
 
@@ -38,7 +38,7 @@ def main() -> int:
     files = [Path(name) for name in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(os.cpu_count()) as pool:
         generated = Path(name)
-        (generated / "wire.h").write_text(wire_header())
+        (generated / "headers.h").write_text(c_header())
         if not files:
             firewall = Pipeline.load()
             program = generated / "program.c"

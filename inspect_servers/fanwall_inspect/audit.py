@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.rules.placement import Place, Placement
 from fanwall_inspect.rules.syntax import Header, join
 from fanwall_inspect.ruleset import PlacedRule, Rejection, Sources, load_ruleset
-from fanwall_inspect.system import Account
 
 _LONGEST_HEADER = 100
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.headers import SHIM_TYPE
 from fanwall.isolation import isolate
-from fanwall.wire import SHIM_TYPE
+from fanwall.system import find_program, run
 from fanwall_inspect.suricata.roles import LINK_OVERHEAD, Links, Role
-from fanwall_inspect.system import find_program, run
 
 _CLONE_NEWNET = 0x4000_0000
 _OFFLOADS = ("rx", "tx", "sg", "tso", "gso", "gro", "rxvlan", "txvlan")

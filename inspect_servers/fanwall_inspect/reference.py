@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fanwall.system import Account, find_program
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.check import encode_lines
 from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.suricata.roles import home_settings
-from fanwall_inspect.system import Account, find_program
 
 
 def reference_command(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.ruleset import Rejection, RuleSet, Sources, load_ruleset
 from fanwall_inspect.suricata.program import UNMET_REQUIREMENT
-from fanwall_inspect.system import Account
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
 from fanwall_inspect.rules.files import Signature, read_signatures
 from fanwall_inspect.rules.flowbits import Flowbits
@@ -19,7 +20,6 @@ from fanwall_inspect.suricata.check import encode_lines, rejections
 from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.suricata.settings import Settings, parse_assignments, read_settings
 from fanwall_inspect.suricata.site_settings import HOME_NET, STOCK_HOME_NET, parse_size
-from fanwall_inspect.system import Account
 
 MAX_RULE_BYTES = 8190  # Suricata would read a longer line as two rules
 _FILE_SETTINGS = re.compile(

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.observing.log_file import rotate
+from fanwall.headers import CONSTANTS
+from fanwall.log_file import rotate
 from fanwall.site import Report, Site
-from fanwall.wire import CONSTANTS
+from fanwall.system import Account
 from fanwall_inspect.agent import probes
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.network import Namespace, prepare_interface
@@ -22,7 +23,6 @@ from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.supervisor import Setup, Supervisor
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.program import suricata
-from fanwall_inspect.system import Account
 from fanwall_inspect.uplink import Uplink
 from fanwall_inspect.workspace import Workspace
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.agent import launch
 from fanwall_inspect.bundle import Rejected, config_name
 from fanwall_inspect.child import Child
@@ -19,7 +20,6 @@ from fanwall_inspect.rules.affinity import Affinity
 from fanwall_inspect.suricata.program import LoadLog, suricata
 from fanwall_inspect.suricata.roles import Links, Role
 from fanwall_inspect.suricata.site_settings import SiteSettings
-from fanwall_inspect.system import Account
 from fanwall_inspect.workspace import Workspace
 
 log = logging.getLogger(__name__)

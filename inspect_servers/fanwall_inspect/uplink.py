@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from fanwall.batches import Assembler, Damaged, batch_numbers, deliver, split_batch
 from fanwall.errors import FanwallError
+from fanwall.headers import HEADERS, MACS, SHIM, SHIM_TYPE, Kind, message, message_body, split_shim
 from fanwall.site import MAX_SITE_BYTES, Report, Site
-from fanwall.wire import HEADERS, MACS, SHIM, SHIM_TYPE, Kind, message, message_body, split_shim
 from fanwall_inspect.outbox import Outbox
 
 log = logging.getLogger(__name__)

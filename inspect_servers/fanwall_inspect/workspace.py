@@ -11,10 +11,10 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.site import Site
+from fanwall.system import Account
 from fanwall_inspect.agent import drop_log
 from fanwall_inspect.bundle import ALERT_PIPE
 from fanwall_inspect.suricata.roles import EVE_FILE
-from fanwall_inspect.system import Account
 
 STATE_FILE = "serve.json"
 _SITE_FILE = "site.json"

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import ptf
 from ptf.base_tests import BaseTest
 
-from fanwall.entries import entry
-from fanwall.meters import outcome_index, set_meter
-from fanwall.pipeline import DELETE, INSERT
-from fanwall.wire import Kind, Reason, add_shim, message, split_shim
+from fanwall.headers import Kind, Reason, add_shim, message, split_shim
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import DELETE, INSERT
+from fanwall_controller.p4runtime.meters import outcome_index, set_meter
 from harness.network import Link, build_network
 from harness.packets import aged
 from harness.session import Direction, Session
@@ -75,22 +75,22 @@ class FirewallTest(BaseTest):
         self.addCleanup(set_to, NO_LIMIT, NO_LIMIT)
         set_to(1, burst)
 
-    def open(self, flow, inlet=None, outlet=None, *, becomes=None, lane=None, **options):
-        """`becomes` is the flow after NAT. A session with a lane is inspected."""
+    def open(self, flow, inlet=None, outlet=None, *, becomes=None, home_bucket=None, **options):
+        """`becomes` is the flow after NAT. A session with a home bucket is inspected."""
         inlet, outlet, becomes = inlet or self.lan, outlet or self.wan, becomes or flow
         defaults = {"slot": next(_slots), "epoch": 0x1234, "monitor": 0, "limit": 0}
         defaults |= {"vlan": 0, "inner_vlan": 0}
         session = Session(
             forth=Direction(inlet, outlet, flow, becomes),
             back=Direction(outlet, inlet, becomes.reverse, flow.reverse),
-            lane=lane,
+            home_bucket=home_bucket,
             **defaults | options,
         )
         self.install(*session.entries)
         return session
 
-    def give_home(self, lane, server):
-        self.install(entry("lanes", {"lane": lane}, "home", server=server.id))
+    def give_home(self, home_bucket, server):
+        self.install(entry("home_buckets", {"home_bucket": home_bucket}, "home", server=server.id))
 
     # Frames
 
@@ -229,10 +229,10 @@ class FirewallTest(BaseTest):
         )
 
     def milestones(self, session, add=0):
-        query = message(kind=Kind.QUERY, slot=session.slot, epoch=session.epoch, note=add)
+        query = message(kind=Kind.QUERY, slot=session.slot, epoch=session.epoch, session_flags=add)
         self.check(Reason.STATE, CPU, query)
         shim, _ = self.expect_shim(CPU, reason=Reason.STATE, slot=session.slot, epoch=session.epoch)
-        return shim["note"]
+        return shim["session_flags"]
 
 
 def _is_fence(sink, frame):

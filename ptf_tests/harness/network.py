@@ -8,12 +8,12 @@ from string import Template
 import ptf
 from scapy.layers.l2 import Dot1Q, Ether
 
-from fanwall.entries import entry
-from fanwall.pipeline import INSERT
+from fanwall.headers import Kind
 from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.model import Interface, Server
-from fanwall.replication import write_groups
-from fanwall.wire import Kind
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import INSERT
+from fanwall_controller.p4runtime.replication import write_groups
 from harness.packets import number
 from harness.target import connect
 
@@ -24,7 +24,7 @@ CLIENT, CLIENT6 = "10.0.1.2", "2001:db8:1::2"
 SITE, SITE6 = "198.51.100.10", "2001:db8:a::10"
 PUBLIC, WEB, GUEST = "192.0.2.1", "10.0.2.2", "10.0.3.2"
 STATELESS_PORT = 7000
-FROM_SERVERS = (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT, Kind.ALERTS)
+FROM_SERVERS = (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT, Kind.ALERTS)
 
 _NEIGHBOURS = (("lan", CLIENT), ("lan", CLIENT6), ("dmz", WEB), ("guest", GUEST))
 _FROM_CONTROLLER = (
@@ -63,9 +63,9 @@ def ethernet(dst, src, vlan, packet):
 
 
 def signal(server: Server, kind):
-    stores_note = int(kind in (Kind.RELEASE, Kind.NOTE))
+    stores_flags = int(kind in (Kind.RELEASE, Kind.SET_FLAGS))
     key = {"port": server.port, "kind": kind}
-    return entry("signals", key, "signal", server=server.id, stores_note=stores_note)
+    return entry("signals", key, "signal", server=server.id, stores_flags=stores_flags)
 
 
 class Network:
@@ -100,7 +100,7 @@ class Network:
         cpu = self.target.cpu_port
         yield entry("signals", {"port": cpu, "kind": Kind.INJECT}, "inject")
         for kind in _FROM_CONTROLLER:
-            yield entry("signals", {"port": cpu, "kind": kind}, "signal", server=0, stores_note=0)
+            yield entry("signals", {"port": cpu, "kind": kind}, "signal", server=0, stores_flags=0)
         for server in self.policy.servers:
             for kind in FROM_SERVERS:
                 yield signal(server, kind)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fanwall.entries import entry
+from fanwall.program.entries import entry
 from harness.network import Link
 from harness.packets import ICMP4, Flow, number
 
@@ -29,7 +29,7 @@ class Session:
     epoch: int
     forth: Direction
     back: Direction
-    lane: int | None  # None: not inspected
+    home_bucket: int | None  # None: not inspected
     monitor: int
     vlan: int
     inner_vlan: int
@@ -49,10 +49,12 @@ class Session:
         key = {"slot": self.slot, "epoch": self.epoch, "reply": reply}
         way = self.direction(reply)
         if way.inside == way.leaving:
-            return entry("exits", key, "as_is", limit=self.limit)
+            return entry("egress_sessions", key, "as_is", limit=self.limit)
         action, params = _rewrite(way.inside.sport, way.leaving.sport, way.leaving)
         address = number(way.leaving.src)
-        return entry("exits", key, f"from_{action}", address=address, **params, limit=self.limit)
+        return entry(
+            "egress_sessions", key, f"from_{action}", address=address, **params, limit=self.limit
+        )
 
     def _destination_nat(self, reply):
         way = self.direction(reply)
@@ -84,9 +86,9 @@ class Session:
             slot=self.slot,
             epoch=self.epoch,
             reply=reply,
-            inspect=int(self.lane is not None),
+            inspect=int(self.home_bucket is not None),
             monitor=self.monitor,
-            lane=self.lane or 0,
+            home_bucket=self.home_bucket or 0,
         )
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from finsy.proto import p4r
 from ptf.testutils import test_params_get
 
-from fanwall.endpoint import make_endpoint
-from fanwall.meters import read_counter
 from fanwall.p4c.device_config import load_tofino
-from fanwall.pipeline import Pipeline
-from fanwall.switch import Switch
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.p4runtime.endpoint import make_endpoint
+from fanwall_controller.p4runtime.meters import read_counter
+from fanwall_controller.p4runtime.switch import Switch
 
 DEFAULTS = {
     "target": "v1model",  # or the server on a Tofino: stratum or switchd

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from fanwall.errors import FanwallError
-from fanwall.pipeline import STRATUM, SWITCHD, TOFINO_CPU_FRAME
+from fanwall.program.pipeline import STRATUM, SWITCHD, TOFINO_CPU_FRAME
 
 from . import stratum
 from .library import MAX_FRAME_BYTES

@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.system import find_program, run
+from fanwall.system import find_program, run
 
 _GET_FLAGS, _SET_FLAGS, _GET_MTU, _SET_MTU = 0x8913, 0x8914, 0x8921, 0x8922
 _UP, _RUNNING = 0x1, 0x40

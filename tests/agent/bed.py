@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from fanwall import wire
-from fanwall.server_reports import CAUSES, SessionReports, drop_causes
-from fanwall.wire import CONSTANTS, ENUMS, HEADERS, Kind, Spread
+from fanwall import headers
+from fanwall.headers import CONSTANTS, ENUMS, HEADERS, Kind, Spread
+from fanwall_controller.inspection.server_reports import CAUSES, SessionReports, drop_causes
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
 
@@ -33,17 +33,17 @@ class Slot:
     number: int
     epoch: int = 1
     tag: int = 2**32 - 20
-    note: int = 0
+    session_flags: int = 0
     sent: list = field(default_factory=list)  # (tag, frame)
     released: list = field(default_factory=list)  # (shim, frame)
 
     @property
     def spreads(self):
-        return bool(self.note & CONSTANTS["NOTE_SPREAD"])
+        return bool(self.session_flags & CONSTANTS["SESSION_SPREAD"])
 
     @property
     def blocked(self):
-        return bool(self.note & CONSTANTS["NOTE_BLOCKED"])
+        return bool(self.session_flags & CONSTANTS["SESSION_BLOCKED"])
 
     @property
     def missing(self):
@@ -78,7 +78,7 @@ class Bed:
     def set_spread(self, spread):
         self._spread = spread
         roster = HEADERS["roster_h"].pack(helpers=2, spread=spread, term=self._term)
-        self._cable.send(wire.message(roster, kind=Kind.ROSTER, home=SERVER))
+        self._cable.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER))
 
     def give_up(self):
         """As the controller does once it has moved the server's sessions."""
@@ -91,10 +91,15 @@ class Bed:
         slot.tag = (slot.tag + 1) % 2**32
         slot.sent.append((slot.tag, frame))
         self._homed += home == SERVER
-        shim = {"slot": slot.number, "epoch": slot.epoch, "tag": slot.tag, "note": slot.note}
+        shim = {
+            "slot": slot.number,
+            "epoch": slot.epoch,
+            "tag": slot.tag,
+            "session_flags": slot.session_flags,
+        }
         helper = helper if slot.spreads or home != SERVER else 0
         self.send(
-            wire.add_shim(frame, kind=Kind.INSPECT, home=home, helper=helper, **shim | fields)
+            headers.add_shim(frame, kind=Kind.INSPECT, home=home, helper=helper, **shim | fields)
         )
         return slot.tag
 
@@ -113,7 +118,7 @@ class Bed:
             body += HEADERS["verdict_h"].pack(
                 slot=slot.number, epoch=slot.epoch, tag=tag, finding=FINDINGS["CLEAN"]
             )
-        return wire.message(body, kind=Kind.VERDICT, home=SERVER, helper=OTHER)
+        return headers.message(body, kind=Kind.VERDICT, home=SERVER, helper=OTHER)
 
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE
@@ -123,7 +128,7 @@ class Bed:
             with suppress(TimeoutError):
                 frame, address = self._cable.recvfrom(65536)
                 if address[2] != _OUTGOING:
-                    self._take(*wire.split_shim(frame))
+                    self._take(*headers.split_shim(frame))
 
     def await_receipt(self):
         self.until(lambda: self.heartbeat["received"] == self._homed)
@@ -158,7 +163,7 @@ class Bed:
         gained.update({name: self.heartbeat[name] - before[name] for name in before})
 
     def _take(self, shim, frame):
-        body = wire.message_body(frame)
+        body = headers.message_body(frame)
         if shim["kind"] == Kind.HEARTBEAT:
             if self.reports.take(body):
                 return
@@ -171,10 +176,10 @@ class Bed:
             for index in range(batch["count"]):
                 verdict = each.unpack(body, head.size + index * each.size)
                 self.verdicts.append((shim["home"], batch["digest"], verdict))
-        elif shim["kind"] in (Kind.RELEASE, Kind.NOTE):
+        elif shim["kind"] in (Kind.RELEASE, Kind.SET_FLAGS):
             slot = self._slots[shim["slot"]]
             if shim["epoch"] == slot.epoch:
-                slot.note = shim["note"]
+                slot.session_flags = shim["session_flags"]
             if shim["kind"] == Kind.RELEASE:
                 slot.released.append((shim, frame))
                 self.release_order.append(slot.number)
@@ -228,7 +233,7 @@ def running_bed(directory, environment, *options):
         (directory / RULES.name).write_text(RULES.read_text())
         (directory / "site.json").write_text("{}")  # or it would wait for a controller
         command = [
-            *(sys.executable, "-m", "fanwall", "serve", "--interface", "server", "--mtu", MTU),
+            *(sys.executable, "-m", "fanwall_cli", "serve", "--interface", "server", "--mtu", MTU),
             *("--signatures", directory / RULES.name, "--log-dir", directory),
             *("--set", f"stream.reassembly.depth={DEPTH}", *options),
         ]

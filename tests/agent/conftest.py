@@ -1,6 +1,6 @@
 import pytest
 
-from fanwall.wire import Spread
+from fanwall.headers import Spread
 from tests.agent.bed import running_bed
 
 

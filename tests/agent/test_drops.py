@@ -11,8 +11,8 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
 from scapy.layers.snmp import SNMP, SNMPget
 
-from fanwall.server_reports import CAUSES
-from fanwall.wire import CONSTANTS, Spread
+from fanwall.headers import CONSTANTS, Spread
+from fanwall_controller.inspection.server_reports import CAUSES
 from tests.agent.bed import MTU, running_bed
 from tests.agent.talk import ACK, CLIENT, FILLER, FIN, SERVER, SYN, Tcp, Udp
 
@@ -248,7 +248,7 @@ def test_an_upload_that_moves_in_its_middle_goes_on_under_the_stream_rules(cramp
     talk.exchange(CLIENT, b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 120000\r\n\r\n")
     cramped.settle()
     talk.next[CLIENT] += 60_000
-    talk.slot.note += ONE_ADOPTION
+    talk.slot.session_flags += ONE_ADOPTION
     for start in range(0, 60_000, 1000):
         talk.exchange(CLIENT, body[start : start + 1000])
     cramped.settle()
@@ -329,7 +329,7 @@ def test_the_ports_of_a_session_that_ended_unclosed_can_be_used_again(bed, slot)
     old = Tcp(bed).open()
     old.exchange()
     bed.settle()
-    old.slot.epoch, old.slot.note, old.slot.sent, old.slot.released = 2, 0, [], []
+    old.slot.epoch, old.slot.session_flags, old.slot.sent, old.slot.released = 2, 0, [], []
     if slot == "used meanwhile":
         Tcp(bed, slot=old.slot).open()
     new = Tcp(bed, slot=old.slot if slot == "the same" else None)
@@ -348,7 +348,7 @@ def test_what_was_given_up_is_never_released(bed):
                 talk.send(CLIENT, b"WATCH")
                 talk.send(CLIENT, FILLER)
             bed.give_up()
-        talk.slot.note += ONE_ADOPTION
+        talk.slot.session_flags += ONE_ADOPTION
         talk.send(CLIENT, b"later")
     assert causes(gained) == bed.report(talk.slot).drops == {"stale": 300}
     assert (len(talk.slot.missing), talk.slot.released[-1][1][-5:]) == (300, b"later")
@@ -366,7 +366,7 @@ def test_what_a_dead_suricata_held_is_named(bed):
 @pytest.mark.parametrize("header", [0, 43, 60, 135, 139, 140])
 def test_no_extension_header_unblocks_an_adopted_session(bed, header):
     talk = Tcp(bed, version=6)
-    talk.slot.note = CONSTANTS["NOTE_BLOCKED"] | 1 << 13
+    talk.slot.session_flags = CONSTANTS["SESSION_BLOCKED"] | 1 << 13
     talk.send(CLIENT, FILLER)
     plain = Ether(talk.segment(CLIENT, FILLER))
     ip = IPv6(src=plain[IPv6].src, dst=plain[IPv6].dst, nh=header)
@@ -379,7 +379,7 @@ def test_no_extension_header_unblocks_an_adopted_session(bed, header):
 
 def test_a_block_that_the_controller_restored_holds(bed):
     talk = Tcp(bed)
-    talk.slot.note = CONSTANTS["NOTE_BLOCKED"]
+    talk.slot.session_flags = CONSTANTS["SESSION_BLOCKED"]
     talk.send(CLIENT, FILLER)
     assert bed.report(talk.slot).drops == {"blocked_earlier": 1}
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fanwall.wire import Spread
+from fanwall.headers import Spread
 from tests.agent.bed import FINDINGS, OTHER
 from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
 
@@ -67,7 +67,7 @@ def test_a_session_taken_up_midstream_meets_the_ip_only_rules(bed, kind, first):
 def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
     talk = Tcp(bed).open().reach_tail()
     talk.next[CLIENT] += 2**30
-    talk.slot.note += ONE_ADOPTION
+    talk.slot.session_flags += ONE_ADOPTION
     with bed.counting() as gained:
         talk.exchange(CLIENT, b"ONE-")
         talk.exchange(CLIENT, b"TWO")

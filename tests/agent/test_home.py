@@ -110,7 +110,7 @@ def test_a_slot_used_again_starts_afresh(bed, epochs):
     slot = Tcp(bed).open().reach_tail().slot
     slot.epoch += epochs
     if epochs:
-        slot.note = 0
+        slot.session_flags = 0
     with bed.counting() as gained:
         talk = Tcp(bed, slot=slot).open()
         talk.exchange(CLIENT, b"ONE-")

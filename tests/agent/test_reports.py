@@ -2,9 +2,14 @@
 
 import random
 
-from fanwall import server_reports
-from fanwall.server_reports import CAUSES, STAYS, SessionReport, SessionReports
-from fanwall.wire import ENUMS, HEADERS
+from fanwall.headers import ENUMS, HEADERS
+from fanwall_controller.inspection import server_reports
+from fanwall_controller.inspection.server_reports import (
+    CAUSES,
+    STAYS,
+    SessionReport,
+    SessionReports,
+)
 
 SESSIONS = ENUMS["topic_t"]["SESSIONS"]
 

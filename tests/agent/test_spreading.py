@@ -5,7 +5,7 @@ import random
 import pytest
 from scapy.layers.dns import DNS, DNSQR
 
-from fanwall.wire import Spread
+from fanwall.headers import Spread
 from tests.agent.bed import DEPTH, MTU
 from tests.agent.talk import ACK, CLIENT, FILLER, FIN, RST, SERVER, SYN, URG, Tcp, Udp
 

@@ -10,7 +10,7 @@ import pytest
 
 from fanwall import native
 from fanwall_inspect.agent import launch
-from fanwall_inspect.agent.header import wire_header
+from fanwall_inspect.agent.header import c_header
 
 HERE = Path(__file__).parent
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
@@ -21,7 +21,7 @@ def build(entry, *flags, compiler=None):
     return native.build(
         f"agent-{entry}",
         [native.DIRECTORY / "ring.h", *launch.logic_sources(), *world, HERE / f"{entry}.c"],
-        generated={"wire.h": wire_header()},
+        generated={"headers.h": c_header()},
         flags=[*SANITIZERS, "-DWAITS=8", *flags],
         compiler=compiler,
     )

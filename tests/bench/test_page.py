@@ -5,8 +5,8 @@ import shlex
 import pytest
 import typer.main
 
-from fanwall.cli.bench import app
 from fanwall_bench.page import blocks
+from fanwall_cli.commands.bench import app
 from tests.support.shared import ROOT
 
 PAGE = """Intro.

@@ -4,7 +4,7 @@ import pytest
 
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
-from tests.controller.wall import Wall, policy
+from tests.controller.harness import Harness, policy
 
 SIGNATURES = """
 drop ip any any -> any any (msg:"forbidden"; content:"FORBIDDEN"; sid:1;)
@@ -26,7 +26,7 @@ def start_wall(switch_kind, directory, **more_settings):
         profile="standard",
         **more_settings,
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         yield wall
 
 

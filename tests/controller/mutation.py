@@ -14,7 +14,7 @@ from scapy.layers.inet6 import (
 from scapy.layers.l2 import ARP
 from scapy.utils import checksum
 
-from tests.controller.wall import C6, HOST_MAC, S6, C, S, ip, tcp
+from tests.controller.harness import C6, HOST_MAC, S6, C, S, ip, tcp
 
 
 def seeds(pairs=((C, S), (C6, S6)), ports=(443, 23)):

@@ -13,8 +13,8 @@ from scapy.layers.inet6 import (
 )
 from scapy.layers.l2 import Ether
 
+from tests.controller.harness import C6, HOST_MAC, S6, C, N, S, Talk, ip, policy
 from tests.controller.test_changes import block
-from tests.controller.wall import C6, HOST_MAC, S6, C, N, S, Talk, ip, policy
 
 LINK_BOGONS = "0.0.0.0/8\n224.0.0.0/3\n::/8\nfe80::/10\nff00::/8\n"
 ANSWERS = "{from: right, action: allow}"

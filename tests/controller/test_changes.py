@@ -6,9 +6,9 @@ from scapy.layers.inet import UDP
 from fanwall.errors import FanwallError
 from fanwall.policy.block_list import parse_block
 from fanwall_lab.waiting import wait_until
+from tests.controller.harness import C6, S6, D, N, S, Talk, policy, tcp
 from tests.controller.test_nat_cases import INBOUND, forward
 from tests.controller.test_tcp_cases import wait_for_alert
-from tests.controller.wall import C6, S6, D, N, S, Talk, policy, tcp
 
 DENY_HTTPS = "{name: no-https, service: tcp/443, action: deny}"
 

@@ -7,11 +7,11 @@ import pytest
 from scapy.layers.inet import UDP
 from scapy.layers.l2 import Ether
 
-from fanwall.wire import CONSTANTS
+from fanwall.headers import CONSTANTS
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
+from tests.controller.harness import C6, S6, N, Talk, policy, tcp
 from tests.controller.test_tcp_cases import wait_for_alert
-from tests.controller.wall import C6, S6, N, Talk, policy, tcp
 
 # The faults that these tests look for showed in most flows, so five flows seldom miss one.
 FLOWS, DATAGRAMS = 5, 20

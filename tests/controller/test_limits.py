@@ -3,9 +3,9 @@
 import pytest
 from scapy.layers.inet import ICMP, UDP
 
-from fanwall.pipeline import Pipeline
+from fanwall.program.pipeline import Pipeline
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, S6, D, Talk, ip, policy
+from tests.controller.harness import C6, S6, D, Talk, ip, policy
 
 
 def limited(**limits):

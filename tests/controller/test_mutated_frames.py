@@ -11,8 +11,8 @@ from scapy.layers.l2 import Ether
 
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
+from tests.controller.harness import C6, NETWORK, S6, C, Harness, N, S
 from tests.controller.mutation import mutate, seeds
-from tests.controller.wall import C6, NETWORK, S6, C, N, S, Wall
 
 PERMITTED_PORT = 443
 POLICY = f"""{NETWORK}
@@ -64,7 +64,7 @@ def test_nothing_crashes_and_nothing_denied_is_forwarded(switch_kind, tmp_path, 
     )
     burst = _BURSTS[switch_kind]
     generator, kinds = random.Random(11), Counter()
-    with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
+    with rig(settings, tmp_path) as running, closing(Harness(running)) as wall:
         frames = [("lan", wall.frame("lan", packet)) for packet in seeds()]
         inbound = seeds(((S, N), (S, C), (S6, C6)), ports=(22,))
         frames += [("wan", wall.frame("wan", packet)) for packet in inbound]

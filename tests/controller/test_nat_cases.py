@@ -6,9 +6,9 @@ import pytest
 from scapy.layers.inet import ICMP, UDP
 from scapy.layers.l2 import ARP, Ether
 
-from fanwall.pipeline import Pipeline
+from fanwall.program.pipeline import Pipeline
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import (
+from tests.controller.harness import (
     C6,
     HOST_MAC,
     MASQUERADE,

@@ -4,7 +4,7 @@ import pytest
 from scapy.layers.inet import ICMP, IP
 from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
 
-from tests.controller.wall import C6, MASQUERADE, S6, C, D, N, S, Talk, forwarded, ip, policy
+from tests.controller.harness import C6, MASQUERADE, S6, C, D, N, S, Talk, forwarded, ip, policy
 
 INBOUND = "{name: inbound, from: outside, to: inside, action: allow}"
 MAPPED = "192.0.2.9"

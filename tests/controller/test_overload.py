@@ -16,7 +16,7 @@ from fanwall_lab.caps import Caps
 from fanwall_lab.processes import threads
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
-from tests.controller.wall import C, D, S, Talk, ip, policy, tcp
+from tests.controller.harness import C, D, S, Talk, ip, policy, tcp
 
 FLOOD = 3000
 INBOUND = "{name: inbound, from: outside, to: inside, action: allow}"

@@ -15,8 +15,8 @@ from fanwall.packets.fragments import MAX_BYTES, Reassembly
 from fanwall.packets.making import Error, error_about, reset
 from fanwall.packets.parsing import Unfit, parse_frame
 from fanwall.packets.rewriting import translated, translated_error
+from tests.controller.harness import HOST_MAC, C, S, ip, tcp
 from tests.controller.mutation import mutate, seeds
-from tests.controller.wall import HOST_MAC, C, S, ip, tcp
 
 LINK = Ether(src=HOST_MAC, dst=HOST_MAC)
 addresses, ports = st.integers(0, 2**32 - 1), st.integers(0, 65535)

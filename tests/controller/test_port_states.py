@@ -14,7 +14,7 @@ from fanwall_lab.namespaces import add_veth
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import HOST_MAC, C, S, Talk, Wall, ip, tcp
+from tests.controller.harness import HOST_MAC, C, Harness, S, Talk, ip, tcp
 
 POLICY = """
 interfaces:
@@ -40,7 +40,7 @@ def wall(tmp_path_factory):
         profile="standard",
         switch_options=("--ring-slots", "64"),
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         yield wall
 
 

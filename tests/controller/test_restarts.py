@@ -12,17 +12,17 @@ import pytest
 from scapy.layers.inet import UDP
 
 from fanwall.api import call
-from fanwall.endpoint import Endpoint
 from fanwall.errors import FanwallError
-from fanwall.pipeline import Pipeline
-from fanwall.switch import Switch
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.p4runtime.switch import Switch
 from fanwall_lab.firewall import FANWALL, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
+from tests.controller.harness import C6, S6, D, Harness, S, Talk, policy, tcp
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
 from tests.controller.test_switch_restarts import restart_switch
-from tests.controller.wall import C6, S6, D, S, Talk, Wall, policy, tcp
 
 POLICY = policy(more=ROOMY)
 
@@ -33,7 +33,7 @@ def wall(switch_kind, tmp_path):
     settings = Settings(
         policy_file=tmp_path / "policy.yaml", switch=switch_kind, profile="standard"
     )
-    with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
+    with rig(settings, tmp_path) as running, closing(Harness(running)) as wall:
         yield wall
 
 

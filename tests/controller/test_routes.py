@@ -6,7 +6,7 @@ import pytest
 from scapy.layers.inet import UDP
 
 from fanwall.policy.load_network import MAX_ROUTES
-from tests.controller.wall import Talk, policy
+from tests.controller.harness import Talk, policy
 
 FIRST = IPv4Address("11.0.0.0")
 

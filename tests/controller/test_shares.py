@@ -5,12 +5,13 @@ import time
 import pytest
 from scapy.layers.inet import UDP
 
-from fanwall.pipeline import Pipeline
+from fanwall.flows import Flow
 from fanwall.policy.decision import SourceChoice
-from fanwall.policy.model import Flow, SourceNatKind
-from fanwall.sessions.nat import Mappings, reserved_ports
+from fanwall.policy.model import SourceNatKind
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.sessions.nat import Mappings, reserved_ports
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, S6, C, D, S, Talk, ip, policy
+from tests.controller.harness import C6, S6, C, D, S, Talk, ip, policy
 
 ROOMY = "{new_sessions: 99999, new_sessions_per_source: 99999}"
 

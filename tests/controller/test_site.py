@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 import pytest
 from scapy.layers.inet import UDP
 
-from fanwall.observing import server_report
-from fanwall.observing.alert_view import alert_line
+from fanwall_controller.telemetry import server_report
+from fanwall_controller.telemetry.alert_view import alert_line
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, S6, Talk, Wall, policy, tcp
+from tests.controller.harness import C6, S6, Harness, Talk, policy, tcp
 from tests.support.disks import SmallDisk
 
 SIGNATURES = """\
@@ -46,7 +46,7 @@ def inspecting(switch_kind, directory, *server_options):
         profile="standard",
         server_options=server_options,
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         yield wall
 
 

@@ -19,8 +19,7 @@ from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
 from fanwall_lab.waiting import wait_until
-from tests.controller.test_nat_cases import INBOUND, forward
-from tests.controller.wall import (
+from tests.controller.harness import (
     C6,
     HOST_MAC,
     NETWORK,
@@ -37,6 +36,7 @@ from tests.controller.wall import (
     policy,
     tcp,
 )
+from tests.controller.test_nat_cases import INBOUND, forward
 
 FULL_SEGMENT = tcp("A", 1001, 5001) / bytes(1460)
 

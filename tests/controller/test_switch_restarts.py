@@ -8,16 +8,26 @@ from contextlib import closing
 import pytest
 from scapy.layers.inet import UDP
 
-from fanwall.endpoint import Endpoint
 from fanwall.errors import FanwallError
-from fanwall.pipeline import Pipeline
-from fanwall.switch import Switch
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.p4runtime.switch import Switch
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import SIGNATURES
+from tests.controller.harness import (
+    C6,
+    S6,
+    SHORT_PORT,
+    SHORT_SECONDS,
+    D,
+    Harness,
+    Talk,
+    policy,
+    tcp,
+)
 from tests.controller.test_nat_cases import ROOMY
-from tests.controller.wall import C6, S6, SHORT_PORT, SHORT_SECONDS, D, Talk, Wall, policy, tcp
 
 INSPECTED = 8000
 POLICY = policy(f"{{from: inside, service: tcp/{INSPECTED}, action: inspect}}", more=ROOMY).replace(
@@ -36,7 +46,7 @@ def running(switch_kind, tmp_path_factory):
         signatures=directory / "test.rules",
         profile="standard",
     )
-    with rig(settings, directory) as started, closing(Wall(started)) as wall:
+    with rig(settings, directory) as started, closing(Harness(started)) as wall:
         yield wall
 
 
@@ -155,7 +165,7 @@ def test_inspected_sessions_go_on_at_their_homes_and_a_blocked_one_stays_blocked
     wall.send("lan", later)
     wait_until(lambda: sum(server["dropped"] for server in servers()) == 2)
 
-    # With no home left to remember it, only the note in the switch stands in its way.
+    # With no home left to remember it, only the session flags in the switch stands in its way.
     for name in ("ids1", "ids2"):
         wall.firewall.stop_server(name)
     wait_until(lambda: not any(session["home"] for session in wall.sessions()))

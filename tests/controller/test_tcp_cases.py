@@ -7,7 +7,7 @@ import time
 import pytest
 
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import (
+from tests.controller.harness import (
     C6,
     CLOSING_SECONDS,
     S6,

@@ -12,25 +12,26 @@ from finsy.proto import p4r
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fanwall.dispatch import BUCKETS, Dispatch, apportion
-from fanwall.endpoint import make_endpoint
-from fanwall.entries import Entry
 from fanwall.errors import FanwallError
-from fanwall.pipeline import DELETE, INSERT, Pipeline, serialise
+from fanwall.flows import ADDRESS_BITS, ICMP, TCP, UDP, Flow
+from fanwall.headers import SHIM
 from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.decision import SourceChoice
-from fanwall.policy.model import ADDRESS_BITS, ICMP, TCP, UDP, Flow, SourceNatKind
+from fanwall.policy.model import SourceNatKind
+from fanwall.program.entries import Entry
+from fanwall.program.pipeline import DELETE, INSERT, Pipeline, serialise
 from fanwall.rpc import headers
-from fanwall.sessions.columns import rows_in
-from fanwall.sessions.keys import flow_in, make_key, vlan_in
-from fanwall.sessions.nat import DEFAULT_PORTS, Mappings
-from fanwall.sessions.recovery import Recovery
-from fanwall.sessions.resting import MOST_IN_A_PERIOD, REST_SECONDS, Resting
-from fanwall.sessions.rows import entries_of, rows_of
-from fanwall.sessions.session import Session, State, Traffic, Views
-from fanwall.store import Revision, Store
-from fanwall.wire import SHIM
-from tests.controller.wall import policy
+from fanwall_controller.config.store import Revision, Store
+from fanwall_controller.inspection.dispatch import BUCKETS, Dispatch, apportion
+from fanwall_controller.p4runtime.endpoint import make_endpoint
+from fanwall_controller.sessions.columns import rows_in
+from fanwall_controller.sessions.hold_down import MOST_IN_A_PERIOD, REST_SECONDS, HoldDown
+from fanwall_controller.sessions.keys import flow_in, make_key, vlan_in
+from fanwall_controller.sessions.nat import DEFAULT_PORTS, Mappings
+from fanwall_controller.sessions.recovery import Recovery
+from fanwall_controller.sessions.rows import entries_of, rows_of
+from fanwall_controller.sessions.session import Session, State, Traffic, Views
+from tests.controller.harness import policy
 
 PIPELINE = Pipeline.load()
 POLICY = parse_policy(policy())
@@ -48,8 +49,8 @@ def translated_session(slot, port=40000, epoch=1):
 
 
 def in_reading_order(session):
-    matches, exits, destinations = rows_of(session)
-    return exits + destinations + matches
+    matches, egress, destinations = rows_of(session)
+    return egress + destinations + matches
 
 
 @given(st.integers(0, 65535), st.integers(0, 65535), st.integers(1, 65535))
@@ -68,7 +69,7 @@ def test_ready_made_updates_say_what_the_entry_says(slot, port, epoch):
 def test_rows_are_read_back_whatever_the_order_of_their_fields(backwards):
     sessions = [translated_session(slot, port=slot) for slot in (0, 7, 300)]
     rows = [row for session in sessions for row in in_reading_order(session)]
-    for table in ("exits", "destination_nat", "sessions4", "sessions6"):
+    for table in ("egress_sessions", "destination_nat", "sessions4", "sessions6"):
         written = [row for row in rows if row[0].table == table]
         entries = [shape.entry(values) for shape, values in written]
         if backwards:
@@ -98,7 +99,7 @@ def test_only_growing_counters_are_activity():
 
 @pytest.mark.parametrize("ended", [0, 1, REST_SECONDS - 1])
 def test_a_port_rests_for_a_whole_time_wait_and_not_for_ever(ended):
-    resting, old, new = Resting(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    resting, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
     resting.add(b"earlier", old, 0)
     resting.add(b"key", old, ended)
     assert not resting.bars(b"key", old, ended)
@@ -107,7 +108,7 @@ def test_a_port_rests_for_a_whole_time_wait_and_not_for_ever(ended):
 
 
 def test_resting_ports_are_bounded():
-    resting, old, new = Resting(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    resting, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
     for key in range(2 * MOST_IN_A_PERIOD + 1):
         resting.add(key, old, 0)
     assert [resting.bars(key, new, 0) for key in (0, MOST_IN_A_PERIOD)] == [False, True]
@@ -139,7 +140,7 @@ def test_remembered_headers_follow_the_table_as_it_changes(choices):
 
 
 def test_a_layout_packs_as_its_header_does():
-    values = {"kind": 3, "slot": 0x01020304, "note": 0x0506, "interface": 7}
+    values = {"kind": 3, "slot": 0x01020304, "session_flags": 0x0506, "interface": 7}
     assert SHIM.layout(*values).pack(*values.values()) == SHIM.pack(**values)
 
 
@@ -214,13 +215,13 @@ def test_sessions_stay_home_when_a_server_joins_and_move_when_theirs_dies():
     dispatch = Dispatch()
     flows = [Flow(4, TCP, source, 99) for source in range(1000, 3000)]
     dispatch.place_homes({1}, {1}, {})
-    old = Counter(map(dispatch.lane, flows))
+    old = Counter(map(dispatch.home_bucket, flows))
     dispatch.place_homes({1, 2}, {1, 2}, old)
-    assert {dispatch.homes[lane] for lane in old} == {1}
-    new = Counter(dispatch.homes[dispatch.lane(flow)] for flow in flows)
+    assert {dispatch.homes[home_bucket] for home_bucket in old} == {1}
+    new = Counter(dispatch.homes[dispatch.home_bucket(flow)] for flow in flows)
     assert 800 < new[2] < 1200
     dispatch.place_homes({2}, {2}, old)
-    assert {dispatch.homes[lane] for lane in old} == {2}
+    assert {dispatch.homes[home_bucket] for home_bucket in old} == {2}
 
 
 def test_a_store_from_a_later_release_is_refused(tmp_path):

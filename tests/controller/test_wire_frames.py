@@ -6,11 +6,11 @@ from scapy.layers.l2 import Dot1AD, Dot1Q, Ether
 
 from fanwall.packets.parsing import parse_frame
 from fanwall.policy import parse_policy
-from fanwall.sessions.recovery import Recovery
-from fanwall.sessions.rows import rows_of
-from fanwall.sessions.session import ESTABLISHED, Session, Views
+from fanwall_controller.sessions.recovery import Recovery
+from fanwall_controller.sessions.rows import rows_of
+from fanwall_controller.sessions.session import ESTABLISHED, Session, Views
+from tests.controller.harness import HOST_MAC, C, S, Talk, ip, policy, tcp
 from tests.controller.test_tcp_cases import wait_for_alert
-from tests.controller.wall import HOST_MAC, C, S, Talk, ip, policy, tcp
 
 STACKS = ["88a8 0064", "88a8 0064 8100 0005", "8100 0064 8100 0005", "9100 a000 8100 0005"]
 
@@ -91,9 +91,9 @@ def test_a_new_controller_finds_both_tags_in_the_switchs_entries():
     )
     views = Views(packet.flow, packet.flow, packet.flow)
     session = Session(left, right, packet.vlan, views, network.rules[-1], 0, 0, ESTABLISHED, 1, 1)
-    matches, exits, _ = rows_of(session)
+    matches, egress, _ = rows_of(session)
     recovery = Recovery(network)
-    recovery.add(exits + matches)
+    recovery.add(egress + matches)
     assert [found.vlans for found in recovery.sessions] == [[100, 5]]
 
 

@@ -8,8 +8,8 @@ from ipaddress import ip_address
 from fanwall_inspect.reference import reference_command
 from fanwall_inspect.suricata.settings import read_settings
 from fanwall_lab.namespaces import Namespace
-from fanwall_lab.replay.packets import parse
-from fanwall_lab.replay.run import replay, settings_for
+from fanwall_replay.packets import parse
+from fanwall_replay.run import replay, settings_for
 from tests.support.shared import ROOT
 from tests.support.traffic import read_frames, write_capture
 

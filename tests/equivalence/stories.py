@@ -4,7 +4,7 @@ import random
 from ipaddress import ip_address
 from itertools import zip_longest
 
-from tests.equivalence import mishaps, protocols
+from tests.equivalence import impairments, protocols
 from tests.support.traffic import ACK, CLIENT, RST, SERVER, Connection, Datagrams
 
 DEPTH = 16 * 1024
@@ -49,8 +49,8 @@ class Story:
         self.hosts = [str(ip_address(network) + number) for network in networks]
         self.mss = 8940 if jumbo and rng.random() < 0.3 else rng.choice([536, 1220, 1440])
         self.markers = _MARKERS | (_HARSH_MARKERS if rng.random() < 0.4 else {})
-        odd = rng.sample(mishaps.HOSTILE, 3) if hostile else []
-        self.mishaps = odd * 3 + rng.sample(mishaps.NATURAL, rng.choice([0, 3, 8]))
+        odd = rng.sample(impairments.HOSTILE, 3) if hostile else []
+        self.impairments = odd * 3 + rng.sample(impairments.NATURAL, rng.choice([0, 3, 8]))
         self.tail_segments = 0  # with data, and with no rule for their port that keeps them home
         self.log = []  # for finding out why a story went differently
 
@@ -130,8 +130,8 @@ class Story:
 
     def _deliver(self, tcp, side, data):
         rng = self.rng
-        if self.mishaps and len(data) == tcp.segment_size and rng.random() < 0.6:
-            mishap = rng.choice(self.mishaps)
+        if self.impairments and len(data) == tcp.segment_size and rng.random() < 0.6:
+            mishap = rng.choice(self.impairments)
             self.log.append(f"frame {len(tcp.frames)}: {mishap.__name__}")
             marker = self.marker() if rng.random() < 0.5 else b""
             mishap(tcp, side, data, (rng.randbytes(20) + marker).ljust(len(data), b"."))

@@ -8,9 +8,9 @@ from itertools import count
 import pytest
 
 from fanwall_lab.firewall import FANWALL
-from fanwall_lab.replay.capture import Capture
-from fanwall_lab.replay.pcap import open_capture
-from fanwall_lab.replay.rewriting import readdress
+from fanwall_replay.capture import Capture
+from fanwall_replay.pcap import open_capture
+from fanwall_replay.rewriting import readdress
 from tests.equivalence import compare
 from tests.support.shared import shared
 from tests.support.traffic import read_frames

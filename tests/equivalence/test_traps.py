@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fanwall_lab.replay.packets import parse
+from fanwall_replay.packets import parse
 from tests.equivalence import compare, stories
 from tests.equivalence.traps import SETTINGS, STRICTER, TRAPS, Scene
 

@@ -9,10 +9,10 @@ from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
+from fanwall.system import Account
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.check import encode_lines
 from fanwall_inspect.suricata.program import LoadLog, suricata
-from fanwall_inspect.system import Account
 
 DEPTH = 256
 MOST_ALERTS = 255  # on one packet: the highest limit that Suricata takes

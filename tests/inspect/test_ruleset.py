@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.roles import home_settings
 from fanwall_inspect.suricata.settings import read_settings
-from fanwall_inspect.system import Account
 from tests.inspect.offline import load
 
 RULE = 'alert tcp $HOME_NET any -> any any (content:"evil"; sid:1;)'
@@ -17,7 +17,7 @@ YAML = "%YAML 1.1\n---\n"
 
 
 def audit(*arguments):
-    command = [sys.executable, "-m", "fanwall", "signatures", "audit", *map(str, arguments)]
+    command = [sys.executable, "-m", "fanwall_cli", "signatures", "audit", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.rules import keywords
 from fanwall_inspect.suricata import program, roles
 from fanwall_inspect.suricata.encryption import ssh_ends_reassembly
 from fanwall_inspect.suricata.program import UNMET_REQUIREMENT, series, suricata
 from fanwall_inspect.suricata.settings import read_settings
-from fanwall_inspect.system import Account
 from tests.equivalence import protocols
 from tests.inspect.offline import Session, load, matches
 from tests.support.traffic import write_capture

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from fanwall import wire
+from fanwall import headers
 from fanwall_inspect.server import ROTATE_AT_BYTES
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
 from tests.support.traffic import CLIENT, Datagrams
 
-KINDS = wire.ENUMS["kind_t"]
+KINDS = headers.ENUMS["kind_t"]
 SERVER_ID = 1
 PATIENCE = 90
 
@@ -35,7 +35,7 @@ class Server:
         self.link = namespace.packet_socket("switch")
         self.link.settimeout(PATIENCE)
         self._slots = itertools.count(1)
-        command = [sys.executable, "-m", "fanwall", "serve", "--interface", "link"]
+        command = [sys.executable, "-m", "fanwall_cli", "serve", "--interface", "link"]
         command += ["--signatures", self.rules, "--log-dir", self.logs, *options]
         self.process = namespace.start("serve", command, directory / "serve.log")
 
@@ -59,17 +59,17 @@ class Server:
 
     def passes(self, payload):
         """Whether a datagram comes back before the harmless one that follows it."""
-        roster = wire.HEADERS["roster_h"].pack(helpers=1)
-        self.link.send(wire.message(roster, kind=KINDS["ROSTER"], home=SERVER_ID))
+        roster = headers.HEADERS["roster_h"].pack(helpers=1)
+        self.link.send(headers.message(roster, kind=KINDS["ROSTER"], home=SERVER_ID))
         slot = next(self._slots)
         session = Datagrams(("10.0.0.1", 1000 + slot), ("192.0.2.1", 9))
         session.send(CLIENT, payload)
         session.send(CLIENT, b"harmless")
         for tag, frame in enumerate(session.frames):
             fields = {"kind": KINDS["INSPECT"], "home": SERVER_ID, "slot": slot, "epoch": 1}
-            self.link.send(wire.add_shim(frame, tag=tag, **fields))
+            self.link.send(headers.add_shim(frame, tag=tag, **fields))
         while True:
-            shim, _ = wire.split_shim(self.link.recv(2048))
+            shim, _ = headers.split_shim(self.link.recv(2048))
             if shim["kind"] == KINDS["RELEASE"] and shim["slot"] == slot:
                 return shim["tag"] == 0
 

@@ -6,10 +6,10 @@ from ipaddress import ip_network
 
 import pytest
 
-from fanwall.briefing import describe_site
 from fanwall.policy import load_policy, parse_policy
 from fanwall.policy.home_networks import MOST_NETWORKS
 from fanwall.site import HomeNet, Site
+from fanwall_controller.inspection.site_sync import describe_site
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.suricata.settings import Settings, read_settings

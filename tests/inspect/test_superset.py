@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from fanwall.system import Account
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.rules.placement import Place
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.program import series
 from fanwall_inspect.suricata.roles import filter_settings, home_settings
-from fanwall_inspect.system import Account
 from tests.equivalence import protocols
 from tests.inspect.offline import DEPTH, Session, load, matches, rule_types
 from tests.support.traffic import write_capture

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fanwall.cli import main
+from fanwall_cli import main
 from tests.controller.conftest import start_wall, wall  # noqa: F401 (a fixture)
 
 

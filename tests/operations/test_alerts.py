@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from fanwall.api import stream
 from fanwall.batches import MAX_RECORD_BYTES, split_batch
-from fanwall.observing.alert_gathering import AlertGathering
-from fanwall.observing.alert_view import alert_line
+from fanwall_controller.telemetry.alert_gathering import AlertGathering
+from fanwall_controller.telemetry.alert_view import alert_line
 from fanwall_inspect.outbox import AlertPipe, Outbox
 from fanwall_lab.firewall import FANWALL
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import Talk, policy, tcp
+from tests.controller.harness import Talk, policy, tcp
 from tests.support.disks import SmallDisk
 
 BACKLOG = 150  # more than one batch

@@ -13,16 +13,16 @@ import pytest
 from scapy.layers.inet import UDP
 
 import fanwall_lab.firewall
-from fanwall import shell
 from fanwall.api import call
 from fanwall.errors import FanwallError
+from fanwall_cli import shell
 from fanwall_lab.firewall import FANWALL, LAB_RULES, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
+from tests.controller.harness import D, Harness, Talk, policy, tcp
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
 from tests.controller.test_restarts import restart_controller
-from tests.controller.wall import D, Talk, Wall, policy, tcp
 from tests.support import clocks
 from tests.support.disks import SmallDisk
 
@@ -30,7 +30,7 @@ LISTED, HOUR = "198.51.100.99", 3600
 ERROR_PAGE = "<html><body>503 Service Unavailable</body></html>\n"
 
 
-class Site(Wall):
+class Site(Harness):
     """Its state is on a small disk, and its controller's clock can be stepped."""
 
     def __init__(self, running, directory, disk):
@@ -339,7 +339,7 @@ def test_ctrl_c_ends_the_wait_of_a_drain_and_puts_the_server_back(switch_kind, t
     settings = Settings(
         policy_file=tmp_path / "policy.yaml", switch=switch_kind, signatures=LAB_RULES
     )
-    with rig(settings, tmp_path) as running, closing(Wall(running)) as wall:
+    with rig(settings, tmp_path) as running, closing(Harness(running)) as wall:
         Talk(wall).open()
         home = wall.sessions()[0]["home"]
         with start(wall, "drain", home, "--wait", "1h") as command:

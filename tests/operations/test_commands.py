@@ -5,10 +5,10 @@ import re
 import pytest
 from scapy.layers.inet import UDP
 
-from fanwall.observing.drops import MEANINGS
-from fanwall.wire import ENUMS
+from fanwall.headers import ENUMS
+from fanwall_controller.telemetry.drops import MEANINGS
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import (
+from tests.controller.harness import (
     C6,
     S6,
     SHORT_PORT,
@@ -38,7 +38,7 @@ def published(wall):
 
 def test_every_reason_for_a_drop_has_a_meaning():
     in_switch = {name.lower() for name, value in ENUMS["reason_t"].items() if value >= 32}
-    source = "".join(file.read_text() for file in (ROOT / "controller/fanwall").rglob("*.py"))
+    source = "".join(file.read_text() for file in (ROOT / "controller").rglob("*.py"))
     in_controller = set(re.findall(r'Unfit\("(\w+)"', source))
     assert "table_full" in in_controller
     assert (in_switch | in_controller) - set(MEANINGS) == set()

@@ -12,9 +12,9 @@ from scapy.layers.inet import ICMP, UDP
 from scapy.layers.inet6 import ICMPv6EchoRequest
 
 from fanwall.errors import FanwallError
-from fanwall.observing.log_file import KEPT_FILES, LogFile
+from fanwall.log_file import KEPT_FILES, LogFile
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, S6, C, D, N, S, Talk, ip, policy, tcp
+from tests.controller.harness import C6, S6, C, D, N, S, Talk, ip, policy, tcp
 from tests.operations.test_commands import INBOUND, PUBLISH, published
 
 

@@ -8,9 +8,9 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from fanwall.observing.outputs import Outputs
+from fanwall_controller.telemetry.outputs import Outputs
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import Talk, policy, tcp
+from tests.controller.harness import Talk, policy, tcp
 from tests.support.shared import ROOT
 
 

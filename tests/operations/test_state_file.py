@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fanwall.errors import FanwallError
-from fanwall.store import Feed, Revision, Store
+from fanwall_controller.config.store import Feed, Revision, Store
 from tests.support.disks import SmallDisk
 
 # Written by release 0.1.0.

@@ -12,10 +12,10 @@ import pytest
 from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import wrpcap
 
-from fanwall.wire import HEADERS, SHIM, Kind, add_shim, message
+from fanwall.headers import HEADERS, SHIM, Kind, add_shim, message
 from fanwall_inspect.suricata.program import series
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import HOST_MAC, C, S, Talk, ip, tcp
+from tests.controller.harness import HOST_MAC, C, S, Talk, ip, tcp
 from tests.support.shared import ROOT
 
 BIN = Path(sys.executable).parent
@@ -29,7 +29,7 @@ def needs(program):
 def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tmp_path):
     link = Ether(src=HOST_MAC, dst=HOST_MAC)
     packet = ip(C, S) / tcp("S", dport=443)
-    shim = {"slot": 70000, "tag": 2**32 - 1, "epoch": 9, "note": 1, "home": 2, "reply": 1}
+    shim = {"slot": 70000, "tag": 2**32 - 1, "epoch": 9, "session_flags": 1, "home": 2, "reply": 1}
     verdicts = HEADERS["verdicts_h"].pack(count=2) + b"".join(
         HEADERS["verdict_h"].pack(tag=tag, finding=tag % 2) for tag in (6, 7)
     )
@@ -43,7 +43,9 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tm
     ]
     wrpcap(str(tmp_path / "link.pcap"), frames, linktype=1)
     (tmp_path / "fanwall.lua").write_text(offline("dissector"))
-    names = [f"fanwall.{name}" for name in (*shim, "kind", "slow", "note.spread", "cut_short")]
+    names = [
+        f"fanwall.{name}" for name in (*shim, "kind", "slow", "session_flags.spread", "cut_short")
+    ]
     names += ["fanwall.heartbeat.received", "fanwall.verdict.tag", "vlan.id", "tcp.dstport"]
     # Some builds of Wireshark run no Lua for root.
     done = subprocess.run(
@@ -64,7 +66,11 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tm
         dict(zip(short, row, strict=True)) for row in rows
     )
     assert {name: int(inspect[name], 0) for name in shim} == shim
-    assert (inspect["kind"], inspect["note.spread"], inspect["tcp.dstport"]) == ("1", "1", "443")
+    assert (inspect["kind"], inspect["session_flags.spread"], inspect["tcp.dstport"]) == (
+        "1",
+        "1",
+        "443",
+    )
     assert (release["slow"], release["vlan.id"], release["tcp.dstport"]) == ("1", "30", "443")
     assert heartbeat["heartbeat.received"] == str(2**40)
     assert verdict["verdict.tag"] == "6,7"

@@ -6,8 +6,8 @@ from itertools import permutations
 from pathlib import Path
 
 from fanwall.native import cache_dir
-from fanwall.observing.outputs import Outputs
 from fanwall.paths import run_dir, state_dir
+from fanwall_controller.telemetry.outputs import Outputs
 from fanwall_inspect import server
 from tests.support.shared import ROOT
 

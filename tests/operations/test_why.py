@@ -9,13 +9,13 @@ from contextlib import contextmanager
 import pytest
 from scapy.layers.inet import IP, UDP
 
-from fanwall.observing.drops import SERVER_MEANINGS
-from fanwall.server_reports import CAUSES
+from fanwall_controller.inspection.server_reports import CAUSES
+from fanwall_controller.telemetry.drops import SERVER_MEANINGS
 from fanwall_lab.firewall import switch_interface
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
-from tests.controller.wall import C, D, S, Talk, ip, policy, tcp
+from tests.controller.harness import C, D, S, Talk, ip, policy, tcp
 from tests.operations.test_metrics import value
 
 SILENT_RULE = 'drop tcp any any -> any any (content:"HUSH"; noalert; sid:77;)\n'

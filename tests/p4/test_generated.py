@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from fanwall.errors import FanwallError
+from fanwall.headers import P4SRC
 from fanwall.p4c import bmv2
-from fanwall.pipeline import GENERATED, Pipeline
-from fanwall.wire import P4SRC
+from fanwall.program.pipeline import GENERATED, Pipeline
 
 each_profile = pytest.mark.parametrize("profile", bmv2.PROFILES, ids=lambda profile: profile.name)
 
@@ -39,7 +39,7 @@ def test_generated_files_name_no_path_of_the_machine_that_made_them():
 @pytest.mark.parametrize(("name", "sessions"), [("standard", 1 << 16), ("large", 1 << 20)])
 def test_profiles_hold_their_sessions(name, sessions):
     pipeline = Pipeline.load(name)
-    assert pipeline.size("sessions4") == pipeline.size("exits") == 2 * sessions
+    assert pipeline.size("sessions4") == pipeline.size("egress_sessions") == 2 * sessions
 
 
 def test_a_missing_compiler_is_named_and_nothing_is_written(monkeypatch, tmp_path):

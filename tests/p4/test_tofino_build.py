@@ -13,7 +13,7 @@ from fanwall.errors import FanwallError
 from fanwall.p4c.device_config import P4INFO, load_tofino
 from fanwall.p4c.sources import Profile
 from fanwall.p4c.tofino import CHIPS, build, check_stages
-from fanwall.pipeline import GENERATED
+from fanwall.program.pipeline import GENERATED
 
 needs_compiler = pytest.mark.skipif(
     not shutil.which("bfas"), reason="needs p4c with its Tofino back end on PATH"

@@ -7,18 +7,18 @@ import pytest
 from finsy.proto import p4i, p4r
 from scapy.layers.inet import ICMP, UDP
 
-from fanwall.endpoint import Endpoint
 from fanwall.p4c.device_config import P4INFO
 from fanwall.p4c.tofino import CHIPS
-from fanwall.pipeline import GENERATED, Pipeline
 from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.fit import misfits
-from fanwall.replication import write_groups
-from fanwall.switch import Switch
+from fanwall.program.pipeline import GENERATED, Pipeline
+from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.p4runtime.replication import write_groups
+from fanwall_controller.p4runtime.switch import Switch
 from fanwall_lab.firewall import LAB_RULES, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
-from tests.controller.wall import C6, MASQUERADE, S6, C, N, S, Talk, Wall, ip, policy
+from tests.controller.harness import C6, MASQUERADE, S6, C, Harness, N, S, Talk, ip, policy
 from tests.policy.large_policies import large_policy
 
 STANDARD = Pipeline.load()
@@ -112,7 +112,7 @@ def written(switch_kind, tmp_path_factory):
         profile="standard",
         signatures=LAB_RULES,
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         wall.call("block_add", v4=[(0xCB007163, 0xCB007163)], v6=[(1 << 125, 1 << 125)])
         wall.call("block_add", v4=[(0, 0xFFFFFF)], v6=[(0, (1 << 120) - 1)])  # link-only addresses
         entries = set(read_entries(running))
@@ -154,7 +154,7 @@ def test_every_kind_of_entry_is_valid_on_tofino(written, tofino):
 
 
 def test_tables_are_the_same_on_tofino(tofino):
-    slot_bits = (tofino.size("exits") // 2 - 1).bit_length()
+    slot_bits = (tofino.size("egress_sessions") // 2 - 1).bit_length()
     wanted = writable_tables(STANDARD)
     for keys, actions in wanted.values():
         if "slot" in keys:
@@ -175,7 +175,7 @@ def test_no_counter_or_meter_vanishes_on_tofino(tofino):
 
 
 def test_tofino_holds_65536_sessions_beside_2502_rules(tofino):
-    assert tofino.size("sessions4") == tofino.size("exits") >= 2 * 65536
+    assert tofino.size("sessions4") == tofino.size("egress_sessions") >= 2 * 65536
     large = parse_policy(large_policy())
     assert len(large.rules) == 2502
     assert misfits(large, make_plan(large), tofino) == []

@@ -13,8 +13,8 @@ from fanwall_lab.namespaces import Namespace
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import Switch, SwitchKind
 from fanwall_lab.waiting import wait_until
+from tests.controller.harness import Harness, Talk
 from tests.controller.test_nat_cases import ROOMY
-from tests.controller.wall import Talk, Wall
 
 POLICY = """
 interfaces:
@@ -37,7 +37,7 @@ def wall_on(server, directory):
         switch_options=("--behave-as", server),
         controller_options=("--tofino-server", server),
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         yield wall
 
 

@@ -10,7 +10,7 @@ from scapy.layers.l2 import Ether
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
-from tests.controller.wall import C6, Talk, Wall, ip, policy
+from tests.controller.harness import C6, Harness, Talk, ip, policy
 
 JUMBO = bytes(8000)
 BEYOND_NARROW, BEYOND_NARROW6 = "203.0.113.9", "2001:db8:3::9"
@@ -27,7 +27,7 @@ def stratum(tmp_path_factory):
         switch_options=("--behave-as", "stratum"),
         controller_options=("--tofino-server", "stratum"),
     )
-    with rig(settings, directory) as running, closing(Wall(running)) as wall:
+    with rig(settings, directory) as running, closing(Harness(running)) as wall:
         yield wall
 
 

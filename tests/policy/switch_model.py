@@ -2,8 +2,8 @@
 
 from finsy.proto import p4r
 
-from fanwall.pipeline import INSERT, Pipeline
-from fanwall.wire import Reason
+from fanwall.headers import Reason
+from fanwall.program.pipeline import INSERT, Pipeline
 from fanwall_softswitch.pipeline import CompiledPipeline
 
 

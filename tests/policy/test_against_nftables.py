@@ -9,11 +9,11 @@ import yaml
 from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS, ICMPv6NDOptDstLLAddr, IPv6
 from scapy.layers.l2 import ARP, Ether
 
-from fanwall.pipeline import Pipeline
+from fanwall.headers import Reason
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.explain import explain, parse_flow
 from fanwall.policy.findings import warnings
-from fanwall.wire import Reason
+from fanwall.program.pipeline import Pipeline
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until

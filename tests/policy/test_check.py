@@ -4,9 +4,9 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from fanwall.cli.policy import app
 from fanwall.errors import FanwallError
 from fanwall.policy.findings import warnings
+from fanwall_cli.commands.policy import app
 from tests.policy.large_policies import large_policy
 from tests.policy.sample import OFFICE, SITE, site
 

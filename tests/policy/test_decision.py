@@ -3,8 +3,8 @@ from ipaddress import ip_address
 
 import pytest
 
+from fanwall.flows import ip
 from fanwall.policy import load_policy, spoofed
-from fanwall.policy.model import ip
 from tests.policy.sample import OFFICE, decision, errors, rule_for, site
 
 

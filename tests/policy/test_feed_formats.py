@@ -8,11 +8,11 @@ import pytest
 from hypothesis import strategies as st
 
 from fanwall.errors import FanwallError
-from fanwall.feeds import read_feeds
 from fanwall.policy import PolicyError, parse_policy
 from fanwall.policy.block_list import parse_block_list
 from fanwall.policy.model import AddressSet
 from fanwall.policy.ranges import merge, subtract
+from fanwall_controller.config.feeds import read_feeds
 from tests.policy.test_fuzz import RUNS, TRAPS, assert_located, fuzz
 
 DATE = "2030-01-31 08:00:00"

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fanwall.pipeline import INSERT, Pipeline
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import parse_block_list
 from fanwall.policy.findings import warnings
+from fanwall.program.pipeline import INSERT, Pipeline
 from tests.support.shared import ROOT
 
 REFERENCE = "".join(re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/policy.md").read_text(), re.S))

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fanwall.pipeline import Pipeline
 from fanwall.policy import PolicyError, load_policy, make_plan, matcher
 from fanwall.policy.classes import Classes, Sets
 from fanwall.policy.decision import matchers
@@ -12,6 +11,7 @@ from fanwall.policy.fit import misfits
 from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import contains, intersect, merge, prefixes, subtract
+from fanwall.program.pipeline import Pipeline
 from tests.policy.sample import OFFICE, site
 
 VALUES = range(64)

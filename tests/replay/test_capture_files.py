@@ -15,11 +15,11 @@ from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import wrpcap, wrpcapng
 
 from fanwall.errors import FanwallError
-from fanwall_lab.replay.capture import Capture
-from fanwall_lab.replay.offload import Checksums, Cutter
-from fanwall_lab.replay.packets import parse
-from fanwall_lab.replay.pcap import open_capture
-from fanwall_lab.replay.rewriting import pseudo_header_sum, readdress
+from fanwall_replay.capture import Capture
+from fanwall_replay.offload import Checksums, Cutter
+from fanwall_replay.packets import parse
+from fanwall_replay.pcap import open_capture
+from fanwall_replay.rewriting import pseudo_header_sum, readdress
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
 V4, V6 = IP(src="10.0.0.2", dst="192.0.2.9"), IPv6(src="2001:db8::2", dst="2001:db8:9::9")

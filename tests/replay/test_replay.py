@@ -10,8 +10,8 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP, defragment, fragment
 from scapy.layers.l2 import ARP, Dot1Q, Ether
 
 from fanwall_lab.firewall import FANWALL
-from fanwall_lab.replay.packets import parse
-from fanwall_lab.replay.run import replay, settings_for
+from fanwall_replay.packets import parse
+from fanwall_replay.run import replay, settings_for
 from tests.support.shared import ROOT
 from tests.support.traffic import (
     CLIENT,

@@ -16,7 +16,7 @@ from fanwall_bench.simulate.engine import simulate, study
 from fanwall_bench.simulate.hardware import GIGA, PRESETS, Hardware
 from fanwall_bench.simulate.sources import load_traffic
 from fanwall_lab.firewall import FANWALL
-from fanwall_lab.replay.pcap import PcapWriter
+from fanwall_replay.pcap import PcapWriter
 from tests.support.traffic import SERVER, Connection
 
 ELEPHANT = load_traffic("elephant")

@@ -8,12 +8,12 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import ICMPv6EchoRequest, ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 
-from fanwall.entries import Entry, entry
-from fanwall.pipeline import DELETE, INSERT, MODIFY
+from fanwall.headers import Kind, add_shim, message
 from fanwall.policy import make_plan, parse_policy
-from fanwall.replication import wanted_groups
-from fanwall.sessions.table import EPOCH_HELD
-from fanwall.wire import Kind, add_shim, message
+from fanwall.program.entries import Entry, entry
+from fanwall.program.pipeline import DELETE, INSERT, MODIFY
+from fanwall_controller.p4runtime.replication import wanted_groups
+from fanwall_controller.sessions.table import EPOCH_HELD
 from fanwall_lab.switches import CPU_PORT
 from tests.softswitch.features import replicas, update
 
@@ -54,13 +54,13 @@ TCP_FLAGS = ("S", "SA", "A", "A", "A", "PA", "PA", "FA", "R", "SF", "")
 # a field without its validity are not comparable. The tables below have none.
 CHANGING = (
     "sessions",
-    "exits",
+    "egress_sessions",
     "destination_nat",
     "rules",
     "routes",
     "blocked",
-    "lanes",
-    "buckets",
+    "home_buckets",
+    "helper_buckets",
 )
 
 
@@ -129,7 +129,7 @@ class FirewallLoad:
         return bytes(frame)
 
     def counters(self):
-        exits = self.program.encode(Entry("exits", (), ""))
+        exits = self.program.encode(Entry("egress_sessions", (), ""))
         return [
             p4r.Entity(counter_entry={}),
             p4r.Entity(direct_counter_entry={"table_entry": exits}),
@@ -156,17 +156,21 @@ class FirewallLoad:
         for kind in (Kind.ROSTER, *FROM_CONTROLLER):
             yield self.complete("signals", {"port": CPU_PORT, "kind": kind}, "signal")
         for server in self.policy.servers:
-            for kind in (Kind.RELEASE, Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT):
-                stores = int(kind in (Kind.RELEASE, Kind.NOTE))
+            for kind in (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT):
+                stores = int(kind in (Kind.RELEASE, Kind.SET_FLAGS))
                 match = {"port": server.port, "kind": kind}
                 yield self.complete(
-                    "signals", match, "signal", server=server.id, stores_note=stores
+                    "signals", match, "signal", server=server.id, stores_flags=stores
                 )
         for bucket in range(256):
-            yield self.complete("buckets", {"bucket": bucket}, "helper", server=1 + bucket % 2)
-        for lane in (0, 1):
-            yield self.complete("lanes", {"lane": lane}, "home", server=lane + 1)
-        yield self.complete("lanes", {"lane": 2}, "bypass")
+            yield self.complete(
+                "helper_buckets", {"bucket": bucket}, "helper", server=1 + bucket % 2
+            )
+        for home_bucket in (0, 1):
+            yield self.complete(
+                "home_buckets", {"home_bucket": home_bucket}, "home", server=home_bucket + 1
+            )
+        yield self.complete("home_buckets", {"home_bucket": 2}, "bypass")
         for version, networks in NETWORKS.items():
             for name, prefix in networks.items():
                 for host in range(2, 9):
@@ -185,7 +189,7 @@ class FirewallLoad:
             "slot": slot,
             "epoch": 199 * slot | (EPOCH_HELD if slot % 7 == 0 else 0),
             "inspect": slot % 2,
-            "lane": pick([0, 0, 1, 1, 2, 3]),
+            "home_bucket": pick([0, 0, 1, 1, 2, 3]),
         }
         for reply, order in enumerate((1, -1)):
             interface = self.policy.interfaces[names[reply]]
@@ -211,7 +215,9 @@ class FirewallLoad:
         translated = version == 4 and session["slot"] % 3 == 0
         suffix = "echo" if protocol == 1 else "port"
         to = {"address": 0x0A000203, "port": 5001, "id": 7}
-        yield self.complete("exits", place, f"from_{suffix}" if translated else "as_is", **to)
+        yield self.complete(
+            "egress_sessions", place, f"from_{suffix}" if translated else "as_is", **to
+        )
         if translated and reply:
             yield self.complete("destination_nat", place, f"to_{suffix}", **to)
 
@@ -247,9 +253,15 @@ class FirewallLoad:
     def _add_signals(self, frame, interface, session):
         pick = self.random.choice
         shim = {name: session[name] for name in ("slot", "epoch", "reply")}
-        shim |= {"interface": interface.id, "home": pick([1, 2]), "note": pick([0, 1, 1, 2, 3])}
+        shim |= {
+            "interface": interface.id,
+            "home": pick([1, 2]),
+            "session_flags": pick([0, 1, 1, 2, 3]),
+        }
         from_server = self.frames[pick([11, 12])]
         from_server.append(add_shim(frame, kind=Kind.RELEASE, slow=pick([0] * 9 + [1]), **shim))
-        from_server.append(message(kind=pick([Kind.NOTE, Kind.VERDICT, Kind.HEARTBEAT]), **shim))
+        from_server.append(
+            message(kind=pick([Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT]), **shim)
+        )
         kind = pick([Kind.INJECT, *FROM_CONTROLLER])
         self.frames[CPU_PORT].append(add_shim(frame, kind=kind, **shim))

@@ -12,8 +12,8 @@ from finsy.proto.google.rpc.code_pb2 import (
     UNKNOWN,
 )
 
-from fanwall.entries import Entry, entry
-from fanwall.pipeline import DELETE, INSERT, MODIFY
+from fanwall.program.entries import Entry, entry
+from fanwall.program.pipeline import DELETE, INSERT, MODIFY
 from tests.softswitch.features import replicas, update
 
 

@@ -9,8 +9,8 @@ import pytest
 from finsy.proto import p4r
 
 from fanwall import native
-from fanwall.entries import entry
-from fanwall.pipeline import DELETE, MODIFY, Pipeline
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import DELETE, MODIFY, Pipeline
 from fanwall_softswitch.library import FLAGS, PROGRAM_SOURCES
 from fanwall_softswitch.translate import translate
 from tests.softswitch import features, p4runtime_cases
@@ -37,7 +37,7 @@ def features_load():
 def firewall_load():
     program = Pipeline.load()
     load = FirewallLoad(program, seed=0)
-    many = (load.complete("exits", {"epoch": n + 1}, "as_is") for n in range(LARGE_TABLE))
+    many = (load.complete("egress_sessions", {"epoch": n + 1}, "as_is") for n in range(LARGE_TABLE))
     frames = [(port, frame[:200]) for port, sent in load.frames.items() for frame in sent[:150]]
     filling = [features.update(table_entry=program.encode(each)) for each in many]
     return program, load.updates(), filling, frames

@@ -11,7 +11,7 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import ARP, Ether
 
 from fanwall.errors import FanwallError
-from fanwall.wire import SHIM_TYPE, message
+from fanwall.headers import SHIM_TYPE, message
 from fanwall_inspect.network import prepare_interface
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.switches import Switch, SwitchKind

@@ -6,8 +6,8 @@ import grpc
 import pytest
 from finsy.proto import U128, p4r, rpc_code
 
-from fanwall.entries import entry
-from fanwall.pipeline import DELETE, MODIFY
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import DELETE, MODIFY
 from fanwall_lab.switches import CPU_PORT, DEVICE_ID, SwitchKind
 from fanwall_softswitch.library import MAX_FRAME_BYTES
 from tests.softswitch import p4runtime_cases as cases

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from finsy.proto import p4r
 
-from fanwall.entries import entry
-from fanwall.pipeline import Pipeline
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import Pipeline
 from fanwall_lab.switches import CPU_PORT, SwitchKind
 from fanwall_lab.waiting import wait_until
 from fanwall_softswitch.pipeline import CompiledPipeline

@@ -8,9 +8,9 @@ import pytest
 from finsy.proto import p4r
 from scapy.utils import checksum
 
-from fanwall.entries import entry
 from fanwall.errors import FanwallError
-from fanwall.pipeline import MODIFY
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import MODIFY
 from fanwall_lab.waiting import wait_until
 from fanwall_softswitch.translate import Unsupported, translate
 from tests.softswitch import features

@@ -9,11 +9,11 @@ import grpc
 import pytest
 from finsy.proto import rpc_code
 
-from fanwall.endpoint import make_endpoint
 from fanwall.rpc import client
 from fanwall.rpc.client import connect, receive
 from fanwall.rpc.connection import RpcError
 from fanwall.rpc.server import serving
+from fanwall_controller.p4runtime.endpoint import make_endpoint
 from fanwall_lab.namespaces import Namespace
 
 PATIENCE = 60

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 from finsy.proto import p4r, rpc_code
 
-from fanwall.entries import entry
-from fanwall.pipeline import DELETE, INSERT, MODIFY, Pipeline
+from fanwall.program.entries import entry
+from fanwall.program.pipeline import DELETE, INSERT, MODIFY, Pipeline
 from fanwall_softswitch.pipeline import CompiledPipeline
 from fanwall_softswitch.status import WriteFailed
 from tests.softswitch.features import ACCUMULATE, OPS, WIDTHS, ask, probe, update
@@ -177,7 +177,7 @@ def test_firewall_treats_a_batch_as_it_treats_each_packet_alone():
         program.encode(load.complete(table, {key: number}, action))
         for table, key, action in (
             ("sessions4", "src", "session"),
-            ("exits", "slot", "as_is"),
+            ("egress_sessions", "slot", "as_is"),
             ("destination_nat", "slot", "to_address"),
         )
         for number in range(1000, 4000)

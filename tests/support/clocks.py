@@ -12,6 +12,6 @@ if __name__ == "__main__":
     time.time = lambda: real() + float(step.read_text())
     del sys.path[0]
 
-    from fanwall.cli import main
+    from fanwall_cli import main
 
     main()

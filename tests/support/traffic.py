@@ -4,7 +4,7 @@ import struct
 from ipaddress import ip_address
 
 from fanwall.packets.rewriting import checksum
-from fanwall_lab.replay.pcap import CaptureFile, PcapWriter
+from fanwall_replay.pcap import CaptureFile, PcapWriter
 
 FIN, SYN, RST, PSH, ACK, URG, ECE, CWR = (1 << bit for bit in range(8))
 CLIENT, SERVER = 0, 1

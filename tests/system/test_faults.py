@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fanwall.sidelines import LEAST_OF_MEDIAN
+from fanwall_controller.inspection.ejection import LEAST_OF_MEDIAN
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.origin import mark

@@ -3,7 +3,7 @@
 import pytest
 from scapy.layers.inet import IP, UDP, Ether
 
-from fanwall.wire import Kind, add_shim
+from fanwall.headers import Kind, add_shim
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.streams import Tally, stream
 from fanwall_lab.waiting import wait_until

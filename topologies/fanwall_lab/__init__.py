@@ -1,1 +1,1 @@
-"""Labs, replay and the demo."""
+"""Mininet labs and the demo."""

@@ -12,8 +12,8 @@ from typing import Any
 import mininet.net
 
 from fanwall.paths import run_dir
+from fanwall_lab.daemon import tidy_run_dir
 from fanwall_lab.firewall import LAB_RULES
-from fanwall_lab.keeper import tidy_run_dir
 from fanwall_lab.lab import running_firewall
 from fanwall_lab.network import Network
 from fanwall_lab.nodes import spare_host_sysctls

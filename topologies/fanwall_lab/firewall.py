@@ -20,7 +20,7 @@ from fanwall_lab.processes import Command, Process, stop_all
 from fanwall_lab.switches import Switch, SwitchKind
 from fanwall_lab.waiting import wait_until
 
-FANWALL = (sys.executable, "-m", "fanwall")
+FANWALL = (sys.executable, "-m", "fanwall_cli")
 LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
 

@@ -12,7 +12,8 @@ from ipaddress import (
 )
 from itertools import chain, islice
 
-from fanwall.policy.model import Interface, Policy, Route, ip
+from fanwall.flows import ip
+from fanwall.policy.model import Interface, Policy, Route
 
 Address = IPv4Address | IPv6Address
 LinkAddress = IPv4Interface | IPv6Interface

@@ -8,8 +8,8 @@ from mininet.log import setLogLevel
 from mininet.net import Mininet
 from mininet.node import Node
 
+from fanwall_lab.daemon import State
 from fanwall_lab.entering import inside
-from fanwall_lab.keeper import State
 from fanwall_lab.nodes import spare_host_sysctls
 
 

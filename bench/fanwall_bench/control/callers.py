@@ -10,11 +10,12 @@ from ipaddress import IPv4Address
 from itertools import count, islice
 
 from fanwall.errors import FanwallError
+from fanwall.flows import TCP, Flow
 from fanwall.packets.parsing import ACK, RST, SYN
-from fanwall.policy.model import TCP, Flow, Policy
+from fanwall.policy.model import Policy
 from fanwall_bench.forwarding import workload
 from fanwall_bench.forwarding.workload import CLIENT, SERVER
-from fanwall_lab.replay.cables import answer_arp, framed_for
+from fanwall_replay.cables import answer_arp, framed_for
 
 CLIENTS, INSIDE_ROUTER = "10.1.0.0/20", "10.0.1.2"
 NETWORK = f"""

@@ -5,10 +5,10 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from fanwall.flows import TCP, UDP
 from fanwall.packets.making import ip_packet
 from fanwall.packets.parsing import ACK, FIN, SYN
-from fanwall.policy.model import TCP, UDP
-from fanwall_lab.replay.pcap import PcapWriter
+from fanwall_replay.pcap import PcapWriter
 
 _SEGMENT = 1448
 _AT_ONCE = 20

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fanwall.errors import FanwallError
-from fanwall.policy.model import TCP, UDP
+from fanwall.flows import TCP, UDP
 from fanwall_bench.control.callers import CLIENTS, INSIDE_ROUTER, Callers
 from fanwall_bench.control.site import PORT, WINDOWS, Site, cpu_seconds, resident_bytes, site
 from fanwall_bench.figures import Figure, Machine

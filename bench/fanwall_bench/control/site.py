@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.policy.model import TCP, UDP
+from fanwall.flows import TCP, UDP
 from fanwall_bench.control.callers import NETWORK, Callers
 from fanwall_lab.firewall import FANWALL, Firewall, Settings
 from fanwall_lab.processes import Process

@@ -12,16 +12,16 @@ from pathlib import Path
 from scapy.layers.l2 import ARP, Ether
 
 from fanwall.errors import FanwallError
+from fanwall.flows import Flow
 from fanwall.policy import Policy, parse_policy
-from fanwall.policy.model import Flow
 from fanwall_bench.forwarding import workload
 from fanwall_bench.forwarding.workload import CLIENT, SERVER
 from fanwall_lab.firewall import Firewall, Settings, switch_interface
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.processes import require
-from fanwall_lab.replay.cables import Cables
 from fanwall_lab.rig import bare_end, rig
 from fanwall_lab.switches import SwitchKind
+from fanwall_replay.cables import Cables
 
 _WAIT_SECONDS = 30
 _GATEWAY_MAC = "02:00:00:00:00:01"

@@ -10,20 +10,21 @@ from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fanwall.entries import Match, entry
 from fanwall.errors import FanwallError
+from fanwall.flows import TCP, UDP, Flow
+from fanwall.headers import Kind, message
 from fanwall.packets.parsing import ACK, SYN
 from fanwall.packets.rewriting import reverse
-from fanwall.pipeline import INSERT, Pipeline
 from fanwall.policy import Plan, Policy, make_plan, parse_policy
-from fanwall.policy.model import TCP, UDP, Flow, Interface
-from fanwall.sessions.rows import rows_of
-from fanwall.sessions.session import Session, State, Views
-from fanwall.sessions.table import EPOCH_HELD
-from fanwall.wire import Kind, message
+from fanwall.policy.model import Interface
+from fanwall.program.entries import Match, entry
+from fanwall.program.pipeline import INSERT, Pipeline
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import workload
 from fanwall_bench.report import Report, Target
+from fanwall_controller.sessions.rows import rows_of
+from fanwall_controller.sessions.session import Session, State, Views
+from fanwall_controller.sessions.table import EPOCH_HELD
 from fanwall_lab.switches import CPU_PORT
 from fanwall_softswitch.pipeline import CompiledPipeline, Frame
 
@@ -108,7 +109,7 @@ class _Firewall:
             host: dict[str, Match] = {"interface": self._client.id, "address": flow.source}
             neighbours.append(entry("neighbours4", host, "address_to", mac=2))
         from_controller: dict[str, Match] = {"port": CPU_PORT, "kind": Kind.END_HOLD}
-        end_hold = entry("signals", from_controller, "signal", server=0, stores_note=0)
+        end_hold = entry("signals", from_controller, "signal", server=0, stores_flags=0)
         self._write(program.update(INSERT, each) for each in (*plan.entries, *neighbours, end_hold))
 
     def _write(self, updates: Iterable[bytes]) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from scapy.utils import checksum
 
-from fanwall.policy.model import TCP, UDP, Flow, Interface
+from fanwall.flows import TCP, UDP, Flow
+from fanwall.policy.model import Interface
 
 CLIENT, SERVER = "client", "server"
 CLIENT_NETWORK, GATEWAY, OUTSIDE_ADDRESS = "10.0.1.1/24", "198.51.100.2", "198.51.100.1"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fanwall.wire import SHIM
+from fanwall.headers import SHIM
 from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic
 

@@ -13,9 +13,9 @@ from fanwall.errors import FanwallError
 from fanwall.policy.loader import read_text
 from fanwall_bench.simulate.models import FULL_PACKET, MODELS
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic, largest_half
-from fanwall_lab.replay.capture import ethernet_frames
-from fanwall_lab.replay.packets import parse
-from fanwall_lab.replay.pcap import open_capture
+from fanwall_replay.capture import ethernet_frames
+from fanwall_replay.packets import parse
+from fanwall_replay.pcap import open_capture
 
 _MOMENTS = 100
 _SHORTEST_MOMENT = 0.01  # seconds; buffers absorb shorter bursts

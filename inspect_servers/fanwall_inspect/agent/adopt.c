@@ -1,5 +1,5 @@
 /* Suricata drops a session whose start it has not seen. The made-up start has sequence numbers
- * that lead up to the next packet, and the window scales from the note, or else the largest. */
+ * that lead up to the next packet, and the window scales from the session flags, or else the largest. */
 #include "home.h"
 
 static void tell(struct home *home, struct session *session, enum side from, struct segment segment)
@@ -7,15 +7,15 @@ static void tell(struct home *home, struct session *session, enum side from, str
     struct ticket ticket = {.purpose = FOR_HANDSHAKE, .from = from};
     /* Suricata runs IP-only rules on a side's first packet alone. Only a side that an earlier home
      * has put through them may be shielded from the rules. */
-    bool judged = session_is_tcp(session) ? session->note.syn_seen[from] : session->note.adoptions;
+    bool judged = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
     inquiry_send(home, session, ticket, judged ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
     if (session_is_tcp(session))
-        mirror_track(&session->real, from, &segment);
+        shadow_track(&session->real, from, &segment);
 }
 
 void adopt_close_flow(struct home *home, struct session *session)
 {
-    struct segment reset = mirror_idle_ack(&session->seen, CLIENT);
+    struct segment reset = shadow_idle_ack(&session->seen, CLIENT);
     reset.flags |= FLAG_RST;
     struct ticket ticket = {.purpose = FOR_CLOSING, .from = CLIENT};
     inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
@@ -34,7 +34,7 @@ static struct segment made_up(const struct session *session, const struct held *
         .window = UINT16_MAX,
         .flags = flags,
         .has_scale = is_syn,
-        .scale = session->note.syn_seen[from] ? session->note.scale[from] : LARGEST_SCALE,
+        .scale = session->flags.syn_seen[from] ? session->flags.scale[from] : LARGEST_SCALE,
         .has_timestamp = real->has_timestamp && real->timestamp && real->echo,
         .timestamp = same_side ? real->timestamp : real->echo,
         .echo = flags & FLAG_ACK ? (same_side ? real->echo : real->timestamp) : 0,
@@ -52,7 +52,7 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
         session->adopting = true; /* it gives no sequence number for the other side */
         return;
     }
-    if (!session->note.syn_seen[CLIENT] && session->note.adoptions == 0)
+    if (!session->flags.syn_seen[CLIENT] && session->flags.adoptions == 0)
         home->server->counters.adopted++; /* the switch picked it up, or a commit sent it here */
     tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
@@ -75,7 +75,7 @@ void adopt_session(struct home *home, struct session *session, const struct held
 void adopt_again(struct session *session)
 {
     inquiry_forget(session);
-    session->real = session->seen = (struct mirror){0};
+    session->real = session->seen = (struct tcp_shadow){0};
     session->forgotten = session->returned = session->lagging = false;
     session->adopting = true;
     for (struct held *held = session->first; held; held = held->next)

@@ -1,23 +1,23 @@
 #include "checksum.h"
 
-#include "wire.h"
+#include "headers.h"
 
-typedef uint32_t lanes __attribute__((vector_size(16)));
+typedef uint32_t home_buckets __attribute__((vector_size(16)));
 
-/* No lane overflows, since an IP packet has at most 65,535 bytes. */
+/* No home bucket overflows, since an IP packet has at most 65,535 bytes. */
 static uint64_t add_bytes(const uint8_t *bytes, size_t length)
 {
-    lanes whole = {0};
-    lanes high = {0};
-    for (; length >= 2 * sizeof(lanes); bytes += 2 * sizeof(lanes), length -= 2 * sizeof(lanes)) {
-        lanes first;
-        lanes second;
+    home_buckets whole = {0};
+    home_buckets high = {0};
+    for (; length >= 2 * sizeof(home_buckets); bytes += 2 * sizeof(home_buckets), length -= 2 * sizeof(home_buckets)) {
+        home_buckets first;
+        home_buckets second;
         memcpy(&first, bytes, sizeof first);
         memcpy(&second, bytes + sizeof first, sizeof second);
         whole += first + second;
         high += (first >> 16) + (second >> 16);
     }
-    lanes halves = whole - (high << 16) + high;
+    home_buckets halves = whole - (high << 16) + high;
     uint64_t sum = (uint64_t)halves[0] + halves[1] + halves[2] + halves[3];
 
     for (; length >= sizeof(uint32_t); bytes += sizeof(uint32_t), length -= sizeof(uint32_t)) {

@@ -29,7 +29,7 @@ static void abandon(struct home *home, struct session *session)
 /* Suricata has timed the flow out, or evicted it. */
 static void take_amnesia(struct home *home, struct session *session)
 {
-    if (session->note.blocked) {
+    if (session->flags.blocked) {
         session->condemned = true;
     } else if (session->flags_seen & FLAG_RST) {
         abandon(home, session); /* or a forged RST would buy a fresh start */
@@ -83,7 +83,7 @@ void drop_take_record(struct home *home, struct session *session, const struct a
 
     /* Suricata defers some work to the next packet, which may be a probe. */
     bool by_rule = record->signature && record->signature < FIRST_PROBE_SID;
-    session->note.blocked |= by_rule && answer->ticket.purpose != FOR_PACKET;
+    session->flags.blocked |= by_rule && answer->ticket.purpose != FOR_PACKET;
     bool is_fatal = record->cause == CAUSE_STREAM_MEMCAP ||
                     (record->cause == CAUSE_PARSER_ERROR && session->condemned);
     if (!by_rule && !is_fatal)
@@ -127,8 +127,8 @@ void drop_take_packet(struct session *session, struct held *held, struct drop_re
     if (session->sight == SIGHT_ASKED)
         session->sight = SIGHT_READ; /* a witness that was dropped shows nothing */
     if (may_block(&record)) {
-        session->doubted |= !session->note.blocked;
-        session->note.blocked = true;
+        session->doubted |= !session->flags.blocked;
+        session->flags.blocked = true;
     }
 }
 
@@ -148,7 +148,7 @@ size_t drop_make_answer(uint8_t *frame, const struct held *cause, enum side from
 }
 
 static void send_reset(struct home *home, const struct held *cause, enum side from,
-                       struct segment segment, uint16_t note)
+                       struct segment segment, uint16_t flags)
 {
     const struct tuple *tuple = &cause->session->tuple;
     segment.flags = FLAG_RST | FLAG_ACK;
@@ -163,13 +163,13 @@ static void send_reset(struct home *home, const struct held *cause, enum side fr
     length = drop_make_answer(frame, cause, from, reset, length);
     set_shim_kind(frame + SHIM_AT, KIND_RELEASE);
     set_shim_slow(frame + SHIM_AT, 0);
-    set_shim_note(frame + SHIM_AT, note);
+    set_shim_session_flags(frame + SHIM_AT, flags);
     ring_commit(home->server->link, length);
 }
 
 /* Every segment is answered. A host that expected another sequence number replies with an ACK,
  * which gives the right one. */
-void drop_reset(struct home *home, const struct held *held, uint16_t note)
+void drop_reset(struct home *home, const struct held *held, uint16_t flags)
 {
     const struct segment *segment = &held->segment;
     const uint8_t *shim = held->frame + SHIM_AT;
@@ -180,13 +180,13 @@ void drop_reset(struct home *home, const struct held *held, uint16_t note)
         .seq = acknowledges ? segment->ack : 0,
         .ack = segment->seq + segment->length + (segment->flags & (FLAG_SYN | FLAG_FIN) ? 1 : 0),
     };
-    send_reset(home, held, !held->from, to_sender, note);
+    send_reset(home, held, !held->from, to_sender, flags);
     if (acknowledges) {
         struct segment to_receiver = {
             .seq = segment->seq + (segment->flags & FLAG_SYN ? 1 : 0),
             .ack = segment->ack,
         };
-        send_reset(home, held, held->from, to_receiver, note);
+        send_reset(home, held, held->from, to_receiver, flags);
     }
     uint8_t *report = reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), CAUSE_NONE);
     set_report_reset(report, 1);

@@ -6,7 +6,7 @@
 #ifndef FANWALL_DROP_LOG_H
 #define FANWALL_DROP_LOG_H
 
-#include "wire.h"
+#include "headers.h"
 
 enum { TICKETS = 4096, LONGEST_RECORD = 1 << 16 };
 

@@ -1,27 +1,29 @@
-"""Writes wire.h, the C view of the formats that the P4 source defines and of the probes."""
+"""Writes headers.h, the C view of the formats that the P4 source defines and of the probes."""
 
 from collections.abc import Iterator, Mapping
 
-from fanwall import wire
+from fanwall import headers
 from fanwall_inspect.agent import probes
 
 
-def wire_header() -> str:
+def c_header() -> str:
     return "\n".join(_lines()) + "\n"
 
 
 def _lines() -> Iterator[str]:
-    yield "/* Generated from wire.p4, messages.p4 and probes.py. */"
-    yield from ("#ifndef FANWALL_WIRE_H", "#define FANWALL_WIRE_H", '#include "bytes.h"')
-    counts = {"SECRET_BYTES": probes.SECRET_BYTES, "CAUSES": len(wire.ENUMS["cause_t"])}
-    yield from _enum("", {**wire.CONSTANTS, **counts})
+    yield "/* Generated from headers.p4, messages.p4 and probes.py. */"
+    yield from ("#ifndef FANWALL_HEADERS_H", "#define FANWALL_HEADERS_H", '#include "bytes.h"')
+    counts = {"SECRET_BYTES": probes.SECRET_BYTES, "CAUSES": len(headers.ENUMS["cause_t"])}
+    yield from _enum("", {**headers.CONSTANTS, **counts})
     yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
     yield from _enum("probe", {probe.name: probe.value for probe in probes.Probe})
-    for name, members in wire.ENUMS.items():
+    for name, members in headers.ENUMS.items():
         yield from _enum(name.removesuffix("_t"), members)
-    extensions = " || ".join(f"protocol == EXTENSION_{name}" for name in wire.ENUMS["extension_t"])
+    extensions = " || ".join(
+        f"protocol == EXTENSION_{name}" for name in headers.ENUMS["extension_t"]
+    )
     yield f"static inline bool is_extension(uint8_t protocol) {{ return {extensions}; }}"
-    for header in wire.HEADERS.values():
+    for header in headers.HEADERS.values():
         yield from _accessors(header)
     yield "#endif"
 
@@ -33,7 +35,7 @@ def _enum(name: str, members: Mapping[str, int]) -> Iterator[str]:
     yield "};"
 
 
-def _accessors(header: wire.Header) -> Iterator[str]:
+def _accessors(header: headers.Header) -> Iterator[str]:
     """For shim_h: SHIM_BYTES, and SHIM_TAG_AT, shim_tag() and set_shim_tag() for each field."""
     name = header.name.removesuffix("_h")
     yield f"enum {{ {name.upper()}_BYTES = {header.size} }};"

@@ -45,15 +45,15 @@ bool home_wants_spreading(const struct home *home)
            (server->spread == SPREAD_AUTO && home_has_help(home) && home->strain.ticks_left > 0);
 }
 
-static void send_note(struct home *home, struct session *session, uint16_t note)
+static void send_flags(struct home *home, struct session *session, uint16_t flags)
 {
-    uint8_t *shim = message_begin(home->server, KIND_NOTE, 0);
+    uint8_t *shim = message_begin(home->server, KIND_SET_FLAGS, 0);
     set_shim_slot(shim, session->slot);
     set_shim_epoch(shim, session->epoch);
     set_shim_home(shim, home->server->id);
-    set_shim_note(shim, note);
+    set_shim_session_flags(shim, flags);
     message_send(home->server, 0);
-    session->noted = note;
+    session->stored_flags = flags;
 }
 
 static enum cause why_withheld(struct home *home, const struct held *held)
@@ -69,7 +69,7 @@ static enum cause why_withheld(struct home *home, const struct held *held)
     return CAUSE_NONE;
 }
 
-static void finish(struct home *home, struct session *session, struct held *held, uint16_t note)
+static void finish(struct home *home, struct session *session, struct held *held, uint16_t flags)
 {
     struct counters *counters = &home->server->counters;
     uint8_t *shim = held->frame + SHIM_AT;
@@ -78,13 +78,13 @@ static void finish(struct home *home, struct session *session, struct held *held
         if (held->state != STATE_MADE)
             drop_count(home, shim, cause);
         if (session->resets && held->term == home->server->term)
-            drop_reset(home, held, note);
-        session->noted = shim_note(shim);
+            drop_reset(home, held, flags);
+        session->stored_flags = shim_session_flags(shim);
     } else {
         set_shim_kind(shim, KIND_RELEASE);
-        set_shim_note(shim, note);
+        set_shim_session_flags(shim, flags);
         ring_send(home->server->link, held->frame, held->length);
-        session->noted = note;
+        session->stored_flags = flags;
         counters->released += held->state != STATE_MADE;
         counters->spread += held->state == STATE_SKIPPED && held->opinion == OPINION_CLEAN;
     }
@@ -96,10 +96,10 @@ static void finish(struct home *home, struct session *session, struct held *held
 
 static void release(struct home *home, struct session *session)
 {
-    session->note.blocked |= session->condemned;
-    session->note.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
-                           !session->note.blocked && !inquiry_spares_helpers(home, session);
-    uint16_t note = note_pack(&session->note);
+    session->flags.blocked |= session->condemned;
+    session->flags.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
+                           !session->flags.blocked && !inquiry_spares_helpers(home, session);
+    uint16_t flags = flags_pack(&session->flags);
     while (session->first && session->first->state >= STATE_SKIPPED) {
         struct held *held = session->first;
         session->first = held->next;
@@ -107,14 +107,14 @@ static void release(struct home *home, struct session *session)
             session->cursor = held->next;
         if (held->next && held->next->state >= STATE_SKIPPED)
             memory_prefetch(held->next->frame, held->next->length);
-        finish(home, session, held, note);
+        finish(home, session, held, flags);
     }
     /* Only a change of standing cannot wait for the next release. */
-    bool urgent = (note ^ session->noted) & (NOTE_BLOCKED | NOTE_SPREAD);
+    bool urgent = (flags ^ session->stored_flags) & (SESSION_BLOCKED | SESSION_SPREAD);
     if (session->retired || session->term != home->server->term)
-        return; /* the note may now be another session's, or another home's */
+        return; /* the session flags may now be another session's, or another home's */
     if (urgent)
-        send_note(home, session, note);
+        send_flags(home, session, flags);
     stay_report(home, session);
 }
 
@@ -177,7 +177,7 @@ static void take_judgement(struct home *home, const struct answer *answer, const
         memcpy(held->frame + held->length - untagged, frame + length - untagged, untagged);
         held->state = STATE_PASSED;
         if (held->own && !answer->ticket.unparsed) {
-            session->note.blocked = session->met_memcap = false;
+            session->flags.blocked = session->met_memcap = false;
             session->judged[held->from] = true;
         }
     }

@@ -121,7 +121,7 @@ size_t drop_make_answer(uint8_t *frame, const struct held *cause, enum side from
                         const uint8_t *packet, size_t length);
 
 /* Resets both ends, in answer to a dropped packet. */
-void drop_reset(struct home *home, const struct held *held, uint16_t note);
+void drop_reset(struct home *home, const struct held *held, uint16_t flags);
 
 void tunnels_ban(struct home *home, struct session *session, const uint16_t ports[2]);
 bool tunnels_is_banned(struct home *home, const struct held *held);

@@ -30,7 +30,7 @@ void inquiry_send(struct home *home, struct session *session, struct ticket tick
     struct probe_plan plan = {
         .tuple = ticket.from == CLIENT ? session->tuple : tuple_reversed(&session->tuple),
         .vlan = session->vlan,
-        .segment = segment ? *segment : mirror_idle_ack(&session->seen, ticket.from),
+        .segment = segment ? *segment : shadow_idle_ack(&session->seen, ticket.from),
         .question = question,
     };
     uint8_t bytes[LONGEST_PROBE];
@@ -80,7 +80,7 @@ static bool can_be_probed(const struct home *home, const struct session *session
     if (!home->server->digest || session->condemned)
         return false;
     if (session_is_tcp(session))
-        return mirror_is_steady(&session->seen);
+        return shadow_is_steady(&session->seen);
     return session->tuple.protocol == PROTOCOL_UDP;
 }
 
@@ -129,11 +129,11 @@ void inquiry_catch_up(struct home *home, struct session *session)
     enum side from = CLIENT;
     struct segment feed;
     for (unsigned i = 0; i < MOST_FEEDS; i++) {
-        if (!mirror_next_feed(&session->seen, &session->real, &from, &feed))
+        if (!shadow_next_feed(&session->seen, &session->real, &from, &feed))
             break;
         struct ticket ticket = {.purpose = FOR_NOTHING, .from = from};
         inquiry_send(home, session, ticket, PROBE_ALIVE, &feed);
-        mirror_track(&session->seen, from, &feed);
+        shadow_track(&session->seen, from, &feed);
     }
     session->seen = session->real;
     session->lagging = false;
@@ -216,9 +216,9 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
     if (!held->ordinary || held->segment.length == 0)
         return;
     uint32_t count = ++session->head_packets[from];
-    if (count == 1 && session_is_tcp(session) && mirror_is_steady(&session->seen))
+    if (count == 1 && session_is_tcp(session) && shadow_is_steady(&session->seen))
         ask_if_sip(home, session, held);
-    if (session->note.blocked || !can_be_probed(home, session))
+    if (session->flags.blocked || !can_be_probed(home, session))
         return;
     watch(home, session, from);
     if (!is_time_to_survey(home, count) || !vet(home, session) || session->tail[from] ||
@@ -241,7 +241,7 @@ void inquiry_follow(struct home *home, struct session *session, const struct hel
 void inquiry_settle_doubt(struct home *home, struct session *session)
 {
     uint8_t from = session->heard[CLIENT] ? CLIENT : SERVER;
-    bool can_ask = session->note.blocked && session->heard[from] && can_be_probed(home, session);
+    bool can_ask = session->flags.blocked && session->heard[from] && can_be_probed(home, session);
     if (can_ask && vet(home, session))
         inquiry_send(home, session, (struct ticket){.purpose = FOR_ALIVE, .from = from},
                      PROBE_ALIVE, NULL);
@@ -259,7 +259,7 @@ static void take_gate_answer(struct session *session, const struct answer *answe
         route_recall(session, held);
     } else if (answer->ticket.last) {
         held->state = STATE_SKIPPED;
-        session->note.blocked = false;
+        session->flags.blocked = false;
     }
 }
 
@@ -301,10 +301,10 @@ void inquiry_take_answer(struct session *session, const struct answer *answer)
     case FOR_SIGHT:
         if (session->sight == SIGHT_ASKED && ticket->era == session->era)
             session->sight =
-                answer->passed && !session->note.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
+                answer->passed && !session->flags.blocked ? SIGHT_ENCRYPTED : SIGHT_READ;
         break;
     case FOR_ALIVE:
-        session->note.blocked &= !answer->passed;
+        session->flags.blocked &= !answer->passed;
         break;
     case FOR_SIP:
         session->outlives_parser |= !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;

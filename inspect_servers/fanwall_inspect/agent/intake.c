@@ -14,12 +14,12 @@ static bool shows_tuple(const uint8_t *shim, const struct packet *packet)
 
 static void take_over(struct home *home, struct session *session, uint16_t stamped)
 {
-    session->note = note_unpack(stamped);
-    session->note.spread = false;
-    session->condemned = session->note.blocked;
-    session->note.known = true;
+    session->flags = flags_unpack(stamped);
+    session->flags.spread = false;
+    session->condemned = session->flags.blocked;
+    session->flags.known = true;
     session->stay = STAY_NONE;
-    note_count_adoption(&session->note);
+    flags_count_adoption(&session->flags);
     home->server->counters.adopted++;
 }
 
@@ -75,16 +75,16 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
     *session = (struct session){
         .slot = shim_slot(shim),
         .epoch = shim_epoch(shim),
-        .note.known = true,
+        .flags.known = true,
         .adopting = true,
-        .noted = shim_note(shim),
+        .stored_flags = shim_session_flags(shim),
         .active = home->server->now,
         .era = home->server->era,
         .term = home->server->term,
         .stay = STAY_HEAD,
     };
     /* After a restart of the switch, the controller restores only the blocked bit. */
-    if (note_unpack(stamped).known || stamped & NOTE_BLOCKED)
+    if (flags_unpack(stamped).known || stamped & SESSION_BLOCKED)
         take_over(home, session, stamped);
     return session;
 }
@@ -95,15 +95,15 @@ static struct session *find_session(struct home *home, const uint8_t *shim,
 {
     struct session *session = home->slots[shim_slot(shim)];
     if (!session || session->epoch != shim_epoch(shim))
-        return open_session(home, shim, shim_note(shim));
-    /* A restarted controller can use an epoch again. The note is then the old session's. */
+        return open_session(home, shim, shim_session_flags(shim));
+    /* A restarted controller can use an epoch again. The session flags is then the old session's. */
     if (tuple && session->has_tuple && memcmp(tuple, &session->tuple, sizeof *tuple) != 0)
         return open_session(home, shim, 0);
-    if (!note_is_overtaken(&session->note, shim_note(shim)))
+    if (!flags_is_overtaken(&session->flags, shim_session_flags(shim)))
         return session;
 
-    struct mirror outdated = session->seen;
-    session = open_session(home, shim, shim_note(shim));
+    struct tcp_shadow outdated = session->seen;
+    session = open_session(home, shim, shim_session_flags(shim));
     if (session) {
         session->seen = outdated;
         session->returned = true;

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fanwall import native
-from fanwall_inspect.agent.header import wire_header
+from fanwall_inspect.agent.header import c_header
 from fanwall_inspect.suricata.program import series
 
 DIRECTORY = Path(__file__).parent
@@ -18,7 +18,7 @@ def logic_sources() -> list[Path]:
 
 def executable() -> Path:
     sources = [*native.RING, *logic_sources(), *(DIRECTORY / name for name in _EDGES)]
-    return native.build("fanwall-agent", sources, generated={"wire.h": wire_header()})
+    return native.build("fanwall-agent", sources, generated={"headers.h": c_header()})
 
 
 def command(

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "control.h"
-#include "mirror.h"
+#include "tcp_shadow.h"
 #include "options.h"
 
 enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, CONTROL = PORTS };
@@ -156,7 +156,7 @@ static void run(struct agent *agent, struct ring **rings)
 int main(int argc, char **argv)
 {
     struct options options = options_parse(argc, argv);
-    mirror_follow_series(options.series);
+    shadow_follow_series(options.series);
     struct ring *rings[PORTS];
     open_rings(&options, rings);
     drop_privileges(&options);

@@ -2,7 +2,7 @@
 #ifndef FANWALL_PACKET_H
 #define FANWALL_PACKET_H
 
-#include "wire.h"
+#include "headers.h"
 
 enum {
     FLAG_FIN = 0x01,

@@ -21,7 +21,7 @@ static bool could_skip(const struct home *home, const struct session *session,
     /* What is acknowledged of a head decides how Suricata reassembles it. */
     bool moves_head = !session->tail[!held->from] &&
                       segment->ack != session->real.streams[!held->from].last_ack;
-    return !moves_head && mirror_accepts(&session->real, held->from, segment);
+    return !moves_head && shadow_accepts(&session->real, held->from, segment);
 }
 
 static enum route choose_route(const struct home *home, const struct session *session,
@@ -36,16 +36,16 @@ static enum route choose_route(const struct home *home, const struct session *se
             return ROUTE_HOME;
     }
     bool gate_holds = session->cleared && home->server->now - session->contacted < KEEP_ALIVE &&
-                      !mirror_is_far_ahead(&session->seen, &session->real);
+                      !shadow_is_far_ahead(&session->seen, &session->real);
     return gate_holds ? ROUTE_SKIP : ROUTE_GATE;
 }
 
-static void track(struct mirror *mirror, const struct session *session, const struct held *held)
+static void track(struct tcp_shadow *shadow, const struct session *session, const struct held *held)
 {
     if (held->confuses)
-        mirror->phase = PHASE_UNTRACKED;
+        shadow->phase = PHASE_UNTRACKED;
     else if (held->own && session_is_tcp(session))
-        mirror_track(mirror, held->from, &held->segment);
+        shadow_track(shadow, held->from, &held->segment);
 }
 
 static void skip(struct session *session, struct held *held, enum state state)
@@ -85,11 +85,11 @@ static void submit(struct home *home, struct session *session, struct held *held
     suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
 }
 
-static void note_syn(struct note *note, const struct held *held)
+static void record_syn(struct session_flags *flags, const struct held *held)
 {
-    if (held->segment.flags & FLAG_SYN && !note->syn_seen[held->from]) {
-        note->syn_seen[held->from] = true;
-        note->scale[held->from] = held->segment.scale;
+    if (held->segment.flags & FLAG_SYN && !flags->syn_seen[held->from]) {
+        flags->syn_seen[held->from] = true;
+        flags->scale[held->from] = held->segment.scale;
     }
 }
 
@@ -107,7 +107,7 @@ static void send_home(struct home *home, struct session *session, struct held *h
     track(&session->real, session, held);
     if (!session->adopting)
         session->seen = session->real;
-    note_syn(&session->note, held);
+    record_syn(&session->flags, held);
     session->flags_seen |= held->segment.flags;
     submit(home, session, held);
     inquiry_follow(home, session, held);

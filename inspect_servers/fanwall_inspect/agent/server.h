@@ -4,7 +4,7 @@
 
 #include "packet.h"
 #include "ring.h"
-#include "wire.h"
+#include "headers.h"
 #include "workers.h"
 
 #define MICROSECOND UINT64_C(1000)

@@ -2,7 +2,7 @@
 #ifndef FANWALL_SESSION_H
 #define FANWALL_SESSION_H
 
-#include "mirror.h"
+#include "tcp_shadow.h"
 #include "shedder.h"
 
 enum state {
@@ -36,12 +36,12 @@ struct held {
     bool retried;      /* Suricata has dropped it once, without running the rules */
     bool own;      /* a whole packet of the session itself, not a fragment or an ICMP error */
     bool ordinary;
-    bool confuses; /* Suricata may learn from it what the mirror cannot */
+    bool confuses; /* Suricata may learn from it what the TCP shadow state cannot */
     uint8_t frame[];
 };
 
 /* What the switch remembers for the next home. */
-struct note {
+struct session_flags {
     bool spread;
     bool blocked;
     bool known;        /* some home has had the session */
@@ -70,8 +70,8 @@ struct session {
     uint32_t vlan;
     bool has_tuple;
     struct tuple tuple;
-    struct note note;
-    uint16_t noted; /* what the switch has, as far as the home knows */
+    struct session_flags flags;
+    uint16_t stored_flags; /* what the switch has, as far as the home knows */
 
     uint8_t term;   /* under which its last packet came */
     uint8_t stay;   /* as last reported */
@@ -92,8 +92,8 @@ struct session {
     bool closing;   /* it is retired, and Suricata's flow is still open */
     bool doubted;   /* a drop may have been of the packet alone */
 
-    struct mirror real; /* as if Suricata had seen every packet */
-    struct mirror seen; /* as it is */
+    struct tcp_shadow real; /* as if Suricata had seen every packet */
+    struct tcp_shadow seen; /* as it is */
     bool lagging;
     uint64_t active;    /* when the last packet came */
     uint64_t contacted; /* when Suricata last saw the session */
@@ -116,13 +116,13 @@ struct session {
     struct shedder shedder;
 };
 
-uint16_t note_pack(const struct note *note);
-struct note note_unpack(uint16_t packed);
+uint16_t flags_pack(const struct session_flags *flags);
+struct session_flags flags_unpack(uint16_t packed);
 
-/* Whether the switch's note shows that another home has adopted the session since. */
-bool note_is_overtaken(const struct note *own, uint16_t stamped);
+/* Whether the switch's session flags shows that another home has adopted the session since. */
+bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped);
 
-void note_count_adoption(struct note *note);
+void flags_count_adoption(struct session_flags *flags);
 
 static inline bool session_is_tcp(const struct session *session)
 {

@@ -17,9 +17,9 @@ static enum stay why_home(const struct home *home, const struct session *session
 {
     const struct server *server = home->server;
     bool has_tail = session->tail[CLIENT] || session->tail[SERVER];
-    if (session->note.blocked)
+    if (session->flags.blocked)
         return STAY_BLOCKED;
-    if (session->note.spread)
+    if (session->flags.spread)
         return STAY_SPREADING;
     if (!has_tail && session->head_packets[CLIENT] + session->head_packets[SERVER] < SHORT_SESSION)
         return STAY_HEAD;

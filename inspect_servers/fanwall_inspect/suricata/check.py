@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.system import Account
 from fanwall_inspect.suricata.program import LoadLog, suricata
 from fanwall_inspect.suricata.settings import Settings
-from fanwall_inspect.system import Account
 
 _RULES = "checked.rules"
 # Nothing will be matched, so group the rules in the way that is quickest to build. The matcher

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.system import find_program
+from fanwall.system import find_program
 
 # The earliest release of each series whose stream engine the agent's TCP shadow state copies.
 _EARLIEST = {7: (7, 0, 0), 8: (8, 0, 8)}

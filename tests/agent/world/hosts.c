@@ -67,7 +67,7 @@ void hosts_open(struct world *world, unsigned index)
         .protocol = choose(world, 4) == 3 ? PROTOCOL_UDP : PROTOCOL_TCP,
     };
     flow->epoch = epoch;
-    flow->note = 0;
+    flow->flags = 0;
     flow->former_homes = 0;
     flow->vlan = choose(world, 2) ? 0 : 7;
     flow->home = (uint8_t)(1 + choose(world, SERVERS));

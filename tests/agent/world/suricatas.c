@@ -17,7 +17,7 @@ bool flow_inspect(struct flow_state *state, enum side from, const struct packet 
     if (state->dropped)
         return false;
     if (packet->tuple.protocol == PROTOCOL_TCP)
-        mirror_track(&state->mirror, from, &packet->segment);
+        shadow_track(&state->shadow, from, &packet->segment);
     bool was_head = state->bytes[from] < DEPTH;
     state->bytes[from] += packet->segment.length;
     state->latched[from] |= was_head && state->bytes[from] >= DEPTH;
@@ -62,7 +62,7 @@ static bool recognise(struct world *world, const struct frame *frame, struct sig
 }
 
 /* A fed ACK cannot give a window more finely than its scale. */
-static bool mirrors_agree(const struct mirror *a, const struct mirror *b)
+static bool shadows_agree(const struct tcp_shadow *a, const struct tcp_shadow *b)
 {
     for (unsigned side = CLIENT; side <= SERVER; side++) {
         const struct stream *x = &a->streams[side];
@@ -78,10 +78,10 @@ static bool mirrors_agree(const struct mirror *a, const struct mirror *b)
 static bool answer_probe(struct flow_state *state, const struct sighting *seen, bool exact)
 {
     bool is_tcp = seen->packet.tuple.protocol == PROTOCOL_TCP;
-    if (seen->packet.segment.flags == FLAG_SYN && state->mirror.phase == PHASE_UNTRACKED)
+    if (seen->packet.segment.flags == FLAG_SYN && state->shadow.phase == PHASE_UNTRACKED)
         *state = (struct flow_state){0};
     if (exact && is_tcp && !state->dropped)
-        CHECK(mirror_accepts(&state->mirror, seen->from, &seen->packet.segment));
+        CHECK(shadow_accepts(&state->shadow, seen->from, &seen->packet.segment));
     if (!flow_inspect(state, seen->from, &seen->packet, PLAIN))
         return false;
     state->latched[seen->from] |= seen->probe == PROBE_LATCH;
@@ -135,7 +135,7 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
     } else {
         seen.fate->seen_at_home = true;
         if (exact && !state->dropped)
-            CHECK(mirrors_agree(&state->mirror, &seen.fate->before));
+            CHECK(shadows_agree(&state->shadow, &seen.fate->before));
         passes = flow_inspect(state, seen.from, &seen.packet, seen.content);
     }
     if (!passes)

@@ -33,11 +33,11 @@ static void foresee(struct world *world, unsigned index, enum side from, const u
     bool has_data = packet.segment.length > 0;
     struct fate *fate = &flow->fates[flow->tag % REMEMBERED];
     *fate = (struct fate){
-        .before = reference->mirror,
+        .before = reference->shadow,
         .content = has_data ? bytes[length - packet.segment.length] : PLAIN,
         .in_head = is_tcp && has_data && reference->bytes[from] < DEPTH,
         .must_go_home = is_tcp && ((reference->pinned && flow_is_pinnable(index)) ||
-                                   !mirror_accepts(&reference->mirror, from, &packet.segment)),
+                                   !shadow_accepts(&reference->shadow, from, &packet.segment)),
         .filtered_by = has_data ? 0 : UINT64_MAX,
         .sum = checksum(bytes, length),
     };
@@ -49,7 +49,7 @@ void switch_dispatch(struct world *world, unsigned index, enum side from, const 
                      size_t length)
 {
     struct flow *flow = &world->flows[index];
-    uint8_t helper = flow->note & NOTE_SPREAD ? (uint8_t)(1 + choose(world, SERVERS)) : 0;
+    uint8_t helper = flow->flags & SESSION_SPREAD ? (uint8_t)(1 + choose(world, SERVERS)) : 0;
     uint8_t frame[FRAME_BYTES] = {0};
     uint8_t *shim = frame + SHIM_AT;
     set_shim_ether_type(shim, TYPE_SHIM);
@@ -57,7 +57,7 @@ void switch_dispatch(struct world *world, unsigned index, enum side from, const 
     set_shim_slot(shim, index);
     set_shim_epoch(shim, flow->epoch);
     set_shim_tag(shim, flow->tag);
-    set_shim_note(shim, flow->note);
+    set_shim_session_flags(shim, flow->flags);
     set_shim_home(shim, flow->home);
     set_shim_helper(shim, helper);
     set_shim_reply(shim, from);
@@ -66,7 +66,7 @@ void switch_dispatch(struct world *world, unsigned index, enum side from, const 
     if (!is_lost(world)) {
         foresee(world, index, from, bytes, length);
         deliver(world, flow->home, frame, PACKET_AT + length);
-    } else if (flow->reference.mirror.phase < PHASE_ESTABLISHED) {
+    } else if (flow->reference.shadow.phase < PHASE_ESTABLISHED) {
         flow->exact = false; /* its home will take it up midstream */
     }
     if (helper && helper != flow->home && !is_lost(world))
@@ -100,12 +100,12 @@ void switch_take(struct world *world, uint8_t server, struct frame *frame)
     if (kind == KIND_VERDICT && shim_home(shim) > 0 && shim_home(shim) <= SERVERS &&
         !is_lost(world))
         deliver(world, shim_home(shim), frame->bytes, frame->length);
-    if ((kind != KIND_RELEASE && kind != KIND_NOTE) || shim_slot(shim) >= FLOWS)
+    if ((kind != KIND_RELEASE && kind != KIND_SET_FLAGS) || shim_slot(shim) >= FLOWS)
         return;
     struct flow *flow = &world->flows[shim_slot(shim)];
     if (flow->epoch != shim_epoch(shim) || flow->home != server)
         return;
-    flow->note = shim_note(shim);
+    flow->flags = shim_session_flags(shim);
     if (kind == KIND_RELEASE && !world->garbled)
         check_release(world, shim_slot(shim), frame);
 }

@@ -169,7 +169,7 @@ static void step(struct world *world)
     uint32_t kind = choose(world, 256);
     world->now += 100 * MICROSECOND;
     const struct flow_state *reference = &world->flows[index].reference;
-    if (kind < 8 && (reference->dropped || reference->mirror.phase == PHASE_UNTRACKED)) {
+    if (kind < 8 && (reference->dropped || reference->shadow.phase == PHASE_UNTRACKED)) {
         drain(world);
         hosts_open(world, index);
     } else if (kind < 64) {
@@ -243,7 +243,7 @@ void world_run(const uint8_t *choices, size_t count, bool hostile, struct counte
     world->now = SECOND;
     world->hostile = hostile;
     world->reliable = !hostile && choose(world, 2);
-    mirror_follow_series(7 + choose(world, 2));
+    shadow_follow_series(7 + choose(world, 2));
     world->expected = world->released = 0;
     for (uint8_t server = 1; server <= SERVERS; server++)
         open_machine(world, server);

@@ -36,7 +36,7 @@ struct frame *ring_pop(struct ring *ring);
 
 /* What a model Suricata knows of a flow. */
 struct flow_state {
-    struct mirror mirror;
+    struct tcp_shadow shadow;
     uint32_t bytes[2];
     bool latched[2];
     bool dropped;
@@ -47,7 +47,7 @@ struct flow_state {
 enum { REMEMBERED = 1 << 13 };
 
 struct fate {
-    struct mirror before; /* of the one Suricata that sees everything */
+    struct tcp_shadow before; /* of the one Suricata that sees everything */
     uint8_t content;
     bool in_head, must_go_home, passes, seen_at_home;
     uint64_t filtered_by; /* the digest of a filter that passed it */
@@ -56,7 +56,7 @@ struct fate {
 
 struct flow {
     struct tuple tuple;
-    uint16_t vlan, epoch, note;
+    uint16_t vlan, epoch, flags;
     uint8_t home;
     uint8_t former_homes; /* a bit for each */
     uint32_t tag, released_tag;

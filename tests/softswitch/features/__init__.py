@@ -5,7 +5,7 @@ from pathlib import Path
 from finsy.proto import p4r
 
 from fanwall.p4c.sources import Profile
-from fanwall.pipeline import INSERT, Pipeline
+from fanwall.program.pipeline import INSERT, Pipeline
 
 DIRECTORY = Path(__file__).parent
 PROFILE = Profile("features", "features.p4")

@@ -1,0 +1,38 @@
+"""The `fanwall` command.
+
+A command imports what it needs when it runs, so that the others start quickly.
+"""
+
+import pkgutil
+import signal
+import sys
+from importlib import import_module
+
+import typer
+
+from fanwall.api import Interrupted
+from fanwall.errors import FanwallError
+from fanwall_cli import commands
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="A firewall made of a P4 switch and stock Suricata servers.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    try:
+        for module in pkgutil.iter_modules(commands.__path__):
+            app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+        app(prog_name="fanwall")
+    except (Interrupted, KeyboardInterrupt) as error:  # once a command runs, typer takes the latter
+        print(str(error) or "Interrupted. Nothing was changed.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    except (FanwallError, ExceptionGroup) as error:
+        cause: Exception | None = error
+        while isinstance(cause, ExceptionGroup):  # from a command's tasks
+            found = cause.subgroup(FanwallError)
+            cause = found.exceptions[0] if found else None
+        if cause is None:
+            raise
+        sys.exit(str(cause))

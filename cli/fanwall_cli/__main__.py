@@ -1,0 +1,3 @@
+from fanwall_cli import main
+
+main()

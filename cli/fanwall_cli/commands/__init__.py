@@ -1,0 +1,1 @@
+"""Each module defines `app`, whose commands join the top level."""

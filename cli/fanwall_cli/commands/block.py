@@ -1,0 +1,101 @@
+"""`fanwall block`: addresses that a running firewall drops, whatever its rules say."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fanwall.api import call
+from fanwall.errors import FanwallError
+from fanwall.text import counted, print_json, print_lines, printable
+from fanwall_cli.commands.policy import AsJson
+from fanwall_cli.interrupts import interruptible
+
+app = typer.Typer()
+block = typer.Typer(help="Block addresses both ways, with no commit.", no_args_is_help=True)
+app.add_typer(block, name="block")
+
+Addresses = Annotated[
+    list[str] | None,
+    typer.Argument(help="ADDRESS, ADDRESS/LENGTH or FIRST-LAST.", show_default=False),
+]
+Files = Annotated[
+    list[Path] | None,
+    typer.Option("--file", readable=False, help="A list with one on each line. May be repeated."),
+]
+
+
+@block.command()
+@interruptible("No block was changed.", "fanwall block list --all")
+def add(addresses: Addresses = None, files: Files = None, as_json: AsJson = False) -> None:
+    """Block addresses and end their sessions. They stay blocked after a restart."""
+    _report(call("block_add", **_runs(addresses or [], files or [])), as_json)
+
+
+@block.command()
+@interruptible("No block was changed.", "fanwall block list --all")
+def remove(addresses: Addresses = None, files: Files = None, as_json: AsJson = False) -> None:
+    """Unblock addresses that `block add` blocked, or part of such a network."""
+    _report(call("block_remove", **_runs(addresses or [], files or [])), as_json)
+
+
+@block.command("list")
+def list_(
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also what the policy's list files block.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what is blocked, in a form that --file reads."""
+    report = call("block_list", files=everything)
+    if as_json:
+        print_json(report)
+        return
+    print_lines(report["networks"] or ["# `fanwall block add` has blocked nothing"])
+    if report["files"] and not everything:
+        files = printable(", ".join(report["files"]))
+        print(f"# and {counted(report['from_files'], 'network')} from {files}; see --all")
+
+
+@block.command()
+@interruptible("No block was changed.", "fanwall block list --all")
+def reload(
+    force: Annotated[
+        bool, typer.Option("--force", help="Accept a list that is now empty or much shorter.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Read the policy's list files again. A bad one keeps its last good contents."""
+    _report(call("block_reload", force=force), as_json)
+
+
+def _runs(addresses: list[str], files: list[Path]) -> dict[str, Any]:
+    from fanwall.policy.block_list import parse_block, read_block_list
+    from fanwall.policy.ranges import Range, merge
+
+    if not addresses and not files:
+        raise FanwallError("name an address, such as 192.0.2.7 or 192.0.2.0/24, or a --file")
+    runs: dict[int, list[Range]] = {4: [], 6: []}
+    for word in " ".join(addresses).replace(",", " ").replace(" - ", "-").split():
+        version, run = parse_block(word)
+        runs[version].append(run)
+    for file in files:
+        if not any(listed := read_block_list(file)):
+            raise FanwallError(f"{file}: it lists no address; did its download fail?")
+        for version, found in runs.items():
+            found.extend(listed.of(version))
+    return {f"v{version}": merge(found) for version, found in runs.items()}
+
+
+def _report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+        return
+    if report.get("warning"):
+        print(printable(report["warning"]), file=sys.stderr)
+    ended = report["sessions_ended"]
+    print(
+        f"{counted(report['blocked'], 'network')} blocked"
+        + (f"; {counted(ended, 'session')} ended." if ended else ".")
+    )

@@ -1,0 +1,132 @@
+"""`fanwall commit`, `confirm`, `rollback` and `history`: changing a running firewall's policy."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fanwall.api import call
+from fanwall.errors import FanwallError
+from fanwall.text import clock, counted, print_json, print_lines, printable, span, table
+from fanwall_cli.commands.policy import AsJson
+from fanwall_cli.interrupts import interruptible
+from fanwall_cli.views.sessions import session_table
+
+app = typer.Typer()
+
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show the difference and its effect, and change nothing.")
+]
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+_CAUSES = {"unconfirmed": "rollback (not confirmed)"}
+_UNCHANGED = "The policy in force is unchanged."
+
+
+@app.command()
+@interruptible(_UNCHANGED, "fanwall history")
+def commit(
+    policy: Annotated[Path, typer.Argument(help="The new policy.", readable=False)],
+    dry_run: DryRun = False,
+    confirm: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Roll back unless confirmed within, say, 60 (s) or 5m."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put a policy in force. Sessions that it still allows go on."""
+    from fanwall.policy.loader import read_text
+    from fanwall.policy.values import duration
+
+    seconds = None if confirm is None else duration(confirm)
+    if seconds is not None and seconds < 1:
+        raise FanwallError("--confirm must leave time to confirm; give 1s or more")
+    text = read_text(policy)
+    report = call(
+        "commit", path=str(policy.absolute()), text=text, dry_run=dry_run, confirm=seconds
+    )
+    if as_json:
+        print_json(report)
+        return
+    _print_change(report)
+    if seconds and not dry_run:
+        print(f"It rolls back in {span(seconds)} unless you run `fanwall confirm`.")
+
+
+@app.command("confirm")
+@interruptible("Nothing was confirmed.", "fanwall status")
+def confirm_commit(as_json: AsJson = False) -> None:
+    """Keep a commit that was made with --confirm."""
+    report = call("confirm")
+    if as_json:
+        print_json(report)
+    else:
+        print(f"Revision {report['revision']} is confirmed.")
+
+
+@app.command()
+@interruptible(_UNCHANGED, "fanwall history")
+def rollback(
+    revision: Annotated[
+        int | None,
+        typer.Argument(
+            min=1,
+            max=2**62,
+            help="Its number in `fanwall history`; not a count of steps back.",
+            show_default="the one before the current",
+        ),
+    ] = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Commit an earlier policy again. No file is changed."""
+    report = call("rollback", revision=revision, dry_run=dry_run)
+    if as_json:
+        print_json(report)
+        return
+    _print_change(report)
+    if not dry_run:
+        print(f"Your files are unchanged; `fanwall history {report['revision']}` prints its text.")
+
+
+@app.command()
+def history(
+    revision: Annotated[
+        int | None, typer.Argument(min=1, max=2**62, help="Print this revision's policy.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the policies that have been in force, the current one first."""
+    revisions = call("history", revision=revision)
+    if as_json:
+        print_json(revisions)
+    elif revision is not None:
+        sys.stdout.write(revisions[0]["text"])
+    else:
+        rows = [
+            (
+                str(each["revision"]),
+                clock(each["time"]),
+                _CAUSES.get(each["cause"], each["cause"]),
+                each["path"],
+            )
+            for each in revisions
+        ]
+        print_lines(table((">REVISION", "TIME", "BY", "FILE"), rows))
+
+
+def _print_change(report: dict[str, Any]) -> None:
+    for warning in report.get("warnings", ()):
+        print(printable(warning), file=sys.stderr)
+    for line in report["difference"].splitlines() or ["The text is that of the policy in force."]:
+        typer.secho(printable(line.expandtabs()), fg=_COLOURS.get(line[:1]))
+
+    done, ended, shown = "revision" in report, report["sessions_ended"], report["sessions"]
+    summary = f"{'It ended' if done else 'It would end'} {counted(ended, 'session')}"
+    if ended:
+        print(f"\n{summary}{', among them' if ended > len(shown) else ''}:")
+        print_lines(session_table(shown))
+    else:
+        print(f"\n{summary}.")
+    print(f"Revision {report['revision']} is in force." if done else "Nothing was changed.")

@@ -1,0 +1,170 @@
+"""`fanwall lab`: a firewall among real Linux hosts, on one machine."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from fanwall.errors import FanwallError
+
+if TYPE_CHECKING:
+    from fanwall_lab.topology import LabSettings
+
+app = typer.Typer()
+lab = typer.Typer(help="Try a policy on Mininet, with real Linux hosts.", no_args_is_help=True)
+app.add_typer(lab, name="lab")
+
+SwitchOption = Annotated[
+    Literal["embedded", "bmv2"] | None,
+    typer.Option(help="By default BMv2 if it is on PATH.", case_sensitive=False),
+]
+
+
+@lab.command()
+def up(
+    policy: Annotated[Path, typer.Option(help="Each of its interfaces gets a host.")],
+    servers: Annotated[int | None, typer.Option(help="Overrides the policy's list.")] = None,
+    switch: SwitchOption = None,
+    signatures: Annotated[
+        Path | None, typer.Option(help="Suricata rules. By default, the few of the demo.")
+    ] = None,
+    server_cpu: Annotated[
+        float | None, typer.Option(help="Cores for everything on a server, such as 0.05.")
+    ] = None,
+    spread: Annotated[
+        Literal["auto", "always", "never"], typer.Option(help="When to spread a session's tail.")
+    ] = "auto",
+    pcap: Annotated[Path | None, typer.Option(help="Record every port in this directory.")] = None,
+    log_dir: Annotated[
+        Path | None, typer.Option(help="Keep logs and alerts here, also after `down`.")
+    ] = None,
+    delay: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=MS", help="Delay a host's or server's cable, each way."),
+    ] = None,
+    loss: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PERCENT", help="Lose frames on a host's or server's cable."),
+    ] = None,
+) -> None:
+    """Start a lab, and return once traffic flows."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from fanwall_lab import daemon
+    from fanwall_lab.firewall import LAB_RULES
+    from fanwall_lab.interrupts import unwind_on_signals
+    from fanwall_lab.network import check_machine
+    from fanwall_lab.switches import choose_switch
+    from fanwall_lab.topology import LabSettings
+
+    settings = LabSettings(
+        policy_file=policy,
+        switch=choose_switch(switch),
+        servers=servers,
+        signatures=signatures or LAB_RULES,
+        server_cpu=server_cpu,
+        spread=spread,
+        pcap=pcap,
+        delays=_by_name("--delay", delay, "ms", 1e-3),
+        losses=_by_name("--loss", loss, "%", 1e-2),
+    )
+    settings.check()
+    check_machine()
+    print(f"switch: {settings.switch}")
+    unwind_on_signals()
+    spinner = Console(stderr=True).status("starting")
+
+    def report(late: list[str]) -> None:
+        spinner.start()  # it has a thread, so not before the keeper is forked
+        spinner.update(Text(f"waiting for {', '.join(late)}"))
+
+    try:
+        daemon.up(settings, log_dir, report)
+    finally:
+        spinner.stop()
+    _describe(settings, log_dir or daemon.lab_dir())
+
+
+def _by_name(option: str, pairs: list[str] | None, unit: str, scale: float) -> dict[str, float]:
+    values = {}
+    for pair in pairs or ():
+        name, _, number = pair.partition("=")
+        try:
+            values[name] = float(number.removesuffix(unit)) * scale
+        except ValueError:
+            raise FanwallError(f'{option} "{pair}": write it as in {option} wan=2{unit}') from None
+    return values
+
+
+def _describe(settings: "LabSettings", logs: Path) -> None:
+    from fanwall import api
+    from fanwall_controller.telemetry import server_report
+    from fanwall_lab.layout import plan_hosts
+
+    for host in plan_hosts(settings.policy):
+        beyond = f"; also answers for {' '.join(map(str, host.beyond))}" if host.beyond else ""
+        print(f"host {host.name}: {' '.join(map(str, host.addresses))}{beyond}")
+    cap = f", each capped at {settings.server_cpu:g} of a core" if settings.server_cpu else ""
+    print(f"servers: {' '.join(server.name for server in settings.policy.servers) or 'none'}{cap}")
+    print(f"signatures: {settings.signatures}")
+    servers = api.call("status")["servers"]
+    for line in server_report.home_nets(servers):
+        print(line)
+    for line in server_report.warnings(servers):
+        print(f"warning: {line}")
+    print(f"logs and alerts: {logs}")
+    print("The lab is up. Use `fanwall lab exec HOST -- COMMAND`, and `fanwall lab down` to end.")
+
+
+@lab.command("exec", context_settings={"allow_interspersed_args": False})
+def exec_(
+    host: Annotated[str, typer.Argument(help="A host, a server, or `firewall`.")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+) -> None:
+    """Run a command in a host of the lab."""
+    import signal
+
+    from fanwall_lab.daemon import read_state
+    from fanwall_lab.entering import inside, require_root
+
+    require_root()
+    command = command[1:] if command[0] == "--" else command
+    if not command:
+        raise FanwallError(f"name a command, as in `fanwall lab exec {host} -- ip address`")
+    words = inside(read_state().pid_of(host), command)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec keeps that
+    os.execvp(words[0], words)
+
+
+@lab.command()
+def cli() -> None:
+    """Open Mininet's prompt on the running lab."""
+    from fanwall_lab.daemon import read_state
+    from fanwall_lab.entering import require_root
+    from fanwall_lab.prompt import prompt
+
+    require_root()
+    prompt(read_state())
+
+
+@lab.command()
+def down() -> None:
+    """Remove all that `up` made."""
+    from fanwall_lab import daemon
+    from fanwall_lab.entering import require_root
+
+    require_root()
+    print("The lab is down." if daemon.down() else "No lab is running.")
+
+
+@lab.command()
+def demo(switch: SwitchOption = None) -> None:
+    """Show NAT, a denied port, blocked payloads and a spread stream, in a lab of its own."""
+    from fanwall_lab.demo import run_demo
+    from fanwall_lab.interrupts import unwind_on_signals
+    from fanwall_lab.switches import choose_switch
+
+    unwind_on_signals()
+    run_demo(choose_switch(switch))

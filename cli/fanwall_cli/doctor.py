@@ -1,0 +1,125 @@
+"""What this machine lacks for each use of fanwall, and how to get it."""
+
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fanwall import api, native
+from fanwall.errors import FanwallError
+from fanwall.system import Account
+from fanwall_inspect.suricata.program import series, suricata
+from fanwall_lab.caps import Caps
+from fanwall_lab.namespaces import Namespace, add_veth
+from fanwall_lab.processes import require
+from fanwall_lab.switches import BMV2_PROGRAM
+
+_FROM_SOURCE = "build it from https://github.com/p4lang/"
+
+
+class Finding(NamedTuple):
+    name: str
+    needed_by: str
+    required: bool
+    ok: bool
+    detail: str
+
+
+def _root() -> str:
+    if os.geteuid() != 0:
+        raise FanwallError("this account is not root; use sudo")
+    return "yes"
+
+
+def _compiler() -> str:
+    """The ring library uses all the headers that the other C does."""
+    native.build("doctor", native.RING, shared=True)
+    return f"builds into {native.cache_dir()}"
+
+
+def _suricata() -> str:
+    path, version = suricata()
+    if series() == 7:
+        return (
+            f"{version} at {path}; Suricata 7 reached its end of life in July 2026, "
+            "and Debian 13 has 8 in trixie-backports"
+        )
+    return f"{version} at {path}"
+
+
+def _account() -> str:
+    return f"user id {Account.unprivileged().uid}"
+
+
+def _programs(*names: str) -> Callable[[], str]:
+    def check() -> str:
+        require(*names)
+        return ", ".join(names)
+
+    return check
+
+
+def _optional(name: str, how: str) -> Callable[[], str]:
+    def check() -> str:
+        if path := shutil.which(name):
+            return path
+        raise FanwallError(f"{name} is not on PATH; {how}")
+
+    return check
+
+
+def _namespaces() -> str:
+    _root()
+    with Namespace.create() as namespace:
+        add_veth(namespace, "one", namespace, "other", 1500)
+        with namespace.entered():
+            socket.socket(socket.AF_PACKET, socket.SOCK_RAW).close()
+    return "namespaces, veth and packet sockets work"
+
+
+def _caps() -> str:
+    _root()
+    with Caps() as caps:
+        caps.set("doctor", 0.5)
+    return "cgroup quotas work"
+
+
+def _firewall() -> str:
+    status = api.call("status")
+    if not status["ready"]:
+        raise FanwallError(status["state"])
+    if down := [name for name, server in status["servers"].items() if not server["live"]]:
+        raise FanwallError(
+            f"no heartbeat from {', '.join(down)}; check `fanwall serve`, its cable and its port"
+        )
+    if status["log"] and status["log"]["error"]:
+        raise FanwallError(f"cannot write {status['log']['path']}: {status['log']['error']}")
+    return f"running revision {status['revision']}"
+
+
+_ALL = "serve, lab, replay"
+_CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
+    ("root", _ALL, True, _root),
+    ("C compiler", _ALL, True, _compiler),
+    ("Suricata", _ALL, True, _suricata),
+    ("account", _ALL, True, _account),
+    ("network tools", _ALL, True, _programs("ip", "ethtool", "nsenter", "setpriv")),
+    ("kernel", _ALL, True, _namespaces),
+    ("Mininet", "lab", True, _programs("mnexec", "ifconfig")),
+    ("CPU caps", "--server-cpu, bench", False, _caps),
+    ("traffic tools", "demo, bench, --pcap", False, _programs("curl", "iperf3", "ping", "tcpdump")),
+    ("BMv2", "--switch bmv2", False, _optional(BMV2_PROGRAM, f"{_FROM_SOURCE}behavioral-model")),
+    ("p4c", "make p4", False, _optional("p4c-bm2-ss", f"{_FROM_SOURCE}p4c")),
+    ("tshark", "dissector", False, _programs("tshark")),
+    ("firewall", "status, sessions...", False, _firewall),
+)
+
+
+def examine() -> Iterator[Finding]:
+    for name, needed_by, required, check in _CHECKS:
+        try:
+            yield Finding(name, needed_by, required, True, check())
+        except (FanwallError, OSError, subprocess.SubprocessError) as error:
+            yield Finding(name, needed_by, required, False, " ".join(str(error).split()))

@@ -1,0 +1,1 @@
+"""The controller's answers as text for a terminal."""

@@ -1,0 +1,160 @@
+"""The controller's status as text."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fanwall.text import printable, span, table
+from fanwall_controller.telemetry.drops import (
+    LINK_MEANINGS,
+    MEANINGS,
+    SERVER_MEANINGS,
+    drop_counts,
+    server_losses,
+    zone_drops,
+)
+from fanwall_controller.telemetry.server_report import home_nets, warnings
+
+_RULES_SHOWN = 30
+FORWARDED = {
+    "express": "express",
+    "released": "inspected",
+    "monitored": "monitored",
+    "bypassed": "UNINSPECTED for want of a server",
+    "stateless": "stateless",
+}
+_SERVER_COUNTS = ("sessions", "held", "received", "spread", "helped", "dropped", "shed")
+
+
+def status_lines(status: dict[str, Any], all_rules: bool = False) -> Iterator[str]:
+    yield from summary_lines(status)
+    if not status["ready"]:
+        return
+    for section in (
+        *(_ports(status), _servers(status), _zones(status), _drops(status)),
+        *(_server_drops(status), _rules(status, all_rules)),
+    ):
+        if lines := list(section):
+            yield ""
+            yield from lines
+
+
+def summary_lines(status: dict[str, Any]) -> Iterator[str]:
+    yield printable(f"controller  {status['state']}; up {span(status['uptime'])}")
+    yield f"switch      {status['switch']}"
+    yield printable(f"policy      revision {status['revision']}, from {status['policy']}")
+    if status["confirm_by"]:
+        left = span(status["confirm_by"] - time.time())
+        yield f"            rolls back in {left} unless you run `fanwall confirm`"
+    for problem in status["problems"]:
+        yield printable(f"PROBLEM     {problem['message']}")
+    for port in status.get("ports", {}).values():
+        yield from (printable(f"PROBLEM     {problem}") for problem in port["problems"])
+    if log := status.get("log"):
+        lost = f"; {log['lost']:,} records lost" if log["lost"] else ""
+        failing = f"; FAILING: {log['error']}" if log["error"] else ""
+        yield printable(f"log         {log['path']}{lost}{failing}")
+    if status.get("metrics"):
+        yield f"metrics     {status['metrics']}"
+    if status["ready"]:
+        yield f"sessions    {status['sessions']:,} of {status['capacity']:,}"
+        yield f"blocked     {status['blocked']:,} networks"
+        packets = status["packets"]
+        ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
+        yield f"forwarded   {', '.join(ways) or 'nothing yet'}"
+
+
+def server_state(server: dict[str, int]) -> str:
+    if not server["live"]:
+        return "drained, down" if server["draining"] else "DOWN"
+    if server["draining"]:
+        return "draining" if server["sessions"] else "drained"
+    return "live"
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items() if count) or "-"
+
+
+def _ports(status: dict[str, Any]) -> Iterator[str]:
+    rows = [
+        (
+            *(number, port["name"] or "-", ", ".join(port["users"])),
+            port["state"] if port["state"] in ("up", "unknown") else port["state"].upper(),
+            str(port["mtu"] or "-"),
+            "unknown" if port["losses"] is None else _listed(port["losses"]),
+        )
+        for number, port in status["ports"].items()
+    ]
+    if any(port["state"] != "unknown" for port in status["ports"].values()):
+        yield from table(("PORT", "DEVICE", "FOR", "LINK", ">MTU", "LOST FRAMES"), rows)
+    else:
+        yield "This switch does not report its ports' links or losses."
+
+
+def _servers(status: dict[str, Any]) -> Iterator[str]:
+    servers = status["servers"]
+    weights = sum(server["weight"] for server in servers.values()) or 1
+    rows = [
+        (
+            name,
+            server_state(server),
+            f"{server['digest']:016x}"[:8] if server["live"] and server["digest"] else "-",
+            f"{server['weight'] / weights:.0%}",
+            *(f"{server[count]:,}" for count in _SERVER_COUNTS),
+        )
+        for name, server in servers.items()
+    ]
+    if rows:
+        counts = (f">{count.upper()}" for count in _SERVER_COUNTS)
+        yield from table(("SERVER", "STATE", "RULES", ">SHARE", *counts), rows)
+    if len({server["digest"] for server in servers.values() if server["live"]} - {0}) > 1:
+        yield "The servers' rules differ. Only those with the commonest rules share spread packets."
+    yield from home_nets(servers)
+    yield from warnings(servers)
+
+
+def _zones(status: dict[str, Any]) -> Iterator[str]:
+    rows = [
+        (
+            name,
+            f"{zone['sessions']:,}",
+            f"{sum(zone_drops(zone).values()):,}",
+        )
+        for name, zone in status["zones"].items()
+    ]
+    return table(("FROM ZONE", ">SESSIONS", ">DROPPED"), rows)
+
+
+def _drops(status: dict[str, Any]) -> Iterator[str]:
+    def by_zone(reason: str) -> str:
+        counts = {name: zone_drops(zone)[reason] for name, zone in status["zones"].items()}
+        return _listed(counts)
+
+    rows = [
+        (reason, f"{count:,}", by_zone(reason), MEANINGS[reason])
+        for reason, count in drop_counts(status).most_common()
+    ]
+    if rows:
+        yield from table(("DROPPED", ">PACKETS", "FROM ZONE", "WHY"), rows)
+
+
+def _server_drops(status: dict[str, Any]) -> Iterator[str]:
+    losses = {name: server_losses(server) for name, server in status["servers"].items()}
+    rows = []
+    for cause, meaning in (SERVER_MEANINGS | LINK_MEANINGS).items():
+        counts = {name: lost[cause] for name, lost in losses.items()}
+        if total := sum(counts.values()):
+            rows.append((cause, f"{total:,}", _listed(counts), meaning))
+    if rows:
+        yield from table(("ON A SERVER", ">PACKETS", "SERVER", "WHY"), rows)
+
+
+def _rules(status: dict[str, Any], all_rules: bool) -> Iterator[str]:
+    hits = list(status["rules"].items())
+    shown = hits
+    if len(hits) > _RULES_SHOWN and not all_rules:
+        shown = sorted(hits, key=lambda hit: -hit[1])[:_RULES_SHOWN]
+    yield from table(("RULE", ">HITS"), [(name, f"{count:,}") for name, count in shown])
+    if len(shown) < len(hits):
+        yield f"These are the busiest of {len(hits):,} rules; --rules lists all."

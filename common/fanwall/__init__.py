@@ -1,0 +1,1 @@
+"""What all parts of fanwall share, and the policy language."""

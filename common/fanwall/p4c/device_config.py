@@ -1,0 +1,63 @@
+"""The Tofino compiler's output, packed as each P4Runtime server wants it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf.wrappers_pb2 import BytesValue
+
+from fanwall.errors import FanwallError
+from fanwall.program.pipeline import STRATUM, SWITCHD, Pipeline
+
+PROGRAM = "fanwall"
+PIPELINE = "pipe"  # as tna.p4 names it
+P4INFO = "p4info.txtpb"
+
+_ALL_PIPES = bytes(range(4))
+
+
+class _Output(NamedTuple):
+    binary: bytes
+    context: bytes
+    bfrt: bytes
+
+
+def _field(number: int, value: bytes) -> bytes:
+    """A length-delimited protobuf field, which saves shipping Stratum's schema for four of them."""
+    return bytes([number << 3 | 2]) + BytesValue(value=value).SerializeToString()[1:]
+
+
+def _for_stratum(output: _Output) -> bytes:
+    """A stratum.hal.barefoot.BfPipelineConfig with one profile."""
+    parts = (PIPELINE.encode(), output.context, output.binary, _ALL_PIPES)
+    profile = b"".join(_field(number, part) for number, part in enumerate(parts, 1))
+    return _field(1, PROGRAM.encode()) + _field(2, output.bfrt) + _field(3, profile)
+
+
+def _for_switchd(output: _Output) -> bytes:
+    """The fourth string names a pipeline for BF Runtime. Its length is read even if it is 0."""
+    parts = (PROGRAM.encode(), output.binary, output.context, b"")
+    return b"".join(len(part).to_bytes(4, "little") + part for part in parts)
+
+
+SERVERS: dict[str, Callable[[_Output], bytes]] = {STRATUM: _for_stratum, SWITCHD: _for_switchd}
+
+
+def for_imitation(pipeline: Pipeline, server: str) -> Pipeline:
+    """A software switch's program, for an embedded switch that behaves as `server`."""
+    output = _Output(pipeline.device_config, b"{}", b"{}")
+    return Pipeline(pipeline.p4info, SERVERS[server](output), server)
+
+
+def load_tofino(directory: Path, server: str) -> Pipeline:
+    """`directory` is one that `make tofino` wrote."""
+    if server not in SERVERS:
+        raise FanwallError(f'unknown P4Runtime server "{server}"; use {" or ".join(SERVERS)}')
+    pipe = directory / PIPELINE
+    binary = next(pipe.glob("tofino*.bin"), pipe / "tofino.bin")
+    paths = (binary, pipe / "context.json", directory / "bfrt.json")
+    for path in (*paths, directory / P4INFO):
+        if not path.is_file() or path.stat().st_size == 0:
+            raise FanwallError(f"{path} is missing or empty; `make tofino` writes it")
+    output = _Output(*(path.read_bytes() for path in paths))
+    return Pipeline.from_files(directory / P4INFO, SERVERS[server](output), server)

@@ -1,0 +1,85 @@
+"""All that can be learnt about a policy file without a switch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.garbage import collector_paused
+from fanwall.p4c.device_config import P4INFO
+from fanwall.p4c.tofino import CHIPS
+from fanwall.policy.block_list import read_block_list
+from fanwall.policy.bogons import in_force
+from fanwall.policy.findings import list_warnings, warnings
+from fanwall.policy.fit import Usage, misfits, usage
+from fanwall.policy.loader import load_policy
+from fanwall.policy.model import AddressSet, Policy
+from fanwall.policy.plan import make_plan
+from fanwall.policy.port_config import port_conflicts
+from fanwall.policy.problems import PolicyError, Problem
+from fanwall.policy.ranges import merge
+from fanwall.program.pipeline import DEFAULT_PROFILE, GENERATED, Pipeline
+
+LARGEST_PROFILE = "large"
+
+
+@dataclass
+class Report:
+    profile: str
+    policy: Policy | None = None
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    tables: dict[str, Usage] = field(default_factory=dict)
+
+
+def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -> Report:
+    """The profile may be a chip. With none, what fits only the largest passes with a warning."""
+    report = Report(profile or DEFAULT_PROFILE)
+    pipeline = tables_of(report.profile)
+    try:
+        with collector_paused():
+            policy = report.policy = load_policy(path)
+            if cpu_port is not None:
+                report.errors += port_conflicts(policy, cpu_port, has_pipes=profile in CHIPS)
+            blocked = _read_lists(policy, report)
+            plan = make_plan(policy)
+            report.warnings += warnings(policy)
+    except PolicyError as error:
+        report.errors += error.problems
+        return report
+
+    overflows = misfits(policy, plan, pipeline, blocked)
+    if overflows and profile is None:
+        advice = f", or run with --profile {LARGEST_PROFILE} on the embedded switch"
+        advised = [problem._replace(cause=problem.cause + advice) for problem in overflows]
+        report.profile, pipeline = LARGEST_PROFILE, Pipeline.load(LARGEST_PROFILE)
+        if not (overflows := misfits(policy, plan, pipeline, blocked)):
+            report.warnings += advised
+    report.errors += overflows
+    report.tables = usage(plan, pipeline, blocked)
+    return report
+
+
+def tables_of(profile: str) -> Pipeline:
+    if profile not in CHIPS:
+        return Pipeline.load(profile)
+    p4info = GENERATED / profile / P4INFO
+    if not p4info.is_file():
+        raise FanwallError(f"{p4info} is missing; `python -m fanwall.p4c tofino --record` makes it")
+    return Pipeline.from_files(p4info, b"")
+
+
+def _read_lists(policy: Policy, report: Report) -> AddressSet:
+    lists = []
+    for path in policy.block_lists:
+        try:
+            listed = read_block_list(path)
+            lists.append(in_force(policy, listed))
+            if listed == AddressSet():
+                report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
+            report.warnings += sorted(set(list_warnings(policy, path, listed)))
+        except PolicyError as error:
+            report.errors += error.problems
+    return AddressSet(
+        merge(run for each in lists for run in each.v4),
+        merge(run for each in lists for run in each.v6),
+    )

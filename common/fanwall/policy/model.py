@@ -1,0 +1,506 @@
+"""A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, tzinfo
+from enum import StrEnum
+from functools import cached_property
+from ipaddress import IPv4Interface, IPv6Interface, ip_network
+from itertools import count, islice, pairwise
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from fanwall.errors import FanwallError
+from fanwall.flows import (
+    ADDRESS_BITS,
+    ICMP,
+    ICMP6,
+    TCP,
+    UDP,
+)
+from fanwall.headers import CONSTANTS
+from fanwall.policy.ids import IdPool
+from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge, reaching
+
+MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
+MAX_PORT = 509  # 510 is the controller's, and 511 drops
+SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
+MINUTES_A_DAY = 24 * 60
+DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
+IPV6_START = 1 << 128  # where both IP versions share one number line
+
+# Never a source or a destination of routed traffic (RFC 1812, RFC 4291).
+UNROUTABLE = tuple(
+    ip_network(network)
+    for network in (
+        *("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/4", "255.255.255.255/32"),
+        *("::/127", "::ffff:0:0/96", "fe80::/10", "ff00::/8"),
+    )
+)
+
+Ids = Mapping[str, Mapping[str, int]]  # of "zones", "interfaces" and "servers", by name
+
+PORT_BITS, SERVICE_BITS = 16, 24
+ANY_PORT: Ranges = ((0, 0xFFFF),)
+ANY_SERVICE: Ranges = ((0, 0xFFFFFF),)
+
+
+def service_key(protocol: int, destination_port: int) -> int:
+    """A service as one number. A set of services is `Ranges` of these."""
+    return protocol << 16 | destination_port
+
+
+TCP_AND_UDP: Ranges = tuple((service_key(p, 0), service_key(p, 0xFFFF)) for p in (TCP, UDP))
+
+
+class AddressSet(NamedTuple):
+    v4: Ranges = ()
+    v6: Ranges = ()
+
+    def of(self, version: int) -> Ranges:
+        return self.v4 if version == 4 else self.v6
+
+    def holds(self, version: int, address: int) -> bool:
+        return contains(self.of(version), address)
+
+    def run_of(self, version: int, address: int) -> Range | None:
+        return next(iter(reaching(self.of(version), address, address)), None)
+
+    def line(self) -> Ranges:
+        return self.v4 + tuple((low + IPV6_START, high + IPV6_START) for low, high in self.v6)
+
+    @classmethod
+    def from_line(cls, line: Ranges) -> "AddressSet":
+        v4 = tuple(run for run in line if run[0] < IPV6_START)
+        return cls(
+            v4, tuple((low - IPV6_START, high - IPV6_START) for low, high in line[len(v4) :])
+        )
+
+
+def address_set(version: int, ranges: Ranges) -> AddressSet:
+    return AddressSet(v4=ranges) if version == 4 else AddressSet(v6=ranges)
+
+
+ANY_ADDRESS = AddressSet(((0, 2**32 - 1),), ((0, 2**128 - 1),))
+
+
+class Action(StrEnum):
+    ALLOW = "allow"
+    INSPECT = "inspect"
+    MONITOR = "monitor"
+    DENY = "deny"
+    REJECT = "reject"
+
+    @cached_property
+    def permits(self) -> bool:
+        return self not in (Action.DENY, Action.REJECT)
+
+    @cached_property
+    def inspects(self) -> bool:
+        """Whether servers see its sessions, or a copy of them."""
+        return self in (Action.INSPECT, Action.MONITOR)
+
+    @cached_property
+    def monitors(self) -> bool:
+        return self is Action.MONITOR
+
+
+class OnFailure(StrEnum):
+    DROP = "drop"
+    PASS = "pass"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a zone may take. None stands for a share of the controller's or switch's capacity."""
+
+    new_sessions: int | None = None  # a second
+    sessions: int | None = None
+    new_sessions_per_source: int | None = None
+    sessions_per_source: int | None = None
+
+    def within(self, rate: int, capacity: int, zones: int) -> "Quota":
+        """Fill in the defaults, for a controller that opens `rate` sessions a second.
+
+        A zone leaves a quarter to the others, and a source leaves its zone half.
+        """
+        quarters = 3 if zones > 1 else 4
+        new_sessions = self.new_sessions or max(rate * quarters // 4, 1)
+        sessions = self.sessions or max(capacity * quarters // 4, 1)
+        return Quota(
+            new_sessions,
+            sessions,
+            self.new_sessions_per_source or max(new_sessions // 2, 1),
+            self.sessions_per_source or max(sessions // 2, 1),
+        )
+
+
+class Quota(NamedTuple):
+    new_sessions: int
+    sessions: int
+    new_sessions_per_source: int
+    sessions_per_source: int
+
+
+@dataclass(frozen=True)
+class Zone:
+    name: str
+    id: int  # 1..63
+    limits: Limits = Limits()
+    check_source: bool = True  # drop sources that don't route back by this zone; never on a wire
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    id: int  # 1..255
+    port: int
+    zone: Zone
+    addresses: tuple[IPv4Interface | IPv6Interface, ...]
+    mac: int
+    vlan: int | None  # None: untagged, or on a wire any tag
+    mtu: int
+    wire_to: str | None  # set at both ends
+    line: int = field(default=0, compare=False)
+
+    def address_for(self, version: int, peer: int) -> int | None:
+        """Our address on the peer's network, or else our first of that IP version."""
+        candidates = self._networks[version]
+        for address, mask in candidates:
+            if (address ^ peer) & mask == 0:
+                return address
+        return candidates[0][0] if candidates else None
+
+    @cached_property
+    def _networks(self) -> dict[int, list[tuple[int, int]]]:
+        return {
+            version: [
+                (int(own), int(own.netmask)) for own in self.addresses if own.version == version
+            ]
+            for version in ADDRESS_BITS
+        }
+
+
+@dataclass(frozen=True)
+class Route:
+    version: int
+    network: int
+    length: int
+    interface: Interface
+    gateway: int | None  # None: the destination is on the link
+
+    @property
+    def range(self) -> Range:
+        return self.network, self.network | (1 << ADDRESS_BITS[self.version] - self.length) - 1
+
+
+class RoutingTable:
+    """The routes, with holes for the addresses that nothing is routed to."""
+
+    def __init__(self, routes: Iterable[Route], interfaces: Iterable[Interface]) -> None:
+        self.entries: dict[int, dict[Prefix, Route | None]] = {4: {}, 6: {}}
+        for route in routes:
+            self.entries[route.version][route.network, route.length] = route
+        holes = list(UNROUTABLE)
+        for own in (own for interface in interfaces for own in interface.addresses):
+            holes.append(ip_network(own.ip))
+            if own.version == 4 and own.network.prefixlen < 31:
+                holes.append(ip_network(own.network.broadcast_address))
+        for hole in holes:
+            self.entries[hole.version][int(hole.network_address), hole.prefixlen] = None
+        self._pieces = {version: self._cut(version) for version in self.entries}
+
+    def _cut(self, version: int) -> tuple[list[int], list[Route | None]]:
+        """Where each run of addresses with one route starts, and that route."""
+        bits = ADDRESS_BITS[version]
+        changes: dict[int, Route | None] = {0: None}
+        around: list[tuple[int, Route | None]] = [(1 << bits, None)]  # ends, the innermost last
+
+        def leave_before(address: int) -> None:
+            while len(around) > 1 and around[-1][0] <= address:
+                end, _ = around.pop()
+                changes[end] = around[-1][1]
+
+        for (network, length), route in sorted(self.entries[version].items(), key=itemgetter(0)):
+            leave_before(network)
+            around.append((network + (1 << bits - length), route))
+            changes[network] = route
+        leave_before((1 << bits) - 1)
+        return list(changes), list(changes.values())
+
+    def find(self, version: int, address: int) -> Route | None:
+        """The route with the longest prefix that holds the address."""
+        starts, routes = self._pieces[version]
+        return routes[bisect_right(starts, address) - 1]
+
+    def reached(self, zone: str | None, version: int) -> Ranges:
+        return self.by_zone[zone].of(version) if zone in self.by_zone else ()
+
+    @cached_property
+    def by_zone(self) -> Mapping[str | None, AddressSet]:
+        """The addresses that are routed to each zone. Under None are those routed nowhere."""
+        runs: dict[str | None, dict[int, list[Range]]] = {}
+        for version, (starts, routes) in self._pieces.items():
+            edges = pairwise([*starts, 1 << ADDRESS_BITS[version]])
+            for (first, end), route in zip(edges, routes, strict=True):
+                zone = route.interface.zone.name if route else None
+                runs.setdefault(zone, {4: [], 6: []})[version].append((first, end - 1))
+        return {zone: AddressSet(merge(by[4]), merge(by[6])) for zone, by in runs.items()}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    minutes: Ranges  # of the week, from Monday 00:00
+    timezone: tzinfo | None  # None: the machine's own
+    start: float | None = None  # Unix time
+    end: float | None = None
+
+    def active(self, now: float) -> bool:
+        if (self.start is not None and now < self.start) or (
+            self.end is not None and now >= self.end
+        ):
+            return False
+        local = datetime.fromtimestamp(now, self.timezone)
+        minute = local.weekday() * MINUTES_A_DAY + local.hour * 60 + local.minute
+        return contains(self.minutes, minute)
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The traffic that a rule or a NAT rule applies to."""
+
+    from_zones: frozenset[str] | None = None  # None: any
+    to_zones: frozenset[str] | None = None  # None: any, and the firewall itself
+    source: AddressSet = ANY_ADDRESS
+    destination: AddressSet = ANY_ADDRESS
+    services: Ranges = ANY_SERVICE
+    source_ports: Ranges = ANY_PORT  # a rule that names some matches only TCP and UDP
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    id: int  # its place in the policy, from 1
+    selector: Selector
+    action: Action
+    stateless: bool = False
+    log: bool = False
+    rate_limit: int | None = None  # bytes a second, over all of its sessions and both directions
+    schedule: Schedule | None = None
+    express_after: int | None = None  # bytes
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Destination NAT: a port forward, or the inbound half of a one-to-one mapping."""
+
+    from_zones: frozenset[str] | None
+    version: int
+    outside: Range
+    services: Ranges
+    inside: int  # where the first outside address goes; the others follow in order
+    port: int | None  # None: unchanged
+    line: int = field(default=0, compare=False)
+
+    @property
+    def selector(self) -> Selector:
+        outside = address_set(self.version, (self.outside,))
+        return Selector(self.from_zones, destination=outside, services=self.services)
+
+    def translate(self, address: int) -> int:
+        return self.inside + address - self.outside[0]
+
+    @property
+    def translated(self) -> Selector:
+        """Its traffic as the rules see it."""
+        inside = address_set(self.version, ((self.inside, self.translate(self.outside[1])),))
+        services = self.services
+        if self.port is not None:
+            keys = (service_key(key >> 16, self.port) for run in services for key in run)
+            services = merge((key, key) for key in keys)
+        return Selector(self.from_zones, destination=inside, services=services)
+
+
+class SourceNatKind(StrEnum):
+    MASQUERADE = "masquerade"
+    POOL = "pool"
+    ONE_TO_ONE = "one_to_one"
+    HAIRPIN = "hairpin"
+    EXEMPT = "exempt"  # masquerade: false
+
+
+@dataclass(frozen=True)
+class SourceNat:
+    selector: Selector
+    kind: SourceNatKind
+    addresses: AddressSet  # the pool, or the outside half of a mapping; empty for masquerade
+    ports: Range | None = None  # None: the allocator chooses
+    line: int = field(default=0, compare=False)
+
+
+# DNS, Kerberos, NTP, SNMP, CLDAP and RADIUS: one datagram asks, and one answers.
+QUERY_PORTS = (53, 88, 123, 161, 389, 1812, 1813)
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Idle seconds after which a session ends."""
+
+    tcp_opening: float = 20
+    tcp_established: float = 7440  # RFC 5382 asks for at least 2 hours 4 minutes
+    tcp_closing: float = 10
+    udp: float = 120
+    udp_answered: float = 5  # a query to one of the QUERY_PORTS, once it has its answer
+    icmp: float = 60
+    other: float = 600
+    services: tuple[tuple[Ranges, float], ...] = ()  # the first that matches counts
+
+    @cached_property
+    def queries(self) -> frozenset[tuple[int, int]]:
+        """The protocols and ports that `udp_answered` applies to. A stated timeout goes first."""
+        stated = merge(run for services, _ in self.services for run in services)
+        return frozenset(
+            (UDP, port) for port in QUERY_PORTS if not contains(stated, service_key(UDP, port))
+        )
+
+    def idle(self, protocol: int, destination_port: int) -> float:
+        """For an established session, by its port after destination NAT."""
+        for services, seconds in self.services:
+            if contains(services, service_key(protocol, destination_port)):
+                return seconds
+        if protocol == TCP:
+            return self.tcp_established
+        if protocol == UDP:
+            return self.udp
+        return self.icmp if protocol in (ICMP, ICMP6) else self.other
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    id: int  # 1..MAX_SERVERS
+    port: int
+    line: int = field(default=0, compare=False)
+
+
+class Fec(StrEnum):
+    NONE = "none"
+    FIRECODE = "fc"
+    REED_SOLOMON = "rs"
+
+
+@dataclass(frozen=True)
+class PanelPort:
+    connector: int
+    channel: int
+    device_port: int  # the number by which the P4 program knows it
+    speed: int  # gigabits a second
+    fec: Fec
+    autoneg: bool | None  # None: as the switch sees fit
+    line: int = field(default=0, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.connector}/{self.channel}"
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str = field(compare=False)  # of its file, for messages
+    interfaces: Mapping[str, Interface]
+    zones: Mapping[str, Zone]
+    routes: tuple[Route, ...]  # connected networks too
+    rules: tuple[Rule, ...]
+    forwards: tuple[Forward, ...]
+    source_nats: tuple[SourceNat, ...]
+    timeouts: Timeouts
+    pickup: float  # seconds after start in which running connections are adopted
+    block_lists: tuple[Path, ...]
+    servers: tuple[Server, ...]
+    on_failure: OnFailure
+    ports: tuple[PanelPort, ...] = ()
+    home_networks: AddressSet | None = None  # None: the policy does not name them
+
+    @property
+    def mtu(self) -> int:
+        """The largest of any interface."""
+        return max(interface.mtu for interface in self.interfaces.values())
+
+    @property
+    def port_mtus(self) -> dict[int, int]:
+        """Every switch port in use. A trunk takes the largest MTU of its VLANs."""
+        interfaces = sorted(self.interfaces.values(), key=lambda interface: interface.mtu)
+        return {interface.port: interface.mtu for interface in interfaces} | {
+            server.port: self.mtu + SHIM_ROOM for server in self.servers
+        }
+
+    @property
+    def ids(self) -> dict[str, dict[str, int]]:
+        return {
+            "zones": {name: zone.id for name, zone in self.zones.items()},
+            "interfaces": {name: interface.id for name, interface in self.interfaces.items()},
+            "servers": {server.name: server.id for server in self.servers},
+        }
+
+    @cached_property
+    def interfaces_by_id(self) -> Mapping[int, Interface]:
+        return {interface.id: interface for interface in self.interfaces.values()}
+
+    @cached_property
+    def own_addresses(self) -> Mapping[int, frozenset[int]]:
+        """The interfaces' addresses, by IP version."""
+        every = [own for interface in self.interfaces.values() for own in interface.addresses]
+        return {
+            version: frozenset(int(own) for own in every if own.version == version)
+            for version in ADDRESS_BITS
+        }
+
+    @cached_property
+    def own_ranges(self) -> AddressSet:
+        return AddressSet(*(merge((a, a) for a in own) for own in self.own_addresses.values()))
+
+    @cached_property
+    def nat_addresses(self) -> AddressSet:
+        """Outside addresses of pools, mappings and forwards: ours to answer ARP and ND for."""
+        ranges: dict[int, list[Range]] = {
+            version: [run for nat in self.source_nats for run in nat.addresses.of(version)]
+            for version in ADDRESS_BITS
+        }
+        for forward in self.forwards:
+            ranges[forward.version].append(forward.outside)
+        return AddressSet(merge(ranges[4]), merge(ranges[6]))
+
+    def route(self, version: int, address: int) -> Route | None:
+        """None too for the firewall's own addresses, and for multicast and the like."""
+        return self.routing_table.find(version, address)
+
+    @cached_property
+    def routing_table(self) -> RoutingTable:
+        return RoutingTable(self.routes, self.interfaces.values())
+
+    @cached_property
+    def schedules(self) -> frozenset[Schedule]:
+        return frozenset(rule.schedule for rule in self.rules if rule.schedule)
+
+    def active_schedules(self, now: float) -> frozenset[Schedule]:
+        """This changes only on a whole minute. When it does, so do verdicts and entries."""
+        return frozenset(schedule for schedule in self.schedules if schedule.active(now))
+
+    def with_servers(self, number: int) -> "Policy":
+        """The same policy with its list of servers cut short, or extended on free ports."""
+        if not 0 <= number <= MAX_SERVERS:
+            raise FanwallError(f"cannot have {number} servers; use 0 to {MAX_SERVERS}")
+        servers = list(self.servers[:number])
+        ports = {each.port for each in self.interfaces.values()} | {s.port for s in servers}
+        names = {*self.interfaces, *(server.name for server in servers)}
+        ids = IdPool("servers", MAX_SERVERS, {server.name: server.id for server in servers})
+        after = max((server.port for server in servers), default=10) + 1
+        free_ports = (p for p in (*range(after, MAX_PORT + 1), *range(after)) if p not in ports)
+        free_names = (name for n in count(len(servers) + 1) if (name := f"ids{n}") not in names)
+        for name in islice(free_names, number - len(servers)):
+            servers.append(Server(name, ids.take(name), next(free_ports)))
+        return replace(self, servers=tuple(servers))

@@ -1,0 +1,118 @@
+"""Which selectors of an ordered list decide the flows of a region.
+
+A region is cut into boxes, each a product of one set per field. The first selector to match a
+box's corner decides all that it shares with the box, or has an earlier one do so. What is left
+of the box is taken up in turn.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from fanwall.flows import ADDRESS_BITS, Flow
+from fanwall.policy.matcher import Matcher, members
+from fanwall.policy.model import Policy, Selector
+from fanwall.policy.ranges import Ranges, intersect, subtract
+
+
+class Box(NamedTuple):
+    from_zone: str
+    to_zone: str | None
+    version: int
+    sets: tuple[Ranges, ...]  # source, destination, service and source port
+
+
+class TooIntricate(Exception):
+    """The budget for one question has run out, so it has no answer."""
+
+
+def sets_of(selector: Selector, version: int) -> tuple[Ranges, ...]:
+    return (
+        selector.source.of(version),
+        selector.destination.of(version),
+        selector.services,
+        selector.source_ports,
+    )
+
+
+def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator[Box]:
+    """All that a selector can match, given the routes, the wires and the check on sources."""
+    crossings: dict[tuple[str, str | None], None] = {}
+    for interface in policy.interfaces.values():
+        if selector.from_zones is None or interface.zone.name in selector.from_zones:
+            far_end = policy.interfaces.get(interface.wire_to or "")
+            crossings[interface.zone.name, far_end.zone.name if far_end else None] = None
+    for from_zone, wired_to in crossings:
+        for version in ADDRESS_BITS:
+            source, destination, *others = sets_of(selector, version)
+            if wired_to is None and policy.zones[from_zone].check_source:
+                source = intersect(source, policy.routing_table.reached(from_zone, version))
+            if not source or not destination:
+                continue
+            if wired_to is None:
+                reached = _routed(policy, selector, version)
+            else:
+                applies = wires and (selector.to_zones is None or wired_to in selector.to_zones)
+                reached = iter([(wired_to, destination)] if applies else [])
+            for to_zone, addresses in reached:
+                yield Box(from_zone, to_zone, version, (source, addresses, *others))
+
+
+def _routed(
+    policy: Policy, selector: Selector, version: int
+) -> Iterator[tuple[str | None, Ranges]]:
+    for zone in sorted(selector.to_zones) if selector.to_zones else (*policy.zones, None):
+        if zone is None:
+            reached = policy.own_ranges.of(version)
+        else:
+            reached = policy.routing_table.reached(zone, version)
+        if addresses := intersect(selector.destination.of(version), reached):
+            yield zone, addresses
+
+
+def deciders(
+    region: Iterable[Box],
+    selectors: Sequence[Selector],
+    matcher: Matcher,
+    among: int,
+    budget: int,
+) -> Iterator[int | None]:
+    """Positions of selectors, out of the bits `among`, that come first for some flow in the region.
+
+    None stands for a flow that none of them matches. A selector that only takes flows away from
+    a later one may go unnamed. The budget counts runs handled.
+    """
+    for box in region:
+        pending = [box.sets]
+        while pending:
+            sets = pending.pop()
+            source, destination, service, source_port = (ranges[0][0] for ranges in sets)
+            corner = Flow(
+                box.version, service >> 16, source, destination, source_port, service & 0xFFFF
+            )
+            found = matcher.matching(box.from_zone, box.to_zone, corner) & among
+            if not found:
+                yield None
+                break
+            position = next(members(found))
+            yield position
+            budget -= sum(map(len, sets))
+            if budget < 0:
+                raise TooIntricate
+            pending += _remainder(sets, sets_of(selectors[position], box.version))
+
+
+def _remainder(sets: tuple[Ranges, ...], taken: tuple[Ranges, ...]) -> Iterator[tuple[Ranges, ...]]:
+    shared: list[Ranges] = []
+    for place, (ranges, cut) in enumerate(zip(sets, taken, strict=True)):
+        if left := subtract(ranges, cut):
+            yield (*shared, left, *sets[place + 1 :])
+        shared.append(intersect(ranges, cut) if left else ranges)
+
+
+def common(box: Box, selector: Selector) -> Box | None:
+    """The part of a box that a selector matches."""
+    for zone, zones in ((box.from_zone, selector.from_zones), (box.to_zone, selector.to_zones)):
+        if zones is not None and zone not in zones:
+            return None
+    sets = tuple(map(intersect, box.sets, sets_of(selector, box.version)))
+    return box._replace(sets=sets) if all(sets) else None

@@ -1,0 +1,279 @@
+"""Entries for the rules, and for the tables that sort packets into the classes they match on."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from fanwall.flows import ADDRESS_BITS
+from fanwall.policy.classes import Classes, Sets, Term, Ternary, ternaries
+from fanwall.policy.model import (
+    ANY_ADDRESS,
+    ANY_PORT,
+    ANY_SERVICE,
+    IPV6_START,
+    SERVICE_BITS,
+    Action,
+    AddressSet,
+    Forward,
+    Interface,
+    Policy,
+    Rule,
+    service_key,
+)
+from fanwall.policy.plan_network import INTERFACE_BITS, cover_ids
+from fanwall.policy.prefix_tables import prefix_table
+from fanwall.policy.problems import PolicyError, Problem, quote
+from fanwall.policy.ranges import Prefix, Ranges, merge, prefixes
+from fanwall.program.entries import Entry, Match, entry
+
+MAX_ENTRIES = 500_000  # of one table; far more than any switch holds
+
+DENY, PERMIT, REPORT, STATELESS = range(4)  # verdict_t in metadata.p4
+
+_ZONE_BITS = 6
+_START = {4: 0, 6: IPV6_START}
+
+_Keys = tuple[tuple[str, Match], ...]
+_Condition = tuple[Term, ...]
+
+
+class _Conditions(NamedTuple):
+    source: _Condition
+    destination: _Condition
+    to_zones: _Condition  # on the destination too, by the routes
+    service: _Condition
+    source_port: _Condition
+
+
+def counter_index(rule: Rule, generation: int) -> int:
+    """0 counts what no rule matches."""
+    return 2 * rule.id - 1 + generation
+
+
+def verdict(rule: Rule) -> int:
+    if rule.action.permits:
+        return STATELESS if rule.stateless else PERMIT
+    return REPORT if rule.action is Action.REJECT or rule.log else DENY
+
+
+class RuleCompiler:
+    """Classes come from every rule, so a schedule that starts or ends changes only its rules."""
+
+    def __init__(self, policy: Policy, generation: int) -> None:
+        self._policy = policy
+        self._generation = generation
+        self._lines: dict[int, Ranges] = {}  # by the identity of each AddressSet
+        self._routed_to: dict[frozenset[str], Ranges] = {}
+        self._ingresses: dict[object, tuple[list[_Keys], list[_Keys]]] = {}
+        self._source_sets = Sets(ANY_ADDRESS.line())
+        self._destination_sets = Sets(ANY_ADDRESS.line())
+        self._service_sets = Sets(ANY_SERVICE)
+        self._port_sets = Sets(ANY_PORT)
+        self._conditions = [self._require(rule) for rule in policy.rules]
+        self._sources = Classes(self._source_sets, 16, "source")
+        self._destinations = Classes(self._destination_sets, 16, "destination")
+        self._services = Classes(self._service_sets, 16, "service")
+        self._ports = Classes(self._port_sets, 8, "source port")
+
+    def class_entries(self) -> Iterator[Entry]:
+        for version in ADDRESS_BITS:
+            yield from self._source_entries(version)
+            yield from self._destination_entries(version)
+        yield from self._service_entries()
+        yield from self._source_port_entries()
+        yield from self._forward_entries()
+
+    def rule_entries(self, applies: Callable[[Rule], bool]) -> Iterator[Entry]:
+        rules = self._policy.rules
+        generation = (("generation", self._generation),)
+        total = 0
+        for rule, conditions in zip(rules, self._conditions, strict=True):
+            if not applies(rule):
+                continue
+            params = (
+                ("counter_index", counter_index(rule, self._generation)),
+                ("verdict", verdict(rule)),
+            )
+            priority = len(rules) + 1 - rule.id
+            for factors in self._factors(rule, conditions):
+                total += prod(map(len, factors))
+                self._check_count(total, rule.line, f"rule {quote(rule.name)}")
+                for parts in product(*factors):
+                    yield Entry("rules", sum(parts, generation), "rule", params, priority)
+
+    def _check_count(self, total: int, line: int, culprit: str) -> None:
+        if total > MAX_ENTRIES:
+            cause = (
+                f"{culprit} takes its table past {MAX_ENTRIES:,} entries; "
+                "use fewer groups that overlap in part, and fewer negations"
+            )
+            raise PolicyError(Problem(self._policy.name, line, cause))
+
+    def _require(self, rule: Rule) -> _Conditions:
+        selector = rule.selector
+        to_zones: _Condition = ()
+        if selector.to_zones is not None:
+            routed_to = self._addresses_in(selector.to_zones)
+            to_zones = self._destination_sets.require(routed_to, may_negate=False)
+        return _Conditions(
+            source=self._source_sets.require(self._line(selector.source)),
+            destination=self._destination_sets.require(self._line(selector.destination)),
+            to_zones=to_zones,
+            service=self._service_sets.require(selector.services),
+            source_port=self._port_sets.require(selector.source_ports),
+        )
+
+    def _line(self, addresses: AddressSet) -> Ranges:
+        if id(addresses) not in self._lines:
+            self._lines[id(addresses)] = addresses.line()
+        return self._lines[id(addresses)]
+
+    def _addresses_in(self, zones: frozenset[str]) -> Ranges:
+        if zones not in self._routed_to:
+            reached = self._policy.routing_table.by_zone
+            self._routed_to[zones] = merge(
+                run for zone in zones if zone in reached for run in reached[zone].line()
+            )
+        return self._routed_to[zones]
+
+    def _factors(self, rule: Rule, conditions: _Conditions) -> Iterator[list[list[_Keys]]]:
+        """Lists of partial matches. An entry takes one from each."""
+        by_route, regardless = self._ingress(rule.selector.from_zones, rule.selector.to_zones)
+        for ingress, to_zones in ((by_route, conditions.to_zones), (regardless, ())):
+            if ingress:
+                yield [
+                    ingress,
+                    _keys("source", self._sources.cover(conditions.source)),
+                    _keys(
+                        "destination", self._destinations.cover(conditions.destination + to_zones)
+                    ),
+                    _keys("service", self._services.cover(conditions.service)),
+                    _keys("source_port", self._ports.cover(conditions.source_port)),
+                ]
+
+    def _ingress(
+        self, from_zones: frozenset[str] | None, to_zones: frozenset[str] | None
+    ) -> tuple[list[_Keys], list[_Keys]]:
+        """Where a rule applies if the route agrees with `to`, and where it applies regardless."""
+        if (from_zones, to_zones) not in self._ingresses:
+            by_route, regardless = [], []
+            for interface in self._interfaces_in(from_zones):
+                far_end = self._policy.interfaces.get(interface.wire_to or "")
+                if to_zones is None or (far_end and far_end.zone.name in to_zones):
+                    regardless.append(interface)
+                elif far_end is None:
+                    by_route.append(interface)
+            self._ingresses[from_zones, to_zones] = self._among(by_route), self._among(regardless)
+        return self._ingresses[from_zones, to_zones]
+
+    def _interfaces_in(self, zones: frozenset[str] | None) -> list[Interface]:
+        every = self._policy.interfaces.values()
+        return [each for each in every if zones is None or each.zone.name in zones]
+
+    def _among(self, interfaces: list[Interface]) -> list[_Keys]:
+        zones = frozenset(interface.zone.name for interface in interfaces)
+        if len(self._interfaces_in(zones)) > len(interfaces):
+            return self._by_interface(interfaces)
+        every = [zone.id for zone in self._policy.zones.values()]
+        return _keys("zone", cover_ids({each.zone.id for each in interfaces}, every, _ZONE_BITS))
+
+    def _by_interface(self, interfaces: Iterable[Interface]) -> list[_Keys]:
+        ids = {interface.id for interface in interfaces}
+        return _keys("interface", cover_ids(ids, self._policy.interfaces_by_id, INTERFACE_BITS))
+
+    def _address_prefixes(self, version: int, sets: Iterable[Ranges]) -> Iterator[Prefix]:
+        start, width = _START[version], ADDRESS_BITS[version]
+        yield from self._policy.routing_table.entries[version]
+        for ranges in sets:
+            for first, last in ranges:
+                if (first >= IPV6_START) == (version == 6):
+                    yield from prefixes(first - start, last - start, width)
+
+    def _source_entries(self, version: int) -> Iterator[Entry]:
+        def classify(address: int) -> tuple[int, int]:
+            route = self._policy.route(version, address)
+            zone = route.interface.zone.id if route else 0
+            return self._sources.code(_START[version] + address), zone
+
+        candidates = self._address_prefixes(version, self._source_sets.ranges)
+        for prefix, (code, zone) in prefix_table(candidates, ADDRESS_BITS[version], classify):
+            match: dict[str, Match] = {"generation": self._generation, "address": prefix}
+            yield entry(f"sources{version}", match, "source", class_id=code, zone=zone)
+
+    def _destination_entries(self, version: int) -> Iterator[Entry]:
+        def classify(address: int) -> int:
+            return self._destinations.code(_START[version] + address)
+
+        # The routes' own prefixes mark the zones out more briefly than the zones' ranges do.
+        named = {term.set for each in self._conditions for term in each.destination}
+        sets = self._destination_sets.ranges
+        candidates = self._address_prefixes(version, (sets[number] for number in named))
+        for prefix, code in prefix_table(candidates, ADDRESS_BITS[version], classify):
+            match: dict[str, Match] = {"generation": self._generation, "address": prefix}
+            yield entry(f"destinations{version}", match, "destination", class_id=code)
+
+    def _service_entries(self) -> Iterator[Entry]:
+        for key, priority, code in _ternary_table(self._service_sets, self._services, SERVICE_BITS):
+            match = {"generation": self._generation, **_service_match(key)}
+            yield entry("services", match, "service", priority, class_id=code)
+
+    def _source_port_entries(self) -> Iterator[Entry]:
+        for key, priority, code in _ternary_table(self._port_sets, self._ports, 16):
+            match: dict[str, Match] = {"generation": self._generation, "port": key}
+            yield entry("source_ports", match, "source_port", priority, class_id=code)
+
+    def _forward_entries(self) -> Iterator[Entry]:
+        forwards = self._policy.forwards
+        total = 0
+        for place, forward in enumerate(forwards):
+            routed = (each for each in self._interfaces_in(forward.from_zones) if not each.wire_to)
+            for ingress, (address, destination), (service, service_class) in product(
+                self._by_interface(routed),
+                self._forwarded_addresses(forward),
+                self._forwarded_services(forward),
+            ):
+                total += 1
+                self._check_count(total, forward.line, "this forward")
+                match: dict[str, Match] = {"generation": self._generation, **dict(ingress)}
+                match |= {"address": address, **_service_match(service)}
+                if service_class is None:
+                    action, params = "destination", {"class_id": destination}
+                else:
+                    action = "forward"
+                    params = {"dst_class": destination, "service_class": service_class}
+                yield entry("forwards", match, action, len(forwards) - place, **params)
+
+    def _forwarded_addresses(self, forward: Forward) -> Iterator[tuple[Ternary, int]]:
+        """Outside addresses, with the classes of the inside addresses that they become."""
+        shift = forward.inside - forward.outside[0]
+        inside = forward.inside, forward.outside[1] + shift
+        for (first, last), code in self._destinations.split(*inside):
+            for address in ternaries(((first - shift, last - shift),), 32):
+                yield address, code
+
+    def _forwarded_services(self, forward: Forward) -> Iterator[tuple[Ternary, int | None]]:
+        """Services, with the classes that they get where the port changes."""
+        for service in ternaries(forward.services, SERVICE_BITS):
+            if forward.port is None:
+                yield service, None
+            else:
+                yield service, self._services.code(service_key(service[0] >> 16, forward.port))
+
+
+def _keys(name: str, matches: list[Ternary]) -> list[_Keys]:
+    return [((name, match),) if match[1] else () for match in matches]
+
+
+def _service_match(service: Ternary) -> dict[str, Match]:
+    value, mask = service
+    return {"protocol": (value >> 16, mask >> 16), "port": (value & 0xFFFF, mask & 0xFFFF)}
+
+
+def _ternary_table(sets: Sets, classes: Classes, width: int) -> Iterator[tuple[Ternary, int, int]]:
+    """Match, priority and code: a longest-prefix table, for a field that has a ternary one."""
+    candidates = (
+        prefix for ranges in sets.ranges for run in ranges for prefix in prefixes(*run, width)
+    )
+    for (value, length), code in prefix_table(candidates, width, classes.code):
+        yield (value, (1 << width) - (1 << width - length)), length + 1, code

@@ -1,0 +1,1 @@
+"""A compiled P4 program, and its table entries."""

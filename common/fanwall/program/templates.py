@@ -1,0 +1,52 @@
+"""Serialised table entries with gaps for their values. Filling them is far faster than protobuf."""
+
+import re
+from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
+from struct import Struct
+
+from finsy.proto import p4r
+
+from fanwall.headers import STRUCT_CODES
+
+Filler = Callable[[tuple[int, ...]], bytes]  # takes keys and then parameters, and ignores any more
+
+_WIDENED = {3: 4}  # P4Runtime allows a leading zero, and struct has no code for three bytes
+
+
+def template(entry: p4r.TableEntry, serialise: Callable[[p4r.TableEntry], bytes]) -> Filler:
+    """Finds where the values go by serialising the entry with all their bits clear, and set."""
+    clear, full = (serialise(_filled(entry, byte)) for byte in (b"\0", b"\xff"))
+    difference = bytes(a ^ b for a, b in zip(clear, full, strict=True))
+    spans = [found.span() for found in re.finditer(b"\xff+", difference)]
+    edges = [0, *chain.from_iterable(spans), len(clear)]
+    fixed = tuple(clear[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    widths = [end - start for start, end in spans]
+    if widths and all(width in STRUCT_CODES for width in widths):
+        return _by_struct(fixed, widths)
+    text = b"%b".join(part.replace(b"%", b"%%") for part in fixed)
+    return lambda values: text % tuple(map(int.to_bytes, values, widths))
+
+
+def _filled(entry: p4r.TableEntry, byte: bytes) -> p4r.TableEntry:
+    def like(value: bytes) -> bytes:
+        return byte * _WIDENED.get(len(value), len(value))
+
+    for match in entry.match:
+        field = getattr(match, match.WhichOneof("field_match_type") or "")
+        field.value = like(field.value)
+        if match.HasField("ternary"):
+            field.mask = field.value
+    for param in entry.action.action.params:
+        param.value = like(param.value)
+    return entry
+
+
+def _by_struct(fixed: tuple[bytes, ...], widths: list[int]) -> Filler:
+    layout, places = f"!{len(fixed[0])}s", [0]
+    for number, width in enumerate(widths):
+        layout += f"{STRUCT_CODES[width]}{len(fixed[number + 1])}s"
+        places += len(fixed) + number, number + 1
+    pack, interleave = Struct(layout).pack, itemgetter(*places)
+    return lambda values: pack(*interleave(fixed + values))

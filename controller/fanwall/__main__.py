@@ -1,3 +1,0 @@
-from fanwall.cli import main
-
-main()

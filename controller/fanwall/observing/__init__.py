@@ -1,1 +1,0 @@
-"""What an operator sees of a running firewall: its logs, alerts, metrics and terminal views."""

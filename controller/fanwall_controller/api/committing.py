@@ -1,0 +1,184 @@
+"""Operations that change the policy."""
+
+import asyncio
+import logging
+import time
+from difflib import unified_diff
+from pathlib import Path
+from typing import Any
+
+from fanwall.errors import FanwallError
+from fanwall.policy.findings import warnings
+from fanwall.policy.networks import Network
+from fanwall_controller.api.listing import refresh
+from fanwall_controller.api.withdrawal import stop_if_withdrawn
+from fanwall_controller.config.feeds import Feeds, LastGood, fit_feeds, read_feeds
+from fanwall_controller.config.in_force import NOTHING
+from fanwall_controller.config.revisions import Draft, draft
+from fanwall_controller.config.store import Revision
+from fanwall_controller.controller import Controller
+from fanwall_controller.daemon import Daemon
+from fanwall_controller.sessions.review import judge_again
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.table import in_turns
+from fanwall_controller.telemetry.describing import describe
+
+log = logging.getLogger(__name__)
+
+_SESSIONS_SHOWN = 20
+
+
+def _difference(old: Revision, new: Revision) -> str:
+    before, after = old.text.splitlines(), new.text.splitlines()
+    return "\n".join(
+        unified_diff(before, after, f"revision {old.number}", str(new.path), lineterm="")
+    )
+
+
+def _describe_ending(sessions: list[Session], controller: Controller) -> dict[str, Any]:
+    return {
+        "sessions_ended": len(sessions),
+        "sessions": [describe(session, controller) for session in sessions[:_SESSIONS_SHOWN]],
+    }
+
+
+class Committing:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    async def commit(
+        self, path: str, text: str, dry_run: bool = False, confirm: float | None = None
+    ) -> dict[str, Any]:
+        """With `confirm`, it is undone after that many seconds unless confirmed."""
+        async with self._daemon.changing:
+            if confirm and self._daemon.current.deadline:
+                raise FanwallError(
+                    "the last commit awaits `fanwall confirm`; confirm it or roll it back first"
+                )
+            return await self._change("commit", Path(path), text, dry_run, confirm)
+
+    async def rollback(self, revision: int | None = None, dry_run: bool = False) -> dict[str, Any]:
+        """To that revision, or to the one before the current."""
+        async with self._daemon.changing:
+            return await self._roll_back("rollback", revision, dry_run)
+
+    async def confirm(self) -> dict[str, Any]:
+        daemon = self._daemon
+        async with daemon.changing:
+            revision = daemon.current.revision
+            if not revision.confirm_by:
+                raise FanwallError("no commit is waiting to be confirmed; see `fanwall history`")
+            stop_if_withdrawn(f"Revision {revision.number} is still unconfirmed.")
+            daemon.in_force.confirm()
+            return {"revision": revision.number}
+
+    async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
+        """The latest first. One that is asked for by number comes with its text."""
+        store = self._daemon.store
+        return [
+            {
+                "revision": each.number,
+                "time": each.time,
+                "cause": each.cause,
+                "path": str(each.path),
+            }
+            | ({} if revision is None else {"text": each.text})
+            for each in (store.revisions() if revision is None else [store.revision(revision)])
+        ]
+
+    async def _roll_back(self, cause: str, number: int | None, dry_run: bool) -> dict[str, Any]:
+        if number is None:
+            number = self._daemon.current.revision.number - 1
+            if number < 1:
+                raise FanwallError("there is no earlier policy to roll back to")
+        earlier = self._daemon.store.revision(number)
+        return await self._change(cause, earlier.path, earlier.text, dry_run, None)
+
+    async def _change(
+        self, cause: str, path: Path, text: str, dry_run: bool, confirm: float | None
+    ) -> dict[str, Any]:
+        daemon = self._daemon
+        controller, before = daemon.controller, daemon.current
+        wanted = Revision(
+            before.revision.number + 1, time.time(), cause, path, text, before.revision.ids
+        )
+        spare = controller.installer.spare
+        after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
+        if cause == "commit":
+            await controller.ports.check(after.policy)
+        feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
+        report: dict[str, Any] = {
+            "difference": await asyncio.to_thread(_difference, before.revision, wanted),
+            "warnings": [
+                *map(str, await asyncio.to_thread(warnings, after.policy)),
+                *feeds.warnings(),
+            ],
+        }
+        stop_if_withdrawn(f"Nothing was changed: revision {before.revision.number} is in force.")
+        if dry_run:
+            ending = [
+                session
+                async for session in in_turns(controller.table)
+                if not judge_again(after.policy, session, wanted.time)
+            ]
+            await refresh(controller, ending[:_SESSIONS_SHOWN])
+            return report | _describe_ending(ending, controller)
+        if confirm:
+            after = after.to_confirm_within(confirm)
+        report |= _describe_ending(await self._apply(after, feeds, controller), controller)
+        number = daemon.current.revision.number
+        log.info("revision %d is in force (%s)", number, cause)
+        try:
+            await controller.block(blocked)
+        except FanwallError as error:
+            raise FanwallError(
+                f"revision {number} is in force, but its block lists are not yet: {error}"
+            ) from None
+        await asyncio.to_thread(daemon.in_force.save)
+        return report | {"revision": number, "confirm_by": daemon.current.confirm_by}
+
+    def _read_blocks(self, wanted: Draft, controller: Controller) -> tuple[Feeds, set[Network]]:
+        """A spoilt feed stops a commit only if it is new, and never stops a timed rollback."""
+        in_force = self._daemon.in_force
+        by_cause: dict[str, LastGood] = {
+            "commit": in_force.feeds.contents.get,
+            "rollback": in_force.last_good,
+            "unconfirmed": lambda path: in_force.last_good(path) or NOTHING,
+        }
+        last_good, by_hand = by_cause[wanted.revision.cause], self._daemon.store.blocks()
+        feeds = read_feeds(wanted.policy, last_good)
+        feeds = fit_feeds(wanted.policy, feeds, last_good, controller.blocks, by_hand)
+        return feeds, feeds.networks | by_hand
+
+    async def _apply(self, wanted: Draft, feeds: Feeds, controller: Controller) -> list[Session]:
+        """Stores it first, so that a full disk fails a commit before it has ended any session."""
+        in_force, is_saved = self._daemon.in_force, True
+        try:
+            wanted = in_force.record(wanted)
+        except FanwallError as error:
+            # An operator who is locked out cannot make room. A restart would undo it again.
+            if wanted.revision.cause != "unconfirmed":
+                raise FanwallError(f"{error}. Nothing was changed.") from None
+            is_saved = False
+        try:
+            ended = await controller.apply(wanted.policy, wanted.plan)
+        except FanwallError:
+            if is_saved:
+                in_force.forget(wanted)
+            raise
+        in_force.become(wanted, feeds, is_saved=is_saved)
+        return ended
+
+    async def keep_deadline(self) -> None:
+        """Undoes a commit that was not confirmed in time, also after a restart."""
+        daemon = self._daemon
+        while True:
+            await asyncio.sleep(0.25)
+            async with daemon.changing:
+                deadline = daemon.current.deadline
+                if daemon.ready and deadline is not None and deadline <= time.monotonic():
+                    try:
+                        await self._roll_back("unconfirmed", None, dry_run=False)
+                    except FanwallError as error:
+                        log.error("cannot undo the unconfirmed commit: %s", error)
+                        await asyncio.sleep(1)

@@ -1,0 +1,226 @@
+"""Why a connection fails: what the policy in force says of it, and what became of its tries."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fanwall.clock import steady
+from fanwall.flows import TCP, UDP, Flow, ip
+from fanwall.packets.community_id import community_id
+from fanwall.policy import values
+from fanwall.policy.decision import inside_flow
+from fanwall.policy.explain import Explanation, explain, find_ingress, parse_flow
+from fanwall.policy.model import Action
+from fanwall.text import counted, span
+from fanwall_controller.api.listing import describe_ending, refresh, select
+from fanwall_controller.daemon import Daemon
+from fanwall_controller.sessions.session import OPENING, Session
+from fanwall_controller.telemetry.alert_view import is_blocked, would_drop
+from fanwall_controller.telemetry.describing import describe
+from fanwall_controller.telemetry.drops import MEANINGS, SERVER_MEANINGS, zone_drops
+from fanwall_controller.telemetry.eve import Ending
+from fanwall_controller.telemetry.journal import Journal
+
+_SHOWN = 5
+_ENDINGS = {
+    "policy": "a commit or a schedule ended it",
+    "blocked": "an address of it was blocked",
+    "killed": "it was ended with `fanwall sessions --kill`",
+    "idle": "it timed out, idle",
+    "refused_by_switch": "the switch had no room for it",
+}
+# Permitted first packets that are lost before anything has noted their addresses.
+_LOST_BY_ZONE = ("punt_rate", "source_limit", "overload")
+_WATCH_SECONDS = 0.25
+
+
+class Finding(NamedTuple):
+    text: str
+    cause: str | None = None  # only if it was seen to drop packets, or to stop them now
+
+
+class _Try(NamedTuple):
+    session: Session
+    ending: Ending | None = None
+
+
+class Diagnosing:
+    def __init__(self, daemon: Daemon, journal: Journal) -> None:
+        self._daemon = daemon
+        self._journal = journal
+
+    async def why(
+        self, protocol: str, source: str, destination: str, place: str | None = None
+    ) -> dict[str, Any]:
+        controller, flow = self._daemon.controller, parse_flow(protocol, source, destination)
+        any_port = values.endpoint(source)[2] is None
+
+        def is_a_try(other: Flow) -> bool:
+            return flow == (other._replace(source_port=flow.source_port) if any_port else other)
+
+        def test(session: Session, _: str | None) -> bool:
+            return session.client.arrives.source == flow.source and is_a_try(session.client.arrives)
+
+        explanation = await self._explain(flow, place)
+        open_now = (await select(controller, [test]))[-_SHOWN:]
+        await refresh(controller, open_now)
+        tries = [_Try(e.session, e) for e in self._journal.endings if test(e.session, None)]
+        tries += [_Try(session) for session in open_now if not session.ended]
+        tries = sorted(tries, key=lambda each: each.session.began)[-_SHOWN:]
+
+        findings: list[Finding] = []
+        if explanation.action.permits:
+            since = tries[-1].session.began if tries else 0
+            refusals = [
+                denial
+                for denial in self._journal.denials
+                if denial.reason != "policy" and denial.time > since and is_a_try(denial.arrives)
+            ]
+            findings += await self._obstacles(explanation, tries[-1] if tries else None)
+            for denial in refusals[-1:]:
+                text = f"A try was refused {span(steady() - denial.time)} ago"
+                findings.append(Finding(f"{text}: {MEANINGS[denial.reason]}.", denial.reason))
+            if tries:
+                findings += self._history(tries, explained=bool(_causes(findings)))
+            if not _causes(findings):
+                findings += await self._zone_losses(explanation.ingress.zone.name)
+            if not findings and not explanation.path.local and not _is_stateless(explanation):
+                text = (
+                    "No try has opened a session lately. If one was made, it did not get this far:"
+                    " see the client's route, and the drops in `fanwall status`."
+                )
+                findings.append(Finding(text))
+        return explanation.as_json() | {
+            "explanation": list(explanation.as_lines()),
+            "findings": [finding.text for finding in findings],
+            "causes": _causes(findings),
+            "sessions": [
+                describe_ending(ending) if ending else describe(session, controller)
+                for session, ending in tries
+            ],
+        }
+
+    async def _explain(self, flow: Flow, place: str | None) -> Explanation:
+        """By the blocks that are in force, whatever their files now say."""
+        policy, blocks = self._daemon.policy, self._daemon.controller.blocks
+        if policy.block_lists:
+            policy = replace(policy, block_lists=())
+        ingress = find_ingress(policy, place, flow)
+        found = await asyncio.to_thread(explain, policy, ingress, flow, time.time())
+        for view in (flow, inside_flow(flow, found.path)):
+            if (address := blocks.stops(view)) is not None:
+                detail = f"{ip(flow.version, address)} is blocked; see `fanwall block list --all`"
+                return replace(
+                    found, action=Action.DENY, rule=None, reason="block_list", detail=detail
+                )
+        return found
+
+    async def _obstacles(self, explanation: Explanation, last: _Try | None) -> list[Finding]:
+        """What is wrong on the connection's way at present, whether or not it has tried."""
+        controller, policy = self._daemon.controller, self._daemon.policy
+        flow, ingress, path = explanation.flow, explanation.ingress, explanation.path
+        ports = {ingress.port, path.egress.port} if path.egress else {ingress.port}
+        findings = []
+        if explanation.action is Action.INSPECT:
+            if not any(server["live"] for server in controller.servers.status().values()):
+                fate = policy.on_failure
+                text = f"No inspection server is live, and the policy's on_failure is {fate}."
+                findings.append(Finding(text, "no_server" if fate == "drop" else None))
+                ports |= {server.port for server in policy.servers}
+            elif last:
+                home = last.ending.home if last.ending else controller.servers.home_of(last.session)
+                ports |= {server.port for server in policy.servers if server.name == home}
+        for problem in await controller.ports.problems(ports):
+            findings.append(Finding(f"On its way, {problem}.", "port"))
+        for address in (path.destination, flow.source) if not ingress.wire_to else ():
+            if hop := controller.neighbours.silent_hop(flow.version, address):
+                asked = "ARP" if flow.version == 4 else "ND"
+                text = f"The next hop {ip(flow.version, hop)} does not answer {asked}."
+                findings.append(Finding(text, "neighbour_silent"))
+        return findings
+
+    def _history(self, tries: Sequence[_Try], *, explained: bool) -> Iterator[Finding]:
+        """Beside a cause that was seen, what the counters suggest would only mislead."""
+        session, ending = tries[-1]
+        yield Finding(
+            f"The last try that got a session began {span(steady() - session.began)} ago."
+        )
+        drops = list(self._server_drops(tries))
+        if not explained and not _causes(drops):
+            yield Finding(_fate(session))
+        yield from drops
+        if ending and ending.cause in _ENDINGS:
+            yield Finding(f"Its session is over: {_ENDINGS[ending.cause]}.")
+
+    def _server_drops(self, tries: Sequence[_Try]) -> Iterator[Finding]:
+        session = tries[-1].session
+        report = self._daemon.controller.servers.reports.of(session.slot, session.epoch)
+        alerted = self._dropping_alerts(session)
+        # An alert names a flow, and an earlier try may have had the same ports.
+        reused = any(other.session.client == session.client for other in tries[:-1])
+        sids = report.signatures or ([] if reused else list(alerted))
+        if session.monitored:
+            lead = "It is only monitored, so it was allowed. Suricata would have dropped"
+        else:
+            lead = "Suricata dropped"
+        for sid in sids[:_SHOWN]:
+            name = alerted.get(sid, "a rule whose alert is suppressed, or has not come yet")
+            cause = None if session.monitored else "signature"
+            yield Finding(f"{lead} its packets: {name} (sid {sid}).", cause)
+        for cause, packets in report.drops.items():
+            if not session.monitored and not (sids and cause in ("signature", "blocked_earlier")):
+                amount = counted(packets, "packet") if packets else "the session"
+                yield Finding(f"Its server dropped {amount}: {SERVER_MEANINGS[cause]}.", cause)
+        if report.reset and not session.monitored:
+            yield Finding("fanwall could not carry the connection on, and reset both ends.")
+        elif report.stay == "blocked" and not session.monitored:
+            yield Finding("The session is blocked, so all that follows is dropped too.")
+
+    def _dropping_alerts(self, session: Session) -> dict[int, str]:
+        """The signatures' messages, by sid."""
+        mark = community_id(session.client.inside).encode()
+        records = (json.loads(line) for line in self._journal.alerts if mark in line)
+        alerts = (r["alert"] for r in records if is_blocked(r) or would_drop(r))
+        return {alert.get("signature_id"): alert.get("signature") for alert in alerts}
+
+    async def _zone_losses(self, zone: str) -> list[Finding]:
+        """These are counted by zone alone, so only a count that is growing means anything."""
+
+        async def counts() -> Counter[str]:
+            zones = (await self._daemon.controller.status())["zones"]
+            return zone_drops(zones[zone]) if zone in zones else Counter()
+
+        before = await counts()
+        await asyncio.sleep(_WATCH_SECONDS)
+        grown = await counts() - before
+        text = f"Zone {zone} is losing first packets now, perhaps this connection's too"
+        return [Finding(f"{text}: {MEANINGS[c]}.", c) for c in _LOST_BY_ZONE if grown[c]]
+
+
+def _causes(findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(finding.cause for finding in findings if finding.cause))
+
+
+def _is_stateless(explanation: Explanation) -> bool:
+    return bool(explanation.rule and explanation.rule.stateless)
+
+
+def _fate(session: Session) -> str:
+    """What its counters show. They count the packets that the switch let out."""
+    traffic, protocol = session.traffic, session.client.arrives.protocol
+    if not traffic.packets:
+        return "No packet of it has left the switch."
+    if not traffic.reply_packets:
+        return "The firewall passed it, and nothing came back from the server."
+    if protocol == TCP and session.state is OPENING:
+        return (
+            "The firewall passed it and the server answered, but the handshake did not"
+            " finish. Probably nothing listens on that port."
+        )
+    if protocol == UDP:
+        return "The firewall passed it, and an answer or an ICMP error came back."
+    return "The firewall passed it in both directions."

@@ -1,0 +1,1 @@
+"""The policy and block lists in force, their revisions, and their storage."""

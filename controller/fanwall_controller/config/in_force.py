@@ -1,0 +1,167 @@
+"""The policy and the feeds that are in force, and their record in the store."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.policy.networks import Network
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.config.feeds import Feeds, read_feeds
+from fanwall_controller.config.revisions import Draft, draft, file_stamp, in_short, read_edit
+from fanwall_controller.config.store import Feed, Revision, Store, network_text
+from fanwall_controller.p4runtime.context import Options
+
+log = logging.getLogger(__name__)
+
+NOTHING = Feed(0, "")
+
+
+class InForce:
+    """No new connection opens without a controller. So once a policy has run, no fault in a
+    file and no full disk stops a start: what was last in force runs, and `problems` says why.
+    """
+
+    current: Draft
+
+    def __init__(self, policy_file: Path, store: Store, pipeline: Pipeline, options: Options):
+        self._file = policy_file.absolute()
+        self._store, self._pipeline, self._options = store, pipeline, options
+        self._policy_problem: str | None = None
+        self.state_problem: str | None = None
+        self.feeds = Feeds()
+        self._saved_feeds: Feeds | None = None
+        history = store.revisions()
+        self._latest = history[0] if history else None  # in the store, when we last looked
+        self._is_saved = False
+        self._is_untried = True  # an edit that no switch has taken yet
+        try:
+            if edit := read_edit(self._file, history):
+                self.current = draft(edit, pipeline, options)
+                self.set_feeds(read_feeds(self.current.policy, store.feed))
+                return
+        except FanwallError as error:
+            if not self.fall_back(error):
+                raise
+        else:
+            self._resume(history[0])
+
+    def fall_back(self, error: Exception) -> bool:
+        """Gives up the policy file for the latest revision. Returns whether there is one."""
+        if not self._is_untried or self._latest is None:
+            return False
+        log.error("%s", error)
+        self._resume(self._latest)
+        self._policy_problem = (
+            f"{in_short(error)} So {self._file} was not loaded, and revision"
+            f" {self._latest.number} stays in force until a `fanwall commit`."
+        )
+        log.error("%s", self._policy_problem)
+        return True
+
+    def _resume(self, revision: Revision) -> None:
+        try:
+            self.current = draft(revision, self._pipeline, self._options)
+        except FanwallError as error:
+            raise FanwallError(
+                f"{error}\nThat is in revision {revision.number}, the latest in"
+                f" {self._store.file.path}. Save a valid policy as {self._file} to replace it."
+            ) from None
+        self._latest, self._is_saved, self._is_untried = revision, True, False
+        self._read_feeds_again()
+
+    def _read_feeds_again(self) -> None:
+        policy, stored = self.current.policy, self._store.feed
+        self.set_feeds(read_feeds(policy, lambda path: stored(path) or NOTHING))
+
+    def catch_up(self, stood_by: bool) -> None:
+        """Another controller that shares our store may have been in charge."""
+        for latest in self._store.revisions(1):
+            if latest != self._latest:
+                self._policy_problem = None
+                self._resume(latest)
+            elif stood_by:
+                self._read_feeds_again()
+
+    def unrecorded_feeds(self) -> list[Path]:
+        """Those that give nothing now, and whose last contents only the switch can know."""
+        return [
+            path
+            for path, feed in self.feeds.contents.items()
+            if self._is_saved and not feed.size and self._store.feed(path) is None
+        ]
+
+    def adopt_blocks(self, in_switch: set[Network]) -> None:
+        """What nothing else accounts for is taken as the unrecorded feeds' last good contents."""
+        left = sorted(in_switch - self.feeds.networks - self._store.blocks())
+        kept = Feed(len(left), "".join(f"{network_text(each)}\n" for each in left))
+        last_good = {**self.feeds.contents, **dict.fromkeys(self.unrecorded_feeds(), kept)}
+        self.set_feeds(read_feeds(self.current.policy, last_good.get))
+
+    def last_good(self, path: Path) -> Feed | None:
+        """Also of a feed that only an earlier policy named."""
+        return self.feeds.contents.get(path) or self._store.feed(path)
+
+    def set_feeds(self, feeds: Feeds) -> None:
+        for problem in set(feeds.problems.values()) - set(self.feeds.problems.values()):
+            log.error("%s", problem)
+        self.feeds = feeds
+
+    def record(self, wanted: Draft) -> Draft:
+        """Stores a revision that is about to be put in force. Raises if the disk refuses."""
+        if not self._is_saved:
+            self._save_revision()
+        return self._add(wanted)
+
+    def forget(self, recorded: Draft) -> None:
+        self._store.remove_revision(recorded.revision.number)
+        self._latest = self.current.revision
+
+    def become(self, current: Draft, feeds: Feeds, *, is_saved: bool) -> None:
+        self.current, self._is_saved, self._policy_problem = current, is_saved, None
+        self.set_feeds(feeds)
+
+    def confirm(self) -> None:
+        self._store.confirm(self.current.revision.number)
+        self.current = self.current.confirmed()
+        self._latest = self.current.revision
+
+    def has_started(self) -> None:
+        self._is_untried = False
+        self.save()
+
+    def save(self) -> bool:
+        """Stores whatever went into force without that. Returns whether the disk took it."""
+        try:
+            if not self._is_saved:
+                self._save_revision()
+            if (feeds := self.feeds) is not self._saved_feeds:
+                self._store.keep_feeds(feeds.contents)
+                self._saved_feeds = feeds
+        except FanwallError as error:
+            self.report_state(f"{error}. What is in force will be stored as soon as it can be.")
+            return False
+        return True
+
+    def _save_revision(self) -> None:
+        self.current, self._is_saved = self._add(self.current), True
+
+    def _add(self, wanted: Draft) -> Draft:
+        stamped = replace(wanted.revision, file_stamp=file_stamp(self._file))
+        self._latest = self._store.add_revision(stamped)
+        return replace(wanted, revision=self._latest)
+
+    def report_state(self, problem: str | None) -> None:
+        if problem and problem != self.state_problem:
+            log.error("%s", problem)
+        self.state_problem = problem
+
+    def problems(self) -> Iterator[dict[str, str]]:
+        for kind, file, message in (
+            ("policy", self._file, self._policy_problem),
+            *(("block_list", path, problem) for path, problem in self.feeds.problems.items()),
+            ("state", self._store.file.path, self.state_problem),
+        ):
+            if message:
+                yield {"kind": kind, "file": str(file), "message": message}

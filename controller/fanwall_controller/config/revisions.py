@@ -1,0 +1,112 @@
+"""From a policy's text to something that is ready to be put in force."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.policy import Plan, PolicyError, make_plan, parse_policy
+from fanwall.policy.decision import matchers
+from fanwall.policy.fit import misfits
+from fanwall.policy.loader import read_text
+from fanwall.policy.model import Policy
+from fanwall.policy.port_config import port_conflicts
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.config.store import Revision
+from fanwall_controller.p4runtime.context import Options
+
+
+@dataclass(frozen=True)
+class Draft:
+    revision: Revision
+    policy: Policy
+    plan: Plan  # with every schedule running
+    deadline: float | None = None  # monotonic: when it is undone, unless confirmed
+
+    @property
+    def confirm_by(self) -> float | None:
+        """The deadline, by the wall clock as it is now set."""
+        return None if self.deadline is None else time.time() + self.deadline - time.monotonic()
+
+    def to_confirm_within(self, seconds: float) -> "Draft":
+        now, deadline = time.time(), time.monotonic() + seconds
+        revision = replace(
+            self.revision, time=now, confirm_by=now + seconds, boot=_boot_id(), deadline=deadline
+        )
+        return replace(self, revision=revision, deadline=deadline)
+
+    def confirmed(self) -> "Draft":
+        return replace(self, revision=replace(self.revision, confirm_by=None), deadline=None)
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _deadline(revision: Revision) -> float | None:
+    if revision.confirm_by is None:
+        return None
+    if revision.boot == _boot_id():
+        return revision.deadline
+    # Only the wall clock spans a reboot. It may shorten the wait, but not add to what was asked.
+    return time.monotonic() + revision.confirm_by - max(time.time(), revision.time)
+
+
+def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: int = 0) -> Draft:
+    """Raises PolicyError. Names in the revision's `ids` keep their numbers."""
+    policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
+    if options.servers is not None:
+        policy = policy.with_servers(options.servers)
+    problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
+    plan = make_plan(policy, generation)
+    if problems := problems + misfits(policy, plan, pipeline):
+        raise PolicyError(*problems)
+    matchers(policy)
+    return Draft(replace(revision, ids=policy.ids), policy, plan, _deadline(revision))
+
+
+def file_stamp(path: Path) -> int | None:
+    """It changes when the file is saved. Its order means nothing, since clocks are set."""
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def read_edit(path: Path, history: Sequence[Revision]) -> Revision | None:
+    """The policy file as the next revision, unless a restart should resume the latest."""
+    text = read_text(path)
+    if not history:
+        return Revision(1, time.time(), "start", path, text, {})
+    started_with = next((old.path for old in history if old.cause == "start"), path)
+    if started_with == path and _is_known(path, text, history):
+        return None
+    last_seen = next((old.text for old in history if old.path == path), "")
+    if is_cut_from(text, last_seen):
+        raise FanwallError(f"{path}: it is cut off in the middle of a line")
+    return Revision(history[0].number + 1, time.time(), "start", path, text, history[0].ids)
+
+
+def _is_known(path: Path, text: str, history: Sequence[Revision]) -> bool:
+    latest, stamp = history[0], file_stamp(path) or 0
+    if text == latest.text:
+        return True
+    # Format 1 of the store has no stamps.
+    untouched = stamp == latest.file_stamp if latest.file_stamp else stamp <= latest.time * 1e9
+    return untouched and any(old.text == text for old in history)
+
+
+def is_cut_from(text: str, whole: str) -> bool:
+    """What is left of such a line can be valid and wrong, as tcp/44 is of tcp/443."""
+    if not text or text.endswith("\n") or not whole.startswith(text):
+        return False
+    rest_of_line = whole[len(text) :].partition("\n")[0].strip()
+    return bool(rest_of_line) and not rest_of_line.startswith("#")
+
+
+def in_short(error: Exception) -> str:
+    """One sentence, of an error that has a line for each problem."""
+    first, *others = str(error).splitlines()
+    first += " (and more; `fanwall check` lists them)" if others else ""
+    return first if first.endswith(("?", ".")) else f"{first}."

@@ -1,0 +1,139 @@
+"""What the controller keeps across restarts. SQLite makes each change whole or absent."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from socket import AF_INET, AF_INET6, inet_ntoa, inet_pton
+from typing import Any, NamedTuple
+
+from fanwall.errors import FanwallError
+from fanwall.flows import ip
+from fanwall.policy.networks import Network
+from fanwall_controller.config.state_file import REVISION_COLUMNS, StateFile
+
+KEPT_REVISIONS = 200
+_KEPT_UNUSED_FEEDS = 16  # for a rollback to a policy that names them
+
+
+@dataclass(frozen=True)
+class Revision:
+    number: int
+    time: float
+    cause: str  # start, commit, rollback or unconfirmed
+    path: Path
+    text: str
+    ids: Mapping[str, Mapping[str, int]]  # of zones, interfaces and servers, as the switch has them
+    confirm_by: float | None = None  # Unix time
+    boot: str | None = None  # the kernel's boot id, within which `deadline` means something
+    deadline: float | None = None  # confirm_by, by the monotonic clock
+    file_stamp: int | None = None  # the mtime of the file that the controller was started with
+
+
+class Feed(NamedTuple):
+    """The contents of a list file that were found good."""
+
+    size: int  # in networks
+    text: str
+
+
+def network_text(network: Network) -> str:
+    version, address, length = network
+    return f"{inet_ntoa(address.to_bytes(4)) if version == 4 else ip(6, address)}/{length}"
+
+
+def _network(text: str) -> Network:
+    address, _, length = text.partition("/")
+    version, family = (6, AF_INET6) if ":" in address else (4, AF_INET)
+    return version, int.from_bytes(inet_pton(family, address)), int(length)
+
+
+class Store:
+    def __init__(self, directory: Path) -> None:
+        self.file = StateFile(directory)
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self.file.reading() as database:
+            return database.execute(query, values).fetchall()
+
+    def _write(self, query: str, *values: object) -> None:
+        with self.file.writing() as database:
+            database.execute(query, values)
+
+    def revisions(self, most: int = KEPT_REVISIONS) -> list[Revision]:
+        """The latest first."""
+        return self._revisions("ORDER BY number DESC LIMIT ?", most)
+
+    def revision(self, number: int) -> Revision:
+        for found in self._revisions("WHERE number = ?", number):
+            return found
+        raise FanwallError(f"there is no revision {number}; `fanwall history` lists those kept")
+
+    def _revisions(self, clause: str, value: int) -> list[Revision]:
+        return [
+            Revision(number, time, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest)
+            for number, time, cause, path, text, ids, *rest in self._rows(
+                f"SELECT {REVISION_COLUMNS} FROM revisions {clause}", value
+            )
+        ]
+
+    def add_revision(self, revision: Revision) -> Revision:
+        """Gives it the next number."""
+        row = (
+            *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
+            *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
+            revision.file_stamp,
+        )
+        with self.file.writing() as database:
+            query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (NULL{', ?' * len(row)})"
+            number = database.execute(query, row).lastrowid or 0
+            database.execute("DELETE FROM revisions WHERE number <= ?", [number - KEPT_REVISIONS])
+        return replace(revision, number=number)
+
+    def remove_revision(self, number: int) -> None:
+        self._write("DELETE FROM revisions WHERE number = ?", number)
+
+    def confirm(self, number: int) -> None:
+        self._write(
+            "UPDATE revisions SET confirm_by = NULL, checksum = NULL WHERE number = ?", number
+        )
+
+    def blocks(self) -> set[Network]:
+        return {_network(text) for (text,) in self._rows("SELECT network FROM blocks")}
+
+    def change_blocks(self, added: Iterable[Network], removed: Iterable[Network]) -> None:
+        with self.file.writing() as database:
+            for query, networks in (
+                ("DELETE FROM blocks WHERE network = ?", removed),
+                ("INSERT OR IGNORE INTO blocks VALUES (?)", added),
+            ):
+                database.executemany(query, zip(sorted(map(network_text, networks))))
+
+    def feed(self, path: Path) -> Feed | None:
+        for row in self._rows("SELECT size, text FROM feeds WHERE path = ?", os.fsencode(path)):
+            return Feed(*row)
+        return None
+
+    def keep_feeds(self, feeds: Mapping[Path, Feed]) -> None:
+        """They are all that are in force. Writes nothing if the store has them already."""
+        changed = [(os.fsencode(p), *feed) for p, feed in feeds.items() if feed != self.feed(p)]
+        if not changed:
+            return
+        in_force = set(map(os.fsencode, feeds))
+        with self.file.writing() as database:
+            database.executemany("REPLACE INTO feeds (path, size, text) VALUES (?, ?, ?)", changed)
+            latest_first = database.execute("SELECT path FROM feeds ORDER BY rowid DESC")
+            unused = [row for row in latest_first if row[0] not in in_force]
+            database.executemany("DELETE FROM feeds WHERE path = ?", unused[_KEPT_UNUSED_FEEDS:])
+
+    def drained(self) -> dict[str, bool]:
+        rows = self._rows("SELECT server, emptied FROM drained")
+        return {name: bool(emptied) for name, emptied in rows}
+
+    def set_drained(self, server: str, emptied: bool | None) -> None:
+        """None puts it back to work."""
+        if emptied is None:
+            self._write("DELETE FROM drained WHERE server = ?", server)
+        else:
+            self._write("REPLACE INTO drained (server, emptied) VALUES (?, ?)", server, emptied)

@@ -1,0 +1,184 @@
+"""`fanwall run`: stays connected to the switch, and keeps what outlasts a connection."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+
+from fanwall.clock import steady
+from fanwall.errors import FanwallError
+from fanwall.policy.model import Policy
+from fanwall.policy.networks import Network
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.config.feeds import fit_feeds
+from fanwall_controller.config.in_force import InForce
+from fanwall_controller.config.revisions import Draft
+from fanwall_controller.config.store import Store
+from fanwall_controller.controller import Controller
+from fanwall_controller.p4runtime.context import Context, Options
+from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
+from fanwall_controller.restoring import Memory
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.25
+_SAVING_SECONDS = 0.5
+
+
+async def _to_the_end(job: Coroutine[None, None, None]) -> None:
+    """Keeps a cancellation, which a task group forgets if one of its tasks fails just then."""
+    task = asyncio.create_task(job)
+    try:
+        await asyncio.shield(task)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+class Daemon:
+    def __init__(
+        self,
+        policy_file: Path,
+        endpoint: Endpoint,
+        pipeline: Pipeline,
+        options: Options,
+        store: Store,
+    ) -> None:
+        self.options = options
+        self.pipeline = pipeline
+        self.store = store
+        self.endpoint = endpoint
+        self.events: Counter[str] = Counter()
+        self.started = steady()
+        self.state = "starting"
+        self.drained: dict[str, bool] = {}
+        self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
+        self.on_start: list[Callable[[Controller], None]] = []  # before it takes over
+        self.on_ready: list[Callable[[Controller], None]] = []
+        self._controller: Controller | None = None
+        self._memory = Memory()
+        self.in_force = InForce(policy_file, store, pipeline, options)
+
+    @property
+    def current(self) -> Draft:
+        return self.in_force.current
+
+    @property
+    def listed(self) -> set[Network]:
+        """The networks that list files block."""
+        return self.in_force.feeds.networks
+
+    @property
+    def policy(self) -> Policy:
+        return self.current.policy
+
+    @property
+    def ready(self) -> bool:
+        return self._controller is not None
+
+    @property
+    def controller(self) -> Controller:
+        if self._controller is None:
+            raise FanwallError(f"the controller is not in charge of the switch: {self.state}")
+        return self._controller
+
+    def _report(self, state: str) -> None:
+        if state != self.state:
+            self.state = state
+            log.info("%s", state)
+
+    async def keep_connected(self) -> None:
+        """Raises if the switch refuses the program, or every policy that there is to try."""
+        while True:
+            switch = Switch(self.endpoint, self.pipeline)
+            try:
+                await _to_the_end(self._lead(switch))
+            except* SwitchLost as lost:
+                self._report(str(lost.exceptions[0]))
+            except* FanwallError as errors:
+                error = errors.exceptions[0]
+                # Once ready, our picture of the switch is wrong. Taking it over again repairs that.
+                if not self.ready and not self.in_force.fall_back(error):
+                    raise error from None
+                self._report(str(error))
+            finally:
+                self._controller = None
+                await switch.close()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _lead(self, switch: Switch) -> None:
+        stood_by = False
+
+        def on_standby() -> None:
+            nonlocal stood_by
+            stood_by = True
+            self._report("standing by for another controller")
+
+        await self._memory.become_primary(switch, on_standby)
+        self._report("programming the switch")
+        async with self.changing:
+            self.drained.clear()
+            self.drained.update(self.store.drained())
+            self.in_force.catch_up(stood_by)
+        context = Context(switch, self.policy, self.options, self.events, self.started)
+        controller = Controller(context, self.drained, self._memory)
+        for listener in self.on_start:
+            listener(controller)
+
+        def on_ready() -> None:
+            self.in_force.has_started()
+            self._controller = controller
+            for listener in self.on_ready:
+                listener(controller)
+            self._report("running")
+
+        await controller.run(self.current.plan, await self._blocks_for(controller), on_ready)
+
+    async def _blocks_for(self, controller: Controller) -> set[Network]:
+        in_force, by_hand = self.in_force, self.store.blocks()
+        if in_force.unrecorded_feeds():
+            with suppress(Refused):  # it has no such tables yet
+                in_force.adopt_blocks(await controller.blocks.in_switch())
+        feeds = fit_feeds(self.policy, in_force.feeds, self.store.feed, controller.blocks, by_hand)
+        in_force.set_feeds(feeds)
+        return self.listed | by_hand
+
+    async def keep_saving(self) -> None:
+        """Stores what a full disk refused, and renews the backup."""
+        file, pause = self.store.file, 0.0
+        while True:
+            await asyncio.sleep(max(pause, _SAVING_SECONDS))
+            began = time.monotonic()
+            async with self.changing:
+                is_saved = self.ready and await asyncio.to_thread(self.in_force.save)
+            try:
+                if is_saved and file.needs_backup:
+                    await asyncio.to_thread(file.back_up)
+                if is_saved:
+                    self.in_force.report_state(None)
+            except FanwallError as error:
+                self.in_force.report_state(str(error))
+            pause = min(10 * (time.monotonic() - began), 10)  # a large file takes long to check
+
+    async def keep_time(self) -> None:
+        """Schedules and the time for picking up connections change the entries."""
+        seen: object = None
+        while True:
+            await asyncio.sleep(1 - time.time() % 1)
+            async with self.changing:
+                now, controller = time.time(), self._controller
+                if controller is None or self.options.replay:
+                    continue
+                picks_up = controller.context.picks_up(self.policy, steady())
+                phase = (self.policy.active_schedules(now), picks_up)
+                if phase != seen and (self.policy.schedules or self.policy.pickup):
+                    try:
+                        await controller.apply(self.policy, self.current.plan)
+                    except FanwallError as error:
+                        log.error("cannot follow the policy's schedules: %s", error)
+                        continue
+                seen = phase

@@ -1,0 +1,1 @@
+"""The inspection servers: which are alive, and which is home or helper to what."""

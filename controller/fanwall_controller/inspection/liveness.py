@@ -1,0 +1,36 @@
+"""How long a server must be silent before it counts as dead.
+
+Moving a server's sessions costs them what their home knew, so a pause must not pass for death.
+Silence is counted in rounds of the controller's watch, and not by the clock: while the controller
+or the switch is stalled it could hear nothing, and that is one round however long it lasts.
+"""
+
+from fanwall.headers import CONSTANTS
+
+ROUND_SECONDS = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
+LEAST_ROUNDS, MOST_ROUNDS = 10, 30
+_SAFETY = 4  # times the longest silence that the server has lately come back from
+_FADING = 0.5 ** (ROUND_SECONDS / 60)  # in each round, so that it halves in a minute
+
+
+class Liveness:
+    def __init__(self, grace: float = 0) -> None:
+        """`grace` is extra seconds for the first heartbeat."""
+        self._silence = -round(grace / ROUND_SECONDS)
+        self._longest = 0.0
+
+    def on_heartbeat(self, *, restarted: bool) -> None:
+        self._longest = 0 if restarted else max(self._longest, min(self._silence, MOST_ROUNDS))
+        self._silence = 0
+
+    def on_round(self) -> None:
+        self._silence += 1
+        self._longest *= _FADING
+
+    @property
+    def is_late(self) -> bool:
+        return self._silence > 1
+
+    @property
+    def is_dead(self) -> bool:
+        return self._silence > min(max(_SAFETY * self._longest, LEAST_ROUNDS), MOST_ROUNDS)

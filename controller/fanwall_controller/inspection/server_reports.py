@@ -1,0 +1,69 @@
+"""What servers report in their heartbeats: why they dropped packets, and why sessions stay home."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fanwall.headers import ENUMS, HEADERS
+
+REMEMBERED_SESSIONS = 1 << 16
+_MOST_SIGNATURES = 8  # of one session
+
+
+def _names(enum: str) -> dict[int, str]:
+    return {value: name.lower() for name, value in ENUMS[enum].items() if value}
+
+
+_CAUSES, _STAYS = _names("cause_t"), _names("stay_t")
+CAUSES, STAYS = tuple(_CAUSES.values()), tuple(_STAYS.values())
+
+_HEARTBEAT, _COUNT, _REPORTS = (HEADERS[f"{h}_h"] for h in ("heartbeat", "cause_count", "reports"))
+_REPORT = HEADERS["report_h"].layout(*(each.name for each in HEADERS["report_h"].fields))
+_SESSIONS_TOPIC = bytes([ENUMS["topic_t"]["SESSIONS"]])
+
+
+def drop_causes(heartbeat: bytes) -> dict[str, int]:
+    """The packets of each cause, from a heartbeat's body. They sum to `dropped` plus `shed`."""
+    starts = {name: _HEARTBEAT.size + value * _COUNT.size for value, name in _CAUSES.items()}
+    return {name: int.from_bytes(heartbeat[at : at + _COUNT.size]) for name, at in starts.items()}
+
+
+@dataclass(slots=True)
+class SessionReport:
+    drops: dict[str, int] = field(default_factory=dict)  # packets by cause, the earliest first
+    signatures: list[int] = field(default_factory=list)  # the sids that made drops
+    reset: bool = False  # its home has reset both ends
+    stay: str = "head"
+
+
+class SessionReports:
+    """Keeps the sessions that were reported on most recently, whether or not they have ended."""
+
+    def __init__(self) -> None:
+        self._reports: OrderedDict[tuple[int, int], SessionReport] = OrderedDict()
+
+    def of(self, slot: int, epoch: int) -> SessionReport:
+        return self._reports.get((slot, epoch)) or SessionReport()
+
+    def blocked(self) -> Iterator[tuple[int, int]]:
+        """The slot and epoch of each session whose flags say that Suricata has dropped it."""
+        return (key for key, report in self._reports.items() if report.stay == "blocked")
+
+    def take(self, body: bytes) -> bool:
+        """Takes the body of a HEARTBEAT, and returns whether it held reports on sessions."""
+        if not body.startswith(_SESSIONS_TOPIC) or len(body) < _REPORTS.size:
+            return False
+        count = min(_REPORTS.unpack(body)["count"], (len(body) - _REPORTS.size) // _REPORT.size)
+        reports = body[_REPORTS.size : _REPORTS.size + count * _REPORT.size]
+        for slot, epoch, cause, stay, packets, signature, reset in _REPORT.iter_unpack(reports):
+            report = self._reports.pop((slot, epoch), None) or SessionReport()
+            self._reports[slot, epoch] = report
+            if name := _CAUSES.get(cause):
+                report.drops[name] = report.drops.get(name, 0) + packets
+            if signature and signature not in report.signatures:
+                report.signatures = [*report.signatures, signature][:_MOST_SIGNATURES]
+            report.reset |= bool(reset)
+            report.stay = _STAYS.get(stay, report.stay)
+        while len(self._reports) > REMEMBERED_SESSIONS:
+            self._reports.popitem(last=False)
+        return True

@@ -1,0 +1,312 @@
+"""Follows the servers' heartbeats, and keeps the switch sending only to those that live."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from fanwall.headers import HEADERS, Kind, Reason
+from fanwall.policy.model import Server
+from fanwall.program.entries import Entry, entry
+from fanwall_controller.inspection.dispatch import NOBODY, Dispatch
+from fanwall_controller.inspection.ejection import OutlierEjection
+from fanwall_controller.inspection.liveness import ROUND_SECONDS, Liveness
+from fanwall_controller.inspection.server_reports import SessionReports, drop_causes
+from fanwall_controller.inspection.site_sync import SiteSync
+from fanwall_controller.p4runtime.barrier import Barrier
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.p4runtime.installed import Installed
+from fanwall_controller.p4runtime.meters import clear_counter, outcome_index
+from fanwall_controller.p4runtime.replication import write_groups
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.table import SessionTable
+
+log = logging.getLogger(__name__)
+
+_REPLAY_ROUND_SECONDS = 3  # a replay waits for a slow server
+_ROSTER_SECONDS = 1
+_TERMS = 256
+_HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
+_FROM_CONTROLLER = (
+    *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
+    *(Kind.SITE, Kind.END_HOLD, Kind.SET_FLAGS),
+    Kind.HEARTBEAT,  # the barrier
+)
+
+
+@dataclass
+class Health:
+    server: Server
+    liveness: Liveness = field(default_factory=Liveness)
+    live: bool = False
+    serving: bool = False  # live, and the switch knows it
+    heartbeat: dict[str, int] = field(default_factory=dict)
+    drops: dict[str, int] = field(default_factory=lambda: drop_causes(b""))
+    term: int | None = None  # advances when it is given up; None until it is first heard
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it has discarded the packets that it held when it was last given up."""
+        return self.heartbeat.get("term") == self.term
+
+
+class Servers:
+    def __init__(
+        self,
+        context: Context,
+        table: SessionTable,
+        dispatch: Dispatch,
+        barrier: Barrier,
+        drained: Mapping[str, bool],
+    ) -> None:
+        """`drained` names the servers that get no new work; true if their sessions must move."""
+        self._context = context
+        self._table = table
+        self._dispatch = dispatch
+        self._barrier = barrier
+        self._drained = drained
+        self.health: dict[int, Health] = {}
+        self.reports = SessionReports()
+        self._signals = Installed(context.switch, ("signals",))
+        self._home_buckets = Installed(context.switch, ("home_buckets",))
+        self._buckets = Installed(context.switch, ("helper_buckets",))
+        self._changed = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._placed: object = None
+        self._keeping: list[Health] = []
+        self._briefing = SiteSync(context, table.capacity)
+        self._sidelines = OutlierEjection()
+        self._helped = 0  # packets, as of the last placement
+
+    @property
+    def entries(self) -> list[Entry]:
+        """What the switch holds of which servers live, and whose homes they are."""
+        return [*self._signals.entries, *self._home_buckets.entries]
+
+    async def adopt(self, grace: float = 0) -> None:
+        """Servers that the switch is using stay in use until they fall silent.
+
+        `grace` is extra seconds for their first heartbeat.
+        """
+        for installed in (self._signals, self._home_buckets, self._buckets):
+            await installed.load()
+        self._dispatch.adopt([*self._home_buckets.entries, *self._buckets.entries])
+        for server in self._context.policy.servers:
+            live = all(map(self._signals.holds, _server_signals(server, live=True)))
+            self.health[server.id] = Health(server, Liveness(grace), live)
+
+    async def follow_policy(self) -> None:
+        known = {health.server: health for health in self.health.values()}
+        servers = self._context.policy.servers
+        await write_groups(self._context.switch, servers, self._context.options.cpu_port)
+        self.health = {server.id: known.get(server) or Health(server) for server in servers}
+        self._briefing.follow_policy([server.id for server in servers if server in known])
+        await self.apply()
+
+    async def forget_early_signals(self) -> None:
+        """An empty switch refuses every shim, so it has counted the servers' own as forged."""
+        await self._barrier.cross()
+        await clear_counter(self._context.switch, "outcomes", outcome_index(Reason.FORGED_SHIM, 0))
+
+    def on_heartbeat(self, server_id: int, body: bytes) -> None:
+        health = self.health.get(server_id)
+        if not self.health:  # the switch was hearing them before this controller started
+            return
+        if health and self.reports.take(body):
+            return
+        if health is None or len(body) < _HEARTBEAT.size:
+            self._context.events["bad_heartbeat"] += 1
+            return
+        before, health.heartbeat = health.heartbeat, _HEARTBEAT.unpack(body)
+        health.drops = drop_causes(body)
+        if health.term is None:
+            health.term = (health.heartbeat["term"] + (not health.live)) % _TERMS
+        if health.heartbeat["term"] != before.get("term"):
+            self._changed.set()
+        restarted = health.heartbeat["boot"] != before.get("boot")
+        health.liveness.on_heartbeat(restarted=restarted)
+        if restarted:
+            self._briefing.ask_afresh(server_id)
+        self._judge(health)
+
+    def on_report(self, server_id: int, report: dict[str, Any]) -> None:
+        if server_id in self.health:
+            self._briefing.on_report(server_id, report)
+
+    def _judge(self, health: Health) -> None:
+        server_id = health.server.id
+        if not health.heartbeat["ready"] or health.heartbeat["server"] != server_id:
+            self._set_live(health, False, "is not ready")
+        elif self._briefing.is_in_force(server_id):
+            self._set_live(health, True, "is live")
+        if health.heartbeat["server"] != server_id or not health.is_current:
+            self._send_roster(server_id)
+
+    def _set_live(self, health: Health, live: bool, news: str) -> None:
+        if health.live != live:
+            health.live = live
+            log.log(logging.INFO if live else logging.WARNING, "%s %s", health.server.name, news)
+            self._context.events["server_joined" if live else "server_lost"] += 1
+            self._changed.set()
+
+    def _send_roster(self, server_id: int) -> None:
+        """An agent takes no packet before its first, which therefore waits for the site."""
+        health = self.health[server_id]
+        if health.term is None or not (health.live or self._briefing.is_in_force(server_id)):
+            return
+        helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
+        body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread, term=health.term)
+        self._context.signal(Kind.ROSTER, body, home=server_id)
+
+    async def keep_watching(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._briefing.keep_briefing())
+            replay = self._context.options.replay
+            while True:
+                await asyncio.sleep(_REPLAY_ROUND_SECONDS if replay else ROUND_SECONDS)
+                await self._count_silence()
+
+    async def _count_silence(self) -> None:
+        if any(health.live and health.liveness.is_late for health in self.health.values()):
+            # The heartbeats may only be queued, behind a flood or a pause of the switch's.
+            await self._barrier.cross()
+        for health in self.health.values():
+            health.liveness.on_round()
+            if health.liveness.is_dead:
+                self._set_live(health, False, "has fallen silent")
+
+    async def keep_dispatching(self) -> None:
+        announced = 0.0
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * ROUND_SECONDS):
+                    await self._changed.wait()
+            self._changed.clear()
+            await self.apply()
+            if time.monotonic() - announced >= _ROSTER_SECONDS:
+                announced = time.monotonic()
+                for server_id in self.health:
+                    self._send_roster(server_id)
+
+    async def apply(self) -> None:
+        """Brings the switch's dispatch up to date."""
+        async with self._writing:
+            live = [
+                health
+                for health in self.health.values()
+                if health.live and (health.is_current or self._drained.get(health.server.name))
+            ]
+            # Draining the last servers must not stop inspection.
+            working = [h for h in live if h.server.name not in self._drained] or live
+            keeping = [h for h in live if h in working or not self._drained[h.server.name]]
+            await self._place_homes(live, working, keeping)
+            if all(health.heartbeat for health in working):
+                await self._place_helpers(working)
+            for health in self.health.values():
+                health.serving = health in live
+
+    async def _place_homes(
+        self, live: list[Health], working: list[Health], keeping: list[Health]
+    ) -> None:
+        affinities = [health.heartbeat["affinity"] for health in live if health.heartbeat]
+        self._dispatch.affinity = max(affinities, default=self._dispatch.affinity)
+        policy = self._context.policy
+        # An emptied home bucket can be placed afresh, which matters only now and then.
+        epoch = int(time.monotonic() / 5)
+        state = (_ids(live), _ids(working), _ids(keeping), policy.servers, policy.on_failure, epoch)
+        if state == self._placed:
+            return
+        self._placed = state
+        # What an emptied server still holds would leave after its successor's later packets.
+        await self._signals.become(self._signal_entries(_ids(keeping)))
+        async with self._table.writing:  # no session may start on a home bucket while it moves
+            self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_home_bucket)
+            await self._home_buckets.become(self._dispatch.home_bucket_entries(policy.on_failure))
+        # Only now, so that the roster with the new term follows every packet that it was sent.
+        for health in self._keeping:
+            if health.server.id not in _ids(keeping) and health.term is not None:
+                health.term = (health.term + 1) % _TERMS
+        self._keeping = keeping
+
+    async def _place_helpers(self, working: list[Health]) -> None:
+        digests = Counter(health.heartbeat["digest"] for health in working)
+        del digests[0]  # it is reloading
+        usual = max(digests, key=lambda digest: (digests[digest], digest), default=None)
+        helpers = [health for health in working if health.heartbeat["digest"] == usual]
+        measured = [h.heartbeat["capacity"] for h in helpers if h.heartbeat["capacity"]] or [1]
+        mean = sum(measured) / len(measured)
+        before = self._dispatch.helpers
+        capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
+        helped = sum(health.heartbeat["helped"] for health in working)
+        spreading, self._helped = helped != self._helped, helped
+        self._dispatch.place_helpers(
+            self._sidelines.weights(capacities, time.monotonic(), spreading=spreading)
+        )
+        if self._dispatch.helpers != before:
+            await self._buckets.become(self._dispatch.bucket_entries())
+            if set(self._dispatch.helpers) != set(before):
+                for server_id in self.health:
+                    self._send_roster(server_id)
+
+    def _signal_entries(self, live: frozenset[int]) -> Iterable[Entry]:
+        cpu_port = self._context.options.cpu_port
+        yield entry("signals", {"port": cpu_port, "kind": Kind.INJECT}, "inject")
+        for kind in _FROM_CONTROLLER:
+            yield _signal(cpu_port, kind, NOBODY)
+        for health in self.health.values():
+            yield from _server_signals(health.server, live=health.server.id in live)
+
+    def home_of(self, session: Session) -> str | None:
+        home = NOBODY if session.home_bucket is None else self._dispatch.homes[session.home_bucket]
+        return self.health[home].server.name if home in self.health else None
+
+    def sessions_at(self, server_id: int) -> int:
+        homes = self._dispatch.homes
+        return sum(
+            count
+            for home_bucket, count in self._table.by_home_bucket.items()
+            if homes[home_bucket] == server_id
+        )
+
+    def status(self) -> dict[str, dict[str, Any]]:
+        return {
+            health.server.name: {
+                **{each.name: 0 for each in _HEARTBEAT.fields},
+                **health.heartbeat,
+                "drops": health.drops,
+                "id": server_id,
+                "live": health.live and health.serving,
+                "draining": health.server.name in self._drained,
+                "weight": self._dispatch.helpers.count(server_id),
+                "sessions": self.sessions_at(server_id),
+                "report": self._briefing.status(server_id),
+            }
+            for server_id, health in self.health.items()
+        }
+
+
+def _ids(servers: Iterable[Health]) -> frozenset[int]:
+    return frozenset(health.server.id for health in servers)
+
+
+def _signal(port: int, kind: Kind, server_id: int) -> Entry:
+    stores_flags = kind == Kind.SET_FLAGS or (server_id != NOBODY and kind == Kind.RELEASE)
+    match = {"port": port, "kind": kind}
+    return entry("signals", dict(match), "signal", server=server_id, stores_flags=int(stores_flags))
+
+
+def _server_signals(server: Server, *, live: bool) -> Iterable[Entry]:
+    """A server that wakes after its sessions have moved must not release what it still holds."""
+    for kind in (Kind.HEARTBEAT, Kind.ALERTS):
+        yield _signal(server.port, kind, server.id)
+    for kind in (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT):
+        if live:
+            yield _signal(server.port, kind, server.id)
+        else:
+            yield entry(
+                "signals", {"port": server.port, "kind": kind}, "refuse", reason=Reason.DEAD_SERVER
+            )

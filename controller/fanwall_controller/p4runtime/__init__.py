@@ -1,0 +1,1 @@
+"""The connection to the switch, and the means to read and write its tables."""

@@ -1,0 +1,80 @@
+"""The controller's process: its log, its signals, its control socket and its tasks."""
+
+import asyncio
+import gc
+import inspect
+import logging
+import signal
+import sys
+from contextlib import AsyncExitStack, closing, suppress
+from pathlib import Path
+
+from fanwall.log_file import LogFile
+from fanwall.paths import control_socket, state_dir
+from fanwall.program.pipeline import Pipeline
+from fanwall_controller.api.blocking import Blocking
+from fanwall_controller.api.committing import Committing
+from fanwall_controller.api.diagnosing import Diagnosing
+from fanwall_controller.api.draining import Draining
+from fanwall_controller.api.listing import Listing
+from fanwall_controller.api.server import Operation, serving
+from fanwall_controller.api.watching import Watching
+from fanwall_controller.config.store import Store
+from fanwall_controller.daemon import Daemon
+from fanwall_controller.p4runtime.context import Options
+from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.telemetry.journal import Journal
+from fanwall_controller.telemetry.metrics import serving_metrics
+from fanwall_controller.telemetry.outputs import Outputs
+
+
+def serve(
+    policy_file: Path, endpoint: Endpoint, pipeline: Pipeline, options: Options, outputs: Outputs
+) -> None:
+    """Until SIGTERM or Ctrl-C. The switch keeps its entries, so open sessions go on."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    daemon = Daemon(policy_file, endpoint, pipeline, options, Store(state_dir()))
+    # Sessions hold no cycles, and rescanning a million of them stalls new ones for a second.
+    gc.set_threshold(100_000, 50, 1000)
+    # A first packet takes a dozen turns of the loop, each of which waits for a compiling thread.
+    sys.setswitchinterval(0.0005)
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_serve(daemon, outputs))
+
+
+def _operations(*groups: object) -> dict[str, Operation]:
+    return {
+        name: method
+        for group in groups
+        for name, method in inspect.getmembers(group)
+        if (inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method))
+        and not name.startswith(("_", "keep_"))
+    }
+
+
+async def _serve(daemon: Daemon, outputs: Outputs) -> None:
+    main = asyncio.current_task()
+    assert main
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, main.cancel)
+    async with AsyncExitStack() as stack:
+        log = None
+        if outputs.log:
+            log = stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
+        journal = Journal(daemon, log, outputs.all_sessions)
+        watching, committing = Watching(daemon, journal), Committing(daemon)
+        operations = _operations(
+            *(watching, Listing(daemon, journal), Diagnosing(daemon, journal)),
+            *(committing, Draining(daemon), Blocking(daemon)),
+        )
+        await stack.enter_async_context(serving(control_socket(), operations))
+        if outputs.metrics:
+            url = stack.enter_context(serving_metrics(outputs.metrics, watching.status))
+            watching.metrics_url = url
+        async with asyncio.TaskGroup() as tasks:
+            for job in (
+                *(daemon.keep_connected, daemon.keep_time, daemon.keep_saving),
+                committing.keep_deadline,
+                *(journal.keep_logging, journal.gathering.keep_gathering),
+            ):
+                tasks.create_task(job())

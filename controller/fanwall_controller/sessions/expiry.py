@@ -1,0 +1,207 @@
+"""Ends idle sessions. It reads their counters, since not every switch can time an entry out."""
+
+import asyncio
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from fanwall.clock import steady
+from fanwall.flows import TCP
+from fanwall.headers import CONSTANTS
+from fanwall_controller.p4runtime.barrier import Barrier
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.counters import (
+    read_counters,
+    reads_whole_table,
+    seconds_between_reads,
+)
+from fanwall_controller.sessions.keys import flow_in
+from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
+from fanwall_controller.sessions.table import SessionTable
+
+ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
+HANDSHAKE_DONE = ANSWERED | _ACKNOWLEDGED
+_RESET = CONSTANTS["TCP_RESET"]
+_BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
+_LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
+_TICK = 0.125
+_CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
+_LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
+_READ_AT_ONCE = 256  # a switch may write nothing while it answers a read
+_FIRST_QUERY_CHECK = 1  # seconds
+_MOST_ANSWERS = 4
+_ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
+_LARGEST_BATCH = 4096
+
+
+def _server_has_sent_data(session: Session) -> bool:
+    traffic = session.traffic
+    return traffic.reply_bytes > traffic.reply_packets * _LONGEST_EMPTY_SEGMENT
+
+
+def _is_query(session: Session) -> bool:
+    """Not a tunnel on a query's port, nor NTP between peers, where either may speak next."""
+    arrives = flow_in(session.client_key)
+    is_symmetric = arrives.source_port == arrives.destination_port
+    return not is_symmetric and session.traffic.reply_packets <= _MOST_ANSWERS
+
+
+class Expiry:
+    def __init__(self, context: Context, table: SessionTable, barrier: Barrier) -> None:
+        self._context = context
+        self._table = table
+        self._barrier = barrier
+        # Slots, by tick. One stays listed when its check is moved, and is then passed over.
+        self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
+        self._next_checks = array("Q", [0]) * table.capacity  # ticks, by slot
+        self._tick = int(time.monotonic() / _TICK)
+        self._unanswered: dict[int, set[Session]] = {}  # a set for each caller that is asking
+
+    def _timing(self, session: Session) -> tuple[float, float]:
+        """Its timeout, and the time from one check to the next."""
+        timeouts = self._context.policy.timeouts
+        service = session.service
+        if session.state is CLOSING:
+            timeout = shortest = timeouts.tcp_closing
+        else:
+            timeout = shortest = timeouts.idle(*service)
+        if session.state is OPENING:  # the switch may have moved on, to a shorter timeout
+            timeout = timeouts.tcp_opening
+            shortest = min(shortest, timeout)
+        interval = shortest / _CHECKS_IN_A_TIMEOUT
+        if service in timeouts.queries and _is_query(session):
+            packets, _, answers, _ = session.traffic
+            if answers and answers >= packets:
+                timeout = interval = min(timeout, timeouts.udp_answered)
+            else:  # most answers come at once
+                interval = min(interval, max(2 * (steady() - session.began), _FIRST_QUERY_CHECK))
+        if session.rule.express_after and session.home_bucket is not None:
+            idle = time.monotonic() - session.last_active
+            interval = min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
+        return timeout, interval
+
+    def watch(self, session: Session, now: float) -> None:
+        """Also after its state or its timeout has changed."""
+        self._check_at(session, now + self._timing(session)[1])
+
+    def _check_at(self, session: Session, when: float) -> None:
+        if not self._context.options.replay:
+            tick = int(when / _TICK) + 1
+            if tick <= self._tick:
+                tick = self._tick + 1
+            self._next_checks[session.slot] = tick
+            self._due[tick].append(session.slot)
+
+    def ask_state(self, session: Session, adding: int = 0) -> None:
+        """The answer comes to on_state(). `adding` are milestones that the switch missed."""
+        self._context.query(session.slot, session.epoch, adding)
+
+    async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
+        """Waits for the switch's answers, and returns the sessions whose answer was lost."""
+        lost = []
+        growth = 2 if self._context.options.embedded else 0
+        for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
+            # A question about an ended session would reset the state of its slot's next one.
+            asked = [session for session in batch if not session.ended]
+            unanswered = set(asked)
+            self._unanswered[id(unanswered)] = unanswered
+            try:
+                for session in asked:
+                    self.ask_state(session)
+                await self._barrier.cross()
+            finally:
+                del self._unanswered[id(unanswered)]
+            lost += [session for session in unanswered if not session.ended]
+        return lost
+
+    def on_state(self, session: Session, milestones: int) -> None:
+        for unanswered in self._unanswered.values():
+            unanswered.discard(session)
+        if milestones & _RESET or milestones & _BOTH_FINS == _BOTH_FINS:
+            self.on_closed(session)
+        elif session.state is OPENING:
+            now = time.monotonic()
+            if not milestones & _ACKNOWLEDGED and _server_has_sent_data(session):
+                # The switch missed the handshake, of which a part took the slow path.
+                milestones = HANDSHAKE_DONE
+                self.ask_state(session, adding=milestones)
+            if milestones & _ACKNOWLEDGED:
+                session.state = ESTABLISHED
+                self.watch(session, now)
+            elif now - session.last_active >= self._context.policy.timeouts.tcp_opening:
+                self._table.end(session, "half_open")
+
+    def on_closed(self, session: Session) -> None:
+        if session.state is not CLOSING:
+            session.state = CLOSING
+            session.last_active = time.monotonic()
+            self.watch(session, session.last_active)
+
+    async def keep_expiring(self) -> None:
+        switch, table = self._context.switch, self._table
+        while True:
+            await asyncio.sleep(max(seconds_between_reads(switch), _TICK))
+            due = self._take_due()
+            many = reads_whole_table(switch, table, len(due))
+            read_at = time.monotonic()
+            if many:
+                await read_counters(switch, table, due)
+            for batch in self._batches(due, _READ_AT_ONCE, 2 * _CHECKS_IN_A_TIMEOUT):
+                if many:
+                    await asyncio.sleep(0.001)
+                else:
+                    read_at = time.monotonic()
+                    await read_counters(switch, table, batch, at_once=len(batch))
+                await self.ask_states(self._check(batch, read_at))
+
+    def _take_due(self) -> list[Session]:
+        due = []
+        while self._tick < int(time.monotonic() / _TICK):
+            self._tick += 1
+            for slot in self._due.pop(self._tick, ()):
+                if self._next_checks[slot] == self._tick and (session := self._table.in_slot(slot)):
+                    self._next_checks[slot] = 0
+                    due.append(session)
+        return due
+
+    def _batches(
+        self, sessions: Sequence[Session], least: int, growth: int
+    ) -> Iterator[Sequence[Session]]:
+        """Under load a round trip is long, so a batch grows with each session that has opened."""
+        events, start, size = self._context.events, 0, least
+        while start < len(sessions):
+            opened = events["opened"]
+            yield sessions[start : start + size]
+            start += size
+            size = min(least + growth * (events["opened"] - opened), _LARGEST_BATCH)
+
+    def _check(self, sessions: Sequence[Session], read_at: float) -> list[Session]:
+        """Only until `read_at` are their counters known to have stood still.
+
+        Returns those to ask about: only the switch knows whether a handshake ended, and a notice
+        of closing can be lost.
+        """
+        now, unsure = time.monotonic(), []
+        for session in sessions:
+            if session.ended:
+                continue
+            state, idle = session.state, read_at - session.last_active
+            timeout, wait = self._timing(session)
+            if idle >= timeout and state is not OPENING:
+                self._table.end(session, "closed" if state is CLOSING else "idle")
+                continue
+            if session.home_bucket is not None and session.has_earned_express():
+                session.handed_over = True
+                self._table.change(session, None, False, session.limit)
+                self._context.events["handed_over"] += 1
+            # A closing session's last packets are gone, so spare the reads.
+            if state is CLOSING or 0 < timeout - idle < wait:
+                wait = timeout - idle
+            self._check_at(session, now + wait)
+            if state is OPENING:
+                if session.is_answered or idle >= timeout:
+                    unsure.append(session)
+            elif state is ESTABLISHED and session.service[0] == TCP:
+                unsure.append(session)
+        return unsure

@@ -1,0 +1,41 @@
+"""Outside ports whose TCP connections have just ended.
+
+A server that closed first holds the connection in TIME_WAIT, and refuses the sequence numbers and
+timestamps of another sender from that port.
+"""
+
+from fanwall.flows import Flow
+from fanwall_controller.sessions.keys import Key
+
+REST_SECONDS = 60  # Linux's TIME_WAIT
+MOST_IN_A_PERIOD = 1 << 18
+
+
+def _sender(inside: Flow) -> int:
+    return inside.source << 16 | inside.source_port
+
+
+class HoldDown:
+    """Each is kept for one or two periods. One ends early only when it is full."""
+
+    def __init__(self) -> None:
+        self._newer: dict[Key, int] = {}  # senders, by the key of the server's packets
+        self._older: dict[Key, int] = {}
+        self._period_ends = 0.0
+
+    def add(self, server_key: Key, inside: Flow, now: float) -> None:
+        self._age(now)
+        self._newer[server_key] = _sender(inside)
+
+    def bars(self, server_key: Key, inside: Flow, now: float) -> bool:
+        """The same sender may come back, as it could without NAT."""
+        if server_key not in self._newer and server_key not in self._older:
+            return False
+        self._age(now)
+        last = self._newer.get(server_key) or self._older.get(server_key)
+        return last is not None and last != _sender(inside)
+
+    def _age(self, now: float) -> None:
+        if now >= self._period_ends or len(self._newer) >= MOST_IN_A_PERIOD:
+            self._older = self._newer if now < self._period_ends + REST_SECONDS else {}
+            self._newer, self._period_ends = {}, now + REST_SECONDS

@@ -1,0 +1,146 @@
+"""Chooses the outside address and port of a session."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from fanwall.flows import ICMP, TCP, UDP, Flow, make_flow
+from fanwall.policy.decision import SourceChoice
+from fanwall.policy.model import SourceNatKind
+from fanwall.policy.ranges import Range, Ranges, contains, size
+from fanwall_controller.counting import count_down
+
+DEFAULT_PORTS: Range = (1024, 65535)
+_PORT_TRIES = 128
+_ADDRESS_TRIES = 4
+_ONE_TO_ONE = SourceNatKind.ONE_TO_ONE
+_PORTS = 1 << 16
+_CROWDED = 32  # no search for a free port, if at most one in so many can be
+_LEAST_SHARED_RANGE = 16  # ports
+_FEW_FOR_A_ZONE = 256  # sessions
+
+_Endpoint = tuple[int, int, int]  # protocol, address, port
+
+
+def _nth(ranges: Ranges, index: int) -> int:
+    for first, last in ranges:
+        if index <= last - first:
+            return first + index
+        index -= last - first + 1
+    raise IndexError(index)
+
+
+def _port_range(inside: Flow, choice: SourceChoice) -> Range:
+    if choice.kind is _ONE_TO_ONE or inside.protocol not in (TCP, UDP, ICMP):
+        return inside.source_port, inside.source_port
+    return choice.ports or ((0, 0xFFFF) if inside.protocol == ICMP else DEFAULT_PORTS)
+
+
+def permits(inside: Flow, outside: Flow, choice: SourceChoice | None) -> bool:
+    """Whether `choice` could have given this translation."""
+    if choice is None:
+        return inside == outside
+    first, last = _port_range(inside, choice)
+    return contains(choice.addresses, outside.source) and first <= outside.source_port <= last
+
+
+def reserved_ports(inside: Flow, choice: SourceChoice, of_source: int, of_zone: int) -> int:
+    """How many of the lowest ports are kept from a sender, given its sessions and its zone's.
+
+    Ports run out only towards one server. A busy source leaves a quarter of them and a busy zone
+    an eighth. Each is busy before it could have taken those, so nothing is counted by server.
+    """
+    first, last = _port_range(inside, choice)
+    ports = last - first + 1
+    if ports < _LEAST_SHARED_RANGE or of_zone < ports // 16:
+        return 0
+    if of_source >= ports // 16:
+        return ports // 4
+    return ports // 8 if of_zone >= _FEW_FOR_A_ZONE else 0
+
+
+class Mappings:
+    """A sender keeps one mapping for all destinations (RFC 4787), and its own port if free.
+
+    Senders share a port only when hardly any is free, and never towards one destination.
+    """
+
+    def __init__(self) -> None:
+        # There are at most as many of each as outside ports, however many sessions share those.
+        self._mapped: dict[_Endpoint, _Endpoint] = {}  # by sender
+        self._owners: dict[_Endpoint, _Endpoint] = {}  # the reverse
+        self._uses: dict[tuple[int, int], dict[int, int]] = {}  # by protocol and address, and port
+
+    def choose(
+        self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool], reserved: int = 0
+    ) -> Flow | None:
+        """`is_free` tells whether answers to that outside flow would reach no other session.
+
+        The lowest `reserved` ports are given only to a sender that is mapped to one already.
+        """
+        version, protocol, source, destination, source_port, destination_port = inside
+        first, last = _port_range(inside, choice)
+        if mapped := self._mapped.get((protocol, source, source_port)):
+            _, address, port = mapped
+            outside = make_flow((version, protocol, address, destination, port, destination_port))
+            if contains(choice.addresses, address) and first <= port <= last and is_free(outside):
+                return outside
+        first += reserved
+        for address in _addresses_to_try(choice.addresses, source):
+            taken: Collection[int] = self._uses.get((protocol, address), ())
+            if (_PORTS - len(taken)) * _CROWDED <= last - first:
+                taken = ()
+            if first <= source_port <= last and source_port not in taken:
+                kept = make_flow((version, protocol, address, *inside[3:]))
+                if is_free(kept):
+                    return kept
+            for port in _other_ports(source_port, first, last, taken):
+                outside = Flow(version, protocol, address, destination, port, destination_port)
+                if is_free(outside):
+                    return outside
+        return None
+
+    def hold(self, inside: Flow, outside: Flow) -> None:
+        _, protocol, address, _, port, _ = outside
+        uses = self._uses.setdefault((protocol, address), {})
+        sessions = uses[port] = uses.get(port, 0) + 1
+        if sessions == 1:
+            sender, endpoint = (
+                (protocol, inside.source, inside.source_port),
+                (protocol, address, port),
+            )
+            if self._mapped.setdefault(sender, endpoint) is endpoint:
+                self._owners[endpoint] = sender
+
+    def release(self, outside: Flow) -> None:
+        _, protocol, address, _, port, _ = outside
+        uses = self._uses[protocol, address]
+        if count_down(uses, port):
+            return
+        if not uses:
+            del self._uses[protocol, address]
+        if sender := self._owners.pop((protocol, address, port), None):
+            del self._mapped[sender]
+
+
+def _addresses_to_try(pool: Ranges, sender: int) -> Sequence[int]:
+    if len(pool) == 1 and pool[0][0] == pool[0][1]:
+        return pool[0][:1]
+    count = size(pool)
+    return [_nth(pool, (sender + turn) % count) for turn in range(min(count, _ADDRESS_TRIES))]
+
+
+def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
+    """Free ones, and then those that would be shared, with the original first."""
+    count = last - first + 1
+    # A port that can be guessed helps to forge answers.
+    draws: Sequence[int] = memoryview(os.urandom(4 * _PORT_TRIES)).cast("I")
+    if count <= _PORT_TRIES:
+        draws = range(draws[0], draws[0] + count)
+    shared = [original] if first <= original <= last and original in taken else []
+    for draw in draws:
+        port = first + draw % count
+        if port in taken:
+            shared.append(port)
+        else:
+            yield port
+    yield from shared

@@ -1,0 +1,93 @@
+"""Finds the sessions that a switch already carries."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from finsy.proto import p4r
+
+from fanwall.clock import steady
+from fanwall.flows import TCP, Flow
+from fanwall.packets.parsing import VLAN_BITS
+from fanwall.policy.model import Interface, Policy
+from fanwall.program.entries import Entry, Row
+from fanwall_controller.p4runtime.switch import Switch
+from fanwall_controller.sessions.columns import rows_in
+from fanwall_controller.sessions.review import judge
+from fanwall_controller.sessions.rows import SESSION_TABLES, rows_of
+from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, Views
+
+_VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
+_KEY_LENGTH = 8  # of a match, whose parameters start with the slot, the epoch and the direction
+
+
+async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[Row]]:
+    """The whole and permitted sessions in the switch, and the entries left over."""
+    recovery = Recovery(policy)
+    for table in ("egress_sessions", "destination_nat", *_VERSIONS):
+        every = p4r.Entity(table_entry=switch.pipeline.encode(Entry(table, (), "")))
+        async for response in switch.read_encoded([every]):
+            recovery.add(rows_in(switch.pipeline, table, response))
+            await asyncio.sleep(0)
+    return recovery.sessions, recovery.strays
+
+
+class Recovery:
+    """It takes the matches last, and so lets go of a session's rows at its second match."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.sessions: list[Session] = []
+        self._policy = policy
+        self._by_slot: defaultdict[int, list[Row]] = defaultdict(list)
+        self._began, self._now = steady(), time.monotonic()
+
+    @property
+    def strays(self) -> list[Row]:
+        return [row for rows in self._by_slot.values() for row in rows]
+
+    def add(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            shape, values = row
+            is_match = shape.table in _VERSIONS
+            slot = values[_KEY_LENGTH if is_match else 0]
+            group = self._by_slot[slot]
+            group.append(row)
+            is_second = is_match and len(group) > 2 and group[-2][0] is shape
+            if is_second and (session := self._session_of(group)):
+                self.sessions.append(session)
+                del self._by_slot[slot]
+
+    def _session_of(self, rows: list[Row]) -> Session | None:
+        (shape, client), (_, server) = rows[-2:]
+        if client[_KEY_LENGTH + 2]:
+            client, server = server, client
+        version, (zone, outer, inner) = _VERSIONS[shape.table], client[:3]
+        vlan = inner << VLAN_BITS | outer
+        arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
+        slot, epoch, _, inspect, monitor, home_bucket = client[_KEY_LENGTH:]
+        views = Views.between(arrives, answers)
+        for ingress in _ways_in(self._policy, zone, arrives):
+            if found := judge(self._policy, ingress, views, server[0], time.time()):
+                rule, egress = found
+                state = OPENING if arrives.protocol == TCP else ESTABLISHED
+                session = Session(
+                    *(ingress, egress, vlan, views, rule, self._began, self._now, state),
+                    slot=slot,
+                    epoch=epoch,
+                    home_bucket=home_bucket if inspect else None,
+                    monitored=bool(monitor),
+                    limit=rows[0][1][-1],
+                )
+                matches, leaving, destinations = rows_of(session)
+                session.mark_installed()
+                return session if {*matches, *leaving, *destinations} == set(rows) else None
+        return None
+
+
+def _ways_in(policy: Policy, zone: int, flow: Flow) -> list[Interface]:
+    """The switch keeps only the zone. The interface that the source routes by is the likeliest."""
+    in_zone = [interface for interface in policy.interfaces.values() if interface.zone.id == zone]
+    if len(in_zone) > 1 and (route := policy.route(flow.version, flow.source)):
+        in_zone.sort(key=lambda interface: interface is not route.interface)
+    return in_zone

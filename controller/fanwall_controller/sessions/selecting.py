@@ -1,0 +1,125 @@
+"""Picks sessions by what an operator knows of them."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fanwall.flows import ICMP, ICMP6, TCP, WITH_PORTS
+from fanwall.packets.community_id import community_id
+from fanwall.policy import values
+from fanwall.policy.model import Policy
+from fanwall.policy.problems import Invalid, quote, unknown
+from fanwall_controller.sessions.session import CLOSING, Session, State
+
+Test = Callable[[Session, str | None], bool]  # given a session and its home
+
+_COMMUNITY_ID = re.compile(r"1:[A-Za-z0-9+/]{27}=")
+_CLIENT, _SERVER = ((2, 4),), ((3, 5),)  # where a Flow has the address and the port
+
+
+class Filter(BaseModel):
+    """All that is given must hold. Addresses and ports match before or after translation."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: int | None = None
+    community_id: str | None = None
+    address: str | None = None
+    source: str | None = None
+    destination: str | None = None
+    port: str | None = None
+    protocol: str | None = None
+    zone: str | None = None
+    rule: str | None = None
+    server: str | None = None
+    state: State | None = None
+    path: Literal["express", "inspected", "spread"] | None = None
+
+    def is_unsure_of(self, session: Session) -> bool:
+        """Whether only the switch can tell if it matches."""
+        if self.path == "spread":
+            return True
+        return bool(self.state) and session.state is not CLOSING and session.service[0] == TCP
+
+    def tests(self, policy: Policy, *, tentative: bool = False) -> Iterator[Test]:
+        """`tentative` ones pass whatever may match once the switch has been asked."""
+        if self.id is not None:
+            yield lambda session, _: session.slot == self.id
+        if self.state:
+            in_order = list(State)
+            states = in_order[: in_order.index(self.state) + 1] if tentative else [self.state]
+            yield lambda session, _: session.state in states
+        if self.path:
+            yield lambda session, _: (session.home_bucket is None) == (self.path == "express")
+        if self.path == "spread" and not tentative:
+            yield lambda session, _: session.spread
+        if self.protocol is not None:
+            protocols = _protocols(self.protocol)
+            yield lambda session, _: session.client.inside.protocol in protocols
+        if self.rule is not None:
+            _require("rule", self.rule, [rule.name for rule in policy.rules])
+            yield lambda session, _: session.rule.name == self.rule
+        if self.zone is not None:
+            _require("zone", self.zone, policy.zones)
+            yield lambda s, _: self.zone in (s.ingress.zone.name, s.egress.zone.name)
+        if self.server is not None:
+            _require("server", self.server, [server.name for server in policy.servers])
+            yield lambda _, home: home == self.server
+        if self.port is not None:
+            yield _port_test(self.port)
+        ends = {_CLIENT + _SERVER: self.address, _CLIENT: self.source, _SERVER: self.destination}
+        for places, text in ends.items():
+            if text is not None:
+                yield _address_test(text, places)
+        if self.community_id is not None:
+            wanted = _read_community_id(self.community_id)
+            yield lambda session, _: community_id(session.client.inside) == wanted
+
+
+def _require(kind: str, name: str, names: Collection[str]) -> None:
+    if name not in names:
+        raise unknown(kind, name, names, "see `fanwall status` for the names")
+
+
+def _protocols(text: str) -> tuple[int, ...]:
+    return (ICMP, ICMP6) if text.lower() in ("ping", "icmp") else (values.protocol(text),)
+
+
+def _read_community_id(text: str) -> str:
+    text = text.strip('", ').replace("\\/", "/")  # as copied from a line of EVE
+    if not _COMMUNITY_ID.fullmatch(text):
+        raise Invalid(f"{quote(text)} is not a Community ID; copy one from `fanwall alerts`")
+    return text
+
+
+def _port_test(text: str) -> Test:
+    first, last = values.port_range(text)
+    return lambda session, _: any(
+        flow.protocol in WITH_PORTS
+        and (first <= flow.source_port <= last or first <= flow.destination_port <= last)
+        for flow in session.client
+    )
+
+
+def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> Test:
+    """From ADDRESS, ADDRESS/LENGTH, FIRST-LAST or ADDRESS:PORT."""
+    port = None
+    if text.count(":") == 1 or text.startswith("["):
+        version, first, port = values.endpoint(text)
+        last = first
+    else:
+        version, (first, last) = values.address_range(text, values.address_and_length)
+
+    def test(session: Session, _: str | None) -> bool:
+        arrives, _inside, leaves = session.client
+        if arrives.version != version or (port is not None and arrives.protocol not in WITH_PORTS):
+            return False
+        for address_at, port_at in places:
+            for flow in (arrives, leaves):
+                if first <= flow[address_at] <= last and port in (None, flow[port_at]):
+                    return True
+        return False
+
+    return test

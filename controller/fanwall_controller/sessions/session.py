@@ -1,0 +1,162 @@
+"""A session. There can be a million, so it keeps little and works the rest out."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from fanwall.flows import Flow, maker
+from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
+from fanwall.packets.rewriting import reverse
+from fanwall.policy.model import Interface, Rule
+from fanwall_controller.sessions.keys import flow_in, make_key, service_in, vlan_in
+
+
+class State(StrEnum):
+    OPENING = "opening"  # TCP only, as is closing
+    ESTABLISHED = "established"
+    CLOSING = "closing"
+
+
+# Python takes as long to find an enum's member as to call three functions.
+OPENING, ESTABLISHED, CLOSING = State
+
+
+class Views(NamedTuple):
+    """One direction of a session, at three points of its way."""
+
+    arrives: Flow
+    inside: Flow  # after destination NAT: what rules and servers see
+    leaves: Flow
+
+    @classmethod
+    def between(cls, arrives: Flow, answers: Flow) -> "Views":
+        """From how this direction arrives, and how the other does."""
+        leaves = reverse(answers)
+        if (
+            leaves.destination == arrives.destination
+            and leaves.destination_port == arrives.destination_port
+        ):
+            return make_views((arrives, arrives, leaves))
+        return cls(arrives, arrives.to(leaves.destination, leaves.destination_port), leaves)
+
+    def reversed(self) -> "Views":
+        arrives, inside, leaves = self
+        answers = reverse(leaves)
+        inside_answers = answers if inside == leaves else reverse(inside)
+        return Views(
+            answers, inside_answers, inside_answers if inside == arrives else reverse(arrives)
+        )
+
+
+make_views = maker(Views)
+
+
+class Traffic(NamedTuple):
+    packets: int = 0
+    bytes: int = 0
+    reply_packets: int = 0
+    reply_bytes: int = 0
+
+
+_COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
+
+
+def _unpacked(counts: int) -> Traffic:
+    sent, answered = counts & _ONE_WAY, counts >> 128
+    return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
+
+
+class Session:
+    __slots__ = (
+        *("ingress", "egress", "rule", "client_key", "server_key", "began", "last_active"),
+        *("state", "slot", "epoch", "home_bucket", "monitored", "handed_over", "spread", "limit"),
+        *("installed", "ended", "_traffic", "_base", "_client"),
+    )
+
+    def __init__(
+        self,
+        ingress: Interface,
+        egress: Interface,
+        vlan: int,
+        client: Views,
+        rule: Rule,
+        began: float,
+        last_active: float,
+        state: State,
+        slot: int = 0,
+        epoch: int = 0,
+        *,
+        home_bucket: int | None = None,
+        monitored: bool = False,
+        limit: int = 0,
+    ) -> None:
+        self.ingress, self.egress, self.rule = ingress, egress, rule
+        self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
+        self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
+        self.began = began  # Unix time
+        self.last_active = last_active  # monotonic; as late as it can have been
+        self.state, self.slot, self.epoch = state, slot, epoch
+        self.home_bucket = home_bucket  # None: the express path
+        self.monitored = monitored  # its home bucket gets only a copy
+        self.handed_over = False  # to the express path, after its rule's express_after
+        self.spread = False  # when the switch was last asked
+        self.limit = limit  # its cell of the `rate_limits` meter
+        self.installed = self.ended = False
+        self._traffic = 0
+        self._base = 0  # the part of it that the switch's counters have forgotten
+        self._client: Views | None = client  # kept only until it is installed
+
+    def mark_installed(self) -> None:
+        self.installed, self._client = True, None
+
+    @property
+    def service(self) -> tuple[int, int]:
+        return service_in(self.client_key, self.server_key)
+
+    @property
+    def vlan(self) -> int:
+        """Both ids, as in Packet.vlan."""
+        return vlan_in(self.client_key)
+
+    @property
+    def vlans(self) -> list[int]:
+        """The ids of its tags, from the outside in."""
+        outer, inner = self.vlan & VLAN_MASK, self.vlan >> VLAN_BITS
+        return [outer, inner] if inner else [outer] if outer else []
+
+    @property
+    def client(self) -> Views:
+        return self._client or Views.between(flow_in(self.client_key), flow_in(self.server_key))
+
+    def views(self, reply: bool) -> Views:
+        return self.client.reversed() if reply else self.client
+
+    @property
+    def traffic(self) -> Traffic:
+        """As last read from the switch."""
+        return _unpacked(self._traffic)
+
+    @property
+    def counters(self) -> Traffic:
+        """What the switch's own counters held at that read."""
+        return _unpacked(self._traffic - self._base)
+
+    def rebase(self) -> None:
+        """The switch's counters start from zero again. What was counted so far is kept."""
+        self._base = self._traffic
+
+    @property
+    def is_answered(self) -> bool:
+        return self._traffic > _ONE_WAY
+
+    def count(self, reply: int, packets: int, octets: int, now: float) -> None:
+        """Takes one direction's counters."""
+        shift = 128 * reply
+        gain = (packets << 64 | octets) - (self._traffic - self._base >> shift & _ONE_WAY)
+        # Reads can overtake each other, and an older one must not look like activity.
+        if gain > 0:
+            self._traffic += gain << shift
+            self.last_active = now
+
+    def has_earned_express(self) -> bool:
+        after = self.rule.express_after
+        return after is not None and self.traffic.bytes + self.traffic.reply_bytes >= after

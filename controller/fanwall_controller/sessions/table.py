@@ -1,0 +1,291 @@
+"""The open sessions, and the order in which the switch learns of them."""
+
+import asyncio
+import secrets
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from itertools import chain, compress, islice
+
+from fanwall.flows import TCP, Flow
+from fanwall.headers import CONSTANTS
+from fanwall.packets.parsing import Unfit
+from fanwall.program.entries import Row
+from fanwall.program.pipeline import DELETE, INSERT, MODIFY, STRATUM, UpdateType
+from fanwall_controller.counting import count_down, count_up
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.p4runtime.switch import Refused
+from fanwall_controller.sessions.counters import read_counters_in_round
+from fanwall_controller.sessions.keys import Key
+from fanwall_controller.sessions.nat import Mappings
+from fanwall_controller.sessions.rows import SESSION_TABLES, egress_with_counts, rows_of
+from fanwall_controller.sessions.session import Session
+
+MAX_HELD = 16384  # packets
+EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
+_TURN = 500
+_ROUND = 256  # sessions; the switch works on one round while the packets for the next come in
+_RESTING_SLOTS = 4096
+_EPOCHS = EPOCH_HELD - 1  # counted from 1: a shim with epoch 0 has no session
+
+_Changes = tuple[UpdateType, list[Session], list[list[Row]]]  # with the rows of each session
+
+
+class SessionTable:
+    """Changes take effect here at once, and reach the switch in rounds of two writes."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        pipeline = context.switch.pipeline
+        self.capacity = pipeline.size("egress_sessions") // 2
+        self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
+        self._room = dict(self.capacities)
+        self.mappings = Mappings()
+        self.by_zone: dict[tuple[int, int], int] = {}  # and by IP version
+        self.by_source: dict[tuple[int, int], int] = {}
+        self.by_home_bucket: Counter[int] = Counter()
+        self.on_installed: list[Callable[[list[Session]], None]] = []
+        self.on_end: list[Callable[[Session, str], None]] = []
+        # A session gets a home bucket, or changes between inspection and monitoring.
+        self.on_inspected: list[Callable[[Session], None]] = []
+        # Awaited while the ended sessions' entries are still in the switch.
+        self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
+        self.writing = asyncio.Lock()  # held through a round
+        self.paused = False  # new sessions wait, while old ones still end
+
+        self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
+        self._by_slot: list[Session | None] = [None] * self.capacity
+        self._fresh_slots: Iterator[int] = iter(range(self.capacity))
+        # The longest rested goes first, so that stragglers of its last session are gone.
+        self._freed: deque[tuple[int, int]] = deque()
+        # Registers and servers may remember the epochs of an earlier controller.
+        self._first_epoch = secrets.randbelow(_EPOCHS) + 1
+
+        self._opening: list[Session] = []
+        self._changing: list[Session] = []
+        self._new_limits: set[Session] = set()
+        self._ending: list[Session] = []
+        self._lately_ended: deque[Session] = deque(maxlen=1024)
+        self._has_work = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._by_key) // 2
+
+    def __iter__(self) -> Iterator[Session]:
+        """The oldest first."""
+        return iter(list(islice(self._by_key.values(), 0, None, 2)))
+
+    def find(self, key: Key) -> Session | None:
+        return self._by_key.get(key)
+
+    def in_slot(self, slot: int) -> Session | None:
+        return self._by_slot[slot] if slot < self.capacity else None
+
+    def at(self, slot: int, epoch: int) -> Session | None:
+        session = self.in_slot(slot)
+        return session if session and session.epoch == epoch else None
+
+    def lately_ended(self, slot: int, epoch: int) -> Session | None:
+        """Packets that the switch matched to it may still be on their way to us."""
+        ended = reversed(self._lately_ended)
+        return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
+
+    def in_zone(self, zone_id: int) -> int:
+        return self.by_zone.get((zone_id, 4), 0) + self.by_zone.get((zone_id, 6), 0)
+
+    def add(self, session: Session) -> None:
+        if session.server_key == session.client_key or session.server_key in self._by_key:
+            raise Unfit("session_clash")
+        if not self._room[session.client.arrives.version]:
+            raise Unfit("table_full")
+        session.slot, session.epoch = self._take_slot()
+        # A replay waits for each first packet itself.
+        if session.client.arrives.protocol != TCP and not self._context.options.replay:
+            session.epoch |= EPOCH_HELD
+        self._index(session)
+        self._opening.append(session)
+        self._has_work.set()
+
+    def adopt(self, sessions: Iterable[Session]) -> None:
+        """Takes over sessions that the switch already carries, before any other is added."""
+        for session in sessions:
+            self._index(session)
+            session.mark_installed()
+        self._fresh_slots = compress(range(self.capacity), [not s for s in self._by_slot])
+
+    def _take_slot(self) -> tuple[int, int]:
+        # Servers keep a record for every slot that they have seen, so use no more than needed.
+        slot = next(self._fresh_slots, None) if len(self._freed) < _RESTING_SLOTS else None
+        if slot is not None:
+            return slot, self._first_epoch
+        if not self._freed:
+            raise Unfit("table_full")
+        slot, epoch = self._freed.popleft()
+        return slot, (epoch & ~EPOCH_HELD) % _EPOCHS + 1
+
+    def _index(self, session: Session) -> None:
+        arrives, inside, leaves = session.client
+        self._by_key[session.client_key] = self._by_key[session.server_key] = session
+        self._by_slot[session.slot] = session
+        self._room[arrives.version] -= 1
+        count_up(self.by_zone, (session.ingress.zone.id, arrives.version))
+        count_up(self.by_source, source_key(arrives))
+        if session.home_bucket is not None:
+            self.by_home_bucket[session.home_bucket] += 1
+            for listener in self.on_inspected:
+                listener(session)
+        if inside != leaves:
+            self.mappings.hold(inside, leaves)
+
+    def change(
+        self, session: Session, home_bucket: int | None, monitored: bool, limit: int
+    ) -> None:
+        if (home_bucket, monitored, limit) == (
+            session.home_bucket,
+            session.monitored,
+            session.limit,
+        ):
+            return
+        if session.home_bucket is not None:
+            count_down(self.by_home_bucket, session.home_bucket)
+        if home_bucket is not None:
+            self.by_home_bucket[home_bucket] += 1
+        if limit != session.limit:
+            self._new_limits.add(session)
+        session.home_bucket, session.monitored, session.limit = home_bucket, monitored, limit
+        self._changing.append(session)
+        self._has_work.set()
+        for listener in self.on_inspected if home_bucket is not None else ():
+            listener(session)
+
+    def end(self, session: Session, cause: str) -> None:
+        if session.ended:
+            return
+        session.ended = True
+        arrives, inside, leaves = session.client
+        del self._by_key[session.client_key], self._by_key[session.server_key]
+        self._by_slot[session.slot] = None
+        self._room[arrives.version] += 1
+        count_down(self.by_zone, (session.ingress.zone.id, arrives.version))
+        count_down(self.by_source, source_key(arrives))
+        if session.home_bucket is not None:
+            count_down(self.by_home_bucket, session.home_bucket)
+        if inside != leaves:
+            self.mappings.release(leaves)
+        self._ending.append(session)
+        self._lately_ended.append(session)
+        self._has_work.set()
+        self._context.events[f"ended_{cause}"] += 1
+        for listener in self.on_end:
+            listener(session, cause)
+
+    def resume(self) -> None:
+        self.paused = False
+        self._has_work.set()
+
+    async def keep_writing(self) -> None:
+        while await self._has_work.wait():
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Returns once the switch has every change made so far."""
+        async with self.writing:
+            self._has_work.clear()
+            ending, self._ending = self._ending, []
+            changing, self._changing = self._changing, []
+            opening: list[Session] = []
+            if not self.paused:
+                opening, self._opening = self._opening, []
+            # New sessions go after all that have ended, whose keys they may have.
+            while len(ending) > _ROUND:
+                await self._round([], [], _take(ending))
+            while True:
+                await self._round(_take(opening), _take(changing), _take(ending))
+                if not opening and not changing:
+                    break
+            await self._write_limits()
+
+    async def _round(
+        self, opening: list[Session], changing: list[Session], ending: list[Session]
+    ) -> None:
+        for read in self.before_removal if ending else ():
+            await read(ending)
+        opening = [session for session in opening if not session.ended]
+        await self._write_round(opening, changing, ending)
+        self._freed.extend([(session.slot, session.epoch) for session in ending])
+        for session in opening:
+            session.mark_installed()
+        for listener in self.on_installed:
+            listener(opening)
+
+    async def _write_round(
+        self, opening: list[Session], changing: list[Session], ending: list[Session]
+    ) -> None:
+        # A batch has no order, so translations come a write before their packets and go one after.
+        old = [s for s in ending if s.installed]
+        changed = [s for s in changing if s.installed and not s.ended]
+        old_rows, new_rows = list(map(rows_of, old)), list(map(rows_of, opening))
+        await self._write(
+            (DELETE, old, [rows.egress + rows.matches for rows in old_rows]),
+            (INSERT, opening, [rows.egress + rows.destinations for rows in new_rows]),
+            (MODIFY, changed, [rows.matches for rows in map(rows_of, changed)]),
+        )
+        matches = [[] if s.ended else r.matches for s, r in zip(opening, new_rows, strict=True)]
+        await self._write(
+            (DELETE, old, [rows.destinations for rows in old_rows]), (INSERT, opening, matches)
+        )
+
+    async def _write_limits(self) -> None:
+        """The only change to an exit. Stratum zeroes its counters, unless it is given them."""
+        sessions = [s for s in self._new_limits if s.installed and not s.ended]
+        self._new_limits.clear()
+        if not sessions:
+            return
+        switch = self._context.switch
+        if switch.pipeline.server != STRATUM:
+            await self._write((MODIFY, sessions, [rows_of(s).egress for s in sessions]))
+            return
+        await read_counters_in_round(switch, self, sessions)
+        updates = [update for s in sessions for update in egress_with_counts(switch.pipeline, s)]
+        await self._send(updates, [(MODIFY, sessions, [rows_of(s).egress for s in sessions])])
+
+    async def _write(self, *changes: _Changes) -> None:
+        pipeline, updates = self._context.switch.pipeline, []
+        for kind, _, rows in changes:
+            updates += pipeline.row_updates(kind, chain.from_iterable(rows))
+        await self._send(updates, changes)
+
+    async def _send(self, updates: list[bytes], changes: Iterable[_Changes]) -> None:
+        """Ends each session that has a row among the updates that the switch refuses."""
+        try:
+            await self._context.switch.write(updates)
+        except Refused as refusal:
+            if not refusal.updates:
+                raise
+            # A hashed table can be full below its size.
+            owners = [
+                session
+                for _, sessions, rows in changes
+                for session, its_rows in zip(sessions, rows, strict=True)
+                for _ in its_rows
+            ]
+            for index in refusal.updates:
+                self.end(owners[index], "refused_by_switch")
+
+
+def _take(sessions: list[Session]) -> list[Session]:
+    first = sessions[:_ROUND]
+    del sessions[:_ROUND]
+    return first
+
+
+def source_key(flow: Flow) -> tuple[int, int]:
+    return flow.version, flow.source
+
+
+async def in_turns(sessions: Iterable[Session]) -> AsyncIterator[Session]:
+    """The sessions that are still open, with pauses so that new ones need not wait for all."""
+    for number, session in enumerate(sessions, 1):
+        if number % _TURN == 0:
+            await asyncio.sleep(0.001)
+        if not session.ended:
+            yield session

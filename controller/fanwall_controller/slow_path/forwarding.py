@@ -1,0 +1,148 @@
+"""Does for rare packets what the switch does for the rest: translates, inspects and forwards."""
+
+import time
+from dataclasses import replace
+
+from fanwall.flows import TCP, Flow
+from fanwall.headers import MACS, Kind
+from fanwall.packets.fragments import Datagram
+from fanwall.packets.making import ECHO_REQUEST, Error, echo_reply, error_about, reset
+from fanwall.packets.parsing import RST, Packet, Unfit, is_icmp
+from fanwall.packets.rewriting import aged, translated, translated_error
+from fanwall.policy.model import Interface
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.slow_path.tcp_state import SlowTcp
+
+
+def _is_unicast(version: int, address: int) -> bool:
+    return 0 < address < 0xE0000000 if version == 4 else 0 < address < 0xFF << 120
+
+
+def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
+    if before == after:  # also spares the error that `rejectdst` makes, which quotes its own flow
+        return packet
+    if not packet.is_icmp_error:
+        return translated(packet, after)
+    # A router behind source NAT is as hidden as the host that it speaks for.
+    source = packet.flow.source if before.source == after.source else after.source
+    return translated_error(packet, source, after)
+
+
+def refuse_partial(datagram: Datagram) -> None:
+    if datagram.is_partial:
+        raise Unfit("cut_punt")
+
+
+class SlowPath:
+    def __init__(self, context: Context, tcp: SlowTcp) -> None:
+        self._context = context
+        self._tcp = tcp
+
+    def can_forward(self, interface: Interface, datagram: Datagram, destination: int) -> bool:
+        """Otherwise its sender has been told why not."""
+        packet = datagram.packet
+        if interface.wire_to:
+            return True
+        route = self._context.policy.route(packet.flow.version, destination)
+        if route is None:
+            self._complain(interface, packet, Error.NO_ROUTE)
+        elif packet.ttl <= 1:
+            self._complain(interface, packet, Error.TIME_EXCEEDED)
+        elif not packet.may_fragment and datagram.longest() > route.interface.mtu:
+            self._complain(interface, packet, Error.TOO_BIG, route.interface.mtu)
+        else:
+            return True
+        return False
+
+    def carry(
+        self, session: Session, reply: bool, interface: Interface, datagram: Datagram
+    ) -> None:
+        """Takes a datagram of an installed session as it arrived."""
+        packet = datagram.packet
+        arrives, inside, _ = session.views(reply)
+        if not self.can_forward(interface, datagram, inside.destination):
+            return
+        refuse_partial(datagram)
+        if not packet.is_icmp_error:
+            session.last_active = time.monotonic()
+        if packet.tcp_flags:
+            self._tcp.follow(session, reply, packet)
+        datagram = replace(datagram, packet=_as(packet, arrives, inside))
+        if session.home_bucket is None or session.monitored:
+            self.let_out(session, reply, interface, datagram)
+        if session.home_bucket is None:
+            return
+        for frame in datagram.frames():
+            self._context.send(
+                frame,
+                Kind.STEER,
+                slot=session.slot,
+                epoch=session.epoch,
+                reply=reply,
+                home=session.home_bucket,
+                interface=interface.id,
+                slow=1,
+                copy=session.monitored,
+            )
+
+    def let_out(
+        self, session: Session, reply: bool, interface: Interface, datagram: Datagram
+    ) -> None:
+        """Takes a datagram that needs no more inspection, with its inside addresses."""
+        _, inside, leaves = session.views(reply)
+        self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
+
+    def forward(self, interface: Interface, datagram: Datagram) -> None:
+        refuse_partial(datagram)
+        mtu = None
+        if not interface.wire_to:
+            flow = datagram.packet.flow
+            route = self._context.policy.route(flow.version, flow.destination)
+            if route is None or datagram.packet.ttl <= 1:
+                raise Unfit("no_route")
+            datagram, mtu = replace(datagram, packet=aged(datagram.packet)), route.interface.mtu
+        for frame in datagram.frames(mtu):
+            self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
+
+    def answer_locally(self, interface: Interface, datagram: Datagram) -> None:
+        """The firewall answers ping, and offers nothing else."""
+        packet = datagram.packet
+        flow = packet.flow
+        if is_icmp(flow) and flow.destination_port == ECHO_REQUEST[flow.version]:
+            refuse_partial(datagram)
+            self._send_back(interface, packet, echo_reply(packet), datagram)
+        else:
+            self.reject(interface, packet, Error.PORT_UNREACHABLE)
+
+    def reject(self, interface: Interface, packet: Packet, error: Error = Error.PROHIBITED) -> None:
+        if packet.flow.protocol != TCP:
+            self._complain(interface, packet, error)
+        elif not packet.tcp_flags & RST and _may_answer(packet):
+            self._send_back(interface, packet, reset(packet))
+
+    def _complain(self, interface: Interface, packet: Packet, error: Error, mtu: int = 0) -> None:
+        flow = packet.flow
+        self._context.events[error.name.lower()] += 1
+        source = interface.address_for(flow.version, flow.source)
+        if source is None or error is Error.PORT_UNREACHABLE:
+            source = flow.destination
+        if _may_answer(packet):
+            self._send_back(interface, packet, error_about(packet, error, source, mtu))
+
+    def _send_back(
+        self, interface: Interface, cause: Packet, ip: bytes, cut_like: Datagram | None = None
+    ) -> None:
+        link = cause.link[MACS // 2 : MACS] + cause.link[: MACS // 2] + cause.link[MACS:]
+        frames = [link + ip] if cut_like is None else cut_like.answered_by(link, ip).frames()
+        if interface.wire_to:  # what is sent as if from the far end comes out at this one
+            interface = self._context.policy.interfaces[interface.wire_to]
+        for frame in frames:
+            self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
+
+
+def _may_answer(packet: Packet) -> bool:
+    """RFC 1122, 3.2.2: never about an error, a broadcast or a multicast."""
+    version, _, source, destination = packet.flow[:4]
+    to_group = packet.link[0] & 1 or not _is_unicast(version, destination)
+    return not packet.is_icmp_error and not to_group and _is_unicast(version, source)

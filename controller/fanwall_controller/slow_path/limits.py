@@ -1,0 +1,203 @@
+"""Limits on sessions, so that no zone, source or rule can take what the others need."""
+
+import asyncio
+import time
+from collections import Counter
+
+from fanwall.flows import Flow
+from fanwall.headers import Reason
+from fanwall.packets.parsing import Unfit
+from fanwall.policy.model import Policy, Quota, Rule, Zone
+from fanwall.program.entries import Entry, entry
+from fanwall_controller.counting import TokenBucket
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.p4runtime.installed import Installed
+from fanwall_controller.p4runtime.meters import outcome_index, set_meter
+from fanwall_controller.sessions.table import SessionTable, source_key
+from fanwall_controller.slow_path.fair_queue import FairQueue
+
+# Packets a second that each zone may send the controller, other than to open sessions.
+PUNT_RATES = {
+    Reason.REPORT: 500,
+    Reason.NEIGHBOUR: 500,
+    Reason.SLOW: 2000,
+    Reason.UNRESOLVED: 1000,
+    Reason.TTL_EXPIRED: 200,
+    Reason.TOO_BIG: 500,
+    Reason.HELD: 20_000,
+}
+_BURST_SECONDS = 0.25
+_LEAST_BURST = 64
+_REVIEW_SECONDS = 2
+_MOST_SOURCES = 65536
+_PACING_SECONDS = 1
+_HEADROOM = 1.25  # over what a flooded zone was served, so that its queue never runs dry
+_LEAST_PACE = 32
+
+_Source = tuple[int, int]
+
+
+def _burst(rate: int) -> int:
+    """A low rate may come all at once, and a high one in quarters."""
+    return max(int(rate * _BURST_SECONDS), min(rate, _LEAST_BURST))
+
+
+class Limits:
+    def __init__(self, context: Context, table: SessionTable) -> None:
+        self._context = context
+        self._table = table
+        self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
+        self._slow_buckets: dict[int, TokenBucket] = {}
+        self._paces: dict[tuple[int, Reason], int] = {}  # lowered meters, by zone and reason
+        self._bandwidth_cells: dict[str, int] = {}
+        self._source_buckets: dict[_Source, TokenBucket] = {}
+        self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
+        self._throttled: dict[_Source, int] = {}  # the rate of each
+        self._throttled_arrivals: Counter[_Source] = Counter()
+        self._has_new_throttles = asyncio.Event()
+
+    async def configure(self, policy: Policy) -> None:
+        """Sets the switch's meters."""
+        options, pipeline = self._context.options, self._context.switch.pipeline
+        self._quotas |= {
+            (zone.id, version): zone.limits.within(options.session_rate, room, len(policy.zones))
+            for zone in policy.zones.values()
+            for version, room in self._table.capacities.items()
+        }
+        if options.replay:
+            return
+        self._source_buckets.clear()  # they have the old rates
+        updates = []
+        for zone in policy.zones.values():
+            opening = self._quotas[zone.id, 4].new_sessions
+            self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
+            for reason, rate in self._punt_rates(zone.id).items():
+                index = outcome_index(reason, zone.id)
+                updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
+        limited = [rule for rule in policy.rules if rule.rate_limit]
+        self._bandwidth_cells = {rule.name: cell for cell, rule in enumerate(limited, 1)}
+        for cell, rule in enumerate(limited, 1):
+            assert rule.rate_limit
+            burst = max(int(rule.rate_limit * _BURST_SECONDS), 4 * policy.mtu)
+            updates.append(set_meter(pipeline, "rate_limits", cell, rule.rate_limit, burst))
+        await self._context.switch.write(updates)
+
+    def _punt_rates(self, zone_id: int) -> dict[Reason, int]:
+        opening = self._quotas[zone_id, 4].new_sessions
+        return PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
+
+    async def keep_pacing(self, queue: FairQueue) -> None:
+        """Has the switch drop a flood's excess, which costs the controller time even to shed."""
+        switch, collected = self._context.switch, time.monotonic()
+        while True:
+            await asyncio.sleep(_PACING_SECONDS)
+            floods, seconds = queue.collect_floods(), time.monotonic() - collected
+            collected += seconds
+            updates = []
+            for meter in floods.keys() | self._paces.keys():
+                zone_id, reason = meter
+                ceiling = self._punt_rates(zone_id)[reason]
+                before = self._paces.pop(meter, ceiling)
+                rate = 2 * before
+                if meter in floods:  # at most by half, since one long pause can look like this
+                    rate = max(int(floods[meter] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
+                if rate < ceiling:
+                    self._paces[meter] = rate
+                rate, index = min(rate, ceiling), outcome_index(reason, zone_id)
+                updates.append(set_meter(switch.pipeline, "punts", index, rate, _burst(rate)))
+            await switch.write(updates)
+
+    def bandwidth_cell(self, rule: Rule) -> int:
+        return self._bandwidth_cells.get(rule.name, 0)
+
+    def admit(self, zone: Zone, flow: Flow, now: float, *, metered: bool) -> None:
+        """Raises Unfit if one more session would break a limit.
+
+        `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
+        """
+        if self._context.options.replay:
+            return
+        table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
+        self.charge(zone, source, now)
+        if not metered and not self._slow_buckets[zone.id].take(now):
+            raise Unfit("zone_rate")
+        of_source = table.by_source.get(source, 0)
+        if of_source >= quota.sessions_per_source:
+            raise Unfit("source_sessions")
+        # The default is a share of each IP version's table. A stated limit is for both together.
+        stated = zone.limits.sessions
+        held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
+        # Default shares shrink as others fill the table, so that no two can take it all.
+        share = quota.sessions
+        if not stated and len(table) >= share and (free := self._free(flow.version)):
+            share = share * (held + free) // table.capacities[flow.version] or 1
+        if held >= share:
+            raise Unfit("zone_sessions")
+        if of_source >= share - held and not zone.limits.sessions_per_source:
+            raise Unfit("source_sessions")
+
+    def _free(self, version: int) -> int:
+        table = self._table
+        used = sum(count for (_, each), count in table.by_zone.items() if each == version)
+        return min(table.capacities[version] - used, table.capacity - len(table))
+
+    def charge(self, zone: Zone, source: _Source, now: float) -> None:
+        """Counts a first packet against its source's rate, whether or not it opens a session."""
+        rate = self._quotas[zone.id, source[0]].new_sessions_per_source
+        if not self._context.options.replay and not self._within_source_rate(source, rate, now):
+            raise Unfit("source_rate")
+
+    def _within_source_rate(self, source: _Source, rate: int, now: float) -> bool:
+        bucket = self._source_buckets.get(source)
+        if bucket is None:
+            if len(self._source_buckets) >= _MOST_SOURCES:
+                self._source_buckets.clear()
+            bucket = self._source_buckets[source] = TokenBucket(rate, _burst(rate), now)
+        within = bucket.take(now)
+        if source in self._throttled:
+            self._throttled_arrivals[source] += 1
+        elif not within and len(self._throttled) < self._context.switch.pipeline.size("throttled4"):
+            self._throttled[source] = rate
+            self._has_new_throttles.set()
+        return within
+
+    async def keep_throttling(self) -> None:
+        """Has the switch hold a flooding source to its rate, so its zone's punts stay free."""
+        await self._throttles.load()
+        cells: dict[_Source, int] = {}
+        reviewed = time.monotonic()
+        while True:
+            if time.monotonic() - reviewed >= _REVIEW_SECONDS:
+                reviewed = time.monotonic()
+                self._pardon(set(cells))
+            cells = await self._write_throttles(cells)
+            try:
+                async with asyncio.timeout(_REVIEW_SECONDS):
+                    await self._has_new_throttles.wait()
+            except TimeoutError:
+                self._source_buckets.clear()
+            self._has_new_throttles.clear()
+
+    def _pardon(self, sources: set[_Source]) -> None:
+        for source in sources:
+            if self._throttled_arrivals.pop(source, 0) < self._throttled[source] / 2:
+                del self._throttled[source]
+
+    async def _write_throttles(self, before: dict[_Source, int]) -> dict[_Source, int]:
+        switch = self._context.switch
+        cells = {source: cell for source, cell in before.items() if source in self._throttled}
+        await self._throttles.become(map(_throttle_entry, cells, cells.values()))
+        added = {source: rate for source, rate in self._throttled.items() if source not in cells}
+        taken = set(cells.values())
+        free = (cell for cell in range(switch.pipeline.size("throttled4")) if cell not in taken)
+        cells |= zip(added, free, strict=False)
+        await switch.write(
+            set_meter(switch.pipeline, "source_limits", cells[source], rate, _burst(rate))
+            for source, rate in added.items()
+        )
+        await self._throttles.put(_throttle_entry(source, cells[source]) for source in added)
+        return cells
+
+
+def _throttle_entry(source: _Source, cell: int) -> Entry:
+    return entry(f"throttled{source[0]}", {"address": source[1]}, "throttle", index=cell)

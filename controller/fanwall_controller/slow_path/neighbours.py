@@ -1,0 +1,256 @@
+"""Answers ARP and ND, and finds the MAC addresses of next hops."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fanwall.flows import Flow
+from fanwall.headers import Kind
+from fanwall.packets.discovery import answer, link_local, parse_discovery, question
+from fanwall.packets.parsing import Unfit
+from fanwall.policy.model import Interface
+from fanwall.program.entries import Entry, entry
+from fanwall_controller.counting import count_down
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.p4runtime.installed import Installed
+from fanwall_controller.p4runtime.switch import Refused
+
+FRESH_SECONDS = 30
+_ASK_SECONDS = 1
+_ASKS = 3
+_PATIENT_ASKS = 60
+_MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
+_SHARE_OVER_FREE = 15  # so one interface leaves a sixteenth of the table to the others
+_MOST_SILENT = 512
+_MOST_HELD = 4096
+_MOST_HELD_FOR_ONE = 256
+
+Hop = tuple[int, int, int]  # interface id, IP version, address
+
+
+@dataclass(slots=True)
+class _Neighbour:
+    mac: int | None = None
+    ask_at: float = 0
+    asks: int = 0
+    is_written: bool = False  # the switch has had its address
+    held: list[Callable[[], None]] = field(default_factory=list)
+    waiting: list[Callable[[], None]] = field(default_factory=list)  # are told, and hold no packet
+
+
+class Neighbours:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._known: dict[Hop, _Neighbour] = {}
+        self._sought: Counter[int] = Counter()  # by interface
+        self._by_interface: Counter[int] = Counter()  # all that are known or sought
+        self._held = 0
+        self._silent: dict[Hop, None] = {}  # forgotten for want of an answer; the oldest first
+        self._gateway_ids: Mapping[Hop, int] = {}
+        self._hosts = Installed(context.switch, ("neighbours4", "neighbours6"))
+        self._gateways = Installed(context.switch, ("gateways",))
+        self._unwritten: set[Hop] = set()
+        self._has_news = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._capacity = context.switch.pipeline.size("neighbours4")
+
+    @property
+    def settled(self) -> bool:
+        return not self._held
+
+    async def adopt(self) -> None:
+        await self._hosts.load()
+        await self._gateways.load()
+        for found in self._hosts.entries:
+            (_, interface), (_, address) = found.match
+            assert isinstance(interface, int) and isinstance(address, int)
+            hop = (interface, int(found.table[-1]), address)
+            self._add(hop, _Neighbour(found.params[0][1], is_written=True))
+
+    async def use_gateways(self, ids: Mapping[Hop, int]) -> None:
+        """`ids` are those by which routes name their gateways."""
+        self._gateway_ids = ids
+        async with self._writing:
+            await self._write_gateways()
+
+    def on_discovery(self, interface: Interface, frame: bytes) -> None:
+        found = parse_discovery(frame)
+        for_us = found.sought is not None and self._owns(interface, found.version, found.sought)
+        # A host that announces our address is not asking for it, and answering would loop.
+        if for_us and found.sought != found.sender:
+            self._context.send(answer(found, interface.mac), Kind.EMIT, interface=interface.id)
+        hop = (interface.id, found.version, found.sender)
+        # Whoever asks for us is about to be answered to. Such hosts may fill half the table.
+        expected = for_us and len(self._known) < self._capacity // 2 and self._is_on_link(hop)
+        if hop in self._known or expected:
+            self._learn(hop, found.mac)
+
+    def _owns(self, interface: Interface, version: int, address: int) -> bool:
+        if version == 6 and address == link_local(interface.mac):
+            return True
+        if any(own.version == version and int(own) == address for own in interface.addresses):
+            return True
+        is_nat = self._context.policy.nat_addresses.holds(version, address)
+        return is_nat and self._is_on_link((interface.id, version, address))
+
+    def _is_on_link(self, hop: Hop) -> bool:
+        policy = self._context.policy
+        route = policy.route(*hop[1:])
+        connected = route is not None and route.gateway is None and route.interface.id == hop[0]
+        return hop in self._gateway_ids or (
+            connected and hop[2] not in policy.own_addresses[hop[1]]
+        )
+
+    def _learn(self, hop: Hop, mac: int) -> None:
+        if hop in self._known and self._known[hop].mac is None:
+            count_down(self._sought, hop[0])
+        self._silent.pop(hop, None)
+        neighbour = self._known.get(hop) or self._add(hop, _Neighbour())
+        neighbour.ask_at, neighbour.asks = time.monotonic() + FRESH_SECONDS, 0
+        if neighbour.mac != mac:
+            neighbour.mac = mac
+            self._unwritten.add(hop)
+            self._has_news.set()
+
+    def when_resolved(self, flow: Flow, send: Callable[[], None]) -> None:
+        """Holds a packet until the switch knows the next hop to its destination."""
+        hop = self._hop_to(flow.version, flow.destination)
+        if hop is None:
+            raise Unfit("no_route")
+        neighbour = self._known.get(hop) or self._seek(hop)
+        if len(neighbour.held) >= _MOST_HELD_FOR_ONE or self._held >= _MOST_HELD:
+            raise Unfit("shed_unresolved")
+        neighbour.held.append(send)
+        self._held += 1
+        if neighbour.mac:  # it was punted just before the entry went in
+            self._unwritten.add(hop)
+            self._has_news.set()
+
+    def notify_if_unresolved(self, flow: Flow, on_resolved: Callable[[], None]) -> bool:
+        """Returns whether it is seeking the next hop, and so may call back."""
+        hop = self._hop_to(flow.version, flow.destination)
+        if hop is None:
+            return False
+        try:
+            neighbour = self._known.get(hop) or self._seek(hop)
+        except Unfit:
+            return False
+        if neighbour.is_written or len(neighbour.waiting) >= _MOST_HELD_FOR_ONE:
+            return False
+        neighbour.waiting.append(on_resolved)
+        return True
+
+    def silent_hop(self, version: int, destination: int) -> int | None:
+        """The address of the next hop to that destination, if it has left us unanswered."""
+        hop = self._hop_to(version, destination)
+        if hop is None:
+            return None
+        neighbour = self._known.get(hop)
+        # One question may be on its way, and a known neighbour may miss a few.
+        overdue = neighbour and neighbour.asks > (_ASKS if neighbour.mac else 1)
+        return hop[2] if overdue or hop in self._silent else None
+
+    def _hop_to(self, version: int, destination: int) -> Hop | None:
+        route = self._context.policy.route(version, destination)
+        return (route.interface.id, version, route.gateway or destination) if route else None
+
+    def _add(self, hop: Hop, neighbour: _Neighbour) -> _Neighbour:
+        self._known[hop] = neighbour
+        self._by_interface[hop[0]] += 1
+        return neighbour
+
+    def _seek(self, hop: Hop) -> _Neighbour:
+        most = _SHARE_OVER_FREE * (self._capacity - len(self._known))
+        crowded = self._sought[hop[0]] >= _MOST_SOUGHT or self._by_interface[hop[0]] >= most
+        if crowded and hop not in self._gateway_ids:
+            raise Unfit("shed_unresolved")
+        self._sought[hop[0]] += 1
+        neighbour = self._add(hop, _Neighbour())
+        self._ask(hop, neighbour)
+        return neighbour
+
+    def _ask(self, hop: Hop, neighbour: _Neighbour) -> None:
+        interface_id, version, address = hop
+        neighbour.ask_at, neighbour.asks = time.monotonic() + _ASK_SECONDS, neighbour.asks + 1
+        interface = self._context.policy.interfaces_by_id.get(interface_id)
+        if interface and not interface.wire_to:
+            own = interface.address_for(version, address) or 0
+            frame = question(version, interface.mac, own, address)
+            self._context.send(frame, Kind.EMIT, interface=interface_id)
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_ASK_SECONDS / 2)
+            now = time.monotonic()
+            for hop, neighbour in list(self._known.items()):
+                if neighbour.ask_at > now or (neighbour.mac and self._context.options.replay):
+                    continue
+                if neighbour.asks < _ASKS:
+                    self._ask(hop, neighbour)
+                elif self._is_worth_keeping(hop, neighbour):
+                    self._ask(hop, neighbour)
+                    neighbour.ask_at = now + FRESH_SECONDS / _ASKS
+                else:
+                    self._forget(hop)
+
+    def _is_worth_keeping(self, hop: Hop, neighbour: _Neighbour) -> bool:
+        """A flood of ARP can crowd out its answers, and that must not cut open sessions."""
+        has_room = len(self._known) < self._capacity // 2 and neighbour.asks < _PATIENT_ASKS
+        return neighbour.mac is not None and (has_room or hop in self._gateway_ids)
+
+    def _forget(self, hop: Hop) -> None:
+        neighbour = self._known.pop(hop)
+        count_down(self._by_interface, hop[0])
+        self._silent[hop] = None
+        if len(self._silent) > _MOST_SILENT:
+            del self._silent[next(iter(self._silent))]
+        self._held -= len(neighbour.held)
+        if neighbour.held:
+            self._context.events["neighbour_silent"] += len(neighbour.held)
+        if neighbour.mac is None:
+            count_down(self._sought, hop[0])
+        else:
+            self._unwritten.add(hop)
+            self._has_news.set()
+
+    async def keep_writing(self) -> None:
+        while await self._has_news.wait():
+            self._has_news.clear()
+            hops, self._unwritten = self._unwritten, set()
+            macs = {hop: self._known[hop].mac if hop in self._known else None for hop in hops}
+            async with self._writing:
+                await self._write_hosts(macs)
+                await self._write_gateways()
+            for hop, mac in macs.items():
+                if mac and (neighbour := self._known.get(hop)):
+                    held, neighbour.held = neighbour.held, []
+                    waiting, neighbour.waiting = neighbour.waiting, []
+                    self._held -= len(held)
+                    if self._hosts.holds(_host_entry(hop, mac)):
+                        neighbour.is_written = True
+                        for go_on in held + waiting:
+                            go_on()
+
+    async def _write_hosts(self, macs: Mapping[Hop, int | None]) -> None:
+        await self._hosts.remove(_host_entry(hop, 0) for hop, mac in macs.items() if not mac)
+        try:
+            await self._hosts.put(_host_entry(hop, mac) for hop, mac in macs.items() if mac)
+        except Refused:
+            self._context.events["neighbour_table_full"] += 1
+            await self._hosts.load()
+
+    async def _write_gateways(self) -> None:
+        wanted = []
+        for hop, gateway in self._gateway_ids.items():
+            with suppress(KeyError):
+                if mac := self._known[hop].mac:
+                    wanted.append(entry("gateways", {"gateway": gateway}, "address_to", mac=mac))
+        await self._gateways.become(wanted)
+
+
+def _host_entry(hop: Hop, mac: int) -> Entry:
+    match = {"interface": hop[0], "address": hop[2]}
+    return entry(f"neighbours{hop[1]}", dict(match), "address_to", mac=mac)

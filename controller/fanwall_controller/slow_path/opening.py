@@ -1,0 +1,128 @@
+"""Opens a session for a first packet that the policy permits."""
+
+import time
+from collections.abc import Callable
+
+from fanwall.clock import STEADY_OFFSET
+from fanwall.flows import TCP, Flow
+from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
+from fanwall.packets.rewriting import ICMP_REPLIES, reverse
+from fanwall.policy.decision import Decision, Path, inside_flow
+from fanwall.policy.model import Interface
+from fanwall.policy.nat_protocols import nat_obstacle
+from fanwall_controller.inspection.dispatch import Dispatch
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.expiry import HANDSHAKE_DONE, Expiry
+from fanwall_controller.sessions.hold_down import HoldDown
+from fanwall_controller.sessions.keys import make_key
+from fanwall_controller.sessions.nat import reserved_ports
+from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, make_views
+from fanwall_controller.sessions.table import SessionTable
+from fanwall_controller.slow_path.limits import Limits
+
+_SEARCH_SECONDS = 0.1
+
+
+def vlan_of(interface: Interface, packet: Packet) -> int:
+    """Only a wire's packets still have their tag when they come here."""
+    return packet.vlan if interface.wire_to and len(packet.link) > 14 else 0
+
+
+class Opener:
+    def __init__(
+        self,
+        context: Context,
+        table: SessionTable,
+        limits: Limits,
+        expiry: Expiry,
+        dispatch: Dispatch,
+    ) -> None:
+        self._context = context
+        self._table = table
+        self._limits = limits
+        self._expiry = expiry
+        self._dispatch = dispatch
+        self._resting = HoldDown()
+        # A vain search for a port costs as much as several sessions, so a sender's is not repeated.
+        self._without_ports: set[tuple[int, ...]] = set()
+        self._search_again = 0.0
+        self.on_open: list[Callable[[Session], None]] = []
+        table.on_end.append(self._rest_port)
+
+    def open(
+        self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
+    ) -> Session:
+        (rule, action, path), flow = decision, packet.flow
+        assert rule and path.egress
+        now = time.monotonic()
+        began = now + STEADY_OFFSET
+        self._limits.admit(interface.zone, flow, now, metered=metered)
+        picked_up = packet.tcp_flags != SYN and self._is_picked_up(packet, began)
+        if nat_obstacle(flow, path):
+            raise Unfit("nat_protocol")
+        inside = inside_flow(flow, path)
+        session = Session(
+            interface,
+            path.egress,
+            vlan_of(interface, packet),
+            make_views((flow, inside, self._outside_flow(interface, inside, path, now))),
+            rule,
+            began,
+            now,
+            OPENING if packet.tcp_flags == SYN else ESTABLISHED,
+            home_bucket=self._dispatch.home_bucket(inside) if action.inspects else None,
+            monitored=action.monitors,
+            limit=self._limits.bandwidth_cell(rule) if rule.rate_limit else 0,
+        )
+        self._table.add(session)
+        self._expiry.watch(session, now)
+        if picked_up:
+            self._expiry.ask_state(session, adding=HANDSHAKE_DONE)
+        self._context.events["opened"] += 1
+        for listener in self.on_open:
+            listener(session)
+        return session
+
+    def _is_picked_up(self, packet: Packet, now: float) -> bool:
+        """Whether a packet that is no SYN is the middle of a connection. Unfit may open none."""
+        flow = packet.flow
+        if flow.protocol == TCP:
+            if packet.tcp_flags != ACK or not self._context.picks_up(self._context.policy, now):
+                raise Unfit("no_session")
+            return True
+        if is_icmp(flow) and flow.destination_port >> 8 in ICMP_REPLIES[flow.version]:
+            raise Unfit("no_session")
+        return False
+
+    def _outside_flow(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Flow:
+        if path.source is None:
+            return inside
+        assert path.egress
+        zone, table, choice = path.egress.zone.id, self._table, path.source
+
+        def is_rested(outside: Flow) -> bool:
+            key = make_key(zone, 0, reverse(outside))
+            return not (table.find(key) or self._resting.bars(key, inside, now))
+
+        of_source = table.by_source.get((4, inside.source), 0)
+        of_zone = table.by_zone.get((ingress.zone.id, 4), 0)
+        reserved, choose = reserved_ports(inside, choice, of_source, of_zone), table.mappings.choose
+        asking = inside.source, inside.protocol, inside.destination, inside.destination_port
+        if now >= self._search_again:
+            self._without_ports.clear()
+            self._search_again = now + _SEARCH_SECONDS
+        if reserved and asking in self._without_ports:
+            raise Unfit("source_ports")
+        outside = choose(inside, choice, is_rested, reserved) or choose(
+            inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
+        )
+        if outside is None:
+            if not self._context.options.replay:
+                self._without_ports.add(asking)
+            raise Unfit("source_ports" if reserved else "nat_exhausted")
+        return outside
+
+    def _rest_port(self, session: Session, _: str) -> None:
+        _arrives, inside, leaves = session.client
+        if inside.protocol == TCP and inside != leaves and session.state is not OPENING:
+            self._resting.add(session.server_key, inside, time.monotonic())

@@ -1,0 +1,1 @@
+"""What a running firewall reports: its log, its alerts and its metrics."""

@@ -1,0 +1,152 @@
+"""What has happened lately: ended sessions, denials and alerts, in memory and in the log."""
+
+import asyncio
+import json
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from pydantic_core import to_json
+
+from fanwall.clock import steady
+from fanwall.flows import Flow
+from fanwall.headers import Kind
+from fanwall.log_file import LogFile
+from fanwall.policy import Decision
+from fanwall.policy.decision import inside_flow
+from fanwall.policy.model import Action, Interface
+from fanwall_controller.controller import Controller
+from fanwall_controller.daemon import Daemon
+from fanwall_controller.p4runtime.switch import Refused
+from fanwall_controller.sessions.counters import read_counters_in_round
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.telemetry.alert_gathering import AlertGathering
+from fanwall_controller.telemetry.alert_view import is_blocked
+from fanwall_controller.telemetry.eve import Denial, Ending, drop_record, flow_record
+from fanwall_controller.telemetry.monitoring import MonitoredSessions, as_monitored
+
+KEPT = 10_000  # of each kind
+_KEPT_ALERT_BYTES = 32 << 20
+_JUST_READ = ("idle", "closed", "half_open")  # expiry reads a session's counters before it ends it
+_RECORDS_IN_A_TURN = 256
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
+
+
+class Journal:
+    def __init__(self, daemon: Daemon, log: LogFile | None, all_sessions: bool) -> None:
+        """Without `all_sessions`, the log has only those of rules that say `log: true`."""
+        self.log = log
+        self.endings: deque[Ending] = deque(maxlen=KEPT)
+        self.denials: deque[Denial] = deque(maxlen=KEPT)
+        self.alerts: deque[bytes] = deque()  # lines of JSON
+        self.alert_total = 0
+        self.alert_counts: Counter[tuple[str, str]] = Counter()  # by server and action
+        self.alert_arrived = asyncio.Event()  # replaced after each use
+        self.gathering = AlertGathering(
+            self._on_alert, self._on_report, self._send_receipt, daemon.events
+        )
+        self._daemon = daemon
+        self._all_sessions = all_sessions
+        self._alert_bytes = 0
+        self._unread: dict[Session, Ending] = {}
+        self._unlogged: deque[Ending] = deque()
+        self._has_unlogged = asyncio.Event()
+        daemon.on_start.append(self._watch)
+
+    def _watch(self, controller: Controller) -> None:
+        self._controller = controller
+        self._finish(list(self._unread))  # the last connection broke before they were read
+        self._monitored = MonitoredSessions()
+        controller.table.on_inspected.append(self._monitored.on_inspected)
+        controller.table.on_end += [self._on_end, self._monitored.on_end]
+        controller.table.before_removal.append(self._read_final_counters)
+        controller.punts.on_denied.append(self._on_denied)
+        controller.punts.on_refused.append(self._on_refused)
+        controller.on_alerts.append(self.gathering.on_part)
+
+    def _on_end(self, session: Session, cause: str) -> None:
+        ending = Ending(session, cause, steady(), self._controller.servers.home_of(session))
+        self._unread[session] = ending
+        if cause in _JUST_READ or not session.installed:
+            self._finish([session])
+
+    async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
+        if not any(session in self._unread for session in sessions):
+            return
+        unread = list(self._unread)  # all that have ended, since a switch may read them at once
+        whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
+        controller = self._controller
+        with suppress(Refused):  # old counts in the log are no reason to hold up the removal
+            await read_counters_in_round(controller.context.switch, controller.table, whole)
+        self._finish(unread)
+
+    def _finish(self, sessions: Sequence[Session]) -> None:
+        for session in sessions:
+            ending = self._unread.pop(session)
+            self.endings.append(ending)
+            if self.log and (self._all_sessions or session.rule.log):
+                self._unlogged.append(ending)
+                self._has_unlogged.set()
+
+    async def keep_logging(self) -> None:
+        """In turns, since a commit can end a million sessions at once."""
+        try:
+            while await self._has_unlogged.wait():
+                self._has_unlogged.clear()
+                while self._unlogged:
+                    self._log_endings(_RECORDS_IN_A_TURN)
+                    await asyncio.sleep(0.002)
+        finally:
+            self._log_endings(len(self._unlogged))
+
+    def _log_endings(self, most: int) -> None:
+        endings = [self._unlogged.popleft() for _ in range(min(most, len(self._unlogged)))]
+        if self.log:
+            self.log.add(*[to_json(flow_record(ending)) + b"\n" for ending in endings])
+
+    def _on_denied(self, interface: Interface, flow: Flow, decision: Decision) -> None:
+        rule, inside = decision.rule, inside_flow(flow, decision.path)
+        name = rule.name if rule else None
+        self._deny(Denial(steady(), interface, flow, inside, "policy", decision.action, name))
+
+    def _on_refused(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
+        rule, inside = decision.rule, inside_flow(flow, decision.path)
+        name = rule.name if rule else None
+        self._deny(Denial(steady(), interface, flow, inside, cause, Action.DENY, name))
+
+    def _deny(self, denial: Denial) -> None:
+        self.denials.append(denial)
+        if self.log:
+            self.log.add(to_json(drop_record(denial)) + b"\n")
+
+    def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
+        names = {server.id: server.name for server in self._daemon.policy.servers}
+        server = names.get(server_id, str(server_id))
+        if is_blocked(alert) and self._monitored.raised(alert, self._daemon.policy):
+            alert = as_monitored(alert)
+        self.alert_counts[server, "blocked" if is_blocked(alert) else "allowed"] += 1
+        line = _COMPACT.encode(alert | {"host": server}).encode() + b"\n"
+        if self.log:
+            self.log.add(line)
+        self.alerts.append(line)
+        self.alert_total += 1
+        self._alert_bytes += len(line)
+        while len(self.alerts) > KEPT or self._alert_bytes > _KEPT_ALERT_BYTES:
+            self._alert_bytes -= len(self.alerts.popleft())
+        self.alert_arrived.set()
+        self.alert_arrived = asyncio.Event()
+
+    def alerts_after(self, number: int, most: int) -> tuple[int, list[bytes]]:
+        """The next that are still kept, and the number of the last of them. They count from 1."""
+        forgotten = self.alert_total - len(self.alerts)
+        start = max(number - forgotten, 0)
+        lines = list(islice(self.alerts, start, start + most))
+        return forgotten + start + len(lines), lines
+
+    def _on_report(self, server_id: int, report: dict[str, Any]) -> None:
+        self._controller.servers.on_report(server_id, report)
+
+    def _send_receipt(self, server_id: int, body: bytes) -> None:
+        self._controller.context.signal(Kind.RECEIPT, body, home=server_id)

@@ -1,0 +1,213 @@
+"""The controller's status as Prometheus metrics."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fanwall.errors import FanwallError
+from fanwall_controller.p4runtime.endpoint import split_address
+from fanwall_controller.telemetry.drops import MEANINGS, drop_counts, server_losses
+
+Status = dict[str, Any]
+_Samples = Iterable[tuple[Any, ...]]  # the labels' values, and then the sample's
+
+_SCRAPE_SECONDS = 5
+_SERVER_GAUGES = {
+    "live": "1 if the server is at work.",
+    "draining": "1 if it gets no new sessions.",
+    "sessions": "Sessions whose home it is.",
+    "weight": "Its share of spread packets, out of 256.",
+    "held": "Packets that wait in it.",
+    "capacity": "Packets a second that it could judge as a helper.",
+}
+_SERVER_COUNTS = (
+    *("received", "released", "dropped", "shed", "inspected", "spread", "helped"),
+    *("suspect", "late"),
+)
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    meaning: str,
+    labels: tuple[str, ...],
+    samples: _Samples,
+) -> Metric:
+    family = kind(f"fanwall_{name}", meaning, labels=labels)
+    for *values, number in samples:
+        family.add_metric(values, float(number))
+    return family
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return _family(GaugeMetricFamily, name, meaning, (), [(value,)])
+
+
+def _counters(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
+    return _family(CounterMetricFamily, name, meaning, labels, samples)
+
+
+def families(status: Status) -> Iterator[Metric]:
+    yield _gauge("ready", "1 if this controller is in charge of its switch.", status["ready"])
+    yield _gauge("policy_revision", "The revision in force.", status["revision"])
+    yield _gauge("commit_unconfirmed", "1 if it awaits confirming.", bool(status["confirm_by"]))
+    yield _counters(
+        "controller_events", "What the controller did.", ("event",), status["controller"].items()
+    )
+    problems = Counter(problem["kind"] for problem in status["problems"])
+    yield _family(
+        GaugeMetricFamily,
+        "problems",
+        "Files that could not be used, so that older contents stay in force.",
+        ("kind",),
+        ((kind, problems[kind]) for kind in ("policy", "block_list", "state")),
+    )
+    if file := status["log"]:
+        yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
+        yield _counters("log_lost_records", "Records never written.", (), [(file["lost"],)])
+    if status["ready"]:
+        yield from _switch_families(status)
+        yield from _port_families(status)
+        yield from _server_families(status)
+
+
+def _switch_families(status: Status) -> Iterator[Metric]:
+    zones, drops = status["zones"], drop_counts(status)
+    yield _gauge("session_capacity", "Sessions that the switch has room for.", status["capacity"])
+    yield _gauge("blocked_networks", "Networks in the block lists.", status["blocked"])
+    yield _family(
+        GaugeMetricFamily,
+        "sessions",
+        "Open sessions, by the client's zone.",
+        ("zone",),
+        ((name, zone["sessions"]) for name, zone in zones.items()),
+    )
+    yield _counters(
+        "switch_packets",
+        "What the switch did with packets.",
+        ("reason",),
+        status["packets"].items(),
+    )
+    yield _counters(
+        "dropped_packets",
+        "Packets that the switch, the controller or a server dropped.",
+        ("reason",),
+        ((reason, drops[reason]) for reason in MEANINGS),
+    )
+    yield _counters(
+        "zone_dropped_packets",
+        "Packets that the switch dropped, by the zone that they came from.",
+        ("zone", "reason"),
+        (
+            (name, reason, zone["packets"].get(reason, 0))
+            for name, zone in zones.items()
+            for reason in status["packets"]
+            if reason in MEANINGS
+        ),
+    )
+    yield _counters("rule_hits", "First packets, by rule.", ("rule",), status["rules"].items())
+
+
+def _port_families(status: Status) -> Iterator[Metric]:
+    ports = status["ports"].items()
+    yield _family(
+        GaugeMetricFamily,
+        "port_up",
+        "1 if its link is up. Absent if the switch does not tell.",
+        ("port",),
+        ((number, port["state"] == "up") for number, port in ports if port["state"] != "unknown"),
+    )
+    yield _counters(
+        "port_lost_frames",
+        "Frames lost at a port, outside the pipeline.",
+        ("port", "cause"),
+        ((number, *loss) for number, port in ports for loss in (port["losses"] or {}).items()),
+    )
+
+
+def _server_families(status: Status) -> Iterator[Metric]:
+    servers = status["servers"].items()
+    for field, meaning in _SERVER_GAUGES.items():
+        samples = ((name, server[field]) for name, server in servers)
+        yield _family(GaugeMetricFamily, f"server_{field}", meaning, ("server",), samples)
+    yield _counters(
+        "server_packets",
+        "Packets since the server started. The stages overlap.",
+        ("server", "stage"),
+        ((name, stage, server[stage]) for name, server in servers for stage in _SERVER_COUNTS),
+    )
+    yield _counters(
+        "server_dropped_packets",
+        "Packets that a server dropped or shed since it started.",
+        ("server", "cause"),
+        ((name, *count) for name, server in servers for count in server_losses(server).items()),
+    )
+    reports = [(name, server["report"]) for name, server in servers if server["report"]]
+    yield _family(
+        GaugeMetricFamily,
+        "server_skipped_rules",
+        "Rules that its Suricata rejects.",
+        ("server",),
+        ((name, report["skipped"]) for name, report in reports),
+    )
+    yield _counters(
+        "server_lost_alerts",
+        "Alerts that reached neither its log nor the controller.",
+        ("server",),
+        ((name, report["alerts_lost"]) for name, report in reports),
+    )
+    yield _counters(
+        "alerts",
+        "Alerts gathered from the servers.",
+        ("server", "action"),
+        (
+            (name, action, status["alerts"].get(name, {}).get(action, 0))
+            for name, _ in servers
+            for action in ("allowed", "blocked")
+        ),
+    )
+
+
+class _Scraper(Collector):
+    """Runs in the web server's threads, and asks the controller's loop for the status."""
+
+    def __init__(self, status: Callable[[], Coroutine[Any, Any, Status]]) -> None:
+        self._status = status
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> Iterable[Metric]:
+        asking = asyncio.run_coroutine_threadsafe(self._status(), self._loop)
+        try:
+            return families(asking.result(_SCRAPE_SECONDS))
+        except (FanwallError, TimeoutError):
+            asking.cancel()
+            return [_gauge("ready", "1 if this controller is in charge of its switch.", False)]
+
+
+@contextmanager
+def serving_metrics(
+    address: str, status: Callable[[], Coroutine[Any, Any, Status]]
+) -> Iterator[str]:
+    """Yields the URL. Port 0 is any that is free."""
+    host, port = split_address(address, "127.0.0.1:9464")
+    registry = CollectorRegistry()
+    registry.register(_Scraper(status))
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise FanwallError(
+            f"cannot serve metrics at {address}: {error.strerror};"
+            " give --metrics another HOST:PORT, or `off`"
+        ) from None
+    try:
+        yield f"http://{address.rpartition(':')[0]}:{server.server_port}/metrics"
+    finally:
+        server.shutdown()
+        server.server_close()

@@ -1,0 +1,51 @@
+#include "session.h"
+
+/* Above the two bits that the switch reads. A side's scale is stored plus one; 0 means no SYN. */
+enum {
+    SCALE_SHIFT = 2,
+    SCALE_BITS = 4,
+    SCALE_MASK = (1 << SCALE_BITS) - 1,
+    ADOPTIONS_SHIFT = SCALE_SHIFT + 2 * SCALE_BITS,
+    ADOPTIONS = 8,
+    SESSION_KNOWN = ADOPTIONS << ADOPTIONS_SHIFT,
+};
+
+_Static_assert((SESSION_SPREAD | SESSION_BLOCKED) >> SCALE_SHIFT == 0, "the session flags overlap");
+
+uint16_t flags_pack(const struct session_flags *flags)
+{
+    unsigned packed = (flags->spread ? SESSION_SPREAD : 0) | (flags->blocked ? SESSION_BLOCKED : 0) |
+                      (flags->known ? SESSION_KNOWN : 0) | flags->adoptions << ADOPTIONS_SHIFT;
+    for (unsigned side = CLIENT; side <= SERVER; side++)
+        if (flags->syn_seen[side])
+            packed |= (flags->scale[side] + 1U) << (SCALE_SHIFT + side * SCALE_BITS);
+    return (uint16_t)packed;
+}
+
+struct session_flags flags_unpack(uint16_t packed)
+{
+    struct session_flags flags = {
+        .spread = packed & SESSION_SPREAD,
+        .blocked = packed & SESSION_BLOCKED,
+        .known = packed & SESSION_KNOWN,
+        .adoptions = (packed >> ADOPTIONS_SHIFT) % ADOPTIONS,
+    };
+    for (unsigned side = CLIENT; side <= SERVER; side++) {
+        unsigned stored = packed >> (SCALE_SHIFT + side * SCALE_BITS) & SCALE_MASK;
+        flags.syn_seen[side] = stored > 0;
+        flags.scale[side] = (uint8_t)(stored > 0 ? stored - 1 : 0);
+    }
+    return flags;
+}
+
+/* A count that is a little behind comes from the last home's final releases. */
+bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped)
+{
+    unsigned ahead = ((unsigned)(stamped >> ADOPTIONS_SHIFT) - own->adoptions) % ADOPTIONS;
+    return stamped & SESSION_KNOWN && ahead > 0 && ahead < ADOPTIONS / 2;
+}
+
+void flags_count_adoption(struct session_flags *flags)
+{
+    flags->adoptions = (flags->adoptions + 1) % ADOPTIONS;
+}

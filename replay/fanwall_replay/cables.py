@@ -1,0 +1,110 @@
+"""The far ends of the firewall's cables: sending, receiving, and answering for every neighbour."""
+
+import errno
+import os
+import select
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+
+from fanwall.flows import ICMP6
+from fanwall.headers import MACS
+from fanwall.packets.making import icmp
+from fanwall.policy.model import Interface, Policy
+from fanwall_replay.capture import HOST_MAC
+from fanwall_replay.packets import TYPE_ARP, TYPE_IPV6, TYPE_VLAN, Packet, parse, type_position
+
+_SOL_PACKET, _PACKET_AUXDATA = 263, 8
+_AUXDATA = struct.Struct("=I12xHH")
+_AUXDATA_SPACE = socket.CMSG_SPACE(_AUXDATA.size)
+_VLAN_VALID = 0x10
+_LONGEST_FRAME = 0xFFFF
+
+_ARP_REQUEST, _ARP_REPLY = (bytes.fromhex("000108000604000" + code) for code in "12")
+_SOLICITATION, _ADVERTISEMENT = 135, 136
+_DISCOVERY = range(133, 138)
+_SOLICITED_AND_OVERRIDE = b"\x60\0\0\0"
+_TARGET_MAC_OPTION = b"\x02\x01"
+
+
+def framed_for(interface: Interface, frame: bytes) -> bytes:
+    """The frame with the MAC addresses and VLAN tag that it would have on this interface."""
+    if interface.wire_to and interface.vlan is None:
+        return frame
+    macs = frame[:MACS] if interface.wire_to else interface.mac.to_bytes(6) + HOST_MAC
+    tag = b"" if interface.vlan is None else TYPE_VLAN + interface.vlan.to_bytes(2)
+    return macs + tag + frame[type_position(frame) :]
+
+
+class Cables:
+    def __init__(self, policy: Policy, ports: Mapping[int, socket.socket], wake: int) -> None:
+        """A write to the eventfd `wake` ends a wait."""
+        self._wake = wake
+        self._interfaces = {(each.port, each.vlan): each for each in policy.interfaces.values()}
+        self._sockets = {port: ports[port] for port, _ in self._interfaces}
+        self._ports = {cable.fileno(): port for port, cable in self._sockets.items()}
+        self._poll = select.poll()
+        self._poll.register(wake, select.POLLIN)
+        for cable in self._sockets.values():
+            cable.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
+            self._poll.register(cable, select.POLLIN)
+
+    def send(self, port: int, frame: bytes) -> bool:
+        """False if the frame is too long for the cable."""
+        try:
+            self._sockets[port].send(frame)
+        except OSError as error:
+            if error.errno != errno.EMSGSIZE:
+                raise
+            return False
+        return True
+
+    def receive(self, timeout: float) -> Iterator[tuple[Interface, bytes, Packet | None]]:
+        """All that has left the firewall, apart from its own neighbour discovery."""
+        for descriptor, _ in self._poll.poll(timeout * 1000):
+            if descriptor == self._wake:
+                os.eventfd_read(descriptor)
+                continue
+            port = self._ports[descriptor]
+            for vlan, frame in _drain(self._sockets[port]):
+                interface = self._interfaces.get((port, vlan)) or self._interfaces[port, None]
+                packet = parse(frame)
+                if interface.wire_to or (packet and not _is_discovery(packet)):
+                    yield interface, frame, packet
+                elif answer := _answer_solicitation(packet) if packet else answer_arp(frame):
+                    self.send(port, framed_for(interface, answer))
+
+
+def _drain(cable: socket.socket) -> Iterator[tuple[int | None, bytes]]:
+    """Each waiting frame and its VLAN. The kernel hands the tag over apart, so it is put back."""
+    while True:
+        try:
+            frame, notes, _, _ = cable.recvmsg(_LONGEST_FRAME, _AUXDATA_SPACE, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        status, tag, tag_type = _AUXDATA.unpack(notes[0][2])
+        if status & _VLAN_VALID:
+            yield tag & 0xFFF, frame[:MACS] + struct.pack("!HH", tag_type, tag) + frame[MACS:]
+        else:
+            yield None, frame
+
+
+def _is_discovery(packet: Packet) -> bool:
+    return packet.ends.protocol == ICMP6 and packet.icmp_type in _DISCOVERY
+
+
+def answer_arp(frame: bytes) -> bytes | None:
+    arp = frame[type_position(frame) :].removeprefix(TYPE_ARP)
+    asker, asker_address, wanted = arp[8:18], arp[14:18], arp[24:28]
+    if not arp.startswith(_ARP_REQUEST) or wanted == asker_address:
+        return None
+    return bytes(MACS) + TYPE_ARP + _ARP_REPLY + HOST_MAC + wanted + asker
+
+
+def _answer_solicitation(packet: Packet) -> bytes | None:
+    asker, wanted = packet.ends.source, packet.data[:16]
+    if packet.icmp_type != _SOLICITATION or not any(asker):
+        return None
+    body = _SOLICITED_AND_OVERRIDE + wanted + _TARGET_MAC_OPTION + HOST_MAC
+    addresses = int.from_bytes(wanted), int.from_bytes(asker)
+    return bytes(MACS) + TYPE_IPV6 + icmp(6, *addresses, (_ADVERTISEMENT, 0), body, ttl=255)

@@ -1,0 +1,87 @@
+"""A capture as the Ethernet frames that were on the wire, however it was saved."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from fanwall.errors import FanwallError
+from fanwall.headers import MACS
+from fanwall_replay.offload import Checksums
+from fanwall_replay.packets import TYPE_IPV4, TYPE_IPV6, Packet, parse, type_position
+from fanwall_replay.pcap import ETHERNET, CaptureFile, describe_link_type
+
+HOST_MAC = bytes.fromhex("02fa00000001")  # stands for every host whose own address is unknown
+
+_MADE_UP_MACS = bytes.fromhex("02fa00000002") + HOST_MAC
+_LONGEST_TRAILER = 30
+
+
+class Captured(NamedTuple):
+    time: int  # in microseconds
+    frame: bytes
+    packet: Packet | None
+
+
+def _from_ip(data: bytes) -> bytes:
+    is_ipv6 = bool(data) and data[0] >> 4 == 6
+    return _MADE_UP_MACS + (TYPE_IPV6 if is_ipv6 else TYPE_IPV4) + data
+
+
+# By libpcap's number for the link type.
+_TO_ETHERNET: dict[int, Callable[[bytes], bytes]] = {
+    0: lambda data: _from_ip(data[4:]),  # BSD loopback
+    ETHERNET: lambda data: data,
+    12: _from_ip,  # raw IP
+    14: _from_ip,  # raw IP, as OpenBSD saves it
+    108: lambda data: _from_ip(data[4:]),  # OpenBSD loopback
+    113: lambda data: _MADE_UP_MACS + data[14:],  # Linux cooked
+    228: _from_ip,  # raw IPv4
+    229: _from_ip,  # raw IPv6
+    276: lambda data: _MADE_UP_MACS + data[:2] + data[20:],  # Linux cooked, version 2
+}
+
+
+def ethernet_frames(file: CaptureFile) -> Iterator[tuple[int, Captured]]:
+    """Each frame, after the number of its bytes that the snapshot length cut off."""
+    for record in file:
+        to_ethernet = _TO_ETHERNET.get(record.link_type)
+        if not to_ethernet:
+            raise FanwallError(
+                f"{file.name}: its link type is {describe_link_type(record.link_type)}; "
+                "use Ethernet, Linux cooked, loopback or raw IP"
+            )
+        frame = to_ethernet(record.data).ljust(MACS + 2, b"\0")
+        yield max(record.length - len(record.data), 0), Captured(record.time, frame, parse(frame))
+
+
+def _lacks_only_trailer(missing: int, frame: bytes, packet: Packet | None) -> bool:
+    """Some tools count padding or the frame check sequence, and do not save it."""
+    position = type_position(frame)
+    is_ip = frame[position : position + 2] in (TYPE_IPV4, TYPE_IPV6)
+    return missing <= _LONGEST_TRAILER and (packet is not None or not is_ip)
+
+
+class Capture:
+    """Reads the whole file once when it is made, so that a bad one is refused before any work."""
+
+    def __init__(self, file: CaptureFile) -> None:
+        self._file = file
+        self._checksums = Checksums()
+        self.packets = 0
+        self.completed = 0  # packets so far whose checksums were filled in
+        for missing, (_, frame, packet) in ethernet_frames(file):
+            self.packets += 1
+            if missing and not _lacks_only_trailer(missing, frame, packet):
+                raise FanwallError(
+                    f"{file.name}: truncated: the snapshot length cut {missing} bytes off packet "
+                    f"{self.packets}; capture whole packets, as `tcpdump -s 0` does"
+                )
+            if packet:
+                self._checksums.survey(packet)
+
+    def __iter__(self) -> Iterator[Captured]:
+        for _, (time, frame, packet) in ethernet_frames(self._file):
+            if packet and (complete := self._checksums.complete(packet)) is not packet:
+                self.completed += 1
+                yield Captured(time, complete.frame, complete)
+            else:
+                yield Captured(time, frame, packet)

@@ -1,0 +1,136 @@
+"""Which of the frames that were sent have left the firewall, and as what."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from fanwall_replay.conversations import Leg
+from fanwall_replay.packets import Ends, Packet
+
+_SHORTEST_FRAME = 60
+
+Key = tuple[Ends | None, Hashable]
+
+
+@dataclass(eq=False, slots=True)
+class Sent:
+    number: int
+    time: int
+    frame: bytes
+    packet: Packet | None
+    leg: Leg
+    via_controller: bool
+    key: Key
+    left: bytes | None = None  # the frame that came out
+    settled: bool = False  # it has left, or the firewall has since been found empty
+
+
+def key_of(frame: bytes, packet: Packet | None, ends: Ends | None) -> Key:
+    """What the firewall leaves unchanged in a packet, and the ends it will have if they are known.
+
+    The payload is no part of it, since Suricata may rewrite that.
+    """
+    if not packet:
+        return None, frame.ljust(_SHORTEST_FRAME, b"\0")
+    transport = packet.transport
+    numbers = frame[transport + 4 : transport + 14] if packet.is_tcp else packet.icmp_type
+    length = packet.end - transport
+    return ends, (packet.ends.protocol, packet.id, packet.fragment_offset, length, numbers)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.reordered = 0  # frames that left after a later one of their direction
+        self._entries: deque[Sent] = deque()
+        self._awaited: dict[Key, list[Sent]] = {}
+        self._missing: dict[Key, deque[Sent]] = {}  # a held fragment may yet turn up
+        self._in_flight: dict[Leg, deque[Sent]] = {}
+        self._latest_left: dict[Leg, int] = {}
+        self._counts: Counter[bool] = Counter()  # of those in flight, by `via_controller`
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def in_flight(self) -> int:
+        return self._counts[False] + self._counts[True]
+
+    @property
+    def with_controller(self) -> int:
+        return self._counts[True]
+
+    @property
+    def all_settled(self) -> bool:
+        return not self._awaited
+
+    def is_busy(self, leg: Leg) -> bool:
+        return leg in self._in_flight
+
+    def could_confuse(self, key: Key, leg: Leg) -> bool:
+        """Whether another conversation has a packet in flight that could be taken for this one."""
+        return key in self._awaited and self._awaited[key][0].leg is not leg
+
+    def add(self, sent: Sent) -> None:
+        self._entries.append(sent)
+        if not sent.settled:
+            self._awaited.setdefault(sent.key, []).append(sent)
+            self._in_flight.setdefault(sent.leg, deque()).append(sent)
+            self._counts[sent.via_controller] += 1
+
+    def match(self, frame: bytes, packet: Packet | None) -> Sent | None:
+        """Records a frame that has left. None if the firewall made it up."""
+        keys = key_of(frame, packet, packet.ends if packet else None), key_of(frame, packet, None)
+        for key in keys:
+            if candidates := self._awaited.get(key):
+                sent = next(filter(_carries(packet), candidates), candidates[0])
+                candidates.remove(sent)
+                if not candidates:
+                    del self._awaited[key]
+                self._land(sent)
+                break
+        else:
+            late = next((self._missing[key] for key in keys if self._missing.get(key)), None)
+            if not late:
+                return None
+            sent = late.pop()
+        sent.left, sent.settled = frame, True
+        if not sent.via_controller:
+            self.reordered += sent.number < self._latest_left.get(sent.leg, 0)
+            self._latest_left[sent.leg] = max(sent.number, self._latest_left.get(sent.leg, 0))
+        return sent
+
+    def _land(self, sent: Sent) -> None:
+        """Order is kept, so what was sent before it in its direction is no longer in flight."""
+        flight = self._in_flight.get(sent.leg)
+        if flight and sent.via_controller and sent in flight:
+            flight.remove(sent)
+            self._counts[True] -= 1
+        while flight and not sent.via_controller and flight[0].number <= sent.number:
+            self._counts[flight.popleft().via_controller] -= 1
+        if not flight:
+            self._in_flight.pop(sent.leg, None)
+
+    def settle(self) -> None:
+        """The firewall is empty, so whatever has not left was dropped."""
+        for key, candidates in self._awaited.items():
+            self._missing.setdefault(key, deque()).extend(candidates)
+            for sent in candidates:
+                sent.settled = True
+        self._awaited.clear()
+        self._in_flight.clear()
+        self._counts.clear()
+
+    def close_oldest(self, keep: int) -> Iterator[Sent]:
+        """Removes settled entries in the order they were sent, until `keep` remain."""
+        while len(self._entries) > keep and self._entries[0].settled:
+            sent = self._entries.popleft()
+            missing = self._missing.get(sent.key)
+            if missing and missing[0] is sent:
+                missing.popleft()
+            if not missing:
+                self._missing.pop(sent.key, None)
+            yield sent
+
+
+def _carries(packet: Packet | None) -> Callable[[Sent], bool]:
+    return lambda sent: not (packet and sent.packet) or sent.packet.data == packet.data

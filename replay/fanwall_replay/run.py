@@ -1,0 +1,247 @@
+"""One replay from start to finish: a firewall of its own, and a directory of results."""
+
+import heapq
+import json
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from fanwall.errors import FanwallError
+from fanwall.headers import Reason
+from fanwall_controller.telemetry import server_report
+from fanwall_controller.telemetry.alert_view import is_blocked
+from fanwall_controller.telemetry.monitoring import as_monitored
+from fanwall_lab.firewall import Firewall, Settings
+from fanwall_lab.rig import rig
+from fanwall_lab.switches import SwitchKind
+from fanwall_replay.capture import Capture, Captured
+from fanwall_replay.emptiness import Status
+from fanwall_replay.pcap import open_capture
+from fanwall_replay.player import OUTPUTS, Player
+
+# A home holds 512 packets before it sheds any. BMv2 queues 64, and spreading sends two of each.
+WIDEST_WINDOW = {SwitchKind.EMBEDDED: 128, SwitchKind.BMV2: 16}
+
+_ARRIVAL_ORDER = "--arrival-order"
+_EVE, _SUMMARY, _LOGS = "eve.json", "summary.json", "logs"
+_OVERLOAD_REASONS = ("punt_rate", "dead_server")
+_PROGRESS_STEP = 1024
+
+Progress = Callable[[int, int], None]  # packets played, and in all
+
+
+@dataclass(frozen=True)
+class Summary:
+    packets: int  # equals forwarded + dropped
+    forwarded: int
+    dropped: int
+    spread: int
+    inspected: int
+    generated: int
+    reordered: int
+    alerts: int
+    drops: dict[str, int]  # by reason
+    rules: dict[str, int]
+    helped: dict[str, int]  # by server
+    captured: int
+    checksums_completed: int
+    oversize_cut: int
+    switch: str
+    seconds: float
+    home_net: list[str]
+    warnings: list[str]  # such as the rules that Suricata rejected
+
+
+def settings_for(
+    policy: Path,
+    signatures: Sequence[Path],
+    *,
+    switch: SwitchKind = SwitchKind.EMBEDDED,
+    servers: int | None = None,
+    spread: str = "auto",
+    config: Path | None = None,
+    suricata_settings: Sequence[str] = (),
+) -> Settings:
+    """A firewall that waits for its load instead of shedding it."""
+    return Settings(
+        policy_file=policy,
+        switch=switch,
+        servers=servers,
+        signatures=signatures[0],
+        spread=spread,
+        switch_options=(_ARRIVAL_ORDER,) if switch is SwitchKind.EMBEDDED else (),
+        controller_options=("--replay",),
+        server_options=(
+            *(f"--signatures={more}" for more in signatures[1:]),
+            *([f"--config={config}"] if config else []),
+            *(f"--set={setting}" for setting in suricata_settings),
+        ),
+    )
+
+
+def replay(
+    settings: Settings,
+    capture_path: Path,
+    out: Path,
+    *,
+    window: int | None = None,
+    progress: Progress = lambda played, packets: None,
+) -> Summary:
+    widest = WIDEST_WINDOW[settings.switch]
+    if window is not None and not 1 <= window <= widest:
+        raise FanwallError(f"the window must be 1 to {widest} on the {settings.switch} switch")
+    ordered = _ARRIVAL_ORDER in settings.switch_options
+    _ = settings.policy  # a bad policy is refused before the capture is read
+
+    with ExitStack() as stack:
+        capture = Capture(stack.enter_context(open_capture(capture_path)))
+        _clear(out, capture_path)
+        # Not under `out`, since the path of a Unix socket must be short.
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
+        stack.callback(_keep_logs, directory, out / _LOGS)
+        try:
+            with (
+                rig(settings, directory) as running,
+                Player(running, out, window=window or widest, ordered=ordered) as player,
+            ):
+                start = time.monotonic()
+                status = player.play(_reporting(capture, progress))
+                seconds = time.monotonic() - start
+                monitored = _monitored_now(running.firewall)
+            # Only now have the Suricatas ended their flows and logged the last alerts.
+            monitored |= _monitored_earlier(running.firewall)
+            alerts = _merge_events(running.firewall, out / _EVE, monitored)
+            _refuse_losses(status)
+            summary = _summarise(settings, capture, player, status, alerts, seconds)
+            (out / _SUMMARY).write_text(json.dumps(asdict(summary), indent=2) + "\n")
+        except OSError as error:
+            raise FanwallError(f"{error.filename or 'replay'}: {error.strerror}") from None
+    return summary
+
+
+def _clear(out: Path, capture_path: Path) -> None:
+    """Leaves no earlier result that could pass for this one's."""
+    results = [out / name for name in (*OUTPUTS, _EVE, _SUMMARY)]
+    try:
+        if any(result.exists() and result.samefile(capture_path) for result in results):
+            raise FanwallError(f"{capture_path}: it would be overwritten; choose another --out")
+        out.mkdir(parents=True, exist_ok=True)
+        for result in results:
+            result.unlink(missing_ok=True)
+    except FileExistsError:
+        raise FanwallError(f"{out}: not a directory") from None
+    except OSError as error:
+        raise FanwallError(f"{error.filename}: {error.strerror}") from None
+
+
+def _reporting(capture: Capture, progress: Progress) -> Iterator[Captured]:
+    for played, captured in enumerate(capture):
+        if played % _PROGRESS_STEP == 0:
+            progress(played, capture.packets)
+        yield captured
+
+
+def _keep_logs(directory: Path, logs: Path) -> None:
+    for log in directory.rglob("*.log"):
+        copy = logs / log.relative_to(directory)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(log, copy)
+
+
+def _monitored_now(firewall: Firewall) -> set[str]:
+    """The Community IDs of the open sessions that are monitored."""
+    sessions = firewall.call("sessions") if _monitors(firewall) else ()
+    return {session["community_id"] for session in sessions if session["monitored"]}
+
+
+def _monitored_earlier(firewall: Firewall) -> set[str]:
+    """Those of the ended ones, from the log of a controller that has stopped."""
+    logs = firewall.logs.glob(f"{_EVE}*") if _monitors(firewall) else ()
+    records = (json.loads(line) for log in logs for line in log.read_bytes().splitlines())
+    flows = (record for record in records if record["event_type"] == "flow")
+    return {flow["community_id"] for flow in flows if flow["fanwall"]["action"] == "monitor"}
+
+
+def _monitors(firewall: Firewall) -> bool:
+    return any(rule.action.monitors for rule in firewall.settings.policy.rules)
+
+
+def _merge_events(firewall: Firewall, merged: Path, monitored: Collection[str]) -> int:
+    """Returns the number of alerts. Each event starts with its timestamp, so lines sort by it."""
+    with ExitStack() as stack, merged.open("wb") as output:
+        paths = (firewall.server_directory(name) / _EVE for name in firewall.server_namespaces)
+        logs = [stack.enter_context(path.open("rb")) for path in paths if path.exists()]
+        alerts = 0
+        for line in heapq.merge(*logs):
+            is_alert = b'"event_type":"alert"' in line
+            output.write(_as_it_fared(line, monitored) if is_alert and monitored else line)
+            alerts += is_alert
+    return alerts
+
+
+def _as_it_fared(line: bytes, monitored: Collection[str]) -> bytes:
+    alert = json.loads(line.decode(errors="replace"))
+    if not is_blocked(alert) or alert.get("community_id") not in monitored:
+        return line
+    return json.dumps(as_monitored(alert), separators=(",", ":")).encode() + b"\n"
+
+
+def _total(status: Status, counter: str) -> int:
+    return sum(server.get(counter, 0) for server in status["servers"].values())
+
+
+def _refuse_losses(status: Status) -> None:
+    losses = Counter({"shed by servers": _total(status, "shed")})
+    losses.update({reason: status["packets"].get(reason, 0) for reason in _OVERLOAD_REASONS})
+    losses.update({name: n for name, n in status["controller"].items() if name.startswith("shed_")})
+    if status["controller"].get("fault"):
+        raise FanwallError(f"the controller failed on a packet; see {_LOGS}/controller.log")
+    if +losses:
+        causes = ", ".join(f"{count} {cause}" for cause, count in (+losses).items())
+        raise FanwallError(f"packets were lost for lack of room ({causes}), so there is no result")
+
+
+def _summarise(
+    settings: Settings,
+    capture: Capture,
+    player: Player,
+    status: Status,
+    alerts: int,
+    seconds: float,
+) -> Summary:
+    counts = player.counts
+    drops = player.unsent + Counter(
+        {
+            name: count
+            for name, count in status["packets"].items()
+            if getattr(Reason, name.upper()) >= Reason.POLICY
+        }
+    )
+    drops["policy"] += status["packets"].get("report", 0)
+    drops["inspection"] = _total(status, "dropped")
+    drops["controller"] = counts["dropped"] - drops.total()
+    return Summary(
+        packets=counts["packets"],
+        forwarded=counts["forwarded"],
+        dropped=counts["dropped"],
+        spread=_total(status, "spread"),
+        inspected=_total(status, "inspected"),
+        generated=counts["generated"],
+        reordered=counts["reordered"],
+        alerts=alerts,
+        drops=dict((+drops).most_common()),
+        rules=status["rules"],
+        helped={name: server.get("helped", 0) for name, server in status["servers"].items()},
+        captured=capture.packets,
+        checksums_completed=capture.completed,
+        oversize_cut=counts["cut"],
+        switch=settings.switch,
+        seconds=round(seconds, 3),
+        home_net=server_report.home_nets(status["servers"]),
+        warnings=server_report.warnings(status["servers"]),
+    )

@@ -1,0 +1,309 @@
+"""A running firewall whose every neighbour is played by the test, packet by packet."""
+
+import queue
+import select
+import socket
+import struct
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+
+from scapy.layers.inet import IP, TCP, UDP
+from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS, ICMPv6NDOptDstLLAddr, IPv6
+from scapy.layers.l2 import ARP, Dot1Q, Ether
+
+from fanwall.api import call
+from fanwall.policy import parse_policy
+from fanwall_lab.waiting import wait_until
+
+C, D, N, S, R = "10.0.0.2", "10.0.0.3", "192.0.2.1", "198.51.100.10", "192.0.2.254"
+C6, S6 = "2001:db8:1::2", "2001:db8:2::10"
+HOST_MAC = "02:00:00:00:00:aa"
+CLOSING_SECONDS = 1
+SHORT_PORT, SHORT_SECONDS = 7000, 2
+
+NETWORK = f"""
+mtu: 9000
+interfaces:
+  lan: {{port: 1, zone: inside, addresses: [10.0.0.1/24, "2001:db8:1::1/64"]}}
+  wan: {{port: 2, zone: outside, addresses: [192.0.2.1/24, "2001:db8:2::1/64"]}}
+  narrow: {{port: 3, zone: outside, addresses: [203.0.113.1/24, "2001:db8:3::1/64"], mtu: 1280}}
+  ten: {{port: 4, vlan: 10, zone: inside, addresses: [10.0.10.1/24]}}
+  twenty: {{port: 4, vlan: 20, zone: lab, addresses: [10.0.20.1/24]}}
+  thirty: {{port: 4, vlan: 30, zone: guests, addresses: [10.0.30.1/24]}}
+  left: {{port: 5, zone: left, wire_to: right}}
+  right: {{port: 6, zone: right}}
+routes:
+  - {{to: 0.0.0.0/0, via: {R}}}
+timeouts:
+  tcp_closing: {CLOSING_SECONDS}
+  services: {{tcp/{SHORT_PORT}: {SHORT_SECONDS}, udp/{SHORT_PORT}: {SHORT_SECONDS}}}
+inspection:
+  servers:
+    ids1: {{port: 11}}
+"""
+MASQUERADE = "{from: inside, to: outside, masquerade: true}"
+_ports = count(20000)
+_SOL_PACKET, _PACKET_AUXDATA, _VLAN_VALID = 263, 8, 0x10
+_SO_RCVBUFFORCE = 33
+_WAIT_SECONDS = 10
+
+
+def policy(*rules, nat=(MASQUERADE,), action="allow", more=""):
+    """Outbound is permitted, but for telnet, unless `rules` say otherwise."""
+    rules += (
+        "{name: no-telnet, service: [tcp/23, udp/23], action: deny}",
+        f"{{name: outbound, from: [inside, left], action: {action}}}",
+    )
+    return f"{NETWORK}rules: [{', '.join(rules)}]\nnat: [{', '.join(nat)}]\n{more}"
+
+
+def ip(source, destination, **fields):
+    if ":" in source:
+        return IPv6(src=source, dst=destination, **fields)
+    return IP(src=source, dst=destination, **fields)
+
+
+def forwarded(packet, **changes):
+    """The packet one hop on, with any of src, dst, sport, dport or id changed."""
+    packet = packet.copy()
+    for name, value in changes.items():
+        setattr(packet if name in ("src", "dst") else packet.payload, name, value)
+    if packet.version == 4:
+        packet.ttl -= 1
+    else:
+        packet.hlim -= 1
+    return packet
+
+
+def mac_text(mac):
+    return mac.to_bytes(6).hex(":")
+
+
+class Harness:
+    def __init__(self, rig):
+        self.firewall = rig.firewall
+        self.policy = rig.firewall.settings.policy
+        self.text = rig.firewall.settings.policy_file.read_text()
+        self.answers_neighbours = True
+        self._ports = {each.port: rig.ports[each.port] for each in self.policy.interfaces.values()}
+        self._frames = queue.SimpleQueue()
+        self._stop = threading.Event()
+        for cable in self._ports.values():
+            cable.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
+            cable.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 24)
+        self._listener = threading.Thread(target=self._listen)
+        self._listener.start()
+
+    def close(self):
+        self._stop.set()
+        self._listener.join()
+
+    def call(self, operation, **arguments):
+        return call(operation, socket=self.firewall.control_socket, **arguments)
+
+    def commit(self, text, **arguments):
+        path = self.firewall.settings.policy_file
+        report = self.call("commit", path=str(path), text=text, **arguments)
+        if not arguments.get("dry_run"):
+            self.text, self.policy = text, parse_policy(text, ids=self.policy.ids)
+        return report
+
+    def sessions(self):
+        self.call("sync")
+        return self.call("sessions")
+
+    def states(self):
+        return [session["state"] for session in self.sessions()]
+
+    def counts(self):
+        """What the switch and the controller did with packets, by reason."""
+        status = self.call("sync")
+        return Counter(status["packets"]) + Counter(status["controller"])
+
+    def _listen(self):
+        ports = {cable: port for port, cable in self._ports.items()}
+        while not self._stop.is_set():
+            for cable in select.select(list(ports), [], [], 0.2)[0]:
+                frame, extra, _, address = cable.recvmsg(65536, 64)
+                if address[2] == socket.PACKET_OUTGOING:
+                    continue
+                flags, tag, kind = struct.unpack_from("I12xHH", extra[0][2])
+                if flags & _VLAN_VALID:  # the kernel has taken it off
+                    frame = frame[:12] + struct.pack("!HH", kind, tag) + frame[12:]
+                if not self._answer_neighbour(ports[cable], frame):
+                    self._frames.put((ports[cable], frame))
+
+    def _answer_neighbour(self, port, frame):
+        on_wire = any(
+            each.port == port and each.wire_to for each in self.policy.interfaces.values()
+        )
+        if not frame[0] & 1 or on_wire or not self.answers_neighbours:
+            return False
+        asked = Ether(frame)
+        link = Ether(src=HOST_MAC, dst=asked.src)
+        if Dot1Q in asked:
+            link /= Dot1Q(vlan=asked.vlan)
+        if ARP in asked:
+            answer = ARP(op=2, hwsrc=HOST_MAC, psrc=asked.pdst, hwdst=asked.src, pdst=asked.psrc)
+        elif ICMPv6ND_NS in asked:
+            answer = ip(asked.tgt, asked[IPv6].src) / ICMPv6ND_NA(tgt=asked.tgt, R=0, S=1)
+            answer /= ICMPv6NDOptDstLLAddr(lladdr=HOST_MAC)
+        else:
+            return False
+        self._ports[port].send(bytes(link / answer))
+        return True
+
+    def frame(self, name, packet):
+        interface = self.policy.interfaces[name]
+        link = Ether(src=HOST_MAC, dst=mac_text(interface.mac))
+        return bytes((link / Dot1Q(vlan=interface.vlan) if interface.vlan else link) / packet)
+
+    def send(self, name, *packets):
+        """Each is an IP packet, or the bytes of a whole frame."""
+        frames = [each if isinstance(each, bytes) else self.frame(name, each) for each in packets]
+        for frame in frames:
+            self._ports[self.policy.interfaces[name].port].send(frame)
+
+    def receive_frame(self, name):
+        try:
+            port, frame = self._frames.get(timeout=_WAIT_SECONDS)
+        except queue.Empty:
+            raise AssertionError(f"nothing came out of {name}: {self.counts()}") from None
+        assert port == self.policy.interfaces[name].port, Ether(frame).summary()
+        return frame
+
+    def receive(self, name):
+        """The next IP packet out of the firewall, which must leave by that interface."""
+        frame, interface = Ether(self.receive_frame(name)), self.policy.interfaces[name]
+        if not interface.wire_to:
+            assert (frame.src, frame.dst) == (mac_text(interface.mac), HOST_MAC)
+            assert (frame.vlan if Dot1Q in frame else None) == interface.vlan
+        return frame[IP] if IP in frame else frame[IPv6]
+
+    def expect(self, name, *packets):
+        for packet in packets:
+            found = self.receive(name)
+            assert bytes(found).hex() == bytes(packet).hex(), f"{found!r} is not {packet!r}"
+
+    def strays(self):
+        self.call("sync")
+        return [f"{name}: {Ether(frame).summary()}" for name, frame in self.drain()]
+
+    def drain(self):
+        """All that has come out, with the name of an interface on its port."""
+        names = {each.port: name for name, each in self.policy.interfaces.items()}
+        waiting = [self._frames.get() for _ in range(self._frames.qsize())]
+        return [(names[port], frame) for port, frame in waiting]
+
+    def collect(self, count):
+        """As drain, once that many frames have come out."""
+        wait_until(lambda: self._frames.qsize() >= count, _WAIT_SECONDS, f"{count} frames")
+        return self.drain()
+
+    def fill(self, talk, count):
+        """Opens that many UDP sessions, from the client's ports 1 and up."""
+        frame = self.frame(talk.near, talk.from_client(UDP() / b"fill"))
+        at = len(frame) - 12
+        for start in range(1, count + 1, 32):
+            ports = range(start, min(start + 32, count + 1))
+            self.send(talk.near, *(frame[:at] + n.to_bytes(2) + frame[at + 2 :] for n in ports))
+            for _ in ports:
+                self.receive_frame(talk.far)
+
+    @contextmanager
+    def counting(self, reason, times=1):
+        before = self.counts()
+        yield
+        wait_until(
+            lambda: self.counts()[reason] >= before[reason] + times,
+            _WAIT_SECONDS,
+            f"{reason} to be counted",
+        )
+        assert (self.counts() - before)[reason] == times
+
+    def drops(self, reason, name, *packets, times=None):
+        with self.counting(reason, times or len(packets)):
+            self.send(name, *packets)
+        assert self.strays() == []
+
+
+@dataclass
+class Talk:
+    """A client and a server. What one says must reach the other exactly, but for NAT."""
+
+    wall: Harness
+    client: str = C
+    server: str = S
+    port: int = 443
+    client_port: int = field(default_factory=lambda: next(_ports))
+    near: str = "lan"
+    far: str = "wan"
+    seen_as: str | None = N  # None: no source NAT
+    seen_port: int | None = None  # learnt from the first packet
+    dialled: tuple[str, int] | None = None  # what destination NAT turns into the server
+
+    def from_client(self, transport, **fields):
+        address, port = self.dialled or (self.server, self.port)
+        packet = ip(self.client, address, **fields) / transport
+        packet.sport, packet.dport = self.client_port, port
+        return packet
+
+    def from_server(self, transport, **fields):
+        packet = ip(self.server, self.seen_as or self.client, **fields) / transport
+        packet.sport, packet.dport = self.port, self.seen_port or self.client_port
+        return packet
+
+    def at_server(self, packet):
+        if self.near == "left":
+            return packet
+        source, port = self.seen_as or self.client, self.seen_port or self.client_port
+        return forwarded(packet, src=source, sport=port, dst=self.server, dport=self.port)
+
+    def at_client(self, packet):
+        if self.near == "left":
+            return packet
+        address, port = self.dialled or (self.server, self.port)
+        return forwarded(packet, src=address, sport=port, dst=self.client, dport=self.client_port)
+
+    def client_says(self, transport, **fields):
+        packet = self.from_client(transport, **fields)
+        self.wall.send(self.near, packet)
+        found = self.wall.receive(self.far)
+        if self.seen_as and self.seen_port is None:
+            self.seen_port = found.sport
+        assert bytes(found).hex() == bytes(self.at_server(packet)).hex(), repr(found)
+        return found
+
+    def server_says(self, transport, **fields):
+        packet = self.from_server(transport, **fields)
+        self.wall.send(self.far, packet)
+        self.wall.expect(self.near, self.at_client(packet))
+        return self.at_client(packet)
+
+    def open(self, client_seq=1000, options=(), server_options=()):
+        """Afterwards the next sequence numbers are client_seq + 1 and 5001."""
+        self.client_says(tcp("S", client_seq, options=list(options)))
+        self.server_says(tcp("SA", 5000, client_seq + 1, options=list(server_options)))
+        self.client_says(tcp("A", client_seq + 1, 5001))
+        return self
+
+    def exchange_data(self, client_seq=1001, server_seq=5001):
+        self.client_says(tcp("PA", client_seq, server_seq) / b"ping")
+        self.server_says(tcp("PA", server_seq, client_seq + 4) / b"pong")
+
+    def close(self, client_seq=1001, server_seq=5001):
+        self.client_says(tcp("FA", client_seq, server_seq))
+        self.server_says(tcp("FA", server_seq, client_seq + 1))
+        self.client_says(tcp("A", client_seq + 1, server_seq + 1))
+
+    def exchange_datagrams(self):
+        self.client_says(UDP() / b"ping")
+        self.server_says(UDP() / b"pong")
+        return self
+
+
+def tcp(flags, seq=0, ack=0, window=65535, **fields):
+    return TCP(flags=flags, seq=seq % 2**32, ack=ack % 2**32, window=window, **fields)
