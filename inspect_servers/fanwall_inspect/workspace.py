@@ -12,9 +12,8 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.site import Site
 from fanwall.system import Account
-from fanwall_inspect.agent import drop_log
 from fanwall_inspect.bundle import ALERT_PIPE
-from fanwall_inspect.suricata.roles import EVE_FILE
+from fanwall_inspect.suricata.roles import DROP_PIPE, EVE_FILE
 
 STATE_FILE = "serve.json"
 _SITE_FILE = "site.json"
@@ -46,7 +45,7 @@ class Workspace:
         except OSError as error:
             raise FanwallError(f"{error.filename or directory}: {error.strerror}") from error
         self.alert_pipe = self._open_pipe(ALERT_PIPE)
-        self.drop_pipe = self._open_pipe(drop_log.PIPE_FILE)
+        self.drop_pipe = self._open_pipe(DROP_PIPE)
         self.share_alert_log()
 
     @property
@@ -123,7 +122,7 @@ class Workspace:
 
     def close(self) -> None:
         (self.directory / STATE_FILE).unlink(missing_ok=True)
-        for name in (ALERT_PIPE, drop_log.PIPE_FILE):
+        for name in (ALERT_PIPE, DROP_PIPE):
             (self.directory / "suricata" / name).unlink(missing_ok=True)
         os.close(self.alert_pipe)
         os.close(self.drop_pipe)

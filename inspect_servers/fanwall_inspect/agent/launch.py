@@ -40,7 +40,7 @@ def command(
 
     `rejects` is the peer of the home Suricata's --reject-dev, which all workers share.
     They are opened in the network namespace at `netns`, after which the agent becomes `user`.
-    The agent must inherit `drop_log`, the descriptor of the pipe in drop_log.py.
+    The agent must inherit `drop_log`, the descriptor of the home Suricata's DROP_PIPE.
     Several workers must all inherit `shared_file`, the descriptor of an empty file.
     """
     options = {

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.agent import drop_log
 from fanwall_inspect.suricata.encryption import bypass_overrides
 from fanwall_inspect.suricata.program import LOG_FORMAT, series
 from fanwall_inspect.suricata.settings import Settings
 
 EVE_FILE = "eve.json"
 EMPTY_FILE = "empty"
+# The home Suricata tells the agent here why it dropped each packet. A pipe loses nothing, unlike
+# Suricata's socket outputs, and needs no room on a disk.
+DROP_PIPE = "drops.pipe"
 LINK_OVERHEAD = 64  # bytes that a server's links carry beyond the data ports' MTU
 
 
@@ -73,6 +75,16 @@ _ALERT_LOG = {
     "buffer-size": "0",
     "community-id": "yes",  # joins an alert to the controller's record of its session
     "community-id-seed": "0",
+}
+_DROP_LOG = {
+    "enabled": "yes",
+    "filetype": "regular",
+    "filename": DROP_PIPE,
+    "ethernet": "yes",  # the agent puts each packet's serial number in its MAC addresses
+    "metadata": "no",
+    "types.0": "drop",
+    "types.0.drop.alerts": "yes",
+    "types.0.drop.flows": "all",
 }
 _APPLICATIONS = """
     bittorrent-dht dcerpc dhcp dnp3 dns doh2 enip ftp http http2 ike imap krb5 ldap mdns modbus mqtt
@@ -187,7 +199,7 @@ def _explaining_drops(settings: Settings) -> dict[str, str]:
     """The agent reads why each packet was dropped, and decides what a parser error leads to."""
     last = max(int(key.split(".")[0]) for key in settings.under("outputs"))
     log = f"outputs.{last + 1}"
-    changes = {f"{log}.eve-log.{key}": value for key, value in drop_log.EVE_OUTPUT.items()}
+    changes = {f"{log}.eve-log.{key}": value for key, value in _DROP_LOG.items()}
     changes["vlan.use-for-tracking"] = "yes"  # a tag sets apart the flow that runs no parser
     if settings.get(_ERROR_POLICY, settings.get("exception-policy")) not in _LENIENT_POLICIES:
         changes[_ERROR_POLICY] = "drop-packet"
