@@ -1,6 +1,5 @@
-// Acts on the reason, and counts it.
-#ifndef ACT_P4
-#define ACT_P4
+// Forwards, punts or drops the packet as its reason says, limits the rate of punts, and counts.
+#pragma once
 
 #include "metadata.p4"
 
@@ -11,12 +10,13 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         DROP;
     }
 
-    action leave() {
+    action to_data_port() {
         SEND(meta.out_port);
     }
 
-    // Multicast even with no helper, so that home gets a session's packets through one queue.
-    action relay() {
+    // This multicasts even with no helper, so that a session's packets reach its home through one
+    // queue and stay in order when spreading starts.
+    action to_servers() {
         TO_SERVERS(meta.group);
     }
 
@@ -29,23 +29,23 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             meta.reason : ternary @name("reason");
             meta.color : ternary @name("color");
         }
-        actions = { drop; leave; relay; punt; }
+        actions = { drop; to_data_port; to_servers; punt; }
         const entries = {
-            (reason_t.EXPRESS, _) : leave;
-            (reason_t.DISPATCHED, _) : relay;
-            (reason_t.RELEASED, _) : leave;
-            (reason_t.SIGNALLING, _) : relay;
-            (reason_t.MONITORED, _) : leave;
-            (reason_t.BYPASSED, _) : leave;
-            (reason_t.STATELESS, _) : leave;
-            (reason_t.LINK_CONTROL, _) : leave;
-            (reason_t.ORIGINATED, _) : leave;
+            (reason_t.EXPRESS, _) : to_data_port;
+            (reason_t.DISPATCHED, _) : to_servers;
+            (reason_t.RELEASED, _) : to_data_port;
+            (reason_t.SIGNALLING, _) : to_servers;
+            (reason_t.MONITORED, _) : to_data_port;
+            (reason_t.BYPASSED, _) : to_data_port;
+            (reason_t.STATELESS, _) : to_data_port;
+            (reason_t.LINK_CONTROL, _) : to_data_port;
+            (reason_t.ORIGINATED, _) : to_data_port;
             (ANY_PUNT, GREEN) : punt;
         }
         const default_action = drop;
     }
 
-    // Both are indexed by reason << 6 | zone.
+    // The meter and the counter are both indexed by reason << 6 | zone.
     PACKET_METER(punts, OUTCOMES / 2, bit<12>);
     COUNTER(outcomes, OUTCOMES, bit<12>);
     PAIRER(punt_index);
@@ -70,5 +70,3 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         }
     }
 }
-
-#endif

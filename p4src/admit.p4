@@ -1,6 +1,5 @@
-// Who sent the packet, and which interface it belongs to.
-#ifndef ADMIT_P4
-#define ADMIT_P4
+// Checks that the port may send the packet's shim, and finds the packet's interface and zone.
+#pragma once
 
 #include "metadata.p4"
 
@@ -31,7 +30,7 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         size = 256;
     }
 
-    // The way out is the way in until a route says otherwise, which is what EMIT needs.
+    // The output defaults to the same interface, because an EMIT leaves by it without a route.
     action routed(bit<8> interface, zone_t zone, bit<1> generation, bit<1> picks_up,
                   bit<1> checks_source, bit<9> port) {
         meta.interface = interface;
@@ -77,5 +76,3 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         interfaces.apply();
     }
 }
-
-#endif

@@ -1,26 +1,27 @@
-// Turns the findings of the other controls into one reason. In each table the first match wins.
-#ifndef DECIDE_P4
-#define DECIDE_P4
+// Combines the other controls' results into one reason, which says what becomes of the packet. One
+// table serves packets of a session, one packets without a session, and one packets with a shim.
+// In each, the first match wins.
+#pragma once
 
 #include "metadata.p4"
 
-#define SETTLE(name) settle(reason_t.name)
+#define REASON(name) set_reason(reason_t.name)
 
 control Decide(in headers_t hdr, inout meta_t meta) {
-    action settle(reason_t reason) {
+    action set_reason(reason_t reason) {
         meta.reason = reason;
     }
 
-    action settle_and_copy(reason_t reason) {
-        settle(reason);
+    action set_reason_and_copy(reason_t reason) {
+        set_reason(reason);
         meta.copies = 1;
     }
 
-    action settle_by_hindrance() {
-        meta.reason = meta.hindrance;
+    action use_route_error() {
+        meta.reason = meta.route_error;
     }
 
-    action settle_by_refusal() {
+    action use_refusal() {
         meta.reason = meta.refusal;
     }
 
@@ -31,29 +32,31 @@ control Decide(in headers_t hdr, inout meta_t meta) {
 
     table in_session {
         key = {
-            meta.conduct : ternary @name("conduct");
-            meta.hindrance : ternary @name("hindrance");
+            meta.tcp_validity : ternary @name("tcp_validity");
+            meta.route_error : ternary @name("route_error");
             meta.inspect : ternary @name("inspect");
             meta.monitor : ternary @name("monitor");
-            meta.cover : ternary @name("cover");
+            meta.server_state : ternary @name("server_state");
             meta.session_flags : ternary @name("session_flags");
             meta.credit : ternary @name("credit");
         }
-        actions = { settle; settle_and_copy; settle_by_hindrance; hold; }
+        actions = { set_reason; set_reason_and_copy; use_route_error; hold; }
         const entries = {
-            (conduct_t.IMPROPER, _, _, _, _, _, 0) : SETTLE(TCP_STATE);
-            (_, reason_t.NONE, 0, _, _, _, 0) : SETTLE(EXPRESS);
-            (_, reason_t.NONE, 1, 0, cover_t.HOME, _, 0) : SETTLE(DISPATCHED);
-            // The controller releases what it holds for a neighbour, so inspect first.
-            (_, reason_t.UNRESOLVED, 1, 0, cover_t.HOME, _, 0) : SETTLE(DISPATCHED);
-            (_, _, 1, 0, cover_t.NO_SERVER, _, 0) : SETTLE(NO_SERVER);
-            (_, _, 1, 0, cover_t.BYPASS, SESSION_BLOCKED &&& SESSION_BLOCKED, 0) : SETTLE(NO_SERVER);
-            (_, reason_t.NONE, 1, 0, cover_t.BYPASS, _, 0) : SETTLE(BYPASSED);
-            (_, reason_t.NONE, 1, 1, cover_t.HOME, _, 0) : settle_and_copy(reason_t.MONITORED);
-            (_, reason_t.UNRESOLVED, 1, 1, cover_t.HOME, _, 0) :
-                settle_and_copy(reason_t.UNRESOLVED);
-            (_, reason_t.NONE, 1, 1, _, _, 0) : SETTLE(MONITORED);
-            (_, _, _, _, _, _, 0) : settle_by_hindrance;
+            (tcp_validity_t.INVALID, _, _, _, _, _, 0) : REASON(TCP_STATE);
+            (_, reason_t.NONE, 0, _, _, _, 0) : REASON(EXPRESS);
+            (_, reason_t.NONE, 1, 0, server_state_t.HOME, _, 0) : REASON(DISPATCHED);
+            // Inspect before punting: the controller forwards the packet once it has the next hop.
+            (_, reason_t.UNRESOLVED, 1, 0, server_state_t.HOME, _, 0) : REASON(DISPATCHED);
+            (_, _, 1, 0, server_state_t.NO_SERVER, _, 0) : REASON(NO_SERVER);
+            (_, _, 1, 0, server_state_t.BYPASS, SESSION_BLOCKED &&& SESSION_BLOCKED, 0) :
+                REASON(NO_SERVER);
+            (_, reason_t.NONE, 1, 0, server_state_t.BYPASS, _, 0) : REASON(BYPASSED);
+            (_, reason_t.NONE, 1, 1, server_state_t.HOME, _, 0) :
+                set_reason_and_copy(reason_t.MONITORED);
+            (_, reason_t.UNRESOLVED, 1, 1, server_state_t.HOME, _, 0) :
+                set_reason_and_copy(reason_t.UNRESOLVED);
+            (_, reason_t.NONE, 1, 1, _, _, 0) : REASON(MONITORED);
+            (_, _, _, _, _, _, 0) : use_route_error;
         }
         const default_action = hold;
     }
@@ -62,27 +65,27 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         key = {
             meta.spoofed : ternary @name("spoofed");
             meta.verdict : ternary @name("verdict");
-            meta.hindrance : ternary @name("hindrance");
+            meta.route_error : ternary @name("route_error");
             meta.midstream : ternary @name("midstream");
             meta.picks_up : ternary @name("picks_up");
             meta.injected : ternary @name("injected");
             meta.source_color : ternary @name("source_color");
             meta.known : ternary @name("known");
         }
-        actions = { settle; settle_by_hindrance; }
+        actions = { set_reason; use_route_error; }
         const entries = {
-            (1, _, _, _, _, _, _, _) : SETTLE(SPOOFED);
-            (_, verdict_t.DENY, _, _, _, _, _, _) : SETTLE(POLICY);
-            // A stateless packet is never translated, but a closed session's entries would do so.
-            (_, verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0) : SETTLE(STATELESS);
-            (_, verdict_t.STATELESS, _, _, _, _, _, 0) : settle_by_hindrance;
-            (_, _, _, 1, 0, _, _, _) : SETTLE(NO_SESSION);
-            (_, _, _, _, _, 1, _, _) : SETTLE(NO_SESSION);
-            (_, verdict_t.REPORT, _, _, _, _, _, _) : SETTLE(REPORT);
-            (_, _, _, _, _, _, GREEN, 0) : SETTLE(NEW_SESSION);
-            (_, _, _, _, _, _, GREEN, 1) : SETTLE(REOPEN);
+            (1, _, _, _, _, _, _, _) : REASON(SPOOFED);
+            (_, rule_verdict_t.DENY, _, _, _, _, _, _) : REASON(POLICY);
+            // Stateless packets must not be translated, so they pass only with no session's NAT.
+            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0) : REASON(STATELESS);
+            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0) : use_route_error;
+            (_, _, _, 1, 0, _, _, _) : REASON(NO_SESSION);
+            (_, _, _, _, _, 1, _, _) : REASON(NO_SESSION);
+            (_, rule_verdict_t.REPORT, _, _, _, _, _, _) : REASON(REPORT);
+            (_, _, _, _, _, _, GREEN, 0) : REASON(NEW_SESSION);
+            (_, _, _, _, _, _, GREEN, 1) : REASON(REOPEN);
         }
-        const default_action = SETTLE(SOURCE_LIMIT);
+        const default_action = REASON(SOURCE_LIMIT);
     }
 
     table by_shim {
@@ -91,37 +94,37 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.interface : ternary @name("interface");
             meta.monitor : ternary @name("copy");
             meta.slow : ternary @name("slow");
-            meta.shape : ternary @name("shape");
-            meta.hindrance : ternary @name("hindrance");
-            meta.cover : ternary @name("cover");
+            meta.packet_type : ternary @name("packet_type");
+            meta.route_error : ternary @name("route_error");
+            meta.server_state : ternary @name("server_state");
             meta.session_flags : ternary @name("session_flags");
         }
-        actions = { settle; settle_by_hindrance; settle_by_refusal; }
+        actions = { set_reason; use_route_error; use_refusal; }
         const entries = {
-            (kind_t.REFUSED, _, _, _, _, _, _, _) : settle_by_refusal;
-            (kind_t.VERDICT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.ROSTER, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.RECEIPT, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.SITE, _, _, _, _, _, _, _) : SETTLE(SIGNALLING);
-            (kind_t.END_HOLD, _, _, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.SET_FLAGS, _, _, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.HEARTBEAT, _, _, _, _, _, _, _) : SETTLE(HEARTBEAT);
-            (kind_t.ALERTS, _, _, _, _, _, _, _) : SETTLE(ALERTS);
-            (kind_t.QUERY, _, _, _, _, _, _, _) : SETTLE(STATE);
-            (_, 0, _, _, _, _, _, _) : SETTLE(NO_INTERFACE);
-            (kind_t.RELEASE, _, 1, _, _, _, _, _) : SETTLE(NOTED);
-            (kind_t.RELEASE, _, _, 1, _, _, _, _) : SETTLE(SLOW_RELEASED);
-            (kind_t.RELEASE, _, _, _, shape_t.FLOW, reason_t.NONE, _, _) : SETTLE(RELEASED);
-            (kind_t.RELEASE, _, _, _, shape_t.FLOW, _, _, _) : settle_by_hindrance;
-            (kind_t.STEER, _, _, _, _, _, cover_t.HOME, _) : SETTLE(DISPATCHED);
-            (kind_t.STEER, _, 0, _, _, _, cover_t.BYPASS, 0 &&& SESSION_BLOCKED) :
-                SETTLE(SLOW_RELEASED);
-            (kind_t.STEER, _, _, _, _, _, _, _) : SETTLE(NO_SERVER);
-            (kind_t.SEND, _, _, _, _, reason_t.NONE, _, _) : SETTLE(ORIGINATED);
-            (kind_t.SEND, _, _, _, _, _, _, _) : settle_by_hindrance;
-            (kind_t.EMIT, _, _, _, _, _, _, _) : SETTLE(ORIGINATED);
+            (kind_t.REFUSED, _, _, _, _, _, _, _) : use_refusal;
+            (kind_t.VERDICT, _, _, _, _, _, _, _) : REASON(SIGNALLING);
+            (kind_t.ROSTER, _, _, _, _, _, _, _) : REASON(SIGNALLING);
+            (kind_t.RECEIPT, _, _, _, _, _, _, _) : REASON(SIGNALLING);
+            (kind_t.SITE, _, _, _, _, _, _, _) : REASON(SIGNALLING);
+            (kind_t.END_HOLD, _, _, _, _, _, _, _) : REASON(NOTED);
+            (kind_t.SET_FLAGS, _, _, _, _, _, _, _) : REASON(NOTED);
+            (kind_t.HEARTBEAT, _, _, _, _, _, _, _) : REASON(HEARTBEAT);
+            (kind_t.ALERTS, _, _, _, _, _, _, _) : REASON(ALERTS);
+            (kind_t.QUERY, _, _, _, _, _, _, _) : REASON(STATE);
+            (_, 0, _, _, _, _, _, _) : REASON(NO_INTERFACE);
+            (kind_t.RELEASE, _, 1, _, _, _, _, _) : REASON(NOTED);
+            (kind_t.RELEASE, _, _, 1, _, _, _, _) : REASON(SLOW_RELEASED);
+            (kind_t.RELEASE, _, _, _, packet_type_t.FLOW, reason_t.NONE, _, _) : REASON(RELEASED);
+            (kind_t.RELEASE, _, _, _, packet_type_t.FLOW, _, _, _) : use_route_error;
+            (kind_t.STEER, _, _, _, _, _, server_state_t.HOME, _) : REASON(DISPATCHED);
+            (kind_t.STEER, _, 0, _, _, _, server_state_t.BYPASS, 0 &&& SESSION_BLOCKED) :
+                REASON(SLOW_RELEASED);
+            (kind_t.STEER, _, _, _, _, _, _, _) : REASON(NO_SERVER);
+            (kind_t.SEND, _, _, _, _, reason_t.NONE, _, _) : REASON(ORIGINATED);
+            (kind_t.SEND, _, _, _, _, _, _, _) : use_route_error;
+            (kind_t.EMIT, _, _, _, _, _, _, _) : REASON(ORIGINATED);
         }
-        const default_action = SETTLE(MALFORMED);
+        const default_action = REASON(MALFORMED);
     }
 
     COUNTER(rule_hits, RULE_COUNTERS, bit<16>);
@@ -130,7 +133,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         if (meta.kind != kind_t.DATA) {
             by_shim.apply();
         } else if (meta.reason == reason_t.NONE) {
-            if (meta.known == 1 && meta.conduct != conduct_t.REOPENS) {
+            if (meta.known == 1 && meta.tcp_validity != tcp_validity_t.REOPENS) {
                 in_session.apply();
             } else {
                 by_policy.apply();
@@ -139,5 +142,3 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

@@ -1,6 +1,6 @@
-// The egress pipeline: a shim for the controller or a server, or else the way out to a wire.
-#ifndef DELIVER_P4
-#define DELIVER_P4
+// The egress pipeline. It adds a shim to a packet for the controller or a server, and passes a
+// packet for a data port to Leave.
+#pragma once
 
 #include "leave.p4"
 
@@ -63,5 +63,3 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         }
     }
 }
-
-#endif

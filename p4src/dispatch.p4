@@ -1,7 +1,6 @@
-// Tags an inspected packet and picks its home and its helper. A packet that is dropped after all
-// leaves a gap in the tags, which home skips.
-#ifndef DISPATCH_P4
-#define DISPATCH_P4
+// Gives an inspected packet its tag (a sequence number), and picks its home and its helper. If
+// Decide then drops the packet, the tags have a gap, which the home skips.
+#pragma once
 
 #include "metadata.p4"
 
@@ -11,18 +10,20 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
 
     STAMPED_REGISTER(flags_by_slot);
     STAMPED_OP(read_flags, flags_by_slot, if (value.epoch == meta.epoch) { result = value.bits; })
-    STAMPED_OP(store_flags, flags_by_slot, value.epoch = meta.epoch; value.bits = hdr.shim.session_flags;)
+    STAMPED_OP(store_flags, flags_by_slot,
+        value.epoch = meta.epoch; value.bits = hdr.shim.session_flags;)
 
     action home(bit<8> server) {
-        meta.cover = cover_t.HOME;
+        meta.server_state = server_state_t.HOME;
         meta.group[15:8] = server;
     }
 
     action bypass() {
-        meta.cover = cover_t.BYPASS;
+        meta.server_state = server_state_t.BYPASS;
     }
 
-    // Moving a dead server's sessions takes a write for each of its home buckets, however many they are.
+    // Sessions name a bucket and not a server, so moving a dead server's sessions takes only one
+    // write for each of its buckets.
     table home_buckets {
         key = { meta.home_bucket : exact @name("home_bucket"); }
         actions = { home; bypass; NoAction; }
@@ -40,6 +41,7 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         meta.group[7:0] = server;
     }
 
+    // A spread packet's helper is picked here, by a hash of its slot and tag.
     table helper_buckets {
         key = { meta.bucket : exact @name("bucket"); }
         actions = { helper; NoAction; }
@@ -55,7 +57,7 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         } else if (meta.stores_flags == 1) {
             DO(store_flags, bit<16>);
         }
-        // A held packet gets its tag when it comes back.
+        // A held packet gets its tag later, when the controller injects it.
         if (meta.inspect == 1 && meta.credit == 0) {
             RUN(next_tag, meta.tag);
         }
@@ -72,5 +74,3 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

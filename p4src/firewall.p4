@@ -1,9 +1,9 @@
-// The ingress pipeline, shared by both architectures. Upper-case macros come from the shell.
-// Each control only records findings until Decide weighs them, so that they can share stages.
-// Tofino 1 places nothing else until it has finished an `if`, so a branch holds one stage's work,
-// even where that repeats a condition.
-#ifndef FIREWALL_P4
-#define FIREWALL_P4
+// The ingress pipeline. v1model.p4 and tna.p4 both include it, and define its upper-case macros.
+//
+// The controls before Decide mostly just record results in `meta`, so that Tofino can run several
+// in one stage. Tofino 1 cannot start later tables until an `if` has ended, so each branch holds
+// only one stage's work, even where that means repeating a condition.
+#pragma once
 
 #include "act.p4"
 #include "admit.p4"
@@ -18,7 +18,7 @@
 #include "throttle.p4"
 #include "triage.p4"
 
-// A packet with no session, or a SYN, which may follow a closed one.
+// The policy judges a packet that has no session, and any SYN, which may reopen a closed session.
 #define MAY_OPEN (meta.kind == kind_t.DATA && (meta.known == 0 || meta.syn == 1))
 
 control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
@@ -58,5 +58,3 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         act.apply(hdr, meta, INGRESS_ARGS);
     }
 }
-
-#endif

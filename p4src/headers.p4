@@ -1,7 +1,6 @@
-// Every wire format, once. fanwall.headers reads this file and messages.p4 for Python and C,
-// so keep to plain constants, enums with values, and headers of bit<N> or enum fields.
-#ifndef HEADERS_P4
-#define HEADERS_P4
+// The one definition of each header. fanwall.headers parses this file and messages.p4 for Python
+// and C, so keep to plain constants, enums with values, and headers of bit<N> or enum fields.
+#pragma once
 
 const bit<16> TYPE_IPV4 = 0x0800;
 const bit<16> TYPE_ARP = 0x0806;
@@ -9,8 +8,8 @@ const bit<16> TYPE_IPV6 = 0x86dd;
 const bit<16> TYPE_SHIM = 0x88b5;
 const bit<16> TYPE_MESSAGE = 0x88b6;  // follows a shim that carries no packet; see messages.p4
 
-// A wire carries up to two tags, each of any of these types. A routed interface takes only one,
-// of the first type.
+// A wire (transparent mode) carries up to two VLAN tags, each of any of these types. A routed
+// interface accepts only a single TYPE_VLAN tag.
 const bit<16> TYPE_VLAN = 0x8100;
 const bit<16> TYPE_SERVICE_VLAN = 0x88a8;
 const bit<16> TYPE_OLD_SERVICE_VLAN = 0x9100;
@@ -36,55 +35,57 @@ enum bit<8> extension_t {
     SHIM6 = 140
 }
 
-// A multicast group's id is home << 8 | helper. Servers count from 1, so low ids are free.
+// The multicast group for two servers has the id home << 8 | helper. Server ids start at 1, which
+// leaves the ids below 256 free for other uses.
 const bit<16> CONTROLLER_GROUP = 1;
-// The instances of a group's replicas. A packet that is no replica has 0.
+// Replication ids, which tell egress whom a multicast copy is for. A unicast packet has 0.
 const bit<16> CONTROLLER_REPLICA = 1;
 const bit<16> SERVER_REPLICA = 2;
 const bit<8> MAX_SERVERS = 32;
 
+// What a shim asks for. Names in backquotes are fields of shim_h.
 enum bit<8> kind_t {
     DATA = 0,       // no shim: came from a data port
     INSPECT = 1,    // switch -> home, and to the helper if one is named
-    RELEASE = 2,    // home or controller -> wire: judged, may leave
+    RELEASE = 2,    // home or controller -> data port: the packet has passed, and may leave
     SET_FLAGS = 3,  // home -> switch: only store the session flags
     VERDICT = 4,    // helper -> home
     HEARTBEAT = 5,  // server -> controller; the switch fills in `home`
     ROSTER = 6,     // controller -> the server named in `home`
     PUNT = 7,       // switch -> controller, for `reason`
     INJECT = 8,     // controller -> switch: as if it had just arrived on `interface`
-    STEER = 9,      // controller -> home of the home bucket in `home`: a slow packet of a session
-    SEND = 10,      // controller -> wire: route it as if it came from `interface`
-    EMIT = 11,      // controller -> wire: out of `interface`, unrouted
-    QUERY = 12,     // controller -> switch: add `session_flags` to the TCP milestones, and punt them back
-    REFUSED = 13,   // never sent: a shim that its port may not send
+    STEER = 9,      // controller -> home: inspect a slow-path packet. `home` holds its home bucket
+    SEND = 10,      // controller -> data port: route it as if it came from `interface`
+    EMIT = 11,      // controller -> data port: send it out of `interface` without routing
+    QUERY = 12,     // controller -> switch: add the milestones in `session_flags`, and punt all
+    REFUSED = 13,   // used only inside the switch, for a shim that its port may not send
     ALERTS = 14,    // server -> controller; the switch fills in `home`
     RECEIPT = 15,   // controller -> the server named in `home`
     SITE = 16,      // controller -> the server named in `home`
-    END_HOLD = 17   // controller -> switch: end the session's hold, if `session_flags` is still its credit
+    END_HOLD = 17   // controller -> switch: end a hold; `session_flags` is the last credit seen
 }
 
 // What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
 enum bit<8> reason_t {
     NONE = 0,
     // Forwarded
-    EXPRESS = 1,
-    DISPATCHED = 2,
-    RELEASED = 3,
-    BYPASSED = 4,     // on_failure: pass, and no live server
+    EXPRESS = 1,      // its session needs no inspection
+    DISPATCHED = 2,   // sent to its home for inspection
+    RELEASED = 3,     // came back from its home or the controller
+    BYPASSED = 4,     // passed uninspected: no server is live, and the policy has on_failure: pass
     STATELESS = 5,
     LINK_CONTROL = 6, // ARP, ND or a link's control frame, across a wire
-    SIGNALLING = 7,   // between servers, controller and switch
+    SIGNALLING = 7,   // a message relayed to a server
     ORIGINATED = 8,   // sent by the controller
-    NOTED = 9,        // a SET_FLAGS, an END_HOLD or the RELEASE of a copy, which end in the switch
-    MONITORED = 10,   // left at once, and home got a copy if there is one
-    // Punted
+    NOTED = 9,        // consumed by the switch: a SET_FLAGS, an END_HOLD or the RELEASE of a copy
+    MONITORED = 10,   // forwarded at once, with a copy to its home if it has one
+    // Punted, that is, sent to the controller
     NEW_SESSION = 16,
     REOPEN = 17,      // a SYN on a closed session
     REPORT = 18,      // denied by a rule that rejects or logs
     NEIGHBOUR = 19,   // ARP or ND
     SLOW = 20,        // fragment, IP options, extension header or ICMP error
-    SLOW_RELEASED = 21,
+    SLOW_RELEASED = 21,  // such a packet after inspection, for the controller to forward
     UNRESOLVED = 22,  // the next hop's MAC address is unknown
     TTL_EXPIRED = 23,
     TOO_BIG = 24,
@@ -92,7 +93,7 @@ enum bit<8> reason_t {
     STATE = 26,       // the answer to QUERY
     CLOSED = 27,      // a copy of the segment that closed a session; not counted
     ALERTS = 28,
-    HELD = 29,        // must follow its session's first packets; `session_flags` is the hold's credit
+    HELD = 29,        // its session is in a hold, whose credit is in `session_flags`; see hold.p4
     // Dropped
     POLICY = 32,
     NO_INTERFACE = 33,
@@ -102,7 +103,7 @@ enum bit<8> reason_t {
     TCP_STATE = 37,
     NO_ROUTE = 38,
     NO_SERVER = 39,
-    NO_EXIT = 40,
+    NO_EXIT = 40,     // its session has no entry in egress_sessions
     PUNT_RATE = 41,
     RULE_RATE = 42,
     BLOCK_LIST = 43,
@@ -110,14 +111,15 @@ enum bit<8> reason_t {
     BAD_CHECKSUM = 45,
     BAD_LENGTH = 46,
     BAD_FLAGS = 47,
-    LAND = 48,
+    LAND = 48,        // the source address equals the destination
     SPOOFED = 49,
     DEAD_SERVER = 50,
     SOURCE_LIMIT = 51,
     ENCAPSULATED = 52 // may carry IP that the parser cannot reach
 }
 
-// Sticky bits of a TCP session, as the `session_flags` of a STATE punt reports them.
+// The milestones of a TCP session. Once set, a bit stays set. A STATE punt reports them in
+// `session_flags`.
 const bit<16> TCP_ANSWERED = 0x01;
 const bit<16> TCP_ESTABLISHED = 0x02;
 const bit<16> TCP_CLIENT_FIN = 0x04;
@@ -129,8 +131,9 @@ const bit<16> EPOCH_HELD = 0x8000;
 // The most packets that one hold sends to the controller.
 const bit<16> HOLD_CREDIT = 1000;
 
-// The switch keeps the session flags of a session's latest RELEASE or SET_FLAGS and stamps it on each INSPECT,
-// so the session flags outlives a home. It reads these two bits; the rest belong to the agent.
+// The switch stores the session flags from a session's latest RELEASE or SET_FLAGS, and copies them
+// into each INSPECT, so that they survive a change of home. The switch itself reads only these two
+// bits; the others belong to the agent.
 const bit<16> SESSION_SPREAD = 0x0001;   // send a copy to a helper
 const bit<16> SESSION_BLOCKED = 0x0002;  // Suricata dropped the session: never bypass it
 
@@ -139,23 +142,24 @@ header ethernet_h {
     bit<48> src;
 }
 
-// Sits where a VLAN tag would: after the MAC addresses, before the packet's own tag or type.
+// The shim is on every frame between the switch and a server or the controller. It sits where a
+// VLAN tag would: after the MAC addresses, and before the packet's own tag or type.
 header shim_h {
     bit<16> ether_type;
     kind_t kind;
     reason_t reason;    // PUNT only
-    bit<32> slot;
-    bit<32> tag;        // one sequence for both directions; never reset, and it wraps
-    bit<16> epoch;      // which use of the slot this is
+    bit<32> slot;       // the session's index in the switch's registers
+    bit<32> tag;        // numbers a session's packets in both directions; wraps, and is never reset
+    bit<16> epoch;      // tells apart the sessions that use one slot in turn
     bit<16> session_flags;
     bit<8> home;
-    bit<8> helper;      // 0: none. It may equal `home`, which then gets a single copy
+    bit<8> helper;      // 0 for none. If it equals `home`, that server gets a single copy
     bit<8> interface;   // where the packet came in
     bit<4> pad;
     bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end
-    bit<1> slow;        // goes to the controller on release, not to the wire
-    bit<1> copy;        // the packet itself has already left, so its RELEASE only stores the session flags
-    bit<1> reply;
+    bit<1> slow;        // on release, the packet goes to the controller and not to a data port
+    bit<1> copy;        // the original has already left, so a RELEASE only stores the session flags
+    bit<1> reply;       // the packet is from the side that did not open the session
 }
 
 header vlan_h {
@@ -221,5 +225,3 @@ header icmp_h {
     bit<16> id;
     bit<16> sequence;
 }
-
-#endif

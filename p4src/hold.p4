@@ -1,11 +1,12 @@
-// Keeps a new session's packets in order. Its first ones are still with the controller when its
-// entries go in, so later ones must follow them there until the controller has sent them all back.
+// Keeps a new session's packets in order. Its first packets are still at the controller when its
+// entries are installed, and later ones would overtake them. So the session starts in a hold,
+// during which the switch sends its packets to the controller too.
 //
-// Each packet that is held lowers the session's credit, and takes the new value to the controller.
-// END_HOLD returns the last value seen, and ends the hold only if no packet has been held since.
-// A flow that never pauses for that round trip runs out of credit, which also ends the hold.
-#ifndef HOLD_P4
-#define HOLD_P4
+// Each held packet lowers the session's credit, and carries the new value to the controller. The
+// controller's END_HOLD quotes the last value that it saw, and ends the hold only if no packet has
+// been held since. A flow that never pauses for that round trip runs out of credit, which also ends
+// the hold.
+#pragma once
 
 #include "metadata.p4"
 
@@ -34,5 +35,3 @@ control Hold(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

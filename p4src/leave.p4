@@ -1,6 +1,5 @@
-// The way out to a wire: source NAT, rate limits and the link header.
-#ifndef LEAVE_P4
-#define LEAVE_P4
+// Prepares a packet for a data port: source NAT, rate limits, the TTL and the Ethernet header.
+#pragma once
 
 #include "metadata.p4"
 
@@ -8,7 +7,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     DIRECT_COUNTER(traffic);
     // Indexed by reason. Ingress has already counted these packets as forwarded.
     COUNTER(egress_drops, 64, bit<8>);
-    // Index 0 is no limit.
+    // A session with no rate limit has index 0, which is never metered.
     BYTE_METER(rate_limits, 256, bit<8>);
 
     action as_is(bit<8> limit) {
@@ -32,20 +31,20 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.icmp.id = id;
     }
 
-    action no_exit() {
+    action session_gone() {
         COUNT(traffic);
-        meta.no_exit = 1;
+        meta.session_gone = 1;
     }
 
-    // A session's packet leaves only by its entry here, so it cannot leave untranslated.
+    // A miss drops the packet, so one whose session has just ended cannot leave without its NAT.
     table egress_sessions {
         key = {
             meta.slot : exact @name("slot");
             meta.epoch : exact @name("epoch");
             meta.reply : exact @name("reply");
         }
-        actions = { as_is; from_address; from_port; from_echo; @defaultonly no_exit; }
-        const default_action = no_exit;
+        actions = { as_is; from_address; from_port; from_echo; @defaultonly session_gone; }
+        const default_action = session_gone;
         counters = traffic;
         size = FLOWS;
     }
@@ -75,7 +74,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.vlan.id = vlan;
     }
 
-    // Routed interfaces only: a wire changes nothing.
+    // Only routed interfaces have entries, because a wire leaves frames unchanged.
     table links {
         key = { meta.out_interface : exact @name("interface"); }
         actions = { untagged; tagged; NoAction; }
@@ -101,12 +100,10 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         if (meta.limit != 0) {
             MARK(rate_limits, meta.limit, meta.color);
         }
-        if (meta.no_exit == 1) {
+        if (meta.session_gone == 1) {
             drop_without_session();
         } else if (meta.color != GREEN) {
             drop_over_rate();
         }
     }
 }
-
-#endif

@@ -4,9 +4,10 @@
 const bit<16> HEARTBEAT_INTERVAL_MS = 100;
 const bit<8> MAX_WORKERS = 16;  // in one server
 
+// When a home shares a session's packets with helpers.
 enum bit<8> spread_t {
-    AUTO = 0,    // while home is falling behind
-    ALWAYS = 1,  // every tail
+    AUTO = 0,    // only while the home is falling behind
+    ALWAYS = 1,  // as soon as the session reaches its tail
     NEVER = 2
 }
 
@@ -31,32 +32,32 @@ enum bit<8> cause_t {
     STREAM_ERROR = 8,
     FORGOTTEN = 9,          // Suricata had lost the flow, and it could not be adopted again
     SURICATA_OTHER = 10,    // a reason that the agent does not know
-    SURICATA_LOST = 11,     // it never came back, and Suricata logged no drop
+    SURICATA_LOST = 11,     // the packet never came back from Suricata, which logged no drop
     BAD_CHECKSUM = 12,
     MALFORMED = 13,
     OVERSIZE = 14,
-    PROBE_MARK = 15,
-    MONITORED = 16,         // a copy, for any cause above. The packet itself had left
+    PROBE_MARK = 15,        // the packet bears the secret that marks the agent's own probes
+    MONITORED = 16,         // a monitored copy, for any cause above; the original had already left
     // Counted in `shed`
-    SERVER_FULL = 17,       // no buffer
-    SERVER_BEHIND = 18,     // its session's queue was too old
+    SERVER_FULL = 17,       // no packet buffer was free
+    SERVER_BEHIND = 18,     // its session's queue had waited too long
     SERVER_RESTART = 19,    // the home Suricata was down, or exited
-    STALE = 20              // held when the controller gave the server up
+    STALE = 20              // still waiting when the controller declared the server dead
 }
 
-// Why a session stays home.
+// Why a session's packets are all inspected at its home, and not spread to helpers.
 enum bit<8> stay_t {
     NONE = 0,
     HEAD = 1,        // no tail has been found yet
-    SPREADING = 2,   // it does not stay
+    SPREADING = 2,   // no reason: the session is being spread
     KEEPS_UP = 3,    // its home needs no help
     ALONE = 4,       // there is no other server or worker
-    SPREAD_OFF = 5,
+    SPREAD_OFF = 5,  // the spread mode is NEVER
     RULE = 6,        // a rule or a setting forbids spreading
-    PINNED = 7,      // in its head, or held by a rule with state
+    PINNED = 7,      // it is still in its head, or a rule with state needs all its packets
     PARSED = 8,      // UDP with a protocol that Suricata knows
     IRREGULAR = 9,   // TCP that the agent's shadow state cannot follow
-    ENCRYPTED = 10,  // home releases it unread
+    ENCRYPTED = 10,  // its home releases the packets without inspecting them
     RELOADING = 11,
     BLOCKED = 12
 }
@@ -67,7 +68,8 @@ enum bit<8> topic_t {
     SESSIONS = 1  // reports_h
 }
 
-// Counters count packets since the agent started. A cause_count_h for each cause_t follows.
+// A server's state, and its packet counts since the agent started. One cause_count_h follows for
+// each cause_t.
 header heartbeat_h {
     topic_t topic;
     bit<64> digest;    // of the rules and variables in force; 0 during a reload
@@ -87,16 +89,16 @@ header heartbeat_h {
     bit<64> helped;    // judged as a helper
     bit<64> adopted;   // sessions taken over midstream, without their old home's memory
     bit<64> suspect;   // sent to the home Suricata by a helper's verdict
-    bit<64> late;      // sent there for want of a verdict
+    bit<64> late;      // sent to the home Suricata because no verdict came in time
     bit<64> overruns;  // frames that the link's ring had no room for, and so never received
-    bit<64> unsent;    // frames that the link would not take, released or not
+    bit<64> unsent;    // frames of any kind that the link refused to send
 }
 
 header cause_count_h {
     bit<64> packets;
 }
 
-// This is followed by `count` of report_h.
+// The start of a SESSIONS heartbeat. `count` report_h headers follow.
 header reports_h {
     topic_t topic;
     bit<8> count;
@@ -118,16 +120,17 @@ header report_h {
 header roster_h {
     bit<8> helpers;  // servers that now take a share of spread packets, this one included
     spread_t spread;
-    bit<8> term;     // changes each time the server is given up. It then discards all that it holds
+    bit<8> term;     // changes when the server is declared dead, so that it discards its queues
 }
 
-enum bit<8> finding_t {
+// A helper's verdict on one packet.
+enum bit<8> verdict_t {
     CLEAN = 0,
     SUSPECT = 1,
-    UNJUDGED = 2  // the helper is busy or reloading. Only this finding may overtake others
+    UNJUDGED = 2  // the helper is busy or reloading. Only this verdict may arrive out of order
 }
 
-// The body of a VERDICT is this, then `count` of verdict_h in the order that the packets came.
+// The start of a VERDICT's body. `count` verdict_h headers follow, in the order of their packets.
 // The shim's `helper` names the sender.
 header verdicts_h {
     bit<64> digest;
@@ -138,8 +141,8 @@ header verdict_h {
     bit<32> slot;
     bit<32> tag;
     bit<16> epoch;
-    finding_t finding;
-    bit<8> other_workers;  // in the helper. Verdicts keep their order within tag % workers
+    verdict_t result;
+    bit<8> other_workers;  // the helper's workers less one. Each worker's verdicts are in order
 }
 
 // One part of a batch, compressed with zlib and repeated until it is acknowledged. ALERTS carries

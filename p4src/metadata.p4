@@ -1,6 +1,5 @@
-// A packet's headers, and what the controls find out about it.
-#ifndef METADATA_P4
-#define METADATA_P4
+// A packet's headers, and the metadata in which the controls record their results.
+#pragma once
 
 #include "sizes.p4"
 #include "headers.p4"
@@ -8,39 +7,42 @@
 typedef bit<SLOT_BITS> slot_t;
 typedef bit<6> zone_t;
 
-// How far the parser got.
-enum bit<3> shape_t {
+// What the parser took the packet for.
+enum bit<3> packet_type_t {
     MALFORMED = 0,
     FLOW = 1,          // has everything that a session's key needs
-    SLOW = 2,          // only the controller can tell its session
+    SLOW = 2,          // only the controller can work out its session
     NEIGHBOUR = 3,     // ARP or ND
     LINK_CONTROL = 4,  // such as STP, LACP or LLDP
     OTHER = 5,
     ENCAPSULATED = 6   // may carry IP that the parser cannot reach
 }
 
-// How a block list holds an address.
-enum bit<2> listing_t {
+// The result of looking an address up in the block list.
+enum bit<2> block_status_t {
     NONE = 0,
     BLOCKED = 1,
-    LINK_ONLY = 2  // it means something only on its link, and may still be used there
+    LINK_ONLY = 2  // listed, but link-scope, so traffic within the link may still use it
 }
 
-enum bit<2> verdict_t {
+enum bit<2> rule_verdict_t {
     DENY = 0,
     PERMIT = 1,     // the controller may open a session
     REPORT = 2,     // denied, and the controller rejects or logs it
     STATELESS = 3
 }
 
-// The part of a TCP connection's life that a segment belongs to.
+// Which step of the TCP handshake a segment is: the SYN-ACK, the final ACK, or neither.
 enum bit<2> step_t { LATER = 0, ANSWER = 1, ESTABLISH = 2 }
 
-enum bit<2> conduct_t { PROPER = 0, IMPROPER = 1, REOPENS = 2 }
+// Whether a segment suits its session's TCP state. REOPENS is a SYN on a closed session.
+enum bit<2> tcp_validity_t { VALID = 0, INVALID = 1, REOPENS = 2 }
 
-enum bit<2> cover_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
+// Whether an inspected session has a live home, and if not, whether it may pass without one.
+enum bit<2> server_state_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
 
-// A register cell that reads as zero to any other epoch, so a reused slot needs no clearing.
+// A register cell, stamped with the epoch of the session that wrote it. A session with another
+// epoch ignores the bits, so the controller need not clear a slot before reusing it.
 struct stamped_t {
     bit<16> epoch;
     bit<16> bits;
@@ -67,14 +69,16 @@ struct headers_t {
     hdr.ipv4.more_fragments, hdr.ipv4.offset, hdr.ipv4.ttl, hdr.ipv4.protocol, hdr.ipv4.src, \
     hdr.ipv4.dst }
 
+// Whether the packet is forwarded, punted or dropped; see reason_t.
 #define REASON_GROUP ((bit<8>)meta.reason)[5:4]
 #define FORWARDED 0
 #define PUNTED 1
 
+// Fields are grouped by the control that sets them. KEPT_IN_COPY ones survive cloning on v1model.
 struct meta_t {
     // Parser. ICMP has its id as the source port, and its type and code as the destination port.
     bit<9> in_port;
-    shape_t shape;
+    packet_type_t packet_type;
     bit<1> bad_checksum;
     bit<8> protocol;
     bit<8> ttl;
@@ -82,7 +86,7 @@ struct meta_t {
     bit<12> vlan;  // kept only on a wire, where each VLAN has its own sessions
     bit<12> inner_vlan;
     bit<1> service_tagged;
-    KEPT_IN_COPY bit<32> arrived_dst;  // IPv4, before destination NAT
+    KEPT_IN_COPY bit<32> original_dst;  // IPv4, before destination NAT
     KEPT_IN_COPY bit<16> src_port;
     KEPT_IN_COPY bit<16> dst_port;
 
@@ -96,16 +100,16 @@ struct meta_t {
     zone_t zone;
     bit<1> generation;
     KEPT_IN_COPY bit<1> wired;
-    bit<1> picks_up;
+    bit<1> picks_up;  // a midstream TCP segment may open a session
     bit<1> checks_source;
 
     // Screens and block lists
-    reason_t flaw;
+    reason_t screen_error;
     bit<1> syn;
     bit<1> midstream;
     bit<1> land;
-    listing_t blocked_source;
-    listing_t blocked_destination;
+    block_status_t blocked_source;
+    block_status_t blocked_destination;
 
     // Policy
     bit<16> src_class;
@@ -115,7 +119,7 @@ struct meta_t {
     zone_t source_zone;
     bit<1> spoofed;
     bit<16> rule;
-    verdict_t verdict;
+    rule_verdict_t verdict;
 
     // Throttle
     bit<8> source_color;
@@ -131,20 +135,20 @@ struct meta_t {
     bit<8> home_bucket;
 
     // Hold
-    bit<16> credit;  // 0: not held
+    bit<16> credit;  // 0 unless the packet is held
 
     // TCP state
     bit<32> client_lead;
     bit<32> server_lead;
     bit<16> past_handshake;
     step_t step;
-    bit<16> sets;
-    bit<16> seen;
-    conduct_t conduct;
+    bit<16> new_milestones;
+    bit<16> seen;  // the milestones before this segment; for a held packet, the hold's credit
+    tcp_validity_t tcp_validity;
     bit<1> closes;
 
     // Dispatch
-    cover_t cover;
+    server_state_t server_state;
     KEPT_IN_COPY bit<16> session_flags;
     KEPT_IN_COPY bit<32> tag;
     bit<8> bucket;
@@ -156,7 +160,7 @@ struct meta_t {
     bit<8> gateway;
     bit<1> resolved;
     bit<1> too_big;
-    reason_t hindrance;
+    reason_t route_error;
     bit<9> out_port;
     bit<8> out_interface;
 
@@ -170,9 +174,7 @@ struct meta_t {
     // Egress
     bit<16> replica;
     bit<8> limit;
-    bit<1> no_exit;
+    bit<1> session_gone;
 
     TARGET_METADATA
 }
-
-#endif

@@ -1,5 +1,6 @@
-// The parser's states, from Ethernet on. A shell includes them and defines the AFTER_ hooks, which
-// serve its checksums. A packet that ends early never gets a shape, and so is MALFORMED.
+// The parser's states, from Ethernet on. v1model.p4 and tna.p4 include them inside a parser, and
+// define the AFTER_ hooks to do their checksum work. A truncated packet never reaches a state that
+// sets its packet type, which therefore stays MALFORMED.
 
 // Tofino's parser can copy a field only in the state that extracts it.
 #define EXTRACT_PORTS \
@@ -57,16 +58,17 @@ state inner_vlan {
     transition ether_type;
 }
 
-// A wire passes link control with no policy or inspection, so list none that can carry a packet.
+// A wire passes link_control frames without policy or inspection, so no protocol that can carry an
+// IP packet may lead there.
 state ether_type {
     pkt.extract(hdr.type);
     transition select(hdr.type.value) {
         TYPE_IPV4: ipv4;
         TYPE_IPV6: ipv6;
         TYPE_ARP: neighbour;
-        0 &&& 0xfc00: llc;       // below 0x0600 it is a length
+        0 &&& 0xfc00: llc;       // a value below 0x0600 is an 802.3 length
         0x0400 &&& 0xfe00: llc;
-        0x8870: llc;             // too long for a length
+        0x8870: llc;             // LLC in a jumbo frame
         0x22ea: link_control;    // MSRP
         0x8035: link_control;    // RARP, by which a virtual machine says that it has moved
         0x8809: link_control;    // LACP, link OAM and ESMC
@@ -91,7 +93,7 @@ state ether_type {
     }
 }
 
-// The two service access points, the control byte, and the byte after them.
+// Matches LLC's two service access points, its control byte, and the byte after them.
 state llc {
     transition select(pkt.lookahead<bit<32>>()) {
         0x42420300 &&& 0xffffff00: link_control;  // STP, RSTP, MSTP and GVRP
@@ -103,7 +105,7 @@ state llc {
     }
 }
 
-// The last two bytes of the organisation's code, and its protocol.
+// Matches the last two bytes of the SNAP header's OUI, and its protocol id.
 state snap {
     transition select(pkt.lookahead<bit<64>>()[31:0]) {
         0x000c0104: link_control;             // PAgP
@@ -123,7 +125,7 @@ state ipv4 {
     meta.protocol = hdr.ipv4.protocol;
     meta.ttl = hdr.ipv4.ttl;
     meta.length = hdr.ipv4.length;
-    meta.arrived_dst = hdr.ipv4.dst;
+    meta.original_dst = hdr.ipv4.dst;
     AFTER_IPV4
     transition select(hdr.ipv4.version, hdr.ipv4.ihl) {
         (4, 5): ipv4_without_options;
@@ -233,39 +235,39 @@ state icmp6 {
     }
 }
 
-// These are only part of the session's key. NAT never rewrites them.
+// The ports of DCCP, SCTP and UDP-Lite only identify the session. NAT never rewrites them.
 state ports {
     EXTRACT_PORTS
     transition flow;
 }
 
 state flow {
-    meta.shape = shape_t.FLOW;
+    meta.packet_type = packet_type_t.FLOW;
     transition accept;
 }
 
 state slow {
-    meta.shape = shape_t.SLOW;
+    meta.packet_type = packet_type_t.SLOW;
     transition accept;
 }
 
 state neighbour {
-    meta.shape = shape_t.NEIGHBOUR;
+    meta.packet_type = packet_type_t.NEIGHBOUR;
     transition accept;
 }
 
 state link_control {
-    meta.shape = shape_t.LINK_CONTROL;
+    meta.packet_type = packet_type_t.LINK_CONTROL;
     transition accept;
 }
 
 state encapsulated {
-    meta.shape = shape_t.ENCAPSULATED;
+    meta.packet_type = packet_type_t.ENCAPSULATED;
     transition accept;
 }
 
 state other {
-    meta.shape = shape_t.OTHER;
+    meta.packet_type = packet_type_t.OTHER;
     transition accept;
 }
 

@@ -1,12 +1,12 @@
-// The ACL. Addresses and services become classes, and rules match on those. The compiler of the
-// policy folds destination NAT and the destination zone into the classes.
-#ifndef POLICY_P4
-#define POLICY_P4
+// The ACL. The first tables map addresses and services to class ids, and the rules match on those.
+// The classes already account for destination NAT and the destination zone, so the rules need not
+// wait for the route. `generation` selects one of the two policies that a commit keeps installed.
+#pragma once
 
 #include "metadata.p4"
 
 control Policy(in headers_t hdr, inout meta_t meta) {
-    // `zone` is the one by which the source routes back.
+    // `zone` is where the route back to the source leads, for the reverse-path check.
     action source(bit<16> class_id, zone_t zone) {
         meta.src_class = class_id;
         meta.source_zone = zone;
@@ -28,7 +28,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
     }
 
     ADDRESS_CLASSES(sources4, hdr.ipv4.src, source, PREFIXES4)
-    ADDRESS_CLASSES(destinations4, meta.arrived_dst, destination, PREFIXES4)
+    ADDRESS_CLASSES(destinations4, meta.original_dst, destination, PREFIXES4)
     ADDRESS_CLASSES(sources6, hdr.ipv6.src, source, PREFIXES6)
     ADDRESS_CLASSES(destinations6, hdr.ipv6.dst, destination, PREFIXES6)
 
@@ -67,12 +67,12 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         meta.service = service_class;
     }
 
-    // The classes that a packet has once its destination is translated.
+    // For a forwarded port, replaces the classes with those of the translated destination.
     table forwards {
         key = {
             meta.generation : exact @name("generation");
             meta.interface : ternary @name("interface");
-            meta.arrived_dst : ternary @name("address");
+            meta.original_dst : ternary @name("address");
             meta.protocol : ternary @name("protocol");
             meta.dst_port : ternary @name("port");
         }
@@ -81,7 +81,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         size = FORWARD_ENTRIES;
     }
 
-    action rule(bit<16> counter_index, verdict_t verdict) {
+    action rule(bit<16> counter_index, rule_verdict_t verdict) {
         meta.rule = counter_index;
         meta.verdict = verdict;
     }
@@ -97,7 +97,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
             meta.src_port_class : ternary @name("source_port");
         }
         actions = { rule; }
-        const default_action = rule(0, verdict_t.DENY);
+        const default_action = rule(0, rule_verdict_t.DENY);
         size = RULE_ENTRIES;
     }
 
@@ -123,5 +123,3 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

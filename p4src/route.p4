@@ -1,6 +1,6 @@
-// Destination NAT, then the way out. Servers see the packet as it is after this.
-#ifndef ROUTE_P4
-#define ROUTE_P4
+// Destination NAT, then the route and next hop. Servers see the packet with its destination
+// translated, but before source NAT.
+#pragma once
 
 #include "metadata.p4"
 
@@ -90,11 +90,11 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         size = MTU_ENTRIES;
     }
 
-    action hinder(reason_t reason) {
-        meta.hindrance = reason;
+    action unroutable(reason_t reason) {
+        meta.route_error = reason;
     }
 
-    table hindrances {
+    table route_errors {
         key = {
             meta.kind : ternary @name("kind");
             meta.routed : ternary @name("routed");
@@ -102,12 +102,12 @@ control Route(inout headers_t hdr, inout meta_t meta) {
             meta.too_big : ternary @name("too_big");
             meta.resolved : ternary @name("resolved");
         }
-        actions = { hinder; NoAction; }
+        actions = { unroutable; NoAction; }
         const entries = {
-            (_, 0, _, _, _) : hinder(reason_t.NO_ROUTE);
-            (kind_t.DATA, _, 0 &&& 0xfe, _, _) : hinder(reason_t.TTL_EXPIRED);
-            (kind_t.DATA, _, _, 1, _) : hinder(reason_t.TOO_BIG);
-            (_, _, _, _, 0) : hinder(reason_t.UNRESOLVED);
+            (_, 0, _, _, _) : unroutable(reason_t.NO_ROUTE);
+            (kind_t.DATA, _, 0 &&& 0xfe, _, _) : unroutable(reason_t.TTL_EXPIRED);
+            (kind_t.DATA, _, _, 1, _) : unroutable(reason_t.TOO_BIG);
+            (_, _, _, _, 0) : unroutable(reason_t.UNRESOLVED);
         }
         const default_action = NoAction;
     }
@@ -137,9 +137,7 @@ control Route(inout headers_t hdr, inout meta_t meta) {
             mtus.apply();
         }
         if (NEEDS_ROUTE) {
-            hindrances.apply();
+            route_errors.apply();
         }
     }
 }
-
-#endif

@@ -1,6 +1,6 @@
-// Faults that a packet shows by itself, and addresses that are refused whatever the policy says.
-#ifndef SCREENS_P4
-#define SCREENS_P4
+// Stateless checks: Screens finds bad lengths and TCP flags, and BlockLists finds the addresses
+// that are refused whatever the policy says.
+#pragma once
 
 #include "metadata.p4"
 
@@ -11,8 +11,8 @@ const bit<8> ACK = 0x10;
 const bit<8> CONTROL_FLAGS = FIN | SYN | RST | ACK;
 
 control Screens(in headers_t hdr, inout meta_t meta) {
-    action flaw(reason_t reason) {
-        meta.flaw = reason;
+    action fail(reason_t reason) {
+        meta.screen_error = reason;
     }
 
     action syn() {
@@ -23,10 +23,11 @@ control Screens(in headers_t hdr, inout meta_t meta) {
         meta.midstream = 1;
     }
 
-// IPv4 counts its own 20 bytes in its length, and IPv6 does not.
+// Matches a packet with under `bytes` bytes after its IP header. IPv4's length field includes the
+// 20 bytes of that header, and IPv6's does not include its own.
 #define TOO_SHORT(tcp, udp, icmp, words, bytes) \
-    (true, false, tcp, udp, icmp, 0 .. bytes + 19, words, _, _) : flaw(reason_t.BAD_LENGTH); \
-    (false, true, tcp, udp, icmp, 0 .. bytes - 1, words, _, _) : flaw(reason_t.BAD_LENGTH);
+    (true, false, tcp, udp, icmp, 0 .. bytes + 19, words, _, _) : fail(reason_t.BAD_LENGTH); \
+    (false, true, tcp, udp, icmp, 0 .. bytes - 1, words, _, _) : fail(reason_t.BAD_LENGTH);
 #define TCP_TOO_SHORT(words) TOO_SHORT(true, _, _, words, 4 * words)
 
     table screens {
@@ -41,9 +42,9 @@ control Screens(in headers_t hdr, inout meta_t meta) {
             hdr.tcp.flags : ternary @name("flags");
             hdr.udp.length : ternary @name("udp_length");
         }
-        actions = { flaw; syn; midstream; NoAction; }
+        actions = { fail; syn; midstream; NoAction; }
         const entries = {
-            (true, _, _, _, _, 0 .. 19, _, _, _) : flaw(reason_t.BAD_LENGTH);
+            (true, _, _, _, _, 0 .. 19, _, _, _) : fail(reason_t.BAD_LENGTH);
             TOO_SHORT(_, true, _, _, 8)
             TOO_SHORT(_, _, true, _, 8)
             TCP_TOO_SHORT(5)
@@ -57,21 +58,21 @@ control Screens(in headers_t hdr, inout meta_t meta) {
             TCP_TOO_SHORT(13)
             TCP_TOO_SHORT(14)
             TCP_TOO_SHORT(15)
-            (_, _, _, true, _, _, _, _, 0 &&& 0xfff8) : flaw(reason_t.BAD_LENGTH);
-            (_, _, true, _, _, _, 0 &&& 0xc, _, _) : flaw(reason_t.BAD_LENGTH);
-            (_, _, true, _, _, _, 4, _, _) : flaw(reason_t.BAD_LENGTH);
+            (_, _, _, true, _, _, _, _, 0 &&& 0xfff8) : fail(reason_t.BAD_LENGTH);
+            (_, _, true, _, _, _, 0 &&& 0xc, _, _) : fail(reason_t.BAD_LENGTH);
+            (_, _, true, _, _, _, 4, _, _) : fail(reason_t.BAD_LENGTH);
             (_, _, true, _, _, _, _, SYN &&& CONTROL_FLAGS, _) : syn;
             (_, _, true, _, _, _, _, (SYN | ACK) &&& CONTROL_FLAGS, _) : midstream;
             (_, _, true, _, _, _, _, ACK &&& (SYN | RST | ACK), _) : midstream;
             (_, _, true, _, _, _, _, RST &&& (FIN | SYN | RST), _) : midstream;
-            (_, _, true, _, _, _, _, _, _) : flaw(reason_t.BAD_FLAGS);
+            (_, _, true, _, _, _, _, _, _) : fail(reason_t.BAD_FLAGS);
         }
         const default_action = NoAction;
     }
 
     apply {
         screens.apply();
-        // Too wide to compare here for IPv6, where the controller refuses the session instead.
+        // Tofino cannot compare two IPv6 addresses, so the controller does that check for IPv6.
         if (hdr.ipv4.isValid() && hdr.ipv4.src == hdr.ipv4.dst) {
             meta.land = 1;
         }
@@ -80,19 +81,19 @@ control Screens(in headers_t hdr, inout meta_t meta) {
 
 control BlockLists(in headers_t hdr, inout meta_t meta) {
     action block_source() {
-        meta.blocked_source = listing_t.BLOCKED;
+        meta.blocked_source = block_status_t.BLOCKED;
     }
 
     action block_destination() {
-        meta.blocked_destination = listing_t.BLOCKED;
+        meta.blocked_destination = block_status_t.BLOCKED;
     }
 
     action link_source() {
-        meta.blocked_source = listing_t.LINK_ONLY;
+        meta.blocked_source = block_status_t.LINK_ONLY;
     }
 
     action link_destination() {
-        meta.blocked_destination = listing_t.LINK_ONLY;
+        meta.blocked_destination = block_status_t.LINK_ONLY;
     }
 
 #define ADDRESS_LIST(list, field, blocked, link_only, entries) \
@@ -118,5 +119,3 @@ control BlockLists(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

@@ -1,11 +1,10 @@
-// Finds the packet's session: by its addresses and ports, or as its shim says.
-#ifndef SESSIONS_P4
-#define SESSIONS_P4
+// Finds the packet's session from its addresses and ports, or takes it from the packet's shim.
+#pragma once
 
 #include "metadata.p4"
 
 control Sessions(in headers_t hdr, inout meta_t meta) {
-    // A home bucket is a share of the inspected sessions, and all of them have one home.
+    // Inspected sessions are divided among home buckets. Dispatch maps each bucket to a server.
     action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<1> monitor,
                    bit<8> home_bucket) {
         meta.known = 1;
@@ -59,5 +58,3 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
-// Table sizes. A profile overrides some of them with -D.
-#ifndef SIZES_P4
-#define SIZES_P4
+// Table sizes. The build profiles in fanwall.p4c override some of them with -D.
+#pragma once
 
 #ifndef SLOT_BITS
 #define SLOT_BITS 16
@@ -8,7 +7,7 @@
 #ifndef SESSIONS6
 #define SESSIONS6 8192
 #endif
-// The policy tables hold two generations.
+// The policy tables hold two policies, because a commit writes the new one beside the old.
 #ifndef RULE_ENTRIES
 #define RULE_ENTRIES 6144
 #endif
@@ -34,7 +33,7 @@
 #define RULE_COUNTERS 8192
 #endif
 
-// 65,536 static routes, with the connected networks and the addresses that are never routed.
+// Room for 65,536 static routes, the connected networks and the addresses that are never routed.
 #ifndef ROUTES4
 #define ROUTES4 69632
 #endif
@@ -50,6 +49,4 @@
 
 #define SESSIONS (1 << SLOT_BITS)
 #define FLOWS (2 * SESSIONS)  // a flow is one direction of a session
-#define OUTCOMES 4096         // reasons times zones
-
-#endif
+#define OUTCOMES 4096         // a counter for each of 64 reasons in each of 64 zones

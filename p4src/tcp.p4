@@ -1,13 +1,13 @@
-// TCP state. Sequence numbers decide only whether a segment may change that state, and are judged
-// against what the other side has sent, which a blind sender can neither see nor set.
-#ifndef TCP_P4
-#define TCP_P4
+// Tracks each TCP session's milestones: answered, established, each side's FIN, and reset. Sequence
+// numbers never cause a drop; they decide only whether a segment may set a milestone. They are
+// compared with numbers from the other side, which an off-path attacker can neither see nor set.
+#pragma once
 
 #include "metadata.p4"
 #include "screens.p4"
 
 control TcpState(in headers_t hdr, inout meta_t meta) {
-    // Each side's latest ACK, and how far the other side's segment is ahead of it.
+    // These hold each side's latest ACK. measure_* gives how far a segment is ahead of the peer's.
     REGISTER(client_acks, bit<32>);
     REGISTER_OP(save_client_ack, client_acks, bit<32>, value = hdr.tcp.ack;)
     REGISTER_OP(measure_server, client_acks, bit<32>, result = hdr.tcp.seq - value;)
@@ -15,28 +15,29 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
     REGISTER_OP(save_server_ack, server_acks, bit<32>, value = hdr.tcp.ack;)
     REGISTER_OP(measure_client, server_acks, bit<32>, result = hdr.tcp.seq - value;)
 
-    // The upper half of the server's first sequence number, which a blind client cannot know.
+    // The upper half of the server's first sequence number, which a spoofing client cannot know.
     REGISTER(handshakes, bit<16>);
     REGISTER_OP(save_handshake, handshakes, bit<16>, value = hdr.tcp.seq[31:16];)
     REGISTER_OP(measure_handshake, handshakes, bit<16>, result = hdr.tcp.ack[31:16] - value;)
 
-    // Each step needs the one before it. Until the handshake has ended, the registers above may
-    // hold another session's numbers, and a forged segment can draw a real RST from either end.
+    // A milestone is recorded only after the handshake step before it. Until the handshake ends,
+    // the registers above may hold an earlier session's numbers, and a forged segment can provoke a
+    // real RST from either end.
     STAMPED_REGISTER(milestones);
     STAMPED_OP(answer, milestones,
         if (value.epoch == meta.epoch) {
             result = value.bits;
-            value.bits = value.bits | meta.sets;
+            value.bits = value.bits | meta.new_milestones;
         } else {
             value.epoch = meta.epoch;
-            value.bits = meta.sets;
+            value.bits = meta.new_milestones;
         })
 #define RECORD_FROM(op, least) \
     STAMPED_OP(op, milestones, \
         if (value.epoch == meta.epoch) { \
             result = value.bits; \
             if (value.bits >= least) { \
-                value.bits = value.bits | meta.sets; \
+                value.bits = value.bits | meta.new_milestones; \
             } \
         } else { \
             value.epoch = meta.epoch; \
@@ -47,12 +48,13 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
 
     action event(step_t step, bit<16> milestone) {
         meta.step = step;
-        meta.sets = milestone;
+        meta.new_milestones = milestone;
     }
 
-// A FIN follows data that is still in flight, which is seldom 16 MiB.
+// A FIN may be ahead of the peer's last ACK by the data in flight, so allow up to 16 MiB.
 #define IN_FLIGHT 0 &&& 0xff000000
-// The same upper half or the next, since a server may send data before the handshake ends.
+// The client's ACK may have the upper half of the server's first sequence number or the next value,
+// because a server may send data before the handshake ends.
 #define JUST_AFTER 0 &&& 0xfffe
 
     table events {
@@ -77,8 +79,8 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
         const default_action = NoAction;
     }
 
-    action conduct(conduct_t found) {
-        meta.conduct = found;
+    action validity(tcp_validity_t found) {
+        meta.tcp_validity = found;
     }
 
     action closes() {
@@ -94,20 +96,20 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             meta.reply : ternary @name("reply");
             hdr.tcp.flags : ternary @name("flags");
             meta.seen : ternary @name("seen");
-            meta.sets : ternary @name("sets");
+            meta.new_milestones : ternary @name("new_milestones");
         }
-        actions = { conduct; closes; NoAction; }
+        actions = { validity; closes; NoAction; }
         const entries = {
-            (_, SYN &&& (SYN | ACK), HAS(TCP_RESET), _) : conduct(conduct_t.REOPENS);
-            (_, SYN &&& (SYN | ACK), HAS(BOTH_FINS), _) : conduct(conduct_t.REOPENS);
+            (_, SYN &&& (SYN | ACK), HAS(TCP_RESET), _) : validity(tcp_validity_t.REOPENS);
+            (_, SYN &&& (SYN | ACK), HAS(BOTH_FINS), _) : validity(tcp_validity_t.REOPENS);
             (_, _, HAS(TCP_RESET), _) : NoAction;
             (_, _, HAS(BOTH_FINS), _) : NoAction;
             (0, SYN &&& CONTROL_FLAGS, UNANSWERED, _) : NoAction;
             (1, HAS(SYN), UNANSWERED, _) : NoAction;
             (_, HAS(RST), UNANSWERED, _) : NoAction;
-            // A server that still holds an older connection challenges the SYN.
+            // A server that still has an older connection answers the SYN with a challenge ACK.
             (1, ACK &&& 0x3f, UNANSWERED, _) : NoAction;
-            (_, _, UNANSWERED, _) : conduct(conduct_t.IMPROPER);
+            (_, _, UNANSWERED, _) : validity(tcp_validity_t.INVALID);
             (_, _, HAS(TCP_ESTABLISHED), HAS(TCP_RESET)) : closes;
             (_, _, HAS(TCP_CLIENT_FIN), HAS(TCP_SERVER_FIN)) : closes;
             (_, _, HAS(TCP_SERVER_FIN), HAS(TCP_CLIENT_FIN)) : closes;
@@ -139,7 +141,7 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
             events.apply();
         } else if (meta.kind == kind_t.QUERY) {
             meta.step = step_t.ANSWER;
-            meta.sets = hdr.shim.session_flags;
+            meta.new_milestones = hdr.shim.session_flags;
         }
         if (meta.step == step_t.ANSWER) {
             RUN(answer, meta.seen);
@@ -153,5 +155,3 @@ control TcpState(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

@@ -1,6 +1,6 @@
-// Holds a source to its rate of new sessions, so that it cannot use up its zone's punts.
-#ifndef THROTTLE_P4
-#define THROTTLE_P4
+// Meters new sessions from the sources that the controller lists here, so that one source cannot
+// use up its zone's share of punts.
+#pragma once
 
 #include "metadata.p4"
 
@@ -23,7 +23,7 @@ control Throttle(in headers_t hdr, inout meta_t meta) {
     THROTTLED(throttled6, hdr.ipv6)
 
     apply {
-        // An injected packet was metered when it first came.
+        // An injected packet was metered when it first arrived.
         if (meta.injected == 0 && meta.reason == reason_t.NONE) {
             if (hdr.ipv4.isValid()) {
                 throttled4.apply();
@@ -33,5 +33,3 @@ control Throttle(in headers_t hdr, inout meta_t meta) {
         }
     }
 }
-
-#endif

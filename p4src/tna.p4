@@ -1,4 +1,5 @@
-// The shell for Tofino 1 and 2.
+// The program for Tofino 1 and 2. It defines the same macros as v1model.p4, which explains them,
+// and wraps the shared controls in TNA's pipeline.
 #include <core.p4>
 #if __TARGET_TOFINO__ == 2
 #include <t2na.p4>
@@ -26,7 +27,7 @@
 #define COUNT_AT(name, index) name.count(index)
 #define PACKET_METER(name, cells, I) Meter<I>(cells, MeterType_t.PACKETS) name
 #if __TARGET_TOFINO__ == 2
-// Left alone, the compiler parts these tables from their meter, and then cannot finish.
+// Without a fixed stage, the compiler separates Throttle's tables from their meter, and then fails.
 #define THROTTLE_PLACE @stage(5)
 #else
 #define THROTTLE_PLACE
@@ -55,10 +56,10 @@
 #define COPY_TO_CONTROLLER TO_CONTROLLER
 #define KEPT_IN_COPY
 
-// In hardware a lookup is free, and a branch is not.
+// On the chip an unneeded lookup costs nothing, while a branch can cost a stage.
 #define WORTH(condition) true
 
-// What ingress tells egress.
+// TNA's egress sees none of ingress's metadata, so this header carries what it needs.
 header bridge_h {
     bit<32> slot;
     bit<32> tag;
@@ -99,7 +100,8 @@ header bridge_h {
 #include "deliver.p4"
 #include "firewall.p4"
 
-// Ingress takes the fields that NAT may change out of a checksum, and egress puts them back in.
+// The ingress parser subtracts the fields that NAT may change from the transport checksum, leaving
+// `residue`. The egress deparser adds their final values back.
 #define AFTER_IPV4 \
     ipv4_sum.add(hdr.ipv4); \
     transport_sum.subtract({ hdr.ipv4.src, hdr.ipv4.dst });
@@ -138,9 +140,9 @@ control In(inout headers_t hdr, inout meta_t meta, in ingress_intrinsic_metadata
     Firewall() firewall;
 
     apply {
-        // Unless the error is read, the parser drops the packet, and nothing counts it.
+        // If the program never reads parser_err, the chip drops such packets without counting them.
         if (from_parser.parser_err != PARSER_ERROR_OK) {
-            meta.shape = shape_t.MALFORMED;
+            meta.packet_type = packet_type_t.MALFORMED;
         }
         firewall.apply(hdr, meta, INGRESS_ARGS);
         hdr.bridge.setValid();

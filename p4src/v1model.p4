@@ -1,7 +1,10 @@
-// The shell for BMv2 and the embedded switch.
+// The program for BMv2 and the embedded switch. It defines the macros that the shared controls use
+// for whatever differs between architectures, and wraps those controls in v1model's pipeline.
 #include <core.p4>
 #include <v1model.p4>
 
+// A register has a cell for each session. An op's `body` reads and writes the cell as `value`, and
+// may set `result`. RUN executes an op and keeps the result, and DO discards it.
 #define REGISTER(name, T) register<T>(SESSIONS) name
 #define REGISTER_OP(op, cells, T, body) \
     action op(out T result) { \
@@ -43,12 +46,13 @@
 #define EGRESS_ARGS standard
 #define DROP mark_to_drop(standard)
 #define SEND(port) standard.egress_spec = port
-// Without the DROP, group 0 would leave by port 0.
+// Group 0 means no multicast, so without the DROP such a packet would leave by port 0.
 #define TO_SERVERS(group) DROP; standard.mcast_grp = group
 #define TO_CONTROLLER standard.mcast_grp = CONTROLLER_GROUP
 
-// Each group has a clone session with the same id. A packet gets only one clone, so every session
-// also has the controller's replica, which Out drops unless it is wanted.
+// Each multicast group has a clone session with the same id. A packet can be cloned only once, so
+// each clone session also has a replica for the controller, which Out drops unless it was asked
+// for.
 #define KEPT_IN_COPY @field_list(1)
 #define CLONE(group) clone_preserving_field_list(CloneType.I2E, (bit<32>)group, 1)
 #define COPY_TO_CONTROLLER meta.for_controller = 1; CLONE(CONTROLLER_GROUP)
@@ -58,19 +62,20 @@
     meta.inside_id = hdr.icmp.id; \
     CLONE(group)
 
-// In software each lookup costs time, so skip those whose findings would go unused.
+// `if (WORTH(condition))` skips lookups whose results would go unused, which saves time in
+// software.
 #define WORTH(condition) (condition)
 
 #define THROTTLE_PLACE
 #define TARGET_HEADERS
 #define TARGET_METADATA \
-    KEPT_IN_COPY bit<32> arrived_src; \
+    KEPT_IN_COPY bit<32> original_src; \
     KEPT_IN_COPY bit<1> for_controller; \
     KEPT_IN_COPY bit<32> inside_dst; \
     KEPT_IN_COPY bit<16> inside_port; \
     KEPT_IN_COPY bit<16> inside_id;
 
-#define AFTER_IPV4 meta.arrived_src = hdr.ipv4.src;
+#define AFTER_IPV4 meta.original_src = hdr.ipv4.src;
 #define AFTER_IPV4_WITHOUT_OPTIONS
 #define AFTER_TCP4
 #define AFTER_UDP4
@@ -87,7 +92,7 @@ const bit<32> INGRESS_CLONE = 1;
 // RFC 1624: take the old words out of the checksum and put the new ones in.
 #define PATCH_CHECKSUM(checksum) \
     hash(checksum, HashAlgorithm.csum16, 16w0, { \
-        ~checksum, ~meta.arrived_src, ~meta.arrived_dst, ~meta.src_port, ~meta.dst_port, \
+        ~checksum, ~meta.original_src, ~meta.original_dst, ~meta.src_port, ~meta.dst_port, \
         hdr.ipv4.src, hdr.ipv4.dst, hdr.ports.src, hdr.ports.dst }, 17w65536)
 
 parser Parse(packet_in pkt, out headers_t hdr, inout meta_t meta,
@@ -117,7 +122,7 @@ control In(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t sta
 control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
     Deliver() deliver;
 
-    // A clone is the packet as it arrived.
+    // A clone has the headers that the packet arrived with, so make ingress's changes again.
     action repeat_ingress() {
         if (meta.wired == 0) {
             hdr.vlan.setInvalid();

@@ -22,7 +22,7 @@ DEPTH = 4000
 MTU = 9000
 SERVER, OTHER = 1, 2
 PATIENCE = 30
-FINDINGS = ENUMS["finding_t"]
+VERDICTS = ENUMS["verdict_t"]
 _OUTGOING = 4
 
 
@@ -116,7 +116,7 @@ class Bed:
         )
         for tag in tags:
             body += HEADERS["verdict_h"].pack(
-                slot=slot.number, epoch=slot.epoch, tag=tag, finding=FINDINGS["CLEAN"]
+                slot=slot.number, epoch=slot.epoch, tag=tag, result=VERDICTS["CLEAN"]
             )
         return headers.message(body, kind=Kind.VERDICT, home=SERVER, helper=OTHER)
 

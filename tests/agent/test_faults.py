@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from fanwall.headers import Spread
-from tests.agent.bed import FINDINGS, OTHER
+from tests.agent.bed import OTHER, VERDICTS
 from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
 
 ONE_ADOPTION = 1 << 10
@@ -97,7 +97,7 @@ def test_a_filter_that_dies_loses_no_packet(bed):
     bed.until(lambda: bed.verdicts and not bed.heartbeat["ready"])
     bed.settle()
     assert (talk.alerts, talk.slot.missing) == ([1], [])
-    assert [verdict["finding"] for _, _, verdict in bed.verdicts] == [FINDINGS["UNJUDGED"]]
+    assert [verdict["result"] for _, _, verdict in bed.verdicts] == [VERDICTS["UNJUDGED"]]
 
 
 def test_a_tail_spreads_under_new_rules_though_it_had_no_need_to_before(bed):

@@ -1,6 +1,6 @@
 """Verdicts between servers. The test is the other one."""
 
-from tests.agent.bed import FINDINGS, OTHER
+from tests.agent.bed import OTHER, VERDICTS
 from tests.agent.talk import ACK, CLIENT, FILLER, FIN, Tcp
 
 
@@ -23,8 +23,8 @@ def test_a_helper_judges_data_in_order_and_releases_nothing(bed):
     expected = {tags[0]: "CLEAN", tags[1]: "SUSPECT", tags[3]: "CLEAN", last: "SUSPECT"}
     names = {"slot": talk.slot.number, "epoch": talk.slot.epoch, "other_workers": 0}
     assert bed.verdicts == [
-        (OTHER, bed.heartbeat["digest"], names | {"tag": tag, "finding": FINDINGS[finding]})
-        for tag, finding in expected.items()
+        (OTHER, bed.heartbeat["digest"], names | {"tag": tag, "result": VERDICTS[result]})
+        for tag, result in expected.items()
     ]
     assert talk.slot.released == []
 

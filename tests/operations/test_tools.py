@@ -31,7 +31,7 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tm
     packet = ip(C, S) / tcp("S", dport=443)
     shim = {"slot": 70000, "tag": 2**32 - 1, "epoch": 9, "session_flags": 1, "home": 2, "reply": 1}
     verdicts = HEADERS["verdicts_h"].pack(count=2) + b"".join(
-        HEADERS["verdict_h"].pack(tag=tag, finding=tag % 2) for tag in (6, 7)
+        HEADERS["verdict_h"].pack(tag=tag, result=tag % 2) for tag in (6, 7)
     )
     frames = [
         add_shim(bytes(link / packet), kind=Kind.INSPECT, **shim),

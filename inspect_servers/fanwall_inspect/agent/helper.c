@@ -37,14 +37,14 @@ static void send_batch(struct helper *helper, uint8_t home)
     message_send(server, bytes);
 }
 
-static void report(struct helper *helper, const struct ticket *ticket, enum finding finding)
+static void report(struct helper *helper, const struct ticket *ticket, enum verdict result)
 {
     struct verdict_batch *batch = &helper->batches[ticket->home];
     uint8_t *verdict = batch->verdicts[batch->count++];
     set_verdict_slot(verdict, ticket->slot);
     set_verdict_tag(verdict, ticket->tag);
     set_verdict_epoch(verdict, ticket->epoch);
-    set_verdict_finding(verdict, finding);
+    set_verdict_result(verdict, result);
     set_verdict_other_workers(verdict, (uint8_t)helper->server->workers.others);
     helper->pending |= UINT64_C(1) << ticket->home;
     if (batch->count == VERDICTS_PER_FRAME)
@@ -67,17 +67,17 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
     if (helper->server->digest && filter_has_room(helper->filter))
         suricata_submit(helper->filter, ticket, frame + PACKET_AT, length - PACKET_AT);
     else
-        report(helper, &ticket, FINDING_UNJUDGED);
+        report(helper, &ticket, VERDICT_UNJUDGED);
 }
 
 void helper_take_answer(struct helper *helper, const struct answer *answer)
 {
     if (answer->ticket.era != helper->server->era) {
-        report(helper, &answer->ticket, FINDING_UNJUDGED);
+        report(helper, &answer->ticket, VERDICT_UNJUDGED);
         return;
     }
     helper->server->counters.helped++;
-    report(helper, &answer->ticket, answer->passed ? FINDING_CLEAN : FINDING_SUSPECT);
+    report(helper, &answer->ticket, answer->passed ? VERDICT_CLEAN : VERDICT_SUSPECT);
 }
 
 void helper_abandon(struct helper *helper)
@@ -86,7 +86,7 @@ void helper_abandon(struct helper *helper)
         struct ticket *ticket = suricata_ticket(helper->filter, i);
         if (ticket->purpose == FOR_VERDICT) {
             ticket->purpose = FOR_NOTHING;
-            report(helper, ticket, FINDING_UNJUDGED);
+            report(helper, ticket, VERDICT_UNJUDGED);
         }
     }
 }

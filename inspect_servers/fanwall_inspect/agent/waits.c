@@ -95,8 +95,8 @@ void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, boo
     home->most_other_workers = (uint8_t)larger(home->most_other_workers, others);
 
     struct waits *waits = waits_for(home, helper, verdict_tag(verdict));
-    uint8_t finding = verdict_finding(verdict);
-    bool judged = finding == FINDING_CLEAN || finding == FINDING_SUSPECT;
+    uint8_t result = verdict_result(verdict);
+    bool judged = result == VERDICT_CLEAN || result == VERDICT_SUSPECT;
     uint32_t position = 0;
     if (!find(waits, verdict, !judged, &position))
         return;
@@ -113,7 +113,7 @@ void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, boo
     }
     wait->answered = true;
     if (judged && same_rules)
-        give_opinion(home, wait, finding == FINDING_CLEAN ? OPINION_CLEAN : OPINION_SUSPECT);
+        give_opinion(home, wait, result == VERDICT_CLEAN ? OPINION_CLEAN : OPINION_SUSPECT);
     else
         give_opinion(home, wait, OPINION_LATE);
     while (waits->oldest != waits->next && entry(waits, waits->oldest)->answered)
