@@ -28,7 +28,6 @@ from fanwall_controller.p4runtime.port_states import PortStates
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.restoring import LINK_SECONDS, Memory, Restorer
 from fanwall_controller.sessions import review
-from fanwall_controller.sessions.counters import read_counters
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.recovery import recover
 from fanwall_controller.sessions.rows import rows_of
@@ -159,7 +158,7 @@ class Controller:
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
         handed_over = [s for s in sessions if s.home_bucket is None and s.rule.express_after]
-        await read_counters(switch, self.table, handed_over)
+        await self.table.counters.read(handed_over)
         for session in handed_over:
             session.handed_over = True
 

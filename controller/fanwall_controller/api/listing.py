@@ -15,7 +15,6 @@ from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.controller import Controller
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.quantum import give_way
-from fanwall_controller.sessions.counters import read_counters
 from fanwall_controller.sessions.selecting import Filter, Test
 from fanwall_controller.sessions.session import OPENING, Session
 from fanwall_controller.sessions.table import in_turns
@@ -57,7 +56,7 @@ async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]
 
 async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
     """Reads their counters, and asks the switch what only it knows."""
-    await read_counters(controller.context.switch, controller.table, sessions)
+    await controller.table.counters.read(sessions)
     # A question is a packet each way. Small inspected sessions, which seldom spread, are spared.
     changing: list[Session] = []
     largest: list[Session] = []
@@ -146,7 +145,7 @@ class Listing:
         while True:
             controller, began = self._daemon.controller, time.monotonic()
             sessions = list(controller.table)
-            await read_counters(controller.context.switch, controller.table, sessions)
+            await controller.table.counters.read(sessions)
             totals = {session: _octets(session) async for session in in_turns(sessions)}
             gained = {
                 session: octets

@@ -1,9 +1,9 @@
-"""Brings sessions' counters, and with them their time of last activity, up to date."""
+"""Reads sessions' packet and byte counters, which also show when a session was last active."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count, islice
-from typing import TYPE_CHECKING
 
 from finsy.proto import p4r
 
@@ -15,85 +15,78 @@ from fanwall_controller.sessions.columns import cells_in
 from fanwall_controller.sessions.rows import EGRESS_KEYS
 from fanwall_controller.sessions.session import Session
 
-if TYPE_CHECKING:
-    from fanwall_controller.sessions.table import SessionTable
+KEYED_BATCH = 256  # sessions in one read; few, since a switch may block writes while it answers
+_KEYED_COST = 2  # reading an entry by key takes this many times as long as in a whole-table read
+_STRATUM_SECONDS = 5  # between periodic reads, since Stratum can open no session during one
+_QUANTUM = 1024  # counters to process before other tasks run
 
-_KEYED_BATCH = 256  # a switch may write nothing while it answers a read
-_KEYED_COST = 2  # for each entry, as a multiple of a whole table's
-_STRATUM_SECONDS = 5
-_TURN = 1024
-
-
-def reads_whole_table(switch: Switch, table: "SessionTable", wanted: int) -> bool:
-    """Whether the counters of that many sessions are read with all others, and not by key."""
-    server = switch.pipeline.server
-    if server == SWITCHD:  # it leaves the counts out of a whole table
-        return False
-    if server == STRATUM:  # it copies the whole table from the chip for each key
-        return wanted > 1
-    return wanted > max(len(table) // _KEYED_COST, _KEYED_BATCH)
+_InSlot = Callable[[int], Session | None]
 
 
-def seconds_between_reads(switch: Switch) -> float:
-    """For a caller that reads again and again. Stratum opens no session during a read."""
-    return _STRATUM_SECONDS if switch.pipeline.server == STRATUM else 0
+class Counters:
+    """Reads by key or reads the whole table, whichever suits the switch's P4Runtime server."""
 
+    def __init__(
+        self, switch: Switch, total: Callable[[], int], in_slot: _InSlot, writing: asyncio.Lock
+    ) -> None:
+        """`total` counts the open sessions. Their entries change only while `writing` is held."""
+        self._switch, self._total, self._in_slot, self._writing = switch, total, in_slot, writing
+        self.seconds_between_reads = _STRATUM_SECONDS if switch.pipeline.server == STRATUM else 0
 
-async def read_counters(
-    switch: Switch, table: "SessionTable", sessions: Sequence[Session], at_once: int = _KEYED_BATCH
-) -> None:
-    """Passes over those that have ended, or are not in the switch yet."""
-    if reads_whole_table(switch, table, len(sessions)):
-        await _read_all(switch, table.in_slot)
-        return
-    for start in range(0, len(sessions), at_once):
-        batch = sessions[start : start + at_once]
-        try:
-            await _read_by_key(switch, _present(batch))
-        except Refused:  # one of them was removed meanwhile
-            async with table.writing:
-                await _read_by_key(switch, _present(batch))
+    def reads_whole_table(self, wanted: int) -> bool:
+        server = self._switch.pipeline.server
+        if server == SWITCHD:  # bf_switchd omits the counters from a whole-table read
+            return False
+        if server == STRATUM:  # Stratum copies the whole table from the chip for each key
+            return wanted > 1
+        return wanted > max(self._total() // _KEYED_COST, KEYED_BATCH)
 
+    async def read(self, sessions: Sequence[Session], at_once: int = KEYED_BATCH) -> None:
+        """Skips sessions that have ended, or are not in the switch yet."""
+        if self.reads_whole_table(len(sessions)):
+            await self._read_all(self._in_slot)
+            return
+        for start in range(0, len(sessions), at_once):
+            batch = sessions[start : start + at_once]
+            try:
+                await self._read_by_key(_present(batch))
+            except Refused:  # a session was removed during the read, so retry with writes held off
+                async with self._writing:
+                    await self._read_by_key(_present(batch))
 
-async def read_counters_in_round(
-    switch: Switch, table: "SessionTable", sessions: Sequence[Session]
-) -> None:
-    """For the holder of `table.writing`. They may have ended, but must still have their entries."""
-    if reads_whole_table(switch, table, len(sessions)):
-        await _read_all(switch, {session.slot: session for session in sessions}.get)
-        return
-    for start in range(0, len(sessions), _KEYED_BATCH):
-        await _read_by_key(switch, sessions[start : start + _KEYED_BATCH])
+    async def read_locked(self, sessions: Sequence[Session]) -> None:
+        """For a caller that holds `writing`. Also reads ended sessions that still have entries."""
+        if self.reads_whole_table(len(sessions)):
+            await self._read_all({session.slot: session for session in sessions}.get)
+            return
+        for start in range(0, len(sessions), KEYED_BATCH):
+            await self._read_by_key(sessions[start : start + KEYED_BATCH])
+
+    async def _read_by_key(self, sessions: Sequence[Session]) -> None:
+        """The switch refuses the whole read if any of the sessions has no entries."""
+        if keys := [(s.slot, s.epoch, reply) for s in sessions for reply in (0, 1)]:
+            request = self._switch.pipeline.counter_reads(EGRESS_KEYS, keys)
+            in_slot = {session.slot: session for session in sessions}.get
+            await self._record(self._switch.read_serialised(request), in_slot)
+
+    async def _read_all(self, in_slot: _InSlot) -> None:
+        every = self._switch.pipeline.encode(Entry("egress_sessions", (), ""))
+        every.counter_data.SetInParent()  # Stratum has no wildcard read of direct counters alone
+        await self._record(self._switch.read_encoded([p4r.Entity(table_entry=every)]), in_slot)
+
+    async def _record(self, responses: AsyncIterator[bytes], in_slot: _InSlot) -> None:
+        chunks = count()
+        async for response in responses:
+            cells = cells_in(self._switch.pipeline, response)
+            while chunk := list(islice(cells, _QUANTUM)):  # BMv2 sends a table as one message
+                if next(chunks):
+                    await give_way()
+                now = time.monotonic()
+                for slot, epoch, reply, counts in chunk:
+                    session = in_slot(slot)
+                    if session and session.epoch == epoch:
+                        session.count(reply, counts.packets, counts.bytes, now)
 
 
 def _present(sessions: Sequence[Session]) -> list[Session]:
     return [session for session in sessions if session.installed and not session.ended]
-
-
-async def _read_by_key(switch: Switch, sessions: Sequence[Session]) -> None:
-    """The switch refuses the whole read if one of them has no entries."""
-    if keys := [(session.slot, session.epoch, reply) for session in sessions for reply in (0, 1)]:
-        responses = switch.read_serialised(switch.pipeline.counter_reads(EGRESS_KEYS, keys))
-        await _take(switch, responses, {session.slot: session for session in sessions}.get)
-
-
-async def _read_all(switch: Switch, in_slot: Callable[[int], Session | None]) -> None:
-    every = switch.pipeline.encode(Entry("egress_sessions", (), ""))
-    every.counter_data.SetInParent()  # Stratum cannot read all direct counters by themselves
-    await _take(switch, switch.read_encoded([p4r.Entity(table_entry=every)]), in_slot)
-
-
-async def _take(
-    switch: Switch, responses: AsyncIterator[bytes], in_slot: Callable[[int], Session | None]
-) -> None:
-    turns = count()
-    async for response in responses:
-        cells = cells_in(switch.pipeline, response)
-        while turn := list(islice(cells, _TURN)):  # BMv2 answers in one message
-            if next(turns):
-                await give_way()
-            now = time.monotonic()
-            for slot, epoch, reply, counts in turn:
-                session = in_slot(slot)
-                if session and session.epoch == epoch:
-                    session.count(reply, counts.packets, counts.bytes, now)

@@ -11,11 +11,7 @@ from fanwall.flows import TCP
 from fanwall.headers import CONSTANTS
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
-from fanwall_controller.sessions.counters import (
-    read_counters,
-    reads_whole_table,
-    seconds_between_reads,
-)
+from fanwall_controller.sessions.counters import KEYED_BATCH
 from fanwall_controller.sessions.keys import flow_in
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall_controller.sessions.table import SessionTable
@@ -28,7 +24,6 @@ _LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
 _TICK = 0.125
 _CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
 _LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
-_READ_AT_ONCE = 256  # a switch may write nothing while it answers a read
 _FIRST_QUERY_CHECK = 1  # seconds
 _MOST_ANSWERS = 4
 _ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
@@ -139,20 +134,20 @@ class Expiry:
             self.watch(session, session.last_active)
 
     async def keep_expiring(self) -> None:
-        switch, table = self._context.switch, self._table
+        counters = self._table.counters
         while True:
-            await asyncio.sleep(max(seconds_between_reads(switch), _TICK))
+            await asyncio.sleep(max(counters.seconds_between_reads, _TICK))
             due = self._take_due()
-            many = reads_whole_table(switch, table, len(due))
+            many = counters.reads_whole_table(len(due))
             read_at = time.monotonic()
             if many:
-                await read_counters(switch, table, due)
-            for batch in self._batches(due, _READ_AT_ONCE, 2 * _CHECKS_IN_A_TIMEOUT):
+                await counters.read(due)
+            for batch in self._batches(due, KEYED_BATCH, 2 * _CHECKS_IN_A_TIMEOUT):
                 if many:
                     await asyncio.sleep(0.001)
                 else:
                     read_at = time.monotonic()
-                    await read_counters(switch, table, batch, at_once=len(batch))
+                    await counters.read(batch, at_once=len(batch))
                 await self.ask_states(self._check(batch, read_at))
 
     def _take_due(self) -> list[Session]:

@@ -14,7 +14,7 @@ from fanwall.program.pipeline import DELETE, INSERT, MODIFY, STRATUM, UpdateType
 from fanwall_controller.counting import count_down, count_up
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.switch import Refused
-from fanwall_controller.sessions.counters import read_counters_in_round
+from fanwall_controller.sessions.counters import Counters
 from fanwall_controller.sessions.keys import Key
 from fanwall_controller.sessions.nat import Mappings
 from fanwall_controller.sessions.rows import SESSION_TABLES, egress_with_counts, rows_of
@@ -50,6 +50,7 @@ class SessionTable:
         # Awaited while the ended sessions' entries are still in the switch.
         self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held through a round
+        self.counters = Counters(context.switch, self.__len__, self.in_slot, self.writing)
         self.paused = False  # new sessions wait, while old ones still end
 
         self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
@@ -244,7 +245,7 @@ class SessionTable:
         if switch.pipeline.server != STRATUM:
             await self._write((MODIFY, sessions, [rows_of(s).egress for s in sessions]))
             return
-        await read_counters_in_round(switch, self, sessions)
+        await self.counters.read_locked(sessions)
         updates = [update for s in sessions for update in egress_with_counts(switch.pipeline, s)]
         await self._send(updates, [(MODIFY, sessions, [rows_of(s).egress for s in sessions])])
 

@@ -20,7 +20,6 @@ from fanwall.policy.model import Action, Interface
 from fanwall_controller.controller import Controller
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.p4runtime.switch import Refused
-from fanwall_controller.sessions.counters import read_counters_in_round
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_view import is_blocked
@@ -77,9 +76,8 @@ class Journal:
             return
         unread = list(self._unread)  # all that have ended, since a switch may read them at once
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
-        controller = self._controller
         with suppress(Refused):  # old counts in the log are no reason to hold up the removal
-            await read_counters_in_round(controller.context.switch, controller.table, whole)
+            await self._controller.table.counters.read_locked(whole)
         self._finish(unread)
 
     def _finish(self, sessions: Sequence[Session]) -> None:
