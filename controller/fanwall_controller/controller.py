@@ -12,7 +12,7 @@ from typing import Any
 
 from fanwall.garbage import collector_paused
 from fanwall.headers import ENUMS, MACS, SHIM, Reason, message_body, split_shim, without_shim
-from fanwall.packets.parsing import Unfit
+from fanwall.packets.parsing import Drop
 from fanwall.policy.model import Interface, Policy
 from fanwall.policy.networks import Network
 from fanwall.policy.plan import Plan
@@ -249,7 +249,7 @@ class Controller:
                 self._restorer.on_answer(slot)
             elif self._early is not None:
                 if len(self._early) >= MAX_HELD:
-                    raise Unfit("shed_held")
+                    raise Drop("shed_held")
                 self._early.append(punted)
             elif not has_waited and self.fair_queue.defers(reason, interface, punted):
                 return
@@ -263,8 +263,8 @@ class Controller:
                 else:
                     session.spread = session.home_bucket is not None and helper != 0
                     self.expiry.on_state(session, session_flags)
-        except Unfit as unfit:
-            self.context.events[str(unfit)] += 1
+        except Drop as drop:
+            self.context.events[str(drop)] += 1
         except Exception:  # one packet must never stop the firewall
             self.context.events["fault"] += 1
             if self.context.events["fault"] <= 10:
@@ -280,7 +280,7 @@ class Controller:
         try:
             return self.context.policy.interfaces_by_id[interface_id]
         except KeyError:
-            raise Unfit("no_interface") from None
+            raise Drop("no_interface") from None
 
     async def settle(self) -> None:
         """Returns once every packet punted so far has been dealt with."""

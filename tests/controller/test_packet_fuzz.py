@@ -13,7 +13,7 @@ from scapy.layers.l2 import Ether
 from fanwall.packets.discovery import parse_discovery
 from fanwall.packets.fragments import MAX_BYTES, Reassembly
 from fanwall.packets.making import Error, error_about, reset
-from fanwall.packets.parsing import Unfit, parse_frame
+from fanwall.packets.parsing import Drop, parse_frame
 from fanwall.packets.rewriting import translated, translated_error
 from tests.controller.harness import HOST_MAC, C, S, ip, tcp
 from tests.controller.mutation import mutate, seeds
@@ -45,12 +45,12 @@ def test_a_mutated_frame_is_handled_or_refused_by_name(count):
     frames += [frame[:12] + bytes.fromhex("88a8 0064 8100 0005") + frame[12:] for frame in frames]
     for _ in range(count):
         frame = mutate(generator.choice(frames), generator)
-        with suppress(Unfit):
+        with suppress(Drop):
             parse_discovery(frame)
         try:
             outcomes[bool(put_through_everything(frame, reassembly))] += 1
-        except Unfit as unfit:
-            outcomes[str(unfit)] += 1
+        except Drop as drop:
+            outcomes[str(drop)] += 1
     assert outcomes[True] > count / 4
     assert {"malformed", "bad_length", "bad_flags", "fragment_overlap"} <= outcomes.keys()
 

@@ -39,7 +39,7 @@ def published(wall):
 def test_every_reason_for_a_drop_has_a_meaning():
     in_switch = {name.lower() for name, value in ENUMS["reason_t"].items() if value >= 32}
     source = "".join(file.read_text() for file in (ROOT / "controller").rglob("*.py"))
-    in_controller = set(re.findall(r'Unfit\("(\w+)"', source))
+    in_controller = set(re.findall(r'Drop\("(\w+)"', source))
     assert "table_full" in in_controller
     assert (in_switch | in_controller) - set(MEANINGS) == set()
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fanwall.headers import CONSTANTS, MACS
 from fanwall.packets.making import icmp, icmp_is_intact
-from fanwall.packets.parsing import ETHER_TYPES, Unfit, parse_frame
+from fanwall.packets.parsing import ETHER_TYPES, Drop, parse_frame
 
 _ARP_TYPE = CONSTANTS["TYPE_ARP"].to_bytes(2)
 _ARP = struct.Struct("!6sH6sI6sI")
@@ -35,16 +35,16 @@ def parse_discovery(frame: bytes) -> Discovery:
     is_arp = frame[MACS : MACS + 2] == _ARP_TYPE
     found = _parse_arp(frame[MACS + 2 :]) if is_arp else _parse_nd(frame)
     if not found.mac or found.mac >> 40 & 1:
-        raise Unfit("malformed")
+        raise Drop("malformed")
     return found
 
 
 def _parse_arp(body: bytes) -> Discovery:
     if len(body) < _ARP.size:
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     kind, operation, mac, sender, _, target = _ARP.unpack_from(body)
     if kind != _ARP_FOR_IPV4 or operation not in (_ARP_REQUEST, _ARP_REPLY):
-        raise Unfit("malformed")
+        raise Drop("malformed")
     return Discovery(4, sender, int.from_bytes(mac), target if operation == _ARP_REQUEST else None)
 
 
@@ -52,13 +52,13 @@ def _parse_nd(frame: bytes) -> Discovery:
     packet = parse_frame(frame)
     body = packet.ip[packet.transport :]
     if packet.flow.destination_port not in (_SOLICITATION << 8, _ADVERTISEMENT << 8):
-        raise Unfit("router_discovery")
+        raise Drop("router_discovery")
     if len(body) < 24 or not icmp_is_intact(packet):
-        raise Unfit("malformed")
+        raise Drop("malformed")
     target, mac, options = int.from_bytes(body[8:24]), frame[MACS // 2 : MACS], body[24:]
     while options:
         if len(options) < 8 or not options[1]:
-            raise Unfit("malformed")
+            raise Drop("malformed")
         if options[0] in (_SOURCE_MAC_OPTION, _TARGET_MAC_OPTION):
             mac = options[2:8]
         options = options[options[1] * 8 :]

@@ -12,9 +12,9 @@ from fanwall.packets.parsing import (
     IPV6_FRAGMENT,
     IPV6_HEADER,
     MORE_FRAGMENTS,
+    Drop,
     Fragment,
     Packet,
-    Unfit,
     parse_ip,
 )
 from fanwall.packets.rewriting import seal_ipv4
@@ -128,7 +128,7 @@ class Reassembly:
             self._cost += unfinished.cost
         try:
             self._place(unfinished, packet, fragment)
-        except Unfit:
+        except Drop:
             unfinished.spoilt = True
             raise
         if unfinished.received != unfinished.length:
@@ -140,20 +140,20 @@ class Reassembly:
         data = _data(packet)
         start, end = fragment.offset, fragment.offset + len(data)
         if unfinished.spoilt:
-            raise Unfit("fragment_overlap")
+            raise Drop("fragment_overlap")
         if not data or (fragment.more and len(data) % 8) or end > _MAX_LENGTH:
-            raise Unfit("bad_length")
+            raise Drop("bad_length")
         if len(unfinished.pieces) >= MAX_FRAGMENTS:
-            raise Unfit("too_many_fragments")
+            raise Drop("too_many_fragments")
         twin = unfinished.pieces.get(start)
         if twin and twin.fragment == fragment and _data(twin) == data:
             return  # networks may duplicate
         for offset, piece in unfinished.pieces.items():
             piece_end = offset + len(piece.ip) - piece.transport
             if start < piece_end and (offset < end or not fragment.more):
-                raise Unfit("fragment_overlap")
+                raise Drop("fragment_overlap")
         if unfinished.length is not None and (end > unfinished.length or not fragment.more):
-            raise Unfit("fragment_overlap")
+            raise Drop("fragment_overlap")
         if not fragment.more:
             unfinished.length = end
         unfinished.pieces[start] = packet
@@ -178,7 +178,7 @@ def _join(pieces: dict[int, Packet]) -> Datagram:
     data = b"".join(_data(pieces[cut]) for cut in cuts)
     length = len(header) + len(data) - (IPV6_HEADER if head.flow.version == 6 else 0)
     if length > _MAX_LENGTH:
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     if head.flow.version == 4:
         header = bytearray(_ipv4_header(bytes(header), 0, len(data), more=False))
     else:
@@ -186,8 +186,8 @@ def _join(pieces: dict[int, Packet]) -> Datagram:
         header[4:6] = length.to_bytes(2)
     whole = parse_ip(head.link, bytes(header) + data)
     if whole.fragment:
-        raise Unfit("malformed")
+        raise Drop("malformed")
     # RFC 1858 and RFC 7112: others on the path must find the ports where we did.
     if len(cuts) > 1 and whole.transport - first.shared + 8 > cuts[1]:
-        raise Unfit("malformed")
+        raise Drop("malformed")
     return Datagram(whole, first, cuts)

@@ -33,7 +33,7 @@ _EXTENSIONS = set(ENUMS["extension_t"].values())
 _MAX_EXTENSIONS = 8
 
 
-class Unfit(Exception):
+class Drop(Exception):
     """A packet that may not pass. The argument is the name that it is counted under."""
 
 
@@ -119,7 +119,7 @@ def parse_frame(frame: bytes) -> Packet:
     start = _ip_start(frame)
     packet = parse_ip(frame[:start], frame[start:])
     if frame[start - 2] << 8 | frame[start - 1] != ETHER_TYPES[packet.flow.version]:
-        raise Unfit("malformed")
+        raise Drop("malformed")
     return packet
 
 
@@ -127,11 +127,11 @@ def parse_ip(link: bytes, ip: bytes, *, quoted: bool = False) -> Packet:
     """The quote in an ICMP error is cut short, and may be a datagram's first fragment."""
     version = ip[0] >> 4 if ip else 0
     if version not in ETHER_TYPES:
-        raise Unfit("malformed")
+        raise Drop("malformed")
     packet = _parse_ipv4(link, ip, quoted) if version == 4 else _parse_ipv6(link, ip, quoted)
     if packet.fragment and quoted:
         if packet.fragment.offset:
-            raise Unfit("icmp_unrelated")
+            raise Drop("icmp_unrelated")
         packet.fragment = None
     if not packet.fragment:
         _parse_transport(packet, quoted)
@@ -140,18 +140,18 @@ def parse_ip(link: bytes, ip: bytes, *, quoted: bool = False) -> Packet:
 
 def _trimmed(ip: bytes, length: int, header: int, quoted: bool) -> bytes:
     if length < header or len(ip) < (header if quoted else length):
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     return ip[:length]
 
 
 def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
     header = (ip[0] & 0xF) * 4
     if len(ip) < IPV4_HEADER or header < IPV4_HEADER:
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     length, ident, place, protocol, source, destination = _IPV4.unpack_from(ip)
     ip = _trimmed(ip, length, header, quoted)
     if ones_sum(ip[:header]):
-        raise Unfit("bad_checksum")
+        raise Drop("bad_checksum")
     if header > IPV4_HEADER:
         _screen_options(ip[IPV4_HEADER:header])
     fragment = None
@@ -163,13 +163,13 @@ def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
 def _screen_options(options: bytes) -> None:
     while options and options[0] != 0:
         if options[0] in _SOURCE_ROUTE_OPTIONS:
-            raise Unfit("source_route")
+            raise Drop("source_route")
         if options[0] == 1:
             options = options[1:]
         elif len(options) >= 2 and 2 <= options[1] <= len(options):
             options = options[options[1] :]
         else:
-            raise Unfit("malformed")
+            raise Drop("malformed")
 
 
 def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
@@ -189,11 +189,11 @@ def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
             fragment = Fragment(ident, place & 0xFFF8, bool(place & 1), start, protocol_at)
             length = 8
         elif protocol == _ROUTING and (ip[start + 2] == 0 or ip[start + 3]):
-            raise Unfit("source_route")
+            raise Drop("source_route")
         protocol_at, start = start, start + length
         if start > len(ip):
             break
-    raise Unfit("malformed")
+    raise Drop("malformed")
 
 
 def _parse_transport(packet: Packet, quoted: bool) -> None:
@@ -204,16 +204,16 @@ def _parse_transport(packet: Packet, quoted: bool) -> None:
     ip, start = packet.ip, packet.transport
     room = len(ip) - start
     if room < 8:
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     first, second, third = _THREE_WORDS.unpack_from(ip, start)
     if protocol == TCP and not quoted:
         if room < 20 or not 20 <= (ip[start + 12] >> 4) * 4 <= room:
-            raise Unfit("bad_length")
+            raise Drop("bad_length")
         packet.tcp_flags = ip[start + 13] & _STATE_FLAGS
         if packet.tcp_flags not in _PROPER_FLAGS:
-            raise Unfit("bad_flags")
+            raise Drop("bad_flags")
     elif protocol == UDP and not quoted and not 8 <= third <= room:
-        raise Unfit("bad_length")
+        raise Drop("bad_length")
     if not has_ports:
         first, second = third, first
     packet.flow = make_flow((version, protocol, source, destination, first, second))

@@ -8,7 +8,7 @@ from itertools import chain, compress, islice
 
 from fanwall.flows import TCP, Flow
 from fanwall.headers import CONSTANTS
-from fanwall.packets.parsing import Unfit
+from fanwall.packets.parsing import Drop
 from fanwall.program.entries import Row
 from fanwall.program.pipeline import DELETE, INSERT, MODIFY, STRATUM, UpdateType
 from fanwall_controller.counting import count_down, count_up
@@ -95,9 +95,9 @@ class SessionTable:
 
     def add(self, session: Session) -> None:
         if session.server_key == session.client_key or session.server_key in self._by_key:
-            raise Unfit("session_clash")
+            raise Drop("session_clash")
         if not self._room[session.client.arrives.version]:
-            raise Unfit("table_full")
+            raise Drop("table_full")
         session.slot, session.epoch = self._take_slot()
         # A replay waits for each first packet itself.
         if session.client.arrives.protocol != TCP and not self._context.options.replay:
@@ -119,7 +119,7 @@ class SessionTable:
         if slot is not None:
             return slot, self._first_epoch
         if not self._freed:
-            raise Unfit("table_full")
+            raise Drop("table_full")
         slot, epoch = self._freed.popleft()
         return slot, (epoch & ~EPOCH_HELD) % _EPOCHS + 1
 

@@ -7,7 +7,7 @@ from fanwall.flows import TCP, Flow
 from fanwall.headers import MACS, Kind
 from fanwall.packets.fragments import Datagram
 from fanwall.packets.making import ECHO_REQUEST, Error, echo_reply, error_about, reset
-from fanwall.packets.parsing import RST, Packet, Unfit, is_icmp
+from fanwall.packets.parsing import RST, Drop, Packet, is_icmp
 from fanwall.packets.rewriting import aged, translated, translated_error
 from fanwall.policy.model import Interface
 from fanwall_controller.p4runtime.context import Context
@@ -31,7 +31,7 @@ def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
 
 def refuse_partial(datagram: Datagram) -> None:
     if datagram.is_partial:
-        raise Unfit("cut_punt")
+        raise Drop("cut_punt")
 
 
 class SlowPath:
@@ -100,7 +100,7 @@ class SlowPath:
             flow = datagram.packet.flow
             route = self._context.policy.route(flow.version, flow.destination)
             if route is None or datagram.packet.ttl <= 1:
-                raise Unfit("no_route")
+                raise Drop("no_route")
             datagram, mtu = replace(datagram, packet=aged(datagram.packet)), route.interface.mtu
         for frame in datagram.frames(mtu):
             self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)

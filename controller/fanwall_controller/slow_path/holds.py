@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from fanwall.packets.parsing import Unfit
+from fanwall.packets.parsing import Drop
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.session import Session
@@ -57,7 +57,7 @@ class Holds:
                 return
             hold = self._holds[session] = _Hold()
         if len(hold.missed) >= MAX_HELD_BY_ONE:
-            raise Unfit("shed_held")
+            raise Drop("shed_held")
         self._keep(session, hold, hold.missed, send)
 
     def send_later(self, session: Session, send: Send, credit: int) -> None:
@@ -71,7 +71,7 @@ class Holds:
 
     def _keep(self, session: Session, hold: _Hold, packets: list[Send], send: Send) -> None:
         if self._packets >= MAX_HELD:
-            raise Unfit("shed_held")
+            raise Drop("shed_held")
         packets.append(send)
         self._packets += 1
         if hold.neighbour_timer and self._packets >= _CROWDED:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from fanwall.flows import Flow
 from fanwall.headers import Reason
-from fanwall.packets.parsing import Unfit
+from fanwall.packets.parsing import Drop
 from fanwall.policy.model import Policy, Quota, Rule, Zone
 from fanwall.program.entries import Entry, entry
 from fanwall_controller.counting import TokenBucket
@@ -111,7 +111,7 @@ class Limits:
         return self._bandwidth_cells.get(rule.name, 0)
 
     def admit(self, zone: Zone, flow: Flow, now: float, *, metered: bool) -> None:
-        """Raises Unfit if one more session would break a limit.
+        """Raises Drop if one more session would break a limit.
 
         `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
         """
@@ -120,10 +120,10 @@ class Limits:
         table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
         self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
-            raise Unfit("zone_rate")
+            raise Drop("zone_rate")
         of_source = table.by_source.get(source, 0)
         if of_source >= quota.sessions_per_source:
-            raise Unfit("source_sessions")
+            raise Drop("source_sessions")
         # The default is a share of each IP version's table. A stated limit is for both together.
         stated = zone.limits.sessions
         held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
@@ -132,9 +132,9 @@ class Limits:
         if not stated and len(table) >= share and (free := self._free(flow.version)):
             share = share * (held + free) // table.capacities[flow.version] or 1
         if held >= share:
-            raise Unfit("zone_sessions")
+            raise Drop("zone_sessions")
         if of_source >= share - held and not zone.limits.sessions_per_source:
-            raise Unfit("source_sessions")
+            raise Drop("source_sessions")
 
     def _free(self, version: int) -> int:
         table = self._table
@@ -145,7 +145,7 @@ class Limits:
         """Counts a first packet against its source's rate, whether or not it opens a session."""
         rate = self._quotas[zone.id, source[0]].new_sessions_per_source
         if not self._context.options.replay and not self._within_source_rate(source, rate, now):
-            raise Unfit("source_rate")
+            raise Drop("source_rate")
 
     def _within_source_rate(self, source: _Source, rate: int, now: float) -> bool:
         bucket = self._source_buckets.get(source)

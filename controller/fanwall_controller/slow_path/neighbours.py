@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fanwall.flows import Flow
 from fanwall.headers import Kind
 from fanwall.packets.discovery import answer, link_local, parse_discovery, question
-from fanwall.packets.parsing import Unfit
+from fanwall.packets.parsing import Drop
 from fanwall.policy.model import Interface
 from fanwall.program.entries import Entry, entry
 from fanwall_controller.counting import count_down
@@ -119,10 +119,10 @@ class Neighbours:
         """Holds a packet until the switch knows the next hop to its destination."""
         hop = self._hop_to(flow.version, flow.destination)
         if hop is None:
-            raise Unfit("no_route")
+            raise Drop("no_route")
         neighbour = self._known.get(hop) or self._seek(hop)
         if len(neighbour.held) >= _MOST_HELD_FOR_ONE or self._held >= _MOST_HELD:
-            raise Unfit("shed_unresolved")
+            raise Drop("shed_unresolved")
         neighbour.held.append(send)
         self._held += 1
         if neighbour.mac:  # it was punted just before the entry went in
@@ -136,7 +136,7 @@ class Neighbours:
             return False
         try:
             neighbour = self._known.get(hop) or self._seek(hop)
-        except Unfit:
+        except Drop:
             return False
         if neighbour.is_written or len(neighbour.waiting) >= _MOST_HELD_FOR_ONE:
             return False
@@ -166,7 +166,7 @@ class Neighbours:
         most = _SHARE_OVER_FREE * (self._capacity - len(self._known))
         crowded = self._sought[hop[0]] >= _MOST_SOUGHT or self._by_interface[hop[0]] >= most
         if crowded and hop not in self._gateway_ids:
-            raise Unfit("shed_unresolved")
+            raise Drop("shed_unresolved")
         self._sought[hop[0]] += 1
         neighbour = self._add(hop, _Neighbour())
         self._ask(hop, neighbour)

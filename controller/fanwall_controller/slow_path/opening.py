@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fanwall.clock import STEADY_OFFSET
 from fanwall.flows import TCP, Flow
-from fanwall.packets.parsing import ACK, SYN, Packet, Unfit, is_icmp
+from fanwall.packets.parsing import ACK, SYN, Drop, Packet, is_icmp
 from fanwall.packets.rewriting import ICMP_REPLIES, reverse
 from fanwall.policy.decision import Decision, Path, inside_flow
 from fanwall.policy.model import Interface
@@ -59,7 +59,7 @@ class Opener:
         self._limits.admit(interface.zone, flow, now, metered=metered)
         picked_up = packet.tcp_flags != SYN and self._is_picked_up(packet, began)
         if nat_obstacle(flow, path):
-            raise Unfit("nat_protocol")
+            raise Drop("nat_protocol")
         inside = inside_flow(flow, path)
         session = Session(
             interface,
@@ -84,14 +84,14 @@ class Opener:
         return session
 
     def _is_picked_up(self, packet: Packet, now: float) -> bool:
-        """Whether a packet that is no SYN is the middle of a connection. Unfit may open none."""
+        """Whether a packet that is no SYN is the middle of a connection. Drop may open none."""
         flow = packet.flow
         if flow.protocol == TCP:
             if packet.tcp_flags != ACK or not self._context.picks_up(self._context.policy, now):
-                raise Unfit("no_session")
+                raise Drop("no_session")
             return True
         if is_icmp(flow) and flow.destination_port >> 8 in ICMP_REPLIES[flow.version]:
-            raise Unfit("no_session")
+            raise Drop("no_session")
         return False
 
     def _outside_flow(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Flow:
@@ -112,14 +112,14 @@ class Opener:
             self._without_ports.clear()
             self._search_again = now + _SEARCH_SECONDS
         if reserved and asking in self._without_ports:
-            raise Unfit("source_ports")
+            raise Drop("source_ports")
         outside = choose(inside, choice, is_rested, reserved) or choose(
             inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
         )
         if outside is None:
             if not self._context.options.replay:
                 self._without_ports.add(asking)
-            raise Unfit("source_ports" if reserved else "nat_exhausted")
+            raise Drop("source_ports" if reserved else "nat_exhausted")
         return outside
 
     def _rest_port(self, session: Session, _: str) -> None:

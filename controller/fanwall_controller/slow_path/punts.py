@@ -12,8 +12,8 @@ from fanwall.packets.fragments import Datagram, Reassembly
 from fanwall.packets.making import icmp_is_intact
 from fanwall.packets.parsing import (
     SYN,
+    Drop,
     Packet,
-    Unfit,
     claimed_source,
     is_icmp,
     padded_out,
@@ -42,7 +42,7 @@ _ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6
 
 
 class Punts:
-    """A handler raises Unfit to drop its packet."""
+    """A handler raises Drop to drop its packet."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Punts:
     def on_first_packet(self, interface: Interface, frame: bytes) -> None:
         try:
             datagram = self._parse(frame)
-        except Unfit:
+        except Drop:
             self._charge(interface, claimed_source(frame))
             raise
         self._admit(interface, datagram, None if datagram.is_partial else frame)
@@ -129,7 +129,7 @@ class Punts:
         if session := self._table.at(*place):
             self._expiry.on_closed(session)
         elif not (session := self._table.lately_ended(*place)):
-            raise Unfit("no_session")
+            raise Drop("no_session")
         datagram = self._as_arrived(frame, session, shim)
         self._admit(interface, datagram, None if datagram.is_partial else datagram.packet.frame)
 
@@ -156,7 +156,7 @@ class Punts:
             and is_icmp(flow)
             and flow.destination_port >> 8 in _NEIGHBOUR_DISCOVERY
         ):
-            raise Unfit("malformed")  # RFC 6980: it is hiding from the switches on its link
+            raise Drop("malformed")  # RFC 6980: it is hiding from the switches on its link
         if datagram.packet.is_icmp_error:
             self._relate(interface, datagram)
         else:
@@ -186,7 +186,7 @@ class Punts:
     def _session(self, shim: Shim) -> Session:
         session = self._table.at(shim["slot"], shim["epoch"])
         if session is None:
-            raise Unfit("no_session")
+            raise Drop("no_session")
         return session
 
     def _admit(self, interface: Interface, datagram: Datagram, frame: bytes | None = None) -> None:
@@ -198,7 +198,7 @@ class Punts:
         if session is None or reopens:
             try:
                 decision = self._judge(interface, packet)
-            except Unfit:
+            except Drop:
                 self._charge(interface, source_key(packet.flow))
                 raise
             if session:
@@ -207,9 +207,9 @@ class Punts:
                 return
             try:
                 session = self._opener.open(interface, packet, decision, metered=frame is not None)
-            except Unfit as unfit:
+            except Drop as drop:
                 for listener in self.on_refused:
-                    listener(interface, packet.flow, decision, str(unfit))
+                    listener(interface, packet.flow, decision, str(drop))
                 raise
             if packet.ttl > 1:
                 self.holds.wait_for_next_hop(session)
@@ -222,15 +222,15 @@ class Punts:
     def _judge(self, interface: Interface, packet: Packet) -> Decision:
         policy, flow = self._context.policy, packet.flow
         if flow.source == flow.destination:
-            raise Unfit("land")
+            raise Drop("land")
         if spoofed(policy, interface, flow.version, flow.source):
-            raise Unfit("spoofed")
+            raise Drop("spoofed")
         decision = decide(policy, interface, flow, time.time())
         egress, local, destination, _, forward, _ = decision.path
         if egress is None and not local:
-            raise Unfit("no_route")
+            raise Drop("no_route")
         if forward and self._blocks.cover(flow.version, destination):
-            raise Unfit("block_list")
+            raise Drop("block_list")
         return decision
 
     def _needs_session(self, interface: Interface, datagram: Datagram, decision: Decision) -> bool:
@@ -256,11 +256,11 @@ class Punts:
         error = datagram.packet
         flow = reverse(quote(error).flow)
         if not icmp_is_intact(error):
-            raise Unfit("bad_checksum")
+            raise Drop("bad_checksum")
         if (flow.version, flow.destination) != (error.flow.version, error.flow.destination) or (
             flow.version == 4 and error.flow.destination_port >> 8 not in _ICMP4_FORWARDED_ERRORS
         ):
-            raise Unfit("icmp_unrelated")
+            raise Drop("icmp_unrelated")
         key = make_key(interface.zone.id, vlan_of(interface, error), flow)
         if session := self._table.find(key):
             reply = key == session.server_key
@@ -268,7 +268,7 @@ class Punts:
             return
         decision = decide(self._context.policy, interface, flow, time.time())
         if not (decision.rule and decision.rule.stateless and decision.action.permits):
-            raise Unfit("icmp_unrelated")
+            raise Drop("icmp_unrelated")
         if self._slow_path.can_forward(interface, datagram, flow.destination):
             self._slow_path.forward(interface, datagram)
 
@@ -277,5 +277,5 @@ class Punts:
     ) -> None:
         try:
             self._slow_path.carry(session, reply, interface, datagram)
-        except Unfit as unfit:  # it may have been held, and then no handler is running
-            self._context.events[str(unfit)] += 1
+        except Drop as drop:  # it may have been held, and then no handler is running
+            self._context.events[str(drop)] += 1
