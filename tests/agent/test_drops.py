@@ -125,6 +125,21 @@ def test_a_phone_takes_calls_and_the_rules_still_run(bed, kind):
     assert (sorted(talk.alerts), causes(gained)) == ([11, 12, 53], {"signature": 1})
 
 
+@pytest.mark.parametrize("inner", [0, 21, 22])
+def test_a_parser_error_under_two_vlan_tags_costs_no_other_session_its_state(bed, inner):
+    """Suricata never clears a third tag's id, and would look up every later flow under it."""
+    other = Tcp(bed).open()
+    other.exchange(CLIENT, b"ONE-")
+    phone = Udp(bed, port=5060, outer_tags=[(0x88A8, 9), (0x8100, inner)])
+    phone.send(CLIENT, REGISTER)
+    phone.send(SERVER, SIP_OK)
+    phone.send(SERVER, INVITE + b"WATCH")
+    bed.settle()
+    other.exchange(CLIENT, b"TWO")
+    bed.settle()
+    assert (phone.alerts, phone.slot.missing, other.alerts) == ([11], [], [6])
+
+
 def test_a_fragmented_invite_gets_through_when_it_is_repeated(bed):
     talk = Udp(bed, port=5060)
     talk.send(CLIENT, REGISTER)

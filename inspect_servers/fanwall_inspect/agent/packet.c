@@ -133,8 +133,9 @@ static bool parse_udp(const uint8_t *ports, size_t length, const struct tunnel_p
     return true;
 }
 
-static bool is_tag(uint16_t type)
+bool is_vlan_tag(const uint8_t *bytes)
 {
+    uint16_t type = type_value(bytes);
     return type == TYPE_VLAN || type == TYPE_SERVICE_VLAN || type == TYPE_OLD_SERVICE_VLAN;
 }
 
@@ -144,7 +145,7 @@ bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports
     *out = (struct packet){.ip_at = TYPE_BYTES};
     if (length < MOST_TAG_BYTES + TYPE_BYTES || length > UINT16_MAX)
         return false;
-    for (size_t i = 0; i < MAX_VLANS && is_tag(type_value(bytes + i * VLAN_BYTES)); i++) {
+    for (size_t i = 0; i < MAX_VLANS && is_vlan_tag(bytes + i * VLAN_BYTES); i++) {
         out->vlan |= (uint32_t)vlan_id(bytes + i * VLAN_BYTES) << i * VLAN_ID_BITS;
         out->ip_at += VLAN_BYTES;
     }

@@ -90,6 +90,7 @@ static inline bool packet_needs_verdict(const struct packet *packet)
     return packet->ordinary && packet->segment.length > 0;
 }
 
+bool is_vlan_tag(const uint8_t *bytes);
 struct tuple tuple_reversed(const struct tuple *tuple);
 
 #endif

@@ -39,6 +39,14 @@ void suricata_submit(struct suricata *suricata, struct ticket ticket, const uint
     if (ticket.unparsed) {
         store_bytes(frame + at, VLAN_BYTES, (uint32_t)TYPE_VLAN << 16 | UNPARSED_VLAN);
         at += VLAN_BYTES;
+        /* Suricata never clears the id of a third tag from its packet buffer, so it would miss
+         * the flows of all later packets. Leave out the inner of a packet's two tags. */
+        if (is_vlan_tag(bytes) && is_vlan_tag(bytes + VLAN_BYTES)) {
+            memcpy(frame + at, bytes, VLAN_BYTES);
+            at += VLAN_BYTES;
+            bytes += MOST_TAG_BYTES;
+            length -= MOST_TAG_BYTES;
+        }
     }
     memcpy(frame + at, bytes, length);
     ring_commit(suricata->feed, at + length);
