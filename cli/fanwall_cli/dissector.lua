@@ -1,13 +1,13 @@
 local fanwall = Proto("fanwall", "fanwall shim")
 local inner_type = ProtoField.uint16("fanwall.type", "type", base.HEX)
-local note_bits = {
+local flag_bits = {
     ProtoField.bool("fanwall.session_flags.spread", "spread", 16, nil, SESSION_SPREAD),
     ProtoField.bool("fanwall.session_flags.blocked", "blocked", 16, nil, SESSION_BLOCKED),
 }
 local cut_short = ProtoExpert.new(
     "fanwall.cut_short", "Cut short", expert.group.MALFORMED, expert.severity.ERROR)
 
-local fields = {inner_type, note_bits[1], note_bits[2]}
+local fields = {inner_type, flag_bits[1], flag_bits[2]}
 for _, header in pairs(headers) do
     for _, each in ipairs(header) do
         table.insert(fields, each.field)
@@ -36,7 +36,7 @@ local function add_fields(header, buffer, start, tree)
         ranges[each.name] = buffer(start + each.at, each.size)
         local item = tree:add(each.field, ranges[each.name])
         if each.name == "session_flags" then
-            for _, bit in ipairs(note_bits) do
+            for _, bit in ipairs(flag_bits) do
                 item:add(bit, ranges.session_flags)
             end
         end

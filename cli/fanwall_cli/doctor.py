@@ -19,7 +19,7 @@ from fanwall_lab.switches import BMV2_PROGRAM
 _FROM_SOURCE = "build it from https://github.com/p4lang/"
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     name: str
     needed_by: str
     required: bool
@@ -117,9 +117,9 @@ _CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
 )
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[CheckResult]:
     for name, needed_by, required, check in _CHECKS:
         try:
-            yield Finding(name, needed_by, required, True, check())
+            yield CheckResult(name, needed_by, required, True, check())
         except (FanwallError, OSError, subprocess.SubprocessError) as error:
-            yield Finding(name, needed_by, required, False, " ".join(str(error).split()))
+            yield CheckResult(name, needed_by, required, False, " ".join(str(error).split()))

@@ -53,7 +53,7 @@ class Reading(ctypes.Structure):
         ("offset", c_size_t),
         ("position", c_size_t),
         ("next_entry", c_size_t),
-        ("passed_over", c_bool),
+        ("deferred", c_bool),
     )
 
 

@@ -91,7 +91,7 @@ class CompiledPipeline:
             problem = self.library.pipeline_read(self.handle, reading, response)
             yield response.written()
             library.check(problem)
-            if reading.passed_over:
+            if reading.deferred:
                 yield from self._read_other(request.entities[reading.position - 1])
 
     def process(self, port: int, frame: bytes) -> list[Frame]:

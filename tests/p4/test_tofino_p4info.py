@@ -10,7 +10,7 @@ from scapy.layers.inet import ICMP, UDP
 from fanwall.p4c.device_config import P4INFO
 from fanwall.p4c.tofino import CHIPS
 from fanwall.policy import make_plan, parse_policy
-from fanwall.policy.fit import misfits
+from fanwall.policy.fit import table_overflows
 from fanwall.program.pipeline import GENERATED, Pipeline
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.replication import write_groups
@@ -178,7 +178,7 @@ def test_tofino_holds_65536_sessions_beside_2502_rules(tofino):
     assert tofino.size("sessions4") == tofino.size("egress_sessions") >= 2 * 65536
     large = parse_policy(large_policy())
     assert len(large.rules) == 2502
-    assert misfits(large, make_plan(large), tofino) == []
+    assert table_overflows(large, make_plan(large), tofino) == []
 
 
 def test_tofino_gets_multicast_groups_and_no_clone_session(tofino):

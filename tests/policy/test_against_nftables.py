@@ -12,7 +12,7 @@ from scapy.layers.l2 import ARP, Ether
 from fanwall.headers import Reason
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.explain import explain, parse_flow
-from fanwall.policy.findings import warnings
+from fanwall.policy.lint import warnings
 from fanwall.program.pipeline import Pipeline
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig

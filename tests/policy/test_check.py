@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fanwall.errors import FanwallError
-from fanwall.policy.findings import warnings
+from fanwall.policy.lint import warnings
 from fanwall_cli.commands.policy import app
 from tests.policy.large_policies import large_policy
 from tests.policy.sample import OFFICE, SITE, site

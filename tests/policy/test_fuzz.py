@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import parse_block_list
-from fanwall.policy.findings import warnings
+from fanwall.policy.lint import warnings
 from fanwall.program.pipeline import INSERT, Pipeline
 from tests.support.shared import ROOT
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fanwall.policy import PolicyError, load_policy, make_plan, matcher
 from fanwall.policy.classes import Classes, Sets
 from fanwall.policy.decision import matchers
-from fanwall.policy.fit import misfits
+from fanwall.policy.fit import table_overflows
 from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import contains, intersect, merge, prefixes, subtract
@@ -131,7 +131,7 @@ def tangled(rules, members):
 
 def test_a_misfit_names_the_costliest_rule():
     policy = tangled(60, 8)
-    (problem,) = misfits(policy, make_plan(policy), Pipeline.load("standard"))
+    (problem,) = table_overflows(policy, make_plan(policy), Pipeline.load("standard"))
     assert f'("rule-{problem.line - 1}" takes the most' in problem.cause
 
 

@@ -47,7 +47,7 @@ PRIVATE = _scopes(
 )
 
 
-def stopped_address(flow: Flow, listing: Callable[[int, int], Range | None]) -> int | None:
+def blocked_address(flow: Flow, listing: Callable[[int, int], Range | None]) -> int | None:
     """The address for which a block list drops the flow, as the switch's tables do.
 
     `listing` gives the narrowest listed run that holds an address of an IP version.
@@ -69,7 +69,7 @@ def listed_whole(listed: AddressSet, scopes: tuple[Scope, ...]) -> Iterator[Scop
             yield scope
 
 
-def spared(policy: Policy, listed: AddressSet) -> AddressSet:
+def exemptions(policy: Policy, listed: AddressSet) -> AddressSet:
     """The part of a list file that would cut off the site itself.
 
     That is its networks within a private block that is listed whole, and its outside addresses,
@@ -94,5 +94,5 @@ def _outside(policy: Policy) -> Ranges:
 
 def in_force(policy: Policy, listed: AddressSet) -> AddressSet:
     """What a list file blocks under this policy."""
-    pairs = zip(listed, spared(policy, listed), strict=True)
+    pairs = zip(listed, exemptions(policy, listed), strict=True)
     return AddressSet(*(subtract(runs, cut) if cut else runs for runs, cut in pairs))

@@ -9,8 +9,8 @@ from fanwall.p4c.device_config import P4INFO
 from fanwall.p4c.tofino import CHIPS
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.bogons import in_force
-from fanwall.policy.findings import list_warnings, warnings
-from fanwall.policy.fit import Usage, misfits, usage
+from fanwall.policy.fit import Usage, table_overflows, usage
+from fanwall.policy.lint import list_warnings, warnings
 from fanwall.policy.loader import load_policy
 from fanwall.policy.model import AddressSet, Policy
 from fanwall.policy.plan import make_plan
@@ -47,12 +47,12 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
         report.errors += error.problems
         return report
 
-    overflows = misfits(policy, plan, pipeline, blocked)
+    overflows = table_overflows(policy, plan, pipeline, blocked)
     if overflows and profile is None:
         advice = f", or run with --profile {LARGEST_PROFILE} on the embedded switch"
         advised = [problem._replace(cause=problem.cause + advice) for problem in overflows]
         report.profile, pipeline = LARGEST_PROFILE, Pipeline.load(LARGEST_PROFILE)
-        if not (overflows := misfits(policy, plan, pipeline, blocked)):
+        if not (overflows := table_overflows(policy, plan, pipeline, blocked)):
             report.warnings += advised
     report.errors += overflows
     report.tables = usage(plan, pipeline, blocked)

@@ -7,7 +7,7 @@ from ipaddress import IPv6Address
 from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, ip
 from fanwall.policy import values
 from fanwall.policy.block_list import read_block_list
-from fanwall.policy.bogons import in_force, stopped_address
+from fanwall.policy.bogons import blocked_address, in_force
 from fanwall.policy.decision import Path, SourceChoice, decide, spoofed
 from fanwall.policy.model import Action, Interface, Policy, Rule
 from fanwall.policy.nat_protocols import nat_obstacle
@@ -155,7 +155,7 @@ def _screen(policy: Policy, ingress: Interface, flow: Flow) -> tuple[str, str] |
     if flow.source == flow.destination:
         return "land", "the source is the destination"
     for path in policy.block_lists:
-        address = stopped_address(flow, in_force(policy, read_block_list(path)).run_of)
+        address = blocked_address(flow, in_force(policy, read_block_list(path)).run_of)
         if address is not None:
             return "block_list", f"{ip(flow.version, address)} is blocked by {path}"
     if spoofed(policy, ingress, flow.version, flow.source):

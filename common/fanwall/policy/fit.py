@@ -68,7 +68,7 @@ def _wide_networks(blocked: AddressSet) -> set[Network]:
     return {n for version, run in runs if run for n in networks_of(address_set(version, (run,)))}
 
 
-def misfits(
+def table_overflows(
     policy: Policy, plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None
 ) -> list[Problem]:
     """One problem for each table that overflows. A plan made with no time covers all schedules."""

@@ -21,7 +21,7 @@ class Box(NamedTuple):
     sets: tuple[Ranges, ...]  # source, destination, service and source port
 
 
-class TooIntricate(Exception):
+class OutOfBudget(Exception):
     """The budget for one question has run out, so it has no answer."""
 
 
@@ -69,7 +69,7 @@ def _routed(
             yield zone, addresses
 
 
-def deciders(
+def first_matches(
     region: Iterable[Box],
     selectors: Sequence[Selector],
     matcher: Matcher,
@@ -97,7 +97,7 @@ def deciders(
             yield position
             budget -= sum(map(len, sets))
             if budget < 0:
-                raise TooIntricate
+                raise OutOfBudget
             pending += _remainder(sets, sets_of(selectors[position], box.version))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fanwall.policy.decision import matchers
 from fanwall.policy.matcher import Matcher
 from fanwall.policy.model import Policy, Rule, SourceNatKind
-from fanwall.policy.overlap import Box, TooIntricate, boxes, common, deciders
+from fanwall.policy.overlap import Box, OutOfBudget, boxes, common, first_matches
 from fanwall.policy.problems import quote
 
 _BUDGET = 100_000
@@ -46,8 +46,8 @@ def _source_conflict(policy: Policy, box: Box) -> int | None:
             exemptions |= 1 << position
         elif part := common(box, selectors[position]):
             try:
-                if None in deciders([part], selectors, matcher, exemptions, _BUDGET):
+                if None in first_matches([part], selectors, matcher, exemptions, _BUDGET):
                     return nats[position].line
-            except TooIntricate:
+            except OutOfBudget:
                 return nats[position].line
     return None

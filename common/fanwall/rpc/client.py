@@ -24,7 +24,7 @@ class Channel(Connection):
     def __init__(self, address: str, scheme: bytes) -> None:
         super().__init__(client_side=True)
         self._target = ((b":scheme", scheme), (b":authority", address.encode()))
-        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._call_limit = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     def open(self, method: str) -> Call:
         """Starts a call that streams both ways. The caller closes it."""
@@ -49,7 +49,7 @@ class Channel(Connection):
 
     async def call(self, method: str, request: bytes, timeout: float) -> bytes:
         answers: list[bytes] = []
-        async with self._turns:
+        async with self._call_limit:
             with closing(self._ask(method, request)) as call:
                 while more := await receive(call, timeout):
                     answers += more

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fanwall.errors import FanwallError
-from fanwall.policy.findings import warnings
+from fanwall.policy.lint import warnings
 from fanwall.policy.networks import Network
 from fanwall_controller.api.listing import refresh
 from fanwall_controller.api.withdrawal import stop_if_withdrawn

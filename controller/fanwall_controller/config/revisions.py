@@ -8,7 +8,7 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.policy import Plan, PolicyError, make_plan, parse_policy
 from fanwall.policy.decision import matchers
-from fanwall.policy.fit import misfits
+from fanwall.policy.fit import table_overflows
 from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.port_config import port_conflicts
@@ -60,7 +60,7 @@ def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: 
         policy = policy.with_servers(options.servers)
     problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
     plan = make_plan(policy, generation)
-    if problems := problems + misfits(policy, plan, pipeline):
+    if problems := problems + table_overflows(policy, plan, pipeline):
         raise PolicyError(*problems)
     matchers(policy)
     return Draft(replace(revision, ids=policy.ids), policy, plan, _deadline(revision))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from fanwall.errors import FanwallError
 from fanwall.flows import ADDRESS_BITS, Flow
-from fanwall.policy.bogons import stopped_address
+from fanwall.policy.bogons import blocked_address
 from fanwall.policy.networks import (
     LINK_SCOPES,
     SIDES,
@@ -63,7 +63,7 @@ class Blocks:
 
     def stops(self, flow: Flow) -> int | None:
         """The address for which the switch drops the flow. It may be 0."""
-        return stopped_address(flow, self.cover)
+        return blocked_address(flow, self.cover)
 
     def check_room(self, networks: Collection[Network]) -> None:
         for version in ADDRESS_BITS:

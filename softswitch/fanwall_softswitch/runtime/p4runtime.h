@@ -130,7 +130,7 @@ struct reading {
     size_t offset;     /* of the entity that is being answered */
     size_t position;   /* and its place in the request */
     size_t next_entry; /* of its table */
-    bool passed_over;  /* the entity before `position` is not of one table, so Python answers it */
+    bool deferred;     /* the entity before `position` is not of one table, so Python answers it */
 };
 
 /* Adds entities to a ReadResponse until it is full, or one is passed over. An entry that is in its

@@ -118,8 +118,8 @@ static void put_entity(struct writer *out, const struct query *query, u32 index)
             put_counter(out, ENTRY_COUNTER_DATA, counter);
         if (query->draft.items[ENTRY_METER_CONFIG].tag && has_meter(shape))
             put_meter(out, ENTRY_METER_CONFIG, meter);
-        if (table->notes[index])
-            put_raw(out, table->notes[index]->bytes, table->notes[index]->length);
+        if (table->metadata[index])
+            put_raw(out, table->metadata[index]->bytes, table->metadata[index]->length);
     } else {
         size_t start = open_message(out, DIRECT_TABLE_ENTRY);
         if (query->draft.items[ENTRY_MATCH].tag) /* BMv2 repeats the request's own bytes */
@@ -241,14 +241,14 @@ const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *r
 {
     struct bytes rest = {reading->request + reading->offset,
                          reading->request + reading->request_length};
-    reading->passed_over = false;
-    for (struct item item; !reading->passed_over && take_item(&rest, &item);) {
+    reading->deferred = false;
+    for (struct item item; !reading->deferred && take_item(&rest, &item);) {
         if (item.tag != READ_ENTITIES || !item.bytes.start)
             continue;
         struct query query;
         struct bytes table_entry;
-        reading->passed_over = !find_table_entry(item.bytes, &query.kind, &table_entry);
-        if (!reading->passed_over) {
+        reading->deferred = !find_table_entry(item.bytes, &query.kind, &table_entry);
+        if (!reading->deferred) {
             TRY(start_draft(pipeline, table_entry, &query.draft));
             TRY(answer(&query, reading, response));
             if (response->full)

@@ -337,12 +337,12 @@ bool table_open(struct table *table, const struct table_shape *shape, pthread_mu
     if (getrandom(&seed, sizeof seed, 0) < 0)
         return false;
     *table = (struct table){.shape = shape, .lock = lock, .seed = seed, .used = 1, .version = 1};
-    table->memos = calloc(is_masked(shape) ? 1 << MEMO_BITS : 1, sizeof(u64) * memo_words(shape));
+    table->cache = calloc(is_masked(shape) ? 1 << CACHE_BITS : 1, sizeof(u64) * cache_words(shape));
     table->pool = reserve_memory(pool_entries(shape) * entry_bytes(shape));
-    table->notes = calloc(pool_entries(shape), sizeof(struct note *));
+    table->metadata = calloc(pool_entries(shape), sizeof(struct metadata *));
     if (shape->kind == TABLE_ARRAY)
         table->array = reserve_memory(sizeof(u32) << shape->key_bits);
-    if (!table->pool || !table->notes || !table->memos ||
+    if (!table->pool || !table->metadata || !table->cache ||
         (shape->kind == TABLE_ARRAY && !table->array))
         return false;
 
@@ -365,12 +365,12 @@ void table_close(struct table *table)
         return;
     for (u32 i = 0; i < table->group_count; i++)
         free_slots(&table->groups[i]);
-    for (u32 i = 0; table->notes && i < table->used; i++)
-        free(table->notes[i]);
+    for (u32 i = 0; table->metadata && i < table->used; i++)
+        free(table->metadata[i]);
     free(table->groups);
-    free(table->memos);
+    free(table->cache);
     release_memory(table->pool, pool_entries(shape) * entry_bytes(shape));
-    free(table->notes);
+    free(table->metadata);
     if (table->array)
         release_memory(table->array, sizeof(u32) << shape->key_bits);
 }

@@ -14,7 +14,7 @@
 enum {
     MAX_KEY_WORDS = 16,
     MAX_ENTRY_WORDS = 160,
-    MEMO_BITS = 9,
+    CACHE_BITS = 9,
     LARGE_TABLE = 2048, /* more entries than the nearest caches are likely to hold */
     DEFAULT_ENTRY = 0,  /* also ends a chain, and stands for a miss */
 };
@@ -76,28 +76,28 @@ struct group {
 };
 
 /* What the controller asked to keep with an entry, as encoded TableEntry fields. */
-struct note {
+struct metadata {
     size_t length;
     u8 bytes[];
 };
 
 struct table {
     u64 *pool;
-    struct note **notes;
+    struct metadata **metadata;
     u32 used; /* entries from here on were never handed out */
     u32 count;
     u32 first_free;
     u32 group_count;
     struct group *groups; /* by falling top_priority */
     u32 *array;
-    u64 *memos;  /* recent answers of a masked table */
-    u64 version; /* counts from 1; a change voids the memos */
+    u64 *cache;  /* recent answers of a masked table */
+    u64 version; /* counts from 1; a change voids the cache */
     u64 seed;
     const struct table_shape *shape;
     pthread_mutex_t *lock;
 };
 
-struct memo {
+struct cached {
     u64 version;
     u64 found;
     u64 key[];
@@ -241,9 +241,9 @@ INLINE u32 search_groups(const struct table *table, const struct table_shape *sh
     return best;
 }
 
-INLINE size_t memo_words(const struct table_shape *shape)
+INLINE size_t cache_words(const struct table_shape *shape)
 {
-    return sizeof(struct memo) / sizeof(u64) + shape->key_words;
+    return sizeof(struct cached) / sizeof(u64) + shape->key_words;
 }
 
 INLINE u32 lookup_masked(const struct table *table, const struct table_shape *shape, const u64 *key)
@@ -254,15 +254,16 @@ INLINE u32 lookup_masked(const struct table *table, const struct table_shape *sh
 #pragma GCC unroll 16
     for (u32 i = 0; i < shape->key_words; i++)
         mixed = (mixed ^ key[i]) * GOLDEN_RATIO;
-    struct memo *memo = (void *)(table->memos + (mixed >> (64 - MEMO_BITS)) * memo_words(shape));
-    if (memo->version != table->version || !key_matches(key, memo->key, NULL, shape->key_words)) {
-        memo->version = table->version;
-        memo->found = search_groups(table, shape, key);
+    u64 line = mixed >> (64 - CACHE_BITS);
+    struct cached *last = (void *)(table->cache + line * cache_words(shape));
+    if (last->version != table->version || !key_matches(key, last->key, NULL, shape->key_words)) {
+        last->version = table->version;
+        last->found = search_groups(table, shape, key);
 #pragma GCC unroll 16
         for (u32 i = 0; i < shape->key_words; i++)
-            memo->key[i] = key[i];
+            last->key[i] = key[i];
     }
-    return (u32)memo->found;
+    return (u32)last->found;
 }
 
 INLINE u32 table_lookup(const struct table *table, const struct table_shape *shape, const u64 *key)

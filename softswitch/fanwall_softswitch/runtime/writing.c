@@ -3,28 +3,28 @@
 
 #include "p4runtime.h"
 
-/* Tests before it writes, so that tables without notes leave those pages untouched. */
-static void set_note(struct table *table, u32 index, struct note *note)
+/* Tests before it writes, so that tables without metadata leave those pages untouched. */
+static void set_metadata(struct table *table, u32 index, struct metadata *kept)
 {
-    if (table->notes[index] != note) {
-        free(table->notes[index]);
-        table->notes[index] = note;
+    if (table->metadata[index] != kept) {
+        free(table->metadata[index]);
+        table->metadata[index] = kept;
     }
 }
 
-static const struct problem *keep_note(struct table *table, u32 index, const struct draft *draft)
+static const struct problem *put_metadata(struct table *table, u32 index, const struct draft *draft)
 {
     const struct bytes parts[] = {draft->items[ENTRY_CONTROLLER_METADATA].encoded,
                                   draft->items[ENTRY_METADATA].encoded};
     size_t length = length_of(parts[0]) + length_of(parts[1]);
-    struct note *note = length ? calloc(1, sizeof *note + length) : NULL;
-    REQUIRE(note || !length, UNKNOWN, "no memory for the entry's metadata");
-    for (size_t i = 0; note && i < 2; i++) {
+    struct metadata *kept = length ? calloc(1, sizeof *kept + length) : NULL;
+    REQUIRE(kept || !length, UNKNOWN, "no memory for the entry's metadata");
+    for (size_t i = 0; kept && i < 2; i++) {
         if (parts[i].start)
-            memcpy(note->bytes + note->length, parts[i].start, length_of(parts[i]));
-        note->length += length_of(parts[i]);
+            memcpy(kept->bytes + kept->length, parts[i].start, length_of(parts[i]));
+        kept->length += length_of(parts[i]);
     }
-    set_note(table, index, note);
+    set_metadata(table, index, kept);
     return NULL;
 }
 
@@ -40,7 +40,7 @@ static const struct problem *insert_entry(struct table *table, struct draft *dra
             "the entry exists already");
     u32 index = table_insert(table, entry_of(draft));
     REQUIRE(index != DEFAULT_ENTRY, UNKNOWN, "the table is full");
-    return keep_note(table, index, draft);
+    return put_metadata(table, index, draft);
 }
 
 static const struct problem *find_changeable(const struct table *table, struct draft *draft,
@@ -83,7 +83,7 @@ static const struct problem *modify_entry(struct table *table, struct draft *dra
     if (draft->items[ENTRY_METER_CONFIG].tag)
         copy_words(entry, wanted, shape->meter_at, shape->entry_words);
     pthread_mutex_unlock(table->lock);
-    return keep_note(table, index, draft);
+    return put_metadata(table, index, draft);
 }
 
 static const struct problem *delete_entry(struct table *table, struct draft *draft)
@@ -94,7 +94,7 @@ static const struct problem *delete_entry(struct table *table, struct draft *dra
     u32 index;
     TRY(find_changeable(table, draft, &index));
     table_delete(table, index);
-    set_note(table, index, NULL);
+    set_metadata(table, index, NULL);
     return NULL;
 }
 

@@ -12,7 +12,7 @@ from .source import Json, block, stage
 CACHED_CELLS = 1 << 14  # an array of no more is likely to be in the nearest caches
 
 
-class _Foresight(Expressions):
+class _Prediction(Expressions):
     """What an action would compute from the packet as it is now. LookupError if that is unknown."""
 
     def __init__(self, program: Program) -> None:
@@ -26,7 +26,7 @@ class _Foresight(Expressions):
 
 
 def _register_rows(program: Program, action: Json) -> Iterator[str]:
-    scope = _Foresight(program)
+    scope = _Prediction(program)
     for step in action["primitives"]:
         with suppress(LookupError):
             match step["op"], *step["parameters"]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fanwall.flows import ADDRESS_BITS, ip
-from fanwall.policy.bogons import MULTICAST, PRIVATE, in_force, listed_whole, spared
+from fanwall.policy.bogons import MULTICAST, PRIVATE, exemptions, in_force, listed_whole
 from fanwall.policy.decision import matchers
 from fanwall.policy.matcher import Matcher, bits_at
 from fanwall.policy.model import (
@@ -19,7 +19,7 @@ from fanwall.policy.model import (
     Schedule,
     Selector,
 )
-from fanwall.policy.overlap import Box, TooIntricate, boxes, common, deciders, sets_of
+from fanwall.policy.overlap import Box, OutOfBudget, boxes, common, first_matches, sets_of
 from fanwall.policy.problems import Problem, quote
 from fanwall.policy.ranges import intersect, prefixes, subtract
 
@@ -31,8 +31,8 @@ _NEED_SERVERS = (Action.INSPECT, Action.MONITOR)
 
 
 def warnings(policy: Policy) -> list[Problem]:
-    review = _Review(policy)
-    found = [*review.idle_rules(), *review.idle_nat(), *_missing_servers(policy)]
+    analysis = _Analysis(policy)
+    found = [*analysis.dead_rules(), *analysis.dead_nat(), *_missing_servers(policy)]
     return sorted({Problem(policy.name, line, cause) for line, cause in found})
 
 
@@ -42,7 +42,7 @@ def list_warnings(policy: Policy, path: Path, listed: AddressSet) -> Iterator[Pr
     if kept := [
         f"{ip(version, first)}/{length}"
         for version, bits in ADDRESS_BITS.items()
-        for run in spared(policy, listed).of(version)
+        for run in exemptions(policy, listed).of(version)
         for first, length in prefixes(*run, bits)
     ]:
         causes.append(f"holds the site's own {_listed(kept)}, left unblocked")
@@ -75,17 +75,17 @@ def _cut_off(policy: Policy, blocked: AddressSet) -> Iterator[str]:
             )
 
 
-class _Review:
+class _Analysis:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._matchers = matchers(policy)
         self._selectors = [rule.selector for rule in policy.rules]
         self._always = _rules_where(policy, lambda rule: rule.schedule is None)
         self._denying = _rules_where(policy, lambda rule: not rule.action.permits)
-        questions = len(policy.rules) + len(policy.forwards) + len(policy.source_nats)
-        self._budget = max(_BUDGET // max(questions, 1), _SMALLEST_BUDGET)
+        searches = len(policy.rules) + len(policy.forwards) + len(policy.source_nats)
+        self._budget = max(_BUDGET // max(searches, 1), _SMALLEST_BUDGET)
 
-    def idle_rules(self) -> Iterator[tuple[int, str]]:
+    def dead_rules(self) -> Iterator[tuple[int, str]]:
         rules = self._policy.rules
         passed: defaultdict[Schedule | None, int] = defaultdict(int)
         for position, rule in enumerate(rules):
@@ -93,20 +93,22 @@ class _Review:
             earlier = passed[None] | passed[rule.schedule]
             passed[rule.schedule] |= 1 << position
             region = boxes(self._policy, rule.selector)
-            hiders = self._hiders(region, self._selectors, self._matchers.rules, earlier)
-            if hiders:
-                names = [f"{quote(rules[each].name)} (line {rules[each].line})" for each in hiders]
+            shadowing = self._shadowing(region, self._selectors, self._matchers.rules, earlier)
+            if shadowing:
+                names = [
+                    f"{quote(rules[each].name)} (line {rules[each].line})" for each in shadowing
+                ]
                 yield (
                     rule.line,
                     f"rule {quote(rule.name)} is shadowed by {_listed(names)}; "
                     "move it up or remove it",
                 )
-            elif hiders is not None:
+            elif shadowing is not None:
                 yield rule.line, f"rule {quote(rule.name)} never matches: {self._unreached(rule)}"
             elif advice := self._outside_address(rule):
                 yield rule.line, f"rule {quote(rule.name)} misses a forward: {advice}"
 
-    def idle_nat(self) -> Iterator[tuple[int, str]]:
+    def dead_nat(self) -> Iterator[tuple[int, str]]:
         policy = self._policy
         selectors = [nat.selector for nat in policy.source_nats]
         for position, nat in enumerate(policy.source_nats):
@@ -116,10 +118,10 @@ class _Review:
                 if box.version == 4 and box.to_zone
             )
             earlier = (1 << position) - 1
-            hiders = self._hiders(region, selectors, self._matchers.source_nats, earlier)
-            if hiders:
-                yield nat.line, _shadowed_nat(policy.source_nats[each].line for each in hiders)
-            elif hiders is not None:
+            shadowing = self._shadowing(region, selectors, self._matchers.source_nats, earlier)
+            if shadowing:
+                yield nat.line, _shadowed_nat(policy.source_nats[each].line for each in shadowing)
+            elif shadowing is not None:
                 yield (
                     nat.line,
                     "this NAT rule never applies: no IPv4 route fits its zones and addresses",
@@ -129,8 +131,8 @@ class _Review:
         for position, forward in enumerate(policy.forwards):
             earlier = (1 << position) - 1
             arriving = _arriving(policy, forward)
-            if hiders := self._hiders(arriving, selectors, self._matchers.forwards, earlier):
-                yield forward.line, _shadowed_nat(policy.forwards[each].line for each in hiders)
+            if shadowing := self._shadowing(arriving, selectors, self._matchers.forwards, earlier):
+                yield forward.line, _shadowed_nat(policy.forwards[each].line for each in shadowing)
             elif not self._is_permitted(forward):
                 yield (
                     forward.line,
@@ -138,19 +140,19 @@ class _Review:
                     "destination, since rules see the inside address and port",
                 )
 
-    def _hiders(
+    def _shadowing(
         self, region: Iterable[Box], selectors: Sequence[Selector], matcher: Matcher, among: int
     ) -> list[int] | None:
         """The selectors that between them take the whole region. None if they may not."""
-        hiders = set()
+        shadowing = set()
         try:
-            for position in deciders(region, selectors, matcher, among, self._budget):
+            for position in first_matches(region, selectors, matcher, among, self._budget):
                 if position is None:
                     return None
-                hiders.add(position)
-        except TooIntricate:
+                shadowing.add(position)
+        except OutOfBudget:
             return None
-        return sorted(hiders)
+        return sorted(shadowing)
 
     def _is_permitted(self, forward: Forward) -> bool:
         """Whether some permitting rule gets a part of it before the denying ones."""
@@ -162,7 +164,7 @@ class _Review:
                 part = common(box, rules[position].selector)
                 if part and rules[position].action.permits:
                     earlier = denying & (1 << position) - 1
-                    if self._hiders([part], self._selectors, matcher, earlier) is None:
+                    if self._shadowing([part], self._selectors, matcher, earlier) is None:
                         return True
         return False
 
