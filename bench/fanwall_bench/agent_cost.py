@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from fanwall.errors import FanwallError
 from fanwall_bench.cpu import Microseconds, Stopwatch
-from fanwall_bench.elephant import megabits
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import Testbed, received_packets, set_spread
+from fanwall_bench.transfer import megabits
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally
 
@@ -89,10 +90,8 @@ def _pinned(lab: Lab, seconds: int) -> Microseconds:
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> AgentCost:
     with testbed.lab(servers, "always") as lab:
-        samples = []
-        for repeat in range(1, repeats + 1):
-            testbed.progress(f"run {repeat} of {repeats}")
-            samples.append((*_spread(lab, seconds), _pinned(lab, seconds)))
+        trial = {"spread, then pinned": lambda: (*_spread(lab, seconds), _pinned(lab, seconds))}
+        [samples] = run_rounds(trial, repeats, testbed.progress).values()
         rows = []
         for part, counted in enumerate(("without the kernel", "with the kernel's I/O")):
             agent, helper, pinned = (

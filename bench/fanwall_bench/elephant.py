@@ -1,25 +1,23 @@
 """One TCP stream on several servers, beside the same stream through plain Suricata."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from fanwall_bench import transfer
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.payloads import TLS
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report, Target, show_shares
+from fanwall_bench.rounds import measure_rounds
 from fanwall_bench.simulate.engine import simulate
 from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.models import MODELS
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_bench.transfer import megabits
 from fanwall_lab.arrivals import checking_order
 from fanwall_lab.lab import Lab, keep_at_work
-from fanwall_lab.network import Network
 from fanwall_lab.streams import Tally, shares
-
-WARM_UP_SECONDS = 1.5
 
 _GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # aimed at, by the number of servers
 _SIMULATION_ERROR = 0.15
@@ -61,7 +59,7 @@ class Elephant(Report):
                 "fanwall": row.megabits_per_second.show(0),
                 "plain Suricata": row.plain_megabits_per_second.show(0),
                 "gain": row.gain.show(2),
-                "simulated": _or_blank(row.simulated_megabits_per_second),
+                "simulated": f"{rate:.0f}" if (rate := row.simulated_megabits_per_second) else "",
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
                 "shares, %": "" if row.payload == TLS else show_shares(row.shares),
             }
@@ -91,17 +89,6 @@ class Elephant(Report):
             max(map(abs, errors)) <= _SIMULATION_ERROR,
         )
         return [*targets, simulation]
-
-
-def _or_blank(rate: float | None) -> str:
-    return "" if rate is None else f"{rate:.0f}"
-
-
-def megabits(
-    network: Network, seconds: int, payload: str = "noise", download: bool = False
-) -> float:
-    """The rate of one stream, after its warm-up."""
-    return transfer.megabits(network, payload, WARM_UP_SECONDS, seconds, download=download)
 
 
 @dataclass
@@ -170,11 +157,11 @@ def measure(
         for payload in payloads:
             runs = {count: Runs(lab, payload) for count in counts}
             # The fewest servers come last: what they leave queued drains during the peer's run.
-            sides: dict[str, Callable[[], float]] = {
+            sides = {
                 f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
                 **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts[::-1]},
             }
-            plain_rates, *_ = testbed.take_turns(sides, repeats).values()
-            rows += [each.row(count, Figure.of(plain_rates)) for count, each in runs.items()]
+            plain_rate, *_ = measure_rounds(sides, repeats, testbed.progress).values()
+            rows += [each.row(count, plain_rate) for count, each in runs.items()]
         circumstances = Circumstances.of(lab.network.settings)
         return Elephant(circumstances, seconds, download, rows[0].plain_megabits_per_second, rows)

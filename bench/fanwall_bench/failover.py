@@ -2,9 +2,11 @@
 
 import signal
 from dataclasses import dataclass
+from functools import partial
 
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally
@@ -68,10 +70,11 @@ def measure(testbed: Testbed, servers: int, *, repeats: int) -> Failover:
     with testbed.lab(servers, spread="always") as lab:
         start_origin(lab.hosts[SERVER])
         page = Page(lab.hosts[SERVER].address(), _SIZE)
+        trials = {
+            fault: partial(_download_with_fault, lab, page, *how) for fault, how in _FAULTS.items()
+        }
         sha256, rows = page.sha256(), []
-        for fault, (role, number) in _FAULTS.items():
-            testbed.progress(f"fault: {fault}")
-            runs = [_download_with_fault(lab, page, role, number) for _ in range(repeats)]
+        for fault, runs in run_rounds(trials, repeats, testbed.progress).items():
             pauses = Figure.of([1000 * got.longest_pause for got in runs])
             rows.append(Row(fault, pauses, sum(got.sha256 == sha256 for got in runs)))
         return Failover(Circumstances.of(lab.network.settings), rows)

@@ -10,6 +10,7 @@ from http.client import HTTPConnection, HTTPException
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.network import Network
 from fanwall_lab.nodes import Host
@@ -120,7 +121,8 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> La
             _Side(f"fanwall, {servers} servers", lab.network),
             _Side(f"{AF_PACKET}, {servers} workers", peer.ready()),
         )
-        testbed.take_turns({side.name: partial(side.add, seconds) for side in sides}, repeats)
+        trials = {side.name: partial(side.add, seconds) for side in sides}
+        run_rounds(trials, repeats, testbed.progress)
         ours, theirs = (side.row() for side in sides)
         return Latency(
             Circumstances.of(lab.network.settings), [ours, theirs], ours.p99_ms / theirs.p99_ms

@@ -8,12 +8,12 @@ from itertools import count
 
 from fanwall_bench.crowd import Demand, Outcome, fetch
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.peers import AF_PACKET, inline_suricata
+from fanwall_bench.peers import AF_PACKET, OURS, inline_suricata
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import SERVER, Testbed
 from fanwall_lab.web import start_origin
 
-_OURS = "fanwall"
 _WARM_UP_SECONDS = 2
 _CLIENTS_PER_SERVER = 16
 _SMALL, _MIXED = "small flows only", "two large flows, small ones at half load"
@@ -65,13 +65,13 @@ def _row(traffic: str, outcomes: dict[str, list[Outcome]]) -> Row:
         side: Figure.of([run.megabits_per_second for run in runs])
         for side, runs in outcomes.items()
     }
-    return Row(traffic, rates, rates[_OURS].over(rates[AF_PACKET]))
+    return Row(traffic, rates, rates[OURS].over(rates[AF_PACKET]))
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mix:
     """Half load is half of the small downloads a second that the slower side completes at most."""
     with inline_suricata(testbed, servers) as peer, testbed.lab(servers) as lab:
-        networks = {_OURS: lab.network, AF_PACKET: peer.ready()}
+        networks = {OURS: lab.network, AF_PACKET: peer.ready()}
         for network in networks.values():
             start_origin(network.hosts[SERVER])
             # Or one run's connections would be in the way of the next's.
@@ -82,7 +82,7 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mi
 
         def compare(demand: Demand) -> dict[str, list[Outcome]]:
             sides = {side: partial(run, side, demand, count()) for side in networks}
-            return testbed.take_turns(sides, repeats)
+            return run_rounds(sides, repeats, testbed.progress)
 
         clients = _CLIENTS_PER_SERVER * servers
         small = compare(Demand(small=clients))

@@ -9,7 +9,8 @@ from fanwall_lab.network import Network
 from fanwall_lab.plain import PlainSuricata, bump_in_the_wire, plain_suricata
 from fanwall_lab.processes import require
 
-AF_PACKET, NFQUEUE, NFTABLES = "Suricata on AF_PACKET", "Suricata on NFQUEUE", "nftables"
+OURS, NFTABLES = "fanwall", "nftables"
+AF_PACKET, NFQUEUE = "Suricata on AF_PACKET", "Suricata on NFQUEUE"
 
 NAT_RULESET = f"""
 table ip firewall {{

@@ -4,7 +4,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,8 @@ from fanwall.errors import FanwallError
 from fanwall_bench import peers
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.report import Report
-from fanwall_bench.testbed import CLIENT, EXPRESS_PORT, SERVER, Testbed
+from fanwall_bench.rounds import run_rounds
+from fanwall_bench.testbed import EXPRESS_PORT, Testbed, connection
 from fanwall_lab.lab import Lab
 from fanwall_lab.network import Network
 from fanwall_lab.streams import Tally
@@ -23,7 +24,6 @@ _MESSAGE = bytes(range(256)) * 2
 _EXCHANGES = 300  # in a run; together they stay within a session's head
 _PAST_THE_HEAD = 3_000_000
 _PAUSE_SECONDS = 0.002
-_TIMEOUT_SECONDS = 30
 
 _Pair = tuple[socket.socket, socket.socket]
 
@@ -54,24 +54,11 @@ class RoundTrip(Report):
 
 
 @contextmanager
-def _connected(network: Network, port: int) -> Iterator[tuple[_Pair, float]]:
-    """Both ends, and the seconds that the client waited for the handshake."""
-    client, server = network.hosts[CLIENT], network.hosts[SERVER]
-    with server.namespace.entered():
-        listener = socket.create_server(("", port))
-    with client.namespace.entered():
-        near = socket.socket()
-    with listener, near:
-        for each in (listener, near):
-            each.settimeout(_TIMEOUT_SECONDS)
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        address = server.address(), port
-        start = time.perf_counter()
-        near.connect(address)
-        waited = time.perf_counter() - start
-        with closing(listener.accept()[0]) as far:
-            far.settimeout(_TIMEOUT_SECONDS)
-            yield (near, far), waited
+def _connected(network: Network, port: int) -> Iterator[_Pair]:
+    with connection(network, port) as (client, server, _):
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield client, server
 
 
 def _exchange(pair: _Pair, message: bytes = _MESSAGE) -> float:
@@ -96,19 +83,19 @@ def _paced(timed: Callable[[], float]) -> list[float]:
 
 def _handshakes(network: Network, port: int) -> list[float]:
     def connect() -> float:
-        with _connected(network, port) as (_, waited):
-            return waited
+        with connection(network, port) as (_, _, handshake):
+            return handshake
 
     return _paced(connect)
 
 
 def _echoes(network: Network, port: int) -> list[float]:
-    with _connected(network, port) as (pair, _):
+    with _connected(network, port) as pair:
         return _paced(partial(_exchange, pair))
 
 
 def _spread_echoes(lab: Lab) -> list[float]:
-    with _connected(lab.network, _INSPECTED_PORT) as (pair, _):
+    with _connected(lab.network, _INSPECTED_PORT) as pair:
         block, tally = _MESSAGE * 32, Tally(lab)
         for _ in range(_PAST_THE_HEAD // len(block)):
             _exchange(pair, block)
@@ -141,5 +128,7 @@ def measure(testbed: Testbed, servers: int, *, repeats: int) -> RoundTrip:
             "handshake, fanwall: inspected": partial(_handshakes, lab.network, _INSPECTED_PORT),
             f"handshake, {peers.NFQUEUE}": partial(_handshakes, queued, _INSPECTED_PORT),
         }
-        rows = [_row(path, runs) for path, runs in testbed.take_turns(sides, repeats).items()]
+        rows = [
+            _row(path, runs) for path, runs in run_rounds(sides, repeats, testbed.progress).items()
+        ]
         return RoundTrip(Circumstances.of(lab.network.settings), rows)

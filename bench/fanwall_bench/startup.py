@@ -9,6 +9,7 @@ from pathlib import Path
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import Testbed
 from fanwall_lab.firewall import FANWALL
 from fanwall_lab.processes import run
@@ -69,6 +70,6 @@ def measure(testbed: Testbed, servers: int, *, repeats: int) -> Startup:
     }
     rows = [
         Row(what, *(Figure.of(times) for times in zip(*runs, strict=True)))
-        for what, runs in testbed.take_turns(sides, repeats).items()
+        for what, runs in run_rounds(sides, repeats, testbed.progress).items()
     ]
     return Startup(Machine(), testbed.signatures.name, rows)

@@ -1,13 +1,15 @@
 """The lab that benchmarks run in: clients behind NAT, a server, and their sessions inspected."""
 
+import socket
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import TypeVar
 
+from fanwall_bench.rounds import Progress
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.lab import Lab, running_firewall
 from fanwall_lab.network import Network, running_network
@@ -19,10 +21,7 @@ CLIENT, SERVER = "client", "server"
 CROWD = IPv4Network("10.1.0.0/16")  # the client host can speak from any of these addresses
 EXPRESS_PORT = 7  # the one that is not inspected
 
-Progress = Callable[[str], None]
-_Side = TypeVar("_Side")
-_Sample = TypeVar("_Sample")
-
+_TIMEOUT_SECONDS = 30
 _POLICY = f"""
 interfaces:
   {CLIENT}: {{port: 1, zone: inside, addresses: [10.0.1.1/24]}}
@@ -84,16 +83,24 @@ class Testbed:
         with self.network(servers, spread) as network, running_firewall(network, report) as lab:
             yield lab
 
-    def take_turns(
-        self, sides: Mapping[_Side, Callable[[], _Sample]], repeats: int
-    ) -> dict[_Side, list[_Sample]]:
-        """Runs each side once, then each again, so that a busy spell slows them all alike."""
-        samples: dict[_Side, list[_Sample]] = {side: [] for side in sides}
-        for repeat in range(1, repeats + 1):
-            for side, run in sides.items():
-                self.progress(f"run {repeat} of {repeats}: {side}")
-                samples[side].append(run())
-        return samples
+
+@contextmanager
+def connection(network: Network, port: int) -> Iterator[tuple[socket.socket, socket.socket, float]]:
+    """Yields a new TCP connection's client end, its server end, and the handshake's seconds."""
+    with network.hosts[SERVER].namespace.entered():
+        listener = socket.create_server(("", port))
+    with network.hosts[CLIENT].namespace.entered():
+        client = socket.socket()
+    with listener, client:
+        for each in (listener, client):
+            each.settimeout(_TIMEOUT_SECONDS)
+        address = network.hosts[SERVER].address(), port
+        start = time.perf_counter()
+        client.connect(address)
+        handshake = time.perf_counter() - start
+        with listener.accept()[0] as server:
+            server.settimeout(_TIMEOUT_SECONDS)
+            yield client, server, handshake
 
 
 def received_packets(network: Network) -> int:

@@ -8,8 +8,9 @@ from numpy.random import default_rng
 
 from fanwall.errors import FanwallError
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
+from fanwall_bench.peers import AF_PACKET, NFQUEUE, OURS, inline_suricata, queued_suricata
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import run_rounds
 from fanwall_bench.simulate.output import with_unit
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_bench.transfer import make_certificate
@@ -17,7 +18,6 @@ from fanwall_lab.network import Network
 from fanwall_lab.processes import require
 from fanwall_lab.waiting import wait_until
 
-_OURS = "fanwall"
 _LARGE, _HUGE = 1_000_000, 100_000_000  # bytes
 _WARM_UP_SECONDS = 1
 _REPORT = """
@@ -127,7 +127,7 @@ def measure(
         inline_suricata(testbed, servers) as inline,
         testbed.lab(servers) as lab,
     ):
-        networks = {_OURS: lab.network, NFQUEUE: queued.ready(), AF_PACKET: inline.ready()}
+        networks = {OURS: lab.network, NFQUEUE: queued.ready(), AF_PACKET: inline.ready()}
         for network in networks.values():
             _start_nginx(network, sizes)
         rows = []
@@ -137,8 +137,8 @@ def measure(
                     side: partial(_wrk, network, protocol, size, seconds)
                     for side, network in networks.items()
                 }
-                runs = testbed.take_turns(sides, repeats)
+                runs = run_rounds(sides, repeats, testbed.progress)
                 rates = {side: Figure.of([rate for rate, _ in each]) for side, each in runs.items()}
-                ratio = rates[_OURS].over(Figure.best([rates[NFQUEUE], rates[AF_PACKET]]))
-                rows.append(Row(protocol, size, rates, ratio, sum(n for _, n in runs[_OURS])))
+                ratio = rates[OURS].over(Figure.best([rates[NFQUEUE], rates[AF_PACKET]]))
+                rows.append(Row(protocol, size, rates, ratio, sum(n for _, n in runs[OURS])))
         return Transactions(Circumstances.of(lab.network.settings), rows)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall_bench import payloads
-from fanwall_bench.testbed import CLIENT, SERVER
+from fanwall_bench.testbed import SERVER, connection
 from fanwall_lab.network import Network
 from fanwall_lab.processes import require, run
 
 _PORT = 5201  # iperf3's, so that the same rules apply as to its streams
 _GREETING = b"fanwall bench: one stream, please\n"
 _READ_BYTES = 1 << 18
-_PATIENCE_SECONDS = 30
+_WARM_UP_SECONDS = 1.5
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -30,21 +30,6 @@ def make_certificate(directory: Path) -> tuple[Path, Path]:
         new_key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"
         run([*request, *new_key, "-keyout", key, "-out", certificate])
     return certificate, key
-
-
-def _connect(network: Network, port: int) -> tuple[socket.socket, socket.socket]:
-    """The client's end of a new connection, and the server's."""
-    with network.hosts[SERVER].namespace.entered():
-        listener = socket.create_server(("", port))
-    with listener, network.hosts[CLIENT].namespace.entered():
-        listener.settimeout(_PATIENCE_SECONDS)
-        near = socket.create_connection((network.hosts[SERVER].address(), port), _PATIENCE_SECONDS)
-        far, _ = listener.accept()
-    for end in (near, far):
-        end.settimeout(_PATIENCE_SECONDS)
-        # Or what the sender has queued would still be on its way during the next run.
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-    return near, far
 
 
 def _secure(
@@ -75,25 +60,33 @@ def _receive(receiver: socket.socket, seconds: float) -> float:
     return 8 * received / elapsed
 
 
+def _stream(sender: socket.socket, receiver: socket.socket, content: bytes, seconds: int) -> float:
+    with sender, receiver, ThreadPoolExecutor(1) as thread:
+        for end in (sender, receiver):
+            # A reset discards the sender's queue, which would otherwise disturb the next run.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        receiver.sendall(_GREETING)
+        sender.recv(len(_GREETING))
+        thread.submit(_keep_sending, sender, content)
+        try:
+            _receive(receiver, _WARM_UP_SECONDS)
+            return _receive(receiver, seconds)
+        finally:
+            # This wakes the sending thread. It fails if the connection was already reset.
+            with suppress(OSError):
+                socket.socket.shutdown(sender, socket.SHUT_RDWR)
+
+
 def megabits(
-    network: Network, payload: str, warm_up: float, seconds: float, *, download: bool
+    network: Network, seconds: int, payload: str = "noise", download: bool = False
 ) -> float:
-    """What the receiver gets in a second, after the warm-up."""
+    """The Mb/s that the receiver of a new stream gets, after a warm-up."""
     content = payloads.content(payload)
     try:
-        near, far = _connect(network, _PORT)
-        if payload == payloads.TLS:
-            near, far = _secure(near, far, network.directory)
-        sender, receiver = (far, near) if download else (near, far)
-        with sender, receiver, ThreadPoolExecutor(1) as thread:
-            receiver.sendall(_GREETING)
-            sender.recv(len(_GREETING))
-            thread.submit(_keep_sending, sender, content)
-            try:
-                _receive(receiver, warm_up)
-                return _receive(receiver, seconds) / 1e6
-            finally:
-                with suppress(OSError):  # it was reset
-                    socket.socket.shutdown(sender, socket.SHUT_RDWR)
+        with connection(network, _PORT) as (client, server, _):
+            if payload == payloads.TLS:
+                client, server = _secure(client, server, network.directory)
+            sender, receiver = (server, client) if download else (client, server)
+            return _stream(sender, receiver, content, seconds) / 1e6
     except OSError as error:
         raise FanwallError(f"the stream of {payload} failed: {error}") from error

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from fanwall_bench.cpu import Stopwatch
-from fanwall_bench.elephant import megabits
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, NFQUEUE, inline_suricata, queued_suricata
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import measure_rounds
 from fanwall_bench.testbed import Testbed, received_packets
+from fanwall_bench.transfer import megabits
 from fanwall_lab.lab import keep_at_work
 
 _COSTLY_RULES = 50
@@ -91,7 +92,7 @@ def _compare(
             AF_PACKET: partial(megabits, inline, seconds),
         }
         stopwatch = Stopwatch([queued_peer.process.pid])
-        rates = {side: Figure.of(runs) for side, runs in testbed.take_turns(sides, repeats).items()}
+        rates = measure_rounds(sides, repeats, testbed.progress)
         cost = stopwatch.read().user / received_packets(queued)
         best = Figure.best([rates[NFQUEUE], rates[AF_PACKET]])
         rows = [Row(side, rate, rate.over(best)) for side, rate in rates.items()]

@@ -47,16 +47,6 @@ def _segment(sequence: int, acknowledged: int, flags: int) -> bytes:
 _SYN_ACK, _ACK, _RST = _segment(1, 2, SYN | ACK), _segment(2, 2, ACK), _segment(2, 0, RST)
 
 
-def _answer(frame: bytes, segment: bytes = b"") -> bytes:
-    """Swapping the ends leaves the checksums right."""
-    return b"".join(
-        (
-            *(frame[6:12], frame[:6], frame[12:26], frame[30:34], frame[26:30]),
-            *(frame[36:38], frame[34:36], segment, frame[38 + len(segment) :]),
-        )
-    )
-
-
 def _ends() -> Iterator[tuple[int, int, int]]:
     """A client, a server and a port that the client has not used. Some servers are popular."""
     chance = random.Random(0)
@@ -127,7 +117,7 @@ class Callers:
         is_tcp = frame[_PROTOCOL_AT] == TCP
         if not is_tcp or frame[_FLAGS_AT] == SYN:
             self.first_arrival = time.perf_counter()
-            self._far.send(_answer(frame, _SYN_ACK if is_tcp else b""))
+            self._far.send(workload.reply(frame, _SYN_ACK if is_tcp else b""))
         elif frame[_FLAGS_AT] == (RST if self._resets else ACK):
             self._completed += 1
 
@@ -135,6 +125,6 @@ class Callers:
         if frame[_PROTOCOL_AT] != TCP:
             self._completed += 1
             return
-        self._near.send(_answer(frame, _ACK))
+        self._near.send(workload.reply(frame, _ACK))
         if self._resets:
-            self._near.send(_answer(frame, _RST))
+            self._near.send(workload.reply(frame, _RST))

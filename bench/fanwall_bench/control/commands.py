@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 from fanwall.errors import FanwallError
 from fanwall_bench.control import inputs
@@ -12,19 +13,23 @@ from fanwall_bench.control.capture import write_capture
 from fanwall_bench.control.site import OUTBOUND, Run, Site, site
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import Progress, run_rounds
 from fanwall_inspect.reference import reference_command
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.processes import Command, require
 from fanwall_lab.switches import SwitchKind
 
-_WIRE = """
+_TRANSPARENT = """
 interfaces:
   near: {port: 1, zone: near, wire_to: far}
   far: {port: 2, zone: far}
 rules: [{name: everything, action: inspect}]
 inspection: {servers: {ids1: {port: 11}}}
 """
+
+
+_Trial = Callable[[], tuple[Run, float]]  # returns fanwall's run, and the peer's seconds
 
 
 @dataclass(frozen=True)
@@ -75,60 +80,61 @@ def _require(is_so: bool, work: str) -> None:
         raise FanwallError(f"{work} did not do its work")
 
 
-class _Contest:
+class _Comparisons:
     """The peers run in a namespace of their own, which has no link."""
 
     def __init__(
-        self, running: Site, nowhere: Namespace, repeats: int, progress: Callable[[str], None]
+        self, running: Site, isolated: Namespace, repeats: int, progress: Progress
     ) -> None:
-        self._site, self._nowhere = running, nowhere
+        self._site, self._isolated = running, isolated
         self._repeats, self._progress = repeats, progress
         self._directory = running.firewall.directory
         self._ours, self._theirs = self._directory / "input", self._directory / "input.nft"
 
-    def _write(self, twins: inputs.Twins) -> None:
-        self._ours.write_text(twins.fanwall)
-        self._theirs.write_text(twins.nftables)
+    def _write(self, both: inputs.InBothLanguages) -> None:
+        self._ours.write_text(both.fanwall)
+        self._theirs.write_text(both.nftables)
 
     def _time(self, command: Command) -> float:
         began = time.perf_counter()
-        self._nowhere.run(*command)
+        self._isolated.run(*command)
         return time.perf_counter() - began
 
     def _row(
-        self, names: tuple[str, str, str], turns: Iterator[tuple[Run, float]], *, live: bool = True
+        self, names: tuple[str, str, str], trial: _Trial, *, live: bool = True, once: bool = False
     ) -> Row:
+        """`live` says that the trial opens sessions meanwhile, whose delay is reported."""
         command, given, peer = names
-        self._progress(f"{command}: {given}")
-        runs, peers = zip(*turns, strict=True)
+        repeats = 1 if once else self._repeats
+        [samples] = run_rounds({f"{command}, {given}": trial}, repeats, self._progress).values()
+        runs, peers = zip(*samples, strict=True)
         seconds, worst = [run.seconds for run in runs], [max(run.delays_ms) for run in runs if live]
         delay = Figure.of(worst) if live else None
         return Row(command, given, Figure.of(seconds), peer, Figure.of(peers), delay)
 
     def check(self, rules: int, objects: int) -> Row:
-        def turns() -> Iterator[tuple[Run, float]]:
-            self._write(inputs.policy(rules, objects, 0))
-            for _ in range(self._repeats):
-                run = self._site.run("check", self._ours, probing=False)
-                yield run, self._time(["nft", "-c", "-f", self._theirs])
+        def trial() -> tuple[Run, float]:
+            run = self._site.run("check", self._ours, probing=False)
+            return run, self._time(["nft", "-c", "-f", self._theirs])
 
+        self._write(inputs.policy(rules, objects, 0))
         given = f"{rules:,} rules, {objects:,} objects"
-        return self._row(("check", given, "nft -c -f"), turns(), live=False)
+        return self._row(("check", given, "nft -c -f"), trial, live=False)
 
     def commit(self, rules: int, objects: int, sessions: int = 0) -> Row:
-        """Each changes one rule of the policy in force. The first is the warm-up."""
+        """Each commit changes one rule of the policy in force."""
+        edits = count()
 
-        def turns() -> Iterator[tuple[Run, float]]:
-            for edit in range(self._repeats + 1):
-                self._write(inputs.policy(rules, objects, edit))
-                turn = self._site.run("commit", self._ours), self._time(["nft", "-f", self._theirs])
-                status = self._site.firewall.status()
-                _require(len(status["rules"]) > rules and status["sessions"] > sessions, "commit")
-                if edit:
-                    yield turn
+        def trial() -> tuple[Run, float]:
+            self._write(inputs.policy(rules, objects, next(edits)))
+            times = self._site.run("commit", self._ours), self._time(["nft", "-f", self._theirs])
+            status = self._site.firewall.status()
+            _require(len(status["rules"]) > rules and status["sessions"] > sessions, "commit")
+            return times
 
+        trial()  # not counted, since it replaces the whole policy
         beside = f"{sessions:,} sessions" if sessions else f"{objects:,} objects"
-        return self._row(("commit", f"{rules:,} rules, {beside}", "nft -f"), turns())
+        return self._row(("commit", f"{rules:,} rules, {beside}", "nft -f"), trial)
 
     def block(self, entries: int, *, by_hand: bool, once: bool = False) -> Row:
         words = ("add", "--file", self._ours) if by_hand else ("reload",)
@@ -136,54 +142,55 @@ class _Contest:
         self._ours.write_text("")
         listed = "" if by_hand else f"block_lists: {self._ours}\n"
         firewall.call("commit", path="lists.yaml", text=f"{NETWORK}{listed}rules:\n{OUTBOUND}")
+        both = inputs.block_list(entries)
 
-        def turns() -> Iterator[tuple[Run, float]]:
-            twins = inputs.block_list(entries)
-            for _ in range(1 if once else self._repeats):
-                self._write(twins)
-                self._nowhere.run("nft", "flush", "ruleset")
-                yield self._site.run("block", *words), self._time(["nft", "-f", self._theirs])
-                _require(firewall.status()["blocked"] == entries, "block")
-                self._ours.write_text("")
-                if by_hand:
-                    firewall.call("block_remove", v4=[(0, 2**32 - 1)])
-                elif not once:
-                    firewall.call("block_reload", force=True)
+        def trial() -> tuple[Run, float]:
+            self._write(both)
+            self._isolated.run("nft", "flush", "ruleset")
+            times = self._site.run("block", *words), self._time(["nft", "-f", self._theirs])
+            _require(firewall.status()["blocked"] == entries, "block")
+            self._ours.write_text("")
+            if by_hand:
+                firewall.call("block_remove", v4=[(0, 2**32 - 1)])
+            elif not once:
+                firewall.call("block_reload", force=True)
+            return times
 
-        return self._row((f"block {words[0]}", f"{entries:,} networks", "nft -f"), turns())
+        return self._row((f"block {words[0]}", f"{entries:,} networks", "nft -f"), trial, once=once)
 
     def replay(self, packets: int) -> Row:
         capture, out = self._directory / "input.pcap", self._directory / "replayed"
-        self._ours.write_text(_WIRE)
+        self._ours.write_text(_TRANSPARENT)
         write_capture(capture, packets)
+        numbers = count()
 
-        def turns() -> Iterator[tuple[Run, float]]:
-            for turn in range(self._repeats):
-                logs = self._directory / f"suricata-{packets}-{turn}"
-                peer = [*reference_command([LAB_RULES], logs), "-r", str(capture)]
-                run = self._site.run("replay", self._ours, capture, "--out", out, probing=False)
-                yield run, self._time(peer)
-                alerts = (logs / "eve.json").read_text().count('"event_type":"alert"')
-                summary = json.loads((out / "summary.json").read_text())
-                _require((summary["packets"], summary["alerts"]) == (packets, alerts), "replay")
+        def trial() -> tuple[Run, float]:
+            logs = self._directory / f"suricata-{packets}-{next(numbers)}"
+            peer = [*reference_command([LAB_RULES], logs), "-r", str(capture)]
+            run = self._site.run("replay", self._ours, capture, "--out", out, probing=False)
+            peer_seconds = self._time(peer)
+            alerts = (logs / "eve.json").read_text().count('"event_type":"alert"')
+            summary = json.loads((out / "summary.json").read_text())
+            _require((summary["packets"], summary["alerts"]) == (packets, alerts), "replay")
+            return run, peer_seconds
 
-        return self._row(("replay", f"{packets:,} packets", "suricata -r"), turns(), live=False)
+        return self._row(("replay", f"{packets:,} packets", "suricata -r"), trial, live=False)
 
 
-def measure(sizes: Sizes, repeats: int, progress: Callable[[str], None]) -> Commands:
+def measure(sizes: Sizes, repeats: int, progress: Progress) -> Commands:
     require("nft", "suricata")
-    with Namespace.create() as nowhere:
+    with Namespace.create() as isolated:
         with site(SwitchKind.EMBEDDED) as running:
-            contest = _Contest(running, nowhere, repeats, progress)
-            rows = [contest.replay(packets) for packets in sizes.captures]
-            rows += (contest.check(*size) for size in sizes.policies)
-            rows += (contest.commit(*size) for size in sizes.policies)
+            compare = _Comparisons(running, isolated, repeats, progress)
+            rows = [compare.replay(packets) for packets in sizes.captures]
+            rows += (compare.check(*size) for size in sizes.policies)
+            rows += (compare.commit(*size) for size in sizes.policies)
             running.fill(sizes.sessions)
             running.wait_for_handshakes()
-            rows.append(contest.commit(*sizes.policies[-1], sizes.sessions))
+            rows.append(compare.commit(*sizes.policies[-1], sizes.sessions))
         with site(SwitchKind.EMBEDDED) as running:
-            contest = _Contest(running, nowhere, repeats, progress)
-            rows.append(contest.block(sizes.added_list, by_hand=True))
-            rows.append(contest.block(sizes.short_list, by_hand=False))
-            rows.append(contest.block(sizes.longest_list, by_hand=False, once=True))
+            compare = _Comparisons(running, isolated, repeats, progress)
+            rows.append(compare.block(sizes.added_list, by_hand=True))
+            rows.append(compare.block(sizes.short_list, by_hand=False))
+            rows.append(compare.block(sizes.longest_list, by_hand=False, once=True))
     return Commands(Machine(), rows)

@@ -42,7 +42,7 @@ table ip lists {{
 
 
 @dataclass(frozen=True)
-class Twins:
+class InBothLanguages:
     fanwall: str
     nftables: str
 
@@ -52,7 +52,7 @@ def _network(chance: random.Random, start: int, bits: int) -> str:
     return f"{IPv4Address(start + (chance.getrandbits(bits) >> spare << spare))}/{32 - spare}"
 
 
-def policy(rules: int, objects: int, edit: int) -> Twins:
+def policy(rules: int, objects: int, edit: int) -> InBothLanguages:
     """Objects are hosts, networks and groups of them. Each `edit` has another first rule."""
     chance, groups = random.Random(rules), objects // 25
     sources = {f"c{n}": _network(chance, _INSIDE, 12) for n in range(objects // 3)}
@@ -81,10 +81,10 @@ def policy(rules: int, objects: int, edit: int) -> Twins:
             f" {protocol} dport {ports} counter {_VERDICTS[action]}"
         )
     ruleset = _NFT_POLICY.format(names="\n".join(names), rules="\n".join(theirs))
-    return Twins("\n".join([*ours, OUTBOUND]), ruleset)
+    return InBothLanguages("\n".join([*ours, OUTBOUND]), ruleset)
 
 
-def block_list(entries: int) -> Twins:
+def block_list(entries: int) -> InBothLanguages:
     """Mostly hosts, in no order. No two touch, so each is one entry of a table or set."""
     chance, lines = random.Random(entries), []
     for network in chance.sample(_LISTED, entries):
@@ -95,4 +95,6 @@ def block_list(entries: int) -> Twins:
     # Hosts get a hashed set of their own, which loads far faster than intervals do.
     hosts = ",\n".join(line for line in lines if "/" not in line)
     networks = ",\n".join(line for line in lines if "/" in line)
-    return Twins("\n".join(lines) + "\n", _NFT_LIST.format(hosts=hosts, networks=networks))
+    return InBothLanguages(
+        "\n".join(lines) + "\n", _NFT_LIST.format(hosts=hosts, networks=networks)
+    )

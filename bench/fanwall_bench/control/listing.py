@@ -3,14 +3,17 @@
 import statistics
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from fanwall.errors import FanwallError
-from fanwall_bench.control.site import Site, site
+from fanwall_bench.control.site import Run, Site, site
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.report import Report
+from fanwall_bench.rounds import Progress, run_rounds
 from fanwall_lab.switches import SwitchKind
 
 _QUIET_SECONDS = 0.5
+_IDLE, _COMMANDS = "nothing", ("sessions", "sessions --json")
 
 
 @dataclass(frozen=True)
@@ -42,26 +45,31 @@ class Listing(Report):
         ]
 
 
-def _quietly(running: Site) -> list[float]:
+def _idle(running: Site) -> Run:
     end = time.monotonic() + _QUIET_SECONDS
-    return running.probe_until(lambda: time.monotonic() > end)
+    return Run(0, "", running.probe_until(lambda: time.monotonic() > end))
 
 
-def _row(command: str, seconds: list[float], delays: list[list[float]]) -> Row:
-    medians, worst = map(statistics.median, delays), map(max, delays)
-    took = Figure.of(seconds) if seconds else None
-    return Row(command, took, Figure.of([*medians]), Figure.of([*worst]))
+def _list(running: Site, command: str, sessions: int) -> Run:
+    run = running.run(*command.split())
+    if run.output.count("outbound") < sessions:
+        raise FanwallError("the listing is not whole")
+    return run
 
 
-def measure(switch: SwitchKind, sessions: int, repeats: int) -> Listing:
+def _row(command: str, runs: list[Run]) -> Row:
+    seconds = None if command == _IDLE else Figure.of([run.seconds for run in runs])
+    medians = Figure.of([statistics.median(run.delays_ms) for run in runs])
+    return Row(command, seconds, medians, Figure.of([max(run.delays_ms) for run in runs]))
+
+
+def measure(
+    switch: SwitchKind, sessions: int, repeats: int, progress: Progress = lambda text: None
+) -> Listing:
     with site(switch) as running:
         running.fill(sessions)
         running.wait_for_handshakes()
-        rows = [_row("nothing", [], [_quietly(running) for _ in range(repeats)])]
-        for words in (("sessions",), ("sessions", "--json")):
-            runs = [running.run(*words) for _ in range(repeats)]
-            if any(run.output.count("outbound") < sessions for run in runs):
-                raise FanwallError("the listing is not whole")
-            seconds, delays = [run.seconds for run in runs], [run.delays_ms for run in runs]
-            rows.append(_row(" ".join(words), seconds, delays))
+        trials = {_IDLE: partial(_idle, running)}
+        trials |= {command: partial(_list, running, command, sessions) for command in _COMMANDS}
+        rows = [_row(*each) for each in run_rounds(trials, repeats, progress).items()]
     return Listing(Machine(), switch, sessions, rows)

@@ -2,10 +2,10 @@
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from fanwall.errors import FanwallError
 from fanwall.flows import TCP, UDP
@@ -13,17 +13,15 @@ from fanwall_bench.control.callers import CLIENTS, INSIDE_ROUTER, Callers
 from fanwall_bench.control.site import PORT, WINDOWS, Site, cpu_seconds, resident_bytes, site
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import devices
-from fanwall_bench.peers import NAT_RULESET
+from fanwall_bench.peers import NAT_RULESET, NFTABLES, OURS
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import Progress, measure_rounds
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 
-Progress = Callable[[str], None]
-
-_FANWALL, _LINUX = "fanwall", "nftables"
 _PROTOCOLS = {"UDP": UDP, "TCP": TCP}
 _IDLE_CALLS, _IDLE_SECONDS = 40, 0.005
-_LONGEST_TURN = 10_000  # calls. All turns together must fit conntrack's default table
+_MOST_CALLS = 10_000  # in one trial, so that all trials together fit conntrack's default table
 _BRIEF_PORT = 53
 _BRIEF_TIMEOUTS = f"timeouts: {{tcp_closing: 1, services: {{udp/{_BRIEF_PORT}: 1}}}}\n"
 _MOST_RECHECKED = 20_000
@@ -54,10 +52,10 @@ class Opening(Report):
         filling = self.filling
 
         def row(work: str, ours: str, theirs: str = "") -> dict[str, str]:
-            return {"Work": work, _FANWALL: ours, _LINUX: theirs}
+            return {"Work": work, OURS: ours, NFTABLES: theirs}
 
         def compared(work: str, figures: dict[str, Figure], digits: int) -> dict[str, str]:
-            return row(work, figures[_FANWALL].show(digits), figures[_LINUX].show(digits))
+            return row(work, figures[OURS].show(digits), figures[NFTABLES].show(digits))
 
         return [
             compared("A first packet's delay when idle, ms", self.first_packet_ms, 2),
@@ -78,8 +76,8 @@ class Opening(Report):
         ]
 
     def targets(self) -> list[Target]:
-        filling, delay = self.filling, self.first_packet_ms[_FANWALL].median
-        rates = [filling.per_second, *(each[_FANWALL] for each in self.per_second.values())]
+        filling, delay = self.filling, self.first_packet_ms[OURS].median
+        rates = [filling.per_second, *(each[OURS] for each in self.per_second.values())]
         rate = min(figure.median for figure in rates)
         return [
             Target(
@@ -152,38 +150,19 @@ def _fill(switch: SwitchKind, sessions: int, progress: Progress) -> Filling:
     return Filling(sessions, Figure.of(rates), grown, sum(full.values()) / sessions)
 
 
-def _figures(runs: dict[str, list[float]]) -> dict[str, Figure]:
-    return {name: Figure.of(values) for name, values in runs.items()}
-
-
 def measure(switch: SwitchKind, sessions: int, repeats: int, progress: Progress) -> Opening:
-    calls = min(-(-sessions // 10), _LONGEST_TURN)
-    delays: dict[str, list[float]] = defaultdict(list)
-    lifetimes: dict[str, list[float]] = defaultdict(list)
-    rates: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in _PROTOCOLS}
+    calls = min(-(-sessions // 10), _MOST_CALLS)
+    rounds = partial(measure_rounds, repeats=repeats, progress=progress)
     with site(switch, _BRIEF_TIMEOUTS) as running, _linux(WINDOWS[switch]) as linux:
-        peers = {_FANWALL: running.callers, _LINUX: linux}
-        progress("first packets")
-        for callers in peers.values():  # the warm-up
+        sides = {OURS: running.callers, NFTABLES: linux}
+        for callers in sides.values():  # the warm-up
             callers.delay_ms(UDP, _BRIEF_PORT)
-        for _ in range(repeats):
-            for device, callers in peers.items():
-                delays[device].append(_idle_delay_ms(callers))
-        progress("brief sessions")
+        delays = rounds({side: partial(_idle_delay_ms, each) for side, each in sides.items()})
         wait_until(lambda: not running.firewall.status()["sessions"], what="sessions to end")
-        for _ in range(repeats):
-            for name, protocol in _PROTOCOLS.items():
-                lifetimes[name].append(_lifetime_cpu_us(running, protocol, -(-calls // 2)))
-        progress("new sessions")
-        for _ in range(repeats):
-            for name, protocol in _PROTOCOLS.items():
-                for device, callers in peers.items():
-                    rates[name][device].append(_rate(callers, protocol, calls))
-    return Opening(
-        circumstances=Machine(),
-        switch=switch,
-        first_packet_ms=_figures(delays),
-        per_second={name: _figures(runs) for name, runs in rates.items()},
-        lifetime_cpu_us=_figures(lifetimes),
-        filling=_fill(switch, sessions, progress),
-    )
+        lifetime = partial(_lifetime_cpu_us, running, calls=-(-calls // 2))
+        lifetimes = rounds({name: partial(lifetime, each) for name, each in _PROTOCOLS.items()})
+        rates = {
+            name: rounds({side: partial(_rate, sides[side], protocol, calls) for side in sides})
+            for name, protocol in _PROTOCOLS.items()
+        }
+    return Opening(Machine(), switch, delays, rates, lifetimes, _fill(switch, sessions, progress))

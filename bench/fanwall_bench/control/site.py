@@ -13,9 +13,9 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.flows import TCP, UDP
 from fanwall_bench.control.callers import NETWORK, Callers
-from fanwall_lab.firewall import FANWALL, Firewall, Settings
+from fanwall_bench.forwarding import devices
+from fanwall_lab.firewall import FANWALL, Firewall
 from fanwall_lab.processes import Process
-from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
 
 PORT = 443
@@ -70,13 +70,8 @@ class Site:
 
 @contextmanager
 def site(switch: SwitchKind, more_policy: str = "") -> Iterator[Site]:
-    with tempfile.TemporaryDirectory(prefix="fanwall-") as name:
-        directory = Path(name)
-        (file := directory / "policy.yaml").write_text(f"{NETWORK}{more_policy}rules:\n{OUTBOUND}")
-        settings = Settings(policy_file=file, switch=switch)
-        with rig(settings, directory) as running:
-            callers = Callers(settings.policy, running.ports, WINDOWS[switch])
-            yield Site(running.firewall, callers)
+    with devices.fanwall(switch, f"{NETWORK}{more_policy}rules:\n{OUTBOUND}") as (device, firewall):
+        yield Site(firewall, Callers(device.policy, device.ports, WINDOWS[switch]))
 
 
 def resident_bytes(process: Process) -> int:

@@ -41,7 +41,6 @@ class Device:
     namespace: Namespace
     policy: Policy
     ports: Mapping[int, socket.socket]
-    directory: Path
 
     def frame(self, flow: Flow, size: int = workload.SHORTEST) -> bytes:
         return workload.frame(self.policy.interfaces[CLIENT], flow, size)
@@ -85,7 +84,7 @@ class Device:
                 sent += 1
             for interface, frame, _ in cables.receive(1):
                 if interface.name == SERVER:
-                    cables.send(server, _turned_round(frame))
+                    cables.send(server, workload.reply(frame))
                 else:
                     answered += 1
                     deadline = time.monotonic() + _WAIT_SECONDS
@@ -93,22 +92,16 @@ class Device:
                 raise FanwallError(f"only {answered:,} of {len(flows):,} sessions opened")
 
 
-def _turned_round(frame: bytes) -> bytes:
-    """With its MACs, addresses and ports each swapped, which leaves the checksums right."""
-    spans = ((6, 12), (0, 6), (12, 26), (30, 34), (26, 30), (36, 38), (34, 36), (38, None))
-    return b"".join(frame[start:end] for start, end in spans)
-
-
 @contextmanager
-def fanwall(switch: SwitchKind, *, many_rules: bool = False) -> Iterator[tuple[Device, Firewall]]:
-    with tempfile.TemporaryDirectory(prefix="fanwall-") as name:
-        directory = Path(name)
-        (file := directory / "policy.yaml").write_text(workload.policy(many_rules=many_rules))
-        options = ("--xdp",) if switch is SwitchKind.EMBEDDED else ()
-        settings = Settings(policy_file=file, switch=switch, switch_options=options)
-        with rig(settings, directory) as running:
+def fanwall(
+    switch: SwitchKind, policy: str, switch_options: tuple[str, ...] = ()
+) -> Iterator[tuple[Device, Firewall]]:
+    with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
+        (file := Path(directory, "policy.yaml")).write_text(policy)
+        settings = Settings(policy_file=file, switch=switch, switch_options=switch_options)
+        with rig(settings, Path(directory)) as running:
             firewall = running.firewall
-            yield Device(firewall.namespace, settings.policy, running.ports, directory), firewall
+            yield Device(firewall.namespace, settings.policy, running.ports), firewall
 
 
 def _ruleset(*, many_rules: bool) -> str:
@@ -144,7 +137,6 @@ def nftables(*, many_rules: bool = False) -> Iterator[Device]:
     require("nft")
     policy = parse_policy(workload.policy(many_rules=False))
     with ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
         namespace = stack.enter_context(Namespace.create())
         ports = {}
         for interface in policy.interfaces.values():
@@ -162,4 +154,4 @@ def nftables(*, many_rules: bool = False) -> Iterator[Device]:
         namespace.sysctl("netfilter/nf_conntrack_checksum", 0)  # nor does the express path check
         namespace.sysctl("netfilter/nf_conntrack_udp_timeout", 86400)
         namespace.sysctl("netfilter/nf_conntrack_udp_timeout_stream", 86400)
-        yield Device(namespace, policy, ports, directory)
+        yield Device(namespace, policy, ports)

@@ -6,7 +6,7 @@ do all their work, from the kernel's taking of a frame to its delivery at the fa
 
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +17,7 @@ from fanwall_bench.forwarding import devices, workload
 from fanwall_bench.forwarding.devices import Device
 from fanwall_bench.forwarding.tester import MOST_LOSS, Tester, Traffic, throughput
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import Progress, run_rounds
 from fanwall_lab.processes import threads
 from fanwall_lab.switches import SwitchKind, has_bmv2
 
@@ -152,10 +153,10 @@ class _Bench:
         if name == NFTABLES:
             device = self._stack.enter_context(devices.nftables(many_rules=many_rules))
         else:
-            kind = SwitchKind(name.lower())
-            device, firewall = self._stack.enter_context(
-                devices.fanwall(kind, many_rules=many_rules)
-            )
+            policy = workload.policy(many_rules=many_rules)
+            options = ("--xdp",) if name == EMBEDDED else ()
+            running = devices.fanwall(SwitchKind(name.lower()), policy, options)
+            device, firewall = self._stack.enter_context(running)
         flows = workload.flows(sessions)
         device.open(flows, _WINDOW)
         if name == EMBEDDED:
@@ -188,7 +189,7 @@ def _mostly_denied(subject: _Subject) -> Traffic:
     return Traffic.of(frames, _DENIED_PER_ALLOWED + 1)
 
 
-def _turn(load: _Load) -> int:
+def _place_in_round(load: _Load) -> int:
     """The machine's speed drifts, so the loads that the targets compare run one after another."""
     together = [(NFTABLES, PLAIN), (EMBEDDED, PLAIN), (EMBEDDED, LARGE), (EMBEDDED, DENIED)]
     key = load.device_name, load.traffic_name
@@ -196,7 +197,7 @@ def _turn(load: _Load) -> int:
 
 
 def measure(
-    progress: Callable[[str], None],
+    progress: Progress,
     *,
     seconds: float,
     repeats: int,
@@ -221,9 +222,10 @@ def measure(
             subject = bench.subject(name, many_sessions, many_rules=True)
             loads += bench.loads(LARGE, name, subject, Traffic.of(subject.frames))
 
-        for repeat in range(1, repeats + 1):
-            for load in sorted(loads, key=_turn):
-                progress(f"search {repeat} of {repeats}: {load.device_name}, {load.traffic_name}")
-                load.search(seconds)
+        searches = {
+            f"{load.device_name}, {load.traffic_name}": partial(load.search, seconds)
+            for load in sorted(loads, key=_place_in_round)
+        }
+        run_rounds(searches, repeats, progress)
     large = workload.show_size(workload.MANY_RULES, many_sessions)
     return Express(Cores(), seconds, large, [load.row() for load in loads])

@@ -22,6 +22,7 @@ from fanwall.program.pipeline import INSERT, Pipeline
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import workload
 from fanwall_bench.report import Report, Target
+from fanwall_bench.rounds import Progress, measure_rounds, run_rounds
 from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session, State, Views
 from fanwall_controller.sessions.table import EPOCH_HELD
@@ -166,17 +167,14 @@ def _cases(program: Pipeline, sessions: int, *, many_rules: bool) -> list[_Case]
     return [_Case(name, len(policy.rules), sessions, run) for name, run in runs.items()]
 
 
-def measure(sessions: int, repeats: int, progress: Callable[[str], None]) -> FromMemory:
-    """The cases take turns, after one run each to warm up."""
+def measure(sessions: int, repeats: int, progress: Progress) -> FromMemory:
     progress("filling the tables")
     program = Pipeline.load("large")
     small = _cases(program, 1, many_rules=False)
     cases = [*small, *_cases(program, sessions, many_rules=True)]
-    rounds = []
-    for repeat in range(1 + repeats):
-        progress(f"run {repeat} of {repeats}")
-        rounds.append([case.run() for case in cases])
-    rates = [Figure.of(runs) for runs in zip(*rounds[1:], strict=True)]
+    trials = {f"{case.packets}, rules: {case.rules}": case.run for case in cases}
+    run_rounds(trials, 1, lambda _: progress("warming up"))
+    rates = list(measure_rounds(trials, repeats, progress).values())
     rows = [
         Row(case.packets, case.rules, case.sessions, rate, rate.over(baseline))
         for case, rate, baseline in zip(cases, rates, cycle(rates[: len(small)]))

@@ -116,3 +116,9 @@ def frame(interface: Interface, flow: Flow, size: int = SHORTEST, tcp_flags: int
     ip = struct.pack("!BxH4xBB", 0x45, length, 64, flow.protocol)
     packet = ip + checksum(ip + addresses).to_bytes(2) + addresses + before + total.to_bytes(2)
     return interface.mac.to_bytes(6) + b"\2\0\0\0\0\1\x08\0" + packet.ljust(length, b"\0")
+
+
+def reply(frame: bytes, after_ports: bytes = b"") -> bytes:
+    """Swaps the frame's MACs, addresses and ports, which leaves its checksums right."""
+    ends = frame[6:12], frame[:6], frame[12:26], frame[30:34], frame[26:30], frame[36:38]
+    return b"".join((*ends, frame[34:36], after_ports, frame[38 + len(after_ports) :]))

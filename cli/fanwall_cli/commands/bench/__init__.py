@@ -1,11 +1,197 @@
 """`fanwall bench`: measurements in labs of their own."""
 
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
-from fanwall_cli.commands.bench import control, forwarding, inspection
-from fanwall_cli.commands.bench.options import bench
+from fanwall_cli.commands.bench.options import Repeats, Seconds, Servers, Sessions, bench, benchmark
 
-__all__ = ["app", "control", "forwarding", "inspection"]
+if TYPE_CHECKING:
+    from fanwall_bench.report import Report
+    from fanwall_bench.testbed import Testbed
 
 app = typer.Typer()
 app.add_typer(bench, name="bench")
+
+_CAPPED = {"server_cpu": 0.05, "signatures": None, "switch": "embedded", "tcp": "cubic"}
+
+
+class Payload(StrEnum):
+    NOISE = "noise"
+    SOURCE = "source"
+    PROGRAMS = "programs"
+    ZEROS = "zeros"
+    TLS = "tls"
+
+
+class Part(StrEnum):
+    SIZES = "sizes"
+    DENIED = "denied"
+    LARGE = "large"
+
+
+@benchmark(**_CAPPED, mtu=1500, round_trip=0)
+def elephant(
+    testbed: "Testbed",
+    servers: Annotated[
+        list[int] | None, typer.Option(min=1, help="Besides one. Repeatable; 4 by default.")
+    ] = None,
+    payload: Annotated[
+        list[Payload] | None, typer.Option(help="Repeatable; by default, all.")
+    ] = None,
+    seconds: Seconds = 5,
+    repeats: Repeats = 3,
+    download: Annotated[bool, typer.Option("--download", help="Send from outside in.")] = False,
+) -> "Report":
+    """One TCP stream on one capped server and on several, against plain Suricata."""
+    from fanwall_bench.elephant import measure
+
+    counts, payloads = servers or [4], payload or list(Payload)
+    return measure(testbed, counts, payloads, seconds=seconds, repeats=repeats, download=download)
+
+
+@benchmark(**_CAPPED)
+def latency(
+    testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 10, repeats: Repeats = 3
+) -> "Report":
+    """Short HTTP requests beside a saturating stream, against as many pinned workers."""
+    from fanwall_bench.latency import measure
+
+    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+
+
+@benchmark(**_CAPPED | {"server_cpu": 0.1})
+def slow_server(testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5) -> "Report":
+    """One stream while each server in turn has a quarter of its cap."""
+    from fanwall_bench.slow_server import measure
+
+    return measure(testbed, servers, seconds=seconds)
+
+
+@benchmark(server_cpu=0, signatures=None)
+def agent(
+    testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5, repeats: Repeats = 3
+) -> "Report":
+    """What a spread packet costs its home's agent, beside what it costs a Suricata."""
+    from fanwall_bench.agent_cost import measure
+
+    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+
+
+@benchmark(**_CAPPED)
+def failover(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> "Report":
+    """How long a download pauses when its home or a helper is killed or frozen."""
+    from fanwall_bench.failover import measure
+
+    return measure(testbed, servers, repeats=repeats)
+
+
+@benchmark(**_CAPPED)
+def mix(
+    testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 6, repeats: Repeats = 3
+) -> "Report":
+    """Downloads of heavy-tailed sizes on capped servers, against plain Suricata."""
+    from fanwall_bench.mix import measure
+
+    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+
+
+@benchmark(signatures=None, tcp="cubic")
+def uncapped(
+    testbed: "Testbed", servers: Servers = 2, seconds: Seconds = 3, repeats: Repeats = 3
+) -> "Report":
+    """One stream with no caps, against Suricata on NFQUEUE and on AF_PACKET."""
+    from fanwall_bench.uncapped import measure
+
+    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+
+
+@benchmark(server_cpu=0, signatures=None, tcp="cubic")
+def transactions(
+    testbed: "Testbed",
+    size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=10**9, help="Bytes. Repeatable; 1 kB, 64 kB and 16 MB by default."),
+    ] = None,
+    servers: Annotated[int, typer.Option(min=1)] = 2,
+    seconds: Seconds = 2,
+    repeats: Repeats = 3,
+) -> "Report":
+    """HTTP and HTTPS at small and large sizes, against Suricata on NFQUEUE and on AF_PACKET."""
+    from fanwall_bench.transactions import measure
+
+    sizes = size or [1_000, 64_000, 16_000_000]
+    return measure(testbed, servers, sizes, seconds=seconds, repeats=repeats)
+
+
+@benchmark(signatures=None, switch="embedded")
+def round_trip(testbed: "Testbed", servers: Servers = 2, repeats: Repeats = 3) -> "Report":
+    """The delay through each path when idle, against nftables and plain Suricata."""
+    from fanwall_bench.round_trip import measure
+
+    return measure(testbed, servers, repeats=repeats)
+
+
+@benchmark(signatures=None, switch="embedded")
+def startup(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> "Report":
+    """How long `fanwall lab up` and `lab down` take, against starting one plain Suricata."""
+    from fanwall_bench.startup import measure
+
+    return measure(testbed, servers, repeats=repeats)
+
+
+@benchmark()
+def pipeline(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats = 5) -> "Report":
+    """The firewall's program on one core of the embedded switch, fed from memory."""
+    from fanwall_bench.forwarding.from_memory import measure
+
+    return measure(sessions, repeats, testbed.progress)
+
+
+@benchmark()
+def express(
+    testbed: "Testbed",
+    part: Annotated[
+        list[Part] | None, typer.Option(help="Run only this, and the plain 64-byte frames.")
+    ] = None,
+    sessions: Sessions = 100_000,
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each trial.")] = 0.3,
+    repeats: Repeats = 3,
+) -> "Report":
+    """The express path with NAT over veth, against nftables, and BMv2 if it is on PATH."""
+    from fanwall_bench.forwarding.express import measure
+
+    parts = part or list(Part)
+    return measure(
+        testbed.progress,
+        seconds=seconds,
+        repeats=repeats,
+        every_size=Part.SIZES in parts,
+        denied=Part.DENIED in parts,
+        many_sessions=sessions if Part.LARGE in parts else 0,
+    )
+
+
+@benchmark(switch="embedded")
+def opening(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats = 3) -> "Report":
+    """New sessions through the controller, against nftables: their delay, rate and memory."""
+    from fanwall_bench.control.opening import measure
+
+    return measure(testbed.switch, sessions, repeats, testbed.progress)
+
+
+@benchmark(switch="embedded")
+def listing(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats = 3) -> "Report":
+    """How long `fanwall sessions` takes, and what new sessions wait meanwhile."""
+    from fanwall_bench.control.listing import measure
+
+    return measure(testbed.switch, sessions, repeats, testbed.progress)
+
+
+@benchmark()
+def commands(testbed: "Testbed", repeats: Repeats = 3) -> "Report":
+    """Check, commit, block lists and replay, small and large, against nft and Suricata."""
+    from fanwall_bench.control.commands import Sizes, measure
+
+    return measure(Sizes(), repeats, testbed.progress)
