@@ -1,1 +1,1 @@
-"""Benchmarks."""
+"""The benchmarks behind `fanwall bench`, and the simulator behind `fanwall simulate`."""

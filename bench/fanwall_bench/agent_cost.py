@@ -21,7 +21,7 @@ _AIM = 0.1
 class Row:
     counted: str
     agent_microseconds: Figure
-    suricata_microseconds: Figure  # of a helper
+    suricata_microseconds: Figure  # of a helper's Suricata
     ratio: Figure
     pinned_microseconds: Figure  # of a home's Suricata that inspects the whole stream
     pinned_ratio: Figure
@@ -29,7 +29,7 @@ class Row:
 
 @dataclass(frozen=True)
 class AgentCost(Report):
-    ceiling_megabits_per_second: float  # of one home, if its agent had a core to itself
+    ceiling_megabits_per_second: float  # the most that a home's agent could pass on a whole core
     rows: list[Row]
 
     def title(self) -> str:
@@ -63,12 +63,12 @@ def _stopwatch(lab: Lab, servers: Iterable[str], program: str) -> Stopwatch:
     return Stopwatch([pid for state in states for pid in json.loads(state.read_text())[program]])
 
 
-def _each(used: Microseconds, packets: int) -> Microseconds:
+def _per_packet(used: Microseconds, packets: int) -> Microseconds:
     return Microseconds(used.user / packets, used.total / packets)
 
 
 def _spread(lab: Lab, seconds: int) -> tuple[Microseconds, Microseconds]:
-    """What a packet costs the home's agent, which is a helper too, and a helper's Suricata."""
+    """A spread packet's cost to its home's agent (a helper too) and to a helper's Suricata."""
     set_spread(lab, "always")
     servers = lab.firewall.servers
     tally, suricatas = Tally(lab), _stopwatch(lab, servers, "suricata")
@@ -77,7 +77,8 @@ def _spread(lab: Lab, seconds: int) -> tuple[Microseconds, Microseconds]:
     home, spread = tally.home(), tally.total("spread")
     if not home or not spread:
         raise FanwallError("nothing spread under these rules; see `fanwall signatures audit`")
-    return _each(agents[home].read(), spread), _each(suricatas.read(), sum(tally.judged().values()))
+    agent = _per_packet(agents[home].read(), spread)
+    return agent, _per_packet(suricatas.read(), sum(tally.judged().values()))
 
 
 def _pinned(lab: Lab, seconds: int) -> Microseconds:
@@ -85,7 +86,7 @@ def _pinned(lab: Lab, seconds: int) -> Microseconds:
     suricatas = _stopwatch(lab, lab.firewall.servers, "suricata")
     before = received_packets(lab.network)
     megabits(lab.network, seconds)
-    return _each(suricatas.read(), received_packets(lab.network) - before)
+    return _per_packet(suricatas.read(), received_packets(lab.network) - before)
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> AgentCost:

@@ -10,7 +10,7 @@ _TICK_MICROSECONDS = 1e6 / os.sysconf("SC_CLK_TCK")
 
 class Microseconds(NamedTuple):
     user: float
-    total: float  # with the kernel's
+    total: float  # user and kernel time
 
 
 class Stopwatch:
@@ -20,7 +20,7 @@ class Stopwatch:
         self._start = self.read()
 
     def read(self) -> Microseconds:
-        """What they have taken since this was made."""
+        """The CPU time that the processes have used since this stopwatch was made."""
         stats = [Path(f"/proc/{pid}/stat").read_text() for pid in self._pids]
         user, kernel = (
             _TICK_MICROSECONDS * sum(int(stat.rpartition(")")[2].split()[field]) for stat in stats)

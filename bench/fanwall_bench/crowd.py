@@ -19,14 +19,14 @@ _READ_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Demand:
-    large: int = 0  # downloads that run at any time
-    small: int = 0  # likewise
-    small_per_second: float = 0  # more of those, which start whether or not the others have ended
+    large: int = 0  # large downloads that run at any time
+    small: int = 0  # small downloads that run at any time
+    small_per_second: float = 0  # further small downloads, which arrive at random
 
 
 class Outcome(NamedTuple):
     megabits_per_second: float
-    small_per_second: float  # that were completed
+    small_per_second: float  # small downloads completed
 
 
 class _Crowd:
@@ -52,7 +52,7 @@ class _Crowd:
             await loop.sock_sendall(client, request.encode())
             while count := await loop.sock_recv_into(client, self._buffer):
                 self._received += count
-                await asyncio.sleep(0)  # or a fast download would starve the others
+                await asyncio.sleep(0)  # so that a fast download cannot starve the others
             self._completed += size < _LARGE[0]
 
     async def _keep_fetching(self, downloads: Iterator[tuple[str, int]]) -> None:
@@ -87,7 +87,7 @@ class _Crowd:
 
 
 def fetch(network: Network, demand: Demand, seed: int, warm_up: float, seconds: float) -> Outcome:
-    """The server needs an origin. The same `seed` gives the same sizes and addresses."""
+    """Call start_origin() on the server host first. `seed` fixes the sizes and addresses."""
     crowd = _Crowd(network.hosts[SERVER].address(), seed)
     with network.hosts[CLIENT].namespace.entered():
         return asyncio.run(crowd.run(demand, warm_up, seconds))

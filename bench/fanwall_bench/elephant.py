@@ -19,7 +19,7 @@ from fanwall_lab.arrivals import checking_order
 from fanwall_lab.lab import Lab, keep_at_work
 from fanwall_lab.streams import Tally, shares
 
-_GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # aimed at, by the number of servers
+_GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # the target gain, by the number of servers
 _SIMULATION_ERROR = 0.15
 
 
@@ -32,7 +32,7 @@ class Row:
     gain: Figure  # over plain Suricata
     packets: int  # checked for order at the receiver's interface
     out_of_order: int
-    shares: dict[str, float]  # of the packets that Suricatas judged
+    shares: dict[str, float]  # each server's share of the inspected packets
     # The simulator knows nothing of encryption, so it has no figures for TLS.
     simulated_megabits_per_second: float | None
     simulation_error: float | None  # 0.1 is a tenth too high
@@ -67,7 +67,7 @@ class Elephant(Report):
         ]
 
     def targets(self) -> list[Target]:
-        """Each must hold for every payload in the clear."""
+        """A target is met only if every unencrypted payload meets it."""
         clear = [row for row in self.rows if row.payload != TLS]
         targets = [
             Target(
@@ -93,7 +93,7 @@ class Elephant(Report):
 
 @dataclass
 class Runs:
-    """Streams through one lab."""
+    """Runs streams of one payload through a lab, and collects their results."""
 
     lab: Lab
     payload: str = "noise"
@@ -141,7 +141,7 @@ def measure(
     repeats: int,
     download: bool = False,
 ) -> Elephant:
-    """One lab, in which the servers that a run does without are drained."""
+    """All runs share one lab. A run with fewer servers drains the others."""
     counts = sorted({1, *servers})
     with inline_suricata(testbed) as peer, testbed.lab(counts[-1]) as lab:
         plain = peer.ready()
@@ -156,7 +156,7 @@ def measure(
         rows = []
         for payload in payloads:
             runs = {count: Runs(lab, payload) for count in counts}
-            # The fewest servers come last: what they leave queued drains during the peer's run.
+            # The slowest lab runs last, so that its backlog clears during the peer's next run.
             sides = {
                 f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
                 **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts[::-1]},

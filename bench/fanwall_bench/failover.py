@@ -15,7 +15,7 @@ from fanwall_lab.web import Download, Page, download, once_past, start_origin
 
 _SIZE = 40_000_000
 _FAULT_AT = 10_000_000
-_FAULTS = {
+_FAULTS = {  # which server gets which signal; signal 0 does nothing
     "none": ("home", 0),
     "helper killed": ("helper", signal.SIGKILL),
     "helper frozen": ("helper", signal.SIGSTOP),
@@ -49,19 +49,19 @@ class Failover(Report):
         ]
 
 
-def _download_with_fault(lab: Lab, page: Page, role: str, number: int) -> Download:
+def _download_with_fault(lab: Lab, page: Page, role: str, signal_number: int) -> Download:
     firewall, tally = lab.firewall, Tally(lab)
     victims = []
 
-    def strike() -> None:
+    def inject_fault() -> None:
         home = wait_until(tally.home)
         victims.append(
             next(name for name in firewall.servers if (name == home) == (role == "home"))
         )
-        firewall.servers[victims[0]].signal_all(number)
+        firewall.servers[victims[0]].signal_all(signal_number)
 
-    got = download(lab.hosts[CLIENT], page, progress=once_past(_FAULT_AT, strike))
-    if number and victims:
+    got = download(lab.hosts[CLIENT], page, progress=once_past(_FAULT_AT, inject_fault))
+    if signal_number and victims:
         firewall.restart_server(victims[0])
     return got
 

@@ -15,6 +15,8 @@ from fanwall_lab.topology import LabSettings
 
 @dataclass(frozen=True)
 class Figure:
+    """One quantity, measured once in each round."""
+
     median: float
     least: float
     most: float
@@ -29,7 +31,7 @@ class Figure:
         return max(figures, key=lambda figure: figure.median)
 
     def over(self, baseline: "Figure") -> "Figure":
-        """The ratio of each run to the baseline's run beside it."""
+        """The ratio of each run to the baseline's run in the same round."""
         return Figure.of([a / b for a, b in zip(self.runs, baseline.runs, strict=True)])
 
     def show(self, digits: int) -> str:
@@ -57,7 +59,7 @@ class Machine:
 
 @dataclass(frozen=True, kw_only=True)
 class Circumstances(Machine):
-    """Of a lab with Suricata in it."""
+    """The machine, and the settings of a lab that runs Suricata."""
 
     switch: str
     signatures: str

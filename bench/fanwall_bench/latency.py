@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 10
 class Row:
     through: str
     requests: int
-    failed: int  # each counts as the time-out
+    failed: int  # a failed request counts in the percentiles as taking the whole timeout
     median_ms: float
     p99_ms: float
     p99_ms_by_run: Figure
@@ -37,7 +37,7 @@ class Row:
 @dataclass(frozen=True)
 class Latency(Report):
     rows: list[Row]
-    p99_ratio: float  # fanwall's to the peer's
+    p99_ratio: float  # fanwall's 99th percentile over plain Suricata's
 
     def title(self) -> str:
         return (

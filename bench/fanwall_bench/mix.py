@@ -24,7 +24,7 @@ _AIMS = {_SMALL: 0.97, _MIXED: 2.0, _CROWDED: 2.0}
 @dataclass(frozen=True)
 class Row:
     traffic: str
-    megabits_per_second: dict[str, Figure]  # by what it goes through
+    megabits_per_second: dict[str, Figure]  # by side: fanwall or the peer
     gain: Figure  # over plain Suricata
 
 
@@ -69,12 +69,12 @@ def _row(traffic: str, outcomes: dict[str, list[Outcome]]) -> Row:
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mix:
-    """Half load is half of the small downloads a second that the slower side completes at most."""
+    """At half load, small downloads arrive at half the slower side's full-load rate."""
     with inline_suricata(testbed, servers) as peer, testbed.lab(servers) as lab:
         networks = {OURS: lab.network, AF_PACKET: peer.ready()}
         for network in networks.values():
             start_origin(network.hosts[SERVER])
-            # Or one run's connections would be in the way of the next's.
+            # Runs reuse source addresses, so the server must keep no connection in TIME_WAIT.
             network.hosts[SERVER].namespace.sysctl("ipv4/tcp_max_tw_buckets", 0)
 
         def run(side: str, demand: Demand, seeds: Iterator[int]) -> Outcome:

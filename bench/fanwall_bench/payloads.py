@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-# Small, so that a slow stream goes through all of it too, and carries the same as a fast one.
+# A payload is short, so that even a slow stream carries all of it, as a fast stream does.
 _BYTES = 2 << 20
 _PIECE_BYTES = 16 << 10
 
 
 def _sample(files: Iterable[Path], magic: bytes = b"") -> bytes:
-    """Pieces from anywhere in those of the files that start with `magic`."""
+    """Joins pieces from random places in the files whose content starts with `magic`."""
     sizes = {file: file.stat().st_size for file in sorted(files) if _starts_with(file, magic)}
     chance, sample = random.Random(0), bytearray()
     while len(sample) < _BYTES:
@@ -46,5 +46,5 @@ _PAYLOADS: dict[str, Callable[[], bytes]] = {
 
 @cache
 def content(payload: str) -> bytes:
-    """A stream repeats it."""
+    """The bytes that a stream of this payload sends over and over."""
     return _PAYLOADS[payload]()

@@ -1,4 +1,4 @@
-"""What a user would run in fanwall's place, between the same hosts and with the same rules."""
+"""The peers: what a user would run in fanwall's place, with the same hosts and rules."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

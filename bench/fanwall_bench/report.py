@@ -20,7 +20,7 @@ def show_shares(shares: Mapping[str, float]) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """What the project aims at, beside what a run gave."""
+    """One of the project's performance goals, with the measured result."""
 
     work: str
     aim: str
@@ -41,7 +41,7 @@ class Report(ABC):
 
     @abstractmethod
     def table(self) -> list[dict[str, str]]:
-        """Rows of cells, by heading."""
+        """The table's rows, each of which maps a column's heading to its cell."""
 
     def targets(self) -> list[Target]:
         return []

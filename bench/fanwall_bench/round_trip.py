@@ -21,8 +21,8 @@ from fanwall_lab.waiting import wait_until
 
 _INSPECTED_PORT = 5001
 _MESSAGE = bytes(range(256)) * 2
-_EXCHANGES = 300  # in a run; together they stay within a session's head
-_PAST_THE_HEAD = 3_000_000
+_EXCHANGES = 300  # in each run: few enough that the session stays within its head
+_PAST_THE_HEAD = 3_000_000  # bytes after which a session can spread
 _PAUSE_SECONDS = 0.002
 
 _Pair = tuple[socket.socket, socket.socket]
@@ -128,7 +128,5 @@ def measure(testbed: Testbed, servers: int, *, repeats: int) -> RoundTrip:
             "handshake, fanwall: inspected": partial(_handshakes, lab.network, _INSPECTED_PORT),
             f"handshake, {peers.NFQUEUE}": partial(_handshakes, queued, _INSPECTED_PORT),
         }
-        rows = [
-            _row(path, runs) for path, runs in run_rounds(sides, repeats, testbed.progress).items()
-        ]
+        rows = [_row(*each) for each in run_rounds(sides, repeats, testbed.progress).items()]
         return RoundTrip(Circumstances.of(lab.network.settings), rows)

@@ -48,7 +48,7 @@ class SlowServer(Report):
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int) -> SlowServer:
-    """A server's capacity is its part of what equal servers carry, in a run before each other."""
+    """Runs with equal servers alternate with the slow runs, and give each server's capacity."""
     cap = testbed.server_cpu
     if not cap:
         raise FanwallError("a slow server needs a cap to take a quarter of; set --server-cpu")

@@ -18,8 +18,8 @@ from fanwall_lab.switches import SwitchKind
 from fanwall_lab.topology import LabSettings
 
 CLIENT, SERVER = "client", "server"
-CROWD = IPv4Network("10.1.0.0/16")  # the client host can speak from any of these addresses
-EXPRESS_PORT = 7  # the one that is not inspected
+CROWD = IPv4Network("10.1.0.0/16")  # the client host can send from any of these addresses
+EXPRESS_PORT = 7  # the only TCP port that the policy allows without inspection
 
 _TIMEOUT_SECONDS = 30
 _POLICY = f"""
@@ -48,7 +48,7 @@ class Testbed:
     signatures: Path = LAB_RULES
     server_cpu: float | None = None
     mtu: int = 1500
-    round_trip: float = 0  # seconds to add
+    round_trip: float = 0  # seconds of added delay
     congestion_control: str = "cubic"  # Linux's own default, whatever this machine's is
     progress: Progress = lambda text: None
 
@@ -58,7 +58,7 @@ class Testbed:
 
     @contextmanager
     def network(self, servers: int = 0, spread: str = "auto") -> Iterator[Network]:
-        """Hosts and cables, for fanwall or for a peer to go between."""
+        """The hosts and links, with nothing yet in the firewall's place."""
         with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
             settings = LabSettings(
                 policy_file=self.write_policy(Path(directory)),
@@ -104,7 +104,7 @@ def connection(network: Network, port: int) -> Iterator[tuple[socket.socket, soc
 
 
 def received_packets(network: Network) -> int:
-    """By the server host, so far."""
+    """The packets that the server host has received so far."""
     counter = f"/sys/class/net/{HOST_INTERFACE}/statistics/rx_packets"
     return int(network.hosts[SERVER].run("cat", counter))
 

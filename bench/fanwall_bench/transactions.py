@@ -55,9 +55,9 @@ http {
 class Row:
     protocol: str
     size: int
-    rates: dict[str, Figure]  # by what they go through: a second, or for large objects Mb/s
-    ratio: Figure  # fanwall's to the faster peer's
-    failed: int  # through fanwall
+    rates: dict[str, Figure]  # by side: transactions a second, or Mb/s for large objects
+    ratio: Figure  # fanwall's rate over the faster peer's
+    failed: int  # transactions that failed through fanwall
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fanwall_bench.testbed import SERVER, connection
 from fanwall_lab.network import Network
 from fanwall_lab.processes import require, run
 
-_PORT = 5201  # iperf3's, so that the same rules apply as to its streams
+_PORT = 5201  # iperf3's port, so that the same rules apply as to an iperf3 stream
 _GREETING = b"fanwall bench: one stream, please\n"
 _READ_BYTES = 1 << 18
 _WARM_UP_SECONDS = 1.5
@@ -22,7 +22,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def make_certificate(directory: Path) -> tuple[Path, Path]:
-    """A self-signed one for the server host, and its P-256 key."""
+    """The files of a self-signed certificate for the server host, and of its P-256 key."""
     certificate, key = directory / "certificate.pem", directory / "key.pem"
     if not certificate.exists():
         require("openssl")
@@ -45,13 +45,13 @@ def _secure(
 
 
 def _keep_sending(sender: socket.socket, content: bytes) -> None:
-    with suppress(OSError):  # the receiver has had enough, or reports the failure
+    with suppress(OSError):  # the run has ended, or the receiver will report the failure
         while True:
             sender.sendall(content)
 
 
 def _receive(receiver: socket.socket, seconds: float) -> float:
-    """Bits a second, up to the first read that ends after that long."""
+    """Reads for at least `seconds`, and returns the rate in bits a second."""
     buffer, received, start = bytearray(_READ_BYTES), 0, time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
         if not (count := receiver.recv_into(buffer)):

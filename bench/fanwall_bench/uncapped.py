@@ -16,20 +16,20 @@ from fanwall_lab.lab import keep_at_work
 
 _COSTLY_RULES = 50
 _FIRST_SID = 3_900_000_000
-_AIMS = 0.8, 1.0  # with the rules as given, and with the costly ones
+_AIMS = 0.8, 1.0  # target ratios: with the given rules, and with the costly rules
 
 
 @dataclass(frozen=True)
 class Row:
     through: str
     megabits_per_second: Figure
-    ratio: Figure  # to the faster way to run plain Suricata
+    ratio: Figure  # this rate over the faster peer's
 
 
 @dataclass(frozen=True)
 class Comparison:
     rules: str
-    suricata_microseconds: float  # for a packet, outside the kernel
+    suricata_microseconds: float  # plain Suricata's user CPU time for each packet
     rows: list[Row]  # fanwall with all its servers comes first
 
 
@@ -63,7 +63,7 @@ class Uncapped(Report):
 
 
 def _costly_rules() -> str:
-    """Nearly every packet has each rule's one byte, and none matches its expression."""
+    """Rules that never match, but make Suricata run a regular expression on most packets."""
     return "".join(
         f'alert tcp any any -> any any (msg:"costly"; flow:established; content:"|{n % 256:02x}|"; '
         f'pcre:"/\\x{n % 256:02x}[a-z]{{12}}{n}/"; sid:{_FIRST_SID + n};)\n'

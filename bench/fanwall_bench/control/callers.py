@@ -1,4 +1,4 @@
-"""Many clients behind NAT and the servers that they call, played frame by frame."""
+"""A traffic generator that plays many clients behind NAT and their servers, frame by frame."""
 
 import random
 import select
@@ -33,14 +33,14 @@ zones:
 
 _FIRST_CLIENT, _CLIENT_COUNT = int(IPv4Address("10.1.0.0")), 4096
 _FIRST_SERVER, _SERVER_COUNT = int(IPv4Address("100.64.0.0")), 20_000
-_EPHEMERAL_PORTS = range(32768, 61000)  # Linux's
+_EPHEMERAL_PORTS = range(32768, 61000)  # Linux's default range
 _WAIT_SECONDS = 60
 _IPV4 = b"\x08\0"
 _PROTOCOL_AT, _FLAGS_AT = 23, 47
 
 
 def _segment(sequence: int, acknowledged: int, flags: int) -> bytes:
-    """What follows the ports. No device here looks at its checksum."""
+    """A TCP header from after its ports. No device under test verifies the checksum."""
     return sequence.to_bytes(4) + acknowledged.to_bytes(4) + bytes((0x50, flags, 255, 255, 0, 0))
 
 
@@ -48,7 +48,7 @@ _SYN_ACK, _ACK, _RST = _segment(1, 2, SYN | ACK), _segment(2, 2, ACK), _segment(
 
 
 def _ends() -> Iterator[tuple[int, int, int]]:
-    """A client, a server and a port that the client has not used. Some servers are popular."""
+    """Yields a client, a server and an unused source port. Some servers get most calls."""
     chance = random.Random(0)
     ports = [count(chance.randrange(len(_EPHEMERAL_PORTS))) for _ in range(_CLIENT_COUNT)]
     while True:
@@ -59,7 +59,7 @@ def _ends() -> Iterator[tuple[int, int, int]]:
 
 
 class Callers:
-    """A call is a datagram and its answer, or a TCP handshake. `window` are under way at a time."""
+    """Makes `window` calls at a time. A call is a datagram and its reply, or a TCP handshake."""
 
     def __init__(self, policy: Policy, ports: Mapping[int, socket.socket], window: int) -> None:
         self._inside, outside = policy.interfaces[CLIENT], policy.interfaces[SERVER]
@@ -69,16 +69,16 @@ class Callers:
         self._ends = _ends()
         self._completed = 0
         self._resets = False
-        self.first_arrival = 0.0  # of the latest first packet, at its server
+        self.first_arrival = 0.0  # when a server last received a call's first packet
 
     def first_packets(self, calls: int, protocol: int, port: int) -> list[bytes]:
         flows = (Flow(4, protocol, *ends, port) for ends in islice(self._ends, calls))
         return [workload.frame(self._inside, flow, tcp_flags=SYN) for flow in flows]
 
     def call(self, first_packets: Sequence[bytes], *, reset: bool = False) -> float:
-        """Returns the seconds that they took. With `reset`, a client then ends its connection."""
+        """Makes the calls and returns the seconds taken. With `reset`, each ends with a RST."""
         self._completed, self._resets = 0, reset
-        hearers = {self._near: self._as_client, self._far: self._as_server}
+        handlers = {self._near: self._as_client, self._far: self._as_server}
         sent, began = 0, time.perf_counter()
         deadline = began + _WAIT_SECONDS
         while self._completed < len(first_packets):
@@ -86,30 +86,30 @@ class Callers:
                 for frame in more:
                     self._near.send(frame)
                 sent, deadline = sent + len(more), time.perf_counter() + _WAIT_SECONDS
-            ready, _, _ = select.select(hearers, (), (), 1)
+            ready, _, _ = select.select(handlers, (), (), 1)
             if time.perf_counter() > deadline:
                 raise FanwallError(f"only {self._completed:,} of {sent:,} calls got through")
             for cable in ready:
-                self._drain(cable, hearers[cable])
+                self._drain(cable, handlers[cable])
         return time.perf_counter() - began
 
     def delay_ms(self, protocol: int, port: int) -> float:
-        """Of one call's first packet, on its way to the server."""
+        """Makes one call, and returns the time that its first packet took to reach the server."""
         first = self.first_packets(1, protocol, port)
         began = time.perf_counter()
         self.call(first)
         return 1000 * (self.first_arrival - began)
 
-    def speak_again(self, syns: Sequence[bytes]) -> None:
-        """Sends a bare ACK on each connection, which passes only while that has its session."""
+    def send_acks(self, syns: Sequence[bytes]) -> None:
+        """Sends a bare ACK on each connection, which passes only if its session still exists."""
         self.call([syn[:38] + _ACK + syn[38 + len(_ACK) :] for syn in syns])
 
-    def _drain(self, cable: socket.socket, hear: Callable[[bytes], None]) -> None:
+    def _drain(self, cable: socket.socket, handle: Callable[[bytes], None]) -> None:
         with suppress(BlockingIOError):
             while True:
                 frame = cable.recv(64, socket.MSG_DONTWAIT)
                 if frame[12:14] == _IPV4:
-                    hear(frame)
+                    handle(frame)
                 elif answer := answer_arp(frame):
                     cable.send(framed_for(self._interfaces[cable], answer))
 

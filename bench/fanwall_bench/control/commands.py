@@ -1,4 +1,4 @@
-"""What users wait for: whole commands from start to exit, each in turns with its peer."""
+"""Times whole `fanwall` commands from start to exit, beside the same job in nft or Suricata."""
 
 import json
 import time
@@ -38,7 +38,7 @@ class Sizes:
     sessions: int = 100_000
     short_list: int = 1000
     added_list: int = 100_000
-    longest_list: int = 1_000_000  # it is loaded only once
+    longest_list: int = 1_000_000  # loaded only once, since that is slow
     captures: tuple[int, ...] = (500, 25_000)  # packets
 
 
@@ -49,7 +49,7 @@ class Row:
     seconds: Figure
     peer: str
     peer_seconds: Figure
-    worst_delay_ms: Figure | None  # of a new session's first packet meanwhile
+    worst_delay_ms: Figure | None  # of a new session's first packet, while the command runs
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _require(is_so: bool, work: str) -> None:
 
 
 class _Comparisons:
-    """The peers run in a namespace of their own, which has no link."""
+    """Times each command and its peer. The peers run in an empty network namespace."""
 
     def __init__(
         self, running: Site, isolated: Namespace, repeats: int, progress: Progress
@@ -91,7 +91,7 @@ class _Comparisons:
         self._directory = running.firewall.directory
         self._ours, self._theirs = self._directory / "input", self._directory / "input.nft"
 
-    def _write(self, both: inputs.InBothLanguages) -> None:
+    def _write(self, both: inputs.Equivalents) -> None:
         self._ours.write_text(both.fanwall)
         self._theirs.write_text(both.nftables)
 

@@ -42,7 +42,7 @@ table ip lists {{
 
 
 @dataclass(frozen=True)
-class InBothLanguages:
+class Equivalents:
     fanwall: str
     nftables: str
 
@@ -52,8 +52,8 @@ def _network(chance: random.Random, start: int, bits: int) -> str:
     return f"{IPv4Address(start + (chance.getrandbits(bits) >> spare << spare))}/{32 - spare}"
 
 
-def policy(rules: int, objects: int, edit: int) -> InBothLanguages:
-    """Objects are hosts, networks and groups of them. Each `edit` has another first rule."""
+def policy(rules: int, objects: int, edit: int) -> Equivalents:
+    """Objects are hosts, networks and groups of them. `edit` changes only the first rule."""
     chance, groups = random.Random(rules), objects // 25
     sources = {f"c{n}": _network(chance, _INSIDE, 12) for n in range(objects // 3)}
     remotes = objects - groups - len(sources)
@@ -81,11 +81,11 @@ def policy(rules: int, objects: int, edit: int) -> InBothLanguages:
             f" {protocol} dport {ports} counter {_VERDICTS[action]}"
         )
     ruleset = _NFT_POLICY.format(names="\n".join(names), rules="\n".join(theirs))
-    return InBothLanguages("\n".join([*ours, OUTBOUND]), ruleset)
+    return Equivalents("\n".join([*ours, OUTBOUND]), ruleset)
 
 
-def block_list(entries: int) -> InBothLanguages:
-    """Mostly hosts, in no order. No two touch, so each is one entry of a table or set."""
+def block_list(entries: int) -> Equivalents:
+    """A shuffled list, mostly of hosts. No two entries are adjacent, so none can be merged."""
     chance, lines = random.Random(entries), []
     for network in chance.sample(_LISTED, entries):
         length = chance.choice([32] * 17 + [30, 28, 26])
@@ -95,6 +95,4 @@ def block_list(entries: int) -> InBothLanguages:
     # Hosts get a hashed set of their own, which loads far faster than intervals do.
     hosts = ",\n".join(line for line in lines if "/" not in line)
     networks = ",\n".join(line for line in lines if "/" in line)
-    return InBothLanguages(
-        "\n".join(lines) + "\n", _NFT_LIST.format(hosts=hosts, networks=networks)
-    )
+    return Equivalents("\n".join(lines) + "\n", _NFT_LIST.format(hosts=hosts, networks=networks))

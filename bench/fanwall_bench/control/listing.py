@@ -1,4 +1,4 @@
-"""How long `fanwall sessions` takes on a large table, and what new sessions wait meanwhile."""
+"""How long `fanwall sessions` takes on a large table, and how it delays new sessions."""
 
 import statistics
 import time
@@ -20,7 +20,7 @@ _IDLE, _COMMANDS = "nothing", ("sessions", "sessions --json")
 class Row:
     command: str
     seconds: Figure | None  # from start to exit
-    median_opening_ms: Figure  # a first packet's way through the firewall
+    median_opening_ms: Figure  # a first packet's delay through the firewall
     worst_opening_ms: Figure
 
 

@@ -32,9 +32,9 @@ class Filling:
     """TCP sessions opened without a pause, and left open."""
 
     sessions: int
-    per_second: Figure  # over each tenth of them
-    grown_bytes: dict[str, float]  # resident memory for each session, by process
-    total_bytes: float  # the same for both processes, with what they took when empty
+    per_second: Figure  # one run for each tenth of the sessions
+    grown_bytes: dict[str, float]  # the growth in resident memory for each session, by process
+    total_bytes: float  # all the resident memory of both processes, for each session
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Opening(Report):
 
 @contextmanager
 def _linux(window: int) -> Iterator[Callers]:
-    """It works within the callers' own system calls, so their speed bounds its figures."""
+    """nftables runs within the generator's system calls, so the generator limits its figures."""
     with devices.nftables() as device:
         device.namespace.run("ip", "route", "add", CLIENTS, "via", INSIDE_ROUTER)
         device.namespace.run("nft", "-f", "-", stdin=f"flush ruleset{NAT_RULESET}")
@@ -141,8 +141,8 @@ def _fill(switch: SwitchKind, sessions: int, progress: Progress) -> Filling:
             progress(f"{start:,} sessions are open")
             some = syns[start : start + tenth]
             rates.append(len(some) / callers.call(some))
-        progress("speaking on the old sessions")
-        callers.speak_again(syns[:: -(-sessions // _MOST_RECHECKED)])
+        progress("checking the old sessions")
+        callers.send_acks(syns[:: -(-sessions // _MOST_RECHECKED)])
         if (held := firewall.status()["sessions"] - 1) != sessions:
             raise FanwallError(f"only {held:,} of {sessions:,} sessions stayed open")
         full = {name: resident_bytes(part) for name, part in parts.items()}

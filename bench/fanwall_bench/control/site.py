@@ -1,4 +1,4 @@
-"""A running firewall with callers on both sides, and what its processes use."""
+"""A running firewall with a traffic generator, and its processes' memory and CPU time."""
 
 import os
 import re
@@ -39,11 +39,11 @@ class Site:
 
     def fill(self, sessions: int) -> None:
         syns = self.callers.first_packets(sessions, TCP, PORT)
-        self.callers.call(syns[:1])  # few packets may wait for the routers' addresses
+        self.callers.call(syns[:1])  # one call first, since few packets can wait for ARP
         self.callers.call(syns[1:])
 
     def wait_for_handshakes(self) -> None:
-        """The controller learns of each a quarter of a timeout later, which is work too."""
+        """Waits for the controller's poll of the new sessions, which would disturb a timing."""
         time.sleep(self.firewall.settings.policy.timeouts.tcp_opening / 4)
 
     def probe_until(self, done: Callable[[], bool]) -> list[float]:
@@ -54,7 +54,7 @@ class Site:
         return delays
 
     def run(self, *words: str | Path, probing: bool = True) -> Run:
-        """A `fanwall` command. `probing` opens a trickle of new sessions meanwhile."""
+        """Runs a `fanwall` command. `probing` opens a trickle of new sessions meanwhile."""
         env = os.environ | {"FANWALL_RUN_DIR": str(self.firewall.run_directory)}
         began = time.perf_counter()
         with tempfile.TemporaryFile("w+") as file:
@@ -80,5 +80,5 @@ def resident_bytes(process: Process) -> int:
 
 
 def cpu_seconds(process: Process) -> float:
-    """Of all its threads, by the clock that clock_getcpuclockid(3) gives."""
+    """The CPU time of all the process's threads, from clock_getcpuclockid(3)'s clock."""
     return time.clock_gettime(~process.pid << 3 | 2)

@@ -1,1 +1,1 @@
-"""Benchmarks of the switch and the controller alone: sessions that no server inspects."""
+"""Benchmarks of forwarding in the switch, for sessions that no server inspects."""

@@ -12,8 +12,8 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / NANOSECONDS;
 }
 
-/* Goes round the frames, each of which follows its length in two bytes, and returns how many it
- * sent. `rate` is in frames a second; 0 means as fast as it can. */
+/* Sends the frames over and over, and returns how many it sent. Each frame follows its two-byte
+ * length. `rate` is in frames a second; 0 means as fast as possible. */
 uint64_t blast(struct ring *ring, const uint8_t *frames, size_t size, double rate, double seconds)
 {
     double due = now();
@@ -29,7 +29,7 @@ uint64_t blast(struct ring *ring, const uint8_t *frames, size_t size, double rat
         ring_flush(ring);
         if (rate == 0)
             continue;
-        /* After a stall of its own it does not make up the time in one flood. */
+        /* Limit the catching up after a stall, since a long burst would overflow the device. */
         double earliest = now() - LONGEST_CATCH_UP / rate;
         due = (due < earliest ? earliest : due) + BURST / rate;
         struct timespec until = {(time_t)due, (long)((due - (double)(time_t)due) * NANOSECONDS)};

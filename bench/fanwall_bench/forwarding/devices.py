@@ -1,4 +1,4 @@
-"""What forwards between two veths: fanwall, or Linux with nftables."""
+"""The devices under test, each between two veths: fanwall, or Linux with nftables."""
 
 import os
 import socket
@@ -26,7 +26,7 @@ from fanwall_replay.cables import Cables
 _WAIT_SECONDS = 30
 _GATEWAY_MAC = "02:00:00:00:00:01"
 MODERATION_MICROSECONDS = 50
-# In a mount namespace of its own, since /sys shows the network namespace of whoever mounted it.
+# This script mounts /sys anew, since /sys shows the network namespace of whoever mounted it.
 _TUNE_RECEIVING = f"""
 mount -t sysfs sysfs /sys
 cd "/sys/class/net/$1"
@@ -45,8 +45,8 @@ class Device:
     def frame(self, flow: Flow, size: int = workload.SHORTEST) -> bytes:
         return workload.frame(self.policy.interfaces[CLIENT], flow, size)
 
-    def greet(self) -> None:
-        """The gateway asks for the firewall, which otherwise forgets a neighbour that is silent."""
+    def send_gateway_arp(self) -> None:
+        """Sends an ARP request from the gateway, since the firewall forgets silent neighbours."""
         asking = ARP(hwsrc=_GATEWAY_MAC, psrc=workload.GATEWAY, pdst=workload.OUTSIDE_ADDRESS)
         with self.namespace.packet_socket(bare_end(self.policy.interfaces[SERVER].port)) as cable:
             cable.send(bytes(Ether(src=_GATEWAY_MAC, dst="ff:ff:ff:ff:ff:ff") / asking))
@@ -54,27 +54,27 @@ class Device:
     def receive_on(self, core: int | None) -> None:
         """Has the kernel take the client's frames on `core`, or with None on the sender's.
 
-        They come in batches, as from a NIC that moderates its interrupts. Otherwise each frame
-        would interrupt the other core, at a cost that no NIC has and that swings from run to run.
+        The frames come in batches, as from a NIC that moderates its interrupts. Otherwise each
+        would interrupt the other core, at a cost that no NIC has and that varies from run to run.
         """
         words, bit = divmod(core or 0, 32)
         mask = "0" if core is None else f"{1 << bit:x}" + ",00000000" * words
         interface = switch_interface(self.policy.interfaces[CLIENT].port)
-        self.namespace.run("ethtool", "-K", interface, "gro", "on")  # merges none of these frames
+        self.namespace.run("ethtool", "-K", interface, "gro", "on")  # batching needs GRO
         script = ("sh", "-e", "-c", _TUNE_RECEIVING, "sh", interface, mask)
         self.namespace.run("unshare", "--mount", *script)
 
     def open(self, flows: Sequence[Flow], window: int) -> None:
-        """Sends a packet of each flow and answers it. Only then does Linux call it established."""
+        """Sends a packet of each flow and a reply, which conntrack needs to establish it."""
         with ExitStack() as stack:
             never_woken = os.eventfd(0)
             stack.callback(os.close, never_woken)
             cables = Cables(self.policy, self.ports, never_woken)
-            # Few packets can wait for a neighbour's address, so each host goes alone at first.
-            self._converse(cables, flows[: workload.HOSTS], 1)
-            self._converse(cables, flows[workload.HOSTS :], window)
+            # Few packets can wait for ARP, so each host's first flow is opened on its own.
+            self._exchange(cables, flows[: workload.HOSTS], 1)
+            self._exchange(cables, flows[workload.HOSTS :], window)
 
-    def _converse(self, cables: Cables, flows: Sequence[Flow], window: int) -> None:
+    def _exchange(self, cables: Cables, flows: Sequence[Flow], window: int) -> None:
         client, server = (self.policy.interfaces[name].port for name in (CLIENT, SERVER))
         sent = answered = 0
         deadline = time.monotonic() + _WAIT_SECONDS
@@ -105,7 +105,7 @@ def fanwall(
 
 
 def _ruleset(*, many_rules: bool) -> str:
-    """Sessions skip the rules, and a verdict map leads to the few rules of a packet's service."""
+    """A tuned ruleset: established sessions skip the rules, and a verdict map indexes them."""
     objects, rules = workload.other_rules(many_rules=many_rules)
     chains, jumps = [], set()
     for rule in rules:
@@ -151,7 +151,7 @@ def nftables(*, many_rules: bool = False) -> Iterator[Device]:
         namespace.run("ip", "neighbour", "add", *neighbour)
         namespace.run("nft", "-f", "-", stdin=_ruleset(many_rules=many_rules))
         namespace.sysctl("ipv4/ip_forward", 1)
-        namespace.sysctl("netfilter/nf_conntrack_checksum", 0)  # nor does the express path check
+        namespace.sysctl("netfilter/nf_conntrack_checksum", 0)  # as on the express path
         namespace.sysctl("netfilter/nf_conntrack_udp_timeout", 86400)
         namespace.sysctl("netfilter/nf_conntrack_udp_timeout_stream", 86400)
         yield Device(namespace, policy, ports)

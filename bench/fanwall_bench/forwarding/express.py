@@ -1,7 +1,7 @@
 """Packets a second through the express path, after RFC 2544, beside nftables and BMv2.
 
-The sender has the first core. nftables and the embedded switch each have the second, where they
-do all their work, from the kernel's taking of a frame to its delivery at the far end.
+The sender has the first core. nftables and the embedded switch each have the last, where they
+do all their work, from the kernel's receipt of a frame to its delivery at the far end.
 """
 
 import os
@@ -34,9 +34,9 @@ _WINDOW = 512  # sessions that open at a time
 class Row:
     traffic: str
     device: str
-    kpps: Figure  # the most that it handled without loss
-    flooded_kpps: float  # what it handled with the sender flat out
-    sender_kpps: float  # what the sender offered then, which bounds the rest
+    kpps: Figure  # the most that the device handled without loss
+    flooded_kpps: float  # what the device handled with the sender at full speed
+    sender_kpps: float  # the sender's full speed, which bounds the other figures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Cores(Machine):
 @dataclass(frozen=True)
 class Express(Report):
     seconds: float
-    large: str  # what that traffic's firewall holds
+    large: str  # the numbers of rules, objects and sessions in the large case
     rows: list[Row]
 
     def title(self) -> str:
@@ -79,7 +79,7 @@ class Express(Report):
         ]
 
     def targets(self) -> list[Target]:
-        """The frame sizes are judged by the worst of them."""
+        """A target against a peer is met only if every frame size meets it."""
         measured = {(row.device, row.traffic) for row in self.rows}
         targets = []
         for work, device, peer, aim in (
@@ -113,7 +113,7 @@ class _Subject:
 
     device: Device
     tester: Tester
-    frames: list[bytes]  # one of each session
+    frames: list[bytes]  # one frame of each session
 
 
 @dataclass
@@ -126,9 +126,9 @@ class _Load:
     rates: list[float] = field(default_factory=list)
 
     def search(self, seconds: float) -> None:
-        """The first search starts with a flood, which also warms up."""
+        """Searches for the lossless rate. The first search starts with a flood as its warm-up."""
         self.subject.device.receive_on(self.receiving_core)
-        self.subject.tester.greet()
+        self.subject.tester.refresh_gateway()
         trial = partial(self.subject.tester.trial, self.traffic, seconds=seconds)
         if not self.rates:
             self._flood = trial(0)
@@ -147,7 +147,7 @@ class _Bench:
         self._sending_core, *others = sorted(os.sched_getaffinity(0))
         if not others:
             raise FanwallError("this benchmark needs two cores: one to send, and one to forward")
-        self._forwarding_core = others[-1]  # the next may be a thread of the sender's core
+        self._forwarding_core = others[-1]  # others[0] may be the sender's hyperthread sibling
 
     def subject(self, name: str, sessions: int = 1, *, many_rules: bool = False) -> _Subject:
         if name == NFTABLES:
@@ -164,7 +164,7 @@ class _Bench:
             for thread in threads(firewall.switch.pid):
                 os.sched_setaffinity(thread, {self._forwarding_core})
         for cable in device.ports.values():
-            cable.close()  # or the kernel would copy every frame to it
+            cable.close()  # an open packet socket would get a copy of every frame
         random.Random(0).shuffle(flows)
         tester = self._stack.enter_context(closing(Tester(device, self._sending_core)))
         return _Subject(device, tester, [device.frame(flow) for flow in flows])
@@ -190,7 +190,7 @@ def _mostly_denied(subject: _Subject) -> Traffic:
 
 
 def _place_in_round(load: _Load) -> int:
-    """The machine's speed drifts, so the loads that the targets compare run one after another."""
+    """The machine's speed drifts, so loads that a target compares run one after another."""
     together = [(NFTABLES, PLAIN), (EMBEDDED, PLAIN), (EMBEDDED, LARGE), (EMBEDDED, DENIED)]
     key = load.device_name, load.traffic_name
     return together.index(key) if key in together else len(together)
@@ -205,7 +205,7 @@ def measure(
     denied: bool,
     many_sessions: int,
 ) -> Express:
-    """The devices take turns. A `many_sessions` of 0 leaves out the large firewall."""
+    """A `many_sessions` of 0 leaves out the case with many rules and sessions."""
     with ExitStack() as stack:
         bench = _Bench(stack)
         names = [NFTABLES, EMBEDDED, *([BMV2] if every_size and has_bmv2() else [])]

@@ -43,7 +43,7 @@ class Row:
     rules: int
     sessions: int
     mpps: Figure
-    share: Figure  # of the rate with one rule and one session
+    share: Figure  # this rate over the rate with one rule and one session
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class FromMemory(Report):
         ]
 
     def targets(self) -> list[Target]:
-        """Each size is judged by its slower protocol."""
+        """A target is met only if both UDP and TCP meet it."""
         sizes: dict[str, list[float]] = {}
         for row in self.rows:
             if row.packets != _DENIED:
@@ -88,7 +88,7 @@ class FromMemory(Report):
 
 
 def _frames(interface: Interface, flows: list[Flow], tcp_flags: int = ACK) -> list[Frame]:
-    """In random order, so that no cache can guess the next session."""
+    """The flows' frames, shuffled so that the CPU cannot prefetch the next session."""
     frames = [(interface.port, workload.frame(interface, f, tcp_flags=tcp_flags)) for f in flows]
     frames *= -(-_FEWEST_FRAMES // len(frames))
     random.Random(interface.port).shuffle(frames)
@@ -96,7 +96,7 @@ def _frames(interface: Interface, flows: list[Flow], tcp_flags: int = ACK) -> li
 
 
 class _Firewall:
-    """Its tables are as the controller would leave them."""
+    """The compiled pipeline, with its tables filled as the controller would fill them."""
 
     def __init__(self, program: Pipeline, policy: Policy, plan: Plan) -> None:
         self._program = program
@@ -117,7 +117,7 @@ class _Firewall:
         self._switch.write_request(p4r.WriteRequest.FromString(b"".join(updates)))
 
     def open(self, flows: list[Flow]) -> list[Frame]:
-        """Returns a frame of each session in each direction. The ports take turns by the batch."""
+        """Installs the sessions. Returns their frames, in batches that alternate in direction."""
         outside = int(IPv4Address(workload.OUTSIDE_ADDRESS))
         rule, state = self._policy.rules[-1], State.ESTABLISHED
         epoch = 1 if flows[0].protocol == TCP else 1 | EPOCH_HELD

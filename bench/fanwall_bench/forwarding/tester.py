@@ -24,17 +24,17 @@ _FUNCTIONS: library.Signatures = {
     "ring_open": (c_int, c_char_p, c_uint32, POINTER(c_void_p)),
     "ring_use_xdp": (None, c_void_p),
 }
-_LONGEST_CALL_SECONDS = 1.0  # signals wait for it
+_LONGEST_CALL_SECONDS = 1.0  # Python handles no signal during a call into C
 _SILENCE_SECONDS = 0.05
-_FIRST_STEP = 1.05  # of a search, as a factor
+_FIRST_STEP = 1.05  # the factor between a search's first two rates
 _RESOLUTION = 1.03
 _LEAST_RATE = 100
 
 
 @dataclass(frozen=True)
 class Traffic:
-    frames: bytes  # each after its length
-    period: int  # the last of every so many frames is allowed
+    frames: bytes  # each frame follows its two-byte length
+    period: int  # the policy allows one frame in this many, and denies the others
 
     @classmethod
     def of(cls, frames: Sequence[bytes], period: int = 1) -> "Traffic":
@@ -46,12 +46,12 @@ class Trial:
     """Rates are in frames a second, and count the denied frames too."""
 
     offered: float
-    handled: float  # while the sender ran, so that a long queue earns nothing
+    handled: float  # counted only while the sender ran, so that queued frames earn nothing
     lossless: bool
 
 
 def throughput(trial: Callable[[float], Trial], guess: float, flood: float) -> Trial:
-    """The best lossless trial. It strides from `guess` until it is past the edge, then halves.
+    """The best lossless trial. Steps away from `guess` until the outcome changes, then bisects.
 
     `flood` is about the most that the sender can offer.
     """
@@ -91,9 +91,9 @@ class Tester:
     def close(self) -> None:
         self._library.ring_close(self._ring)
 
-    def greet(self) -> None:
-        self._device.greet()
-        time.sleep(_SILENCE_SECONDS)  # so that the answer is not counted
+    def refresh_gateway(self) -> None:
+        self._device.send_gateway_arp()
+        time.sleep(_SILENCE_SECONDS)  # so that no trial counts the ARP reply
 
     def trial(self, traffic: Traffic, rate: float, seconds: float) -> Trial:
         """A rate of 0 is as fast as the sender can go."""
@@ -101,13 +101,13 @@ class Tester:
         with self._device.namespace.entered(), _on_core(self._core):
             before, began = _arrivals(), time.monotonic()
             while (left := began + seconds - time.monotonic()) > 0:
-                frames, spell = traffic.frames, min(left, _LONGEST_CALL_SECONDS)
-                count = self._library.blast(self._ring, frames, len(frames), rate, spell)
+                frames, duration = traffic.frames, min(left, _LONGEST_CALL_SECONDS)
+                count = self._library.blast(self._ring, frames, len(frames), rate, duration)
                 sent += count
                 allowed += count // traffic.period
             in_time, took = _arrivals() - before, time.monotonic() - began
             arrived = _last_arrivals() - before
-        if traffic.period > 1 and arrived > 2 * allowed:  # a few may be ARP, or from before
+        if traffic.period > 1 and arrived > 2 * allowed:  # allows for ARP and late frames
             raise FanwallError(f"{arrived:,} frames came out, but only {allowed:,} were allowed")
         lossless = allowed - arrived < MOST_LOSS * allowed
         return Trial(sent / took, in_time * traffic.period / took, lossless)

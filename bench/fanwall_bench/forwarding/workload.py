@@ -13,7 +13,7 @@ from fanwall.policy.model import Interface
 CLIENT, SERVER = "client", "server"
 CLIENT_NETWORK, GATEWAY, OUTSIDE_ADDRESS = "10.0.1.1/24", "198.51.100.2", "198.51.100.1"
 CLIENTS = IPv4Network(CLIENT_NETWORK, strict=False)
-HOSTS = 16  # among the clients
+HOSTS = 16  # client addresses in use
 ALLOWED_PORT, DENIED_PORT = 5001, 9
 MANY_RULES, MANY_OBJECTS = 2502, 5000
 
@@ -40,7 +40,7 @@ timeouts: {{udp: 1d}}
 
 
 class OtherRule(NamedTuple):
-    """It names addresses among those of the sessions, but another port."""
+    """A rule that no session matches: it covers some of their addresses, but not their port."""
 
     objects: tuple[int, int]
     protocol: str

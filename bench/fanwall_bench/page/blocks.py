@@ -1,4 +1,4 @@
-"""The parts of the page that are generated.
+"""The generated parts of docs/performance.md.
 
 A block runs from `<!-- NAME: ARGUMENTS -->` to `<!-- end -->`. It holds what `fanwall bench
 ARGUMENTS` reports, with RULES standing for a rule file. The block `<!-- targets -->` has a row for
@@ -25,7 +25,7 @@ def commands(page: str) -> dict[str, str]:
 
 
 def fill(page: str, name: str, result: Result) -> str:
-    """The page with a new result in the named block, and among the targets."""
+    """Returns the page with `result` in the named block and in the table of targets."""
     arguments = commands(page)[name]
     lines = [
         f'<a id="{name}"></a>`fanwall bench {arguments}`',

@@ -10,7 +10,7 @@ from fanwall.headers import SHIM
 from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic
 
-_PIECES = 10  # into which a large flow is split, in each moment
+_PIECES = 10  # split-large cuts a large flow into this many pieces in each moment
 
 
 class Load(NamedTuple):
@@ -18,8 +18,8 @@ class Load(NamedTuple):
 
     busy: Floats  # seconds of inspection
     link: Floats  # bytes towards the server
-    serial: Floats | float = 0  # seconds that no number of servers shortens
-    reordered: Floats | float = 0  # bytes, with any state, that must be put back in order
+    serial: Floats | float = 0  # seconds of work that more servers cannot share
+    reordered: Floats | float = 0  # bytes to put back in order, with any session state
     uninspected: float = 0  # bytes in all
 
 
@@ -27,7 +27,7 @@ Design = Callable[[Traffic, Hardware, int], Load]
 
 
 def _hashed(keys: Integers, servers: int) -> Integers:
-    """SplitMix64, since consecutive keys must collide as random ones do."""
+    """A server for each key. SplitMix64 makes consecutive keys collide as random keys do."""
     mixed = (keys.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
@@ -56,7 +56,7 @@ def pin_by_hash(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     return _pinned(traffic, _work(traffic, hardware), traffic.size, server, servers)
 
 
-def pin_in_turn(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
+def pin_round_robin(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     server = traffic.flow % servers
     return _pinned(traffic, _work(traffic, hardware), traffic.size, server, servers)
 
@@ -134,7 +134,7 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     helper_speed = hardware.helper_speed or home_speed
     helping = _fill(at_home, 8 * tail_bytes / helper_speed)
     helped = helping * helper_speed / 8
-    # A home that is a packet's helper too gets one copy.
+    # A helper's link carries a copy of each packet, unless the helper is that packet's home.
     copies = helped * (1 - tails / np.maximum(tail_bytes, 1)[:, None])
 
     spreads = ((at_home + helping).max(axis=1) < pinned.busy.max(axis=1)) & (servers > 1)
@@ -147,7 +147,7 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
 
 
 def _fill(loads: Floats, extra: Floats) -> Floats:
-    """Shares each moment's extra work among the least loaded, as water finds its level."""
+    """Each server's part of a moment's `extra` work, by water-filling the least loaded."""
     counts = np.arange(1, loads.shape[1] + 1)
     level = ((np.cumsum(np.sort(loads), axis=1) + extra[:, None]) / counts).min(axis=1)
     added: Floats = np.maximum(level[:, None] - loads, 0)
@@ -157,7 +157,7 @@ def _fill(loads: Floats, extra: Floats) -> Floats:
 BASELINE = "pin-hash"
 DESIGNS: dict[str, Design] = {
     BASELINE: pin_by_hash,
-    "pin-round-robin": pin_in_turn,
+    "pin-round-robin": pin_round_robin,
     "pin-least-loaded": pin_to_least_loaded,
     "split-large": split_large_flows,
     "skip-large": skip_large_flows,

@@ -1,4 +1,4 @@
-"""Speeds traffic up, keeping the mix of each moment, until some part is full."""
+"""Finds throughput by speeding up each moment's traffic until a server or link is full."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Result:
     link_load: float  # bits a second on the busiest link, averaged over time
     reorder_buffer: float  # bytes, at the worst moment
     uninspected: float  # the share of the bytes
-    limit: str  # what was full for the longest
+    limit: str  # the part that was the bottleneck for the longest
     headroom: float | None  # how much faster the hardest moment could have been; None for a model
 
 
@@ -31,7 +31,7 @@ class Study:
     hardware: Hardware
     results: list[Result]
     demand: float | None  # bits a second: as asked, or else the traffic's own peak
-    needed: dict[str, int | None]  # servers, by design; None if the most are too few
+    needed: dict[str, int | None]  # servers for each design; None if MOST_SERVERS are too few
 
 
 def study(
@@ -55,8 +55,8 @@ def simulate(traffic: Traffic, hardware: Hardware, design: str, servers: int) ->
     if not total:  # nothing is inspected, and nothing else has a limit
         return Result(design, servers, np.inf, 0, 0, 0, 1, "nothing", None)
     in_flight = np.minimum(hardware.delay / np.maximum(seconds, hardware.delay), 1)
-    blame = np.bincount(needs.argmax(axis=0), seconds)
-    # The last packet of the traffic leaves one delay after it came.
+    bottleneck_seconds = np.bincount(needs.argmax(axis=0), seconds)
+    # The traffic ends when its last packet has waited for a verdict.
     elapsed = total + hardware.delay
     return Result(
         design=design,
@@ -66,7 +66,7 @@ def simulate(traffic: Traffic, hardware: Hardware, design: str, servers: int) ->
         link_load=8 * float(load.link.sum(axis=0).max()) / elapsed,
         reorder_buffer=float((load.reordered * in_flight).max()),
         uninspected=8 * load.uninspected / traffic.bits,
-        limit=list(limits)[blame.argmax()],
+        limit=list(limits)[bottleneck_seconds.argmax()],
         headroom=traffic.moment_seconds and traffic.moment_seconds / float(seconds.max()),
     )
 
@@ -86,7 +86,7 @@ def _limits(traffic: Traffic, hardware: Hardware, load: Load) -> dict[str, Float
 def _servers_needed(
     traffic: Traffic, hardware: Hardware, design: str, demand: float | None
 ) -> int | None:
-    """The fewest that carry `demand`, or else the traffic's own hardest moment. None: too many."""
+    """The fewest servers that carry `demand`, or without one the traffic's hardest moment."""
     for servers in range(1, MOST_SERVERS + 1):
         result = simulate(traffic, hardware, design, servers)
         if result.throughput >= demand if demand else (result.headroom or np.inf) >= 1:

@@ -1,28 +1,29 @@
-"""What the traffic runs through. Speeds are in bits a second, and sizes in bytes."""
+"""The simulated servers and links. Speeds are in bits a second, and sizes in bytes."""
 
 import math
 from dataclasses import dataclass
 
 GIGA = 1e9
-_AGENT_OVER_SURICATA = 3  # with the kernel's I/O, as `fanwall bench elephant` finds it
-_AGENT_OVER_CARD = 10  # without it, as on a card
+# How many times plain Suricata's rate one home's agent can pass.
+_AGENT_OVER_SURICATA = 3  # on a server: the gain for TLS in `fanwall bench elephant`
+_AGENT_OVER_CARD = 10  # on the paper's cards, assumed to pay nothing for I/O
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     server_speed: float = 1 * GIGA  # of plain Suricata, on a tail
-    efficiency: float = 0.4  # the share of that left to a server that runs fanwall's agent too
-    helper_speed: float | None = None  # of a fanwall server with only filter rules; None: as a home
-    head_speed: float | None = None  # of plain Suricata, on a head; None: as on a tail
+    efficiency: float = 0.4  # one fanwall server's speed as a share of server_speed
+    helper_speed: float | None = None  # of a server that only helps; None: as fast as a home
+    head_speed: float | None = None  # of plain Suricata, on a head; None: server_speed
     agent_speed: float | None = None  # the most that one home can put in order
     link_speed: float = math.inf  # of each server's link, each way
     flow_limit: float = math.inf  # the most that a sender puts into one flow
     backplane: float = math.inf  # all the links together, each way
     switch_speed: float = math.inf
     delay: float = 1e-3  # seconds from the switch to a verdict
-    head: float = 1 << 20
+    head: float = 1 << 20  # the reassembly depth
     suspect: float = 0.007  # the share of a tail that the filter sends home
-    state: float = 8192  # of a session, in the designs that move it
+    state: float = 8192  # the size of a session's state, in the designs that move it
 
     @property
     def ceiling(self) -> float:

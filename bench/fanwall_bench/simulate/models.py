@@ -11,7 +11,7 @@ from fanwall_bench.simulate.traffic import Floats, Traffic, largest_half
 FULL_PACKET = 1500
 _MEAN_PACKET = 800  # the paper gives packets, not bytes
 _MOMENTS = 12
-_MOST_SMALL_FLOWS = 20_000  # in a moment; beyond that they hash evenly anyway
+_MOST_SMALL_FLOWS = 20_000  # drawn for each moment; more would hash evenly anyway
 _SEED = 1
 
 
@@ -19,8 +19,8 @@ class Trace(NamedTuple):
     flows: int
     packets: int
     elephants: int  # the largest flows that carry half the bytes
-    at_once: int
-    pinned_use: str  # of ten pinned cards, as the paper reports it
+    at_once: int  # elephants that run at the same time
+    pinned_use: str  # the utilisation of ten pinned cards, as the paper reports it
 
 
 TRACES = {
@@ -39,8 +39,10 @@ TRACES = {
 }
 
 
-def _waves(name: str, sizes: Floats, copies: Floats, packet: float, large: int | None) -> Traffic:
-    """Each row of `sizes` is a moment, whose flows start and end in it. The first are `large`."""
+def _from_sizes(
+    name: str, sizes: Floats, copies: Floats, packet: float, large: int | None
+) -> Traffic:
+    """Each row of `sizes` has one moment's flows, of which the first `large` are elephants."""
     moments, at_once = sizes.shape
     flow = np.arange(sizes.size)
     size = sizes.ravel()
@@ -58,16 +60,18 @@ def _waves(name: str, sizes: Floats, copies: Floats, packet: float, large: int |
 
 
 def _equal_flows(name: str, at_once: int, size: float) -> Traffic:
-    return _waves(name, np.full((_MOMENTS, at_once), size), np.ones(at_once), FULL_PACKET, None)
+    return _from_sizes(
+        name, np.full((_MOMENTS, at_once), size), np.ones(at_once), FULL_PACKET, None
+    )
 
 
 def _heavy_tailed(name: str) -> Traffic:
     sizes = 10_000 * (1 + np.random.default_rng(_SEED).pareto(1.05, (8 * _MOMENTS, 2000)))
-    return _waves(name, sizes, np.ones(2000), FULL_PACKET, None)
+    return _from_sizes(name, sizes, np.ones(2000), FULL_PACKET, None)
 
 
 def _model_of(name: str, trace: Trace) -> Traffic:
-    """A moment has the elephants that run at once, and small flows with as many bytes again."""
+    """Each moment has the concurrent elephants, and small flows with as many bytes in all."""
     rng = np.random.default_rng(_SEED)
     share = trace.at_once / trace.elephants
     half = share * trace.packets * _MEAN_PACKET / 2
@@ -76,7 +80,7 @@ def _model_of(name: str, trace: Trace) -> Traffic:
     groups = [rng.lognormal(0, 1, (_MOMENTS, count)) for count in (trace.at_once, drawn)]
     sizes = np.hstack([half * group / group.sum(axis=1, keepdims=True) for group in groups])
     copies = np.concatenate([np.ones(trace.at_once), np.full(drawn, small / drawn)])
-    return _waves(f"a model of {name}", sizes, copies, _MEAN_PACKET, trace.at_once)
+    return _from_sizes(f"a model of {name}", sizes, copies, _MEAN_PACKET, trace.at_once)
 
 
 MODELS: dict[str, Callable[[], Traffic]] = {

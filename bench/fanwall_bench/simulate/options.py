@@ -1,4 +1,4 @@
-"""The command's options, as people type them."""
+"""Parses the speeds and server counts in the options of `fanwall simulate`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,9 +16,9 @@ _TERA = re.compile(r"(?<=[\d ])T", re.IGNORECASE)
 
 
 def speed(name: str, text: str) -> float:
-    """Bits a second, from a policy's way of writing a bandwidth, or from 10G."""
+    """Bits a second, from a bandwidth as a policy writes it (10Gbit/s) or in short (10G)."""
     spelt = _BARE_PREFIX.sub(r"\g<0>bit/s", text.strip())
-    # A backplane is faster than any bandwidth that a policy may have.
+    # The policy's parser refuses a backplane's many terabits, so parse them as gigabits.
     spelt, teras = _TERA.subn("G", spelt)
     try:
         return 8.0 * bandwidth(spelt) * (1000 if teras else 1)

@@ -36,7 +36,7 @@ def load_traffic(name: str) -> Traffic:
 def from_capture(path: Path) -> Traffic:
     """Headers are enough, so the capture may have a short snapshot length."""
     times, sizes, directions = array("d"), array("d"), array("q")
-    numbers: dict[Hashable, int] = {}  # of directions; the two of a flow differ in the last bit
+    numbers: dict[Hashable, int] = {}  # flow n's directions are numbered 2n and 2n + 1
     pairs: dict[Hashable, int] = {}
     hosts: list[int] = []
     with open_capture(path) as file:
@@ -122,7 +122,7 @@ def _summed(
     packets: Floats,
     hosts: Integers,
 ) -> Traffic:
-    """Joins what each direction sent in each moment. `hosts` is by flow."""
+    """Sums what each direction sent in each moment. `hosts` has each flow's pair of hosts."""
     keys, item = np.unique(direction * _MOMENTS + moment, return_inverse=True)
     direction, moment = np.divmod(keys, _MOMENTS)
     size, packets = (np.bincount(item, each).astype(np.float64) for each in (size, packets))

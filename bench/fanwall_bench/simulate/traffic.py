@@ -1,4 +1,4 @@
-"""Traffic as the simulator sees it: how much each flow sends in each moment."""
+"""Traffic as the simulator sees it: what each flow sends in each moment (time slice)."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +17,13 @@ class Traffic:
 
     name: str
     moment: Integers  # from 0
-    flow: Integers  # from 0, in the order they start
+    flow: Integers  # numbered from 0, in the order that flows start
     hosts: Integers  # equal for flows between the same two addresses
     size: Floats  # bytes
     packets: Floats
     before: Floats  # bytes that the direction has sent in earlier moments
     large: Flags  # the flow is among the largest, which carry half of the bytes
-    copies: Floats  # a model lets an item stand for many small flows, and sums their sizes
+    copies: Floats  # how many small flows the item stands for; `size` is their sum
     moment_seconds: float | None = None  # None: a model, which has no rate of its own
 
     @cached_property
@@ -38,7 +38,7 @@ class Traffic:
         return np.bincount(self.moment, values, self.moments).astype(np.float64)
 
     def per_server(self, values: Floats, server: Integers, servers: int) -> Floats:
-        """A row for each moment, and a column for each server."""
+        """Sums `values` into a row for each moment and a column for each server."""
         cells = np.bincount(self.moment * servers + server, values, self.moments * servers)
         return cells.reshape(self.moments, servers).astype(np.float64)
 
