@@ -1,10 +1,12 @@
 """Writing a benchmark's result into the manual."""
 
+import json
 import shlex
 
 import pytest
 import typer.main
 
+from fanwall_bench.page import __main__ as runner
 from fanwall_bench.page import blocks
 from fanwall_cli.commands.bench import app
 from tests.support.shared import ROOT
@@ -43,6 +45,18 @@ def test_a_result_replaces_its_block_and_its_targets_and_nothing_else():
     assert blocks.commands(page) == blocks.commands(PAGE)
     assert page.startswith("Intro.\n")
     assert "<!-- end -->\nBetween.\n" in page
+
+
+def test_a_block_that_hangs_or_fails_does_not_stop_the_others(tmp_path, monkeypatch):
+    script = 'case $2 in hang) exec sleep 60;; crash) exit 1;; garble) echo;; *) echo "$0";; esac'
+    monkeypatch.setattr(runner, "FANWALL", ("sh", "-c", script, json.dumps(result("77", True))))
+    names = "hang", "crash", "garble", "mix", "last"  # this result is unfit for the plot of mix
+    marks = ["<!-- targets -->", *(f"<!-- {name}: {name} -->" for name in names)]
+    (page := tmp_path / "page.md").write_text("".join(f"{mark}\n<!-- end -->\n" for mark in marks))
+
+    with pytest.raises(SystemExit, match=r": hang, crash, garble, mix$"):
+        runner.regenerate(page, tmp_path / "rules", minutes=0.03)
+    assert "| Speed | 2x | 77 | yes | [last](#last) |" in page.read_text()
 
 
 COMMANDS = blocks.commands((ROOT / "docs/performance.md").read_text())

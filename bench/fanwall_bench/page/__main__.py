@@ -12,10 +12,23 @@ from fanwall_bench.page import blocks, plots
 from fanwall_lab.firewall import FANWALL
 
 
+def _measure_block(page: Path, name: str, signatures: Path, minutes: float) -> None:
+    arguments = shlex.split(blocks.commands(page.read_text())[name])
+    words = [str(signatures) if word == blocks.RULES else word for word in arguments]
+    print(f"{name}: fanwall bench {shlex.join(words)}", flush=True)
+    # timeout(1) sends SIGTERM first, so that the benchmark can take its lab down.
+    limit = "timeout", "--foreground", "--verbose", "--kill-after=60", f"{minutes}m"
+    result = json.loads(subprocess.check_output([*limit, *FANWALL, "bench", *words, "--json"]))
+    page.write_text(blocks.fill(page.read_text(), name, result))
+    if name in plots.PLOTS:
+        plots.draw(name, result, page.parent / "plots" / f"{name}.svg")
+
+
 def regenerate(
     page: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     signatures: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="Suricata rules.")],
     only: Annotated[list[str] | None, typer.Argument(help="Blocks; by default, all.")] = None,
+    minutes: Annotated[float, typer.Option(min=0, help="The time limit of each block.")] = 15,
 ) -> None:
     """Run the benchmarks that the page names, and write their results into it."""
     commands = blocks.commands(page.read_text())
@@ -23,23 +36,16 @@ def regenerate(
         sys.exit(f"{page} has no block {', '.join(sorted(unknown))}; use {', '.join(commands)}")
     failed = []
     for name in only or commands:
-        words = [
-            str(signatures) if word == blocks.RULES else word
-            for word in shlex.split(commands[name])
-        ]
-        print(f"{name}: fanwall bench {shlex.join(words)}", flush=True)
         start = time.monotonic()
-        done = subprocess.run([*FANWALL, "bench", *words, "--json"], stdout=subprocess.PIPE)
-        print(f"{name}: took {time.monotonic() - start:.0f} s", flush=True)
-        if done.returncode:
+        try:
+            _measure_block(page, name, signatures, minutes)
+        except Exception as error:  # whatever goes wrong with one block, the others still run
+            print(f"{name}: failed: {error!r}", flush=True)
             failed.append(name)
-            continue
-        result = json.loads(done.stdout)
-        page.write_text(blocks.fill(page.read_text(), name, result))
-        if name in plots.PLOTS:
-            plots.draw(name, result, page.parent / "plots" / f"{name}.svg")
+        print(f"{name}: took {time.monotonic() - start:.0f} s", flush=True)
     if failed:
-        sys.exit(f"failed, so {page} keeps their old figures: {', '.join(failed)}")
+        sys.exit(f"failed, so {page} may have their old figures or plots: {', '.join(failed)}")
 
 
-typer.run(regenerate)
+if __name__ == "__main__":
+    typer.run(regenerate)
