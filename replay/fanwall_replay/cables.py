@@ -9,22 +9,17 @@ from collections.abc import Iterator, Mapping
 
 from fanwall.flows import ICMP6
 from fanwall.headers import MACS
-from fanwall.packets.making import icmp
+from fanwall.packets import discovery
+from fanwall.packets.parsing import TYPE_VLAN, Drop, Packet, parse_leniently, type_position
 from fanwall.policy.model import Interface, Policy
 from fanwall_replay.capture import HOST_MAC
-from fanwall_replay.packets import TYPE_ARP, TYPE_IPV6, TYPE_VLAN, Packet, parse, type_position
 
 _SOL_PACKET, _PACKET_AUXDATA = 263, 8
 _AUXDATA = struct.Struct("=I12xHH")
 _AUXDATA_SPACE = socket.CMSG_SPACE(_AUXDATA.size)
 _VLAN_VALID = 0x10
 _LONGEST_FRAME = 0xFFFF
-
-_ARP_REQUEST, _ARP_REPLY = (bytes.fromhex("000108000604000" + code) for code in "12")
-_SOLICITATION, _ADVERTISEMENT = 135, 136
-_DISCOVERY = range(133, 138)
-_SOLICITED_AND_OVERRIDE = b"\x60\0\0\0"
-_TARGET_MAC_OPTION = b"\x02\x01"
+_DISCOVERY = range(133, 138)  # the ICMPv6 types of neighbour discovery
 
 
 def framed_for(interface: Interface, frame: bytes) -> bytes:
@@ -68,10 +63,10 @@ class Cables:
             port = self._ports[descriptor]
             for vlan, frame in _drain(self._sockets[port]):
                 interface = self._interfaces.get((port, vlan)) or self._interfaces[port, None]
-                packet = parse(frame)
+                packet = parse_leniently(frame)
                 if interface.wire_to or (packet and not _is_discovery(packet)):
                     yield interface, frame, packet
-                elif answer := _answer_solicitation(packet) if packet else answer_arp(frame):
+                elif answer := answer_neighbour_request(frame):
                     self.send(port, framed_for(interface, answer))
 
 
@@ -90,21 +85,15 @@ def _drain(cable: socket.socket) -> Iterator[tuple[int | None, bytes]]:
 
 
 def _is_discovery(packet: Packet) -> bool:
-    return packet.ends.protocol == ICMP6 and packet.icmp_type in _DISCOVERY
+    return packet.flow.protocol == ICMP6 and packet.icmp_type in _DISCOVERY
 
 
-def answer_arp(frame: bytes) -> bytes | None:
-    arp = frame[type_position(frame) :].removeprefix(TYPE_ARP)
-    asker, asker_address, wanted = arp[8:18], arp[14:18], arp[24:28]
-    if not arp.startswith(_ARP_REQUEST) or wanted == asker_address:
+def answer_neighbour_request(frame: bytes) -> bytes | None:
+    """Answers an ARP request or a neighbour solicitation for any address with HOST_MAC."""
+    try:
+        request = discovery.parse_discovery(frame[:MACS] + frame[type_position(frame) :])
+    except Drop:
         return None
-    return bytes(MACS) + TYPE_ARP + _ARP_REPLY + HOST_MAC + wanted + asker
-
-
-def _answer_solicitation(packet: Packet) -> bytes | None:
-    asker, wanted = packet.ends.source, packet.data[:16]
-    if packet.icmp_type != _SOLICITATION or not any(asker):
+    if request.sought in (None, request.sender):  # a reply, or a gratuitous announcement
         return None
-    body = _SOLICITED_AND_OVERRIDE + wanted + _TARGET_MAC_OPTION + HOST_MAC
-    addresses = int.from_bytes(wanted), int.from_bytes(asker)
-    return bytes(MACS) + TYPE_IPV6 + icmp(6, *addresses, (_ADVERTISEMENT, 0), body, ttl=255)
+    return discovery.answer(request, int.from_bytes(HOST_MAC))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fanwall.errors import FanwallError
 from fanwall.headers import MACS
+from fanwall.packets.parsing import TYPE_IPV4, TYPE_IPV6, Packet, parse_leniently, type_position
 from fanwall_replay.offload import Checksums
-from fanwall_replay.packets import TYPE_IPV4, TYPE_IPV6, Packet, parse, type_position
 from fanwall_replay.pcap import ETHERNET, CaptureFile, describe_link_type
 
 HOST_MAC = bytes.fromhex("02fa00000001")  # stands for every host whose own address is unknown
@@ -50,7 +50,8 @@ def ethernet_frames(file: CaptureFile) -> Iterator[tuple[int, Captured]]:
                 "use Ethernet, Linux cooked, loopback or raw IP"
             )
         frame = to_ethernet(record.data).ljust(MACS + 2, b"\0")
-        yield max(record.length - len(record.data), 0), Captured(record.time, frame, parse(frame))
+        missing = max(record.length - len(record.data), 0)
+        yield missing, Captured(record.time, frame, parse_leniently(frame))
 
 
 def _lacks_only_trailer(missing: int, frame: bytes, packet: Packet | None) -> bool:

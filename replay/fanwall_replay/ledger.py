@@ -4,8 +4,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from fanwall.packets.parsing import Packet
 from fanwall_replay.conversations import Leg
-from fanwall_replay.packets import Ends, Packet
+from fanwall_replay.ends import Ends, ends_of
 
 _SHORTEST_FRAME = 60
 
@@ -33,9 +34,9 @@ def key_of(frame: bytes, packet: Packet | None, ends: Ends | None) -> Key:
     if not packet:
         return None, frame.ljust(_SHORTEST_FRAME, b"\0")
     transport = packet.transport
-    numbers = frame[transport + 4 : transport + 14] if packet.is_tcp else packet.icmp_type
-    length = packet.end - transport
-    return ends, (packet.ends.protocol, packet.id, packet.fragment_offset, length, numbers)
+    numbers = packet.ip[transport + 4 : transport + 14] if packet.is_tcp else packet.icmp_type
+    length = len(packet.ip) - transport
+    return ends, (packet.flow.protocol, packet.ident, packet.fragment_offset, length, numbers)
 
 
 class Ledger:
@@ -79,7 +80,10 @@ class Ledger:
 
     def match(self, frame: bytes, packet: Packet | None) -> Sent | None:
         """Records a frame that has left. None if the firewall made it up."""
-        keys = key_of(frame, packet, packet.ends if packet else None), key_of(frame, packet, None)
+        keys = (
+            key_of(frame, packet, ends_of(packet) if packet else None),
+            key_of(frame, packet, None),
+        )
         for key in keys:
             if candidates := self._awaited.get(key):
                 sent = next(filter(_carries(packet), candidates), candidates[0])

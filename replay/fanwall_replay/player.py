@@ -10,15 +10,16 @@ from typing import Self
 
 from fanwall import headers
 from fanwall.errors import FanwallError
+from fanwall.packets.parsing import Packet, parse_leniently
 from fanwall.policy.model import Action, Interface
 from fanwall_lab.rig import Rig
 from fanwall_replay.cables import Cables, framed_for
 from fanwall_replay.capture import Captured
 from fanwall_replay.conversations import Conversations, Leg
 from fanwall_replay.emptiness import FENCE_REASON, Emptiness, Status, fence
+from fanwall_replay.ends import ends_of, quoted
 from fanwall_replay.ledger import Ledger, Sent, key_of
 from fanwall_replay.offload import Cutter
-from fanwall_replay.packets import Packet, parse
 from fanwall_replay.pcap import PcapWriter
 
 OUTPUTS = ("forwarded.pcap", "dropped.pcap", "generated.pcap")
@@ -93,11 +94,11 @@ class Player:
             self._send(frame, None, leg)
             return
         self._cutter.note_handshake(packet)
-        if leg.interface and packet.end - packet.network > leg.interface.mtu:
+        if leg.interface and len(packet.ip) > leg.interface.mtu:
             pieces = self._cutter.cut(packet, leg.interface.mtu)
             self.counts["cut"] += len(pieces) > 1
             for piece in pieces:
-                self._send(piece, parse(piece), leg)
+                self._send(piece, parse_leniently(piece), leg)
         else:
             self._send(frame, packet, leg)
 
@@ -107,8 +108,8 @@ class Player:
         # Packets that go by the controller would be overtaken, and a reply needs the translation.
         if ledger.with_controller and ledger.is_busy(leg.opposite):
             self._wait_until(lambda: not (ledger.with_controller and ledger.is_busy(leg.opposite)))
-        if packet and (translated := self._conversations.translated(packet, leg)) is not frame:
-            frame, packet = translated, parse(translated)
+        if packet and (translated := self._conversations.translated(packet, leg)) is not packet:
+            frame, packet = translated.frame, parse_leniently(translated.frame)
         opens = packet is not None and self._conversations.opens_session(packet, leg)
         if opens and self._conversations.translates:
             leg.leaves_as = None
@@ -159,7 +160,7 @@ class Player:
                 self._generated.write(self._time, frame)
                 self.counts["generated"] += 1
             elif packet and sent.leg.leaves_as is None and _shows_translation(packet):
-                self._conversations.learn(sent.leg, packet.ends, interface)
+                self._conversations.learn(sent.leg, ends_of(packet), interface)
         return any_left
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -222,8 +223,8 @@ class Player:
 
 
 def _takes_slow_path(packet: Packet) -> bool:
-    return packet.is_fragment or packet.has_ip_options or packet.quoted() is not None
+    return packet.is_fragment or packet.has_ip_options or quoted(packet) is not None
 
 
 def _shows_translation(packet: Packet) -> bool:
-    return not packet.fragment_offset and packet.quoted() is None
+    return not packet.fragment_offset and quoted(packet) is None

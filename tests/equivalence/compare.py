@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
-from ipaddress import ip_address
 
+from fanwall.flows import ip
+from fanwall.packets.parsing import parse_leniently
 from fanwall_inspect.reference import reference_command
 from fanwall_inspect.suricata.settings import read_settings
 from fanwall_lab.namespaces import Namespace
-from fanwall_replay.packets import parse
 from fanwall_replay.run import replay, settings_for
 from tests.support.shared import ROOT
 from tests.support.traffic import read_frames, write_capture
@@ -112,13 +112,13 @@ def _ends(protocol, source, source_port, destination, destination_port):
 
 def _headers(frame):
     """Names a frame. Its payload is left out, as Suricata rewrites conflicting retransmissions."""
-    packet = parse(frame)
+    packet = parse_leniently(frame)
     if packet.is_tcp:
         checksum = packet.transport + 16
-        return frame[:checksum] + frame[checksum + 2 : packet.payload]
-    return frame[: packet.end]
+        return packet.link + packet.ip[:checksum] + packet.ip[checksum + 2 : packet.payload]
+    return packet.link + packet.ip
 
 
 def _hosts(frame):
-    ends = parse(frame).ends
-    return " and ".join(str(ip_address(host)) for host in sorted((ends.source, ends.destination)))
+    flow = parse_leniently(frame).flow
+    return " and ".join(str(ip(flow.version, host)) for host in sorted(flow[2:4]))

@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
+from fanwall.packets.rewriting import translated
 from fanwall_lab.firewall import FANWALL
 from fanwall_replay.capture import Capture
 from fanwall_replay.pcap import open_capture
-from fanwall_replay.rewriting import readdress
 from tests.equivalence import compare
 from tests.support.shared import shared
 from tests.support.traffic import read_frames
@@ -23,11 +23,9 @@ def frames_apart(path, number):
     """Some captures hold the same conversations, so each gets addresses of its own."""
     with open_capture(path) as file:
         for _, _, packet in Capture(file):
-            source, destination = (
-                address[:-2] + bytes([address[-2] ^ number, address[-1]])
-                for address in (packet.ends.source, packet.ends.destination)
-            )
-            yield readdress(packet, packet.ends._replace(source=source, destination=destination))
+            source, destination = (address ^ number << 8 for address in packet.flow[2:4])
+            flow = packet.flow._replace(source=source, destination=destination)
+            yield translated(packet, flow).frame
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fanwall_replay.packets import parse
+from fanwall.packets.parsing import parse_leniently
 from tests.equivalence import compare, stories
 from tests.equivalence.traps import SETTINGS, STRICTER, TRAPS, Scene
 
@@ -19,7 +19,7 @@ def by_scene(outcome):
     for alert, times in outcome.alerts.items():
         parts[ip_address(alert[3]).packed[-2]].alerts[alert] = times
     for frame in outcome.forwarded:
-        parts[parse(frame).ends.source[-2]].forwarded.append(frame)
+        parts[parse_leniently(frame).flow.source >> 8 & 0xFF].forwarded.append(frame)
     return parts
 
 

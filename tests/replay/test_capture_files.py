@@ -15,11 +15,12 @@ from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import wrpcap, wrpcapng
 
 from fanwall.errors import FanwallError
+from fanwall.packets.parsing import parse_leniently as parse
+from fanwall.packets.rewriting import pseudo_header_sum, translated, with_translated_quote
 from fanwall_replay.capture import Capture
+from fanwall_replay.ends import ends_of, flow_with, quoted, swapped
 from fanwall_replay.offload import Checksums, Cutter
-from fanwall_replay.packets import parse
 from fanwall_replay.pcap import open_capture
-from fanwall_replay.rewriting import pseudo_header_sum, readdress
 
 LINK = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
 V4, V6 = IP(src="10.0.0.2", dst="192.0.2.9"), IPv6(src="2001:db8::2", dst="2001:db8:9::9")
@@ -121,13 +122,13 @@ def test_a_path_that_is_no_file_is_refused(tmp_path, name, cause):
 
 def with_checksum(frame, value):
     packet = parse(frame)
-    at = packet.transport + (16 if packet.is_tcp else 6)
+    at = len(packet.link) + packet.transport + (16 if packet.is_tcp else 6)
     return frame[:at] + value.to_bytes(2) + frame[at + 2 :]
 
 
 def as_linux_leaves_it(frame):
     packet = parse(frame)
-    return with_checksum(frame, pseudo_header_sum(packet.ends, packet.end - packet.transport))
+    return with_checksum(frame, pseudo_header_sum(packet.flow, len(packet.ip) - packet.transport))
 
 
 def test_checksums_left_to_the_card_are_completed(tmp_path):
@@ -196,13 +197,19 @@ def test_an_oversize_datagram_is_fragmented(network):
     assert bytes(joined[UDP]) == bytes(Ether(bytes(whole))[UDP])
 
 
+def readdress(packet, ends, quoted_ends):
+    if quote := quoted(packet):
+        packet = with_translated_quote(packet, quote, flow_with(quote, quoted_ends))
+    return translated(packet, flow_with(packet, ends)).frame
+
+
 def test_readdressing_keeps_every_checksum_right():
     def error(inside, port):
         quote = IP(src=inside, dst="192.0.2.9") / UDP(sport=port, dport=53) / b"query"
         return bytes(LINK / IP(src="192.0.2.1", dst=inside) / ICMP(type=3) / bytes(quote))
 
     before, after = parse(error("10.0.0.2", 5)), parse(error("198.51.100.1", 61000))
-    assert readdress(before, after.ends, after.quoted().ends) == after.frame
+    assert readdress(before, ends_of(after), ends_of(quoted(after))) == after.frame
 
 
 SAMPLES = [
@@ -232,11 +239,11 @@ def use_as_replay_does(frame):
     if not (packet := parse(frame)):
         return
     packet = Checksums().complete(packet)
-    quote = packet.quoted()
-    assert len(readdress(packet, packet.ends.reverse(), quote and quote.ends)) == len(frame)
+    quote = quoted(packet)
+    assert len(readdress(packet, swapped(ends_of(packet)), quote and ends_of(quote))) == len(frame)
     cutter = Cutter()
     cutter.note_handshake(packet)
-    if packet.end - packet.network > 576:
+    if len(packet.ip) > 576:
         assert all(map(parse, cutter.cut(packet, 576)))
 
 

@@ -9,8 +9,8 @@ import pytest
 from scapy.layers.inet import ICMP, IP, TCP, UDP, defragment, fragment
 from scapy.layers.l2 import ARP, Dot1Q, Ether
 
+from fanwall.packets.parsing import parse_leniently
 from fanwall_lab.firewall import FANWALL
-from fanwall_replay.packets import parse
 from fanwall_replay.run import replay, settings_for
 from tests.support.shared import ROOT
 from tests.support.traffic import (
@@ -199,7 +199,7 @@ def test_a_wire_passes_an_offloaded_capture_as_the_clean_one(tmp_path, rules, sw
     forwarded = read_frames(tmp_path / "forwarded.pcap")
     rest.remove(udp.frames[5])
     assert forwarded[-len(rest) :] == rest
-    segments = [parse(frame).data for frame in forwarded[: -len(rest)]]
+    segments = [parse_leniently(frame).data for frame in forwarded[: -len(rest)]]
     assert b"".join(segments) == data
     assert max(map(len, segments)) == 1460
     assert (summary.dropped, summary.oversize_cut, summary.alerts) == (1, 1, 2)

@@ -15,7 +15,7 @@ from fanwall.packets.parsing import ACK, RST, SYN
 from fanwall.policy.model import Policy
 from fanwall_bench.forwarding import workload
 from fanwall_bench.forwarding.workload import CLIENT, SERVER
-from fanwall_replay.cables import answer_arp, framed_for
+from fanwall_replay.cables import answer_neighbour_request, framed_for
 
 CLIENTS, INSIDE_ROUTER = "10.1.0.0/20", "10.0.1.2"
 NETWORK = f"""
@@ -110,7 +110,7 @@ class Callers:
                 frame = cable.recv(64, socket.MSG_DONTWAIT)
                 if frame[12:14] == _IPV4:
                     handle(frame)
-                elif answer := answer_arp(frame):
+                elif answer := answer_neighbour_request(frame):
                     cable.send(framed_for(self._interfaces[cable], answer))
 
     def _as_server(self, frame: bytes) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from fanwall.errors import FanwallError
+from fanwall.packets.parsing import parse_leniently
 from fanwall.policy.loader import read_text
 from fanwall_bench.simulate.models import FULL_PACKET, MODELS
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic, largest_half
 from fanwall_replay.capture import ethernet_frames
-from fanwall_replay.packets import parse
+from fanwall_replay.ends import ends_of, swapped
 from fanwall_replay.pcap import open_capture
 
 _MOMENTS = 100
@@ -42,15 +43,15 @@ def from_capture(path: Path) -> Traffic:
     with open_capture(path) as file:
         for missing, (time, frame, packet) in ethernet_frames(file):
             if missing:
-                packet = parse(frame + bytes(min(missing, _LONGEST_PACKET)))
+                packet = parse_leniently(frame + bytes(min(missing, _LONGEST_PACKET)))
             if not packet:
                 continue
-            ends = packet.ends
+            ends = ends_of(packet)
             if ends not in numbers:
-                numbers[ends.reverse()], numbers[ends] = 2 * len(hosts) + 1, 2 * len(hosts)
-                hosts.append(pairs.setdefault(frozenset(ends[1:3]), len(pairs)))
+                numbers[swapped(ends)], numbers[ends] = 2 * len(hosts) + 1, 2 * len(hosts)
+                hosts.append(pairs.setdefault((ends.version, frozenset(ends[2:4])), len(pairs)))
             times.append(time / 1e6)
-            sizes.append(packet.end - packet.network)
+            sizes.append(len(packet.ip))
             directions.append(numbers[ends])
     if not times:
         raise FanwallError(f"{path}: it holds no IP packets")

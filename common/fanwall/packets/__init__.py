@@ -1,1 +1,1 @@
-"""Reading, rewriting and making the few packets that pass through the controller."""
+"""Parsing, rewriting and building packets in Python, for the controller and for replay."""

@@ -1,4 +1,4 @@
-"""Community ID version 1 with seed 0, as Suricata works it out, so that records join with its."""
+"""Community ID (version 1, seed 0) as Suricata computes it, so both logs name a flow alike."""
 
 from binascii import b2a_base64
 from hashlib import sha1
@@ -7,7 +7,7 @@ from struct import Struct
 from fanwall.flows import ICMP, ICMP6, Flow
 
 _LAYOUTS = {4: (4, Struct("!2x4s4sBxHH")), 6: (16, Struct("!2x16s16sBxHH"))}
-# The types that answer each other. Suricata pairs any other type with 0.
+# ICMP request and reply types. Suricata pairs any other type with 0.
 _PAIRS = {
     ICMP: ((8, 0), (13, 14), (15, 16), (10, 9), (17, 18)),
     ICMP6: (

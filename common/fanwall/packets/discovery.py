@@ -1,11 +1,12 @@
-"""ARP and IPv6 neighbour discovery, as one kind of message."""
+"""Parses and builds ARP and IPv6 neighbour discovery messages, behind one interface."""
 
 import struct
 from typing import NamedTuple
 
 from fanwall.headers import CONSTANTS, MACS
-from fanwall.packets.making import icmp, icmp_is_intact
+from fanwall.packets.making import icmp
 from fanwall.packets.parsing import ETHER_TYPES, Drop, parse_frame
+from fanwall.packets.rewriting import transport_is_intact
 
 _ARP_TYPE = CONSTANTS["TYPE_ARP"].to_bytes(2)
 _ARP = struct.Struct("!6sH6sI6sI")
@@ -22,9 +23,9 @@ _HOP_LIMIT = 255
 
 class Discovery(NamedTuple):
     version: int
-    sender: int  # 0 in a probe for duplicates
-    mac: int  # the sender's
-    sought: int | None  # None in an answer
+    sender: int  # IP address; 0 in a duplicate address probe
+    mac: int  # of the sender
+    sought: int | None  # the IP address that a request asks about; None in a reply
 
 
 def link_local(mac: int) -> int:
@@ -53,7 +54,7 @@ def _parse_nd(frame: bytes) -> Discovery:
     body = packet.ip[packet.transport :]
     if packet.flow.destination_port not in (_SOLICITATION << 8, _ADVERTISEMENT << 8):
         raise Drop("router_discovery")
-    if len(body) < 24 or not icmp_is_intact(packet):
+    if len(body) < 24 or not transport_is_intact(packet):
         raise Drop("malformed")
     target, mac, options = int.from_bytes(body[8:24]), frame[MACS // 2 : MACS], body[24:]
     while options:

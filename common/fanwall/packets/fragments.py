@@ -1,4 +1,4 @@
-"""Puts fragments together so that they are judged as one, and cuts them apart as they came."""
+"""Reassembles IP fragments to judge the whole datagram, then refragments it as it arrived."""
 
 import struct
 from collections import Counter, OrderedDict
@@ -22,23 +22,23 @@ from fanwall.packets.rewriting import seal_ipv4
 MAX_FRAGMENTS = 128  # of one datagram
 MAX_BYTES = 4 << 20  # of unfinished datagrams, for each zone
 WAIT_SECONDS = 15
-_OVERHEAD = 512  # what a fragment costs beyond its bytes, so that tiny ones are bounded too
+_OVERHEAD = 512  # bytes charged for each fragment's bookkeeping, so tiny ones are bounded too
 _MAX_LENGTH = 0xFFFF
 
 
 @dataclass(slots=True)
 class Datagram:
-    packet: Packet  # whole
-    first: Fragment | None = None  # None: it was never fragmented
+    packet: Packet  # reassembled
+    first: Fragment | None = None  # of the first fragment; None if it arrived whole
     cuts: tuple[int, ...] = (0,)  # the offset of each fragment
-    is_partial: bool = False  # the switch passed only its start, so it can be judged but not sent
+    is_partial: bool = False  # truncated by the switch, so it can be judged but not forwarded
 
     def longest(self) -> int:
-        """The length of its longest fragment."""
+        """The IP length of the longest fragment, or of the packet if it is not fragmented."""
         return max(map(len, _pieces(self, None))) if self.first else len(self.packet.ip)
 
     def answered_by(self, link: bytes, ip: bytes) -> "Datagram":
-        """An echo of it, cut at the same places so that it fits the way back."""
+        """The echo reply `ip`, fragmented like this request so that it fits the same path."""
         packet = parse_ip(link, ip)
         if not self.first:
             return Datagram(packet)
@@ -47,7 +47,7 @@ class Datagram:
         return Datagram(packet, first, tuple(cut for cut in self.cuts if cut < length))
 
     def frames(self, mtu: int | None = None) -> list[bytes]:
-        """Its fragments, cut further where they exceed `mtu`."""
+        """The original fragments as frames, split further where they exceed `mtu`."""
         if not self.first and (mtu is None or len(self.packet.ip) <= mtu):
             return [self.packet.frame]
         return [self.packet.link + piece for piece in _pieces(self, mtu)]
@@ -65,14 +65,16 @@ def _pieces(datagram: Datagram, mtu: int | None) -> list[bytes]:
         for start, end in pairwise((*starts, next_cut)):
             more = end < len(data)
             if first and datagram.packet.flow.version == 6:
-                header = _ipv6_header(ip, first, start, end - start, more)
+                header = ipv6_fragment_header(ip, first, start, end - start, more)
             else:
-                header = _ipv4_header(ip[: IPV4_HEADER if start else shared], start, end, more)
+                header = ipv4_fragment_header(
+                    ip[: IPV4_HEADER if start else shared], start, end, more
+                )
             pieces.append(header + data[start:end])
     return pieces
 
 
-def _ipv4_header(old: bytes, start: int, end: int, more: bool) -> bytes:
+def ipv4_fragment_header(old: bytes, start: int, end: int, more: bool) -> bytes:
     header = bytearray(old)
     header[0] = 0x40 | len(header) // 4
     header[2:4] = (len(header) + end - start).to_bytes(2)
@@ -82,7 +84,7 @@ def _ipv4_header(old: bytes, start: int, end: int, more: bool) -> bytes:
     return bytes(header)
 
 
-def _ipv6_header(ip: bytes, first: Fragment, start: int, length: int, more: bool) -> bytes:
+def ipv6_fragment_header(ip: bytes, first: Fragment, start: int, length: int, more: bool) -> bytes:
     header = bytearray(ip[: first.shared])
     header += struct.pack("!BxHI", header[first.protocol_at], start | more, first.ident)
     header[first.protocol_at] = IPV6_FRAGMENT
@@ -97,15 +99,11 @@ class _Unfinished:
     length: int | None = None  # known from the last fragment
     received: int = 0
     cost: int = _OVERHEAD
-    spoilt: bool = False  # the rest of its fragments are dropped too (RFC 5722)
-
-
-def _data(piece: Packet) -> bytes:
-    return piece.ip[piece.transport :]
+    is_invalid: bool = False  # after one bad fragment, the rest are dropped too (RFC 5722)
 
 
 class Reassembly:
-    """One zone's unfinished datagrams. The oldest make room for new ones."""
+    """One zone's incomplete datagrams. When memory runs out, the oldest are dropped."""
 
     def __init__(self, events: Counter[str]) -> None:
         self._events = events
@@ -113,11 +111,11 @@ class Reassembly:
         self._cost = 0
 
     def add(self, place: Hashable, packet: Packet, now: float) -> Datagram | None:
-        """The datagram, if this packet completes it. `place` keeps others' fragments apart."""
+        """The datagram, if this packet completes it. Only fragments of equal `place` are joined."""
         fragment, flow = packet.fragment, packet.flow
         if fragment is None:
             return Datagram(packet)
-        if fragment.offset == 0 and not fragment.more:  # RFC 6946: it stands alone
+        if fragment.offset == 0 and not fragment.more:  # an atomic fragment (RFC 6946)
             return _join({0: packet})
         self._forget_old(now)
         protocol = flow.protocol if flow.version == 4 else 0
@@ -129,7 +127,7 @@ class Reassembly:
         try:
             self._place(unfinished, packet, fragment)
         except Drop:
-            unfinished.spoilt = True
+            unfinished.is_invalid = True
             raise
         if unfinished.received != unfinished.length:
             return None
@@ -137,17 +135,17 @@ class Reassembly:
         return _join(unfinished.pieces)
 
     def _place(self, unfinished: _Unfinished, packet: Packet, fragment: Fragment) -> None:
-        data = _data(packet)
+        data = packet.data
         start, end = fragment.offset, fragment.offset + len(data)
-        if unfinished.spoilt:
+        if unfinished.is_invalid:
             raise Drop("fragment_overlap")
         if not data or (fragment.more and len(data) % 8) or end > _MAX_LENGTH:
             raise Drop("bad_length")
         if len(unfinished.pieces) >= MAX_FRAGMENTS:
             raise Drop("too_many_fragments")
-        twin = unfinished.pieces.get(start)
-        if twin and twin.fragment == fragment and _data(twin) == data:
-            return  # networks may duplicate
+        earlier = unfinished.pieces.get(start)
+        if earlier and earlier.fragment == fragment and earlier.data == data:
+            return  # an exact duplicate is not an overlap
         for offset, piece in unfinished.pieces.items():
             piece_end = offset + len(piece.ip) - piece.transport
             if start < piece_end and (offset < end or not fragment.more):
@@ -175,19 +173,19 @@ def _join(pieces: dict[int, Packet]) -> Datagram:
     first = head.fragment
     assert first
     header = bytearray(head.ip[: first.shared])
-    data = b"".join(_data(pieces[cut]) for cut in cuts)
+    data = b"".join(pieces[cut].data for cut in cuts)
     length = len(header) + len(data) - (IPV6_HEADER if head.flow.version == 6 else 0)
     if length > _MAX_LENGTH:
         raise Drop("bad_length")
     if head.flow.version == 4:
-        header = bytearray(_ipv4_header(bytes(header), 0, len(data), more=False))
+        header = bytearray(ipv4_fragment_header(bytes(header), 0, len(data), more=False))
     else:
         header[first.protocol_at] = head.flow.protocol
         header[4:6] = length.to_bytes(2)
     whole = parse_ip(head.link, bytes(header) + data)
     if whole.fragment:
         raise Drop("malformed")
-    # RFC 1858 and RFC 7112: others on the path must find the ports where we did.
+    # The first fragment must hold the ports, or other filters miss them (RFC 1858, RFC 7112).
     if len(cuts) > 1 and whole.transport - first.shared + 8 > cuts[1]:
         raise Drop("malformed")
     return Datagram(whole, first, cuts)

@@ -1,9 +1,9 @@
-"""The IP packets that the firewall sends on its own account."""
+"""Builds the IP packets that the firewall itself sends: ICMP messages and TCP resets."""
 
 import struct
 from enum import Enum
 
-from fanwall.flows import ADDRESS_BITS, ICMP, TCP
+from fanwall.flows import ADDRESS_BITS, TCP, Flow
 from fanwall.packets.parsing import (
     ACK,
     FIN,
@@ -15,16 +15,16 @@ from fanwall.packets.parsing import (
     SYN,
     Packet,
 )
-from fanwall.packets.rewriting import CHECKSUM_AT, checksum, seal_ipv4
+from fanwall.packets.rewriting import seal_ipv4, seal_transport
 
-ECHO_REQUEST = {4: 8 << 8, 6: 128 << 8}  # as a flow's destination port
+ECHO_REQUEST = {4: 8 << 8, 6: 128 << 8}  # type and code, as Flow.destination_port holds them
 _ECHO_REPLY = {4: 0, 6: 129}
 _LONGEST_QUOTE = {4: 576 - IPV4_HEADER - ICMP_HEADER, 6: 1280 - IPV6_HEADER - ICMP_HEADER}
 _TTL = 64
 
 
 class Error(Enum):
-    """ICMP's type and code, then ICMPv6's."""
+    """Each value is the (type, code) in ICMP, then the (type, code) in ICMPv6."""
 
     NO_ROUTE = (3, 0), (1, 0)
     PORT_UNREACHABLE = (3, 3), (1, 4)
@@ -33,24 +33,21 @@ class Error(Enum):
     TIME_EXCEEDED = (11, 0), (3, 0)
 
 
-def _pseudo_header(version: int, protocol: int, source: int, destination: int, size: int) -> bytes:
-    width = ADDRESS_BITS[version] // 8
-    return source.to_bytes(width) + destination.to_bytes(width) + struct.pack("!II", protocol, size)
-
-
 def ip_packet(
     version: int, protocol: int, source: int, destination: int, body: bytes, ttl: int = _TTL
 ) -> bytes:
     """Fills in the checksum of `body`, which is TCP, UDP or ICMP."""
-    pseudo = _pseudo_header(version, protocol, source, destination, len(body))
-    at = CHECKSUM_AT.get(protocol, CHECKSUM_AT[ICMP])
-    body = body[:at] + checksum(body if protocol == ICMP else pseudo + body) + body[at + 2 :]
+    width = ADDRESS_BITS[version] // 8
+    addresses = source.to_bytes(width) + destination.to_bytes(width)
     if version == 6:
-        return struct.pack("!IHBB", 6 << 28, len(body), protocol, ttl) + pseudo[:32] + body
-    header = bytearray(struct.pack("!BxH4xBB2x", 0x45, IPV4_HEADER + len(body), ttl, protocol))
-    header += pseudo[:8]
-    seal_ipv4(header)
-    return bytes(header) + body
+        ip = bytearray(struct.pack("!IHBB", 6 << 28, len(body), protocol, ttl))
+    else:
+        ip = bytearray(struct.pack("!BxH4xBB2x", 0x45, IPV4_HEADER + len(body), ttl, protocol))
+    ip += addresses + body
+    if version == 4:
+        seal_ipv4(ip)
+    seal_transport(ip, Flow(version, protocol, source, destination), len(ip) - len(body))
+    return bytes(ip)
 
 
 def icmp(
@@ -59,13 +56,6 @@ def icmp(
     return ip_packet(
         version, ICMP_OF[version], source, destination, bytes((*kind, 0, 0)) + rest, ttl
     )
-
-
-def icmp_is_intact(packet: Packet) -> bool:
-    version, protocol, source, destination = packet.flow[:4]
-    body = packet.ip[packet.transport :]
-    pseudo = _pseudo_header(version, protocol, source, destination, len(body))
-    return checksum(body if version == 4 else pseudo + body) == bytes(2)
 
 
 def error_about(packet: Packet, error: Error, source: int, mtu: int = 0) -> bytes:
@@ -80,16 +70,17 @@ def echo_reply(request: Packet) -> bytes:
     reply = icmp(flow.version, flow.destination, flow.source, (_ECHO_REPLY[flow.version], 0), rest)
     if flow.version == 6:
         return reply
-    named = bytearray(reply[:4] + request.ip[4:6] + reply[6:])  # in case it leaves in fragments
-    seal_ipv4(named)
-    return bytes(named)
+    # Reuse the request's IP id, since a reply that leaves in fragments needs a distinct one.
+    numbered = bytearray(reply[:4] + request.ip[4:6] + reply[6:])
+    seal_ipv4(numbered)
+    return bytes(numbered)
 
 
 def reset(segment: Packet) -> bytes:
     """The RST that a closed port would answer with (RFC 9293, 3.10.7.1)."""
     flow, flags = segment.flow, segment.tcp_flags
-    seq, ack, words = struct.unpack_from("!IIB", segment.ip, segment.transport + 4)
-    length = len(segment.ip) - segment.transport - (words >> 4) * 4 + bool(flags & (SYN | FIN))
+    seq, ack = struct.unpack_from("!II", segment.ip, segment.transport + 4)
+    length = len(segment.data) + bool(flags & (SYN | FIN))
     numbers = (ack, 0, RST) if flags & ACK else (0, (seq + length) % 2**32, RST | ACK)
     body = struct.pack(
         "!HHIIBB6x", flow.destination_port, flow.source_port, *numbers[:2], 5 << 4, numbers[2]

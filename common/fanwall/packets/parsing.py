@@ -1,6 +1,12 @@
-"""Parses and screens a frame, including the kinds that the switch cannot."""
+"""Finds the headers of an Ethernet frame, including the kinds that the switch cannot parse.
+
+`parse_frame` is strict: it refuses any packet that the firewall must not forward. `parse_leniently`
+is for captures, where an invalid packet must still be assigned to its conversation.
+"""
 
 import struct
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +14,13 @@ from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, make_flow
 from fanwall.headers import CONSTANTS, ENUMS, MACS
 
 ETHER_TYPES = {4: CONSTANTS["TYPE_IPV4"], 6: CONSTANTS["TYPE_IPV6"]}
+TYPE_IPV4, TYPE_IPV6, TYPE_VLAN = (
+    CONSTANTS[f"TYPE_{name}"].to_bytes(2) for name in ("IPV4", "IPV6", "VLAN")
+)
 ICMP_OF = {4: ICMP, 6: ICMP6}
-IPV4_HEADER, IPV6_HEADER, ICMP_HEADER = 20, 40, 8
+IPV4_HEADER, IPV6_HEADER, TCP_HEADER, ICMP_HEADER = 20, 40, 20, 8
+IP_HEADER = {4: IPV4_HEADER, 6: IPV6_HEADER}
+ICMP4_ERRORS = {3, 4, 5, 11, 12}
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 DONT_FRAGMENT, MORE_FRAGMENTS = 0x4000, 0x2000
 IPV6_FRAGMENT = ENUMS["extension_t"]["FRAGMENT"]
@@ -23,18 +34,21 @@ _TAG = 4  # bytes
 _LAST_TYPE_AT = MACS + CONSTANTS["MAX_VLANS"] * _TAG
 _IPV4, _THREE_WORDS = struct.Struct("!2xHHHxB2xII"), struct.Struct("!HHH")
 _STATE_FLAGS = FIN | SYN | RST | ACK
-_PROPER_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
-_ICMP4_ERRORS = {3, 4, 5, 11, 12}
+_VALID_FLAGS = {SYN, SYN | ACK, ACK, FIN | ACK, RST, RST | ACK}
 _SOURCE_ROUTE_OPTIONS = {131, 137}
 _HOP_BY_HOP, _ROUTING, _AUTHENTICATION = (
     ENUMS["extension_t"][name] for name in ("HOP_BY_HOP", "ROUTING", "AUTHENTICATION")
 )
 _EXTENSIONS = set(ENUMS["extension_t"].values())
+# Lenient parsing treats the rare extension headers as upper-layer protocols.
+_COMMON_EXTENSIONS = _EXTENSIONS - {
+    ENUMS["extension_t"][name] for name in ("MOBILITY", "HOST_IDENTITY", "SHIM6")
+}
 _MAX_EXTENSIONS = 8
 
 
 class Drop(Exception):
-    """A packet that may not pass. The argument is the name that it is counted under."""
+    """The packet must be dropped. The argument is the drop reason that counts it."""
 
 
 class Fragment(NamedTuple):
@@ -42,21 +56,56 @@ class Fragment(NamedTuple):
     offset: int  # of its data in the datagram, in bytes
     more: bool
     shared: int  # length of the headers that every fragment repeats
-    protocol_at: int  # where those headers name the protocol that follows them
+    protocol_at: int  # offset of the next-protocol field in the last of the repeated headers
 
 
 @dataclass(slots=True)
 class Packet:
-    link: bytes  # MAC addresses, any VLAN tags, and the type
-    ip: bytes  # without the link's padding
-    flow: Flow  # a fragment's has no ports
+    link: bytes  # MAC addresses, any VLAN tags, and the EtherType
+    ip: bytes  # the IP packet, without Ethernet padding
+    flow: Flow  # its ports are 0 if no transport header was parsed, as in a fragment
     transport: int  # where the transport header, or a fragment's data, starts in `ip`
     fragment: Fragment | None = None
-    tcp_flags: int = 0  # only those that drive the state
+    tcp_flags: int = 0  # only FIN, SYN, RST and ACK
+    payload: int = 0  # where the transport header ends in `ip`; 0 if none was parsed
+    padding: bytes = b""  # what follows the IP packet in the frame; only lenient parsing keeps it
 
     @property
     def frame(self) -> bytes:
-        return self.link + self.ip
+        return self.link + self.ip + self.padding
+
+    @property
+    def data(self) -> bytes:
+        return self.ip[self.payload or self.transport :]
+
+    @property
+    def is_tcp(self) -> bool:
+        return self.flow.protocol == TCP and self.payload > 0
+
+    @property
+    def icmp_type(self) -> int | None:
+        has_type = self.payload and self.flow.protocol in (ICMP, ICMP6)
+        return self.ip[self.transport] if has_type else None
+
+    @property
+    def ident(self) -> int:
+        """The IP identification field. IPv6 has one only in a fragment header."""
+        if self.flow.version == 4:
+            return int.from_bytes(self.ip[4:6])
+        return self.fragment.ident if self.fragment else 0
+
+    @property
+    def fragment_offset(self) -> int:
+        return self.fragment.offset if self.fragment else 0
+
+    @property
+    def is_fragment(self) -> bool:
+        """False for an IPv6 atomic fragment, which has a fragment header but is whole."""
+        return self.fragment is not None and (self.fragment.more or self.fragment.offset > 0)
+
+    @property
+    def has_ip_options(self) -> bool:
+        return self.transport > IP_HEADER[self.flow.version]
 
     @property
     def vlan(self) -> int:
@@ -74,7 +123,7 @@ class Packet:
         if not is_icmp(self.flow) or self.fragment:
             return False
         icmp_type = self.flow.destination_port >> 8
-        return icmp_type in _ICMP4_ERRORS if self.flow.version == 4 else icmp_type < 128
+        return icmp_type in ICMP4_ERRORS if self.flow.version == 4 else icmp_type < 128
 
     @property
     def may_fragment(self) -> bool:
@@ -90,51 +139,76 @@ def ttl_offset(version: int) -> int:
 
 
 def ones_sum(data: bytes | bytearray) -> int:
-    """The Internet checksum's sum, in which 0xffff is 0."""
+    """The one's complement sum of 16-bit words (RFC 1071), with 0xffff given as 0."""
     return int.from_bytes(data) % 0xFFFF * (256 if len(data) % 2 else 1) % 0xFFFF
 
 
-def _ip_start(frame: bytes) -> int:
+def type_position(frame: bytes, limit: int = sys.maxsize) -> int:
+    """The offset of the EtherType, after any VLAN tags that start before `limit`."""
     at = MACS
-    while frame[at : at + 2] in _TAG_TYPES and at < _LAST_TYPE_AT:
+    while frame[at : at + 2] in _TAG_TYPES and at < limit:
         at += _TAG
-    return at + 2
+    return at
 
 
 def claimed_source(frame: bytes) -> tuple[int, int]:
-    """The IP version and source of a frame that the switch could parse, even if it is unfit."""
-    ip = frame[_ip_start(frame) :]
+    """The IP version and source of a frame that the switch could parse, even an invalid one."""
+    ip = frame[type_position(frame, _LAST_TYPE_AT) + 2 :]
     return (4, int.from_bytes(ip[12:16])) if ip[0] >> 4 == 4 else (6, int.from_bytes(ip[8:24]))
 
 
 def padded_out(frame: bytes) -> bytes:
-    """A frame that the switch could parse, with zeros up to the length that its IP header gives."""
-    at = _ip_start(frame)
+    """Pads a frame that the switch truncated with zeros, up to the length in its IP header."""
+    at = type_position(frame, _LAST_TYPE_AT) + 2
     if frame[at] >> 4 == 4:
         return frame.ljust(at + int.from_bytes(frame[at + 2 : at + 4]), b"\0")
     return frame.ljust(at + IPV6_HEADER + int.from_bytes(frame[at + 4 : at + 6]), b"\0")
 
 
 def parse_frame(frame: bytes) -> Packet:
-    start = _ip_start(frame)
+    """Raises Drop unless the frame holds a valid IP packet."""
+    start = type_position(frame, _LAST_TYPE_AT) + 2
     packet = parse_ip(frame[:start], frame[start:])
     if frame[start - 2] << 8 | frame[start - 1] != ETHER_TYPES[packet.flow.version]:
         raise Drop("malformed")
     return packet
 
 
-def parse_ip(link: bytes, ip: bytes, *, quoted: bool = False) -> Packet:
-    """The quote in an ICMP error is cut short, and may be a datagram's first fragment."""
+def parse_ip(link: bytes, ip: bytes, quoted: bool = False) -> Packet:
+    """A packet `quoted` in an ICMP error may be truncated, and may be a first fragment."""
     version = ip[0] >> 4 if ip else 0
     if version not in ETHER_TYPES:
         raise Drop("malformed")
-    packet = _parse_ipv4(link, ip, quoted) if version == 4 else _parse_ipv6(link, ip, quoted)
-    if packet.fragment and quoted:
+    packet = (_parse_ipv4 if version == 4 else _parse_ipv6)(link, ip, quoted, True)
+    if packet.fragment:
+        if not quoted:
+            return packet
         if packet.fragment.offset:
             raise Drop("icmp_unrelated")
         packet.fragment = None
-    if not packet.fragment:
+    protocol = packet.flow[1]
+    if protocol in WITH_PORTS or protocol == ICMP_OF[version]:
         _parse_transport(packet, quoted)
+    return packet
+
+
+def parse_leniently(frame: bytes) -> Packet | None:
+    """None unless the frame holds a whole IP header, and as many bytes as that header states."""
+    start = type_position(frame) + 2
+    version = {TYPE_IPV4: 4, TYPE_IPV6: 6}.get(frame[start - 2 : start])
+    return parse_ip_leniently(frame[:start], frame[start:], version) if version else None
+
+
+def parse_ip_leniently(link: bytes, ip: bytes, version: int, quoted: bool = False) -> Packet | None:
+    """Unlike `parse_ip`, this also reads the ports of a first fragment."""
+    if len(ip) < IP_HEADER[version] or ip[0] >> 4 != version:
+        return None
+    packet = None
+    with suppress(Drop):  # a packet with a bad transport header keeps what was parsed so far
+        packet = (_parse_ipv4 if version == 4 else _parse_ipv6)(link, ip, quoted, False)
+        packet.padding = ip[len(packet.ip) :]
+        if not packet.fragment_offset and packet.flow.protocol in (TCP, UDP, ICMP, ICMP6):
+            _parse_transport(packet, quoted)
     return packet
 
 
@@ -144,20 +218,29 @@ def _trimmed(ip: bytes, length: int, header: int, quoted: bool) -> bytes:
     return ip[:length]
 
 
-def _parse_ipv4(link: bytes, ip: bytes, quoted: bool) -> Packet:
+def _parse_ipv4(link: bytes, ip: bytes, quoted: bool, strict: bool) -> Packet:
     header = (ip[0] & 0xF) * 4
     if len(ip) < IPV4_HEADER or header < IPV4_HEADER:
         raise Drop("bad_length")
     length, ident, place, protocol, source, destination = _IPV4.unpack_from(ip)
-    ip = _trimmed(ip, length, header, quoted)
-    if ones_sum(ip[:header]):
-        raise Drop("bad_checksum")
-    if header > IPV4_HEADER:
-        _screen_options(ip[IPV4_HEADER:header])
+    if not strict and _ignores_length(length, protocol, quoted):
+        length = len(ip)
+    if length != len(ip) or length < header:
+        ip = _trimmed(ip, length, header, quoted)
+    if strict:
+        if int.from_bytes(ip[:header]) % 0xFFFF:  # ones_sum(), inlined for speed
+            raise Drop("bad_checksum")
+        if header > IPV4_HEADER:
+            _screen_options(ip[IPV4_HEADER:header])
     fragment = None
     if place & 0x3FFF:
         fragment = Fragment(ident, (place & 0x1FFF) * 8, bool(place & MORE_FRAGMENTS), header, 9)
     return Packet(link, ip, make_flow((4, protocol, source, destination, 0, 0)), header, fragment)
+
+
+def _ignores_length(stated: int, protocol: int, quoted: bool) -> bool:
+    """A quote is only the start of a packet, and TCP segmentation offload may state length 0."""
+    return quoted or (stated == 0 and protocol == TCP)
 
 
 def _screen_options(options: bytes) -> None:
@@ -172,48 +255,58 @@ def _screen_options(options: bytes) -> None:
             raise Drop("malformed")
 
 
-def _parse_ipv6(link: bytes, ip: bytes, quoted: bool) -> Packet:
-    ip = _trimmed(ip, IPV6_HEADER + int.from_bytes(ip[4:6]), IPV6_HEADER, quoted)
-    protocol_at, start = 6, IPV6_HEADER
-    fragment = None
-    for _ in range(_MAX_EXTENSIONS + 1):
-        protocol = ip[protocol_at]
-        if protocol not in _EXTENSIONS or (fragment and not quoted):
-            flow = Flow(6, protocol, int.from_bytes(ip[8:24]), int.from_bytes(ip[24:40]))
-            return Packet(link, ip, flow, start, fragment)
-        if len(ip) < start + 8 or (protocol == _HOP_BY_HOP and start != IPV6_HEADER):
+def _parse_ipv6(link: bytes, ip: bytes, quoted: bool, strict: bool) -> Packet:
+    stated = int.from_bytes(ip[4:6])
+    if strict:
+        ip = _trimmed(ip, IPV6_HEADER + stated, IPV6_HEADER, quoted)
+    protocol_at, start, extensions = 6, IPV6_HEADER, 0
+    fragment: Fragment | None = None
+    while (protocol := ip[protocol_at]) in (_EXTENSIONS if strict else _COMMON_EXTENSIONS):
+        if strict:
+            if fragment and not quoted:  # the rest is parsed after reassembly
+                break
+            _screen_extension(ip, protocol, start)
+        elif (fragment and fragment.offset) or len(ip) < start + 8:
             break
         length = (ip[start + 1] + 2) * 4 if protocol == _AUTHENTICATION else (ip[start + 1] + 1) * 8
         if protocol == IPV6_FRAGMENT:
             place, ident = struct.unpack_from("!HI", ip, start + 2)
             fragment = Fragment(ident, place & 0xFFF8, bool(place & 1), start, protocol_at)
             length = 8
-        elif protocol == _ROUTING and (ip[start + 2] == 0 or ip[start + 3]):
-            raise Drop("source_route")
-        protocol_at, start = start, start + length
-        if start > len(ip):
-            break
-    raise Drop("malformed")
+        protocol_at, start, extensions = start, start + length, extensions + 1
+        if start > len(ip) or (strict and extensions > _MAX_EXTENSIONS):
+            raise Drop("malformed")
+    if not strict and not _ignores_length(stated, protocol, quoted):
+        ip = _trimmed(ip, IPV6_HEADER + stated, start, quoted)
+    flow = make_flow((6, protocol, int.from_bytes(ip[8:24]), int.from_bytes(ip[24:40]), 0, 0))
+    return Packet(link, ip, flow, start, fragment)
+
+
+def _screen_extension(ip: bytes, protocol: int, start: int) -> None:
+    if len(ip) < start + 8 or (protocol == _HOP_BY_HOP and start != IPV6_HEADER):
+        raise Drop("malformed")
+    if protocol == _ROUTING and (ip[start + 2] == 0 or ip[start + 3]):  # type 0, or segments left
+        raise Drop("source_route")
 
 
 def _parse_transport(packet: Packet, quoted: bool) -> None:
+    """Fills in the ports before it checks flags and UDP's length, as lenient parsing needs them."""
     version, protocol, source, destination, _, _ = packet.flow
-    has_ports = protocol in WITH_PORTS
-    if not has_ports and protocol != ICMP_OF[version]:
-        return
     ip, start = packet.ip, packet.transport
-    room = len(ip) - start
-    if room < 8:
+    room, size = len(ip) - start, 8
+    is_tcp = protocol == TCP and not quoted
+    if room < (TCP_HEADER if is_tcp else size):
+        raise Drop("bad_length")
+    if is_tcp and not TCP_HEADER <= (size := (ip[start + 12] >> 4) * 4) <= room:
         raise Drop("bad_length")
     first, second, third = _THREE_WORDS.unpack_from(ip, start)
-    if protocol == TCP and not quoted:
-        if room < 20 or not 20 <= (ip[start + 12] >> 4) * 4 <= room:
-            raise Drop("bad_length")
+    if protocol not in WITH_PORTS:  # ICMP: the echo id, then the type and code
+        first, second = third, first
+    packet.flow = make_flow((version, protocol, source, destination, first, second))
+    packet.payload = start + size
+    if is_tcp:
         packet.tcp_flags = ip[start + 13] & _STATE_FLAGS
-        if packet.tcp_flags not in _PROPER_FLAGS:
+        if packet.tcp_flags not in _VALID_FLAGS:
             raise Drop("bad_flags")
     elif protocol == UDP and not quoted and not 8 <= third <= room:
         raise Drop("bad_length")
-    if not has_ports:
-        first, second = third, first
-    packet.flow = make_flow((version, protocol, source, destination, first, second))

@@ -8,7 +8,7 @@ from fanwall.headers import MACS, Kind
 from fanwall.packets.fragments import Datagram
 from fanwall.packets.making import ECHO_REQUEST, Error, echo_reply, error_about, reset
 from fanwall.packets.parsing import RST, Drop, Packet, is_icmp
-from fanwall.packets.rewriting import aged, translated, translated_error
+from fanwall.packets.rewriting import translated, translated_error, ttl_decremented
 from fanwall.policy.model import Interface
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.session import Session
@@ -101,7 +101,10 @@ class SlowPath:
             route = self._context.policy.route(flow.version, flow.destination)
             if route is None or datagram.packet.ttl <= 1:
                 raise Drop("no_route")
-            datagram, mtu = replace(datagram, packet=aged(datagram.packet)), route.interface.mtu
+            datagram, mtu = (
+                replace(datagram, packet=ttl_decremented(datagram.packet)),
+                route.interface.mtu,
+            )
         for frame in datagram.frames(mtu):
             self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
 

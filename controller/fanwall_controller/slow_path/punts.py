@@ -9,7 +9,6 @@ from functools import partial
 from fanwall.flows import Flow
 from fanwall.headers import SHIM, Kind, Reason
 from fanwall.packets.fragments import Datagram, Reassembly
-from fanwall.packets.making import icmp_is_intact
 from fanwall.packets.parsing import (
     SYN,
     Drop,
@@ -19,7 +18,7 @@ from fanwall.packets.parsing import (
     padded_out,
     parse_frame,
 )
-from fanwall.packets.rewriting import quote, reverse, translated
+from fanwall.packets.rewriting import quote, reverse, translated, transport_is_intact
 from fanwall.policy import Decision, decide, spoofed
 from fanwall.policy.model import Action, Interface
 from fanwall_controller.p4runtime.blocks import Blocks
@@ -255,7 +254,7 @@ class Punts:
         """An ICMP error passes as a packet of the session that it quotes."""
         error = datagram.packet
         flow = reverse(quote(error).flow)
-        if not icmp_is_intact(error):
+        if not transport_is_intact(error):
             raise Drop("bad_checksum")
         if (flow.version, flow.destination) != (error.flow.version, error.flow.destination) or (
             flow.version == 4 and error.flow.destination_port >> 8 not in _ICMP4_FORWARDED_ERRORS
