@@ -31,3 +31,24 @@ jobs:
         with:
           persist-credentials: false
       - run: make test
+
+  # Debian has no BMv2, so the job above tests only the embedded switch.
+  ptf-on-bmv2:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    container:
+      image: p4lang/behavioral-model:latest
+      options: --privileged --init
+    env:
+      DEBIAN_FRONTEND: noninteractive
+      SWITCH: bmv2 # fails, instead of falling back, if the image lacks simple_switch_grpc
+    steps:
+      - name: Install what the suite needs
+        run: >-
+          apt-get update && apt-get install -y --no-install-recommends
+          ca-certificates ethtool git iproute2 python3-venv util-linux
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: python3 -m venv .venv && .venv/bin/pip install --editable '.[test]'
+      - run: .venv/bin/pytest tests/ptf
