@@ -1,4 +1,4 @@
-"""The programs that ship for BMv2 and the embedded switch."""
+"""Compiles the programs that ship for BMv2 and the embedded switch."""
 
 import json
 import shutil
@@ -39,7 +39,15 @@ def generate(profile: Profile, output: Path) -> None:
         program, p4info = Path(scratch, "bmv2.json"), Path(scratch, "p4info.txtpb")
         run_tool(
             "p4c-bm2-ss",
-            [*profile.defines, QUIET, "-o", program, "--p4runtime-files", p4info, profile.shell],
+            [
+                *profile.defines,
+                QUIET,
+                "-o",
+                program,
+                "--p4runtime-files",
+                p4info,
+                profile.main_file,
+            ],
         )
         compact = json.dumps(json.loads(program.read_text()), separators=(",", ":"))
         program.write_text(compact + "\n")

@@ -23,7 +23,7 @@ class _Output(NamedTuple):
 
 
 def _field(number: int, value: bytes) -> bytes:
-    """A length-delimited protobuf field, which saves shipping Stratum's schema for four of them."""
+    """Encodes a length-delimited protobuf field, so that we need not ship Stratum's schema."""
     return bytes([number << 3 | 2]) + BytesValue(value=value).SerializeToString()[1:]
 
 
@@ -35,7 +35,7 @@ def _for_stratum(output: _Output) -> bytes:
 
 
 def _for_switchd(output: _Output) -> bytes:
-    """The fourth string names a pipeline for BF Runtime. Its length is read even if it is 0."""
+    """Four strings, each after its length. The last is unused, but the server reads its length."""
     parts = (PROGRAM.encode(), output.binary, output.context, b"")
     return b"".join(len(part).to_bytes(4, "little") + part for part in parts)
 
@@ -44,13 +44,13 @@ SERVERS: dict[str, Callable[[_Output], bytes]] = {STRATUM: _for_stratum, SWITCHD
 
 
 def for_imitation(pipeline: Pipeline, server: str) -> Pipeline:
-    """A software switch's program, for an embedded switch that behaves as `server`."""
+    """Packs a v1model program as `server` expects, for an embedded switch that imitates it."""
     output = _Output(pipeline.device_config, b"{}", b"{}")
     return Pipeline(pipeline.p4info, SERVERS[server](output), server)
 
 
 def load_tofino(directory: Path, server: str) -> Pipeline:
-    """`directory` is one that `make tofino` wrote."""
+    """Reads the program from a directory that `make tofino` wrote, and packs it for `server`."""
     if server not in SERVERS:
         raise FanwallError(f'unknown P4Runtime server "{server}"; use {" or ".join(SERVERS)}')
     pipe = directory / PIPELINE

@@ -20,7 +20,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 @dataclass(frozen=True)
 class Profile:
     name: str
-    shell: str
+    main_file: str
     sizes: tuple[str, ...] = ()  # NAME=VALUE, overriding sizes.p4
 
     @property
@@ -28,9 +28,9 @@ class Profile:
         return [f"-D{size}" for size in self.sizes]
 
     def digest(self, directory: Path = P4SRC) -> str:
-        """Covers the sizes, the shell and all that it includes."""
+        """A hash of the sizes, the main file and every file that it includes."""
         digest = hashlib.sha256(repr(self.sizes).encode())
-        names = [self.shell]
+        names = [self.main_file]
         for name in names:
             text = (directory / name).read_text()
             digest.update(text.encode())
@@ -46,7 +46,7 @@ class Profile:
 
 
 def run_tool(name: str, arguments: Sequence[str | Path]) -> None:
-    """Runs a part of p4c, in p4src so that no path gets into its output."""
+    """Runs one of p4c's programs. It runs in p4src, so that its output has no absolute path."""
     if shutil.which(name) is None:
         raise FanwallError(f"{name} is not on PATH; see docs/contributing.md")
     status = subprocess.run([name, *arguments], cwd=P4SRC, check=False).returncode

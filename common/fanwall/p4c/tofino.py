@@ -48,9 +48,10 @@ class Use(NamedTuple):
 
 
 def build(chip: Chip, output: Path) -> dict[str, Use]:
-    """Leaves nothing that could be loaded unless the program fits.
+    """Compiles and assembles into `output`. If the program does not fit, no binary is left there.
 
-    It calls the compiler and the assembler itself: p4c 1.2.5.16's driver crashes between them.
+    This runs the compiler and the assembler separately, because p4c 1.2.5.16's driver crashes
+    between the two.
     """
     output = output.resolve()
     shutil.rmtree(output, ignore_errors=True)
@@ -59,11 +60,11 @@ def build(chip: Chip, output: Path) -> dict[str, Use]:
         "p4c-barefoot",
         [
             *("--target", chip.target, "--arch", chip.architecture, *chip.profile.defines, QUIET),
-            *("--Wdisable=uninitialized-out-param", "-o", output),  # tna.p4 has metadata zeroed
+            *("--Wdisable=uninitialized-out-param", "-o", output),  # tna.p4 zeroes metadata
             *("--p4runtime-files", output / P4INFO, "--p4runtime-force-std-externs"),
             *("--bf-rt-schema", output / "bfrt.json"),
-            "-g",  # for the reports
-            chip.profile.shell,
+            "-g",  # makes the compiler write the reports that read_usage parses
+            chip.profile.main_file,
         ],
     )
     assembly = output / PIPELINE / "tna.bfa"
@@ -87,7 +88,7 @@ def read_usage(chip: Chip, pipe: Path) -> dict[str, Use]:
     stages = resources["mau"]["mau_stages"]
     srams = sum(len(stage["rams"]["srams"]) for stage in stages)
     tcams = sum(len(stage["tcams"]["tcams"]) for stage in stages)
-    # Only these containers serve every operation of a stage.
+    # Count only normal PHV containers, since the other kinds support few operations.
     containers = {
         container["phv_number"]
         for stage in json.loads((pipe / "context.json").read_text())["phv_allocation"]
