@@ -154,7 +154,7 @@ class InjectedPacketTakesItsSession(FirewallTest):
     def runTest(self):
         shim, frame = self.punts(Reason.NEW_SESSION, self.lan, udp(CLIENT, SITE).packet())
         injected = add_shim(frame, kind=Kind.INJECT, interface=shim["interface"])
-        self.check(Reason.NO_SESSION, CPU, injected, zone=self.lan)  # and so cannot loop
+        self.check(Reason.NO_SESSION, CPU, injected, zone=self.lan)  # not punted again, so no loop
         self.open(udp(CLIENT, SITE))
         self.check(Reason.EXPRESS, CPU, injected, zone=self.lan)
         self.expect(self.wan, self.wan.delivery(udp(CLIENT, SITE).packet(ttl=63)))

@@ -47,7 +47,7 @@ class SessionCountsEachDirection(FirewallTest):
         for reply in (0, 0, 1):
             self.passes(session, reply, payload=bytes(1000))
         for reply, packets in ((0, 2), (1, 1)):
-            counted = self.target.direct_count(session.exit(reply))
+            counted = self.target.direct_count(session.egress_entry(reply))
             self.assertEqual(counted.packet_count, packets)
             # Chips differ in the framing that they count.
             self.assertIn(counted.byte_count // packets, range(1042, 1062))

@@ -6,7 +6,7 @@ from fanwall.headers import CONSTANTS, Kind, Reason, add_shim, message
 from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest, released
 from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
-from harness.packets import aged, tcp, udp
+from harness.packets import forwarded, tcp, udp
 
 SPREAD, BLOCKED = CONSTANTS["SESSION_SPREAD"], CONSTANTS["SESSION_BLOCKED"]
 HOME_BUCKET, BUCKETS = 9, 256
@@ -43,7 +43,7 @@ class InspectionTest(FirewallTest):
             released(shim, frame, session_flags=session_flags),
             zone=way.inlet,
         )
-        self.expect(way.outlet, way.outlet.delivery(aged(way.leaving.packet(**fields))))
+        self.expect(way.outlet, way.outlet.delivery(forwarded(way.leaving.packet(**fields))))
         return shim
 
     def steered(self):
@@ -184,7 +184,7 @@ class HelpersGetTheirShareOfEveryRunOfTags(InspectionTest):
             for _ in range(chosen.count(self.second.id)):
                 self.receive(self.second)
             helpers.update(chosen)
-        # Tags start at 1, so the last belongs to the next run.
+        # Tags start at 1, so the last is outside the aligned run that hits each bucket once.
         self.assertAlmostEqual(helpers[self.second.id], 37, delta=1)
 
 
@@ -229,7 +229,7 @@ class SlowPacketIsInspectedInTurnAndReturnsToTheController(InspectionTest):
         held = self.expect_shim(self.first, fragment, tag=2, slow=1, home=self.first.id)
         self.check(Reason.SLOW_RELEASED, self.first, released(*held), zone=self.lan)
         self.expect_shim(CPU, fragment, reason=Reason.SLOW_RELEASED, slot=self.session.slot)
-        # Without the mark it would leave with its ports untranslated.
+        # Without the shim's `slow` bit the packet would leave with its ports untranslated.
         self.check(Reason.MALFORMED, self.first, released(*held, slow=0), zone=self.lan)
 
 

@@ -79,7 +79,7 @@ class PacketThatWaitsForANeighbourIsCopiedToo(MonitoringTest):
         self.expect_shim(self.first, flow.packet(), copy=1)
 
 
-class ClosingSegmentReachesWireHomeAndController(MonitoringTest):
+class ClosingSegmentReachesDataPortHomeAndController(MonitoringTest):
     def runTest(self):
         self.give_home(HOME_BUCKET, self.first)
         session = self.monitor(tcp(CLIENT, SITE), becomes=tcp(PUBLIC, SITE))

@@ -5,7 +5,7 @@ from scapy.layers.inet import IP, UDP
 from fanwall.headers import Reason
 from harness.base import FirewallTest
 from harness.network import CLIENT, PUBLIC, SITE, WEB
-from harness.packets import aged, gre, ping, tcp, udp
+from harness.packets import forwarded, gre, ping, tcp, udp
 
 
 def masqueraded(flow, port=50000):
@@ -69,7 +69,7 @@ class WrongChecksumStaysWrong(NatTest):
         flow = udp(CLIENT, SITE)
         self.open(flow, becomes=masqueraded(flow))
         sent = self.lan.frame(flow.packet())
-        wanted = self.wan.delivery(aged(masqueraded(flow).packet()))
+        wanted = self.wan.delivery(forwarded(masqueraded(flow).packet()))
         self.check(Reason.EXPRESS, self.lan, sent[:-1] + b"!")
         self.expect(self.wan, wanted[:-1] + b"!")
 
@@ -79,14 +79,14 @@ class EthernetPaddingIsNotSummed(NatTest):
         flow, padding = tcp(CLIENT, SITE), b"\xaa" * 6
         self.open(flow, becomes=masqueraded(flow))
         self.check(Reason.EXPRESS, self.lan, self.lan.frame(flow.packet(payload=b"")) + padding)
-        wanted = self.wan.delivery(aged(masqueraded(flow).packet(payload=b"")))
+        wanted = self.wan.delivery(forwarded(masqueraded(flow).packet(payload=b"")))
         self.expect(self.wan, wanted + padding)
 
 
-class NothingLeavesWithoutItsExit(NatTest):
+class NothingLeavesWithoutItsEgressEntry(NatTest):
     def runTest(self):
         session = self.open(udp(CLIENT, SITE), becomes=masqueraded(udp(CLIENT, SITE)))
-        self.remove(session.exit(0))
+        self.remove(session.egress_entry(0))
         with self.counted("egress_drops", Reason.NO_EXIT):
             self.refuses(Reason.EXPRESS, session)
         self.passes(session, reply=1)

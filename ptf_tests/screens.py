@@ -1,4 +1,4 @@
-"""Faults that a packet shows by itself, block lists, and packets too odd for the switch."""
+"""Stateless checks of each packet, block lists, and packets that need the slow path."""
 
 from scapy.layers.inet import ICMP, UDP, IPOption_NOP
 from scapy.layers.inet6 import ICMPv6PacketTooBig

@@ -13,7 +13,7 @@ from fanwall.program.entries import entry
 from fanwall.program.pipeline import DELETE, INSERT
 from fanwall_controller.p4runtime.meters import outcome_index, set_meter
 from harness.network import Link, build_network
-from harness.packets import aged
+from harness.packets import forwarded
 from harness.session import Direction, Session
 
 CPU = "the CPU port"
@@ -30,7 +30,7 @@ def padded(frame):
 
 
 def released(shim, frame, **changes):
-    """What home sends back."""
+    """The RELEASE that a home sends back for an inspected packet."""
     fields = {name: value for name, value in shim.items() if name != "ether_type"}
     return add_shim(frame, **fields | {"kind": Kind.RELEASE} | changes)
 
@@ -51,7 +51,7 @@ class FirewallTest(BaseTest):
         super().tearDown()
         self.assertEqual(strays, [], "frames that the test did not expect")
 
-    # Entries, which last until the test ends
+    # Table entries. Each change is undone when the test ends.
 
     def install(self, *entries):
         self.addCleanup(self.target.write, DELETE, entries)
@@ -66,7 +66,7 @@ class FirewallTest(BaseTest):
         self.install(*new)
 
     def limit(self, meter, index, burst):
-        """The meter passes `burst`, and then nearly nothing."""
+        """Sets a meter to pass `burst` packets or bytes, and then nearly nothing."""
 
         def set_to(rate, burst):
             update = set_meter(self.target.pipeline, meter, index, rate, burst)
@@ -125,7 +125,7 @@ class FirewallTest(BaseTest):
         return shim, frame
 
     def fence(self):
-        """Sends a frame out of every port, and returns what was ahead of those."""
+        """Sends a marker out of every port, and returns the frames that left before the markers."""
         fences = [(CPU, message(kind=Kind.HEARTBEAT, epoch=_FENCE_EPOCH))]
         for link in (self.lan, self.wan, self.dmz, self.near, self.far):
             fences += [
@@ -156,12 +156,12 @@ class FirewallTest(BaseTest):
         self.assertEqual(found, wanted, what)
 
     def outcome(self, reason, source):
-        """Packets so far in the zone of `source`, which is 0 unless it is a link."""
+        """The switch's count for `reason` in the zone of `source`: zone 0 unless it is a link."""
         zone = source.interface.zone.id if isinstance(source, Link) else 0
         return self.target.count("outcomes", outcome_index(reason, zone))
 
     def check(self, reason, source, *frames, zone=None):
-        """Sends the frames, and asserts why each met its fate. `zone` is given by a link."""
+        """Sends the frames, and asserts that each is counted as `reason`. `zone` is a link."""
         zone = zone or source
         wanted = self.outcome(reason, zone) + len(frames)
         for frame in frames:
@@ -194,10 +194,10 @@ class FirewallTest(BaseTest):
 
     def routes(self, reason, inlet, packet, outlet, result=None):
         self.check(reason, inlet, inlet.frame(packet))
-        self.expect(outlet, outlet.delivery(aged(packet if result is None else result)))
+        self.expect(outlet, outlet.delivery(forwarded(packet if result is None else result)))
 
     def crosses(self, reason, frame, inlet=None, outlet=None):
-        """Over the wire, unchanged."""
+        """Asserts that the frame crosses the wire (transparent mode) unchanged."""
         self.check(reason, inlet or self.near, frame)
         self.expect(outlet or self.far, frame)
 
@@ -213,7 +213,7 @@ class FirewallTest(BaseTest):
         self.drops(reason, way.inlet, way.arriving.packet(**fields))
 
     def dispatches(self, session, home, reply=0, shim=(), **fields):
-        """Returns the shim and the frame, as home gets them."""
+        """Returns the shim and the frame, as the home gets them."""
         way = session.direction(reply)
         self.drops(Reason.DISPATCHED, way.inlet, way.arriving.packet(**fields))
         return self.expect_shim(

@@ -6,7 +6,6 @@ from pathlib import Path
 from string import Template
 
 import ptf
-from scapy.layers.l2 import Dot1Q, Ether
 
 from fanwall.headers import Kind
 from fanwall.policy import make_plan, parse_policy
@@ -14,7 +13,7 @@ from fanwall.policy.model import Interface, Server
 from fanwall.program.entries import entry
 from fanwall.program.pipeline import INSERT
 from fanwall_controller.p4runtime.replication import write_groups
-from harness.packets import number
+from harness.packets import ethernet, number
 from harness.target import connect
 
 # The cables, in the order of ptf's --interface options.
@@ -48,18 +47,13 @@ class Link:
         return 0x0A0000000000 | self.interface.id
 
     def frame(self, packet, dst=None, vlan=None):
-        """As the neighbour sends it."""
+        """The packet in a frame from the neighbour to the firewall."""
         vlan = self.interface.vlan if vlan is None else vlan
         return ethernet(dst or self.interface.mac, self.neighbour_mac, vlan, packet)
 
     def delivery(self, packet):
-        """As the firewall routes it to the neighbour."""
+        """The packet in a frame that the firewall routes to the neighbour."""
         return ethernet(self.neighbour_mac, self.interface.mac, self.interface.vlan, packet)
-
-
-def ethernet(dst, src, vlan, packet):
-    header = Ether(dst=dst.to_bytes(6).hex(":"), src=src.to_bytes(6).hex(":"))
-    return bytes((header if vlan is None else header / Dot1Q(vlan=vlan)) / packet)
 
 
 def signal(server: Server, kind):

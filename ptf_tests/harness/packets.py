@@ -1,10 +1,14 @@
-"""Conversations and their packets. Scapy works out every length and checksum afresh."""
+"""Flows, packets and frames, for the PTF tests and the controller's tests alike.
+
+Scapy computes every length and checksum, so expected packets owe nothing to fanwall's own code.
+"""
 
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, IPv6
+from scapy.layers.l2 import Dot1Q, Ether
 from scapy.packet import Raw
 
 ICMP4, TCP_NUMBER, UDP_NUMBER, GRE, ICMP6 = 1, 6, 17, 47, 58
@@ -19,8 +23,33 @@ def number(address):
     return int(ip_address(address))
 
 
+def mac_text(mac):
+    return mac.to_bytes(6).hex(":")
+
+
+def ethernet(dst, src, vlan, packet):
+    header = Ether(dst=mac_text(dst), src=mac_text(src))
+    return bytes((header if vlan is None else header / Dot1Q(vlan=vlan)) / packet)
+
+
+def ip(src, dst, **fields):
+    return (IPv6 if ":" in src else IP)(src=src, dst=dst, **fields)
+
+
+def forwarded(packet, **changes):
+    """The packet one hop on, with any of src, dst, sport, dport or id changed."""
+    packet = packet.copy()
+    for name, value in changes.items():
+        setattr(packet if name in ("src", "dst") else packet.payload, name, value)
+    if packet.version == 4:
+        packet.ttl -= 1
+    else:
+        packet.hlim -= 1
+    return packet
+
+
 class Flow(NamedTuple):
-    """One direction. As in the switch, ICMP's ports are its id, and its type and code."""
+    """One direction of a session. For ICMP, sport is the id and dport is the type and code."""
 
     protocol: int
     src: str
@@ -39,16 +68,23 @@ class Flow(NamedTuple):
         return Flow(self.protocol, self.dst, self.dport, self.src, self.sport)
 
     def ip(self, ttl=64, **fields):
-        if self.version == 4:
-            return IP(src=self.src, dst=self.dst, ttl=ttl, **fields)
-        return IPv6(src=self.src, dst=self.dst, hlim=ttl, **fields)
+        return ip(self.src, self.dst, **{"ttl" if self.version == 4 else "hlim": ttl}, **fields)
+
+    def carrying(self, transport, **fields):
+        """A packet of this flow, around a given TCP or UDP header. `fields` belong to IP."""
+        packet = ip(self.src, self.dst, **fields) / transport
+        packet.sport, packet.dport = self.sport, self.dport
+        return packet
+
+    def translate(self, packet):
+        """The packet one hop on, with this flow's addresses and ports."""
+        return forwarded(packet, src=self.src, sport=self.sport, dst=self.dst, dport=self.dport)
 
     def packet(self, ttl=64, payload=PAYLOAD, **fields):
         """`fields` belong to the transport header."""
-        if self.protocol == TCP_NUMBER:
-            transport = TCP(sport=self.sport, dport=self.dport, **fields)
-        elif self.protocol == UDP_NUMBER:
-            transport = UDP(sport=self.sport, dport=self.dport, **fields)
+        if self.protocol in (TCP_NUMBER, UDP_NUMBER):
+            layer = TCP if self.protocol == TCP_NUMBER else UDP
+            transport = layer(sport=self.sport, dport=self.dport, **fields)
         elif self.protocol == ICMP4:
             transport = ICMP(type=self.dport >> 8, id=self.sport, **fields)
         elif self.protocol == ICMP6:
@@ -76,13 +112,3 @@ def ping(src, dst, identifier=7):
 
 def gre(src, dst):
     return Flow(GRE, src, 0, dst, 0)
-
-
-def aged(packet):
-    """As it is one hop later."""
-    packet = packet.copy()
-    if packet.version == 4:
-        packet.ttl -= 1
-    else:
-        packet.hlim -= 1
-    return packet

@@ -1,4 +1,4 @@
-"""A session's entries."""
+"""A session's table entries, built without the controller so that tests can vary each field."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Direction:
 
     @property
     def inside(self):
-        """After destination NAT and before source NAT, which is what servers see."""
+        """The flow after destination NAT and before source NAT, which is what servers see."""
         source_port = self.arriving.sport
         if self.leaving.protocol == ICMP4 and self.leaving.dst != self.arriving.dst:
             source_port = self.leaving.sport
@@ -41,11 +41,11 @@ class Session:
     @property
     def entries(self):
         for reply in (0, 1):
-            yield self.exit(reply)
+            yield self.egress_entry(reply)
             yield from self._destination_nat(reply)
             yield self._lookup(reply)
 
-    def exit(self, reply):
+    def egress_entry(self, reply):
         key = {"slot": self.slot, "epoch": self.epoch, "reply": reply}
         way = self.direction(reply)
         if way.inside == way.leaving:

@@ -17,10 +17,12 @@ from scapy.layers.l2 import ARP, Dot1Q, Ether
 from fanwall.api import call
 from fanwall.policy import parse_policy
 from fanwall_lab.waiting import wait_until
+from ptf_tests.harness.packets import Flow, ethernet, ip, mac_text
 
 C, D, N, S, R = "10.0.0.2", "10.0.0.3", "192.0.2.1", "198.51.100.10", "192.0.2.254"
 C6, S6 = "2001:db8:1::2", "2001:db8:2::10"
-HOST_MAC = "02:00:00:00:00:aa"
+_HOST = 0x0200000000AA
+HOST_MAC = mac_text(_HOST)
 CLOSING_SECONDS = 1
 SHORT_PORT, SHORT_SECONDS = 7000, 2
 
@@ -58,28 +60,6 @@ def policy(*rules, nat=(MASQUERADE,), action="allow", more=""):
         f"{{name: outbound, from: [inside, left], action: {action}}}",
     )
     return f"{NETWORK}rules: [{', '.join(rules)}]\nnat: [{', '.join(nat)}]\n{more}"
-
-
-def ip(source, destination, **fields):
-    if ":" in source:
-        return IPv6(src=source, dst=destination, **fields)
-    return IP(src=source, dst=destination, **fields)
-
-
-def forwarded(packet, **changes):
-    """The packet one hop on, with any of src, dst, sport, dport or id changed."""
-    packet = packet.copy()
-    for name, value in changes.items():
-        setattr(packet if name in ("src", "dst") else packet.payload, name, value)
-    if packet.version == 4:
-        packet.ttl -= 1
-    else:
-        packet.hlim -= 1
-    return packet
-
-
-def mac_text(mac):
-    return mac.to_bytes(6).hex(":")
 
 
 class Harness:
@@ -131,7 +111,7 @@ class Harness:
                 if address[2] == socket.PACKET_OUTGOING:
                     continue
                 flags, tag, kind = struct.unpack_from("I12xHH", extra[0][2])
-                if flags & _VLAN_VALID:  # the kernel has taken it off
+                if flags & _VLAN_VALID:  # the kernel has stripped the VLAN tag, so put it back
                     frame = frame[:12] + struct.pack("!HH", kind, tag) + frame[12:]
                 if not self._answer_neighbour(ports[cable], frame):
                     self._frames.put((ports[cable], frame))
@@ -143,9 +123,6 @@ class Harness:
         if not frame[0] & 1 or on_wire or not self.answers_neighbours:
             return False
         asked = Ether(frame)
-        link = Ether(src=HOST_MAC, dst=asked.src)
-        if Dot1Q in asked:
-            link /= Dot1Q(vlan=asked.vlan)
         if ARP in asked:
             answer = ARP(op=2, hwsrc=HOST_MAC, psrc=asked.pdst, hwdst=asked.src, pdst=asked.psrc)
         elif ICMPv6ND_NS in asked:
@@ -153,16 +130,16 @@ class Harness:
             answer /= ICMPv6NDOptDstLLAddr(lladdr=HOST_MAC)
         else:
             return False
-        self._ports[port].send(bytes(link / answer))
+        vlan = asked.vlan if Dot1Q in asked else None
+        self._ports[port].send(ethernet(int.from_bytes(frame[6:12]), _HOST, vlan, answer))
         return True
 
     def frame(self, name, packet):
         interface = self.policy.interfaces[name]
-        link = Ether(src=HOST_MAC, dst=mac_text(interface.mac))
-        return bytes((link / Dot1Q(vlan=interface.vlan) if interface.vlan else link) / packet)
+        return ethernet(interface.mac, _HOST, interface.vlan, packet)
 
     def send(self, name, *packets):
-        """Each is an IP packet, or the bytes of a whole frame."""
+        """Each of `packets` is an IP packet, or the bytes of a whole frame."""
         frames = [each if isinstance(each, bytes) else self.frame(name, each) for each in packets]
         for frame in frames:
             self._ports[self.policy.interfaces[name].port].send(frame)
@@ -193,7 +170,7 @@ class Harness:
         return [f"{name}: {Ether(frame).summary()}" for name, frame in self.drain()]
 
     def drain(self):
-        """All that has come out, with the name of an interface on its port."""
+        """Every frame that has left the firewall, with the name of an interface on its port."""
         names = {each.port: name for name, each in self.policy.interfaces.items()}
         waiting = [self._frames.get() for _ in range(self._frames.qsize())]
         return [(names[port], frame) for port, frame in waiting]
@@ -245,28 +222,28 @@ class Talk:
     seen_port: int | None = None  # learnt from the first packet
     dialled: tuple[str, int] | None = None  # what destination NAT turns into the server
 
+    @property
+    def _arriving(self):
+        """The client's flow before NAT. Its protocol is 0, since a Talk may use any."""
+        return Flow(0, self.client, self.client_port, *(self.dialled or (self.server, self.port)))
+
+    @property
+    def _leaving(self):
+        """The client's flow after NAT."""
+        source, port = self.seen_as or self.client, self.seen_port or self.client_port
+        return Flow(0, source, port, self.server, self.port)
+
     def from_client(self, transport, **fields):
-        address, port = self.dialled or (self.server, self.port)
-        packet = ip(self.client, address, **fields) / transport
-        packet.sport, packet.dport = self.client_port, port
-        return packet
+        return self._arriving.carrying(transport, **fields)
 
     def from_server(self, transport, **fields):
-        packet = ip(self.server, self.seen_as or self.client, **fields) / transport
-        packet.sport, packet.dport = self.port, self.seen_port or self.client_port
-        return packet
+        return self._leaving.reverse.carrying(transport, **fields)
 
     def at_server(self, packet):
-        if self.near == "left":
-            return packet
-        source, port = self.seen_as or self.client, self.seen_port or self.client_port
-        return forwarded(packet, src=source, sport=port, dst=self.server, dport=self.port)
+        return packet if self.near == "left" else self._leaving.translate(packet)
 
     def at_client(self, packet):
-        if self.near == "left":
-            return packet
-        address, port = self.dialled or (self.server, self.port)
-        return forwarded(packet, src=address, sport=port, dst=self.client, dport=self.client_port)
+        return packet if self.near == "left" else self._arriving.reverse.translate(packet)
 
     def client_says(self, transport, **fields):
         packet = self.from_client(transport, **fields)

@@ -4,7 +4,8 @@ import pytest
 from scapy.layers.inet import ICMP, IP
 from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
 
-from tests.controller.harness import C6, MASQUERADE, S6, C, D, N, S, Talk, forwarded, ip, policy
+from ptf_tests.harness.packets import forwarded
+from tests.controller.harness import C6, MASQUERADE, S6, C, D, N, S, Talk, ip, policy
 
 INBOUND = "{name: inbound, from: outside, to: inside, action: allow}"
 MAPPED = "192.0.2.9"

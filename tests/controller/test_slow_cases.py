@@ -19,6 +19,7 @@ from scapy.layers.l2 import ARP, Ether
 from scapy.packet import Raw
 
 from fanwall_lab.waiting import wait_until
+from ptf_tests.harness.packets import forwarded, mac_text
 from tests.controller.harness import (
     C6,
     HOST_MAC,
@@ -30,9 +31,7 @@ from tests.controller.harness import (
     R,
     S,
     Talk,
-    forwarded,
     ip,
-    mac_text,
     policy,
     tcp,
 )
