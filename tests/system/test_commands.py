@@ -78,8 +78,8 @@ def test_ctrl_c_while_a_lab_starts_leaves_nothing(terminal, up, moment):
 def test_down_clears_up_after_a_lab_that_was_killed(terminal, up):
     terminal.run(*up, WIRE, "--server-cpu", 0.05)
     assert terminal.note_cgroups()
-    [keeper] = running(terminal, "lab up")
-    os.kill(keeper, signal.SIGKILL)
+    [daemon] = running(terminal, "lab up")
+    os.kill(daemon, signal.SIGKILL)
     wait_until(lambda: not terminal.processes())
     assert "no lab is running" in terminal.run("lab", "exec", "near", "true", status=1)
     terminal.run("lab", "down")

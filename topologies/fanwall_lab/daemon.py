@@ -1,4 +1,4 @@
-"""The background process behind `fanwall lab up`, and how other commands find it."""
+"""The lab daemon, which `fanwall lab up` leaves running, and how other commands find it."""
 
 import fcntl
 import json
@@ -32,12 +32,12 @@ _DOWN_SECONDS = 60
 class State:
     """What other commands need to know of a running lab."""
 
-    hosts: dict[str, int]  # the process id of each one's shell
-    boxes: dict[str, int]
+    hosts: dict[str, int]  # by name: the process id of the host's Mininet shell
+    boxes: dict[str, int]  # the same for the firewall, the servers and the cables
     links: list[list[str]]  # node, interface, node, interface
     cgroups: list[str]
-    p4runtime: str  # in the firewall node's namespace
-    firewall: str
+    p4runtime: str  # the switch's address, in the firewall node's namespace
+    firewall: str  # the name of that node
 
     def pid_of(self, node: str) -> int:
         nodes = self.hosts | self.boxes
@@ -51,15 +51,15 @@ def lab_dir() -> Path:
 
 
 def _lock_file() -> Path:
-    """Locked by the keeper for as long as it lives, and holds its process id."""
-    return lab_dir() / "keeper.lock"
+    """Holds the daemon's process id. The daemon keeps it locked for as long as it runs."""
+    return lab_dir() / "daemon.lock"
 
 
 def _state_file() -> Path:
     return lab_dir() / "state.json"
 
 
-def _keeper() -> int | None:
+def _daemon_pid() -> int | None:
     with suppress(FileNotFoundError), _lock_file().open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -69,7 +69,7 @@ def _keeper() -> int | None:
 
 
 def read_state() -> State:
-    if not _keeper():
+    if not _daemon_pid():
         raise FanwallError(f"no lab is running in {run_dir()}; start one with `fanwall lab up`")
     try:
         return State(**json.loads(_state_file().read_text()))
@@ -78,20 +78,20 @@ def read_state() -> State:
 
 
 def up(settings: "LabSettings", logs: Path | None, report: Callable[[list[str]], None]) -> None:
-    """Starts a keeper and returns once its lab is ready. If this is interrupted, so is the lab."""
-    listener, speaker = Pipe(duplex=False)
+    """Forks the daemon and returns once the lab is ready. An interrupt removes the lab."""
+    receiver, sender = Pipe(duplex=False)
     sys.stdout.flush()
-    keeper, ready = 0, False
+    daemon, ready = 0, False
     try:
         with uninterrupted():
             lock = _claim()
-            keeper = os.fork()
-        if not keeper:
-            listener.close()
-            _keep(settings, logs, lock, speaker)
+            daemon = os.fork()
+        if not daemon:
+            receiver.close()
+            _run_daemon(settings, logs, lock, sender)
         lock.close()
-        speaker.close()
-        while late := listener.recv():
+        sender.close()
+        while late := receiver.recv():
             if isinstance(late, FanwallError):
                 raise late
             report(late)
@@ -99,26 +99,26 @@ def up(settings: "LabSettings", logs: Path | None, report: Callable[[list[str]],
     except EOFError:
         raise FanwallError("the lab was stopped before it was ready") from None
     finally:
-        if keeper and not ready:
+        if daemon and not ready:
             with uninterrupted():
-                os.kill(keeper, signal.SIGTERM)
-                os.waitpid(keeper, 0)
+                os.kill(daemon, signal.SIGTERM)
+                os.waitpid(daemon, 0)
                 down()
 
 
 def down() -> bool:
-    """Removes the lab, or what a killed one left. False if there was none."""
+    """Stops the lab, or removes the files of one that was killed. False if there was none."""
     if not _lock_file().exists():
         return False
-    if keeper := _keeper():
-        os.kill(keeper, signal.SIGTERM)
-        wait_until(lambda: not _keeper(), _DOWN_SECONDS, f"the lab (process {keeper}) to stop")
+    if daemon := _daemon_pid():
+        os.kill(daemon, signal.SIGTERM)
+        wait_until(lambda: not _daemon_pid(), _DOWN_SECONDS, f"the lab (process {daemon}) to stop")
     _remove_files()
     return True
 
 
 def _claim() -> TextIO:
-    if not _keeper():
+    if not _daemon_pid():
         down()
         _refuse_real_firewall()
     try:
@@ -126,7 +126,7 @@ def _claim() -> TextIO:
         lab_dir().mkdir()
         lock = _lock_file().open("w")
     except FileExistsError:
-        if _keeper():
+        if _daemon_pid():
             raise FanwallError(
                 "a lab is already running; stop it with `fanwall lab down`, "
                 "or set FANWALL_RUN_DIR to another directory to run a second"
@@ -156,19 +156,22 @@ def _remove_files() -> None:
 
 
 def tidy_run_dir() -> None:
-    """Removes what a controller leaves there, unless one still runs."""
+    """Removes the controller's socket and lock file, unless a controller is still running."""
     lock_file = control_socket().with_suffix(".lock")
     with suppress(FileNotFoundError, BlockingIOError), lock_file.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         control_socket().unlink(missing_ok=True)
         lock_file.unlink()
-    with suppress(OSError):  # it holds something else
+    with suppress(OSError):  # the directory is not empty
         run_dir().rmdir()
 
 
-def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connection) -> NoReturn:
-    """The keeper's whole life. It tells `up` which parts are late, or what failed."""
+def _run_daemon(
+    settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connection
+) -> NoReturn:
+    """Sends `up` the names of the parts still starting, then an empty list or an error."""
     try:
+        # Deferred for start-up time: `lab exec` and `lab down` need neither Mininet nor the policy.
         from fanwall_lab.lab import running_firewall
         from fanwall_lab.network import running_network
 
@@ -198,10 +201,10 @@ def _keep(settings: "LabSettings", logs: Path | None, lock: TextIO, up: Connecti
 
 
 def _detach() -> None:
-    """Lets go of the terminal, and of any pipe or lock that the caller has passed on."""
+    """Leaves the terminal, and closes inherited descriptors so that no caller waits on them."""
     os.setsid()
     for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
-        with suppress(OSError):  # it was the listing's own
+        with suppress(OSError):  # the descriptor that listed the directory is already closed
             if descriptor > 2 and os.get_inheritable(descriptor):
                 os.close(descriptor)
     with Path(os.devnull).open("r+") as nothing:

@@ -77,7 +77,7 @@ def up(
     spinner = Console(stderr=True).status("starting")
 
     def report(late: list[str]) -> None:
-        spinner.start()  # it has a thread, so not before the keeper is forked
+        spinner.start()  # it has a thread, so not before the lab daemon is forked
         spinner.update(Text(f"waiting for {', '.join(late)}"))
 
     try:
