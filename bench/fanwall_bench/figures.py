@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from fanwall_lab.processes import run
+from fanwall.system import run
 from fanwall_lab.topology import LabSettings
 
 
@@ -78,7 +78,7 @@ class Circumstances(Machine):
             mtu=settings.policy.mtu,
             added_round_trip_ms=2000 * sum(settings.delays.values()),
             congestion_control=settings.congestion_control or "default TCP",
-            suricata=run(["suricata", "-V"]).partition("version ")[2].split()[0],
+            suricata=run("suricata", "-V", timeout=120).partition("version ")[2].split()[0],
         )
 
     def cap(self) -> str:

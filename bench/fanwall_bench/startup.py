@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from fanwall.system import run
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report
 from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import Testbed
 from fanwall_lab.firewall import FANWALL
-from fanwall_lab.processes import run
 
 _TIMEOUT_SECONDS = 900
 
@@ -47,10 +47,10 @@ def _lab(testbed: Testbed, servers: int) -> tuple[float, float]:
         start = time.monotonic()
         try:
             up = *lab, "up", "--policy", policy, *options, testbed.signatures
-            run(up, timeout=_TIMEOUT_SECONDS)
+            run(*up, timeout=_TIMEOUT_SECONDS)
             ready = time.monotonic()
         finally:
-            run([*lab, "down"])
+            run(*lab, "down", timeout=120)
         return ready - start, time.monotonic() - ready
 
 

@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.system import run
 from fanwall_bench import payloads
 from fanwall_bench.testbed import SERVER, connection
 from fanwall_lab.network import Network
-from fanwall_lab.processes import require, run
+from fanwall_lab.processes import require
 
 _PORT = 5201  # iperf3's port, so that the same rules apply as to an iperf3 stream
 _GREETING = b"fanwall bench: one stream, please\n"
@@ -28,7 +29,7 @@ def make_certificate(directory: Path) -> tuple[Path, Path]:
         require("openssl")
         request = "openssl", "req", "-x509", "-nodes", "-subj", f"/CN={SERVER}"
         new_key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"
-        run([*request, *new_key, "-keyout", key, "-out", certificate])
+        run(*request, *new_key, "-keyout", key, "-out", certificate, timeout=120)
     return certificate, key
 
 

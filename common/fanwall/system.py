@@ -5,6 +5,7 @@ import pwd
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from fanwall.errors import FanwallError
 
@@ -44,10 +45,15 @@ def find_program(name: str, package: str) -> str:
     return path
 
 
-def run(*command: str, stdin: str = "") -> str:
-    result = subprocess.run(
-        command, input=stdin, capture_output=True, text=True, errors="replace", check=False
-    )
-    if result.returncode != 0:
-        raise FanwallError(f"{' '.join(command)}: {result.stderr.strip()}")
-    return result.stdout
+def run(*command: str | float | Path, stdin: str = "", timeout: float | None = None) -> str:
+    """Runs a command and returns its output. If it fails, the error quotes its message."""
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(
+            words, input=stdin, capture_output=True, text=True, errors="replace", timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        raise FanwallError(f"{' '.join(words)}: no result after {timeout:g} s") from None
+    if done.returncode:
+        raise FanwallError(f"{' '.join(words)}: {(done.stderr or done.stdout).strip()}")
+    return done.stdout

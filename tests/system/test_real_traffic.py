@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fanwall.system import run
 from fanwall_lab.namespaces import Namespace, add_veth
-from fanwall_lab.processes import run
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import MB, counted, lab_for
@@ -65,7 +65,7 @@ def test_curl_with_tls(staff, wan, version, tmp_path):
     key, certificate, file = tmp_path / "key", tmp_path / "certificate", tmp_path / "file"
     curve = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes")
     files = ("-keyout", key, "-out", certificate)
-    run(["openssl", "req", "-x509", *curve, *files, "-subj", "/CN=wan"])
+    run("openssl", "req", "-x509", *curve, *files, "-subj", "/CN=wan", timeout=120)
     file.write_text("".join(f"{number}\n" for number in range(500_000)))
     web_server = ("openssl", "s_server", "-WWW", "-port", 443, "-key", key, "-cert", certificate)
     with serve(wan, 443, "env", f"--chdir={tmp_path}", *web_server):
@@ -74,8 +74,8 @@ def test_curl_with_tls(staff, wan, version, tmp_path):
 
 
 def test_ssh(staff, wan, version, tmp_path):
-    run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "id"])
-    run(["dropbearkey", "-t", "ed25519", "-f", tmp_path / "host"])
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "id", timeout=120)
+    run("dropbearkey", "-t", "ed25519", "-f", tmp_path / "host", timeout=120)
     # Dropbear looks only in root's home, so this host gets an account list of its own.
     (tmp_path / ".ssh").mkdir(mode=0o700)
     (tmp_path / ".ssh/authorized_keys").write_text((tmp_path / "id.pub").read_text())

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Self
 
 from fanwall.errors import FanwallError
-from fanwall_lab.processes import Command, Process, require, run, send_signal
+from fanwall.system import run
+from fanwall_lab.processes import Command, Process, require, send_signal
 from fanwall_lab.waiting import wait_until
 
 _CLONE_NEWNET = 0x40000000
@@ -88,9 +89,9 @@ class Namespace:
             _check(_libc.setns(self._file.fileno(), _CLONE_NEWNET))
             yield
 
-    def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
+    def run(self, *command: str | float | Path, stdin: str = "", timeout: float = 120) -> str:
         with self.entered():
-            return run(command, stdin=stdin, timeout=timeout)
+            return run(*command, stdin=stdin, timeout=timeout)
 
     def start(
         self, name: str, command: Command, log: Path, env: Mapping[str, str] | None = None

@@ -9,10 +9,11 @@ from typing import Any
 from mininet.net import Mininet
 from mininet.node import Node, Switch
 
+from fanwall.system import run
 from fanwall_lab.entering import inside
 from fanwall_lab.layout import HostPlan
 from fanwall_lab.namespaces import Namespace
-from fanwall_lab.processes import Command, Process, run, stop_all
+from fanwall_lab.processes import Command, Process, stop_all
 
 HOST_INTERFACE = "eth0"
 
@@ -46,9 +47,9 @@ class LabNode(Node):  # type: ignore[misc]
             cmd = [*unshare, "sh", "-c", _WITH_OWN_SYSFS, "sh", "mnexec", "-cd", *cmd[2:]]
         return super()._popen(cmd, **params)
 
-    def run(self, *command: str | int | float | Path, stdin: str = "", timeout: float = 120) -> str:
+    def run(self, *command: str | float | Path, stdin: str = "", timeout: float = 120) -> str:
         """What a command prints in this node. Unlike cmd(), it uses no shell and checks status."""
-        return run(inside(self.pid, command), stdin=stdin, timeout=timeout)
+        return run(*inside(self.pid, command), stdin=stdin, timeout=timeout)
 
     def spawn(self, name: str, command: Command) -> Process:
         """Starts a command in this node. It ends with the node at the latest."""

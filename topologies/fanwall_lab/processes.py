@@ -40,20 +40,6 @@ def require(*programs: str) -> None:
         )
 
 
-def run(command: Command, *, stdin: str = "", timeout: float = 120) -> str:
-    """What a command prints. If it fails, the error quotes it."""
-    words = [str(word) for word in command]
-    try:
-        done = subprocess.run(
-            words, input=stdin, capture_output=True, text=True, errors="replace", timeout=timeout
-        )
-    except subprocess.TimeoutExpired:
-        raise FanwallError(f"{' '.join(words)}: no result after {timeout:g} s") from None
-    if done.returncode:
-        raise FanwallError(f"{' '.join(words)}: {(done.stderr or done.stdout).strip()}")
-    return done.stdout
-
-
 def descendants(pid: int) -> list[int]:
     children: list[int] = []
     with suppress(FileNotFoundError, ProcessLookupError):
