@@ -11,14 +11,13 @@ from itertools import chain
 from typing import Any
 
 from fanwall.garbage import collector_paused
-from fanwall.headers import ENUMS, MACS, SHIM, Reason, message_body, split_shim, without_shim
-from fanwall.packets.parsing import Drop
-from fanwall.policy.model import Interface, Policy
+from fanwall.headers import ENUMS, Reason
+from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network
 from fanwall.policy.plan import Plan
 from fanwall.program.pipeline import DELETE
 from fanwall_controller.config.installer import Installer
-from fanwall_controller.inspection.dispatch import Dispatch
+from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.inspection.servers import Servers
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.blocks import Blocks
@@ -32,70 +31,65 @@ from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.recovery import recover
 from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session
-from fanwall_controller.sessions.table import MAX_HELD, SessionTable, in_turns
-from fanwall_controller.slow_path.fair_queue import FairQueue
-from fanwall_controller.slow_path.limits import Limits
+from fanwall_controller.sessions.table import SessionTable, in_turns
+from fanwall_controller.slow_path.first_packets import FirstPackets
+from fanwall_controller.slow_path.forwarding import Forwarder
+from fanwall_controller.slow_path.holds import Holds
+from fanwall_controller.slow_path.limits import Limits, NoLimits
 from fanwall_controller.slow_path.neighbours import Neighbours
 from fanwall_controller.slow_path.opening import Opener
 from fanwall_controller.slow_path.punts import Punts
+from fanwall_controller.slow_path.tcp_state import SlowTcp
 
 log = logging.getLogger(__name__)
 
 _REASONS = {name.lower(): value for name, value in ENUMS["reason_t"].items() if value}
-_NEW_SESSION, _CLOSED, _HEARTBEAT, _ALERTS = (
-    Reason.NEW_SESSION,
-    Reason.CLOSED,
-    Reason.HEARTBEAT,
-    Reason.ALERTS,
-)
-_USUAL_FIELDS = SHIM.layout(
-    "reason", "slot", "epoch", "session_flags", "home", "helper", "interface"
-)
 _DROPPED_IN_EGRESS = (Reason.NO_EXIT, Reason.RULE_RATE)
 
 
 class Controller:
-    def __init__(
-        self, context: Context, drained: Mapping[str, bool], memory: Memory | None = None
-    ) -> None:
+    def __init__(self, context: Context, drained: Mapping[str, bool], memory: Memory) -> None:
         self.context = context
-        self._memory = memory or Memory()
-        self.table = SessionTable(context)
-        self.barrier = Barrier(context)
-        self.expiry = Expiry(context, self.table, self.barrier)
+        self._memory = memory
+        self.table = table = SessionTable(context)
+        self.barrier = barrier = Barrier(context)
+        self.expiry = expiry = Expiry(context, table, barrier)
         self.blocks = Blocks(context.switch)
         self.ports = PortStates(context)
         self._dispatch = Dispatch()
-        self._limits = Limits(context, self.table)
+        self._limits = (Limits if context.options.timing.limits_load else NoLimits)(context, table)
         self.neighbours = Neighbours(context)
         self.installer = Installer(context, self.neighbours)
-        self.servers = Servers(context, self.table, self._dispatch, self.barrier, drained)
-        opener = Opener(context, self.table, self._limits, self.expiry, self._dispatch)
-        self.fair_queue = FairQueue(context, partial(self._on_punt, has_waited=True))
-        opener.on_open.append(self.fair_queue.on_open)
-        self.punts = Punts(
-            context, self.table, opener, self._limits, self.expiry, self.neighbours, self.blocks
+        self.servers = Servers(context, table, self._dispatch, barrier, drained)
+        self._restorer = Restorer(context, table, barrier, memory)
+        opener = Opener(context, table, self._limits, expiry, self._dispatch)
+        self._holds = Holds(context, table, self.neighbours)
+        forwarder = Forwarder(context, SlowTcp(table, expiry))
+        self.first_packets = first = FirstPackets(
+            context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
-        self._restorer = Restorer(context, self.table, self.barrier, self._memory)
-        self.on_alerts: list[Callable[[int, bytes], None]] = []  # a server's id and a body
-        self._early: list[bytes] | None = []  # punts that come before we can handle them
+        on_restored = self._restorer.on_answer
+        self.punts = Punts(
+            context, table, barrier, self.servers, expiry, self.neighbours, first, on_restored
+        )
+        opener.on_open.append(self.punts.queue.on_open)
 
     async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
         """Until the connection fails."""
         switch = self.context.switch
         async with AsyncExitStack() as leaving, asyncio.TaskGroup() as tasks:
             # Read from the start: BMv2 stalls if its packets to us back up.
-            tasks.create_task(switch.keep_receiving(self._on_punt))
+            tasks.create_task(switch.keep_receiving(self.punts.on_punt))
             is_open = await self._take_over(drafted, blocked)
             self._memory.release()
             leaving.callback(self._memory.keep, self.table, self.servers)
             for job in (
                 self.table.keep_writing,
-                self.fair_queue.keep_serving,
-                partial(self.punts.holds.keep_releasing, self.barrier, self.fair_queue.after),
+                self.punts.queue.keep_serving,
+                partial(self._holds.keep_releasing, self.barrier, self.punts.queue.after),
                 self.expiry.keep_expiring,
                 self._limits.keep_throttling,
-                partial(self._limits.keep_pacing, self.fair_queue),
+                partial(self._limits.keep_pacing, self.punts.queue),
                 self.neighbours.keep_writing,
                 self.neighbours.keep_fresh,
                 self.servers.keep_watching,
@@ -105,9 +99,7 @@ class Controller:
                 tasks.create_task(job())
             if is_open:  # it has its lists, and checking a million entries must not delay sessions
                 tasks.create_task(self.block(blocked))
-            early, self._early = self._early, None
-            for frame in early or ():
-                self._on_punt(frame)
+            self.punts.start()
             on_ready()
 
     async def _take_over(self, drafted: Plan, blocked: set[Network]) -> bool:
@@ -235,60 +227,13 @@ class Controller:
         await self.table.flush()
         return ended
 
-    def _on_punt(self, punted: bytes, has_waited: bool = False) -> None:
-        try:
-            reason, slot, epoch, session_flags, home, helper, interface = _USUAL_FIELDS.unpack_from(
-                punted, MACS
-            )
-            if reason == _HEARTBEAT:
-                self._on_heartbeat(home, epoch, message_body(without_shim(punted)))
-            elif reason == _ALERTS:
-                for listener in self.on_alerts:
-                    listener(home, message_body(without_shim(punted)))
-            elif self._early is not None and reason == Reason.STATE:
-                self._restorer.on_answer(slot)
-            elif self._early is not None:
-                if len(self._early) >= MAX_HELD:
-                    raise Drop("shed_held")
-                self._early.append(punted)
-            elif not has_waited and self.fair_queue.defers(reason, interface, punted):
-                return
-            elif reason == _NEW_SESSION:
-                self.punts.on_first_packet(self._interface(interface), without_shim(punted))
-            elif handle := self.punts.handlers.get(reason):
-                handle(self._interface(interface), *split_shim(punted))
-            elif session := self.table.at(slot, epoch):
-                if reason == _CLOSED:
-                    self.expiry.on_closed(session)
-                else:
-                    session.spread = session.home_bucket is not None and helper != 0
-                    self.expiry.on_state(session, session_flags)
-        except Drop as drop:
-            self.context.events[str(drop)] += 1
-        except Exception:  # one packet must never stop the firewall
-            self.context.events["fault"] += 1
-            if self.context.events["fault"] <= 10:
-                log.exception("a fault in fanwall dropped this packet: %s", punted[:200].hex())
-
-    def _on_heartbeat(self, server_id: int, epoch: int, body: bytes) -> None:
-        if server_id:
-            self.servers.on_heartbeat(server_id, body)
-        else:
-            self.barrier.on_return(epoch)
-
-    def _interface(self, interface_id: int) -> Interface:
-        try:
-            return self.context.policy.interfaces_by_id[interface_id]
-        except KeyError:
-            raise Drop("no_interface") from None
-
     async def settle(self) -> None:
         """Returns once every packet punted so far has been dealt with."""
         while True:
             await self.barrier.cross()
-            await self.fair_queue.catch_up()
+            await self.punts.queue.catch_up()
             await self.table.flush()
-            await self.punts.holds.catch_up()
+            await self._holds.catch_up()
             await self.barrier.cross()
             if self.neighbours.settled:
                 return
@@ -326,7 +271,7 @@ class Controller:
             "zones": {
                 zone: {
                     "sessions": self.table.in_zone(zones[zone]),
-                    "overload": self.fair_queue.shed[zones[zone]],
+                    "overload": self.punts.queue.shed[zones[zone]],
                     "packets": {name: count for name, count in counts.items() if count},
                 }
                 for zone, counts in by_zone.items()

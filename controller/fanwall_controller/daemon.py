@@ -94,7 +94,7 @@ class Daemon:
     async def keep_connected(self) -> None:
         """Raises if the switch refuses the program, or every policy that there is to try."""
         while True:
-            switch = Switch(self.endpoint, self.pipeline)
+            switch = Switch(self.endpoint, self.pipeline, embedded=self.options.embedded)
             try:
                 await _to_the_end(self._lead(switch))
             except* SwitchLost as lost:
@@ -167,11 +167,12 @@ class Daemon:
     async def keep_time(self) -> None:
         """Schedules and the time for picking up connections change the entries."""
         seen: object = None
+        period = self.options.timing.schedule_seconds
         while True:
-            await asyncio.sleep(1 - time.time() % 1)
+            await asyncio.sleep(period - time.time() % period)
             async with self.changing:
                 now, controller = time.time(), self._controller
-                if controller is None or self.options.replay:
+                if controller is None:
                     continue
                 picks_up = controller.context.picks_up(self.policy, steady())
                 phase = (self.policy.active_schedules(now), picks_up)

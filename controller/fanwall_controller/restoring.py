@@ -25,8 +25,6 @@ LINK_SECONDS = 10  # how long a server's link may take to come up after the swit
 _CLOSED = HANDSHAKE_DONE | CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
 _STANDBY_SECONDS = 2
 _WRITTEN_AT_ONCE = 256
-_TOLD_AT_ONCE = 16  # at up to three packets each: BMv2 queues only 64
-_TOLD_AT_ONCE_EMBEDDED = 1024
 _TRIES = 5
 
 log = logging.getLogger(__name__)
@@ -131,7 +129,7 @@ class Restorer:
             for session in self._table
             if _milestones(session) or session.epoch & EPOCH_HELD or self._is_blocked(session)
         }
-        at_once = _TOLD_AT_ONCE_EMBEDDED if self._context.options.embedded else _TOLD_AT_ONCE
+        at_once = self._context.switch.traits.restored_at_once
         for _ in range(_TRIES):
             sessions = list(self._untold.values())
             for start in range(0, len(sessions), at_once):

@@ -22,7 +22,7 @@ from fanwall.program.entries import Entry
 from fanwall.program.pipeline import DELETE, INSERT, Pipeline, serialise
 from fanwall.rpc import headers
 from fanwall_controller.config.store import Revision, Store
-from fanwall_controller.inspection.dispatch import BUCKETS, Dispatch, apportion
+from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, apportion
 from fanwall_controller.p4runtime.endpoint import make_endpoint
 from fanwall_controller.sessions.columns import rows_in
 from fanwall_controller.sessions.hold_down import MOST_IN_A_PERIOD, REST_SECONDS, HoldDown

@@ -89,7 +89,7 @@ def run(
     from fanwall.headers import Spread
     from fanwall.p4c.device_config import for_imitation, load_tofino
     from fanwall.program.pipeline import STRATUM, Pipeline
-    from fanwall_controller.p4runtime.context import Options
+    from fanwall_controller.p4runtime.context import REPLAY, Options, Timing
     from fanwall_controller.p4runtime.endpoint import make_endpoint
     from fanwall_controller.service import serve
     from fanwall_controller.telemetry.outputs import Outputs
@@ -107,7 +107,7 @@ def run(
         embedded=embedded,
         servers=servers,
         spread=getattr(Spread, spread.name),
-        replay=replay,
+        timing=REPLAY if replay else Timing(),
     )
     outputs = Outputs()
     if not replay:

@@ -1,1 +1,1 @@
-"""The inspection servers: which are alive, and which is home or helper to what."""
+"""Inspection servers: `servers` tracks which live; `homes_and_helpers` picks one for each job."""

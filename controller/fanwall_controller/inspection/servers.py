@@ -12,8 +12,8 @@ from typing import Any
 from fanwall.headers import HEADERS, Kind, Reason
 from fanwall.policy.model import Server
 from fanwall.program.entries import Entry, entry
-from fanwall_controller.inspection.dispatch import NOBODY, Dispatch
 from fanwall_controller.inspection.ejection import OutlierEjection
+from fanwall_controller.inspection.homes_and_helpers import NOBODY, Dispatch
 from fanwall_controller.inspection.liveness import ROUND_SECONDS, Liveness
 from fanwall_controller.inspection.server_reports import SessionReports, drop_causes
 from fanwall_controller.inspection.site_sync import SiteSync
@@ -27,7 +27,6 @@ from fanwall_controller.sessions.table import SessionTable
 
 log = logging.getLogger(__name__)
 
-_REPLAY_ROUND_SECONDS = 3  # a replay waits for a slow server
 _ROSTER_SECONDS = 1
 _TERMS = 256
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
@@ -165,9 +164,8 @@ class Servers:
     async def keep_watching(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._briefing.keep_briefing())
-            replay = self._context.options.replay
             while True:
-                await asyncio.sleep(_REPLAY_ROUND_SECONDS if replay else ROUND_SECONDS)
+                await asyncio.sleep(self._context.options.timing.heartbeat_seconds)
                 await self._count_silence()
 
     async def _count_silence(self) -> None:

@@ -2,17 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from math import inf
 
-from fanwall.headers import (
-    SHIM,
-    SHIM_TYPE,
-    Kind,
-    Spread,
-    add_shim,
-    message,
-    with_shim,
-    without_shim,
-)
+from fanwall import headers
+from fanwall.headers import SHIM, SHIM_TYPE, Kind, Spread, add_shim, message, with_shim
 from fanwall.policy.model import Policy
 from fanwall_controller.p4runtime.switch import Switch
 
@@ -20,7 +13,33 @@ from fanwall_controller.p4runtime.switch import Switch
 _INJECT, _INJECTING = Kind.INJECT, SHIM.layout("ether_type", "kind", "interface").pack
 _QUERY, _END_HOLD = Kind.QUERY, Kind.END_HOLD
 _ABOUT_SESSION = SHIM.layout("ether_type", "kind", "slot", "epoch", "session_flags").pack
-_EMPTY = without_shim(message())
+_EMPTY = headers.without_shim(message())
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Everything in the controller that depends on when packets arrive."""
+
+    limits_load: bool = True  # whether rate limits, session limits and the fair queue apply
+    hold_flag: int = headers.CONSTANTS["EPOCH_HELD"]  # starts non-TCP sessions in a hold
+    expiry_seconds: float = 0.125  # between looks for idle sessions
+    schedule_seconds: float = 1  # between looks at the policy's schedules
+    heartbeat_seconds: float = headers.CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
+    neighbour_seconds: float = 30  # until a neighbour is asked for its MAC address again
+    nat_retry_seconds: float = 0.1  # until a failed search for a NAT port is repeated
+
+
+# A capture is replayed as fast as possible, and its verdicts must not depend on that speed. The
+# replay waits for each first packet itself, so it needs no holds, and it tolerates slow servers.
+REPLAY = Timing(
+    limits_load=False,
+    hold_flag=0,
+    expiry_seconds=inf,
+    schedule_seconds=inf,
+    heartbeat_seconds=3,
+    neighbour_seconds=inf,
+    nat_retry_seconds=0,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +49,7 @@ class Options:
     servers: int | None = None  # overrides the policy's list
     spread: int = Spread.AUTO
     embedded: bool = False  # the profile is the embedded switch's, whose queues are long
-    replay: bool = False  # a capture has no pace, so nothing may depend on time
+    timing: Timing = Timing()
 
 
 @dataclass
@@ -65,7 +84,7 @@ class Context:
         self._transmit(message(body, kind=kind, **shim))
 
     def _transmit(self, frame: bytes) -> None:
-        longest = self.switch.longest_frame
+        longest = self.switch.traits.longest_frame
         if longest and len(frame) > longest:
             self.events["shed_too_long"] += 1
         elif not self.switch.send(frame):

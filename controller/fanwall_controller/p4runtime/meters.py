@@ -27,8 +27,7 @@ async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> 
     """Packets, by index."""
     counter_id = switch.pipeline.counters[counter].preamble.id
     wanted = set(indexes)
-    # A Tofino copies the whole counter from the chip for each cell that it is asked for.
-    places = [None] if switch.pipeline.server else [p4r.Index(index=n) for n in wanted]
+    places = [p4r.Index(index=n) for n in wanted] if switch.traits.reads_counter_cells else [None]
     cells = [
         p4r.Entity(counter_entry=p4r.CounterEntry(counter_id=counter_id, index=place))
         for place in places

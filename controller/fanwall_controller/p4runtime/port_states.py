@@ -98,12 +98,9 @@ class PortStates:
     async def _read(self) -> None:
         async with self._reading:
             used, names = self._context.policy.port_mtus, await self._names()
-            # Stratum fails a whole request for a leaf that it lacks.
-            asked = (
-                "oper-status",
-                "counters",
-                *(() if self._context.switch.pipeline.server else ("mtu",)),
-            )
+            asked = ["oper-status", "counters"]
+            if self._context.switch.traits.reports_mtu:
+                asked.append("mtu")
             found = await self._get(
                 _path(names[port], "state", leaf)
                 for port in used

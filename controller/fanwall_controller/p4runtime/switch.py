@@ -11,10 +11,11 @@ from finsy.proto import U128, p4r, rpc_code, rpc_status
 
 from fanwall.errors import FanwallError
 from fanwall.program.entries import Entry
-from fanwall.program.pipeline import DELETE, TOFINO_CPU_FRAME, Pipeline
+from fanwall.program.pipeline import DELETE, Pipeline
 from fanwall.rpc.client import Channel, connect, receive
 from fanwall.rpc.connection import Call, RpcError
 from fanwall_controller.p4runtime.endpoint import Endpoint
+from fanwall_controller.p4runtime.traits import traits_of
 
 _SERVICE = "/p4.v1.P4Runtime/"
 _BATCH = 1024  # updates in one request, which keeps it far below gRPC's default of 4 MB
@@ -55,9 +56,9 @@ def _before_payload(length: int) -> bytes:
 
 
 class Switch:
-    def __init__(self, endpoint: Endpoint, pipeline: Pipeline) -> None:
+    def __init__(self, endpoint: Endpoint, pipeline: Pipeline, *, embedded: bool = False) -> None:
         self.pipeline = pipeline
-        self.longest_frame = TOFINO_CPU_FRAME if pipeline.server else None  # on the CPU port
+        self.traits = traits_of(pipeline.server, embedded)
         self._endpoint = endpoint
         self._channel: Channel | None = None
         self._stream: Call  # become_primary opens it

@@ -1,1 +1,1 @@
-"""Sessions: opening, translating, limiting and ending them."""
+"""Sessions: `table` holds them, `nat` chooses their NAT ports, and `expiry` ends the idle ones."""

@@ -8,7 +8,6 @@ from itertools import count, islice
 from finsy.proto import p4r
 
 from fanwall.program.entries import Entry
-from fanwall.program.pipeline import STRATUM, SWITCHD
 from fanwall_controller.p4runtime.switch import Refused, Switch
 from fanwall_controller.quantum import give_way
 from fanwall_controller.sessions.columns import cells_in
@@ -16,8 +15,6 @@ from fanwall_controller.sessions.rows import EGRESS_KEYS
 from fanwall_controller.sessions.session import Session
 
 KEYED_BATCH = 256  # sessions in one read; few, since a switch may block writes while it answers
-_KEYED_COST = 2  # reading an entry by key takes this many times as long as in a whole-table read
-_STRATUM_SECONDS = 5  # between periodic reads, since Stratum can open no session during one
 _QUANTUM = 1024  # counters to process before other tasks run
 
 _InSlot = Callable[[int], Session | None]
@@ -31,15 +28,10 @@ class Counters:
     ) -> None:
         """`total` counts the open sessions. Their entries change only while `writing` is held."""
         self._switch, self._total, self._in_slot, self._writing = switch, total, in_slot, writing
-        self.seconds_between_reads = _STRATUM_SECONDS if switch.pipeline.server == STRATUM else 0
 
     def reads_whole_table(self, wanted: int) -> bool:
-        server = self._switch.pipeline.server
-        if server == SWITCHD:  # bf_switchd omits the counters from a whole-table read
-            return False
-        if server == STRATUM:  # Stratum copies the whole table from the chip for each key
-            return wanted > 1
-        return wanted > max(self._total() // _KEYED_COST, KEYED_BATCH)
+        traits = self._switch.traits
+        return wanted > max(traits.most_read_by_key, traits.share_read_by_key * self._total())
 
     async def read(self, sessions: Sequence[Session], at_once: int = KEYED_BATCH) -> None:
         """Skips sessions that have ended, or are not in the switch yet."""

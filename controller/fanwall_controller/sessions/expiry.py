@@ -81,12 +81,11 @@ class Expiry:
         self._check_at(session, now + self._timing(session)[1])
 
     def _check_at(self, session: Session, when: float) -> None:
-        if not self._context.options.replay:
-            tick = int(when / _TICK) + 1
-            if tick <= self._tick:
-                tick = self._tick + 1
-            self._next_checks[session.slot] = tick
-            self._due[tick].append(session.slot)
+        tick = int(when / _TICK) + 1
+        if tick <= self._tick:
+            tick = self._tick + 1
+        self._next_checks[session.slot] = tick
+        self._due[tick].append(session.slot)
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
         """The answer comes to on_state(). `adding` are milestones that the switch missed."""
@@ -95,7 +94,7 @@ class Expiry:
     async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
         """Waits for the switch's answers, and returns the sessions whose answer was lost."""
         lost = []
-        growth = 2 if self._context.options.embedded else 0
+        growth = self._context.switch.traits.query_growth
         for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
             # A question about an ended session would reset the state of its slot's next one.
             asked = [session for session in batch if not session.ended]
@@ -134,9 +133,12 @@ class Expiry:
             self.watch(session, session.last_active)
 
     async def keep_expiring(self) -> None:
-        counters = self._table.counters
+        context, counters = self._context, self._table.counters
+        pause = max(
+            context.switch.traits.seconds_between_reads, context.options.timing.expiry_seconds
+        )
         while True:
-            await asyncio.sleep(max(counters.seconds_between_reads, _TICK))
+            await asyncio.sleep(pause)
             due = self._take_due()
             many = counters.reads_whole_table(len(due))
             read_at = time.monotonic()

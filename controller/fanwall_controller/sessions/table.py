@@ -10,7 +10,7 @@ from fanwall.flows import TCP, Flow
 from fanwall.headers import CONSTANTS
 from fanwall.packets.parsing import Drop
 from fanwall.program.entries import Row
-from fanwall.program.pipeline import DELETE, INSERT, MODIFY, STRATUM, UpdateType
+from fanwall.program.pipeline import DELETE, INSERT, MODIFY, UpdateType
 from fanwall_controller.counting import count_down, count_up
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.switch import Refused
@@ -99,9 +99,8 @@ class SessionTable:
         if not self._room[session.client.arrives.version]:
             raise Drop("table_full")
         session.slot, session.epoch = self._take_slot()
-        # A replay waits for each first packet itself.
-        if session.client.arrives.protocol != TCP and not self._context.options.replay:
-            session.epoch |= EPOCH_HELD
+        if session.client.arrives.protocol != TCP:
+            session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
         self._opening.append(session)
         self._has_work.set()
@@ -242,12 +241,13 @@ class SessionTable:
         if not sessions:
             return
         switch = self._context.switch
-        if switch.pipeline.server != STRATUM:
-            await self._write((MODIFY, sessions, [rows_of(s).egress for s in sessions]))
+        change = MODIFY, sessions, [rows_of(session).egress for session in sessions]
+        if not switch.traits.modify_clears_counters:
+            await self._write(change)
             return
         await self.counters.read_locked(sessions)
         updates = [update for s in sessions for update in egress_with_counts(switch.pipeline, s)]
-        await self._send(updates, [(MODIFY, sessions, [rows_of(s).egress for s in sessions])])
+        await self._send(updates, [change])
 
     async def _write(self, *changes: _Changes) -> None:
         pipeline, updates = self._context.switch.pipeline, []

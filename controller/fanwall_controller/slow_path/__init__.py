@@ -1,1 +1,1 @@
-"""The packets that the switch sends to the controller. `punts` takes them all."""
+"""Packets that the switch sends here. `punts` dispatches them; `first_packets` judges new flows."""

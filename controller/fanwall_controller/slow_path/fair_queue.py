@@ -105,6 +105,9 @@ class FairQueue:
         """`handle` is given each punt that has waited."""
         self._context = context
         self._handle = handle
+        self._opens = (
+            _OPENS if context.options.timing.limits_load else {}
+        )  # the reasons that may wait
         self.shed: Counter[int] = Counter()  # by zone
         self._queues: dict[tuple[int, bool], _Queue] = {}  # by zone, and whether they open
         self._waiting: deque[_Queue] = deque()  # those that are not empty, in their turns
@@ -119,9 +122,9 @@ class FairQueue:
 
     def defers(self, reason: int, interface_id: int, punted: bytes) -> bool:
         """False if the caller is to handle the punt now."""
-        opens = _OPENS.get(reason)
+        opens = self._opens.get(reason)
         interface = self._context.policy.interfaces_by_id.get(interface_id)
-        if opens is None or interface is None or self._context.options.replay:
+        if opens is None or interface is None:
             return False
         queue, now = self._queue(interface.zone.id, opens), monotonic()
         if not self._turn_ends:
@@ -160,8 +163,7 @@ class FairQueue:
         return floods
 
     def on_open(self, session: Session) -> None:
-        if not self._context.options.replay:
-            self._queue(session.ingress.zone.id, True).window.add(session)
+        self._queue(session.ingress.zone.id, True).window.add(session)
 
     def after(self, session: Session, then: Callable[[], None]) -> None:
         """Calls `then` once none of the session's first packets, of those here now, is waiting."""

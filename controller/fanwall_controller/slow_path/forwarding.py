@@ -34,7 +34,7 @@ def refuse_partial(datagram: Datagram) -> None:
         raise Drop("cut_punt")
 
 
-class SlowPath:
+class Forwarder:
     def __init__(self, context: Context, tcp: SlowTcp) -> None:
         self._context = context
         self._tcp = tcp
@@ -58,7 +58,15 @@ class SlowPath:
     def carry(
         self, session: Session, reply: bool, interface: Interface, datagram: Datagram
     ) -> None:
-        """Takes a datagram of an installed session as it arrived."""
+        """Translates a datagram of an installed session, and forwards it or has it inspected."""
+        try:
+            self._carry(session, reply, interface, datagram)
+        except Drop as drop:  # a held datagram is sent later, outside the punt handler that counts
+            self._context.events[str(drop)] += 1
+
+    def _carry(
+        self, session: Session, reply: bool, interface: Interface, datagram: Datagram
+    ) -> None:
         packet = datagram.packet
         arrives, inside, _ = session.views(reply)
         if not self.can_forward(interface, datagram, inside.destination):

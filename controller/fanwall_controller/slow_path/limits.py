@@ -64,8 +64,6 @@ class Limits:
             for zone in policy.zones.values()
             for version, room in self._table.capacities.items()
         }
-        if options.replay:
-            return
         self._source_buckets.clear()  # they have the old rates
         updates = []
         for zone in policy.zones.values():
@@ -115,8 +113,6 @@ class Limits:
 
         `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
         """
-        if self._context.options.replay:
-            return
         table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
         self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
@@ -144,10 +140,6 @@ class Limits:
     def charge(self, zone: Zone, source: _Source, now: float) -> None:
         """Counts a first packet against its source's rate, whether or not it opens a session."""
         rate = self._quotas[zone.id, source[0]].new_sessions_per_source
-        if not self._context.options.replay and not self._within_source_rate(source, rate, now):
-            raise Drop("source_rate")
-
-    def _within_source_rate(self, source: _Source, rate: int, now: float) -> bool:
         bucket = self._source_buckets.get(source)
         if bucket is None:
             if len(self._source_buckets) >= _MOST_SOURCES:
@@ -159,7 +151,8 @@ class Limits:
         elif not within and len(self._throttled) < self._context.switch.pipeline.size("throttled4"):
             self._throttled[source] = rate
             self._has_new_throttles.set()
-        return within
+        if not within:
+            raise Drop("source_rate")
 
     async def keep_throttling(self) -> None:
         """Has the switch hold a flooding source to its rate, so its zone's punts stay free."""
@@ -197,6 +190,19 @@ class Limits:
         )
         await self._throttles.put(_throttle_entry(source, cells[source]) for source in added)
         return cells
+
+
+class NoLimits(Limits):
+    """Admits every session and sets no meter, for replaying a capture."""
+
+    async def configure(self, policy: Policy) -> None:
+        pass
+
+    def admit(self, zone: Zone, flow: Flow, now: float, *, metered: bool) -> None:
+        pass
+
+    def charge(self, zone: Zone, source: _Source, now: float) -> None:
+        pass
 
 
 def _throttle_entry(source: _Source, cell: int) -> Entry:

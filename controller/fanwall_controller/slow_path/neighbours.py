@@ -18,8 +18,7 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.switch import Refused
 
-FRESH_SECONDS = 30
-_ASK_SECONDS = 1
+_ASK_SECONDS, _PATIENT_ASK_SECONDS = 1, 10
 _ASKS = 3
 _PATIENT_ASKS = 60
 _MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
@@ -109,7 +108,8 @@ class Neighbours:
             count_down(self._sought, hop[0])
         self._silent.pop(hop, None)
         neighbour = self._known.get(hop) or self._add(hop, _Neighbour())
-        neighbour.ask_at, neighbour.asks = time.monotonic() + FRESH_SECONDS, 0
+        neighbour.ask_at = time.monotonic() + self._context.options.timing.neighbour_seconds
+        neighbour.asks = 0
         if neighbour.mac != mac:
             neighbour.mac = mac
             self._unwritten.add(hop)
@@ -186,13 +186,13 @@ class Neighbours:
             await asyncio.sleep(_ASK_SECONDS / 2)
             now = time.monotonic()
             for hop, neighbour in list(self._known.items()):
-                if neighbour.ask_at > now or (neighbour.mac and self._context.options.replay):
+                if neighbour.ask_at > now:
                     continue
                 if neighbour.asks < _ASKS:
                     self._ask(hop, neighbour)
                 elif self._is_worth_keeping(hop, neighbour):
                     self._ask(hop, neighbour)
-                    neighbour.ask_at = now + FRESH_SECONDS / _ASKS
+                    neighbour.ask_at = now + _PATIENT_ASK_SECONDS
                 else:
                     self._forget(hop)
 

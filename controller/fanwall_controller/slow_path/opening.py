@@ -10,7 +10,7 @@ from fanwall.packets.rewriting import ICMP_REPLIES, reverse
 from fanwall.policy.decision import Decision, Path, inside_flow
 from fanwall.policy.model import Interface
 from fanwall.policy.nat_protocols import nat_obstacle
-from fanwall_controller.inspection.dispatch import Dispatch
+from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall_controller.sessions.hold_down import HoldDown
@@ -19,8 +19,6 @@ from fanwall_controller.sessions.nat import reserved_ports
 from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, make_views
 from fanwall_controller.sessions.table import SessionTable
 from fanwall_controller.slow_path.limits import Limits
-
-_SEARCH_SECONDS = 0.1
 
 
 def vlan_of(interface: Interface, packet: Packet) -> int:
@@ -110,15 +108,14 @@ class Opener:
         asking = inside.source, inside.protocol, inside.destination, inside.destination_port
         if now >= self._search_again:
             self._without_ports.clear()
-            self._search_again = now + _SEARCH_SECONDS
+            self._search_again = now + self._context.options.timing.nat_retry_seconds
         if reserved and asking in self._without_ports:
             raise Drop("source_ports")
         outside = choose(inside, choice, is_rested, reserved) or choose(
             inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
         )
         if outside is None:
-            if not self._context.options.replay:
-                self._without_ports.add(asking)
+            self._without_ports.add(asking)
             raise Drop("source_ports" if reserved else "nat_exhausted")
         return outside
 

@@ -61,9 +61,8 @@ class Journal:
         controller.table.on_inspected.append(self._monitored.on_inspected)
         controller.table.on_end += [self._on_end, self._monitored.on_end]
         controller.table.before_removal.append(self._read_final_counters)
-        controller.punts.on_denied.append(self._on_denied)
-        controller.punts.on_refused.append(self._on_refused)
-        controller.on_alerts.append(self.gathering.on_part)
+        controller.first_packets.on_denied.append(self._on_denied)
+        controller.punts.on_alerts.append(self.gathering.on_part)
 
     def _on_end(self, session: Session, cause: str) -> None:
         ending = Ending(session, cause, steady(), self._controller.servers.home_of(session))
@@ -104,17 +103,11 @@ class Journal:
         if self.log:
             self.log.add(*[to_json(flow_record(ending)) + b"\n" for ending in endings])
 
-    def _on_denied(self, interface: Interface, flow: Flow, decision: Decision) -> None:
-        rule, inside = decision.rule, inside_flow(flow, decision.path)
-        name = rule.name if rule else None
-        self._deny(Denial(steady(), interface, flow, inside, "policy", decision.action, name))
-
-    def _on_refused(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
-        rule, inside = decision.rule, inside_flow(flow, decision.path)
-        name = rule.name if rule else None
-        self._deny(Denial(steady(), interface, flow, inside, cause, Action.DENY, name))
-
-    def _deny(self, denial: Denial) -> None:
+    def _on_denied(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
+        name = decision.rule.name if decision.rule else None
+        action = decision.action if cause == "policy" else Action.DENY
+        inside = inside_flow(flow, decision.path)
+        denial = Denial(steady(), interface, flow, inside, cause, action, name)
         self.denials.append(denial)
         if self.log:
             self.log.add(to_json(drop_record(denial)) + b"\n")

@@ -1,0 +1,128 @@
+"""Judges by the policy each packet that the switch could not match to a session."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from fanwall.flows import Flow
+from fanwall.packets.fragments import Datagram
+from fanwall.packets.parsing import SYN, Drop, Packet
+from fanwall.packets.rewriting import quote, reverse, transport_is_intact
+from fanwall.policy import Decision, decide, spoofed
+from fanwall.policy.model import Action, Interface
+from fanwall_controller.p4runtime.blocks import Blocks
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.keys import make_key
+from fanwall_controller.sessions.session import CLOSING
+from fanwall_controller.sessions.table import SessionTable, source_key
+from fanwall_controller.slow_path.forwarding import Forwarder
+from fanwall_controller.slow_path.holds import Holds
+from fanwall_controller.slow_path.limits import Limits
+from fanwall_controller.slow_path.opening import Opener, vlan_of
+
+_ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6633)
+
+
+@dataclass
+class FirstPackets:
+    context: Context
+    table: SessionTable
+    blocks: Blocks
+    limits: Limits
+    opener: Opener
+    holds: Holds
+    forwarder: Forwarder
+    # The last argument is "policy", or the drop reason of the limit that refused the session.
+    on_denied: list[Callable[[Interface, Flow, Decision, str], None]] = field(default_factory=list)
+
+    def charge(self, interface: Interface, source: tuple[int, int]) -> None:
+        """Counts a packet that opens no session against its source's rate: it cost a punt too."""
+        self.limits.charge(interface.zone, source, time.monotonic())
+
+    def admit(self, interface: Interface, datagram: Datagram, frame: bytes | None = None) -> None:
+        """Finds or opens the session. `frame` is given if the switch can take it from there."""
+        packet = datagram.packet
+        key = make_key(interface.zone.id, vlan_of(interface, packet), packet.flow)
+        session = self.table.find(key)
+        reopens = session and session.state is CLOSING and packet.tcp_flags == SYN
+        if session is None or reopens:
+            try:
+                decision = self._judge(interface, packet)
+            except Drop:
+                self.charge(interface, source_key(packet.flow))
+                raise
+            if session:
+                self.table.end(session, "reopened")
+            if not self._needs_session(interface, datagram, decision):
+                return
+            try:
+                session = self.opener.open(interface, packet, decision, metered=frame is not None)
+            except Drop as drop:
+                for listener in self.on_denied:
+                    listener(interface, packet.flow, decision, str(drop))
+                raise
+            if packet.ttl > 1:
+                self.holds.wait_for_next_hop(session)
+        if frame is None:
+            send = partial(
+                self.forwarder.carry, session, key == session.server_key, interface, datagram
+            )
+        else:
+            send = partial(self.context.inject, frame, interface.id)
+        self.holds.send(session, send)
+
+    def _judge(self, interface: Interface, packet: Packet) -> Decision:
+        policy, flow = self.context.policy, packet.flow
+        if flow.source == flow.destination:
+            raise Drop("land")
+        if spoofed(policy, interface, flow.version, flow.source):
+            raise Drop("spoofed")
+        decision = decide(policy, interface, flow, time.time())
+        egress, local, destination, _, forward, _ = decision.path
+        if egress is None and not local:
+            raise Drop("no_route")
+        if forward and self.blocks.cover(flow.version, destination):
+            raise Drop("block_list")
+        return decision
+
+    def _needs_session(self, interface: Interface, datagram: Datagram, decision: Decision) -> bool:
+        """Deals with the datagram itself if it does not."""
+        packet = datagram.packet
+        if decision.rule is None or not decision.action.permits:
+            self.context.events["denied"] += 1
+            for listener in self.on_denied:
+                listener(interface, packet.flow, decision, "policy")
+            if decision.action is Action.REJECT:
+                self.forwarder.reject(interface, packet)
+        elif decision.path.local:
+            self.charge(interface, source_key(packet.flow))
+            self.forwarder.answer_locally(interface, datagram)
+        elif not decision.rule.stateless:
+            return True
+        elif self.forwarder.can_forward(interface, datagram, packet.flow.destination):
+            self.forwarder.forward(interface, datagram)
+        return False
+
+    def relate(self, interface: Interface, datagram: Datagram) -> None:
+        """An ICMP error passes as a packet of the session that it quotes."""
+        error = datagram.packet
+        flow = reverse(quote(error).flow)
+        if not transport_is_intact(error):
+            raise Drop("bad_checksum")
+        if (flow.version, flow.destination) != (error.flow.version, error.flow.destination) or (
+            flow.version == 4 and error.flow.destination_port >> 8 not in _ICMP4_FORWARDED_ERRORS
+        ):
+            raise Drop("icmp_unrelated")
+        key = make_key(interface.zone.id, vlan_of(interface, error), flow)
+        if session := self.table.find(key):
+            reply = key == session.server_key
+            self.holds.send(
+                session, partial(self.forwarder.carry, session, reply, interface, datagram)
+            )
+            return
+        decision = decide(self.context.policy, interface, flow, time.time())
+        if not (decision.rule and decision.rule.stateless and decision.action.permits):
+            raise Drop("icmp_unrelated")
+        if self.forwarder.can_forward(interface, datagram, flow.destination):
+            self.forwarder.forward(interface, datagram)
