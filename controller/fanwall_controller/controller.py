@@ -1,4 +1,4 @@
-"""The controller, for as long as it is primary on one connection to the switch."""
+"""Joins the controller's parts. A new Controller is made for each connection to the switch."""
 
 import asyncio
 import gc
@@ -25,13 +25,13 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.meters import outcome_index, read_counter
 from fanwall_controller.p4runtime.port_states import PortStates
 from fanwall_controller.p4runtime.switch import Refused
-from fanwall_controller.restoring import LINK_SECONDS, Memory, Restorer
+from fanwall_controller.restoring import LINK_SECONDS, Restorer, SavedSessions
 from fanwall_controller.sessions import review
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.recovery import recover
 from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session
-from fanwall_controller.sessions.table import SessionTable, in_turns
+from fanwall_controller.sessions.table import SessionTable, in_quanta
 from fanwall_controller.slow_path.first_packets import FirstPackets
 from fanwall_controller.slow_path.forwarding import Forwarder
 from fanwall_controller.slow_path.holds import Holds
@@ -48,9 +48,9 @@ _DROPPED_IN_EGRESS = (Reason.NO_EXIT, Reason.RULE_RATE)
 
 
 class Controller:
-    def __init__(self, context: Context, drained: Mapping[str, bool], memory: Memory) -> None:
+    def __init__(self, context: Context, drained: Mapping[str, bool], saved: SavedSessions) -> None:
         self.context = context
-        self._memory = memory
+        self._saved = saved
         self.table = table = SessionTable(context)
         self.barrier = barrier = Barrier(context)
         self.expiry = expiry = Expiry(context, table, barrier)
@@ -61,7 +61,7 @@ class Controller:
         self.neighbours = Neighbours(context)
         self.installer = Installer(context, self.neighbours)
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
-        self._restorer = Restorer(context, table, barrier, memory)
+        self._restorer = Restorer(context, table, barrier, saved)
         opener = Opener(context, table, self._limits, expiry, self._dispatch)
         self._holds = Holds(context, table, self.neighbours)
         forwarder = Forwarder(context, SlowTcp(table, expiry))
@@ -75,14 +75,14 @@ class Controller:
         opener.on_open.append(self.punts.queue.on_open)
 
     async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
-        """Until the connection fails."""
+        """Takes over the switch, and runs until the connection fails."""
         switch = self.context.switch
         async with AsyncExitStack() as leaving, asyncio.TaskGroup() as tasks:
-            # Read from the start: BMv2 stalls if its packets to us back up.
+            # Receive punts from the start, because BMv2 stalls if they back up.
             tasks.create_task(switch.keep_receiving(self.punts.on_punt))
             is_open = await self._take_over(drafted, blocked)
-            self._memory.release()
-            leaving.callback(self._memory.keep, self.table, self.servers)
+            self._saved.release()
+            leaving.callback(self._saved.keep, self.table, self.servers)
             for job in (
                 self.table.keep_writing,
                 self.punts.queue.keep_serving,
@@ -97,20 +97,20 @@ class Controller:
                 self.ports.keep_watching,
             ):
                 tasks.create_task(job())
-            if is_open:  # it has its lists, and checking a million entries must not delay sessions
+            if is_open:  # the switch has block lists; check them without delaying new sessions
                 tasks.create_task(self.block(blocked))
             self.punts.start()
             on_ready()
 
     async def _take_over(self, drafted: Plan, blocked: set[Network]) -> bool:
-        """Returns whether the switch was forwarding already. If so, it keeps its sessions."""
+        """Returns whether the switch was already forwarding, in which case its sessions go on."""
         switch, policy = self.context.switch, self.context.policy
         if not await switch.runs_our_program():
             log.info("loading the P4 program")
             await switch.load_program()
         await self.installer.adopt()
         is_open = self.installer.is_open
-        restores = not is_open and bool(self._memory.dispatch)
+        restores = not is_open and bool(self._saved.dispatch)
         await self._adopt_sessions(keep=not restores)
         if restores:
             await self._restorer.restore()
@@ -130,11 +130,11 @@ class Controller:
         return is_open
 
     async def _adopt_sessions(self, *, keep: bool) -> None:
-        """Those in the switch. It removes the entries of any that it does not keep."""
+        """Reads the switch's sessions into the table if `keep`, and deletes all other entries."""
         switch = self.context.switch
         if keep:
-            self._memory.sessions = []
-        gc.collect()  # an earlier connection's sessions, which nothing else would free for days
+            self._saved.sessions = []
+        gc.collect()  # free an earlier connection's sessions; full collections are days apart
         with collector_paused():
             sessions, strays = await recover(switch, self.context.policy)
             if keep:
@@ -143,8 +143,8 @@ class Controller:
                 strays += [row for s in sessions for row in chain.from_iterable(rows_of(s))]
                 sessions = []
         if sessions:
-            gc.collect()  # makes them old, so that no later collection stops to scan them
-        for last in (False, True):
+            gc.collect()  # move the sessions to the oldest generation, which is seldom scanned
+        for last in (False, True):  # delete translations only after the matches that use them
             rows = (row for row in strays if (row[0].table == "destination_nat") == last)
             await switch.write(switch.pipeline.row_updates(DELETE, rows))
         if sessions or strays:
@@ -155,7 +155,7 @@ class Controller:
             session.handed_over = True
 
     async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
-        """Returns the sessions that it ended. If the switch refuses, the old policy stays."""
+        """Puts a policy in force and returns the sessions ended. On Refused the old one stays."""
         before = self.context.policy
         try:
             return await self._switch_to(policy, await self.installer.prepare(policy, drafted))
@@ -170,10 +170,10 @@ class Controller:
     async def _switch_to(
         self, policy: Policy, plan: Plan, *, judged: bool = False
     ) -> list[Session]:
-        """`judged` is whether every session has its rule from this policy already."""
+        """`judged` means that every session has already been checked against this policy."""
         await self._limits.configure(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
-        # Routes have no generations, so no session may exist under one policy and the other's.
+        # Routes change in place, so first end the sessions that they would misroute, and open none.
         reroutes = self.installer.reroutes(plan)
         self.table.paused |= reroutes
         self.context.policy = policy
@@ -191,7 +191,7 @@ class Controller:
 
     async def _review_sessions(self, timeouts_changed: bool, judged: bool) -> list[Session]:
         policy, now, ended = self.context.policy, time.time(), []
-        async for session in in_turns(self.table):
+        async for session in in_quanta(self.table):
             if not judged:
                 found = review.judge_again(policy, session, now)
                 if found is None:
@@ -216,11 +216,11 @@ class Controller:
         self.table.change(session, home_bucket, monitored, self._limits.bandwidth_cell(rule))
 
     async def block(self, networks: set[Network]) -> int:
-        """Returns how many sessions that ended."""
+        """Blocks exactly these networks, and returns the number of sessions that this ended."""
         grew = not networks <= self.blocks.networks
         await self.blocks.become(networks)
         ended = 0
-        async for session in in_turns(self.table if grew else ()):
+        async for session in in_quanta(self.table if grew else ()):
             if self.blocks.stops(session.client.inside) is not None:
                 self.table.end(session, "blocked")
                 ended += 1

@@ -1,4 +1,4 @@
-"""Small tools for keeping count."""
+"""Counters by key, and a token bucket."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,7 +11,7 @@ def count_up(counter: dict[_K, int], key: _K) -> None:
 
 
 def count_down(counter: dict[_K, int], key: _K) -> int:
-    """Returns what is left, and forgets a key that reaches zero."""
+    """Returns the key's new count, and deletes the key when that reaches zero."""
     left = counter.get(key, 0) - 1
     if left > 0:
         counter[key] = left

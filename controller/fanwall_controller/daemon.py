@@ -21,16 +21,18 @@ from fanwall_controller.controller import Controller
 from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
-from fanwall_controller.restoring import Memory
+from fanwall_controller.restoring import SavedSessions
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 _SAVING_SECONDS = 0.5
+# A standby lets the old primary reach a restarted switch first, since that one has the sessions.
+_STANDBY_SECONDS = 2
 
 
-async def _to_the_end(job: Coroutine[None, None, None]) -> None:
-    """Keeps a cancellation, which a task group forgets if one of its tasks fails just then."""
+async def _run_in_task(job: Coroutine[None, None, None]) -> None:
+    """Runs the job in its own task: a TaskGroup loses a cancellation that meets a task's error."""
     task = asyncio.create_task(job)
     try:
         await asyncio.shield(task)
@@ -57,10 +59,10 @@ class Daemon:
         self.state = "starting"
         self.drained: dict[str, bool] = {}
         self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
-        self.on_start: list[Callable[[Controller], None]] = []  # before it takes over
-        self.on_ready: list[Callable[[Controller], None]] = []
+        self.on_start: list[Callable[[Controller], None]] = []  # called before each takeover
         self._controller: Controller | None = None
-        self._memory = Memory()
+        self._saved = SavedSessions()
+        self._stood_by = False
         self.in_force = InForce(policy_file, store, pipeline, options)
 
     @property
@@ -92,16 +94,16 @@ class Daemon:
             log.info("%s", state)
 
     async def keep_connected(self) -> None:
-        """Raises if the switch refuses the program, or every policy that there is to try."""
+        """Reconnects for ever. Raises if the switch refuses the program, or every known policy."""
         while True:
             switch = Switch(self.endpoint, self.pipeline, embedded=self.options.embedded)
             try:
-                await _to_the_end(self._lead(switch))
+                await _run_in_task(self._lead(switch))
             except* SwitchLost as lost:
                 self._report(str(lost.exceptions[0]))
             except* FanwallError as errors:
                 error = errors.exceptions[0]
-                # Once ready, our picture of the switch is wrong. Taking it over again repairs that.
+                # An error while running means our copy of the tables is wrong: take over again.
                 if not self.ready and not self.in_force.fall_back(error):
                     raise error from None
                 self._report(str(error))
@@ -111,29 +113,25 @@ class Daemon:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _lead(self, switch: Switch) -> None:
-        stood_by = False
-
         def on_standby() -> None:
-            nonlocal stood_by
-            stood_by = True
+            self._stood_by = True
             self._report("standing by for another controller")
 
-        await self._memory.become_primary(switch, on_standby)
+        await switch.become_primary(on_standby, _STANDBY_SECONDS if self._stood_by else 0)
+        stood_by, self._stood_by = self._stood_by, False
         self._report("programming the switch")
         async with self.changing:
             self.drained.clear()
             self.drained.update(self.store.drained())
             self.in_force.catch_up(stood_by)
         context = Context(switch, self.policy, self.options, self.events, self.started)
-        controller = Controller(context, self.drained, self._memory)
+        controller = Controller(context, self.drained, self._saved)
         for listener in self.on_start:
             listener(controller)
 
         def on_ready() -> None:
             self.in_force.has_started()
             self._controller = controller
-            for listener in self.on_ready:
-                listener(controller)
             self._report("running")
 
         await controller.run(self.current.plan, await self._blocks_for(controller), on_ready)
@@ -141,14 +139,14 @@ class Daemon:
     async def _blocks_for(self, controller: Controller) -> set[Network]:
         in_force, by_hand = self.in_force, self.store.blocks()
         if in_force.unrecorded_feeds():
-            with suppress(Refused):  # it has no such tables yet
+            with suppress(Refused):  # a switch without our program has no block lists to read
                 in_force.adopt_blocks(await controller.blocks.in_switch())
         feeds = fit_feeds(self.policy, in_force.feeds, self.store.feed, controller.blocks, by_hand)
         in_force.set_feeds(feeds)
         return self.listed | by_hand
 
     async def keep_saving(self) -> None:
-        """Stores what a full disk refused, and renews the backup."""
+        """Retries saves that failed, as on a full disk, and renews the state file's backup."""
         file, pause = self.store.file, 0.0
         while True:
             await asyncio.sleep(max(pause, _SAVING_SECONDS))
@@ -162,10 +160,10 @@ class Daemon:
                     self.in_force.report_state(None)
             except FanwallError as error:
                 self.in_force.report_state(str(error))
-            pause = min(10 * (time.monotonic() - began), 10)  # a large file takes long to check
+            pause = min(10 * (time.monotonic() - began), 10)  # spend at most a tenth on saving
 
     async def keep_time(self) -> None:
-        """Schedules and the time for picking up connections change the entries."""
+        """Reinstalls the policy when a schedule starts or ends, or its `pickup` period is over."""
         seen: object = None
         period = self.options.timing.schedule_seconds
         while True:

@@ -2,56 +2,39 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from itertools import chain
 
 from fanwall.flows import TCP
 from fanwall.headers import CONSTANTS, Kind
 from fanwall.program.entries import Entry
-from fanwall.program.pipeline import INSERT
 from fanwall_controller.inspection.servers import Servers
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.replication import write_groups
-from fanwall_controller.p4runtime.switch import Refused, Switch
 from fanwall_controller.sessions.expiry import ANSWERED, HANDSHAKE_DONE
-from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, Session
 from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable
 
 LINK_SECONDS = 10  # how long a server's link may take to come up after the switch's restart
 
 _CLOSED = HANDSHAKE_DONE | CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
-_STANDBY_SECONDS = 2
 _WRITTEN_AT_ONCE = 256
 _TRIES = 5
 
 log = logging.getLogger(__name__)
 
 
-class Memory:
-    """What outlasts a connection to the switch."""
+class SavedSessions:
+    """The sessions and their homes, kept from a lost connection in case the switch restarted."""
 
     def __init__(self) -> None:
         self.sessions: list[Session] = []
         self.dispatch: list[Entry] = []  # the entries that give sessions their homes
-        self.blocked: set[tuple[int, int]] = set()  # by Suricata; slots and epochs
+        self.blocked: set[tuple[int, int]] = set()  # slots and epochs that Suricata has blocked
         self.lost_at = 0.0  # monotonic
-        self._stood_by = False
-
-    async def become_primary(self, switch: Switch, on_standby: Callable[[], None]) -> None:
-        """A standby lets the old primary reach a restarted switch first: it has the sessions."""
-
-        def stand_by() -> None:
-            self._stood_by = True
-            on_standby()
-
-        await switch.become_primary(stand_by, _STANDBY_SECONDS if self._stood_by else 0)
-        self._stood_by = False
 
     def release(self) -> None:
-        """Once a controller is in charge, its table is the record."""
+        """Frees the saved copy, once a new connection's session table has replaced it."""
         self.sessions, self.dispatch = [], []
 
     def keep(self, table: SessionTable, servers: Servers) -> None:
@@ -60,86 +43,75 @@ class Memory:
         self.dispatch, self.lost_at = servers.entries, time.monotonic()
 
 
-def _milestones(session: Session) -> int:
+def _state_bits(session: Session) -> int:
+    """The value that the session's TCP state register should have."""
     if session.service[0] != TCP:
         return 0
     if session.state is CLOSING:
         return _CLOSED
-    # One whose counters were never read is too young for us to know, and has likely connected.
+    # A session whose counters were never read is young, and has most likely connected since.
     if session.state is ESTABLISHED or not session.traffic.packets:
         return HANDSHAKE_DONE
     return ANSWERED if session.is_answered else 0
 
 
 class Restorer:
-    """Works while the switch has no interfaces, so no packet can meet half a session."""
+    """Runs before the interfaces are written, so that no packet meets a half-restored session."""
 
     def __init__(
-        self, context: Context, table: SessionTable, barrier: Barrier, memory: Memory
+        self, context: Context, table: SessionTable, barrier: Barrier, saved: SavedSessions
     ) -> None:
         self._context = context
         self._table = table
         self._barrier = barrier
-        self._memory = memory
-        self._untold: dict[int, Session] = {}  # by slot
+        self._saved = saved
+        self._unconfirmed: dict[int, Session] = {}  # by slot: registers not yet confirmed
 
     async def restore(self) -> None:
-        """The caller has yet to judge them by the policy, which may have changed."""
-        context, memory, now = self._context, self._memory, time.monotonic()
-        sessions = [session for session in memory.sessions if not session.ended]
+        """The caller must then check the sessions against the policy, which may have changed."""
+        context, saved, now = self._context, self._saved, time.monotonic()
+        sessions = [session for session in saved.sessions if not session.ended]
         self._table.adopt(sessions)
-        outage, timeouts = now - memory.lost_at, context.policy.timeouts
+        outage, timeouts = now - saved.lost_at, context.policy.timeouts
         for session in sessions:
             if outage >= timeouts.idle(*session.service):
                 self._table.end(session, "idle")
             else:
                 session.rebase()
-                session.last_active = now  # its ends may have been trying all along
+                session.last_active = now  # its hosts may have been sending during the outage
         await write_groups(context.switch, context.policy.servers, context.options.cpu_port)
-        dispatch = Installed(context.switch, {entry.table for entry in memory.dispatch})
+        dispatch = Installed(context.switch, {entry.table for entry in saved.dispatch})
         await dispatch.load()
-        await dispatch.become(memory.dispatch)
+        await dispatch.become(saved.dispatch)
         sessions = list(self._table)
         for start in range(0, len(sessions), _WRITTEN_AT_ONCE):
-            await self._write(sessions[start : start + _WRITTEN_AT_ONCE])
+            await self._table.reinstall(sessions[start : start + _WRITTEN_AT_ONCE])
         await self._write_registers()
-        context.events["restored"] += len(self._table)
-        log.info(
-            "put back %d sessions, %.1f s after the switch lost them", len(self._table), outage
-        )
-
-    async def _write(self, sessions: Sequence[Session]) -> None:
-        switch = self._context.switch
-        owned = [(s, row) for s in sessions for row in chain.from_iterable(rows_of(s))]
-        try:
-            await switch.write(switch.pipeline.row_updates(INSERT, (row for _, row in owned)))
-        except Refused as refusal:
-            if not refusal.updates:
-                raise
-            for index in refusal.updates:
-                self._table.end(owned[index][0], "refused_by_switch")
+        restored = len(self._table)
+        context.events["restored"] += restored
+        log.info("put back %d sessions, %.1f s after the switch lost them", restored, outage)
 
     def _is_blocked(self, session: Session) -> bool:
-        return (session.slot, session.epoch) in self._memory.blocked
+        return (session.slot, session.epoch) in self._saved.blocked
 
     async def _write_registers(self) -> None:
-        """Only packets can write them, and a packet can be lost."""
-        self._untold = {
+        """Registers are set by sending packets, so this repeats until the switch has answered."""
+        self._unconfirmed = {
             session.slot: session
             for session in self._table
-            if _milestones(session) or session.epoch & EPOCH_HELD or self._is_blocked(session)
+            if _state_bits(session) or session.epoch & EPOCH_HELD or self._is_blocked(session)
         }
         at_once = self._context.switch.traits.restored_at_once
         for _ in range(_TRIES):
-            sessions = list(self._untold.values())
+            sessions = list(self._unconfirmed.values())
             for start in range(0, len(sessions), at_once):
                 for session in sessions[start : start + at_once]:
-                    self._tell(session)
+                    self._set_registers(session)
                 await self._barrier.cross()
-        for session in self._untold.values():
+        for session in self._unconfirmed.values():
             self._table.end(session, "refused_by_switch")
 
-    def _tell(self, session: Session) -> None:
+    def _set_registers(self, session: Session) -> None:
         slot, epoch = session.slot, session.epoch
         if self._is_blocked(session):
             self._context.signal(
@@ -147,7 +119,7 @@ class Restorer:
             )
         if epoch & EPOCH_HELD:
             self._context.end_hold(slot, epoch)
-        self._context.query(slot, epoch, _milestones(session))
+        self._context.query(slot, epoch, _state_bits(session))
 
     def on_answer(self, slot: int) -> None:
-        self._untold.pop(slot, None)
+        self._unconfirmed.pop(slot, None)

@@ -31,12 +31,12 @@ from fanwall_controller.telemetry.outputs import Outputs
 def serve(
     policy_file: Path, endpoint: Endpoint, pipeline: Pipeline, options: Options, outputs: Outputs
 ) -> None:
-    """Until SIGTERM or Ctrl-C. The switch keeps its entries, so open sessions go on."""
+    """Runs until SIGTERM or Ctrl-C. The switch then keeps its entries, so open sessions go on."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     daemon = Daemon(policy_file, endpoint, pipeline, options, Store(state_dir()))
-    # Sessions hold no cycles, and rescanning a million of them stalls new ones for a second.
+    # Collect garbage seldom: sessions hold no cycles, and scanning a million takes a second.
     gc.set_threshold(100_000, 50, 1000)
-    # A first packet takes a dozen turns of the loop, each of which waits for a compiling thread.
+    # While a thread compiles a policy, a first packet waits for the GIL about a dozen times.
     sys.setswitchinterval(0.0005)
     with suppress(asyncio.CancelledError):
         asyncio.run(_serve(daemon, outputs))
@@ -62,11 +62,9 @@ async def _serve(daemon: Daemon, outputs: Outputs) -> None:
         if outputs.log:
             log = stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
         journal = Journal(daemon, log, outputs.all_sessions)
-        watching, committing = Watching(daemon, journal), Committing(daemon)
-        operations = _operations(
-            *(watching, Listing(daemon, journal), Diagnosing(daemon, journal)),
-            *(committing, Draining(daemon), Blocking(daemon)),
-        )
+        watching, committing = Watching(daemon, journal), Committing(daemon, journal)
+        others = [group(daemon, journal) for group in (Listing, Diagnosing, Draining, Blocking)]
+        operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))
         if outputs.metrics:
             url = stack.enter_context(serving_metrics(outputs.metrics, watching.status))

@@ -56,7 +56,7 @@ def test_echo_id(wall, action):
 
 
 @pytest.mark.parametrize("only_port", [False, True])
-def test_a_closed_connections_port_rests_unless_there_is_no_other(wall, only_port):
+def test_a_closed_connections_port_is_held_down_unless_there_is_no_other(wall, only_port):
     first = Talk(wall)
     if only_port:
         wall.commit(policy(nat=[f"{{to: outside, masquerade: true, ports: {first.client_port}}}"]))

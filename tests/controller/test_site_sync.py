@@ -62,34 +62,34 @@ def test_any_description_of_the_site_is_understood_or_refused(document):
         assert Site.decode(site.encode()) == site
 
 
-def briefing_for(policy):
+def site_sync_for(policy):
     context = SimpleNamespace(policy=load_policy(policy), events=Counter(), sent=[])
     context.signal = lambda kind, part, home: context.sent.append((home, part))
-    briefing = SiteSync(context, 1000)
-    briefing.follow_policy([])
-    return briefing, context
+    sync = SiteSync(context, 1000)
+    sync.follow_policy([])
+    return sync, context
 
 
 def test_a_server_is_told_until_it_reports_and_again_after_a_change():
-    briefing, context = briefing_for(OFFICE)
+    sync, context = site_sync_for(OFFICE)
     assembler = Assembler(MAX_SITE_BYTES)
 
     async def hear_and_report():
         await asyncio.sleep(0)
         ((home, part),) = context.sent
         context.sent.clear()
-        assert not briefing.is_in_force(home)
+        assert not sync.is_in_force(home)
         batch = assembler.add(part)
-        briefing.on_report(home, json.loads(Report("8", batch.number, True).encode()))
-        assert briefing.is_in_force(home)
+        sync.on_report(home, json.loads(Report("8", batch.number, True).encode()))
+        assert sync.is_in_force(home)
         return Site.decode(batch.data)
 
     async def exchange():
-        task = asyncio.create_task(briefing.keep_briefing())
-        briefing.ask_afresh(3)
+        task = asyncio.create_task(sync.keep_sending())
+        sync.forget_report(3)
         assert "10.0.1.0/24" in (await hear_and_report()).home_networks
         context.policy = load_policy(WIRE)
-        briefing.follow_policy([3])
+        sync.follow_policy([3])
         await asyncio.sleep(0)
         assert (await hear_and_report()).home_networks == ()
         task.cancel()
@@ -100,11 +100,11 @@ def test_a_server_is_told_until_it_reports_and_again_after_a_change():
 @given(st.dictionaries(st.sampled_from(list(Report.__dataclass_fields__)), JSON))
 def test_any_report_is_shown_or_counted_as_unreadable(fields):
     context = SimpleNamespace(events=Counter())
-    briefing = SiteSync(context, 1000)
+    sync = SiteSync(context, 1000)
 
-    briefing.on_report(1, {"suricata": "8"} | fields)
+    sync.on_report(1, {"suricata": "8"} | fields)
 
-    report = briefing.status(1)
+    report = sync.status(1)
     assert (report is None) == (context.events["alerts_unreadable"] == 1)
     assert all(line.isprintable() for line in warnings({"ids1": {"report": report}}))
 

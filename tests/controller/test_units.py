@@ -25,11 +25,11 @@ from fanwall_controller.config.store import Revision, Store
 from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, apportion
 from fanwall_controller.p4runtime.endpoint import make_endpoint
 from fanwall_controller.sessions.columns import rows_in
-from fanwall_controller.sessions.hold_down import MOST_IN_A_PERIOD, REST_SECONDS, HoldDown
+from fanwall_controller.sessions.hold_down import HOLD_DOWN_SECONDS, MOST_IN_A_PERIOD, HoldDown
 from fanwall_controller.sessions.keys import flow_in, make_key, vlan_in
 from fanwall_controller.sessions.nat import DEFAULT_PORTS, Mappings
 from fanwall_controller.sessions.recovery import Recovery
-from fanwall_controller.sessions.rows import entries_of, rows_of
+from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session, State, Traffic, Views
 from tests.controller.harness import policy
 
@@ -46,6 +46,10 @@ def session_of(views, slot=0, epoch=1):
 def translated_session(slot, port=40000, epoch=1):
     flow = Flow(4, TCP, 0x0A000002, 0xC633640A, port, 443)
     return session_of(Views(flow, flow, flow._replace(source=0xC0000201)), slot, epoch)
+
+
+def entries_of(session):
+    return [shape.entry(values) for rows in rows_of(session) for shape, values in rows]
 
 
 def in_reading_order(session):
@@ -97,21 +101,21 @@ def test_only_growing_counters_are_activity():
     assert session.is_answered
 
 
-@pytest.mark.parametrize("ended", [0, 1, REST_SECONDS - 1])
-def test_a_port_rests_for_a_whole_time_wait_and_not_for_ever(ended):
-    resting, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
-    resting.add(b"earlier", old, 0)
-    resting.add(b"key", old, ended)
-    assert not resting.bars(b"key", old, ended)
-    assert resting.bars(b"key", new, ended + REST_SECONDS)
-    assert not resting.bars(b"key", new, ended + 2 * REST_SECONDS)
+@pytest.mark.parametrize("ended", [0, 1, HOLD_DOWN_SECONDS - 1])
+def test_a_port_is_held_down_for_a_whole_time_wait_and_not_for_ever(ended):
+    hold_down, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    hold_down.add(b"earlier", old, 0)
+    hold_down.add(b"key", old, ended)
+    assert not hold_down.is_held_down(b"key", old, ended)
+    assert hold_down.is_held_down(b"key", new, ended + HOLD_DOWN_SECONDS)
+    assert not hold_down.is_held_down(b"key", new, ended + 2 * HOLD_DOWN_SECONDS)
 
 
-def test_resting_ports_are_bounded():
-    resting, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+def test_held_down_ports_are_bounded():
+    hold_down, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
     for key in range(2 * MOST_IN_A_PERIOD + 1):
-        resting.add(key, old, 0)
-    assert [resting.bars(key, new, 0) for key in (0, MOST_IN_A_PERIOD)] == [False, True]
+        hold_down.add(key, old, 0)
+    assert [hold_down.is_held_down(key, new, 0) for key in (0, MOST_IN_A_PERIOD)] == [False, True]
 
 
 @pytest.mark.parametrize("priority", [1, 37, 127, 128, 16384])

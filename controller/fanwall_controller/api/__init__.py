@@ -1,1 +1,1 @@
-"""What the control socket offers. Each public coroutine method of these classes is an operation."""
+"""The control socket. `server` serves it, and the other modules hold its operations."""

@@ -9,10 +9,10 @@ from fanwall.errors import FanwallError
 from fanwall.policy.model import AddressSet
 from fanwall.policy.networks import Network, addresses_of, networks_of
 from fanwall.policy.ranges import Ranges, intersect, merge, subtract
+from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.feeds import fit_feeds, read_feeds
 from fanwall_controller.config.store import network_text
-from fanwall_controller.daemon import Daemon
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,8 @@ def _combine(
     return set(networks_of(AddressSet(how(one.v4, other.v4), how(one.v6, other.v6))))
 
 
-class Blocking:
-    """Addresses come as runs of first and last, by IP version."""
-
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+class Blocking(Operations):
+    """`v4` and `v6` are ranges of addresses, each given as its first and last."""
 
     async def block_add(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
         async with self._daemon.changing:
@@ -55,7 +52,7 @@ class Blocking:
             return await self._change(before, after) | {"warning": still_listed}
 
     async def block_reload(self, force: bool = False) -> dict[str, Any]:
-        """Reads the policy's list files again. A bad one is an error, but holds up no other."""
+        """Reads the policy's list files again. A bad file is an error, but the rest load."""
         daemon, in_force = self._daemon, self._daemon.in_force
         async with daemon.changing:
             controller, last_good = daemon.controller, in_force.last_good
@@ -87,7 +84,7 @@ class Blocking:
     async def _by_hand(
         self, given: AddressSet, how: Callable[[Ranges, Ranges], Ranges]
     ) -> tuple[set[Network], set[Network]]:
-        """The stored networks, and what they would become."""
+        """The networks blocked by hand, before and after `how` combines them with `given`."""
         before = await asyncio.to_thread(self._daemon.store.blocks)
         return before, await asyncio.to_thread(lambda: _combine(addresses_of(before), given, how))
 

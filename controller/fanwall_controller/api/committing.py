@@ -11,16 +11,16 @@ from fanwall.errors import FanwallError
 from fanwall.policy.lint import warnings
 from fanwall.policy.networks import Network
 from fanwall_controller.api.listing import refresh
+from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.feeds import Feeds, LastGood, fit_feeds, read_feeds
 from fanwall_controller.config.in_force import NOTHING
 from fanwall_controller.config.revisions import Draft, draft
 from fanwall_controller.config.store import Revision
 from fanwall_controller.controller import Controller
-from fanwall_controller.daemon import Daemon
 from fanwall_controller.sessions.review import judge_again
 from fanwall_controller.sessions.session import Session
-from fanwall_controller.sessions.table import in_turns
+from fanwall_controller.sessions.table import in_quanta
 from fanwall_controller.telemetry.describing import describe
 
 log = logging.getLogger(__name__)
@@ -42,14 +42,11 @@ def _describe_ending(sessions: list[Session], controller: Controller) -> dict[st
     }
 
 
-class Committing:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-
+class Committing(Operations):
     async def commit(
         self, path: str, text: str, dry_run: bool = False, confirm: float | None = None
     ) -> dict[str, Any]:
-        """With `confirm`, it is undone after that many seconds unless confirmed."""
+        """With `confirm`, the commit is rolled back after that many seconds unless confirmed."""
         async with self._daemon.changing:
             if confirm and self._daemon.current.deadline:
                 raise FanwallError(
@@ -58,7 +55,7 @@ class Committing:
             return await self._change("commit", Path(path), text, dry_run, confirm)
 
     async def rollback(self, revision: int | None = None, dry_run: bool = False) -> dict[str, Any]:
-        """To that revision, or to the one before the current."""
+        """Goes back to the given revision, or by default to the one before the current."""
         async with self._daemon.changing:
             return await self._roll_back("rollback", revision, dry_run)
 
@@ -73,17 +70,12 @@ class Committing:
             return {"revision": revision.number}
 
     async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
-        """The latest first. One that is asked for by number comes with its text."""
+        """Lists the revisions, latest first, or the given one together with its text."""
         store = self._daemon.store
         return [
-            {
-                "revision": each.number,
-                "time": each.time,
-                "cause": each.cause,
-                "path": str(each.path),
-            }
-            | ({} if revision is None else {"text": each.text})
-            for each in (store.revisions() if revision is None else [store.revision(revision)])
+            {"revision": old.number, "time": old.time, "cause": old.cause, "path": str(old.path)}
+            | ({} if revision is None else {"text": old.text})
+            for old in (store.revisions() if revision is None else [store.revision(revision)])
         ]
 
     async def _roll_back(self, cause: str, number: int | None, dry_run: bool) -> dict[str, Any]:
@@ -118,7 +110,7 @@ class Committing:
         if dry_run:
             ending = [
                 session
-                async for session in in_turns(controller.table)
+                async for session in in_quanta(controller.table)
                 if not judge_again(after.policy, session, wanted.time)
             ]
             await refresh(controller, ending[:_SESSIONS_SHOWN])
@@ -138,7 +130,7 @@ class Committing:
         return report | {"revision": number, "confirm_by": daemon.current.confirm_by}
 
     def _read_blocks(self, wanted: Draft, controller: Controller) -> tuple[Feeds, set[Network]]:
-        """A spoilt feed stops a commit only if it is new, and never stops a timed rollback."""
+        """A damaged feed stops a commit only if newly named, and never stops a timed rollback."""
         in_force = self._daemon.in_force
         by_cause: dict[str, LastGood] = {
             "commit": in_force.feeds.contents.get,
@@ -151,12 +143,12 @@ class Committing:
         return feeds, feeds.networks | by_hand
 
     async def _apply(self, wanted: Draft, feeds: Feeds, controller: Controller) -> list[Session]:
-        """Stores it first, so that a full disk fails a commit before it has ended any session."""
+        """Stores the revision first, so that a full disk fails a commit before any session ends."""
         in_force, is_saved = self._daemon.in_force, True
         try:
             wanted = in_force.record(wanted)
         except FanwallError as error:
-            # An operator who is locked out cannot make room. A restart would undo it again.
+            # A timed rollback goes ahead unsaved: a locked-out operator cannot free disk space.
             if wanted.revision.cause != "unconfirmed":
                 raise FanwallError(f"{error}. Nothing was changed.") from None
             is_saved = False

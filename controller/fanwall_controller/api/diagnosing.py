@@ -1,4 +1,4 @@
-"""Why a connection fails: what the policy in force says of it, and what became of its tries."""
+"""`fanwall why`: what the policy says of a connection, and what became of its recent attempts."""
 
 import asyncio
 import json
@@ -17,13 +17,12 @@ from fanwall.policy.explain import Explanation, explain, find_ingress, parse_flo
 from fanwall.policy.model import Action
 from fanwall.text import counted, span
 from fanwall_controller.api.listing import describe_ending, refresh, select
-from fanwall_controller.daemon import Daemon
+from fanwall_controller.api.server import Operations
 from fanwall_controller.sessions.session import OPENING, Session
 from fanwall_controller.telemetry.alert_view import is_blocked, would_drop
 from fanwall_controller.telemetry.describing import describe
 from fanwall_controller.telemetry.drops import MEANINGS, SERVER_MEANINGS, zone_drops
 from fanwall_controller.telemetry.eve import Ending
-from fanwall_controller.telemetry.journal import Journal
 
 _SHOWN = 5
 _ENDINGS = {
@@ -33,14 +32,14 @@ _ENDINGS = {
     "idle": "it timed out, idle",
     "refused_by_switch": "the switch had no room for it",
 }
-# Permitted first packets that are lost before anything has noted their addresses.
+# Drops of first packets that are counted only by zone, so their addresses are unknown.
 _LOST_BY_ZONE = ("punt_rate", "source_limit", "overload")
 _WATCH_SECONDS = 0.25
 
 
 class Finding(NamedTuple):
     text: str
-    cause: str | None = None  # only if it was seen to drop packets, or to stop them now
+    cause: str | None = None  # a drop reason; set only on evidence, never on a guess
 
 
 class _Try(NamedTuple):
@@ -48,11 +47,7 @@ class _Try(NamedTuple):
     ending: Ending | None = None
 
 
-class Diagnosing:
-    def __init__(self, daemon: Daemon, journal: Journal) -> None:
-        self._daemon = daemon
-        self._journal = journal
-
+class Diagnosing(Operations):
     async def why(
         self, protocol: str, source: str, destination: str, place: str | None = None
     ) -> dict[str, Any]:
@@ -105,7 +100,7 @@ class Diagnosing:
         }
 
     async def _explain(self, flow: Flow, place: str | None) -> Explanation:
-        """By the blocks that are in force, whatever their files now say."""
+        """Explains the verdict, using the blocks in force and not what their files say now."""
         policy, blocks = self._daemon.policy, self._daemon.controller.blocks
         if policy.block_lists:
             policy = replace(policy, block_lists=())
@@ -120,7 +115,7 @@ class Diagnosing:
         return found
 
     async def _obstacles(self, explanation: Explanation, last: _Try | None) -> list[Finding]:
-        """What is wrong on the connection's way at present, whether or not it has tried."""
+        """Present faults on the connection's path: dead servers, bad ports and silent next hops."""
         controller, policy = self._daemon.controller, self._daemon.policy
         flow, ingress, path = explanation.flow, explanation.ingress, explanation.path
         ports = {ingress.port, path.egress.port} if path.egress else {ingress.port}
@@ -144,7 +139,7 @@ class Diagnosing:
         return findings
 
     def _history(self, tries: Sequence[_Try], *, explained: bool) -> Iterator[Finding]:
-        """Beside a cause that was seen, what the counters suggest would only mislead."""
+        """What became of the last attempt. Guesses from counters only if no cause is known."""
         session, ending = tries[-1]
         yield Finding(
             f"The last try that got a session began {span(steady() - session.began)} ago."
@@ -181,14 +176,14 @@ class Diagnosing:
             yield Finding("The session is blocked, so all that follows is dropped too.")
 
     def _dropping_alerts(self, session: Session) -> dict[int, str]:
-        """The signatures' messages, by sid."""
+        """The messages of the drop rules that alerted on this session, by signature id."""
         mark = community_id(session.client.inside).encode()
         records = (json.loads(line) for line in self._journal.alerts if mark in line)
         alerts = (r["alert"] for r in records if is_blocked(r) or would_drop(r))
         return {alert.get("signature_id"): alert.get("signature") for alert in alerts}
 
     async def _zone_losses(self, zone: str) -> list[Finding]:
-        """These are counted by zone alone, so only a count that is growing means anything."""
+        """Watches the zone's drop counters briefly, since only a growing count is evidence."""
 
         async def counts() -> Counter[str]:
             zones = (await self._daemon.controller.status())["zones"]
@@ -210,7 +205,7 @@ def _is_stateless(explanation: Explanation) -> bool:
 
 
 def _fate(session: Session) -> str:
-    """What its counters show. They count the packets that the switch let out."""
+    """What the session's counters suggest. They count the packets that the switch let out."""
     traffic, protocol = session.traffic, session.client.arrives.protocol
     if not traffic.packets:
         return "No packet of it has left the switch."

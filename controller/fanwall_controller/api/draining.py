@@ -1,20 +1,17 @@
-"""Takes a server out of work, and puts it back."""
+"""Drains a server for maintenance, and puts it back to work."""
 
 import asyncio
 import time
 from typing import Any
 
 from fanwall.errors import FanwallError
+from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import is_withdrawn, stop_if_withdrawn
-from fanwall_controller.daemon import Daemon
 
 
-class Draining:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-
+class Draining(Operations):
     async def drain(self, server: str, wait: float = 0) -> dict[str, Any]:
-        """Its sessions have `wait` seconds to end. The rest move, without its memory of them."""
+        """The server's sessions get `wait` seconds to end. The rest move, losing Suricata state."""
         server_id = self._id_of(server)
         servers = self._daemon.controller.servers
         others = [each for name, each in servers.status().items() if name != server]
@@ -37,7 +34,7 @@ class Draining:
         servers, server_id = self._daemon.controller.servers, self._id_of(server)
         moved = servers.sessions_at(server_id)
         await self._set(server, emptied=True)
-        # Two heartbeats from now, it will have said whether it still holds any packet.
+        # Wait two heartbeats, so that the server's count of held packets is up to date.
         await asyncio.sleep(0.25)
         while (last := servers.status()[server])["live"] and last["held"]:
             await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Operations on sessions. Each works in turns, so that new sessions need not wait for it."""
+"""Operations that list and end sessions. They work a page at a time, to delay no new session."""
 
 import asyncio
 import time
@@ -11,16 +11,15 @@ from pydantic_core import to_json
 
 from fanwall.clock import unix_time
 from fanwall.errors import FanwallError
+from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.controller import Controller
-from fanwall_controller.daemon import Daemon
-from fanwall_controller.quantum import give_way
+from fanwall_controller.quantum import yield_to_loop
 from fanwall_controller.sessions.selecting import Filter, Test
 from fanwall_controller.sessions.session import OPENING, Session
-from fanwall_controller.sessions.table import in_turns
+from fanwall_controller.sessions.table import in_quanta
 from fanwall_controller.telemetry.describing import describe, describe_at
 from fanwall_controller.telemetry.eve import Ending
-from fanwall_controller.telemetry.journal import Journal
 
 _T = TypeVar("_T")
 
@@ -49,15 +48,15 @@ async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]
     home_of = controller.servers.home_of
     return [
         session
-        async for session in in_turns(controller.table)
+        async for session in in_quanta(controller.table)
         if all(test(session, home_of(session)) for test in tests)
     ]
 
 
 async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
-    """Reads their counters, and asks the switch what only it knows."""
+    """Reads the sessions' counters, and queries their TCP state and whether they are spread."""
     await controller.table.counters.read(sessions)
-    # A question is a packet each way. Small inspected sessions, which seldom spread, are spared.
+    # A query costs a packet each way, so skip small inspected sessions, which seldom spread.
     changing: list[Session] = []
     largest: list[Session] = []
     for start in range(0, len(sessions), 4 * _MOST_ASKED):
@@ -68,13 +67,13 @@ async def refresh(controller: Controller, sessions: Sequence[Session]) -> None:
             elif session.home_bucket is not None:
                 inspected.append(session)
         largest = sorted(largest + inspected, key=_octets)[-_MOST_ASKED:]
-        await give_way()
+        await yield_to_loop()
     for page in _pages(changing + largest):
         await _ask_switch(controller, page)
 
 
 async def _ask_switch(controller: Controller, sessions: Sequence[Session]) -> None:
-    """Returns once every one has its answer."""
+    """Queries the sessions' states, and repeats until each has been answered."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             while sessions:
@@ -90,7 +89,7 @@ async def _settle(
     tests: Sequence[Test],
     kill: bool,
 ) -> list[Session]:
-    """Those that match. Each page is judged, and ended, as soon as the switch has answered."""
+    """The sessions that match. Each page is filtered, and killed, while its states are fresh."""
     home_of, matching = controller.servers.home_of, []
     for page in _pages(candidates):
         await _ask_switch(controller, list(filter(where.is_unsure_of, page)))
@@ -100,15 +99,11 @@ async def _settle(
             for session in found:
                 controller.table.end(session, "killed")
             await controller.table.flush()
-        await give_way()
+        await yield_to_loop()
     return matching
 
 
-class Listing:
-    def __init__(self, daemon: Daemon, journal: Journal) -> None:
-        self._daemon = daemon
-        self._journal = journal
-
+class Listing(Operations):
     async def sessions(
         self,
         where: Filter | None = None,
@@ -116,7 +111,7 @@ class Listing:
         kill: bool = False,
         community_ids: bool = True,
     ) -> AsyncIterator[bytes]:
-        """With `ended`, also those that ended lately. Without `community_ids`, it is faster."""
+        """`ended` adds recently ended sessions. Leaving out `community_ids` is faster."""
         controller, where = self._daemon.controller, where or Filter()
         policy = self._daemon.policy
         tests = list(where.tests(policy))
@@ -139,17 +134,17 @@ class Listing:
     async def busiest(
         self, count: Annotated[int, Field(ge=1, le=1000)] = 20, interval: float = 1
     ) -> AsyncIterator[bytes]:
-        """Without end: the fastest sessions of each interval, which a large table lengthens."""
+        """Streams the fastest sessions of each interval. A large table lengthens the interval."""
         before: dict[Session, int] = {}
         then = 0.0
         while True:
             controller, began = self._daemon.controller, time.monotonic()
             sessions = list(controller.table)
             await controller.table.counters.read(sessions)
-            totals = {session: _octets(session) async for session in in_turns(sessions)}
+            totals = {session: _octets(session) async for session in in_quanta(sessions)}
             gained = {
                 session: octets
-                async for session in in_turns(totals if then else ())
+                async for session in in_quanta(totals if then else ())
                 if (octets := totals[session] - before.get(session, 0))
             }
             fastest = nlargest(count, gained, key=gained.__getitem__)

@@ -16,7 +16,9 @@ from fanwall.api import PAGE_END, PAGE_START, WITHDRAW, Interrupted
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
 from fanwall_controller.api.withdrawal import withdrawn
-from fanwall_controller.quantum import give_way
+from fanwall_controller.daemon import Daemon
+from fanwall_controller.quantum import yield_to_loop
+from fanwall_controller.telemetry.journal import Journal
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,13 @@ MAX_REQUEST_BYTES = 128 << 20
 
 Pages = AsyncGenerator[bytes, None]  # each is a JSON array, on one line
 Operation = Callable[..., Awaitable[object] | Pages]
+
+
+class Operations:
+    """Each public coroutine method of a subclass is an operation, unless it is named keep_*."""
+
+    def __init__(self, daemon: Daemon, journal: Journal) -> None:
+        self._daemon, self._journal = daemon, journal
 
 
 @asynccontextmanager
@@ -64,7 +73,7 @@ def _listen(path: Path, stack: ExitStack) -> socket.socket:
 async def _answer(
     operations: Mapping[str, Operation], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    # asyncio logs a traceback for a handler that ends cancelled, as a follower's does at exit.
+    # asyncio would log a traceback for a cancelled handler, such as `alerts --follow` at exit.
     with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
         try:
             answer: dict[str, object] = await _perform(operations, reader, writer)
@@ -117,5 +126,5 @@ async def _work(work: Awaitable[object] | Pages, writer: asyncio.StreamWriter) -
         async for page in work:
             writer.write(PAGE_START + page + PAGE_END)
             await writer.drain()
-            await give_way()
+            await yield_to_loop()
     return {"end": True}

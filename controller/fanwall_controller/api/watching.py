@@ -1,4 +1,4 @@
-"""Operations that only look."""
+"""Read-only operations: the status and the alerts."""
 
 import asyncio
 import os
@@ -9,17 +9,13 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from fanwall.clock import steady
-from fanwall_controller.daemon import Daemon
-from fanwall_controller.telemetry.journal import Journal
+from fanwall_controller.api.server import Operations
 
 _ALERTS_IN_A_PAGE = 200
 
 
-class Watching:
-    def __init__(self, daemon: Daemon, journal: Journal) -> None:
-        self._daemon = daemon
-        self._journal = journal
-        self.metrics_url: str | None = None
+class Watching(Operations):
+    metrics_url: str | None = None
 
     async def status(self) -> dict[str, Any]:
         daemon, log = self._daemon, self._journal.log

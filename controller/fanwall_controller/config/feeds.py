@@ -1,4 +1,4 @@
-"""The policy's list files. One that a download has spoilt keeps its last good contents."""
+"""Feeds: the policy's block list files. A damaged one keeps its last good contents in force."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from fanwall_controller.p4runtime.blocks import Blocks
 
 LastGood = Callable[[Path], Feed | None]
 
-_STEADY_SIZE = 100  # networks. A smaller feed can halve from one day to the next
+_STEADY_SIZE = 100  # a feed of fewer networks can halve overnight without being damaged
 # The last line of Spamhaus's and abuse.ch's lists.
 _END_MARK = re.compile(r'"type": ?"metadata"|^[#;] (?:END|EOF|Number of entries)\b', re.MULTILINE)
 _END_LENGTH = 500
@@ -30,7 +30,7 @@ _IF_MEANT = "if that is meant, run `fanwall block reload --force`"
 class Feeds:
     contents: Mapping[Path, Feed] = field(default_factory=dict)
     networks: set[Network] = field(default_factory=set)
-    problems: Mapping[Path, str] = field(default_factory=dict)  # of files that are not in force
+    problems: Mapping[Path, str] = field(default_factory=dict)  # why each bad file was not used
 
     def warnings(self) -> Iterator[str]:
         for path, feed in self.contents.items():
@@ -39,7 +39,7 @@ class Feeds:
 
 
 def read_feeds(policy: Policy, last_good: LastGood, force: bool = False) -> Feeds:
-    """Raises for a bad file with no last good contents. `force` believes one that has shrunk."""
+    """Raises for a bad file with no last good contents. `force` accepts a file that has shrunk."""
     contents, problems = {}, {}
     networks: set[Network] = set()
     for path in policy.block_lists:
@@ -62,7 +62,7 @@ def read_feeds(policy: Policy, last_good: LastGood, force: bool = False) -> Feed
 def fit_feeds(
     policy: Policy, feeds: Feeds, last_good: LastGood, blocks: Blocks, by_hand: set[Network]
 ) -> Feeds:
-    """If the switch has no room for them, those that have grown keep their last good contents."""
+    """If the feeds overflow the switch, those that have grown keep their last good contents."""
     try:
         blocks.check_room(feeds.networks | by_hand)
         return feeds
@@ -79,7 +79,7 @@ def fit_feeds(
 
 
 def _networks(policy: Policy, path: Path, text: str) -> tuple[int, list[Network]]:
-    """How many the text lists, and those that it blocks under this policy."""
+    """The number of networks that a feed lists, and the ones that it blocks under this policy."""
     with collector_paused():
         listed = parse_block_list(text, str(path))
         blocked = in_force(policy, listed)

@@ -19,8 +19,8 @@ NOTHING = Feed(0, "")
 
 
 class InForce:
-    """No new connection opens without a controller. So once a policy has run, no fault in a
-    file and no full disk stops a start: what was last in force runs, and `problems` says why.
+    """No connection opens without a controller, so once a policy has run, neither a bad file nor
+    a full disk may stop a start. What was last in force runs instead, and `problems` says why.
     """
 
     current: Draft
@@ -33,9 +33,9 @@ class InForce:
         self.feeds = Feeds()
         self._saved_feeds: Feeds | None = None
         history = store.revisions()
-        self._latest = history[0] if history else None  # in the store, when we last looked
+        self._latest = history[0] if history else None  # the store's newest, when last read
         self._is_saved = False
-        self._is_untried = True  # an edit that no switch has taken yet
+        self._is_untried = True  # `current` is an edit that no switch has accepted yet
         try:
             if edit := read_edit(self._file, history):
                 self.current = draft(edit, pipeline, options)
@@ -48,7 +48,7 @@ class InForce:
             self._resume(history[0])
 
     def fall_back(self, error: Exception) -> bool:
-        """Gives up the policy file for the latest revision. Returns whether there is one."""
+        """Replaces an edit that failed by the latest stored revision. False if it cannot."""
         if not self._is_untried or self._latest is None:
             return False
         log.error("%s", error)
@@ -76,7 +76,7 @@ class InForce:
         self.set_feeds(read_feeds(policy, lambda path: stored(path) or NOTHING))
 
     def catch_up(self, stood_by: bool) -> None:
-        """Another controller that shares our store may have been in charge."""
+        """Loads what another controller that shares our store may have put in force meanwhile."""
         for latest in self._store.revisions(1):
             if latest != self._latest:
                 self._policy_problem = None
@@ -85,7 +85,7 @@ class InForce:
                 self._read_feeds_again()
 
     def unrecorded_feeds(self) -> list[Path]:
-        """Those that give nothing now, and whose last contents only the switch can know."""
+        """Empty or unreadable feeds with no stored copy. Only the switch has their networks."""
         return [
             path
             for path, feed in self.feeds.contents.items()
@@ -93,14 +93,14 @@ class InForce:
         ]
 
     def adopt_blocks(self, in_switch: set[Network]) -> None:
-        """What nothing else accounts for is taken as the unrecorded feeds' last good contents."""
+        """Takes the switch's blocks from no known source as the unrecorded feeds' contents."""
         left = sorted(in_switch - self.feeds.networks - self._store.blocks())
         kept = Feed(len(left), "".join(f"{network_text(each)}\n" for each in left))
         last_good = {**self.feeds.contents, **dict.fromkeys(self.unrecorded_feeds(), kept)}
         self.set_feeds(read_feeds(self.current.policy, last_good.get))
 
     def last_good(self, path: Path) -> Feed | None:
-        """Also of a feed that only an earlier policy named."""
+        """A feed's last good contents, even if only an earlier policy named the feed."""
         return self.feeds.contents.get(path) or self._store.feed(path)
 
     def set_feeds(self, feeds: Feeds) -> None:
@@ -132,7 +132,7 @@ class InForce:
         self.save()
 
     def save(self) -> bool:
-        """Stores whatever went into force without that. Returns whether the disk took it."""
+        """Stores the revision and feeds in force, if still unsaved. Returns whether that worked."""
         try:
             if not self._is_saved:
                 self._save_revision()

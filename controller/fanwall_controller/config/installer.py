@@ -1,4 +1,4 @@
-"""Writes a policy's plan beside the one in force, and then flips to it."""
+"""Writes a policy as a second generation of entries, and then flips the interfaces over to it."""
 
 import asyncio
 import time
@@ -29,11 +29,11 @@ class Installer:
 
     @property
     def is_open(self) -> bool:
-        """A switch with no interfaces forwards nothing."""
+        """Whether the switch is forwarding, which it does only once it has interface entries."""
         return bool(self._generations())
 
     def _generations(self) -> set[int]:
-        """Those that interfaces use: both, if a flip was cut short."""
+        """The generations that interfaces use. There are two if a flip was interrupted."""
         entries = (entry for entry in self._interfaces.entries if entry.params)
         return {dict(entry.params)["generation"] for entry in entries}
 
@@ -46,7 +46,7 @@ class Installer:
         return [entry for entry in self._rules.entries if ("generation", generation) in entry.match]
 
     def _gateways_found(self, policy: Policy) -> dict[Hop, int]:
-        """The ids that the switch's routes use, so that a restart need not rewrite them."""
+        """The gateway ids in the switch's routes, reused so that a restart rewrites no route."""
         wanted: dict[object, Hop] = {
             (f"routes{r.version}", (r.network, r.length)): (r.interface.id, r.version, r.gateway)
             for r in policy.routes
@@ -68,13 +68,13 @@ class Installer:
         )
 
     async def prepare(self, policy: Policy, drafted: Plan | None = None) -> Plan:
-        """Writes what no packet meets yet."""
+        """Writes the policy's rules into the spare generation, which no packet uses yet."""
         in_use = self._generations()
         if len(in_use) == 2:
             await self._finish_flip(policy)
             in_use = self._generations()
         if self._plan is None or self._context.policy is policy:
-            for generation in in_use:  # it may be there already
+            for generation in in_use:  # the switch may hold this very policy already
                 plan = await self._make_plan(policy, generation, drafted)
                 if self._holds(plan, generation):
                     return plan
@@ -88,7 +88,7 @@ class Installer:
         return same_count and all(map(self._rules.holds, plan.policy_entries))
 
     async def _finish_flip(self, policy: Policy) -> None:
-        """Both generations are whole, and one is the policy that was last stored."""
+        """Ends an interrupted flip, by pointing all interfaces at the generation with `policy`."""
         for generation in (0, 1):
             plan = await self._make_plan(policy, generation, None)
             if self._holds(plan, generation):

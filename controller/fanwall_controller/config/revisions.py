@@ -1,4 +1,4 @@
-"""From a policy's text to something that is ready to be put in force."""
+"""Compiles a revision of the policy into a Draft, and decides which revision a start runs."""
 
 import time
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from fanwall_controller.p4runtime.context import Options
 class Draft:
     revision: Revision
     policy: Policy
-    plan: Plan  # with every schedule running
-    deadline: float | None = None  # monotonic: when it is undone, unless confirmed
+    plan: Plan  # compiled as if every schedule were active
+    deadline: float | None = None  # monotonic time at which it is rolled back, unless confirmed
 
     @property
     def confirm_by(self) -> float | None:
@@ -67,7 +67,7 @@ def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: 
 
 
 def file_stamp(path: Path) -> int | None:
-    """It changes when the file is saved. Its order means nothing, since clocks are set."""
+    """The file's mtime, to detect a save. Compare it only for equality: clocks can go back."""
     try:
         return path.stat().st_mtime_ns
     except OSError:
@@ -98,7 +98,7 @@ def _is_known(path: Path, text: str, history: Sequence[Revision]) -> bool:
 
 
 def is_cut_from(text: str, whole: str) -> bool:
-    """What is left of such a line can be valid and wrong, as tcp/44 is of tcp/443."""
+    """Whether `text` is `whole` cut off in mid-line, which may still parse: tcp/443 as tcp/44."""
     if not text or text.endswith("\n") or not whole.startswith(text):
         return False
     rest_of_line = whole[len(text) :].partition("\n")[0].strip()
@@ -106,7 +106,7 @@ def is_cut_from(text: str, whole: str) -> bool:
 
 
 def in_short(error: Exception) -> str:
-    """One sentence, of an error that has a line for each problem."""
+    """Shortens an error that has a line for each problem to one sentence."""
     first, *others = str(error).splitlines()
     first += " (and more; `fanwall check` lists them)" if others else ""
     return first if first.endswith(("?", ".")) else f"{first}."

@@ -12,7 +12,7 @@ from threading import Lock
 
 from fanwall.errors import FanwallError
 
-# The statements that lead from each version to the next. A released step never changes.
+# The statements that upgrade each format version to the next. Never change a released step.
 _UPGRADES = (
     (
         """CREATE TABLE revisions (
@@ -36,7 +36,7 @@ _UPGRADES = (
 FORMAT_VERSION = len(_UPGRADES)
 
 REVISION_COLUMNS = "number, time, cause, path, text, ids, confirm_by, boot, deadline, file_stamp"
-# SQLite has no checksums. Blocks need none, as its integrity check compares each with the index.
+# SQLite has no row checksums. `blocks` needs none: the integrity check compares it with its index.
 _CHECKSUMS = {
     "revisions": f"crc({REVISION_COLUMNS})",
     "drained": "crc(server, emptied)",
@@ -86,7 +86,7 @@ def _upgrade(database: sqlite3.Connection, to: int = FORMAT_VERSION) -> None:
 
 
 def _verify(database: sqlite3.Connection) -> None:
-    """Raises DatabaseError, having only read."""
+    """Raises DatabaseError if the database is damaged or is not fanwall's. Writes nothing."""
     (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok":
         raise sqlite3.DatabaseError(verdict.splitlines()[-1])
@@ -104,13 +104,13 @@ def _verify(database: sqlite3.Connection) -> None:
 
 
 class StateFile:
-    """Opening it writes nothing unless it is whole."""
+    """A damaged file is reported and never written to, so that it can still be recovered."""
 
     def __init__(self, directory: Path) -> None:
         self.path = directory / "state.sqlite3"
         self.backup = directory / "backup.sqlite3"
         self.needs_backup = True
-        self._turn = Lock()  # long lists are read and written in another thread
+        self._lock = Lock()  # long lists are read and written in another thread
         try:
             directory.mkdir(mode=0o750, parents=True, exist_ok=True)
             if not self.path.exists():
@@ -129,23 +129,23 @@ class StateFile:
                     " should upgrade, or else is damaged"
                 )
             _verify(self._database)
-        self._stand_in: sqlite3.Connection | None = None
+        self._in_memory: sqlite3.Connection | None = None
         try:
             with self._explaining():
                 _upgrade(self._database)
-        except Unwritable:  # what it holds must run all the same
-            self._stand_in = _connect(":memory:")
-            self._database.backup(self._stand_in)
-            _upgrade(self._stand_in)
+        except Unwritable:  # the stored policy must still run, so upgrade a copy in memory
+            self._in_memory = _connect(":memory:")
+            self._database.backup(self._in_memory)
+            _upgrade(self._in_memory)
 
     def _create(self) -> None:
-        """In one step, so that an empty file always means a loss."""
+        """Creates the file atomically, so that an empty file always means that data was lost."""
         if self.backup.exists():
             raise self._damaged("is missing")
         with NamedTemporaryFile(dir=self.path.parent) as new:
             with self._explaining(), closing(_connect(new.name)) as database:
                 _upgrade(database)
-            with suppress(FileExistsError):  # a standby was quicker
+            with suppress(FileExistsError):  # a standby controller created it first
                 os.link(new.name, self.path)
 
     def _damaged(self, how: str) -> FanwallError:
@@ -172,15 +172,15 @@ class StateFile:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._turn, self._explaining():
-            yield self._stand_in or self._database
+        with self._lock, self._explaining():
+            yield self._in_memory or self._database
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """One transaction. A row that it changes must have its checksum set to NULL."""
-        with self._turn, self._explaining():
+        with self._lock, self._explaining():
             _upgrade(self._database)
-            self._stand_in = None
+            self._in_memory = None
             with self._database as database:
                 database.execute("BEGIN IMMEDIATE")
                 yield database
@@ -193,7 +193,7 @@ class StateFile:
         try:
             new.unlink(missing_ok=True)
             with self._explaining(), closing(_connect(new)) as copy:
-                with self._turn:
+                with self._lock:
                     self._database.backup(copy)
                 _verify(copy)
             new.replace(self.backup)

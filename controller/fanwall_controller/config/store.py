@@ -1,4 +1,4 @@
-"""What the controller keeps across restarts. SQLite makes each change whole or absent."""
+"""What the controller keeps across restarts: revisions, blocks, feeds and drained servers."""
 
 import json
 import os
@@ -62,7 +62,6 @@ class Store:
             database.execute(query, values)
 
     def revisions(self, most: int = KEPT_REVISIONS) -> list[Revision]:
-        """The latest first."""
         return self._revisions("ORDER BY number DESC LIMIT ?", most)
 
     def revision(self, number: int) -> Revision:
@@ -79,7 +78,7 @@ class Store:
         ]
 
     def add_revision(self, revision: Revision) -> Revision:
-        """Gives it the next number."""
+        """Stores the revision under the next number, and returns it with that number."""
         row = (
             *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
             *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
@@ -116,7 +115,7 @@ class Store:
         return None
 
     def keep_feeds(self, feeds: Mapping[Path, Feed]) -> None:
-        """They are all that are in force. Writes nothing if the store has them already."""
+        """Stores the feeds in force that have changed, and prunes the oldest unused ones."""
         changed = [(os.fsencode(p), *feed) for p, feed in feeds.items() if feed != self.feed(p)]
         if not changed:
             return
@@ -132,7 +131,7 @@ class Store:
         return {name: bool(emptied) for name, emptied in rows}
 
     def set_drained(self, server: str, emptied: bool | None) -> None:
-        """None puts it back to work."""
+        """`emptied` is whether the server's sessions must move. None ends the drain."""
         if emptied is None:
             self._write("DELETE FROM drained WHERE server = ?", server)
         else:

@@ -1,7 +1,7 @@
-"""Leaves out the helpers that are far slower than the rest.
+"""Outlier ejection: gives no packets to a helper that is far slower than the rest.
 
 Packets leave in order, so every pause of such a helper holds up a whole stream, which costs more
-than its share could add. Capacity is measured only under load, so now and then it gets a trial.
+than its share could add. Capacity is measured only under load, so an ejection ends in a trial.
 """
 
 from collections.abc import Mapping
@@ -10,44 +10,44 @@ from statistics import median_high
 
 LEAST_OF_MEDIAN = 0.2
 TRIAL_SECONDS = 1.5
-FIRST_REST_SECONDS = 5.0
-LONGEST_REST_SECONDS = 60.0
+FIRST_EJECTION_SECONDS = 5.0
+LONGEST_EJECTION_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class _Rest:
+class _Ejection:
     seconds: float
     until: float
 
 
 class OutlierEjection:
     def __init__(self) -> None:
-        self._rests: dict[int, _Rest] = {}
+        self._ejected: dict[int, _Ejection] = {}
 
     def weights(
         self, capacities: Mapping[int, float], now: float, *, spreading: bool = True
     ) -> dict[int, float]:
-        """By server, for those that get a share now. A trial lasts only while `spreading`."""
+        """The weights of the helpers not now ejected. A trial's clock runs only if `spreading`."""
         if not spreading:
-            self._rests = {
-                server: _Rest(rest.seconds, max(rest.until, now))
-                for server, rest in self._rests.items()
+            self._ejected = {
+                server: _Ejection(last.seconds, max(last.until, now))
+                for server, last in self._ejected.items()
             }
         least = LEAST_OF_MEDIAN * median_high(capacities.values() or [0])
-        self._rests = {
-            server: _next_rest(self._rests.get(server), now)
+        self._ejected = {
+            server: _next_ejection(self._ejected.get(server), now)
             for server, capacity in capacities.items()
             if capacity < least
         }
         return {
             server: max(capacity, least)
             for server, capacity in capacities.items()
-            if server not in self._rests or now >= self._rests[server].until
+            if server not in self._ejected or now >= self._ejected[server].until
         }
 
 
-def _next_rest(rest: _Rest | None, now: float) -> _Rest:
-    if rest and now < rest.until + TRIAL_SECONDS:
-        return rest
-    seconds = min(2 * rest.seconds, LONGEST_REST_SECONDS) if rest else FIRST_REST_SECONDS
-    return _Rest(seconds, now + seconds)
+def _next_ejection(last: _Ejection | None, now: float) -> _Ejection:
+    if last and now < last.until + TRIAL_SECONDS:
+        return last
+    seconds = min(2 * last.seconds, LONGEST_EJECTION_SECONDS) if last else FIRST_EJECTION_SECONDS
+    return _Ejection(seconds, now + seconds)

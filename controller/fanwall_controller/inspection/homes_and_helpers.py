@@ -1,4 +1,8 @@
-"""Which server is a session's home, and what share of spread packets each helper gets."""
+"""Picks each session's home, and deals out the buckets by which the switch picks helpers.
+
+The switch hashes each spread packet to a bucket, and sends it to that bucket's helper (see
+p4src/dispatch.p4). `servers` weights the helpers by the capacities that they report.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +34,7 @@ def shares(places: int, weights: Mapping[int, float]) -> dict[int, int]:
 
 
 def apportion(owners: Sequence[int], weights: Mapping[int, float]) -> list[int]:
-    """New owners in proportion to `weights`. Few places change hands, and the first ones last."""
+    """Reassigns places in proportion to `weights`, moving few, and those nearest the end."""
     if not weights:
         return [NOBODY] * len(owners)
     wanting = Counter(shares(len(owners), weights))
@@ -53,7 +57,7 @@ class Dispatch:
         self._open_home_buckets = list(range(GROUPS))  # by group
 
     def home_bucket(self, flow: Flow) -> int:
-        """Sessions that rules can relate get one home, which then holds all their state."""
+        """Sessions that a Suricata rule can correlate get the same home, which has their state."""
         if self.affinity == _AFFINITY["ALL"]:
             return self._open_home_buckets[0]
         if self.affinity == _AFFINITY["CLIENT"]:
@@ -71,7 +75,7 @@ class Dispatch:
     def place_homes(
         self, accepting: Collection[int], keeping: Collection[int], load: Mapping[int, int]
     ) -> None:
-        """`accepting` take new sessions, `keeping` may keep theirs, and `load` is by bucket."""
+        """`accepting` servers take new sessions, `keeping` ones keep theirs; `load` counts them."""
         wanted = apportion(
             [self.homes[home_bucket] for home_bucket in self._open_home_buckets],
             dict.fromkeys(accepting, 1),

@@ -1,16 +1,16 @@
 """How long a server must be silent before it counts as dead.
 
-Moving a server's sessions costs them what their home knew, so a pause must not pass for death.
-Silence is counted in rounds of the controller's watch, and not by the clock: while the controller
-or the switch is stalled it could hear nothing, and that is one round however long it lasts.
+A moved session loses its Suricata state, so a short pause must not be taken for death. Silence is
+counted in the controller's polling rounds, not by the clock: a stall of the controller or the
+switch, during which no heartbeat could be heard, then counts as one round however long it lasts.
 """
 
 from fanwall.headers import CONSTANTS
 
 ROUND_SECONDS = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
 LEAST_ROUNDS, MOST_ROUNDS = 10, 30
-_SAFETY = 4  # times the longest silence that the server has lately come back from
-_FADING = 0.5 ** (ROUND_SECONDS / 60)  # in each round, so that it halves in a minute
+_SAFETY = 4  # a server may be silent for this many times its longest recent pause
+_FADING = 0.5 ** (ROUND_SECONDS / 60)  # per round, so a remembered pause halves in a minute
 
 
 class Liveness:

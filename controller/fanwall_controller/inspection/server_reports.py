@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fanwall.headers import ENUMS, HEADERS
 
 REMEMBERED_SESSIONS = 1 << 16
-_MOST_SIGNATURES = 8  # of one session
+_MOST_SIGNATURES = 8  # signature ids kept for one session
 
 
 def _names(enum: str) -> dict[int, str]:
@@ -31,9 +31,9 @@ def drop_causes(heartbeat: bytes) -> dict[str, int]:
 @dataclass(slots=True)
 class SessionReport:
     drops: dict[str, int] = field(default_factory=dict)  # packets by cause, the earliest first
-    signatures: list[int] = field(default_factory=list)  # the sids that made drops
+    signatures: list[int] = field(default_factory=list)  # ids of the Suricata rules that dropped
     reset: bool = False  # its home has reset both ends
-    stay: str = "head"
+    stay: str = "head"  # why it is not spread to helpers; see stay_t
 
 
 class SessionReports:

@@ -42,14 +42,14 @@ class Health:
     server: Server
     liveness: Liveness = field(default_factory=Liveness)
     live: bool = False
-    serving: bool = False  # live, and the switch knows it
+    serving: bool = False  # live, and the switch's tables say so
     heartbeat: dict[str, int] = field(default_factory=dict)
     drops: dict[str, int] = field(default_factory=lambda: drop_causes(b""))
-    term: int | None = None  # advances when it is given up; None until it is first heard
+    term: int | None = None  # goes up each time that its sessions are moved; None until first heard
 
     @property
     def is_current(self) -> bool:
-        """Whether it has discarded the packets that it held when it was last given up."""
+        """Whether the server has discarded the packets that it held when its sessions moved."""
         return self.heartbeat.get("term") == self.term
 
 
@@ -77,20 +77,17 @@ class Servers:
         self._writing = asyncio.Lock()
         self._placed: object = None
         self._keeping: list[Health] = []
-        self._briefing = SiteSync(context, table.capacity)
-        self._sidelines = OutlierEjection()
-        self._helped = 0  # packets, as of the last placement
+        self._site_sync = SiteSync(context, table.capacity)
+        self._ejection = OutlierEjection()
+        self._helped = 0  # packets that helpers had judged, at the last placement
 
     @property
     def entries(self) -> list[Entry]:
-        """What the switch holds of which servers live, and whose homes they are."""
+        """The switch's entries that say which servers are live, and which is each bucket's home."""
         return [*self._signals.entries, *self._home_buckets.entries]
 
     async def adopt(self, grace: float = 0) -> None:
-        """Servers that the switch is using stay in use until they fall silent.
-
-        `grace` is extra seconds for their first heartbeat.
-        """
+        """Keeps the switch's live servers. Their first heartbeat gets `grace` extra seconds."""
         for installed in (self._signals, self._home_buckets, self._buckets):
             await installed.load()
         self._dispatch.adopt([*self._home_buckets.entries, *self._buckets.entries])
@@ -103,17 +100,17 @@ class Servers:
         servers = self._context.policy.servers
         await write_groups(self._context.switch, servers, self._context.options.cpu_port)
         self.health = {server.id: known.get(server) or Health(server) for server in servers}
-        self._briefing.follow_policy([server.id for server in servers if server in known])
+        self._site_sync.follow_policy([server.id for server in servers if server in known])
         await self.apply()
 
     async def forget_early_signals(self) -> None:
-        """An empty switch refuses every shim, so it has counted the servers' own as forged."""
+        """Clears `forged_shim`, where a switch without entries has counted servers' heartbeats."""
         await self._barrier.cross()
         await clear_counter(self._context.switch, "outcomes", outcome_index(Reason.FORGED_SHIM, 0))
 
     def on_heartbeat(self, server_id: int, body: bytes) -> None:
         health = self.health.get(server_id)
-        if not self.health:  # the switch was hearing them before this controller started
+        if not self.health:  # heartbeats can arrive before adopt() has listed the servers
             return
         if health and self.reports.take(body):
             return
@@ -129,18 +126,18 @@ class Servers:
         restarted = health.heartbeat["boot"] != before.get("boot")
         health.liveness.on_heartbeat(restarted=restarted)
         if restarted:
-            self._briefing.ask_afresh(server_id)
+            self._site_sync.forget_report(server_id)
         self._judge(health)
 
     def on_report(self, server_id: int, report: dict[str, Any]) -> None:
         if server_id in self.health:
-            self._briefing.on_report(server_id, report)
+            self._site_sync.on_report(server_id, report)
 
     def _judge(self, health: Health) -> None:
         server_id = health.server.id
         if not health.heartbeat["ready"] or health.heartbeat["server"] != server_id:
             self._set_live(health, False, "is not ready")
-        elif self._briefing.is_in_force(server_id):
+        elif self._site_sync.is_in_force(server_id):
             self._set_live(health, True, "is live")
         if health.heartbeat["server"] != server_id or not health.is_current:
             self._send_roster(server_id)
@@ -153,9 +150,9 @@ class Servers:
             self._changed.set()
 
     def _send_roster(self, server_id: int) -> None:
-        """An agent takes no packet before its first, which therefore waits for the site."""
+        """An agent starts work at its first roster, so that waits until it has the site's data."""
         health = self.health[server_id]
-        if health.term is None or not (health.live or self._briefing.is_in_force(server_id)):
+        if health.term is None or not (health.live or self._site_sync.is_in_force(server_id)):
             return
         helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
         body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread, term=health.term)
@@ -163,14 +160,14 @@ class Servers:
 
     async def keep_watching(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._briefing.keep_briefing())
+            tasks.create_task(self._site_sync.keep_sending())
             while True:
                 await asyncio.sleep(self._context.options.timing.heartbeat_seconds)
                 await self._count_silence()
 
     async def _count_silence(self) -> None:
         if any(health.live and health.liveness.is_late for health in self.health.values()):
-            # The heartbeats may only be queued, behind a flood or a pause of the switch's.
+            # Late heartbeats may merely be queued in the switch, so flush its punts first.
             await self._barrier.cross()
         for health in self.health.values():
             health.liveness.on_round()
@@ -191,7 +188,7 @@ class Servers:
                     self._send_roster(server_id)
 
     async def apply(self) -> None:
-        """Brings the switch's dispatch up to date."""
+        """Writes homes and helpers to the switch, by which servers are live or drained now."""
         async with self._writing:
             live = [
                 health
@@ -213,26 +210,27 @@ class Servers:
         affinities = [health.heartbeat["affinity"] for health in live if health.heartbeat]
         self._dispatch.affinity = max(affinities, default=self._dispatch.affinity)
         policy = self._context.policy
-        # An emptied home bucket can be placed afresh, which matters only now and then.
-        epoch = int(time.monotonic() / 5)
-        state = (_ids(live), _ids(working), _ids(keeping), policy.servers, policy.on_failure, epoch)
+        # Place again every five seconds in any case, to rebalance home buckets that have emptied.
+        tick = int(time.monotonic() / 5)
+        state = (_ids(live), _ids(working), _ids(keeping), policy.servers, policy.on_failure, tick)
         if state == self._placed:
             return
         self._placed = state
-        # What an emptied server still holds would leave after its successor's later packets.
+        # First refuse the old home's releases, which would leave out of order with the new home's.
         await self._signals.become(self._signal_entries(_ids(keeping)))
         async with self._table.writing:  # no session may start on a home bucket while it moves
             self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_home_bucket)
             await self._home_buckets.become(self._dispatch.home_bucket_entries(policy.on_failure))
-        # Only now, so that the roster with the new term follows every packet that it was sent.
+        # Advance terms last, so that a server learns its new term after every packet sent to it.
         for health in self._keeping:
             if health.server.id not in _ids(keeping) and health.term is not None:
                 health.term = (health.term + 1) % _TERMS
         self._keeping = keeping
 
     async def _place_helpers(self, working: list[Health]) -> None:
+        # Only servers with the commonest ruleset may help, so that their verdicts agree.
         digests = Counter(health.heartbeat["digest"] for health in working)
-        del digests[0]  # it is reloading
+        del digests[0]  # a server reports 0 while it reloads its rules
         usual = max(digests, key=lambda digest: (digests[digest], digest), default=None)
         helpers = [health for health in working if health.heartbeat["digest"] == usual]
         measured = [h.heartbeat["capacity"] for h in helpers if h.heartbeat["capacity"]] or [1]
@@ -242,7 +240,7 @@ class Servers:
         helped = sum(health.heartbeat["helped"] for health in working)
         spreading, self._helped = helped != self._helped, helped
         self._dispatch.place_helpers(
-            self._sidelines.weights(capacities, time.monotonic(), spreading=spreading)
+            self._ejection.weights(capacities, time.monotonic(), spreading=spreading)
         )
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())
@@ -264,11 +262,7 @@ class Servers:
 
     def sessions_at(self, server_id: int) -> int:
         homes = self._dispatch.homes
-        return sum(
-            count
-            for home_bucket, count in self._table.by_home_bucket.items()
-            if homes[home_bucket] == server_id
-        )
+        return sum(n for at, n in self._table.by_home_bucket.items() if homes[at] == server_id)
 
     def status(self) -> dict[str, dict[str, Any]]:
         return {
@@ -281,7 +275,7 @@ class Servers:
                 "draining": health.server.name in self._drained,
                 "weight": self._dispatch.helpers.count(server_id),
                 "sessions": self.sessions_at(server_id),
-                "report": self._briefing.status(server_id),
+                "report": self._site_sync.status(server_id),
             }
             for server_id, health in self.health.items()
         }
@@ -305,6 +299,5 @@ def _server_signals(server: Server, *, live: bool) -> Iterable[Entry]:
         if live:
             yield _signal(server.port, kind, server.id)
         else:
-            yield entry(
-                "signals", {"port": server.port, "kind": kind}, "refuse", reason=Reason.DEAD_SERVER
-            )
+            match = {"port": server.port, "kind": kind}
+            yield entry("signals", dict(match), "refuse", reason=Reason.DEAD_SERVER)

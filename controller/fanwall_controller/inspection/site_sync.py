@@ -1,4 +1,4 @@
-"""Tells each server about the site, and keeps its latest report."""
+"""Sends each server the site (home networks, timeouts and capacity), and keeps its last report."""
 
 import asyncio
 import math
@@ -26,7 +26,7 @@ def describe_site(policy: Policy, capacity: int) -> Site:
 
 
 def _longest(timeouts: Timeouts) -> dict[str, int]:
-    """Suricata has one timeout for each protocol, whatever the service."""
+    """The longest timeout of each protocol, since Suricata has none for single services."""
     names = ("tcp_opening", "tcp_established", "tcp_closing", "udp", "icmp", "other")
     longest: dict[str, float] = {name: getattr(timeouts, name) for name in names}
     for services, seconds in timeouts.services:
@@ -38,7 +38,7 @@ def _longest(timeouts: Timeouts) -> dict[str, int]:
 
 
 class SiteSync:
-    """A report names the batch that its server last heard, and so acknowledges it."""
+    """Resends the site until a server acknowledges it, by naming its number in a report."""
 
     def __init__(self, context: Context, capacity: int) -> None:
         self._context = context
@@ -48,7 +48,7 @@ class SiteSync:
         self._site: Site | None = None
         self._number = -1
         self._parts: list[bytes] = []
-        self._reports: dict[int, Report | None] = {}  # of the servers that have been heard
+        self._reports: dict[int, Report | None] = {}  # by server; None until it has reported
         self._behind: set[int] = set()
         self._changed = asyncio.Event()
 
@@ -64,8 +64,8 @@ class SiteSync:
         self._reports = {id_: kept for id_, kept in self._reports.items() if id_ in unchanged}
         self._review()
 
-    def ask_afresh(self, server_id: int) -> None:
-        """For a server that may have restarted since its report."""
+    def forget_report(self, server_id: int) -> None:
+        """Forgets the report of a server that may have restarted, so the site is sent again."""
         self._reports[server_id] = None
         self._review()
 
@@ -87,7 +87,7 @@ class SiteSync:
         del shown["site"]
         return shown
 
-    async def keep_briefing(self) -> None:
+    async def keep_sending(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
             if self._behind:

@@ -11,7 +11,7 @@ _RETRY_SECONDS = 0.25
 
 
 class Barrier:
-    """When it is back, the switch has what we sent before it, and we have what it punted."""
+    """When cross() returns, the switch has all our earlier packets, and we its earlier punts."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -27,14 +27,14 @@ def _is_over(networks: Collection[Network], version: int, room: int) -> bool:
     return len(networks) > room and _count(networks, version) > room
 
 
-# These two loop in Python, since one call on a whole set would keep the other threads waiting.
+# The next two loop in Python, because one set operation on a large set would hold the GIL too long.
 def _lengths_in(networks: set[Network]) -> dict[int, list[int]]:
     found = sorted({(version, length) for version, _, length in networks}, reverse=True)
     return {version: [n for each, n in found if each == version] for version in ADDRESS_BITS}
 
 
 def _lacking(networks: set[Network], others: set[Network]) -> dict[int, list[Prefix]]:
-    """Those that are not among the others, by IP version."""
+    """The prefixes in `networks` and not in `others`, by IP version."""
     found: dict[int, list[Prefix]] = {4: [], 6: []}
     for network in networks:
         if network not in others and network not in LINK_SCOPES:
@@ -49,11 +49,11 @@ class Blocks:
         self._switch = switch
         self.networks: set[Network] = set()
         self._lengths: dict[int, list[int]] = {4: [], 6: []}
-        self._installed: dict[str, set[Network]] | None = None  # None: not known
+        self._installed: dict[str, set[Network]] | None = None  # None: read it from the switch
         self._link_installed: LinkActions = {}
         self._writing = asyncio.Lock()
 
-    def cover(self, version: int, address: int) -> Range | None:
+    def blocked_range(self, version: int, address: int) -> Range | None:
         """The narrowest blocked network that holds the address."""
         for length in self._lengths[version]:
             shift = ADDRESS_BITS[version] - length
@@ -62,8 +62,8 @@ class Blocks:
         return None
 
     def stops(self, flow: Flow) -> int | None:
-        """The address for which the switch drops the flow. It may be 0."""
-        return blocked_address(flow, self.cover)
+        """The blocked address for which the switch drops the flow, or None. 0 is an address."""
+        return blocked_address(flow, self.blocked_range)
 
     def check_room(self, networks: Collection[Network]) -> None:
         for version in ADDRESS_BITS:
@@ -87,7 +87,7 @@ class Blocks:
             await self._write_link(DELETE, {k: v for k, v in before.items() if k not in link})
             compared = None
             for side, present in installed.items():
-                if present is not compared:  # both sides are one set, unless they were just read
+                if present is not compared:  # sources and destinations usually share one set
                     added = await asyncio.to_thread(_lacking, networks, present)
                     removed = await asyncio.to_thread(_lacking, present, networks)
                     compared = present
@@ -110,7 +110,7 @@ class Blocks:
         self, side: str, version: int, present: set[Network], new: list[Prefix], old: list[Prefix]
     ) -> None:
         pipeline, table = self._switch.pipeline, f"{side}{version}"
-        # Adding first leaves no moment unblocked, but both must fit at once.
+        # Insert before deleting, so nothing is briefly unblocked, unless both sets cannot fit.
         crowded = old and new and _is_over(present, version, pipeline.size(table) - len(new))
         steps = [(INSERT, new), (DELETE, old)]
         for kind, changed in reversed(steps) if crowded else steps:

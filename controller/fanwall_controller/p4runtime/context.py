@@ -1,19 +1,19 @@
-"""What the parts of a controller share."""
+"""What the controller's parts share: the switch, the policy, options, and ways to send packets."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from math import inf
 
 from fanwall import headers
-from fanwall.headers import SHIM, SHIM_TYPE, Kind, Spread, add_shim, message, with_shim
+from fanwall.headers import CONSTANTS, SHIM, SHIM_TYPE, Kind, Spread, with_shim
 from fanwall.policy.model import Policy
 from fanwall_controller.p4runtime.switch import Switch
 
-# The shims that every session needs.
+# Precompiled packers for the shims that are sent for every session.
 _INJECT, _INJECTING = Kind.INJECT, SHIM.layout("ether_type", "kind", "interface").pack
 _QUERY, _END_HOLD = Kind.QUERY, Kind.END_HOLD
 _ABOUT_SESSION = SHIM.layout("ether_type", "kind", "slot", "epoch", "session_flags").pack
-_EMPTY = headers.without_shim(message())
+_EMPTY = headers.without_shim(headers.message())
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Timing:
     """Everything in the controller that depends on when packets arrive."""
 
     limits_load: bool = True  # whether rate limits, session limits and the fair queue apply
-    hold_flag: int = headers.CONSTANTS["EPOCH_HELD"]  # starts non-TCP sessions in a hold
+    hold_flag: int = CONSTANTS["EPOCH_HELD"]  # starts non-TCP sessions in a hold
     expiry_seconds: float = 0.125  # between looks for idle sessions
     schedule_seconds: float = 1  # between looks at the policy's schedules
-    heartbeat_seconds: float = headers.CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
+    heartbeat_seconds: float = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
     neighbour_seconds: float = 30  # until a neighbour is asked for its MAC address again
     nat_retry_seconds: float = 0.1  # until a failed search for a NAT port is repeated
 
@@ -48,7 +48,7 @@ class Options:
     session_rate: int  # new sessions a second, shared out among the zones
     servers: int | None = None  # overrides the policy's list
     spread: int = Spread.AUTO
-    embedded: bool = False  # the profile is the embedded switch's, whose queues are long
+    embedded: bool = False  # whether the switch is fanwall's own software switch
     timing: Timing = Timing()
 
 
@@ -65,23 +65,21 @@ class Context:
         return now < self.started + policy.pickup
 
     def send(self, frame: bytes, kind: Kind, **shim: int) -> None:
-        self._transmit(add_shim(frame, kind=kind, **shim))
+        self._transmit(headers.add_shim(frame, kind=kind, **shim))
 
     def inject(self, frame: bytes, interface_id: int) -> None:
         """Sends a frame in again, as if it had just arrived."""
         self._transmit(with_shim(frame, _INJECTING(SHIM_TYPE, _INJECT, interface_id)))
 
-    def query(self, slot: int, epoch: int, session_flags: int) -> None:
-        self._transmit(
-            with_shim(_EMPTY, _ABOUT_SESSION(SHIM_TYPE, _QUERY, slot, epoch, session_flags))
-        )
+    def query(self, slot: int, epoch: int, adding: int) -> None:
+        self._transmit(with_shim(_EMPTY, _ABOUT_SESSION(SHIM_TYPE, _QUERY, slot, epoch, adding)))
 
     def end_hold(self, slot: int, epoch: int, credit: int = 0) -> None:
-        """`credit` is that of the last packet that the hold sent here, if there was one."""
+        """`credit` comes from the last packet that the hold punted, if any. See hold.p4."""
         self._transmit(with_shim(_EMPTY, _ABOUT_SESSION(SHIM_TYPE, _END_HOLD, slot, epoch, credit)))
 
     def signal(self, kind: Kind, body: bytes = b"", **shim: int) -> None:
-        self._transmit(message(body, kind=kind, **shim))
+        self._transmit(headers.message(body, kind=kind, **shim))
 
     def _transmit(self, frame: bytes) -> None:
         longest = self.switch.traits.longest_frame

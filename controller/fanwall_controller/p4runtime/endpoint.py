@@ -1,4 +1,4 @@
-"""Where the switch is, and how we prove ourselves to it."""
+"""The switch's address, and the TLS credentials for connecting to it."""
 
 import ssl
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ _Key = tuple[str, frozenset[tuple[str, Match]], int]
 
 
 def _key(entry: Entry) -> _Key:
-    """The same for an entry as we write it and as the switch reads it back."""
+    """An entry's identity. It omits wildcard fields, as the switch does when it reads one back."""
     match = frozenset(pair for pair in entry.match if isinstance(pair[1], int) or pair[1][1])
     return entry.table, match, entry.priority
 
@@ -20,7 +20,7 @@ def _same_action(one: Entry, other: Entry) -> bool:
 
 
 class Installed:
-    """What we believe some tables hold. After a refused write, load() finds out again."""
+    """A local copy of some tables' entries. After a refused write, load() reads them again."""
 
     def __init__(self, switch: Switch, tables: Iterable[str]) -> None:
         self._switch = switch

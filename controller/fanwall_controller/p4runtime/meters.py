@@ -24,7 +24,7 @@ def set_meter(pipeline: Pipeline, meter: str, index: int, rate: int, burst: int)
 
 
 async def read_counter(switch: Switch, counter: str, indexes: Iterable[int]) -> dict[int, int]:
-    """Packets, by index."""
+    """The packet counts in those cells of an indexed counter."""
     counter_id = switch.pipeline.counters[counter].preamble.id
     wanted = set(indexes)
     places = [p4r.Index(index=n) for n in wanted] if switch.traits.reads_counter_cells else [None]

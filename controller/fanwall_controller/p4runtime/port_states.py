@@ -1,4 +1,4 @@
-"""The state of the switch's ports and their losses, by gNMI. BMv2 and bf_switchd do not tell."""
+"""Reads the state and the losses of the switch's ports by gNMI, which BMv2 and bf_switchd lack."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ class _Port:
     name: str | None = None
     mtu: int | None = None
     losses: dict[str, int] | None = None
-    lost_at: dict[str, float] = field(default_factory=dict)  # by cause; monotonic
+    lost_at: dict[str, float] = field(default_factory=dict)  # monotonic time of last loss
 
 
 def _path(interface: str, *below: str) -> gnmi.Path:
@@ -61,8 +61,6 @@ def _users(policy: Policy, port: int) -> list[Interface | Server]:
 
 
 class PortStates:
-    """Of the ports that the policy uses."""
-
     def __init__(self, context: Context) -> None:
         self._context = context
         self._ports: dict[int, _Port] = {}
@@ -72,7 +70,7 @@ class PortStates:
         self._reading = asyncio.Lock()
 
     async def _get(self, paths: Iterable[gnmi.Path]) -> dict[str, dict[str, Any]]:
-        """Leaves by their last names, for each interface. Nothing if the switch will not say."""
+        """Each interface's gNMI leaf values, by leaf name. Empty if the switch refuses."""
         request = gnmi.GetRequest(path=paths, encoding=gnmi.Encoding.PROTO)
         if not self._has_gnmi or not request.path:
             return {}
@@ -91,7 +89,7 @@ class PortStates:
         return found
 
     async def _names(self) -> dict[int, str]:
-        """Of all the switch's ports, by number."""
+        """The names of all the switch's ports, by port number."""
         found = await self._get([_path("*", "state", "ifindex")])
         return {leaves["ifindex"]: name for name, leaves in found.items() if "ifindex" in leaves}
 
@@ -119,9 +117,7 @@ class PortStates:
         state = _STATES.get(leaves.get("oper-status", ""), "unknown")
         port = _Port(state, name, leaves.get("mtu"), losses or None)
         if (before := self._ports.get(number)) and before.losses:
-            grown = [
-                cause for cause, count in before.losses.items() if losses.get(cause, 0) > count
-            ]
+            grown = [cause for cause, n in before.losses.items() if losses.get(cause, 0) > n]
             port.lost_at = before.lost_at | dict.fromkeys(grown, time.monotonic())
         return port
 
@@ -131,15 +127,12 @@ class PortStates:
         lacking = policy.port_mtus.keys() - names.keys() - self._context.policy.port_mtus.keys()
         if names and lacking:
             advice = f"which the switch lacks; it has {', '.join(map(str, sorted(names)))}"
-            raise PolicyError(
-                *(
-                    Problem(
-                        policy.name, user.line, f"{quote(user.name)} is on port {port}, {advice}"
-                    )
-                    for port in lacking
-                    for user in _users(policy, port)
-                )
-            )
+            problems = [
+                Problem(policy.name, user.line, f"{quote(user.name)} is on port {port}, {advice}")
+                for port in lacking
+                for user in _users(policy, port)
+            ]
+            raise PolicyError(*problems)
 
     async def follow_policy(self) -> None:
         """Raises each MTU that is too small, where the switch can, and logs what has changed."""

@@ -23,7 +23,7 @@ _ID_FIELDS = {_GROUP: "multicast_group_id", _CLONE: "session_id"}
 def wanted_groups(
     servers: Sequence[Server], cpu_port: int, clones: bool = True
 ) -> dict[_Key, _Replicas]:
-    """v1model makes its copies by `clones`. Tofino makes them by the groups."""
+    """A group for each pair of home and helper, and for v1model a clone session for each too."""
     controller = frozenset({(cpu_port, _CONTROLLER_REPLICA)})
     groups = {_CONTROLLER_GROUP: controller}
     for home in servers:
@@ -64,13 +64,10 @@ async def write_groups(switch: Switch, servers: Sequence[Server], cpu_port: int)
         new = wanted.keys() - present.keys()
         await switch.write(serialise(INSERT, _entity(key, wanted[key])) for key in new)
         await switch.write(serialise(DELETE, _entity(key)) for key in new)
-    await switch.write(
-        [
-            *(
-                serialise(MODIFY if key in present else INSERT, _entity(key, replicas))
-                for key, replicas in wanted.items()
-                if present.get(key) != replicas
-            ),
-            *(serialise(DELETE, _entity(key)) for key in present.keys() - wanted.keys()),
-        ]
-    )
+    updates = [
+        serialise(MODIFY if key in present else INSERT, _entity(key, replicas))
+        for key, replicas in wanted.items()
+        if present.get(key) != replicas
+    ]
+    updates += [serialise(DELETE, _entity(key)) for key in present.keys() - wanted.keys()]
+    await switch.write(updates)

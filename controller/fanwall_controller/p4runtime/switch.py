@@ -22,8 +22,8 @@ _BATCH = 1024  # updates in one request, which keeps it far below gRPC's default
 _CALL_SECONDS = 120
 _GNMI_SECONDS = 10
 _MAX_UNSENT_BYTES = 16 << 20
-_MESSAGES_PER_TURN = 4096  # those that there is no time for are only queued
-_PASSING = (
+_QUANTUM = 4096  # punts to read before other tasks run; most may only be queued
+_TRANSIENT = (
     rpc_code.UNAVAILABLE,
     rpc_code.CANCELLED,
     rpc_code.DEADLINE_EXCEEDED,
@@ -72,7 +72,7 @@ class Switch:
 
     @property
     def term(self) -> int:
-        """Of our election id. A client with a higher one would displace us."""
+        """The upper half of our election id. A client with a higher term would displace us."""
         return self._election_id // _TERM
 
     def _connected(self) -> Channel:
@@ -81,10 +81,7 @@ class Switch:
         return self._channel
 
     async def become_primary(self, on_standby: Callable[[], None], delay: float = 0) -> None:
-        """Returns once no other controller is primary. It never displaces one.
-
-        Once connected, it leaves others `delay` seconds to come first.
-        """
+        """Connects, waits `delay` seconds, and becomes primary once no other controller is."""
         try:
             self._channel = await connect(self._endpoint.address, self._endpoint.credentials)
             self._stream = self._channel.open(_SERVICE + "StreamChannel")
@@ -121,14 +118,14 @@ class Switch:
         try:
             answer = await self._call("GetForwardingPipelineConfig", request.SerializeToString())
         except Refused as refusal:
-            if refusal.code == rpc_code.INTERNAL:  # no reason to wipe a switch that may be working
+            if refusal.code == rpc_code.INTERNAL:  # the switch may be working, so do not wipe it
                 raise
-            return False  # it has no program
+            return False  # the switch has no program
         config = p4r.GetForwardingPipelineConfigResponse.FromString(answer).config
         return config.cookie.cookie == self.pipeline.cookie
 
     async def load_program(self) -> None:
-        """Wipes the switch."""
+        """Loads the P4 program, which empties all the switch's tables."""
         request = p4r.SetForwardingPipelineConfigRequest(
             device_id=self._endpoint.device_id,
             election_id=U128.encode(self._election_id),
@@ -220,7 +217,7 @@ class Switch:
         unread, parse = self._unread, p4r.StreamMessageResponse.FromString
         while True:
             await self._wait_for_messages()
-            for _ in range(min(len(unread), _MESSAGES_PER_TURN)):
+            for _ in range(min(len(unread), _QUANTUM)):
                 message = parse(unread.popleft())
                 if frame := message.packet.payload:
                     handle(frame)
@@ -239,7 +236,7 @@ class Switch:
                 raise self._lost("it closed the connection")
 
     def _failure(self, error: RpcError) -> FanwallError:
-        if error.code in _PASSING:
+        if error.code in _TRANSIENT:
             return self._lost(str(error))
         return Refused(str(error), code=error.code)
 

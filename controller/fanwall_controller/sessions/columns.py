@@ -1,4 +1,4 @@
-"""Reads the switch's answers about sessions column by column, since there can be millions."""
+"""Decodes P4Runtime reads of the session tables fast, since they can hold millions of entries."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -48,7 +48,7 @@ _Response: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Re
 
 
 def cells_in(pipeline: Pipeline, response: bytes) -> Iterator[tuple[Any, ...]]:
-    """The slot, epoch, direction and counts of each exit."""
+    """The slot, epoch, direction and counts of each `egress_sessions` entry in a response."""
     entities = _Response.FromString(response).entities
     keyed = entities.HasField("cells")
     matches = (entities.cells if keyed else entities).entries.matches
@@ -83,7 +83,7 @@ def rows_in(pipeline: Pipeline, table: str, response: bytes) -> Iterator[Row]:
 def _keys(
     pipeline: Pipeline, table: str, names: Sequence[str], matches: Any
 ) -> list[Iterator[int]]:
-    """A column for each name. A switch may give a key's fields in any order, but keeps to one."""
+    """A column of values for each key field. All entries list their fields in the same order."""
     ids = {field.name: field.id for field in pipeline.tables[table].match_fields}
     order = matches.ids[: len(ids)] or list(ids.values())
     return [

@@ -9,7 +9,7 @@ from finsy.proto import p4r
 
 from fanwall.program.entries import Entry
 from fanwall_controller.p4runtime.switch import Refused, Switch
-from fanwall_controller.quantum import give_way
+from fanwall_controller.quantum import yield_to_loop
 from fanwall_controller.sessions.columns import cells_in
 from fanwall_controller.sessions.rows import EGRESS_KEYS
 from fanwall_controller.sessions.session import Session
@@ -72,7 +72,7 @@ class Counters:
             cells = cells_in(self._switch.pipeline, response)
             while chunk := list(islice(cells, _QUANTUM)):  # BMv2 sends a table as one message
                 if next(chunks):
-                    await give_way()
+                    await yield_to_loop()
                 now = time.monotonic()
                 for slot, epoch, reply, counts in chunk:
                     session = in_slot(slot)

@@ -1,4 +1,4 @@
-"""Ends idle sessions. It reads their counters, since not every switch can time an entry out."""
+"""Ends idle and closed sessions, by polling counters: not every switch can age an entry out."""
 
 import asyncio
 import time
@@ -20,13 +20,13 @@ ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"
 HANDSHAKE_DONE = ANSWERED | _ACKNOWLEDGED
 _RESET = CONSTANTS["TCP_RESET"]
 _BOTH_FINS = CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
-_LONGEST_EMPTY_SEGMENT = 160  # as a frame, with a tag, a shim and every option
-_TICK = 0.125
-_CHECKS_IN_A_TIMEOUT = 4  # so a session ends at most a quarter late
-_LONGEST_BYTE_CHECK = 8  # seconds, for an idle session that may earn the express path
-_FIRST_QUERY_CHECK = 1  # seconds
+_LONGEST_EMPTY_SEGMENT = 160  # bytes in a frame with a VLAN tag, a shim and all TCP options
+_TICK = 0.125  # seconds; checks are scheduled to this precision
+_CHECKS_IN_A_TIMEOUT = 4  # so a session outlives its timeout by at most a quarter
+_LONGEST_BYTE_CHECK = 8  # seconds between checks of a session whose rule has express_after
+_FIRST_QUERY_CHECK = 1  # seconds until a DNS or NTP query is first checked for its answer
 _MOST_ANSWERS = 4
-_ASKED_AT_ONCE = 32  # BMv2 queues only 64 answers
+_ASKED_AT_ONCE = 32  # state queries in one batch, since BMv2 queues only 64 answers
 _LARGEST_BATCH = 4096
 
 
@@ -36,7 +36,7 @@ def _server_has_sent_data(session: Session) -> bool:
 
 
 def _is_query(session: Session) -> bool:
-    """Not a tunnel on a query's port, nor NTP between peers, where either may speak next."""
+    """Whether it is a one-off query, and not a tunnel on that port or NTP between two peers."""
     arrives = flow_in(session.client_key)
     is_symmetric = arrives.source_port == arrives.destination_port
     return not is_symmetric and session.traffic.reply_packets <= _MOST_ANSWERS
@@ -47,21 +47,21 @@ class Expiry:
         self._context = context
         self._table = table
         self._barrier = barrier
-        # Slots, by tick. One stays listed when its check is moved, and is then passed over.
+        # The slots to check at each tick. A rescheduled slot stays listed, and is skipped.
         self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
         self._next_checks = array("Q", [0]) * table.capacity  # ticks, by slot
         self._tick = int(time.monotonic() / _TICK)
-        self._unanswered: dict[int, set[Session]] = {}  # a set for each caller that is asking
+        self._unanswered: dict[int, set[Session]] = {}  # a set for each running ask_states()
 
     def _timing(self, session: Session) -> tuple[float, float]:
-        """Its timeout, and the time from one check to the next."""
+        """The session's idle timeout, and the seconds between checks of its counters."""
         timeouts = self._context.policy.timeouts
         service = session.service
         if session.state is CLOSING:
             timeout = shortest = timeouts.tcp_closing
         else:
             timeout = shortest = timeouts.idle(*service)
-        if session.state is OPENING:  # the switch may have moved on, to a shorter timeout
+        if session.state is OPENING:  # it may be established by now, with a shorter timeout
             timeout = timeouts.tcp_opening
             shortest = min(shortest, timeout)
         interval = shortest / _CHECKS_IN_A_TIMEOUT
@@ -69,7 +69,7 @@ class Expiry:
             packets, _, answers, _ = session.traffic
             if answers and answers >= packets:
                 timeout = interval = min(timeout, timeouts.udp_answered)
-            else:  # most answers come at once
+            else:  # check early at first, since most queries are answered at once
                 interval = min(interval, max(2 * (steady() - session.began), _FIRST_QUERY_CHECK))
         if session.rule.express_after and session.home_bucket is not None:
             idle = time.monotonic() - session.last_active
@@ -77,7 +77,7 @@ class Expiry:
         return timeout, interval
 
     def watch(self, session: Session, now: float) -> None:
-        """Also after its state or its timeout has changed."""
+        """Schedules a session's next check. Call it again when its state or timeout changes."""
         self._check_at(session, now + self._timing(session)[1])
 
     def _check_at(self, session: Session, when: float) -> None:
@@ -88,15 +88,15 @@ class Expiry:
         self._due[tick].append(session.slot)
 
     def ask_state(self, session: Session, adding: int = 0) -> None:
-        """The answer comes to on_state(). `adding` are milestones that the switch missed."""
+        """Queries the TCP state, for on_state(). `adding` are state bits for the switch to set."""
         self._context.query(session.slot, session.epoch, adding)
 
     async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
-        """Waits for the switch's answers, and returns the sessions whose answer was lost."""
+        """Queries the sessions' TCP states, waits, and returns those whose answer was lost."""
         lost = []
         growth = self._context.switch.traits.query_growth
         for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
-            # A question about an ended session would reset the state of its slot's next one.
+            # A query about an ended session would reset the state of the next one in its slot.
             asked = [session for session in batch if not session.ended]
             unanswered = set(asked)
             self._unanswered[id(unanswered)] = unanswered
@@ -109,18 +109,18 @@ class Expiry:
             lost += [session for session in unanswered if not session.ended]
         return lost
 
-    def on_state(self, session: Session, milestones: int) -> None:
+    def on_state(self, session: Session, state_bits: int) -> None:
         for unanswered in self._unanswered.values():
             unanswered.discard(session)
-        if milestones & _RESET or milestones & _BOTH_FINS == _BOTH_FINS:
+        if state_bits & _RESET or state_bits & _BOTH_FINS == _BOTH_FINS:
             self.on_closed(session)
         elif session.state is OPENING:
             now = time.monotonic()
-            if not milestones & _ACKNOWLEDGED and _server_has_sent_data(session):
-                # The switch missed the handshake, of which a part took the slow path.
-                milestones = HANDSHAKE_DONE
-                self.ask_state(session, adding=milestones)
-            if milestones & _ACKNOWLEDGED:
+            if not state_bits & _ACKNOWLEDGED and _server_has_sent_data(session):
+                # Data flows, so the switch missed the handshake: part of it took the slow path.
+                state_bits = HANDSHAKE_DONE
+                self.ask_state(session, adding=state_bits)
+            if state_bits & _ACKNOWLEDGED:
                 session.state = ESTABLISHED
                 self.watch(session, now)
             elif now - session.last_active >= self._context.policy.timeouts.tcp_opening:
@@ -133,10 +133,8 @@ class Expiry:
             self.watch(session, session.last_active)
 
     async def keep_expiring(self) -> None:
-        context, counters = self._context, self._table.counters
-        pause = max(
-            context.switch.traits.seconds_between_reads, context.options.timing.expiry_seconds
-        )
+        traits, counters = self._context.switch.traits, self._table.counters
+        pause = max(traits.seconds_between_reads, self._context.options.timing.expiry_seconds)
         while True:
             await asyncio.sleep(pause)
             due = self._take_due()
@@ -165,7 +163,7 @@ class Expiry:
     def _batches(
         self, sessions: Sequence[Session], least: int, growth: int
     ) -> Iterator[Sequence[Session]]:
-        """Under load a round trip is long, so a batch grows with each session that has opened."""
+        """Batches grow with the rate of new sessions, so that expiry keeps up under load."""
         events, start, size = self._context.events, 0, least
         while start < len(sessions):
             opened = events["opened"]
@@ -174,10 +172,10 @@ class Expiry:
             size = min(least + growth * (events["opened"] - opened), _LARGEST_BATCH)
 
     def _check(self, sessions: Sequence[Session], read_at: float) -> list[Session]:
-        """Only until `read_at` are their counters known to have stood still.
+        """Ends or reschedules sessions whose counters were read at `read_at`.
 
-        Returns those to ask about: only the switch knows whether a handshake ended, and a notice
-        of closing can be lost.
+        Returns those whose TCP state to query: only the switch sees a handshake finish, and its
+        notice of a close can be lost.
         """
         now, unsure = time.monotonic(), []
         for session in sessions:
@@ -192,7 +190,7 @@ class Expiry:
                 session.handed_over = True
                 self._table.change(session, None, False, session.limit)
                 self._context.events["handed_over"] += 1
-            # A closing session's last packets are gone, so spare the reads.
+            # A closing session expects no more packets, so check it only at its timeout.
             if state is CLOSING or 0 < timeout - idle < wait:
                 wait = timeout - idle
             self._check_at(session, now + wait)

@@ -1,4 +1,4 @@
-"""Outside ports whose TCP connections have just ended.
+"""TIME_WAIT hold-down: keeps a NAT port from other senders just after its TCP connection ends.
 
 A server that closed first holds the connection in TIME_WAIT, and refuses the sequence numbers and
 timestamps of another sender from that port.
@@ -7,7 +7,7 @@ timestamps of another sender from that port.
 from fanwall.flows import Flow
 from fanwall_controller.sessions.keys import Key
 
-REST_SECONDS = 60  # Linux's TIME_WAIT
+HOLD_DOWN_SECONDS = 60  # Linux's TIME_WAIT
 MOST_IN_A_PERIOD = 1 << 18
 
 
@@ -16,7 +16,7 @@ def _sender(inside: Flow) -> int:
 
 
 class HoldDown:
-    """Each is kept for one or two periods. One ends early only when it is full."""
+    """Holds a port down for one to two periods. A period ends early if it has too many ports."""
 
     def __init__(self) -> None:
         self._newer: dict[Key, int] = {}  # senders, by the key of the server's packets
@@ -27,8 +27,8 @@ class HoldDown:
         self._age(now)
         self._newer[server_key] = _sender(inside)
 
-    def bars(self, server_key: Key, inside: Flow, now: float) -> bool:
-        """The same sender may come back, as it could without NAT."""
+    def is_held_down(self, server_key: Key, inside: Flow, now: float) -> bool:
+        """Whether the port is held down. Its last sender may reuse it, as it could without NAT."""
         if server_key not in self._newer and server_key not in self._older:
             return False
         self._age(now)
@@ -37,5 +37,5 @@ class HoldDown:
 
     def _age(self, now: float) -> None:
         if now >= self._period_ends or len(self._newer) >= MOST_IN_A_PERIOD:
-            self._older = self._newer if now < self._period_ends + REST_SECONDS else {}
-            self._newer, self._period_ends = {}, now + REST_SECONDS
+            self._older = self._newer if now < self._period_ends + HOLD_DOWN_SECONDS else {}
+            self._newer, self._period_ends = {}, now + HOLD_DOWN_SECONDS

@@ -1,6 +1,6 @@
-"""What the switch finds a session by, packed small since there can be two million.
+"""The lookup key of one direction of a session, packed small since there can be two million.
 
-They are bytes: a sender could choose numbers whose hashes all collide.
+Keys are bytes because Python salts their hashes. With integers, a sender could force collisions.
 """
 
 from struct import Struct

@@ -1,4 +1,4 @@
-"""Chooses the outside address and port of a session."""
+"""Chooses a session's source NAT address and port, in Mappings.choose."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,9 +14,9 @@ _PORT_TRIES = 128
 _ADDRESS_TRIES = 4
 _ONE_TO_ONE = SourceNatKind.ONE_TO_ONE
 _PORTS = 1 << 16
-_CROWDED = 32  # no search for a free port, if at most one in so many can be
-_LEAST_SHARED_RANGE = 16  # ports
-_FEW_FOR_A_ZONE = 256  # sessions
+_CROWDED = 32  # once at most one port in this many is unused, share ports rather than search
+_LEAST_SHARED_RANGE = 16  # a range of fewer ports has no reserve
+_FEW_FOR_A_ZONE = 256  # a zone with fewer sessions does not count as busy
 
 _Endpoint = tuple[int, int, int]  # protocol, address, port
 
@@ -46,8 +46,8 @@ def permits(inside: Flow, outside: Flow, choice: SourceChoice | None) -> bool:
 def reserved_ports(inside: Flow, choice: SourceChoice, of_source: int, of_zone: int) -> int:
     """How many of the lowest ports are kept from a sender, given its sessions and its zone's.
 
-    Ports run out only towards one server. A busy source leaves a quarter of them and a busy zone
-    an eighth. Each is busy before it could have taken those, so nothing is counted by server.
+    Ports run out only towards one server. A busy source must leave a quarter of them, and a busy
+    zone an eighth. "Busy" starts well below those shares, so no count by server is needed.
     """
     first, last = _port_range(inside, choice)
     ports = last - first + 1
@@ -65,15 +65,15 @@ class Mappings:
     """
 
     def __init__(self) -> None:
-        # There are at most as many of each as outside ports, however many sessions share those.
-        self._mapped: dict[_Endpoint, _Endpoint] = {}  # by sender
+        # These grow with the outside ports in use, and not with the sessions that share them.
+        self._mapped: dict[_Endpoint, _Endpoint] = {}  # outside endpoints, by inside endpoint
         self._owners: dict[_Endpoint, _Endpoint] = {}  # the reverse
-        self._uses: dict[tuple[int, int], dict[int, int]] = {}  # by protocol and address, and port
+        self._uses: dict[tuple[int, int], dict[int, int]] = {}  # [protocol, address][port]: count
 
     def choose(
         self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool], reserved: int = 0
     ) -> Flow | None:
-        """`is_free` tells whether answers to that outside flow would reach no other session.
+        """The translated flow, if any. `is_free` says that no other session gets its replies.
 
         The lowest `reserved` ports are given only to a sender that is mapped to one already.
         """
@@ -104,10 +104,8 @@ class Mappings:
         uses = self._uses.setdefault((protocol, address), {})
         sessions = uses[port] = uses.get(port, 0) + 1
         if sessions == 1:
-            sender, endpoint = (
-                (protocol, inside.source, inside.source_port),
-                (protocol, address, port),
-            )
+            sender = protocol, inside.source, inside.source_port
+            endpoint = protocol, address, port
             if self._mapped.setdefault(sender, endpoint) is endpoint:
                 self._owners[endpoint] = sender
 
@@ -126,13 +124,13 @@ def _addresses_to_try(pool: Ranges, sender: int) -> Sequence[int]:
     if len(pool) == 1 and pool[0][0] == pool[0][1]:
         return pool[0][:1]
     count = size(pool)
-    return [_nth(pool, (sender + turn) % count) for turn in range(min(count, _ADDRESS_TRIES))]
+    return [_nth(pool, (sender + step) % count) for step in range(min(count, _ADDRESS_TRIES))]
 
 
 def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -> Iterator[int]:
-    """Free ones, and then those that would be shared, with the original first."""
+    """Random unused ports, and then ports to share with other senders, `original` first."""
     count = last - first + 1
-    # A port that can be guessed helps to forge answers.
+    # Use real randomness, because a predictable port helps an attacker to forge replies.
     draws: Sequence[int] = memoryview(os.urandom(4 * _PORT_TRIES)).cast("I")
     if count <= _PORT_TRIES:
         draws = range(draws[0], draws[0] + count)

@@ -1,4 +1,4 @@
-"""Finds the sessions that a switch already carries."""
+"""Rebuilds sessions from the entries of a switch that ran on while the controller was away."""
 
 import asyncio
 import time
@@ -19,11 +19,11 @@ from fanwall_controller.sessions.rows import SESSION_TABLES, rows_of
 from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, Views
 
 _VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
-_KEY_LENGTH = 8  # of a match, whose parameters start with the slot, the epoch and the direction
+_KEY_LENGTH = 8  # key fields in a sessions4 or sessions6 row; slot, epoch and reply follow
 
 
 async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[Row]]:
-    """The whole and permitted sessions in the switch, and the entries left over."""
+    """The complete sessions in the switch that the policy permits, and the entries left over."""
     recovery = Recovery(policy)
     for table in ("egress_sessions", "destination_nat", *_VERSIONS):
         every = p4r.Entity(table_entry=switch.pipeline.encode(Entry(table, (), "")))
@@ -34,7 +34,7 @@ async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[R
 
 
 class Recovery:
-    """It takes the matches last, and so lets go of a session's rows at its second match."""
+    """Groups rows by slot. Add the match rows last: a session's second one completes it."""
 
     def __init__(self, policy: Policy) -> None:
         self.sessions: list[Session] = []
@@ -67,7 +67,7 @@ class Recovery:
         arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
         slot, epoch, _, inspect, monitor, home_bucket = client[_KEY_LENGTH:]
         views = Views.between(arrives, answers)
-        for ingress in _ways_in(self._policy, zone, arrives):
+        for ingress in _ingress_candidates(self._policy, zone, arrives):
             if found := judge(self._policy, ingress, views, server[0], time.time()):
                 rule, egress = found
                 state = OPENING if arrives.protocol == TCP else ESTABLISHED
@@ -85,8 +85,8 @@ class Recovery:
         return None
 
 
-def _ways_in(policy: Policy, zone: int, flow: Flow) -> list[Interface]:
-    """The switch keeps only the zone. The interface that the source routes by is the likeliest."""
+def _ingress_candidates(policy: Policy, zone: int, flow: Flow) -> list[Interface]:
+    """A session's possible ingress interfaces, likeliest first. Entries name only the zone."""
     in_zone = [interface for interface in policy.interfaces.values() if interface.zone.id == zone]
     if len(in_zone) > 1 and (route := policy.route(flow.version, flow.source)):
         in_zone.sort(key=lambda interface: interface is not route.interface)

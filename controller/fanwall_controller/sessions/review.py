@@ -10,7 +10,7 @@ from fanwall_controller.sessions.session import Session, Views
 def judge(
     policy: Policy, ingress: Interface, client: Views, egress_zone: int, now: float
 ) -> tuple[Rule, Interface] | None:
-    """The rule and the way out, if the policy would open this very session."""
+    """The rule and egress interface, if the policy would open this session, with the same NAT."""
     arrives, inside, leaves = client
     rule, action, path = decide(policy, ingress, arrives, now)
     if (

@@ -8,7 +8,7 @@ from finsy.proto import p4r
 from fanwall.flows import ICMP, TCP, UDP, Flow, maker
 from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
-from fanwall.program.entries import Entry, Row, Shape
+from fanwall.program.entries import Row, Shape
 from fanwall.program.pipeline import MODIFY, Pipeline, serialise
 from fanwall_controller.sessions.session import Session
 
@@ -45,9 +45,9 @@ SHAPES = {
 
 
 class Rows(NamedTuple):
-    matches: list[Row]  # let packets in; the server's is first, so that no answer can outrun it
+    matches: list[Row]  # let packets in; the reply's is first, so it is there before any reply
     egress: list[Row]  # let packets out, translate their source and count them
-    destinations: list[Row]
+    destinations: list[Row]  # translate their destination
 
 
 _make_rows = maker(Rows)
@@ -87,10 +87,6 @@ def egress_with_counts(pipeline: Pipeline, session: Session) -> Iterator[bytes]:
         entry = pipeline.encode(shape.entry(values))
         entry.counter_data.packet_count, entry.counter_data.byte_count = packets, octets
         yield serialise(MODIFY, p4r.Entity(table_entry=entry))
-
-
-def entries_of(session: Session) -> list[Entry]:
-    return [shape.entry(values) for rows in rows_of(session) for shape, values in rows]
 
 
 def _rewriting(flow: Flow, address: int, port: int) -> tuple[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Picks sessions by what an operator knows of them."""
+"""The filters of `fanwall sessions`."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -20,7 +20,7 @@ _CLIENT, _SERVER = ((2, 4),), ((3, 5),)  # where a Flow has the address and the 
 
 
 class Filter(BaseModel):
-    """All that is given must hold. Addresses and ports match before or after translation."""
+    """A session must match every given field. Addresses and ports match before or after NAT."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -38,13 +38,13 @@ class Filter(BaseModel):
     path: Literal["express", "inspected", "spread"] | None = None
 
     def is_unsure_of(self, session: Session) -> bool:
-        """Whether only the switch can tell if it matches."""
+        """Whether the switch must be asked for the session's state before this filter applies."""
         if self.path == "spread":
             return True
         return bool(self.state) and session.state is not CLOSING and session.service[0] == TCP
 
     def tests(self, policy: Policy, *, tentative: bool = False) -> Iterator[Test]:
-        """`tentative` ones pass whatever may match once the switch has been asked."""
+        """With `tentative`, also passes sessions that may match once their state is refreshed."""
         if self.id is not None:
             yield lambda session, _: session.slot == self.id
         if self.state:
@@ -104,7 +104,7 @@ def _port_test(text: str) -> Test:
 
 
 def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> Test:
-    """From ADDRESS, ADDRESS/LENGTH, FIRST-LAST or ADDRESS:PORT."""
+    """`text` is ADDRESS, ADDRESS/LENGTH, FIRST-LAST or ADDRESS:PORT."""
     port = None
     if text.count(":") == 1 or text.startswith("["):
         version, first, port = values.endpoint(text)

@@ -1,4 +1,4 @@
-"""A session. There can be a million, so it keeps little and works the rest out."""
+"""A session. There can be a million, so each stores packed keys and derives the rest from them."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -11,17 +11,17 @@ from fanwall_controller.sessions.keys import flow_in, make_key, service_in, vlan
 
 
 class State(StrEnum):
-    OPENING = "opening"  # TCP only, as is closing
+    OPENING = "opening"  # only TCP sessions are ever opening or closing
     ESTABLISHED = "established"
     CLOSING = "closing"
 
 
-# Python takes as long to find an enum's member as to call three functions.
+# Aliases for hot paths: looking up an enum's member costs as much as three function calls.
 OPENING, ESTABLISHED, CLOSING = State
 
 
 class Views(NamedTuple):
-    """One direction of a session, at three points of its way."""
+    """One direction's addresses and ports: on arrival, between the two NATs, and on leaving."""
 
     arrives: Flow
     inside: Flow  # after destination NAT: what rules and servers see
@@ -29,7 +29,7 @@ class Views(NamedTuple):
 
     @classmethod
     def between(cls, arrives: Flow, answers: Flow) -> "Views":
-        """From how this direction arrives, and how the other does."""
+        """Derives the views from this direction's flow and the opposite one, both on arrival."""
         leaves = reverse(answers)
         if (
             leaves.destination == arrives.destination
@@ -57,6 +57,7 @@ class Traffic(NamedTuple):
     reply_bytes: int = 0
 
 
+# A session packs its four 64-bit counts into one integer, with the replies' in the upper half.
 _COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
 
 
@@ -93,17 +94,17 @@ class Session:
         self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
         self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
         self.began = began  # Unix time
-        self.last_active = last_active  # monotonic; as late as it can have been
+        self.last_active = last_active  # monotonic time; never earlier than its last packet
         self.state, self.slot, self.epoch = state, slot, epoch
-        self.home_bucket = home_bucket  # None: the express path
-        self.monitored = monitored  # its home bucket gets only a copy
-        self.handed_over = False  # to the express path, after its rule's express_after
-        self.spread = False  # when the switch was last asked
+        self.home_bucket = home_bucket  # None if the session is not inspected
+        self.monitored = monitored  # its home gets only copies, and cannot drop
+        self.handed_over = False  # inspection has stopped, after its rule's express_after bytes
+        self.spread = False  # whether it was using helpers, when the switch was last asked
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
         self._traffic = 0
-        self._base = 0  # the part of it that the switch's counters have forgotten
-        self._client: Views | None = client  # kept only until it is installed
+        self._base = 0  # the traffic counted before the switch last restarted
+        self._client: Views | None = client  # a cache, dropped once the session is installed
 
     def mark_installed(self) -> None:
         self.installed, self._client = True, None
@@ -114,12 +115,12 @@ class Session:
 
     @property
     def vlan(self) -> int:
-        """Both ids, as in Packet.vlan."""
+        """The outer and inner VLAN ids in one number, as in Packet.vlan."""
         return vlan_in(self.client_key)
 
     @property
     def vlans(self) -> list[int]:
-        """The ids of its tags, from the outside in."""
+        """The session's VLAN ids, outermost first."""
         outer, inner = self.vlan & VLAN_MASK, self.vlan >> VLAN_BITS
         return [outer, inner] if inner else [outer] if outer else []
 
@@ -132,16 +133,16 @@ class Session:
 
     @property
     def traffic(self) -> Traffic:
-        """As last read from the switch."""
+        """The session's totals, as of the last read of the switch's counters."""
         return _unpacked(self._traffic)
 
     @property
     def counters(self) -> Traffic:
-        """What the switch's own counters held at that read."""
+        """The switch's counters as last read. Unlike `traffic`, they restart with the switch."""
         return _unpacked(self._traffic - self._base)
 
     def rebase(self) -> None:
-        """The switch's counters start from zero again. What was counted so far is kept."""
+        """Keeps the totals so far, when the switch's counters are about to restart from zero."""
         self._base = self._traffic
 
     @property
@@ -149,7 +150,7 @@ class Session:
         return self._traffic > _ONE_WAY
 
     def count(self, reply: int, packets: int, octets: int, now: float) -> None:
-        """Takes one direction's counters."""
+        """Records one direction's counters, as read from the switch."""
         shift = 128 * reply
         gain = (packets << 64 | octets) - (self._traffic - self._base >> shift & _ONE_WAY)
         # Reads can overtake each other, and an older one must not look like activity.

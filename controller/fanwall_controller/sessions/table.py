@@ -1,4 +1,4 @@
-"""The open sessions, and the order in which the switch learns of them."""
+"""The table of open sessions, and the order in which their entries are written to the switch."""
 
 import asyncio
 import secrets
@@ -20,12 +20,12 @@ from fanwall_controller.sessions.nat import Mappings
 from fanwall_controller.sessions.rows import SESSION_TABLES, egress_with_counts, rows_of
 from fanwall_controller.sessions.session import Session
 
-MAX_HELD = 16384  # packets
+MAX_HELD = 16384  # packets that may wait in the controller for their sessions
 EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
-_TURN = 500
-_ROUND = 256  # sessions; the switch works on one round while the packets for the next come in
-_RESTING_SLOTS = 4096
-_EPOCHS = EPOCH_HELD - 1  # counted from 1: a shim with epoch 0 has no session
+_QUANTUM = 500  # sessions to visit before other tasks run
+_ROUND = 256  # sessions written together; the next round's packets come in meanwhile
+_SLOTS_HELD_DOWN = 4096  # a freed slot is reused once this many are waiting, or no other is left
+_EPOCHS = EPOCH_HELD - 1  # epochs number a slot's uses from 1; a shim with 0 has no session
 
 _Changes = tuple[UpdateType, list[Session], list[list[Row]]]  # with the rows of each session
 
@@ -40,25 +40,25 @@ class SessionTable:
         self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
         self._room = dict(self.capacities)
         self.mappings = Mappings()
-        self.by_zone: dict[tuple[int, int], int] = {}  # and by IP version
+        self.by_zone: dict[tuple[int, int], int] = {}  # session counts, by zone and IP version
         self.by_source: dict[tuple[int, int], int] = {}
         self.by_home_bucket: Counter[int] = Counter()
         self.on_installed: list[Callable[[list[Session]], None]] = []
         self.on_end: list[Callable[[Session, str], None]] = []
-        # A session gets a home bucket, or changes between inspection and monitoring.
+        # Called when a session gets a home bucket, or changes between inspection and monitoring.
         self.on_inspected: list[Callable[[Session], None]] = []
         # Awaited while the ended sessions' entries are still in the switch.
         self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
-        self.writing = asyncio.Lock()  # held through a round
+        self.writing = asyncio.Lock()  # held while sessions' entries are being written
         self.counters = Counters(context.switch, self.__len__, self.in_slot, self.writing)
-        self.paused = False  # new sessions wait, while old ones still end
+        self.paused = False  # while true, ended sessions are removed but new ones not written
 
-        self._by_key: dict[Key, Session] = {}  # a session's two keys are next to each other
+        self._by_key: dict[Key, Session] = {}  # __iter__ needs a session's two keys adjacent
         self._by_slot: list[Session | None] = [None] * self.capacity
         self._fresh_slots: Iterator[int] = iter(range(self.capacity))
-        # The longest rested goes first, so that stragglers of its last session are gone.
+        # Freed slots and epochs. The oldest is reused first, when its late packets are long gone.
         self._freed: deque[tuple[int, int]] = deque()
-        # Registers and servers may remember the epochs of an earlier controller.
+        # Start at random, since registers and servers may hold an earlier controller's epochs.
         self._first_epoch = secrets.randbelow(_EPOCHS) + 1
 
         self._opening: list[Session] = []
@@ -72,7 +72,7 @@ class SessionTable:
         return len(self._by_key) // 2
 
     def __iter__(self) -> Iterator[Session]:
-        """The oldest first."""
+        """Iterates over a snapshot, oldest session first."""
         return iter(list(islice(self._by_key.values(), 0, None, 2)))
 
     def find(self, key: Key) -> Session | None:
@@ -86,7 +86,7 @@ class SessionTable:
         return session if session and session.epoch == epoch else None
 
     def lately_ended(self, slot: int, epoch: int) -> Session | None:
-        """Packets that the switch matched to it may still be on their way to us."""
+        """Finds a session that has just ended, for a punt that was already on its way."""
         ended = reversed(self._lately_ended)
         return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
 
@@ -112,9 +112,13 @@ class SessionTable:
             session.mark_installed()
         self._fresh_slots = compress(range(self.capacity), [not s for s in self._by_slot])
 
+    async def reinstall(self, sessions: list[Session]) -> None:
+        """Writes all entries of adopted sessions, for a switch that has lost them."""
+        await self._write((INSERT, sessions, [list(chain(*rows_of(s))) for s in sessions]))
+
     def _take_slot(self) -> tuple[int, int]:
         # Servers keep a record for every slot that they have seen, so use no more than needed.
-        slot = next(self._fresh_slots, None) if len(self._freed) < _RESTING_SLOTS else None
+        slot = next(self._fresh_slots, None) if len(self._freed) < _SLOTS_HELD_DOWN else None
         if slot is not None:
             return slot, self._first_epoch
         if not self._freed:
@@ -139,11 +143,8 @@ class SessionTable:
     def change(
         self, session: Session, home_bucket: int | None, monitored: bool, limit: int
     ) -> None:
-        if (home_bucket, monitored, limit) == (
-            session.home_bucket,
-            session.monitored,
-            session.limit,
-        ):
+        before = session.home_bucket, session.monitored, session.limit
+        if (home_bucket, monitored, limit) == before:
             return
         if session.home_bucket is not None:
             count_down(self.by_home_bucket, session.home_bucket)
@@ -195,7 +196,7 @@ class SessionTable:
             opening: list[Session] = []
             if not self.paused:
                 opening, self._opening = self._opening, []
-            # New sessions go after all that have ended, whose keys they may have.
+            # Delete ended sessions first, because a new session may reuse one's key.
             while len(ending) > _ROUND:
                 await self._round([], [], _take(ending))
             while True:
@@ -220,7 +221,7 @@ class SessionTable:
     async def _write_round(
         self, opening: list[Session], changing: list[Session], ending: list[Session]
     ) -> None:
-        # A batch has no order, so translations come a write before their packets and go one after.
+        # A write is unordered, so it takes two: translations go in before matches, and out after.
         old = [s for s in ending if s.installed]
         changed = [s for s in changing if s.installed and not s.ended]
         old_rows, new_rows = list(map(rows_of, old)), list(map(rows_of, opening))
@@ -235,7 +236,7 @@ class SessionTable:
         )
 
     async def _write_limits(self) -> None:
-        """The only change to an exit. Stratum zeroes its counters, unless it is given them."""
+        """Points egress entries at new bandwidth meters, without losing their counters."""
         sessions = [s for s in self._new_limits if s.installed and not s.ended]
         self._new_limits.clear()
         if not sessions:
@@ -262,7 +263,7 @@ class SessionTable:
         except Refused as refusal:
             if not refusal.updates:
                 raise
-            # A hashed table can be full below its size.
+            # A hash table in the switch can refuse an entry before it has reached its size.
             owners = [
                 session
                 for _, sessions, rows in changes
@@ -283,10 +284,10 @@ def source_key(flow: Flow) -> tuple[int, int]:
     return flow.version, flow.source
 
 
-async def in_turns(sessions: Iterable[Session]) -> AsyncIterator[Session]:
-    """The sessions that are still open, with pauses so that new ones need not wait for all."""
+async def in_quanta(sessions: Iterable[Session]) -> AsyncIterator[Session]:
+    """Yields the sessions that are still open, pausing now and then so that other tasks run."""
     for number, session in enumerate(sessions, 1):
-        if number % _TURN == 0:
+        if number % _QUANTUM == 0:
             await asyncio.sleep(0.001)
         if not session.ended:
             yield session

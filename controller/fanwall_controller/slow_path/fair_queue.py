@@ -24,10 +24,10 @@ _OTHER_WORK = (
 # A zone's first packets queue apart, so that a flood of them holds up none of its ARP or errors.
 _OPENS: dict[int, bool] = dict.fromkeys(_OPENING, True) | dict.fromkeys(_OTHER_WORK, False)
 
-_TURN_SECONDS = 0.005  # then the controller's other tasks run, and it reads the switch again
-_QUANTUM_SECONDS = 0.001  # of each queue in a round
-_LONGEST_WAIT = 2.0  # seconds; by then the sender has tried again
-_SHORT_QUEUE = 256  # loses nothing, however long it waits
+_SLICE_SECONDS = 0.005  # of handling punts, before the controller's other tasks run
+_QUANTUM_SECONDS = 0.001  # each queue's time in one round robin
+_LONGEST_WAIT = 2.0  # seconds; an older punt is dropped, since its sender has tried again
+_SHORT_QUEUE = 256  # a shorter queue drops no punt, however old
 _LONGEST_QUEUE = 16384
 _POLL_SECONDS = 0.002
 
@@ -35,19 +35,19 @@ _WRITE_SECONDS = 0.1  # how long a new session should wait for its entries
 _LEAST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 32, 256, 2048
 
 _Source = tuple[int, int]  # IP version and address
-_Waiting = tuple[float | None, Callable[[], None]]  # since when; None is never dropped
+_Waiting = tuple[float | None, Callable[[], None]]  # arrival time (None: never drop), and work
 
 
 class _Window:
-    """Bounds a zone's sessions that wait to be written, since all zones' go out in one line.
+    """Limits how many of a zone's sessions await their entries, since all zones share one writer.
 
-    Its size follows the time that the switch is seen to take.
+    The limit adapts so that a session waits about _WRITE_SECONDS.
     """
 
     def __init__(self) -> None:
         self._unwritten: deque[Session] = deque()
         self._size = _FIRST_WINDOW
-        self._full_since: float | None = None  # when the session that it waits for was opened
+        self._full_since: float | None = None  # when its oldest unwritten session was opened
 
     def add(self, session: Session) -> None:
         self._count()
@@ -71,29 +71,29 @@ class _Window:
 
 
 class _Queue:
-    """Its sources take turns, and each one's packets keep their order."""
+    """Serves its source addresses round robin. Each source's packets keep their order."""
 
     def __init__(self, zone_id: int) -> None:
         self.zone_id = zone_id
-        self.window = _Window()  # only that of a zone's first packets ever fills
+        self.window = _Window()  # stays empty unless this is a queue of first packets
         self.length = 0
-        self.served = self.shed = 0  # since they were last collected
+        self.served = self.shed = 0  # punts since the last collect_floods()
         self.by_source: dict[_Source, deque[_Waiting]] = {}
-        self._turns: deque[_Source] = deque()
+        self._round_robin: deque[_Source] = deque()
 
     def put(self, source: _Source, waiting: _Waiting) -> None:
         if source not in self.by_source:
             self.by_source[source] = deque()
-            self._turns.append(source)
+            self._round_robin.append(source)
         self.by_source[source].append(waiting)
         self.length += 1
 
     def take(self) -> _Waiting:
-        source = self._turns.popleft()
+        source = self._round_robin.popleft()
         line = self.by_source[source]
         waiting = line.popleft()
         if line:
-            self._turns.append(source)
+            self._round_robin.append(source)
         else:
             del self.by_source[source]
         self.length -= 1
@@ -105,13 +105,11 @@ class FairQueue:
         """`handle` is given each punt that has waited."""
         self._context = context
         self._handle = handle
-        self._opens = (
-            _OPENS if context.options.timing.limits_load else {}
-        )  # the reasons that may wait
+        self._opens = _OPENS if context.options.timing.limits_load else {}  # which punts may wait
         self.shed: Counter[int] = Counter()  # by zone
-        self._queues: dict[tuple[int, bool], _Queue] = {}  # by zone, and whether they open
-        self._waiting: deque[_Queue] = deque()  # those that are not empty, in their turns
-        self._turn_ends = 0.0
+        self._queues: dict[tuple[int, bool], _Queue] = {}  # by zone, and whether first packets
+        self._waiting: deque[_Queue] = deque()  # the non-empty queues, in round-robin order
+        self._slice_ends = 0.0
         self._has_work = asyncio.Event()
 
     def _queue(self, zone_id: int, opens: bool) -> _Queue:
@@ -121,16 +119,16 @@ class FairQueue:
         return queue
 
     def defers(self, reason: int, interface_id: int, punted: bytes) -> bool:
-        """False if the caller is to handle the punt now."""
+        """Queues or sheds the punt if the controller is behind. False means: handle it now."""
         opens = self._opens.get(reason)
         interface = self._context.policy.interfaces_by_id.get(interface_id)
         if opens is None or interface is None:
             return False
         queue, now = self._queue(interface.zone.id, opens), monotonic()
-        if not self._turn_ends:
-            self._turn_ends = now + _TURN_SECONDS
-            asyncio.get_running_loop().call_soon(self._end_turn)
-        if not queue.length and now < self._turn_ends and queue.window.has_room(now):
+        if not self._slice_ends:
+            self._slice_ends = now + _SLICE_SECONDS
+            asyncio.get_running_loop().call_soon(self._end_slice)
+        if not queue.length and now < self._slice_ends and queue.window.has_room(now):
             return False
         if queue.length >= _LONGEST_QUEUE:
             self._shed(queue)
@@ -141,8 +139,8 @@ class FairQueue:
         queue.put(claimed_source(without_shim(punted)), (now, partial(self._handle, punted)))
         return True
 
-    def _end_turn(self) -> None:
-        self._turn_ends = 0.0
+    def _end_slice(self) -> None:
+        self._slice_ends = 0.0
 
     def _shed(self, queue: _Queue) -> None:
         self._context.events["overload"] += 1
@@ -150,13 +148,13 @@ class FairQueue:
         queue.shed += 1
 
     def collect_floods(self) -> dict[tuple[int, Reason], int]:
-        """By zone and reason: how many were served, of each queue that has shed since last time."""
+        """Punts served since the last call, by zone and reason, for queues that had to shed."""
         floods: dict[tuple[int, Reason], int] = {}
         for (zone_id, opens), queue in self._queues.items():
             if queue.shed:
                 reasons: Sequence[Reason] = _OPENING if opens else _OTHER_WORK
                 if opens and len(queue.by_source) <= queue.length // 2:
-                    # A meter would drop the others' first packets with those of these few sources.
+                    # A few sources cause the flood, and the zone's meter would hit the others too.
                     reasons = (Reason.HELD,)
                 floods |= {(zone_id, reason): queue.served for reason in reasons}
             queue.served = queue.shed = 0
@@ -166,7 +164,7 @@ class FairQueue:
         self._queue(session.ingress.zone.id, True).window.add(session)
 
     def after(self, session: Session, then: Callable[[], None]) -> None:
-        """Calls `then` once none of the session's first packets, of those here now, is waiting."""
+        """Calls `then` after the first packets now queued from the session's two hosts."""
         if not self._waiting:
             then()
             return
@@ -183,7 +181,7 @@ class FairQueue:
             then()
 
     async def catch_up(self) -> None:
-        """Returns once all that waits now has been handled or shed."""
+        """Returns once every punt that is now queued has been handled or shed."""
         last = [(queue, source) for queue in self._waiting for source in queue.by_source]
         done = asyncio.Semaphore(0)
         for queue, source in last:
@@ -193,23 +191,23 @@ class FairQueue:
 
     async def keep_serving(self) -> None:
         while await self._has_work.wait():
-            await asyncio.sleep(0 if self._serve_turn() else _POLL_SECONDS)
+            await asyncio.sleep(0 if self._serve_slice() else _POLL_SECONDS)
             if not self._waiting:
                 self._has_work.clear()
 
-    def _serve_turn(self) -> bool:
-        """Returns False if all that is left waits for the switch."""
-        waiting, turn_ends, stalled = self._waiting, monotonic() + _TURN_SECONDS, 0
+    def _serve_slice(self) -> bool:
+        """Serves for one time slice. Returns False if every queue left has a full window."""
+        waiting, slice_ends, stalled = self._waiting, monotonic() + _SLICE_SECONDS, 0
         while stalled < len(waiting):
             stalled = 0 if self._serve(waiting[0]) else stalled + 1
             if (queue := waiting.popleft()).length:
                 waiting.append(queue)
-            if monotonic() >= turn_ends:
+            if monotonic() >= slice_ends:
                 return True
         return not waiting
 
     def _serve(self, queue: _Queue) -> bool:
-        """One quantum. Returns whether it got anywhere."""
+        """Serves a queue for one quantum. Returns whether it took any punt."""
         now, served = monotonic(), False
         ends = now + _QUANTUM_SECONDS
         while queue.length and now < ends and queue.window.has_room(now):

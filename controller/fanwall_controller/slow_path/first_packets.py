@@ -41,7 +41,7 @@ class FirstPackets:
         self.limits.charge(interface.zone, source, time.monotonic())
 
     def admit(self, interface: Interface, datagram: Datagram, frame: bytes | None = None) -> None:
-        """Finds or opens the session. `frame` is given if the switch can take it from there."""
+        """Finds or opens the session, then injects `frame` or, without one, forwards in Python."""
         packet = datagram.packet
         key = make_key(interface.zone.id, vlan_of(interface, packet), packet.flow)
         session = self.table.find(key)
@@ -65,14 +65,14 @@ class FirstPackets:
             if packet.ttl > 1:
                 self.holds.wait_for_next_hop(session)
         if frame is None:
-            send = partial(
-                self.forwarder.carry, session, key == session.server_key, interface, datagram
-            )
+            reply = key == session.server_key
+            send = partial(self.forwarder.carry, session, reply, interface, datagram)
         else:
             send = partial(self.context.inject, frame, interface.id)
         self.holds.send(session, send)
 
     def _judge(self, interface: Interface, packet: Packet) -> Decision:
+        """The policy's decision, by `fanwall.policy.decide`. Raises Drop for an unusable packet."""
         policy, flow = self.context.policy, packet.flow
         if flow.source == flow.destination:
             raise Drop("land")
@@ -82,12 +82,12 @@ class FirstPackets:
         egress, local, destination, _, forward, _ = decision.path
         if egress is None and not local:
             raise Drop("no_route")
-        if forward and self.blocks.cover(flow.version, destination):
+        if forward and self.blocks.blocked_range(flow.version, destination):
             raise Drop("block_list")
         return decision
 
     def _needs_session(self, interface: Interface, datagram: Datagram, decision: Decision) -> bool:
-        """Deals with the datagram itself if it does not."""
+        """If no session is needed, this denies, answers or forwards the datagram itself."""
         packet = datagram.packet
         if decision.rule is None or not decision.action.permits:
             self.context.events["denied"] += 1
@@ -117,9 +117,8 @@ class FirstPackets:
         key = make_key(interface.zone.id, vlan_of(interface, error), flow)
         if session := self.table.find(key):
             reply = key == session.server_key
-            self.holds.send(
-                session, partial(self.forwarder.carry, session, reply, interface, datagram)
-            )
+            carry = partial(self.forwarder.carry, session, reply, interface, datagram)
+            self.holds.send(session, carry)
             return
         decision = decide(self.context.policy, interface, flow, time.time())
         if not (decision.rule and decision.rule.stateless and decision.action.permits):

@@ -1,4 +1,4 @@
-"""Does for rare packets what the switch does for the rest: translates, inspects and forwards."""
+"""Translates and forwards the packets that the switch cannot, and makes ICMP errors and resets."""
 
 import time
 from dataclasses import replace
@@ -20,11 +20,11 @@ def _is_unicast(version: int, address: int) -> bool:
 
 
 def _as(packet: Packet, before: Flow, after: Flow) -> Packet:
-    if before == after:  # also spares the error that `rejectdst` makes, which quotes its own flow
+    if before == after:  # also right for Suricata's `rejectdst` error, which quotes its own flow
         return packet
     if not packet.is_icmp_error:
         return translated(packet, after)
-    # A router behind source NAT is as hidden as the host that it speaks for.
+    # An error from a router behind source NAT must not reveal that router's inside address.
     source = packet.flow.source if before.source == after.source else after.source
     return translated_error(packet, source, after)
 
@@ -40,17 +40,17 @@ class Forwarder:
         self._tcp = tcp
 
     def can_forward(self, interface: Interface, datagram: Datagram, destination: int) -> bool:
-        """Otherwise its sender has been told why not."""
+        """Checks the route, TTL and MTU, and sends the sender an ICMP error if one fails."""
         packet = datagram.packet
         if interface.wire_to:
             return True
         route = self._context.policy.route(packet.flow.version, destination)
         if route is None:
-            self._complain(interface, packet, Error.NO_ROUTE)
+            self._send_error(interface, packet, Error.NO_ROUTE)
         elif packet.ttl <= 1:
-            self._complain(interface, packet, Error.TIME_EXCEEDED)
+            self._send_error(interface, packet, Error.TIME_EXCEEDED)
         elif not packet.may_fragment and datagram.longest() > route.interface.mtu:
-            self._complain(interface, packet, Error.TOO_BIG, route.interface.mtu)
+            self._send_error(interface, packet, Error.TOO_BIG, route.interface.mtu)
         else:
             return True
         return False
@@ -97,7 +97,7 @@ class Forwarder:
     def let_out(
         self, session: Session, reply: bool, interface: Interface, datagram: Datagram
     ) -> None:
-        """Takes a datagram that needs no more inspection, with its inside addresses."""
+        """Applies source NAT to a datagram that needs no more inspection, and forwards it."""
         _, inside, leaves = session.views(reply)
         self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
 
@@ -109,10 +109,8 @@ class Forwarder:
             route = self._context.policy.route(flow.version, flow.destination)
             if route is None or datagram.packet.ttl <= 1:
                 raise Drop("no_route")
-            datagram, mtu = (
-                replace(datagram, packet=ttl_decremented(datagram.packet)),
-                route.interface.mtu,
-            )
+            datagram = replace(datagram, packet=ttl_decremented(datagram.packet))
+            mtu = route.interface.mtu
         for frame in datagram.frames(mtu):
             self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
 
@@ -128,11 +126,11 @@ class Forwarder:
 
     def reject(self, interface: Interface, packet: Packet, error: Error = Error.PROHIBITED) -> None:
         if packet.flow.protocol != TCP:
-            self._complain(interface, packet, error)
+            self._send_error(interface, packet, error)
         elif not packet.tcp_flags & RST and _may_answer(packet):
             self._send_back(interface, packet, reset(packet))
 
-    def _complain(self, interface: Interface, packet: Packet, error: Error, mtu: int = 0) -> None:
+    def _send_error(self, interface: Interface, packet: Packet, error: Error, mtu: int = 0) -> None:
         flow = packet.flow
         self._context.events[error.name.lower()] += 1
         source = interface.address_for(flow.version, flow.source)
@@ -146,14 +144,14 @@ class Forwarder:
     ) -> None:
         link = cause.link[MACS // 2 : MACS] + cause.link[: MACS // 2] + cause.link[MACS:]
         frames = [link + ip] if cut_like is None else cut_like.answered_by(link, ip).frames()
-        if interface.wire_to:  # what is sent as if from the far end comes out at this one
+        if interface.wire_to:  # a frame sent in at a wire's far end comes out at this end
             interface = self._context.policy.interfaces[interface.wire_to]
         for frame in frames:
             self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
 
 
 def _may_answer(packet: Packet) -> bool:
-    """RFC 1122, 3.2.2: never about an error, a broadcast or a multicast."""
+    """No error may answer an ICMP error, a broadcast or a multicast (RFC 1122, 3.2.2)."""
     version, _, source, destination = packet.flow[:4]
     to_group = packet.link[0] & 1 or not _is_unicast(version, destination)
     return not packet.is_icmp_error and not to_group and _is_unicast(version, source)

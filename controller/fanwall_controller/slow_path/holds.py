@@ -4,8 +4,8 @@ A TCP client waits for an answer, so its packets need only wait for the session'
 sender may carry on, and the switch would pass its later packets ahead of those that are here. So
 such a session starts in a hold (see hold.p4), which ends when all of these have gone back:
 
-- the packets that missed its entries. The last is here once a barrier has followed the write
-- the packets that the hold has sent here since
+- the packets that came before its entries. All are here once a barrier has followed the write
+- the packets that the hold has punted since
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import EPOCH_HELD, MAX_HELD, SessionTable
 from fanwall_controller.slow_path.neighbours import Neighbours
 
-MAX_HELD_BY_ONE = 256  # before its entries are in; after that the hold's credit is the limit
-# Packets for a host that does not answer must still be inspected, and must not crowd out others.
+MAX_HELD_BY_ONE = 256  # packets of one session, until its entries are written
+# Wait only briefly for ARP or ND: packets to a silent host must still be inspected, and leave room.
 _NEIGHBOUR_SECONDS = 0.5
 _CROWDED = MAX_HELD // 4
 
@@ -32,7 +32,7 @@ Send = Callable[[], None]
 class _Hold:
     missed: list[Send] = field(default_factory=list)
     later: list[Send] = field(default_factory=list)
-    credit: int = 0  # as on the last of `later`
+    credit: int = 0  # from the shim of the last packet in `later`
     is_complete: bool = False  # the session is installed, and no more of `missed` can come
     neighbour_timer: asyncio.TimerHandle | None = None  # while its next hop is unknown
 
@@ -61,7 +61,7 @@ class Holds:
         self._keep(session, hold, hold.missed, send)
 
     def send_later(self, session: Session, send: Send, credit: int) -> None:
-        """The same for a packet that the switch's hold has sent here."""
+        """Sends a packet that the switch's hold has punted, after the session's earlier ones."""
         if hold := self._holds.get(session):
             hold.credit = credit
             self._keep(session, hold, hold.later, send)
@@ -78,7 +78,7 @@ class Holds:
             self._stop_waiting(session)
 
     def wait_for_next_hop(self, session: Session) -> None:
-        """Or else its first packets would be held a second time, with nothing to keep order."""
+        """Extends the hold until ARP or ND is answered, since packets can reorder in that wait."""
         if not session.epoch & EPOCH_HELD or session.ingress.wire_to:
             return
         stop = partial(self._stop_waiting, session)

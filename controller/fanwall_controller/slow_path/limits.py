@@ -31,14 +31,14 @@ _LEAST_BURST = 64
 _REVIEW_SECONDS = 2
 _MOST_SOURCES = 65536
 _PACING_SECONDS = 1
-_HEADROOM = 1.25  # over what a flooded zone was served, so that its queue never runs dry
+_HEADROOM = 1.25  # a flooded zone's meter passes this much more than the controller served
 _LEAST_PACE = 32
 
 _Source = tuple[int, int]
 
 
 def _burst(rate: int) -> int:
-    """A low rate may come all at once, and a high one in quarters."""
+    """A quarter of a second's packets, or for a low rate up to a whole second's."""
     return max(int(rate * _BURST_SECONDS), min(rate, _LEAST_BURST))
 
 
@@ -48,11 +48,13 @@ class Limits:
         self._table = table
         self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
         self._slow_buckets: dict[int, TokenBucket] = {}
-        self._paces: dict[tuple[int, Reason], int] = {}  # lowered meters, by zone and reason
+        self._paces: dict[tuple[int, Reason], int] = {}  # lowered punt rates, by zone and reason
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
-        self._throttled: dict[_Source, int] = {}  # the rate of each
+        self._throttled: dict[
+            _Source, int
+        ] = {}  # the sources that the switch meters, and their rates
         self._throttled_arrivals: Counter[_Source] = Counter()
         self._has_new_throttles = asyncio.Event()
 
@@ -64,7 +66,7 @@ class Limits:
             for zone in policy.zones.values()
             for version, room in self._table.capacities.items()
         }
-        self._source_buckets.clear()  # they have the old rates
+        self._source_buckets.clear()  # the buckets have the old policy's rates
         updates = []
         for zone in policy.zones.values():
             opening = self._quotas[zone.id, 4].new_sessions
@@ -85,7 +87,7 @@ class Limits:
         return PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
 
     async def keep_pacing(self, queue: FairQueue) -> None:
-        """Has the switch drop a flood's excess, which costs the controller time even to shed."""
+        """Lowers a flooded zone's punt meters, since even shedding a punt costs the controller."""
         switch, collected = self._context.switch, time.monotonic()
         while True:
             await asyncio.sleep(_PACING_SECONDS)
@@ -97,7 +99,7 @@ class Limits:
                 ceiling = self._punt_rates(zone_id)[reason]
                 before = self._paces.pop(meter, ceiling)
                 rate = 2 * before
-                if meter in floods:  # at most by half, since one long pause can look like this
+                if meter in floods:  # lower by half at most, as one long pause looks like a flood
                     rate = max(int(floods[meter] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
                 if rate < ceiling:
                     self._paces[meter] = rate
@@ -155,14 +157,14 @@ class Limits:
             raise Drop("source_rate")
 
     async def keep_throttling(self) -> None:
-        """Has the switch hold a flooding source to its rate, so its zone's punts stay free."""
+        """Meters flooding sources in the switch, so they cannot use up their zone's punt rate."""
         await self._throttles.load()
         cells: dict[_Source, int] = {}
         reviewed = time.monotonic()
         while True:
             if time.monotonic() - reviewed >= _REVIEW_SECONDS:
                 reviewed = time.monotonic()
-                self._pardon(set(cells))
+                self._unthrottle(set(cells))
             cells = await self._write_throttles(cells)
             try:
                 async with asyncio.timeout(_REVIEW_SECONDS):
@@ -171,7 +173,7 @@ class Limits:
                 self._source_buckets.clear()
             self._has_new_throttles.clear()
 
-    def _pardon(self, sources: set[_Source]) -> None:
+    def _unthrottle(self, sources: set[_Source]) -> None:
         for source in sources:
             if self._throttled_arrivals.pop(source, 0) < self._throttled[source] / 2:
                 del self._throttled[source]

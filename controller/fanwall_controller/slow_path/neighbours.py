@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fanwall.flows import Flow
@@ -21,8 +20,8 @@ from fanwall_controller.p4runtime.switch import Refused
 _ASK_SECONDS, _PATIENT_ASK_SECONDS = 1, 10
 _ASKS = 3
 _PATIENT_ASKS = 60
-_MOST_SOUGHT = 512  # on one interface, so that a scan of it costs the others nothing
-_SHARE_OVER_FREE = 15  # so one interface leaves a sixteenth of the table to the others
+_MOST_SOUGHT = 512  # unresolved addresses on one interface, so a scan there spares the others
+_SHARE_OVER_FREE = 15  # an interface may hold 15 times the free room, so 1/16 stays for others
 _MOST_SILENT = 512
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
@@ -35,17 +34,17 @@ class _Neighbour:
     mac: int | None = None
     ask_at: float = 0
     asks: int = 0
-    is_written: bool = False  # the switch has had its address
+    is_written: bool = False  # its MAC address has been written to the switch
     held: list[Callable[[], None]] = field(default_factory=list)
-    waiting: list[Callable[[], None]] = field(default_factory=list)  # are told, and hold no packet
+    waiting: list[Callable[[], None]] = field(default_factory=list)  # callbacks that hold no packet
 
 
 class Neighbours:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._known: dict[Hop, _Neighbour] = {}
-        self._sought: Counter[int] = Counter()  # by interface
-        self._by_interface: Counter[int] = Counter()  # all that are known or sought
+        self._sought: Counter[int] = Counter()  # unresolved neighbours, by interface
+        self._by_interface: Counter[int] = Counter()  # neighbours, resolved or not
         self._held = 0
         self._silent: dict[Hop, None] = {}  # forgotten for want of an answer; the oldest first
         self._gateway_ids: Mapping[Hop, int] = {}
@@ -70,7 +69,7 @@ class Neighbours:
             self._add(hop, _Neighbour(found.params[0][1], is_written=True))
 
     async def use_gateways(self, ids: Mapping[Hop, int]) -> None:
-        """`ids` are those by which routes name their gateways."""
+        """Writes the gateways' MAC addresses, under the ids that route entries use for them."""
         self._gateway_ids = ids
         async with self._writing:
             await self._write_gateways()
@@ -82,7 +81,7 @@ class Neighbours:
         if for_us and found.sought != found.sender:
             self._context.send(answer(found, interface.mac), Kind.EMIT, interface=interface.id)
         hop = (interface.id, found.version, found.sender)
-        # Whoever asks for us is about to be answered to. Such hosts may fill half the table.
+        # A host that asks for us will soon get packets, so learn it, in up to half of the table.
         expected = for_us and len(self._known) < self._capacity // 2 and self._is_on_link(hop)
         if hop in self._known or expected:
             self._learn(hop, found.mac)
@@ -125,12 +124,12 @@ class Neighbours:
             raise Drop("shed_unresolved")
         neighbour.held.append(send)
         self._held += 1
-        if neighbour.mac:  # it was punted just before the entry went in
+        if neighbour.mac:  # the packet was punted just before the neighbour's entry went in
             self._unwritten.add(hop)
             self._has_news.set()
 
     def notify_if_unresolved(self, flow: Flow, on_resolved: Callable[[], None]) -> bool:
-        """Returns whether it is seeking the next hop, and so may call back."""
+        """Starts resolving the flow's next hop. Returns False if `on_resolved` will not run."""
         hop = self._hop_to(flow.version, flow.destination)
         if hop is None:
             return False
@@ -149,7 +148,7 @@ class Neighbours:
         if hop is None:
             return None
         neighbour = self._known.get(hop)
-        # One question may be on its way, and a known neighbour may miss a few.
+        # The latest request may still be answered, and a known neighbour may miss a few.
         overdue = neighbour and neighbour.asks > (_ASKS if neighbour.mac else 1)
         return hop[2] if overdue or hop in self._silent else None
 
@@ -197,7 +196,7 @@ class Neighbours:
                     self._forget(hop)
 
     def _is_worth_keeping(self, hop: Hop, neighbour: _Neighbour) -> bool:
-        """A flood of ARP can crowd out its answers, and that must not cut open sessions."""
+        """Keeps a silent neighbour a while: an ARP flood can crowd out its replies."""
         has_room = len(self._known) < self._capacity // 2 and neighbour.asks < _PATIENT_ASKS
         return neighbour.mac is not None and (has_room or hop in self._gateway_ids)
 
@@ -243,12 +242,11 @@ class Neighbours:
             await self._hosts.load()
 
     async def _write_gateways(self) -> None:
-        wanted = []
-        for hop, gateway in self._gateway_ids.items():
-            with suppress(KeyError):
-                if mac := self._known[hop].mac:
-                    wanted.append(entry("gateways", {"gateway": gateway}, "address_to", mac=mac))
-        await self._gateways.become(wanted)
+        await self._gateways.become(
+            entry("gateways", {"gateway": gateway}, "address_to", mac=neighbour.mac)
+            for hop, gateway in self._gateway_ids.items()
+            if (neighbour := self._known.get(hop)) and neighbour.mac
+        )
 
 
 def _host_entry(hop: Hop, mac: int) -> Entry:

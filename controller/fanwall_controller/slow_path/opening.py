@@ -1,4 +1,4 @@
-"""Opens a session for a first packet that the policy permits."""
+"""Opens a session for a permitted first packet, with its NAT port (`sessions.nat`) and its home."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from fanwall_controller.slow_path.limits import Limits
 
 
 def vlan_of(interface: Interface, packet: Packet) -> int:
-    """Only a wire's packets still have their tag when they come here."""
+    """The VLAN ids for a session's key. Only packets on a wire are punted with their tags."""
     return packet.vlan if interface.wire_to and len(packet.link) > 14 else 0
 
 
@@ -40,12 +40,12 @@ class Opener:
         self._limits = limits
         self._expiry = expiry
         self._dispatch = dispatch
-        self._resting = HoldDown()
-        # A vain search for a port costs as much as several sessions, so a sender's is not repeated.
+        self._hold_down = HoldDown()
+        # Senders that just found no NAT port. A failed search is slow, so it is not repeated soon.
         self._without_ports: set[tuple[int, ...]] = set()
         self._search_again = 0.0
         self.on_open: list[Callable[[Session], None]] = []
-        table.on_end.append(self._rest_port)
+        table.on_end.append(self._hold_port_down)
 
     def open(
         self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
@@ -82,7 +82,7 @@ class Opener:
         return session
 
     def _is_picked_up(self, packet: Packet, now: float) -> bool:
-        """Whether a packet that is no SYN is the middle of a connection. Drop may open none."""
+        """Whether a non-SYN resumes a TCP connection. Raises Drop if it may open no session."""
         flow = packet.flow
         if flow.protocol == TCP:
             if packet.tcp_flags != ACK or not self._context.picks_up(self._context.policy, now):
@@ -98,9 +98,9 @@ class Opener:
         assert path.egress
         zone, table, choice = path.egress.zone.id, self._table, path.source
 
-        def is_rested(outside: Flow) -> bool:
+        def is_available(outside: Flow) -> bool:
             key = make_key(zone, 0, reverse(outside))
-            return not (table.find(key) or self._resting.bars(key, inside, now))
+            return not (table.find(key) or self._hold_down.is_held_down(key, inside, now))
 
         of_source = table.by_source.get((4, inside.source), 0)
         of_zone = table.by_zone.get((ingress.zone.id, 4), 0)
@@ -111,7 +111,8 @@ class Opener:
             self._search_again = now + self._context.options.timing.nat_retry_seconds
         if reserved and asking in self._without_ports:
             raise Drop("source_ports")
-        outside = choose(inside, choice, is_rested, reserved) or choose(
+        # A held-down port is better than none.
+        outside = choose(inside, choice, is_available, reserved) or choose(
             inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
         )
         if outside is None:
@@ -119,7 +120,7 @@ class Opener:
             raise Drop("source_ports" if reserved else "nat_exhausted")
         return outside
 
-    def _rest_port(self, session: Session, _: str) -> None:
+    def _hold_port_down(self, session: Session, _: str) -> None:
         _arrives, inside, leaves = session.client
         if inside.protocol == TCP and inside != leaves and session.state is not OPENING:
-            self._resting.add(session.server_key, inside, time.monotonic())
+            self._hold_down.add(session.server_key, inside, time.monotonic())

@@ -130,7 +130,7 @@ class Punts:
         return Datagram(parse_frame(padded), is_partial=len(padded) > len(frame))
 
     def _as_arrived(self, frame: bytes, session: Session, shim: Shim) -> Datagram:
-        """The switch has translated the destination of a packet that it matched to a session."""
+        """Undoes the destination NAT that the switch applied before it punted the packet."""
         datagram, arrives = self._parse(frame), session.views(bool(shim["reply"])).arrives
         return replace(datagram, packet=translated(datagram.packet, arrives))
 
@@ -167,9 +167,8 @@ class Punts:
         elif not (session := self._table.lately_ended(*place)):
             raise Drop("no_session")
         datagram = self._as_arrived(frame, session, shim)
-        self._first_packets.admit(
-            interface, datagram, None if datagram.is_partial else datagram.packet.frame
-        )
+        whole_frame = None if datagram.is_partial else datagram.packet.frame
+        self._first_packets.admit(interface, datagram, whole_frame)
 
     def _on_route_error(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         if shim["epoch"]:
@@ -189,19 +188,16 @@ class Punts:
                 return
             datagram = whole
         flow = datagram.packet.flow
-        if (
-            flow.version == 6
-            and is_icmp(flow)
-            and flow.destination_port >> 8 in _NEIGHBOUR_DISCOVERY
-        ):
-            raise Drop("malformed")  # RFC 6980: it is hiding from the switches on its link
+        is_icmp6 = flow.version == 6 and is_icmp(flow)
+        if is_icmp6 and flow.destination_port >> 8 in _NEIGHBOUR_DISCOVERY:
+            raise Drop("malformed")  # ND behind an extension header evades link filters (RFC 6980)
         if datagram.packet.is_icmp_error:
             self._first_packets.relate(interface, datagram)
         else:
             self._first_packets.admit(interface, datagram)
 
     def _on_slow_released(self, interface: Interface, shim: Shim, frame: bytes) -> None:
-        """Fragments are gathered again, so none leaves unless Suricata passed them all."""
+        """Reassembles inspected fragments again, so that none leaves unless Suricata passed all."""
         session, reply = self._session(shim), bool(shim["reply"])
         reassembly = self._reassemblies["released", interface.zone.id]
         place = (session.slot, session.epoch)
@@ -211,12 +207,12 @@ class Punts:
             self._forwarder.let_out(session, reply, interface, datagram)
 
     def _on_unresolved(self, interface: Interface, shim: Shim, frame: bytes) -> None:
-        # It goes on from where it was stopped.
+        # Once the next hop is known, the packet re-enters the pipeline at the stage that it left.
         kind = Kind.RELEASE if shim["epoch"] else Kind.SEND if shim["slow"] else Kind.INJECT
         kept = {name: shim[name] for name in ("slot", "epoch", "reply", "slow", "interface")}
         send = partial(self._context.send, frame, kind, **kept)
         datagram = self._parse(frame)
-        if datagram.is_partial:  # it is lost, but the next one need not be
+        if datagram.is_partial:  # a cut packet is lost, but resolve the hop for the next one
             self._neighbours.notify_if_unresolved(datagram.packet.flow, lambda: None)
             refuse_partial(datagram)
         self._neighbours.when_resolved(datagram.packet.flow, send)

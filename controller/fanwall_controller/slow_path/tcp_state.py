@@ -16,10 +16,10 @@ _SEQUENCE = 1 << 32
 
 @dataclass(slots=True)
 class _Numbers:
-    """Only those of slow segments."""
+    """The sequence numbers seen in a session's slow-path segments."""
 
     handshake: int | None = None  # what a client that saw the server's SYN acknowledges
-    acks: list[int | None] = field(default_factory=lambda: [None, None])  # by `reply`
+    acks: list[int | None] = field(default_factory=lambda: [None, None])  # client's, server's
 
 
 def _is_within(number: int, start: int | None, reach: int) -> bool:
@@ -36,7 +36,7 @@ class SlowTcp:
         self._numbers.pop(session, None)
 
     def follow(self, session: Session, reply: bool, segment: Packet) -> None:
-        """Tells the switch of the milestones that this segment reaches."""
+        """Sets in the switch the TCP state bits that this segment would have set there."""
         numbers = self._numbers.setdefault(session, _Numbers())
         flags = segment.tcp_flags
         seq, ack, words = struct.unpack_from("!IIB", segment.ip, segment.transport + 4)
@@ -59,4 +59,4 @@ class SlowTcp:
             numbers.acks[reply] = ack
         if reached:
             self._expiry.ask_state(session, adding=reached)
-            self._expiry.ask_state(session)  # the first answer is the state before
+            self._expiry.ask_state(session)  # ask again: the first answer predates the change

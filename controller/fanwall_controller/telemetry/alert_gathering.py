@@ -1,4 +1,4 @@
-"""The controller's side of gathering the servers' alerts and reports."""
+"""Receives the servers' batches of alerts and reports, and acknowledges each with a receipt."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from fanwall.headers import HEADERS
 from fanwall.site import REPORT_EVENT
 
 _RECEIPT = HEADERS["receipt_h"]
-# Receipts are paced, so a storm of alerts waits on the servers and spares new sessions.
+# Receipts are paced, so that a storm of alerts queues on the servers and delays no new session.
 _PAUSE_SECONDS = 0.02
 
 _Listener = Callable[[int, dict[str, Any]], None]
@@ -31,7 +31,7 @@ class AlertGathering:
         self._send_receipt = send_receipt
         self._events = events
         self._assemblers: dict[int, Assembler] = defaultdict(lambda: Assembler(MAX_RECORD_BYTES))
-        self._whole: dict[int, tuple[int, bytes]] = {}  # in the order that they became so
+        self._whole: dict[int, tuple[int, bytes]] = {}  # complete batches by server, oldest first
         self._has_whole = asyncio.Event()
 
     def on_part(self, server: int, body: bytes) -> None:

@@ -1,4 +1,4 @@
-"""An alert as a line of text, after Suricata's fast.log."""
+"""An alert as a line of text, modelled on Suricata's fast.log."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ def is_blocked(record: dict[str, Any]) -> bool:
 
 
 def would_drop(record: dict[str, Any]) -> bool:
-    """Whether its packet passed only because its session is monitored."""
+    """Whether the alert's packet passed only because its session is monitored."""
     return record.get("fanwall") == {"would_drop": True}
 
 

@@ -31,7 +31,7 @@ def describe_flow(flow: Flow) -> dict[str, Any]:
 def describe(
     session: Session, controller: Controller, with_community_id: bool = True
 ) -> dict[str, Any]:
-    """Its counters are those last read. Its addresses are as the client sent them."""
+    """An open session, with its counters as last read and its addresses before any NAT."""
     servers = controller.servers
     described = describe_at(session, servers.home_of(session), steady(), with_community_id)
     if session.home_bucket is not None and not session.spread:

@@ -90,7 +90,7 @@ LINK_MEANINGS = {
 
 
 def server_losses(server: dict[str, Any]) -> dict[str, int]:
-    """By cause, from a server's part of the status."""
+    """A server's lost packets by cause, from its part of the status."""
     return {**server["drops"], **{cause: server[cause] for cause in LINK_MEANINGS}}
 
 
@@ -104,6 +104,6 @@ def drop_counts(status: dict[str, Any]) -> Counter[str]:
 
 
 def zone_drops(zone: dict[str, Any]) -> Counter[str]:
-    """Those that are counted by zone, from a zone's part of the status."""
+    """A zone's drops by reason, from its part of the status. Only some are counted by zone."""
     counts = Counter(zone["packets"], overload=zone["overload"])
     return Counter({reason: counts[reason] for reason in MEANINGS})

@@ -13,7 +13,7 @@ from fanwall_controller.telemetry.describing import address_text
 
 _PROTOCOLS = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP", 47: "GRE", 50: "ESP", ICMP6: "IPv6-ICMP"}
 _STATES = {State.OPENING: "new", State.ESTABLISHED: "established", State.CLOSING: "closed"}
-_TIMEOUTS = ("idle", "closed", "half_open")
+TIMEOUTS = ("idle", "closed", "half_open")
 
 
 class Ending(NamedTuple):
@@ -84,7 +84,7 @@ def flow_record(ending: Ending) -> dict[str, Any]:
         "end": record["timestamp"],
         "age": int(ending.time - session.began),
         "state": _STATES[session.state],
-        "reason": "timeout" if ending.cause in _TIMEOUTS else "forced",
+        "reason": "timeout" if ending.cause in TIMEOUTS else "forced",
     }
     record["fanwall"] = {
         "id": session.slot,

@@ -23,40 +23,39 @@ from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_view import is_blocked
-from fanwall_controller.telemetry.eve import Denial, Ending, drop_record, flow_record
+from fanwall_controller.telemetry.eve import TIMEOUTS, Denial, Ending, drop_record, flow_record
 from fanwall_controller.telemetry.monitoring import MonitoredSessions, as_monitored
 
-KEPT = 10_000  # of each kind
+KEPT = 10_000  # endings, denials and alerts that stay in memory: this many of each
 _KEPT_ALERT_BYTES = 32 << 20
-_JUST_READ = ("idle", "closed", "half_open")  # expiry reads a session's counters before it ends it
-_RECORDS_IN_A_TURN = 256
+_RECORDS_AT_ONCE = 256
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 class Journal:
     def __init__(self, daemon: Daemon, log: LogFile | None, all_sessions: bool) -> None:
-        """Without `all_sessions`, the log has only those of rules that say `log: true`."""
+        """Without `all_sessions`, the log has only the sessions of rules that say `log: true`."""
         self.log = log
         self.endings: deque[Ending] = deque(maxlen=KEPT)
         self.denials: deque[Denial] = deque(maxlen=KEPT)
         self.alerts: deque[bytes] = deque()  # lines of JSON
         self.alert_total = 0
         self.alert_counts: Counter[tuple[str, str]] = Counter()  # by server and action
-        self.alert_arrived = asyncio.Event()  # replaced after each use
+        self.alert_arrived = asyncio.Event()  # set, then replaced, at each alert
         self.gathering = AlertGathering(
             self._on_alert, self._on_report, self._send_receipt, daemon.events
         )
         self._daemon = daemon
         self._all_sessions = all_sessions
         self._alert_bytes = 0
-        self._unread: dict[Session, Ending] = {}
+        self._unread: dict[Session, Ending] = {}  # their final counters are still to be read
         self._unlogged: deque[Ending] = deque()
         self._has_unlogged = asyncio.Event()
         daemon.on_start.append(self._watch)
 
     def _watch(self, controller: Controller) -> None:
         self._controller = controller
-        self._finish(list(self._unread))  # the last connection broke before they were read
+        self._finish(list(self._unread))  # left unread when the last connection broke
         self._monitored = MonitoredSessions()
         controller.table.on_inspected.append(self._monitored.on_inspected)
         controller.table.on_end += [self._on_end, self._monitored.on_end]
@@ -67,13 +66,13 @@ class Journal:
     def _on_end(self, session: Session, cause: str) -> None:
         ending = Ending(session, cause, steady(), self._controller.servers.home_of(session))
         self._unread[session] = ending
-        if cause in _JUST_READ or not session.installed:
+        if cause in TIMEOUTS or not session.installed:  # expiry has just read the final counters
             self._finish([session])
 
     async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
         if not any(session in self._unread for session in sessions):
             return
-        unread = list(self._unread)  # all that have ended, since a switch may read them at once
+        unread = list(self._unread)  # all of them, since one whole-table read may cover them
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
         with suppress(Refused):  # old counts in the log are no reason to hold up the removal
             await self._controller.table.counters.read_locked(whole)
@@ -88,12 +87,12 @@ class Journal:
                 self._has_unlogged.set()
 
     async def keep_logging(self) -> None:
-        """In turns, since a commit can end a million sessions at once."""
+        """Logs ended sessions a few at a time, since a commit can end a million at once."""
         try:
             while await self._has_unlogged.wait():
                 self._has_unlogged.clear()
                 while self._unlogged:
-                    self._log_endings(_RECORDS_IN_A_TURN)
+                    self._log_endings(_RECORDS_AT_ONCE)
                     await asyncio.sleep(0.002)
         finally:
             self._log_endings(len(self._unlogged))
@@ -130,7 +129,7 @@ class Journal:
         self.alert_arrived = asyncio.Event()
 
     def alerts_after(self, number: int, most: int) -> tuple[int, list[bytes]]:
-        """The next that are still kept, and the number of the last of them. They count from 1."""
+        """Kept alerts after the `number`th, preceded by the number of the last one returned."""
         forgotten = self.alert_total - len(self.alerts)
         start = max(number - forgotten, 0)
         lines = list(islice(self.alerts, start, start + most))

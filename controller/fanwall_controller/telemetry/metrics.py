@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
@@ -45,12 +46,11 @@ def _family(
     return family
 
 
+_gauges, _counters = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
+
+
 def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, (), [(value,)])
-
-
-def _counters(name: str, meaning: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
-    return _family(CounterMetricFamily, name, meaning, labels, samples)
+    return _gauges(name, meaning, (), [(value,)])
 
 
 def families(status: Status) -> Iterator[Metric]:
@@ -61,8 +61,7 @@ def families(status: Status) -> Iterator[Metric]:
         "controller_events", "What the controller did.", ("event",), status["controller"].items()
     )
     problems = Counter(problem["kind"] for problem in status["problems"])
-    yield _family(
-        GaugeMetricFamily,
+    yield _gauges(
         "problems",
         "Files that could not be used, so that older contents stay in force.",
         ("kind",),
@@ -81,8 +80,7 @@ def _switch_families(status: Status) -> Iterator[Metric]:
     zones, drops = status["zones"], drop_counts(status)
     yield _gauge("session_capacity", "Sessions that the switch has room for.", status["capacity"])
     yield _gauge("blocked_networks", "Networks in the block lists.", status["blocked"])
-    yield _family(
-        GaugeMetricFamily,
+    yield _gauges(
         "sessions",
         "Open sessions, by the client's zone.",
         ("zone",),
@@ -116,8 +114,7 @@ def _switch_families(status: Status) -> Iterator[Metric]:
 
 def _port_families(status: Status) -> Iterator[Metric]:
     ports = status["ports"].items()
-    yield _family(
-        GaugeMetricFamily,
+    yield _gauges(
         "port_up",
         "1 if its link is up. Absent if the switch does not tell.",
         ("port",),
@@ -135,7 +132,7 @@ def _server_families(status: Status) -> Iterator[Metric]:
     servers = status["servers"].items()
     for field, meaning in _SERVER_GAUGES.items():
         samples = ((name, server[field]) for name, server in servers)
-        yield _family(GaugeMetricFamily, f"server_{field}", meaning, ("server",), samples)
+        yield _gauges(f"server_{field}", meaning, ("server",), samples)
     yield _counters(
         "server_packets",
         "Packets since the server started. The stages overlap.",
@@ -149,8 +146,7 @@ def _server_families(status: Status) -> Iterator[Metric]:
         ((name, *count) for name, server in servers for count in server_losses(server).items()),
     )
     reports = [(name, server["report"]) for name, server in servers if server["report"]]
-    yield _family(
-        GaugeMetricFamily,
+    yield _gauges(
         "server_skipped_rules",
         "Rules that its Suricata rejects.",
         ("server",),
@@ -194,7 +190,7 @@ class _Scraper(Collector):
 def serving_metrics(
     address: str, status: Callable[[], Coroutine[Any, Any, Status]]
 ) -> Iterator[str]:
-    """Yields the URL. Port 0 is any that is free."""
+    """Yields the URL. Port 0 picks any free port."""
     host, port = split_address(address, "127.0.0.1:9464")
     registry = CollectorRegistry()
     registry.register(_Scraper(status))

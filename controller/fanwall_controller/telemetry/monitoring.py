@@ -1,4 +1,4 @@
-"""Alerts on monitored sessions. Suricata says that it blocked what was only a copy."""
+"""Corrects alerts on monitored sessions: Suricata says "blocked", but it dropped only a copy."""
 
 from collections import deque
 from typing import Any
@@ -11,7 +11,7 @@ _KEPT_ENDED = 100_000  # an alert can arrive after its session has ended
 
 
 def as_monitored(record: dict[str, Any]) -> dict[str, Any]:
-    """For an alert that says that it was blocked."""
+    """Rewrites a "blocked" alert to say that the packet was allowed, and would have dropped."""
     changes = {"alert": record["alert"] | {"action": "allowed"}, "fanwall": {"would_drop": True}}
     if "verdict" in record:
         changes["verdict"] = {"action": "alert"}
@@ -19,7 +19,7 @@ def as_monitored(record: dict[str, Any]) -> dict[str, Any]:
 
 
 class MonitoredSessions:
-    """By Community ID, which is all that an alert says of its session."""
+    """Indexes monitored sessions by Community ID, an alert's only reference to its session."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Session] = {}
@@ -42,7 +42,8 @@ class MonitoredSessions:
                 del self._by_id[key]
 
     def raised(self, record: dict[str, Any], policy: Policy) -> bool:
-        """A flow inside a tunnel has no session, but a policy that only monitors drops nothing."""
+        """Whether the alert is on monitored traffic."""
         if str(record.get("community_id")) in self._by_id:
             return True
+        # A flow inside a tunnel has no session, but a policy that only monitors drops nothing.
         return {rule.action.monitors for rule in policy.rules if rule.action.inspects} == {True}
