@@ -1,4 +1,4 @@
-"""The far ends of the firewall's cables: sending, receiving, and answering for every neighbour."""
+"""Sends and receives on the firewall's data ports, and answers ARP and ND for every host."""
 
 import errno
 import os
@@ -33,7 +33,7 @@ def framed_for(interface: Interface, frame: bytes) -> bytes:
 
 class Cables:
     def __init__(self, policy: Policy, ports: Mapping[int, socket.socket], wake: int) -> None:
-        """A write to the eventfd `wake` ends a wait."""
+        """A write to the eventfd `wake` makes receive() return early."""
         self._wake = wake
         self._interfaces = {(each.port, each.vlan): each for each in policy.interfaces.values()}
         self._sockets = {port: ports[port] for port, _ in self._interfaces}
@@ -45,7 +45,7 @@ class Cables:
             self._poll.register(cable, select.POLLIN)
 
     def send(self, port: int, frame: bytes) -> bool:
-        """False if the frame is too long for the cable."""
+        """Returns False if the frame exceeds the port's MTU."""
         try:
             self._sockets[port].send(frame)
         except OSError as error:
@@ -55,7 +55,7 @@ class Cables:
         return True
 
     def receive(self, timeout: float) -> Iterator[tuple[Interface, bytes, Packet | None]]:
-        """All that has left the firewall, apart from its own neighbour discovery."""
+        """Yields the frames that have left the firewall, except its own ARP and ND."""
         for descriptor, _ in self._poll.poll(timeout * 1000):
             if descriptor == self._wake:
                 os.eventfd_read(descriptor)
@@ -71,13 +71,15 @@ class Cables:
 
 
 def _drain(cable: socket.socket) -> Iterator[tuple[int | None, bytes]]:
-    """Each waiting frame and its VLAN. The kernel hands the tag over apart, so it is put back."""
+    """Yields each waiting frame with its VLAN id, restoring the tag that the kernel strips."""
     while True:
         try:
-            frame, notes, _, _ = cable.recvmsg(_LONGEST_FRAME, _AUXDATA_SPACE, socket.MSG_DONTWAIT)
+            frame, ancillary, _, _ = cable.recvmsg(
+                _LONGEST_FRAME, _AUXDATA_SPACE, socket.MSG_DONTWAIT
+            )
         except BlockingIOError:
             return
-        status, tag, tag_type = _AUXDATA.unpack(notes[0][2])
+        status, tag, tag_type = _AUXDATA.unpack(ancillary[0][2])
         if status & _VLAN_VALID:
             yield tag & 0xFFF, frame[:MACS] + struct.pack("!HH", tag_type, tag) + frame[MACS:]
         else:

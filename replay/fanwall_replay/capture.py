@@ -1,4 +1,4 @@
-"""A capture as the Ethernet frames that were on the wire, however it was saved."""
+"""Turns a capture of any link type into the Ethernet frames that crossed the network."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from fanwall.packets.parsing import TYPE_IPV4, TYPE_IPV6, Packet, parse_lenientl
 from fanwall_replay.offload import Checksums
 from fanwall_replay.pcap import ETHERNET, CaptureFile, describe_link_type
 
-HOST_MAC = bytes.fromhex("02fa00000001")  # stands for every host whose own address is unknown
+HOST_MAC = bytes.fromhex("02fa00000001")  # used for every host whose real MAC is unknown
 
 _MADE_UP_MACS = bytes.fromhex("02fa00000002") + HOST_MAC
 _LONGEST_TRAILER = 30
@@ -41,7 +41,7 @@ _TO_ETHERNET: dict[int, Callable[[bytes], bytes]] = {
 
 
 def ethernet_frames(file: CaptureFile) -> Iterator[tuple[int, Captured]]:
-    """Each frame, after the number of its bytes that the snapshot length cut off."""
+    """Yields the number of bytes that the snapshot length cut off each frame, and the frame."""
     for record in file:
         to_ethernet = _TO_ETHERNET.get(record.link_type)
         if not to_ethernet:
@@ -55,14 +55,14 @@ def ethernet_frames(file: CaptureFile) -> Iterator[tuple[int, Captured]]:
 
 
 def _lacks_only_trailer(missing: int, frame: bytes, packet: Packet | None) -> bool:
-    """Some tools count padding or the frame check sequence, and do not save it."""
+    """Some tools count the padding or frame check sequence in the length, but do not save it."""
     position = type_position(frame)
     is_ip = frame[position : position + 2] in (TYPE_IPV4, TYPE_IPV6)
     return missing <= _LONGEST_TRAILER and (packet is not None or not is_ip)
 
 
 class Capture:
-    """Reads the whole file once when it is made, so that a bad one is refused before any work."""
+    """The constructor reads the whole file, so a bad one is refused before a firewall starts."""
 
     def __init__(self, file: CaptureFile) -> None:
         self._file = file

@@ -18,9 +18,9 @@ _NOT_IP = -1  # in place of a protocol, for a conversation between MAC addresses
 class Leg:
     """One direction of a conversation."""
 
-    interface: Interface | None  # where it enters; None if no route leads to its source
+    interface: Interface | None  # the ingress interface; None if no route leads to the source
     enters_as: Ends
-    leaves_as: Ends | None  # None until the firewall has shown how it translates it
+    leaves_as: Ends | None  # after NAT; None until a packet of this leg has left the firewall
     opened: bool = False  # the policy has permitted a first packet, in either direction
     opposite: "Leg" = field(init=False, repr=False)
 
@@ -64,7 +64,7 @@ class Conversations:
         return translated(packet, flow_with(packet, ends))
 
     def opens_session(self, packet: Packet, leg: Leg) -> bool:
-        """Whether the switch will ask the controller for a session. This affects only timing."""
+        """Predicts whether the packet opens a session. A wrong guess affects only pacing."""
         is_syn = packet.tcp_flags & (SYN | ACK) == SYN
         if not is_syn and (leg.opened or (packet.flow.protocol == TCP and not self._policy.pickup)):
             return False

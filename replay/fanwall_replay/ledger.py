@@ -1,4 +1,4 @@
-"""Which of the frames that were sent have left the firewall, and as what."""
+"""Matches the frames that leave the firewall to those that were sent, and so finds the drops."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -23,13 +23,13 @@ class Sent:
     via_controller: bool
     key: Key
     left: bytes | None = None  # the frame that came out
-    settled: bool = False  # it has left, or the firewall has since been found empty
+    settled: bool = False  # it has left, or counts as dropped because the firewall is empty
 
 
 def key_of(frame: bytes, packet: Packet | None, ends: Ends | None) -> Key:
-    """What the firewall leaves unchanged in a packet, and the ends it will have if they are known.
+    """Identifies a packet by its `ends` after NAT, if known, and the fields that never change.
 
-    The payload is no part of it, since Suricata may rewrite that.
+    The key leaves out the payload, since Suricata may rewrite it.
     """
     if not packet:
         return None, frame.ljust(_SHORTEST_FRAME, b"\0")
@@ -44,10 +44,10 @@ class Ledger:
         self.reordered = 0  # frames that left after a later one of their direction
         self._entries: deque[Sent] = deque()
         self._awaited: dict[Key, list[Sent]] = {}
-        self._missing: dict[Key, deque[Sent]] = {}  # a held fragment may yet turn up
+        self._missing: dict[Key, deque[Sent]] = {}  # presumed dropped, but may still leave
         self._in_flight: dict[Leg, deque[Sent]] = {}
         self._latest_left: dict[Leg, int] = {}
-        self._counts: Counter[bool] = Counter()  # of those in flight, by `via_controller`
+        self._counts: Counter[bool] = Counter()  # frames in flight, by `via_controller`
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -68,7 +68,7 @@ class Ledger:
         return leg in self._in_flight
 
     def could_confuse(self, key: Key, leg: Leg) -> bool:
-        """Whether another conversation has a packet in flight that could be taken for this one."""
+        """Whether another conversation has a packet with the same key in flight."""
         return key in self._awaited and self._awaited[key][0].leg is not leg
 
     def add(self, sent: Sent) -> None:
@@ -79,7 +79,7 @@ class Ledger:
             self._counts[sent.via_controller] += 1
 
     def match(self, frame: bytes, packet: Packet | None) -> Sent | None:
-        """Records a frame that has left. None if the firewall made it up."""
+        """Records a frame that has left. Returns None if the firewall itself generated it."""
         keys = (
             key_of(frame, packet, ends_of(packet) if packet else None),
             key_of(frame, packet, None),
@@ -90,7 +90,7 @@ class Ledger:
                 candidates.remove(sent)
                 if not candidates:
                     del self._awaited[key]
-                self._land(sent)
+                self._retire(sent)
                 break
         else:
             late = next((self._missing[key] for key in keys if self._missing.get(key)), None)
@@ -103,8 +103,8 @@ class Ledger:
             self._latest_left[sent.leg] = max(sent.number, self._latest_left.get(sent.leg, 0))
         return sent
 
-    def _land(self, sent: Sent) -> None:
-        """Order is kept, so what was sent before it in its direction is no longer in flight."""
+    def _retire(self, sent: Sent) -> None:
+        """The firewall keeps order, so earlier frames of this leg are no longer in flight."""
         flight = self._in_flight.get(sent.leg)
         if flight and sent.via_controller and sent in flight:
             flight.remove(sent)
@@ -115,7 +115,7 @@ class Ledger:
             self._in_flight.pop(sent.leg, None)
 
     def settle(self) -> None:
-        """The firewall is empty, so whatever has not left was dropped."""
+        """Marks every frame that has not left as dropped. Call it when the firewall is empty."""
         for key, candidates in self._awaited.items():
             self._missing.setdefault(key, deque()).extend(candidates)
             for sent in candidates:

@@ -1,4 +1,4 @@
-"""Capture files. libpcap reads them, as it does for Suricata and tcpdump."""
+"""Reads capture files with libpcap, as Suricata and tcpdump do, and writes pcap files."""
 
 import ctypes
 import gzip
@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 
 from fanwall.errors import FanwallError
 
-ETHERNET = 1  # a link type
+ETHERNET = 1  # libpcap's link type DLT_EN10MB
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ERROR_BYTES = 256
@@ -32,7 +32,7 @@ class Record(NamedTuple):
     time: int  # in microseconds
     link_type: int
     data: bytes
-    length: int  # on the wire
+    length: int  # of the original packet, before the snapshot length cut it
 
 
 class _PacketHeader(ctypes.Structure):
@@ -70,7 +70,7 @@ def describe_link_type(link_type: int) -> str:
 class CaptureFile:
     """A pcap or pcapng file, which can be read any number of times."""
 
-    name: str  # as the user knows it
+    name: str  # for messages; `path` may be a temporary copy
     path: Path
 
     def __iter__(self) -> Iterator[Record]:
@@ -129,7 +129,7 @@ def open_capture(path: Path) -> Iterator[CaptureFile]:
 
 
 class PcapWriter:
-    """Writes Ethernet frames."""
+    """Writes Ethernet frames to a pcap file, with times in microseconds."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")

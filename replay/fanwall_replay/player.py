@@ -1,4 +1,4 @@
-"""Sends a capture through a running firewall in its own order, as fast as loses nothing."""
+"""Sends a capture through a running firewall in order, as fast as it can without loss."""
 
 import time
 from collections import Counter, deque
@@ -11,31 +11,32 @@ from typing import Self
 from fanwall import headers
 from fanwall.errors import FanwallError
 from fanwall.packets.parsing import Packet, parse_leniently
-from fanwall.policy.model import Action, Interface
+from fanwall.policy.model import Interface
 from fanwall_lab.rig import Rig
 from fanwall_replay.cables import Cables, framed_for
 from fanwall_replay.capture import Captured
 from fanwall_replay.conversations import Conversations, Leg
-from fanwall_replay.emptiness import FENCE_REASON, Emptiness, Status, fence
 from fanwall_replay.ends import ends_of, quoted
 from fanwall_replay.ledger import Ledger, Sent, key_of
 from fanwall_replay.offload import Cutter
 from fanwall_replay.pcap import PcapWriter
+from fanwall_replay.quiescence import BARRIER_REASON, Quiescence, Status, barrier
 
 OUTPUTS = ("forwarded.pcap", "dropped.pcap", "generated.pcap")
 
 _SHIM_TYPE = headers.CONSTANTS["TYPE_SHIM"].to_bytes(2)
-_REMEMBERED = 4096  # frames that may still leave late, as a fragment waits for its datagram
-_UNSEEN_COPIES = 256
-_LEAST_PATIENCE, _MOST_PATIENCE = 0.003, 0.05  # seconds of silence before asking about drops
+_REMEMBERED = 4096  # frames kept unwritten, since a fragment held for reassembly leaves late
+_MONITORED_BURST = 256  # packets between two waits for the servers, if a rule monitors
+_MIN_SILENCE, _MAX_SILENCE = 0.003, 0.05  # seconds without output before checking for drops
 _STALL_SECONDS = 120
 _READ_AHEAD = 64
 
 
 class Player:
-    """`window` frames may be in the firewall at once.
+    """Keeps at most `window` frames in the firewall at once.
 
-    A switch that is not `ordered` reads its ports in any order, so each change of port must wait.
+    Unless the switch is `ordered`, it reads its ports in any order, so a frame for another port
+    waits until the earlier frames are out.
     """
 
     def __init__(self, rig: Rig, directory: Path, *, window: int, ordered: bool) -> None:
@@ -43,9 +44,9 @@ class Player:
         self._firewall = rig.firewall
         self._window = window
         self._ordered = ordered
-        self._monitors = any(rule.action is Action.MONITOR for rule in policy.rules)
-        self._emptiness = Emptiness(rig.firewall.control_socket)
-        self._cables = Cables(policy, rig.ports, wake=self._emptiness.answered)
+        self._monitors = any(rule.action.monitors for rule in policy.rules)
+        self._quiescence = Quiescence(rig.firewall)
+        self._cables = Cables(policy, rig.ports, wake=self._quiescence.answered)
         self._conversations = Conversations(policy)
         self._cutter = Cutter()
         self._ledger = Ledger()
@@ -53,16 +54,16 @@ class Player:
         self._ahead: deque[Captured] = deque()
         self._time = 0
         self._last_port: int | None = None
-        self._unfenced: dict[int, Interface] = {}  # by port
-        self._patience = _LEAST_PATIENCE
-        self._question_holds = False  # nothing has been sent since it was asked
+        self._needs_barrier: dict[int, Interface] = {}  # the ports used since their last barrier
+        self._silence = _MIN_SILENCE
+        self._query_is_current = False  # no frame has been sent since the pending query
         self._resources = ExitStack()
-        self._resources.callback(self._emptiness.close)
+        self._resources.callback(self._quiescence.close)
         self._forwarded, self._dropped, self._generated = (
             self._resources.enter_context(PcapWriter(directory / name)) for name in OUTPUTS
         )
         self.counts: Counter[str] = Counter()
-        self.unsent: Counter[str] = Counter()  # by the reason why they could not enter
+        self.unsent: Counter[str] = Counter()  # frames that could not be sent, by reason
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +82,7 @@ class Player:
         status = self._wait_until_empty()
         self._write(keep=0)
         self.counts["reordered"] = self._ledger.reordered
-        del status["packets"][FENCE_REASON]
+        del status["packets"][BARRIER_REASON]
         return status
 
     def _read_ahead(self) -> bool:
@@ -105,7 +106,7 @@ class Player:
     def _send(self, frame: bytes, packet: Packet | None, leg: Leg) -> None:
         ledger = self._ledger
         slow = packet is not None and _takes_slow_path(packet)
-        # Packets that go by the controller would be overtaken, and a reply needs the translation.
+        # A reply must not overtake a packet in the controller, and needs to know its translation.
         if ledger.with_controller and ledger.is_busy(leg.opposite):
             self._wait_until(lambda: not (ledger.with_controller and ledger.is_busy(leg.opposite)))
         if packet and (translated := self._conversations.translated(packet, leg)) is not packet:
@@ -120,8 +121,8 @@ class Player:
                 return False
             if ledger.with_controller and not (opens or slow):
                 return False
-            turns = not self._ordered and leg.interface and leg.interface.port != self._last_port
-            room = 1 if turns else self._window
+            changes_port = leg.interface and leg.interface.port != self._last_port
+            room = 1 if changes_port and not self._ordered else self._window
             return ledger.in_flight < room and not ledger.could_confuse(key, leg)
 
         if not may_go():
@@ -132,8 +133,8 @@ class Player:
             self.unsent[obstacle] += 1
             sent.settled = True
         ledger.add(sent)
-        # A monitored packet leaves at once, so the window does not bound the copies that wait.
-        if self._monitors and self.counts["packets"] % _UNSEEN_COPIES == 0:
+        # A monitored packet leaves at once, so the window does not limit its copies at the servers.
+        if self._monitors and self.counts["packets"] % _MONITORED_BURST == 0:
             self._wait_until_empty()
 
     def _transmit(self, frame: bytes, leg: Leg) -> str | None:
@@ -141,17 +142,17 @@ class Player:
         if not leg.interface:
             return "no_route_to_source"
         if frame.startswith(_SHIM_TYPE, headers.MACS):
-            return FENCE_REASON
+            return BARRIER_REASON
         port = leg.interface.port
         if not self._cables.send(port, framed_for(leg.interface, frame)):
             return "too_long"
         self._last_port = port
-        self._unfenced[port] = leg.interface
-        self._question_holds = False
+        self._needs_barrier[port] = leg.interface
+        self._query_is_current = False
         return None
 
     def _collect(self, timeout: float) -> bool:
-        """Takes in what has left the firewall. Returns whether anything has."""
+        """Records the frames that have left the firewall. Returns whether there were any."""
         any_left = False
         for interface, frame, packet in self._cables.receive(timeout):
             any_left = True
@@ -165,40 +166,40 @@ class Player:
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _STALL_SECONDS
-        self._read_ahead()  # while the firewall works
+        self._read_ahead()  # parse the next packets while the firewall is busy
         while not condition():
-            self._wait(deadline, thorough=self._ledger.with_controller > 0)
+            self._wait(deadline, controller_too=self._ledger.with_controller > 0)
 
     def _wait_until_empty(self) -> Status:
         deadline = time.monotonic() + _STALL_SECONDS
-        self._question_holds = False
-        while not (status := self._wait(deadline, thorough=True)):
+        self._query_is_current = False
+        while not (status := self._wait(deadline, controller_too=True)):
             pass
         return status
 
-    def _wait(self, deadline: float, *, thorough: bool) -> Status | None:
-        """Waits for a frame to leave or for an answer. Returns the status of an empty firewall."""
-        emptiness = self._emptiness
-        if emptiness.has_answer:
+    def _wait(self, deadline: float, *, controller_too: bool) -> Status | None:
+        """Waits for one frame or query result. Returns the status if the firewall is empty."""
+        quiescence = self._quiescence
+        if quiescence.has_answer:
             self._check_alive(deadline)
-            status = emptiness.take_answer()
+            status = quiescence.take_answer()
             self._collect(0)
-            found_drops = bool(status and self._question_holds and not self._ledger.all_settled)
-            patience = self._patience * (0.5 if found_drops else 1.3)
-            self._patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
-            if status and self._question_holds:
+            found_drops = bool(status and self._query_is_current and not self._ledger.all_settled)
+            silence = self._silence * (0.5 if found_drops else 1.3)
+            self._silence = min(max(silence, _MIN_SILENCE), _MAX_SILENCE)
+            if status and self._query_is_current:
                 self._ledger.settle()
                 return status
-        elif emptiness.is_asking:
+        elif quiescence.is_asking:
             self._collect(1)
             self._check_alive(deadline)
-        elif not self._collect(self._patience):
-            for port, interface in self._unfenced.items():
-                self._cables.send(port, fence(interface))
-                emptiness.fences += 1
-            self._unfenced.clear()
-            emptiness.ask(controller_too=thorough)
-            self._question_holds = True
+        elif not self._collect(self._silence):
+            for port, interface in self._needs_barrier.items():
+                self._cables.send(port, barrier(interface))
+                quiescence.barriers += 1
+            self._needs_barrier.clear()
+            quiescence.ask(controller_too=controller_too)
+            self._query_is_current = True
         return None
 
     def _check_alive(self, deadline: float) -> None:

@@ -1,4 +1,4 @@
-"""One replay from start to finish: a firewall of its own, and a directory of results."""
+"""Runs one replay: starts a firewall, plays the capture, and writes the results."""
 
 import heapq
 import json
@@ -20,11 +20,12 @@ from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
 from fanwall_replay.capture import Capture, Captured
-from fanwall_replay.emptiness import Status
 from fanwall_replay.pcap import open_capture
 from fanwall_replay.player import OUTPUTS, Player
+from fanwall_replay.quiescence import Status, server_total
 
-# A home holds 512 packets before it sheds any. BMv2 queues 64, and spreading sends two of each.
+# The most packets in flight that cannot overflow a queue. A home server holds 512 packets.
+# BMv2 queues only 64, and spreading makes two copies of each packet.
 WIDEST_WINDOW = {SwitchKind.EMBEDDED: 128, SwitchKind.BMV2: 16}
 
 _ARRIVAL_ORDER = "--arrival-order"
@@ -32,7 +33,7 @@ _EVE, _SUMMARY, _LOGS = "eve.json", "summary.json", "logs"
 _OVERLOAD_REASONS = ("punt_rate", "dead_server")
 _PROGRESS_STEP = 1024
 
-Progress = Callable[[int, int], None]  # packets played, and in all
+Progress = Callable[[int, int], None]  # takes the packets played so far, and their total
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def settings_for(
     config: Path | None = None,
     suricata_settings: Sequence[str] = (),
 ) -> Settings:
-    """A firewall that waits for its load instead of shedding it."""
+    """Settings for a firewall without rate limits or idle timeouts, which would lose packets."""
     return Settings(
         policy_file=policy,
         switch=switch,
@@ -113,7 +114,7 @@ def replay(
                 status = player.play(_reporting(capture, progress))
                 seconds = time.monotonic() - start
                 monitored = _monitored_now(running.firewall)
-            # Only now have the Suricatas ended their flows and logged the last alerts.
+            # Suricata logs its last alerts as it stops, so read the logs only now.
             monitored |= _monitored_earlier(running.firewall)
             alerts = _merge_events(running.firewall, out / _EVE, monitored)
             _refuse_losses(status)
@@ -125,7 +126,7 @@ def replay(
 
 
 def _clear(out: Path, capture_path: Path) -> None:
-    """Leaves no earlier result that could pass for this one's."""
+    """Removes earlier results, so that a failed replay leaves none to be mistaken for its own."""
     results = [out / name for name in (*OUTPUTS, _EVE, _SUMMARY)]
     try:
         if any(result.exists() and result.samefile(capture_path) for result in results):
@@ -160,7 +161,7 @@ def _monitored_now(firewall: Firewall) -> set[str]:
 
 
 def _monitored_earlier(firewall: Firewall) -> set[str]:
-    """Those of the ended ones, from the log of a controller that has stopped."""
+    """The Community IDs of monitored sessions that have ended, from the controller's flow log."""
     logs = firewall.logs.glob(f"{_EVE}*") if _monitors(firewall) else ()
     records = (json.loads(line) for log in logs for line in log.read_bytes().splitlines())
     flows = (record for record in records if record["event_type"] == "flow")
@@ -172,31 +173,28 @@ def _monitors(firewall: Firewall) -> bool:
 
 
 def _merge_events(firewall: Firewall, merged: Path, monitored: Collection[str]) -> int:
-    """Returns the number of alerts. Each event starts with its timestamp, so lines sort by it."""
+    """Merges the servers' EVE logs, whose lines start with the time. Returns the alert count."""
     with ExitStack() as stack, merged.open("wb") as output:
         paths = (firewall.server_directory(name) / _EVE for name in firewall.server_namespaces)
         logs = [stack.enter_context(path.open("rb")) for path in paths if path.exists()]
         alerts = 0
         for line in heapq.merge(*logs):
             is_alert = b'"event_type":"alert"' in line
-            output.write(_as_it_fared(line, monitored) if is_alert and monitored else line)
+            output.write(_with_real_action(line, monitored) if is_alert and monitored else line)
             alerts += is_alert
     return alerts
 
 
-def _as_it_fared(line: bytes, monitored: Collection[str]) -> bytes:
+def _with_real_action(line: bytes, monitored: Collection[str]) -> bytes:
+    """Suricata logs "blocked" for a monitored session too, though its packet was forwarded."""
     alert = json.loads(line.decode(errors="replace"))
     if not is_blocked(alert) or alert.get("community_id") not in monitored:
         return line
     return json.dumps(as_monitored(alert), separators=(",", ":")).encode() + b"\n"
 
 
-def _total(status: Status, counter: str) -> int:
-    return sum(server.get(counter, 0) for server in status["servers"].values())
-
-
 def _refuse_losses(status: Status) -> None:
-    losses = Counter({"shed by servers": _total(status, "shed")})
+    losses = Counter({"shed by servers": server_total(status, "shed")})
     losses.update({reason: status["packets"].get(reason, 0) for reason in _OVERLOAD_REASONS})
     losses.update({name: n for name, n in status["controller"].items() if name.startswith("shed_")})
     if status["controller"].get("fault"):
@@ -223,14 +221,14 @@ def _summarise(
         }
     )
     drops["policy"] += status["packets"].get("report", 0)
-    drops["inspection"] = _total(status, "dropped")
+    drops["inspection"] = server_total(status, "dropped")
     drops["controller"] = counts["dropped"] - drops.total()
     return Summary(
         packets=counts["packets"],
         forwarded=counts["forwarded"],
         dropped=counts["dropped"],
-        spread=_total(status, "spread"),
-        inspected=_total(status, "inspected"),
+        spread=server_total(status, "spread"),
+        inspected=server_total(status, "inspected"),
         generated=counts["generated"],
         reordered=counts["reordered"],
         alerts=alerts,

@@ -1,4 +1,4 @@
-"""What arrives at a lab host's own interface, before its TCP can put it right."""
+"""Records the packets that reach a lab host, to see the reordering that its TCP would hide."""
 
 import struct
 import tempfile
@@ -11,26 +11,26 @@ from pathlib import Path
 from fanwall_lab import capture
 from fanwall_lab.nodes import HOST_INTERFACE, Host
 
-_FLUSH_SECONDS = 1.2  # tcpdump hears of a packet up to a second late
+_FLUSH_SECONDS = 1.2  # the kernel buffers packets for up to a second before tcpdump sees them
 _PCAP_HEADER = 24
-_HEADERS = 54  # Ethernet, IPv4 and TCP. No TCP frame is shorter, so all records are alike.
+_HEADERS = 54  # Ethernet, IPv4 and TCP. No TCP frame is shorter, so all records have one size.
 _RECORD = struct.Struct("!16x 18x H 14x I 16x")  # the IP id, and both ports
 _HALF_THE_IDS = 1 << 15
 
 
 @dataclass
 class Order:
-    """Linux numbers a connection's IPv4 packets one by one, retransmissions included."""
+    """Checks order by IPv4 id, which Linux raises by one for each packet of a connection."""
 
     packets: int = 0
-    out_of_order: int = 0  # repeated, or behind one that was sent later
+    out_of_order: int = 0  # duplicated, or arrived after a packet that was sent later
     missing: int = 0
 
     def read(self, pcap: bytes) -> None:
         latest: dict[int, int] = {}
         for number, ports in _RECORD.iter_unpack(memoryview(pcap)[_PCAP_HEADER:]):
             if number == 0 and latest.get(ports) != 0xFFFF:
-                continue  # a closed socket's answer, which has no number
+                continue  # Linux answers for a closed socket with IP id 0
             self.packets += 1
             step = (number - latest.get(ports, number - 1)) & 0xFFFF
             if 0 < step < _HALF_THE_IDS:
@@ -46,7 +46,7 @@ def recording(
 ) -> Iterator[None]:
     """Writes what arrives at the host during the block to `file`.
 
-    Without `to_the_end` it ends at once, and may miss the last second.
+    Unless `to_the_end`, it does not wait for tcpdump's buffer, and may miss the last second.
     """
     command = capture.tcpdump(HOST_INTERFACE, file, "--direction=in", *options)
     with host.spawn("tcpdump", command) as tcpdump:
@@ -60,7 +60,7 @@ def recording(
 def checking_order(host: Host, *, to_the_end: bool = True) -> Iterator[Order]:
     """The order of the IPv4 TCP segments that arrive during the block, filled in at its end."""
     order = Order()
-    # A listener's SYN-ACK and a reset are outside the connection's numbering.
+    # The IP ids of a SYN-ACK and of a reset do not come from the connection's counter.
     numbered = "ip and tcp and tcp[tcpflags] & (tcp-syn|tcp-rst) == 0"
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
         file = Path(directory, "arrivals.pcap")

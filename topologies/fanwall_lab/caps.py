@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from fanwall.errors import FanwallError
 from fanwall_lab.interrupts import uninterrupted
 
-LEAST_SHARE = 0.001  # the kernel's longest period is a second
+LEAST_SHARE = 0.001  # the 1 ms quota in the kernel's longest period, which is a second
 
 # With the default period of 100 ms, a capped process would freeze for nearly that long at a time.
 _QUOTA_MICROSECONDS = 1000
@@ -37,7 +37,7 @@ class _Place(NamedTuple):
 
 @cache
 def _place() -> _Place:
-    """Where this process is, in the hierarchy that has the CPU controller."""
+    """This process's cgroup, in the hierarchy that has the CPU controller."""
     places = {
         controller: place
         for line in Path("/proc/self/cgroup").read_text().splitlines()
@@ -94,7 +94,7 @@ class Caps:
         (self.groups[name] / file).write_text(str(thread))
 
     def lift(self) -> None:
-        """Takes the caps off, so that the processes can end quickly."""
+        """Removes the limits, so that the processes can exit quickly."""
         for group in self.groups.values():
             file, unlimited = (
                 ("cpu.max", "max") if _place().version_2 else ("cpu.cfs_quota_us", "-1")
@@ -110,7 +110,7 @@ class Caps:
         group = self.groups[name] = _place().own / f"fanwall-{os.getpid()}-{next(_numbers)}"
         group.mkdir()
         if _place().version_2:
-            # The only kind of child that a cgroup may have while it holds processes of its own.
+            # On v2, a cgroup that holds processes can share the CPU only with threaded children.
             (group / "cgroup.type").write_text("threaded")
         return group
 
@@ -122,12 +122,12 @@ class Caps:
                 self._delegating.append(control)
 
     def _labs_groups(self) -> dict[Path, int]:
-        """The groups of any lab beside ours, with their owners' process ids."""
+        """The cgroups of all labs below our cgroup, each with its owner's process id."""
         names = {group: _GROUP_NAME.fullmatch(group.name) for group in _place().own.iterdir()}
         return {group: int(name[1]) for group, name in names.items() if name}
 
     def _remove_orphans(self) -> None:
-        """A lab that was killed could not remove its groups."""
+        """Removes the cgroups that killed labs left behind."""
         for group, owner in self._labs_groups().items():
             if not Path(f"/proc/{owner}").exists():
                 remove_group(group)
@@ -137,7 +137,7 @@ class Caps:
             remove_group(group)
         if self._delegating and not self._labs_groups():
             for control in reversed(self._delegating):
-                with suppress(OSError):  # something else has come to use the controller
+                with suppress(OSError):  # another cgroup now uses the CPU controller
                     control.write_text("-cpu")
 
 

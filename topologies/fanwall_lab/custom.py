@@ -55,10 +55,10 @@ class FanwallNet(mininet.net.Mininet):  # type: ignore[misc]
         self._running.close()
 
 
-# mn takes these names in place of its own.
+# mn reads these globals from a --custom file, and lets them replace its own.
 topos = {"fanwall": fanwall_topo}
 Mininet = FanwallNet
 
 
 def cleanup() -> None:
-    """After a failure mn would kill processes by name, and so end other labs too."""
+    """Replaces mn's clean-up, which kills processes by name and so would end other labs too."""

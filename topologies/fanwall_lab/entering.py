@@ -13,8 +13,8 @@ def require_root() -> None:
 
 
 def inside(pid: int, command: Command) -> list[str]:
-    """The command, run in the node whose shell is `pid`, and with no proxy: none is in reach."""
+    """Wraps a command to run in the node whose shell is `pid`, with proxy variables unset."""
     proxies = [f"--unset={name}" for name in os.environ if name.lower().endswith("_proxy")]
-    # Unlike `mnexec -a`, this stays within a chroot.
+    # Unlike `mnexec -a`, nsenter with --root stays within a chroot.
     enter = ["nsenter", f"--target={pid}", "--net", "--mount", "--root"]
     return [*enter, "env", f"--chdir={Path.cwd()}", *proxies, "--", *map(str, command)]

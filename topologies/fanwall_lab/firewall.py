@@ -1,4 +1,4 @@
-"""The processes of one firewall, on interfaces that a rig or a lab has laid out."""
+"""Runs one firewall's switch, controller and servers, on interfaces that already exist."""
 
 import json
 import os
@@ -24,7 +24,7 @@ FANWALL = (sys.executable, "-m", "fanwall_cli")
 LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
 
-Report = Callable[[list[str]], None]  # hears the names of the parts that are not ready
+Report = Callable[[list[str]], None]  # takes the names of the parts that are still starting
 
 _PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
 _READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
@@ -38,13 +38,13 @@ def switch_interface(port: int) -> str:
 class Settings:
     policy_file: Path
     switch: SwitchKind
-    servers: int | None = None  # None: those of the policy
+    servers: int | None = None  # how many to run; None for all in the policy
     signatures: Path | None = None
     spread: str = "auto"
-    profile: str | None = None  # None: the largest tables that the switch is good for
-    switch_options: tuple[str, ...] = ()  # more for the switch's command
-    controller_options: tuple[str, ...] = ()  # more for `fanwall run`
-    server_options: tuple[str, ...] = ()  # more for `fanwall serve`
+    profile: str | None = None  # table sizes; None for the largest that suit the switch
+    switch_options: tuple[str, ...] = ()  # extra options for the switch's command
+    controller_options: tuple[str, ...] = ()  # extra options for `fanwall run`
+    server_options: tuple[str, ...] = ()  # extra options for `fanwall serve`
 
     @cached_property
     def policy(self) -> Policy:
@@ -56,11 +56,11 @@ class Settings:
 
 
 class Firewall:
-    """Starts and stops the parts.
+    """Starts and stops the parts: the switch, the controller and the servers.
 
     `namespace` has switch_interface(port) for each port, and each of `server_namespaces` has
     SERVER_INTERFACE. All files go to `directory`, unless the logs or the control socket are given
-    a place of their own. A server that is named in `cgroups` runs there, once it has loaded.
+    a place of their own. A server in `cgroups` joins its cgroup once its rules are loaded.
     """
 
     def __init__(
@@ -121,14 +121,8 @@ class Firewall:
         profile = settings.profile or _PROFILES[settings.switch]
         command: Command = [
             *(*FANWALL, "run", settings.policy_file),
-            *(
-                "--p4runtime",
-                self.switch.address,
-                "--profile",
-                profile,
-                "--spread",
-                settings.spread,
-            ),
+            *("--p4runtime", self.switch.address),
+            *("--profile", profile, "--spread", settings.spread),
             *(() if settings.servers is None else ("--servers", settings.servers)),
             *("--log-dir", self.logs),
             *settings.controller_options,
@@ -162,7 +156,7 @@ class Firewall:
         return self.servers[name]
 
     def restart_server(self, name: str) -> None:
-        """Returns once the server is live again, and not merely still thought to be."""
+        """Waits for the controller to miss the server, so that `live` refers to the new one."""
         self.stop_server(name)
         wait_until(lambda: not self.status()["servers"][name]["live"], what=f"{name} to be missed")
         self.start_server(name)
@@ -173,7 +167,7 @@ class Firewall:
             server.stop()
 
     def server_directory(self, name: str) -> Path:
-        """Its --log-dir."""
+        """The server's --log-dir."""
         return self.logs / "servers" / name
 
     def alerts(self) -> list[dict[str, Any]]:
@@ -194,7 +188,7 @@ class Firewall:
         return api.call(operation, socket=self.control_socket, **arguments)
 
     def wait_ready(self, report: Report = lambda late: None) -> None:
-        """Waits for the controller and every started server, telling `report` which are late."""
+        """Waits for the controller and every started server, reporting those not yet ready."""
         late: list[Process] = []
 
         def ready() -> bool:

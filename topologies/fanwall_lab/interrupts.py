@@ -9,7 +9,7 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def unwind_on_signals() -> None:
-    """The first such signal raises SystemExit. Later ones must not cut the clean-up short."""
+    """The first signal raises SystemExit. Later ones are ignored, so that clean-up finishes."""
     ending = False
 
     def end(number: int, _: object) -> None:
@@ -24,7 +24,7 @@ def unwind_on_signals() -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Puts those signals off until the block ends. For the main thread only."""
+    """Defers SIGINT, SIGTERM and SIGHUP until the block ends. For the main thread only."""
     received: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: received.append(number))

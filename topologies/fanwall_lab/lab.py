@@ -32,7 +32,7 @@ def running_firewall(
     logs: Path | None = None,
     run_directory: Path | None = None,
 ) -> Iterator[Lab]:
-    """Yields once traffic flows. Until then, `report` hears which parts are still starting."""
+    """Yields once the firewall is ready. Until then, `report` gets the parts still starting."""
     settings, net = network.settings, network.net
     servers = {server.name: net[server.name].namespace for server in settings.policy.servers}
     firewall = Firewall(
@@ -52,7 +52,7 @@ def running_firewall(
             firewall.start()
             firewall.wait_ready(report)
             if settings.server_cpu and settings.threaded_receiving:
-                # Only now, since the embedded switch turns GRO off as it starts.
+                # This needs GRO, which the embedded switch turns off as it starts.
                 for server in settings.policy.servers:
                     network.middle.receive_in_thread(switch_interface(server.port))
             yield Lab(network, firewall, caps)

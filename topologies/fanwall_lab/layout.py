@@ -25,15 +25,15 @@ INTERNET = tuple(
     for address in (f"203.0.113.{last}", f"2001:db8:e::{last}")
 )
 _WIRE_NETWORKS = (ip_interface("10.0.0.0/16"), ip_interface("2001:db8::/64"))
-_NEARBY = 256  # how far from the firewall's address a free one is looked for
+_NEARBY = 256  # how many addresses on each side of the firewall's are tried for a host
 
 
 @dataclass(frozen=True)
 class HostPlan:
     interface: Interface
     addresses: tuple[LinkAddress, ...]
-    routers: tuple[Address, ...] = ()  # the firewall, once for each IP version
-    beyond: tuple[Address, ...] = ()  # it answers for these too, as if it routed to them
+    routers: tuple[Address, ...] = ()  # the firewall's address, one for each IP version
+    beyond: tuple[Address, ...] = ()  # loopback addresses that stand for networks behind the host
 
     @property
     def name(self) -> str:
@@ -78,7 +78,7 @@ def _sibling(own: LinkAddress, address: int) -> LinkAddress:
 
 
 def _free(policy: Policy, own: LinkAddress) -> Iterator[LinkAddress]:
-    """The addresses after the firewall's, and then those before it."""
+    """Free addresses in the network of `own`: first those above it, then those below."""
     first, last = int(own.network.network_address), int(own.network.broadcast_address)
     if last - first > 1:
         first, last = first + 1, last - 1

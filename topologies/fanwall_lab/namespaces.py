@@ -52,7 +52,7 @@ class Namespace:
 
     @classmethod
     def create(cls) -> Self:
-        """A new namespace with loopback up, whose kernel sends nothing of its own accord."""
+        """A new namespace with loopback up, in which the kernel sends no packets by itself."""
         require("ip", "ethtool", "setpriv")
         with _returning():
             _check(_libc.unshare(_CLONE_NEWNET))
@@ -79,12 +79,12 @@ class Namespace:
 
     @property
     def path(self) -> str:
-        """Names the namespace to other processes, such as `ip` and `nsenter`."""
+        """A path to the namespace for other processes, such as `ip` and `nsenter`."""
         return f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Moves this thread in. Sockets and processes that it makes there stay there."""
+        """Moves this thread into the namespace. Sockets and processes made there stay there."""
         with _returning():
             _check(_libc.setns(self._file.fileno(), _CLONE_NEWNET))
             yield
@@ -100,7 +100,7 @@ class Namespace:
             return Process(name, command, log, env)
 
     def kill_all(self) -> None:
-        """Ends every other process in here, which would keep the namespace alive."""
+        """Kills all other processes in the namespace, since any one would keep it alive."""
 
         def emptied() -> bool:
             pids = self._processes()
@@ -113,7 +113,7 @@ class Namespace:
         this = os.fstat(self._file.fileno())
         pids = []
         for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):  # it has ended
+            with suppress(OSError):  # the process has exited
                 if os.path.samestat(this, (process / "ns/net").stat()):
                     pids.append(int(process.name))
         return [pid for pid in pids if pid != os.getpid()]
@@ -124,13 +124,13 @@ class Namespace:
             Path("/proc/sys/net", name).write_text(str(value))
 
     def silence(self) -> None:
-        """Brings loopback up, and keeps IPv6 from announcing the interfaces made from now on."""
+        """Brings loopback up, and disables IPv6 on new interfaces so that they send nothing."""
         if Path("/proc/sys/net/ipv6").exists():
             self.sysctl("ipv6/conf/default/disable_ipv6", 1)
         self.run("ip", "link", "set", "lo", "up")
 
     def bring_up(self, interface: str, mtu: int) -> None:
-        """Makes a veth behave like a cable's end."""
+        """Sets a veth up with its offloads off, so that its frames are as on a real link."""
         self.run(
             "ethtool", "-K", interface, *(word for name in _OFFLOADS for word in (name, "off"))
         )

@@ -1,4 +1,4 @@
-"""A lab's hosts and cables, on Mininet, with nothing yet in the firewall's place."""
+"""A lab's Mininet network: its nodes and links, before any firewall runs in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +20,12 @@ from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
 def check_machine() -> None:
     require_root()
     require("mnexec", "ifconfig", "ip", "ethtool", "nsenter", "setpriv")
-    # Mininet would wait for ever for a node that cannot start.
+    # Try a namespace first, since Mininet waits for ever for a node that cannot start.
     Namespace.create().close()
 
 
 class Network:
-    """Takes over a Mininet that is made from a LabTopo. Its files go to `directory`."""
+    """Starts and stops a Mininet built from a LabTopo. Its files go to `directory`."""
 
     def __init__(self, net: Mininet, directory: Path) -> None:
         self.net = net
@@ -39,7 +39,7 @@ class Network:
 
     @property
     def middle(self) -> Box:
-        """Where the firewall goes. It has switch_interface(port) for each port."""
+        """The node that the firewall runs in. It has switch_interface(port) for each port."""
         box: Box = self.net[self.topo.firewall]
         return box
 
@@ -71,7 +71,7 @@ class Network:
                     link.intf2.node.receive_in_thread(link.intf2.name)
 
     def _name_hosts(self) -> None:
-        """Hosts know each other by name, and wait for no name server: none is in reach."""
+        """Gives hosts an /etc/hosts with each other's names, and a resolver that fails at once."""
         names = ["127.0.0.1 localhost", "::1 localhost"] + [
             f"{host.address(version)} {name}"
             for name, host in self.hosts.items()

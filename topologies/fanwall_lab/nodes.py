@@ -22,12 +22,12 @@ _WITH_OWN_SYSFS = 'mount --make-rprivate /sys && mount -nt sysfs sysfs /sys; exe
 
 
 def spare_host_sysctls() -> None:
-    """Mininet's start-up raises a dozen machine-wide limits for good. A lab needs none of that."""
+    """Skips Mininet's initialisation, which permanently raises machine-wide sysctl limits."""
     Mininet.inited = True
 
 
 def _in_bare_chroot() -> bool:
-    """There the root is no mount point, so a node's mounts cannot all be made private."""
+    """Whether / is not a mount point. If so, a node's mounts cannot all be made private."""
     mounts = Path("/proc/self/mountinfo").read_text().splitlines()
     return not any(mount.split()[4] == "/" for mount in mounts)
 
@@ -48,7 +48,7 @@ class LabNode(Node):  # type: ignore[misc]
         return super()._popen(cmd, **params)
 
     def run(self, *command: str | float | Path, stdin: str = "", timeout: float = 120) -> str:
-        """What a command prints in this node. Unlike cmd(), it uses no shell and checks status."""
+        """Returns a command's output in this node. Unlike cmd(), it raises on failure."""
         return run(*inside(self.pid, command), stdin=stdin, timeout=timeout)
 
     def spawn(self, name: str, command: Command) -> Process:
@@ -58,21 +58,21 @@ class LabNode(Node):  # type: ignore[misc]
         return self._spawned[-1]
 
     def keep_order(self, interface: str) -> None:
-        """Has one CPU receive all of a flow's frames.
+        """Turns on receive packet steering, so that one CPU receives all of a flow's frames.
 
-        A veth delivers on the sending CPU, and TCP sends from several, so frames would overtake.
+        A veth delivers on the sending CPU, and TCP sends from several, which reorders frames.
         """
         steering = self._sysfs(interface) / "queues/rx-0/rps_cpus"
         cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
         words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
-        with suppress(FileNotFoundError):  # a kernel for one CPU
+        with suppress(FileNotFoundError):  # a single-CPU kernel has no packet steering
             steering.write_text(",".join(f"{word:x}" for word in reversed(words)))
 
     def receive_in_thread(self, interface: str) -> None:
-        """A veth receives on the sender's CPU time, so a capped sender would pay for this node.
+        """Moves the interface's receive processing into a kernel thread.
 
-        Only GRO gives a veth a queue that a kernel thread can serve. Its limit keeps full frames
-        from merging.
+        A veth normally receives on the sender's CPU time, which would count against a capped
+        sender. A thread needs GRO on, and the GRO size limit keeps full frames from merging.
         """
         self.namespace.run("ip", "link", "set", "dev", interface, "gro_max_size", _UNMERGED_BYTES)
         self.namespace.run("ethtool", "-K", interface, "gro", "on")
@@ -99,7 +99,7 @@ class Box(LabNode, Switch):  # type: ignore[misc]
         self.namespace.silence()
 
     def start(self, controllers: object) -> None:
-        """The lab starts what runs here."""
+        """Does nothing: Network and Firewall start the processes of a box."""
 
 
 class Host(LabNode):
@@ -117,7 +117,7 @@ class Host(LabNode):
 
     def config(self, congestion_control: str | None = None, **params: Any) -> None:
         plan = self.plan
-        # By route, since a namespace's sysctl takes only the algorithms that the machine lists.
+        # Set congestion control by route: a namespace's sysctl allows only some algorithms.
         way = f"dev {HOST_INTERFACE}" + (
             f" congctl {congestion_control}" if congestion_control else ""
         )
@@ -140,7 +140,7 @@ class Host(LabNode):
         self.defaultIntf().ip = next(ipv4, None)
 
     def replace_files(self, files: Mapping[str, Path]) -> None:
-        """Puts files over some in /etc, for this host alone."""
+        """Bind-mounts each file over its target path, for this host alone."""
         if _in_bare_chroot():
             return
         for target, source in files.items():

@@ -1,7 +1,7 @@
 """A web server for a lab host: `python -m fanwall_lab.origin PORT`.
 
 GET /?size=N answers with N bytes of noise, the same each time. Each `&plant=OFFSET:HEX` puts
-those bytes into it, and `&marks=N` spaces out N numbered marks.
+those bytes into it, and `&marks=N` puts N numbered marks at even intervals.
 The header X-Client tells which address the request came from.
 """
 
@@ -25,7 +25,7 @@ def mark(number: int) -> str:
 
 
 def content(size: int, plants: Mapping[int, bytes], marks: int = 0) -> Iterator[bytearray]:
-    # Twice over, so that one copy lies within a segment wherever TCP cuts.
+    # Each mark appears twice, so that one copy is whole wherever a segment ends.
     plants = {n * size // marks: mark(n).encode() * 2 for n in range(marks)} | dict(plants)
     for start in range(0, size, _BLOCK):
         block = bytearray(_NOISE)
@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    address_family = socket.AF_INET6  # it takes IPv4 too
+    address_family = socket.AF_INET6  # a dual-stack socket, which accepts IPv4 too
     request_queue_size = 1024
 
 

@@ -1,4 +1,4 @@
-"""One plain Suricata in the firewall's place, with the rules and the cap of a lab's server."""
+"""The baseline: plain Suricata in the firewall's place, with a lab server's rules and cap."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _WORKER = re.compile(r"W(?:-NFQ)?#(\d+)")
 
 
 class PlainSuricata:
-    """It loads its rules in the background, so that a lab can start meanwhile."""
+    """A Suricata that may still be loading its rules, so that a lab can start meanwhile."""
 
     def __init__(self, network: Network, process: Process, caps: Caps) -> None:
         self.process = process
@@ -24,7 +24,10 @@ class PlainSuricata:
         self._caps = caps
 
     def ready(self) -> Network:
-        """Waits for it, and gives each worker a server's cap. Its other threads run free."""
+        """Waits until the rules are loaded, then gives each worker the cap of a whole server.
+
+        Suricata's management threads stay uncapped, which favours the baseline.
+        """
         self.process.wait_for_output("Engine started", _LOAD_SECONDS)
         if share := self._network.settings.server_cpu:
             for thread, name in threads(self.process.pid).items():
@@ -38,7 +41,7 @@ class PlainSuricata:
 
 @contextmanager
 def plain_suricata(network: Network, options: Command) -> Iterator[PlainSuricata]:
-    """`options` say where it takes its packets from."""
+    """Starts Suricata in the firewall's node. `options` choose its capture method."""
     command = reference_command([network.settings.signatures], network.directory)
     with (
         Caps() as caps,
@@ -52,9 +55,9 @@ def plain_suricata(network: Network, options: Command) -> Iterator[PlainSuricata
 
 @contextmanager
 def bump_in_the_wire(network: Network, workers: int = 1) -> Iterator[PlainSuricata]:
-    """On AF_PACKET between two hosts, with no firewall. Linux hashes flows to the workers."""
+    """Suricata inline on AF_PACKET between two hosts. Linux hashes each flow to one worker."""
     hosts = list(network.hosts.values())
-    # With no router between them, each host answers for the other's.
+    # No router is between the hosts, so each takes the address of the other's gateway.
     for host, other in (hosts, hosts[::-1]):
         (router,) = other.plan.routers
         host.run("ip", "address", "add", str(router), "dev", "lo")
@@ -67,6 +70,6 @@ def bump_in_the_wire(network: Network, workers: int = 1) -> Iterator[PlainSurica
     ]
     capture = network.directory / "capture.yaml"
     capture.write_text(f"%YAML 1.1\n---\n{json.dumps({'af-packet': sides})}\n")
-    beyond_the_cores = "--set", f"threading.detect-thread-ratio={workers}"
-    with plain_suricata(network, ["--include", capture, "--af-packet", *beyond_the_cores]) as plain:
+    enough_threads = "--set", f"threading.detect-thread-ratio={workers}"
+    with plain_suricata(network, ["--include", capture, "--af-packet", *enough_threads]) as plain:
         yield plain

@@ -50,7 +50,7 @@ def descendants(pid: int) -> list[int]:
 
 
 def threads(pid: int) -> dict[int, str]:
-    """The name of each, by id."""
+    """The names of a process's threads, by thread id."""
     names = Path(f"/proc/{pid}/task").glob("*/comm")
     return {int(name.parent.name): name.read_text().strip() for name in names}
 
@@ -92,10 +92,10 @@ class Process:
 
     @property
     def exit_code(self) -> int | None:
-        """None while it runs, and minus the signal's number if one ended it."""
+        """None while the process runs. If a signal killed it, the negated signal number."""
         if self._child.returncode is not None:
             return self._child.returncode
-        # It is reaped only by stop(), so that until then its id cannot name another group.
+        # Only stop() reaps the process, so that its id is not reused before stop() signals it.
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if ended is None:
             return None
@@ -110,14 +110,14 @@ class Process:
         return FanwallError("\n  ".join([f"{self.name} {what}:", *(lines or ["(no output)"])]))
 
     def check(self) -> None:
-        """Raises if it has ended."""
+        """Raises if the process has exited."""
         code = self.exit_code
         if code is not None:
             how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
             raise self.failure(how)
 
     def wait(self, timeout: float) -> int | None:
-        """Its exit code, or None if it still runs after `timeout` seconds."""
+        """The exit code, or None if the process still runs after `timeout` seconds."""
         if self.exit_code is None:
             with os.fdopen(os.pidfd_open(self.pid)) as ended:
                 poll = select.poll()
@@ -137,7 +137,7 @@ class Process:
         wait_until(printed, timeout, f'{self.name} to print "{text}"')
 
     def signal_all(self, number: int) -> None:
-        """Signals it and all that it has started: SIGKILL crashes a part, SIGSTOP freezes it."""
+        """Signals the process and all its descendants, as tests do to crash or freeze a part."""
         if self._child.returncode is None:
             send_signal([self.pid, *descendants(self.pid)], number)
 
@@ -146,7 +146,7 @@ class Process:
 
 
 def stop_all(processes: Sequence[Process]) -> None:
-    """Asks them all to end, then kills what is left of each."""
+    """Sends each process SIGTERM, then kills whatever remains after a grace period."""
     running = [process for process in processes if process._child.returncode is None]
     for process in running:
         process.signal_all(signal.SIGCONT)

@@ -1,4 +1,4 @@
-"""Mininet's prompt, on a lab that another process keeps."""
+"""Mininet's prompt, attached to the lab that the lab daemon runs."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from fanwall_lab.nodes import spare_host_sysctls
 
 
 class Visitor(Node):  # type: ignore[misc]
-    """A second shell in a node that exists."""
+    """A second shell in one of the running lab's nodes."""
 
     def _popen(self, cmd: list[str], **params: Any) -> Any:
         return super()._popen(inside(self.params["visits"], cmd), **params)
@@ -23,7 +23,7 @@ class Visitor(Node):  # type: ignore[misc]
 class _ExistingLink(Link):  # type: ignore[misc]
     @classmethod
     def makeIntfPair(cls, *args: Any, **kwargs: Any) -> None:
-        """The pair is there already."""
+        """Does nothing, because the lab daemon has already made the veth pair."""
 
 
 def prompt(state: State) -> None:

@@ -1,4 +1,4 @@
-"""A switch, or a whole firewall, with bare cable ends in place of hosts: for raw frames."""
+"""A switch or a whole firewall without hosts, for sending raw frames to its ports."""
 
 import socket
 from collections.abc import Collection, Iterator, Mapping
@@ -19,16 +19,16 @@ def bare_end(port: int) -> str:
 @dataclass(frozen=True)
 class Rig:
     firewall: Firewall
-    ports: Mapping[int, socket.socket]  # by switch port: every cable that has no server on it
+    ports: Mapping[int, socket.socket]  # a raw socket for each switch port without a server
 
     def interface(self, name: str) -> socket.socket:
-        """The bare end of an interface of the policy."""
+        """The raw socket that is connected to the policy's interface `name`."""
         return self.ports[self.firewall.settings.policy.interfaces[name].port]
 
 
 @contextmanager
 def bare_switch(kind: SwitchKind, port_mtus: Mapping[int, int], log: Path) -> Iterator[Switch]:
-    """A listening switch with no program. Reach it and its bare ends in `switch.namespace`."""
+    """A listening switch with no program. It and its bare_end()s are in `switch.namespace`."""
     with Namespace.create() as namespace:
         for port, mtu in port_mtus.items():
             add_veth(namespace, switch_interface(port), namespace, bare_end(port), mtu)
@@ -42,10 +42,7 @@ def bare_switch(kind: SwitchKind, port_mtus: Mapping[int, int], log: Path) -> It
 def rig(
     settings: Settings, directory: Path, servers: Collection[str] | None = None
 ) -> Iterator[Rig]:
-    """A ready firewall.
-
-    It runs the named `servers`: by default all if there are signatures, and else none.
-    """
+    """Starts a firewall with the named `servers`: by default all, or none without signatures."""
     with ExitStack() as stack:
         namespace = stack.enter_context(Namespace.create())
         bare = dict(settings.policy.port_mtus)

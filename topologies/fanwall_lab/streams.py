@@ -1,4 +1,4 @@
-"""One iperf3 stream between lab hosts, and who inspected it."""
+"""Runs one iperf3 stream between lab hosts, and counts which servers inspected it."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _GRACE_SECONDS = 60
 
 
 def start_iperf(host: Host) -> Process:
-    """A server for one stream. A fresh one cannot be busy with the end of the last."""
+    """Starts a one-off iperf3 server, since a reused one may still be busy with its last stream."""
     require("iperf3")
     server = host.spawn("iperf3", ["iperf3", "--server", "--one-off", "--forceflush"])
     server.wait_for_output("listening")
@@ -23,7 +23,7 @@ def start_iperf(host: Host) -> Process:
 def stream(
     client: Host, server: Host, seconds: int, *, warm_up: int = 0, options: Command = ()
 ) -> float:
-    """The bits a second that the receiver got, after `warm_up` seconds."""
+    """The receiver's rate in bits a second, leaving out the first `warm_up` seconds."""
     command: Command = [
         *("iperf3", "--json", "--client", server.address()),
         *("--time", seconds, "--omit", warm_up, *options),
@@ -37,7 +37,7 @@ def stream(
 
 
 class Tally:
-    """What the servers have counted since this was made."""
+    """How much the servers' counters have grown since the tally was created."""
 
     def __init__(self, lab: Lab) -> None:
         self._firewall = lab.firewall
@@ -59,12 +59,12 @@ class Tally:
         return sum(self.by_server(*counters).values())
 
     def home(self) -> str | None:
-        """The server that was home to the most packets, once a heartbeat has told of any."""
+        """The server that was home to the most packets, or None until a heartbeat counts one."""
         received = self.by_server("received")
         return max(received, key=received.__getitem__) if any(received.values()) else None
 
     def judged(self) -> dict[str, int]:
-        """Packets that each server's Suricatas looked at, as their home or as a helper."""
+        """The packets that each server inspected, as home or as helper."""
         return self.by_server("inspected", "helped")
 
 

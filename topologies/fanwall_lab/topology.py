@@ -25,19 +25,19 @@ class LabSettings(Settings):
     server_cpu: float | None = None  # cores, for everything on each server
     pcap: Path | None = None  # a directory for a capture of each switch port
     congestion_control: str | None = None  # of the hosts' TCP; None: this machine's default
-    # Hosts, and the switch's ports to capped servers, receive in kernel threads of their own.
+    # Whether hosts and the switch's server ports receive in kernel threads, outside any cap.
     threaded_receiving: bool = False
     # By the name of an interface or a server, for each direction of its cable:
     delays: Mapping[str, float] = field(default_factory=dict)  # seconds
     losses: Mapping[str, float] = field(default_factory=dict)  # share of the frames
 
     def switch_arguments(self) -> list[str]:
-        """A capture at the switch would miss what it sends through AF_XDP."""
-        is_free = self.switch is SwitchKind.EMBEDDED and not self.pcap
-        return [*super().switch_arguments(), *(["--xdp"] if is_free else [])]
+        """Adds --xdp, unless ports are recorded: tcpdump misses frames sent through AF_XDP."""
+        use_xdp = self.switch is SwitchKind.EMBEDDED and not self.pcap
+        return [*super().switch_arguments(), *(["--xdp"] if use_xdp else [])]
 
     def check(self) -> None:
-        """Refuses what would otherwise fail halfway up."""
+        """Refuses bad settings before any part of the lab is started."""
         names = [*self.policy.interfaces, *(server.name for server in self.policy.servers)]
         for name in (*self.delays, *self.losses):
             if name not in names:

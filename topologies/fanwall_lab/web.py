@@ -17,18 +17,18 @@ from fanwall_lab.nodes import Host
 from fanwall_lab.processes import Command, Process, require
 
 _READ_BYTES = 1 << 20
-_PATIENCE, _SHORT_PATIENCE = 30, 1.5  # seconds without a byte
-_START_SECONDS = 1  # more for the first, so that curl itself reports a failure to connect
+_TIMEOUT, _SHORT_TIMEOUT = 30, 1.5  # seconds without a byte
+_START_SECONDS = 1  # extra wait for the first byte, so that curl reports a failed connect itself
 _NEAR_BYTES = 10_000
 
 
 @dataclass(frozen=True)
 class Page:
-    """Something that an origin serves."""
+    """A URL on the lab's web server (see origin.py), and the content to expect from it."""
 
     address: str
     size: int = 0
-    plants: Mapping[int, bytes] = field(default_factory=dict)  # by offset
+    plants: Mapping[int, bytes] = field(default_factory=dict)  # bytes to put in, by offset
     marks: int = 0
     path: str = "/"
     port: int = 80
@@ -36,7 +36,7 @@ class Page:
     @property
     def url(self) -> str:
         host = f"[{self.address}]" if ":" in self.address else self.address
-        # In hex, or a rule for the text would match the request.
+        # Planted bytes go in hex, or a rule that looks for them would match the request itself.
         plants = [f"{offset}:{text.hex()}" for offset, text in self.plants.items()]
         query = urlencode(
             {"size": self.size, "plant": plants, "marks": self.marks or []}, doseq=True
@@ -66,7 +66,7 @@ def start_origin(host: Host, port: int = 80) -> Process:
 
 
 def once_past(size: int, action: Callable[[], object]) -> Callable[[int], None]:
-    """A download's `progress` that acts once, when more than `size` bytes have come."""
+    """A `progress` callback that calls `action` once, after more than `size` bytes."""
     pending = [action]
 
     def progress(received: int) -> None:
@@ -83,19 +83,19 @@ def download(
     *,
     stalls_near: int | None = None,
 ) -> Download:
-    """`progress` hears the size so far.
+    """Fetches the page with curl, calling `progress` with the bytes received so far.
 
     A download that is expected to be blocked at byte `stalls_near` gives up sooner there.
     """
     require("curl")
 
-    def patience(size: int) -> float:
+    def timeout(size: int) -> float:
         near = stalls_near is not None and size >= stalls_near - _NEAR_BYTES
-        return _SHORT_PATIENCE if near else _PATIENCE
+        return _SHORT_TIMEOUT if near else _TIMEOUT
 
     command: Command = [
         *("curl", "--disable", "--silent", "--show-error", "--no-buffer", "--globoff", "--fail"),
-        *("--connect-timeout", patience(0), "--write-out", "%{stderr}%header{x-client}", page.url),
+        *("--connect-timeout", timeout(0), "--write-out", "%{stderr}%header{x-client}", page.url),
     ]
     digest, size, longest_pause = hashlib.sha256(), 0, 0.0
     words = inside(client.pid, command)
@@ -103,7 +103,7 @@ def download(
         assert curl.stdout and curl.stderr
         try:
             last = time.monotonic()
-            while data := _read(curl.stdout, patience(size) + (0 if size else _START_SECONDS)):
+            while data := _read(curl.stdout, timeout(size) + (0 if size else _START_SECONDS)):
                 if size:
                     longest_pause = max(longest_pause, time.monotonic() - last)
                 last = time.monotonic()
@@ -118,7 +118,7 @@ def download(
 
 
 def _read(pipe: IO[bytes], seconds: float) -> bytes | None:
-    """Empty at the end, and None if nothing comes in time."""
+    """The next bytes from the pipe: empty at its end, and None on a timeout."""
     poll = select.poll()
     poll.register(pipe, select.POLLIN)
     return os.read(pipe.fileno(), _READ_BYTES) if poll.poll(seconds * 1000) else None

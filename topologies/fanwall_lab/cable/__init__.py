@@ -9,11 +9,11 @@ from pathlib import Path
 from fanwall import native
 from fanwall_lab.processes import Command
 
-READY = "ready"  # what it prints once it carries frames
+READY = "ready"  # what the program prints once it forwards frames
 
 
 def command(trunk: str, ends: Mapping[str, int | None], delay: float, loss: float) -> Command:
-    """Joins `trunk` to each of `ends`, by its VLAN. Each way takes `delay` seconds."""
+    """The command that joins `trunk` to each interface in `ends`, which gives its VLAN id."""
     program = native.build("cable", [*native.RING, Path(__file__).with_name("cable.c")])
     places = [word for end, vlan in ends.items() for word in (end, vlan or 0)]
     return [program, round(delay * 1e9), loss, trunk, *places]

@@ -1,7 +1,7 @@
 /* usage: cable DELAY_NS LOSS TRUNK END VLAN [END VLAN ...]
  *
  * Frames from an end get its VLAN tag and go to the trunk. Frames from the trunk go, without the
- * tag, to the end with their VLAN. The end with VLAN 0 takes all others as they are. */
+ * tag, to the end with their VLAN. The end with VLAN 0 takes all other frames unchanged. */
 #include <errno.h>
 #include <net/ethernet.h>
 #include <poll.h>
@@ -16,7 +16,7 @@ enum {
     MAX_PORTS = 256,
     TRUNK = 0,
     RING_SLOTS = 4096,
-    LINE_FRAMES = 32768, /* in flight at once; more are lost, as on a full link */
+    QUEUE_FRAMES = 32768, /* in flight at once; more are lost, as on a full link */
     MAC_BYTES = 2 * ETH_ALEN,
     TAG_BYTES = 4,
     VLAN_MASK = 0xfff,
@@ -28,7 +28,7 @@ struct port {
     unsigned vlan;
 };
 
-struct flight {
+struct delayed_frame {
     uint64_t due;
     struct ring *to;
     uint32_t length;
@@ -41,7 +41,7 @@ struct cable {
     unsigned short random[3];
     struct port ports[MAX_PORTS];
     size_t port_count;
-    struct flight line[LINE_FRAMES];
+    struct delayed_frame queue[QUEUE_FRAMES];
     size_t first, count;
     uint32_t capacity;
 };
@@ -75,7 +75,7 @@ static unsigned vlan_of(const struct ring_frame *frame)
     return (tag[2] << 8 | tag[3]) & VLAN_MASK;
 }
 
-/* Where the frame goes, or NULL. Adds or removes its tag. */
+/* Returns the ring to send the frame on, or NULL to drop it. Adds or removes its VLAN tag. */
 static struct ring *route(const struct cable *cable, size_t from, struct ring_frame *frame)
 {
     if (from != TRUNK) {
@@ -103,27 +103,27 @@ static void take_frames(struct cable *cable, size_t from)
     uint64_t due = now() + cable->delay;
     for (struct ring_frame *frame = frames; frame < frames + count; frame++) {
         struct ring *to = route(cable, from, frame);
-        if (!to || frame->length > cable->capacity || cable->count == LINE_FRAMES ||
+        if (!to || frame->length > cable->capacity || cable->count == QUEUE_FRAMES ||
             erand48(cable->random) < cable->loss)
             continue;
-        struct flight *flight = &cable->line[(cable->first + cable->count++) % LINE_FRAMES];
-        flight->due = due;
-        flight->to = to;
-        flight->length = frame->length;
-        memcpy(flight->data, frame->data, frame->length);
+        struct delayed_frame *delayed = &cable->queue[(cable->first + cable->count++) % QUEUE_FRAMES];
+        delayed->due = due;
+        delayed->to = to;
+        delayed->length = frame->length;
+        memcpy(delayed->data, frame->data, frame->length);
     }
     ring_release(cable->ports[from].ring);
 }
 
-/* Sends what is due at `time`. */
+/* Sends the frames whose delay has passed by `time`. */
 static void deliver(struct cable *cable, uint64_t time)
 {
-    while (cable->count && cable->line[cable->first].due <= time) {
-        const struct flight *flight = &cable->line[cable->first];
-        ring_send(flight->to, flight->data, flight->length);
+    while (cable->count && cable->queue[cable->first].due <= time) {
+        const struct delayed_frame *delayed = &cable->queue[cable->first];
+        ring_send(delayed->to, delayed->data, delayed->length);
         cable->count--;
-        /* Starting over keeps a short line in the cache. */
-        cable->first = cable->count ? (cable->first + 1) % LINE_FRAMES : 0;
+        /* An empty queue restarts at slot 0, so that a short one stays in the CPU's cache. */
+        cable->first = cable->count ? (cable->first + 1) % QUEUE_FRAMES : 0;
     }
     for (size_t i = 0; i < cable->port_count; i++)
         ring_flush(cable->ports[i].ring);
@@ -137,7 +137,7 @@ static int carry(struct cable *cable)
     for (;;) {
         uint64_t time = now();
         deliver(cable, time);
-        uint64_t left = cable->line[cable->first].due - time;
+        uint64_t left = cable->queue[cable->first].due - time;
         struct timespec pause = {(time_t)(left / NANOSECONDS), (long)(left % NANOSECONDS)};
         if (ppoll(waits, cable->port_count, cable->count ? &pause : NULL, NULL) < 0 &&
             errno != EINTR) {
@@ -180,13 +180,13 @@ int main(int argc, char **argv)
             return EXIT_FAILURE;
 
     cable.capacity = ring_frame_capacity(cable.ports[TRUNK].ring);
-    uint8_t *storage = calloc(LINE_FRAMES, cable.capacity);
+    uint8_t *storage = calloc(QUEUE_FRAMES, cable.capacity);
     if (!storage) {
         perror("calloc");
         return EXIT_FAILURE;
     }
-    for (size_t i = 0; i < LINE_FRAMES; i++)
-        cable.line[i].data = storage + (i * cable.capacity);
+    for (size_t i = 0; i < QUEUE_FRAMES; i++)
+        cable.queue[i].data = storage + (i * cable.capacity);
 
     puts("ready");
     fflush(stdout);

@@ -62,7 +62,7 @@ def run_demo(switch: SwitchKind) -> None:
 
 
 def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
-    """By default a session spreads only under load, which a slow machine might never reach."""
+    """Always spreads, since `auto` needs a load that a slow machine might never generate."""
     settings = LabSettings(policy_file=_POLICY, switch=switch, spread="always")
     try:
         with Caps() as trial:
@@ -124,7 +124,7 @@ def _blocked_request(screen: Screen, lab: Lab) -> None:
 def _blocked_deep_inside(screen: Screen, lab: Lab) -> None:
     depth = 16 * MEGABYTE
     screen.step(f"A marked payload, {depth // MEGABYTE} MB into a spread download")
-    # Twice over, so that one copy lies within a segment wherever TCP cuts.
+    # The mark appears twice, so that one copy is whole wherever a segment ends.
     page = Page(_WEBSITE, 20 * MEGABYTE, {depth: MARK * 2})
     screen.command(_CLIENT, f"curl 'http://{page.address}/?size={page.size}&plant={depth}:...'")
     tally = Tally(lab)
@@ -193,7 +193,7 @@ def _spread_stream(screen: Screen, lab: Lab) -> float:
         order.packets and not order.out_of_order,
         f"{order.packets:,} packets arrived, {order.out_of_order} out of order",
     )
-    # Not all four: on a busy machine one may fall so far behind that it is left out for a while.
+    # Two helpers are enough: on a busy machine, a slow one may be ejected for a while.
     helpers = _helpers(tally)
     screen.expect(len(helpers) > 1, f"{rate / 1e6:.0f} Mb/s, inspected by {', '.join(helpers)}")
     return rate

@@ -1,4 +1,4 @@
-"""How the demo looks."""
+"""The demo's terminal output."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -52,7 +52,7 @@ class Screen:
 
     @contextmanager
     def workload(self, judged: Callable[[], Mapping[str, int]]) -> Iterator[None]:
-        """Each server's share of the packets, as it grows."""
+        """Shows a live bar chart of each server's share of the packets."""
 
         def table() -> Padding:
             counts = judged()
