@@ -1,4 +1,4 @@
-"""A tour of the firewall in a lab of its own. Each claim on the screen is checked."""
+"""A tour of the firewall in a lab of its own. It checks each claim that it marks "ok"."""
 
 import tempfile
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _ALERT_SECONDS = 60
 def run_demo(switch: SwitchKind) -> None:
     screen = Screen()
     check_machine()
-    screen.console.print("fanwall: one session, inspected by four Suricatas at once", style="bold")
+    screen.console.print("fanwall: one session, inspected by four servers at once", style="bold")
     screen.say(f"{_CLIENT} --- P4 switch ({switch}) --- {_SERVER}")
     settings = _settings(screen, switch)
 
@@ -49,15 +49,16 @@ def run_demo(switch: SwitchKind) -> None:
         plain = _plain_stream(screen, settings)
         pinned = _pinned_stream(screen, lab)
         spread = _spread_stream(screen, lab)
+    servers = "each server capped as a whole" if settings.server_cpu else "no caps"
     screen.console.print(
-        f"\nAgainst plain Suricata on one server, fanwall ran at {pinned / plain:.1f}x on one, "
-        f"and at {spread / plain:.1f}x on four.",
+        f"\nWith {servers}, fanwall ran at {pinned / plain:.1f}x plain Suricata's rate\n"
+        f"on one server, and at {spread / plain:.1f}x on four.",
         style="bold",
     )
     screen.console.print(
-        "The demo's few rules cost less to run than a packet costs to move, which is spreading's\n"
-        "worst case. docs/performance.md has the gains and losses with a full rule set.\n"
-        "The lab is gone."
+        f"Each rate is one run of {_STREAM_SECONDS} s. The demo's few rules are cheap to run, so "
+        "spreading has little\nwork to share. docs/performance.md has the gains and losses with a "
+        "full rule set.\nThe lab is gone."
     )
 
 
@@ -71,6 +72,7 @@ def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
         screen.say(f"Four servers share this machine's cores, so expect no gain ({error}).")
         return settings
     screen.say(f"Four servers hang off the switch, each capped at {_SERVER_CPU:.0%} of a core.")
+    screen.say("A cap covers the whole server: its Suricatas, its agent and their supervisor.")
     return replace(settings, server_cpu=_SERVER_CPU, threaded_receiving=True)
 
 
@@ -166,7 +168,8 @@ def _plain_stream(screen: Screen, settings: LabSettings) -> float:
         screen.command(_CLIENT, _IPERF)
         with screen.waiting("sending"):
             rate = _stream(plain.ready())
-    screen.say(f"{rate / 1e6:.0f} Mb/s, on one such server with the same rules")
+    cap = ", and a whole server's cap for its packet threads alone" if settings.server_cpu else ""
+    screen.say(f"{rate / 1e6:.0f} Mb/s, with the same rules{cap}")
     return rate
 
 
@@ -177,9 +180,7 @@ def _pinned_stream(screen: Screen, lab: Lab) -> float:
     with screen.waiting("sending"):
         rate = _stream(lab.network)
     keep_at_work(lab, len(lab.firewall.servers))
-    screen.say(
-        f"{rate / 1e6:.0f} Mb/s: this server also runs the agent that keeps packets in order"
-    )
+    screen.say(f"{rate / 1e6:.0f} Mb/s, on one server that runs fanwall's agent beside Suricata")
     return rate
 
 
