@@ -52,7 +52,7 @@ def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp
 
     [cgroup] = terminal.note_cgroups()
     capped = {int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()}
-    [server] = running(terminal, "fanwall serve")
+    [server] = running(terminal, "fanwall_cli serve")
     assert capped == {server, *descendants(server)}
     names = [Path(f"/proc/{pid}/comm").read_text().strip() for pid in capped - {server}]
     assert sorted(names) == ["Suricata-Main", "Suricata-Main", "fanwall-agent"]
@@ -64,7 +64,7 @@ def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp
     assert bytes([10, 0, 1, 2]) not in (tmp_path / "my captures/wan.pcap").read_bytes()
 
 
-@pytest.mark.parametrize("moment", ["mininet:", "fanwall serve", "fanwall run"])
+@pytest.mark.parametrize("moment", ["mininet:", "fanwall_cli serve", "fanwall_cli run"])
 def test_ctrl_c_while_a_lab_starts_leaves_nothing(terminal, up, moment):
     command = terminal.start(*up, OFFICE, "--server-cpu", 0.05)
     wait_until(lambda: running(terminal, moment))
