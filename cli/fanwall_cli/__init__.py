@@ -25,12 +25,12 @@ def main() -> None:
         for module in pkgutil.iter_modules(commands.__path__):
             app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
         app(prog_name="fanwall")
-    except (Interrupted, KeyboardInterrupt) as error:  # once a command runs, typer takes the latter
+    except (Interrupted, KeyboardInterrupt) as error:  # typer handles Ctrl-C inside a command
         print(str(error) or "Interrupted. Nothing was changed.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     except (FanwallError, ExceptionGroup) as error:
         cause: Exception | None = error
-        while isinstance(cause, ExceptionGroup):  # from a command's tasks
+        while isinstance(cause, ExceptionGroup):  # raised by a command's TaskGroup
             found = cause.subgroup(FanwallError)
             cause = found.exceptions[0] if found else None
         if cause is None:

@@ -26,6 +26,10 @@ class CheckResult(NamedTuple):
     ok: bool
     detail: str
 
+    @property
+    def state(self) -> str:
+        return "ok" if self.ok else "MISSING" if self.required else "optional"
+
 
 def _root() -> str:
     if os.geteuid() != 0:
@@ -34,7 +38,7 @@ def _root() -> str:
 
 
 def _compiler() -> str:
-    """The ring library uses all the headers that the other C does."""
+    """Builds the ring library, which needs the same system headers as the rest of the C."""
     native.build("doctor", native.RING, shared=True)
     return f"builds into {native.cache_dir()}"
 

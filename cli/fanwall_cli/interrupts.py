@@ -1,4 +1,4 @@
-"""Ctrl-C in a command that changes the firewall: it ends by saying what is in force."""
+"""Handles Ctrl-C in a command that changes the firewall, so that the user learns the outcome."""
 
 import signal
 import sys
@@ -10,7 +10,7 @@ from fanwall import api
 
 @contextmanager
 def interruptible(unchanged: str, where_to_look: str) -> Iterator[None]:
-    """The first Ctrl-C withdraws the request and awaits the answer. The second leaves."""
+    """The first Ctrl-C withdraws the request and waits for the answer. A second one exits."""
     request = api.Request()
 
     def on_interrupt(*_: object) -> None:

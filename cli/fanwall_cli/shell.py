@@ -1,4 +1,4 @@
-"""Opens p4runtime-shell on a switch. It pins an old protobuf, so it has its own environment."""
+"""Opens p4runtime-shell on a switch. The shell pins an old protobuf, so it gets its own venv."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ _TLS_OPTIONS = ("--cacert", "--cert", "--private-key")
 
 
 def environment() -> Path:
-    """Its Python. The first use installs it, with pip."""
+    """The Python of the shell's venv, which the first use creates."""
     python_version = f"{sys.version_info.major}.{sys.version_info.minor}"
     directory = cache_dir() / f"{REQUIREMENT.replace('==', '-')}-python{python_version}"
     python, finished = directory / "bin/python", directory / "finished"
@@ -51,8 +51,8 @@ def _run(*command: str | Path) -> None:
 def shell_command(
     address: str, device_id: int, tls_files: tuple[Path | None, ...], write: bool, beyond: int = 0
 ) -> list[str]:
-    # A controller's term is one more than the last that the switch saw, and term 0 only watches.
-    # The clock in microseconds outbids any controller, and `beyond` does if the clock went back.
+    # The term is the high half of the election id. Term 0 makes the shell a read-only backup.
+    # To write it must outbid the controller: by the clock, or by `beyond` if the clock went back.
     term = max(time.time_ns() // 1000, beyond + 1) if write else 0
     command = [str(environment()), "-m", "p4runtime_sh", "--grpc-addr", address]
     command += ["--device-id", str(device_id), "--election-id", f"{term},{os.getpid()}"]
@@ -64,10 +64,10 @@ def shell_command(
 
 
 def beside(pid: int) -> list[str]:
-    """What runs a command in that process's network namespace, as a lab's switch is in its own."""
+    """A prefix to run a command in a process's network namespace, where a lab has its switch."""
     theirs = Path(f"/proc/{pid}/ns/net")
     try:
-        # Anyone may read this file, whose inode is particular to the namespace.
+        # This file's inode identifies the namespace, and unlike ns/net it is readable without root.
         if Path(f"/proc/{pid}/net/dev").samefile("/proc/self/net/dev"):
             return []
         theirs.stat()

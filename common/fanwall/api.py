@@ -1,7 +1,7 @@
 """The client of a running controller's control socket.
 
-A request is one line of JSON. So is its answer, unless that comes as a line for each page.
-A further line, `withdraw`, asks the controller not to make a change that it has yet to begin.
+A request is one line of JSON. The answer is one line too, or one line for each page of a list.
+A client that then sends the line `withdraw` cancels its change, if that has not yet begun.
 """
 
 import json
@@ -25,7 +25,7 @@ class Interrupted(FanwallError):
 
 
 class Request:
-    """A signal handler may withdraw it at any moment."""
+    """A request to the controller, which a Ctrl-C handler may withdraw at any moment."""
 
     def __init__(self) -> None:
         self.has_begun = self.is_withdrawn = False
@@ -41,7 +41,7 @@ class Request:
     def withdraw(self) -> None:
         self.is_withdrawn = True
         if self._sent_on:
-            with suppress(OSError):  # it has been answered
+            with suppress(OSError):  # the controller has answered and closed the connection
                 self._sent_on.sendall(WITHDRAW)
 
 
@@ -49,7 +49,7 @@ next_request: ContextVar[Request] = ContextVar("next_request")
 
 
 def call(operation: str, /, socket: Path | None = None, **arguments: object) -> Any:
-    """An answer that comes in pages is joined into one list."""
+    """Runs an operation and returns its result. A result in pages is joined into one list."""
     joined = []
     for line in _lines(operation, socket or control_socket(), arguments):
         answer = json.loads(line)

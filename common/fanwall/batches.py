@@ -1,7 +1,7 @@
 """Carrying data of any length between a server and the controller, over a link that may lose some.
 
-A batch is compressed and cut into parts. The sender repeats them all until the batch is
-acknowledged, and the receiver keeps those that it has, so each pass fills more of the gaps.
+A batch is compressed and cut into parts. The sender repeats all parts until the batch is
+acknowledged. The receiver keeps the parts that arrive, so each repeat fills more of the gaps.
 """
 
 import asyncio
@@ -30,16 +30,16 @@ class Damaged(Exception):
 
 class Batch(NamedTuple):
     number: int
-    data: bytes | None  # None: it has come before, so its acknowledgement was lost
+    data: bytes | None  # None for a repeat of a whole batch, which needs acknowledging again
 
 
 def batch_numbers() -> Iterator[int]:
-    """From a random start, so that a restarted sender's batch is not taken for an old one."""
+    """Starts at random, so that a restarted sender's batch is not mistaken for an old one."""
     return count(secrets.randbits(62))
 
 
 def split_batch(number: int, data: bytes) -> list[bytes]:
-    """The bodies of its messages."""
+    """Compresses a batch and cuts it into parts, each the body of one message."""
     packed = zlib.compress(data)
     pieces = [packed[start : start + PART_BYTES] for start in range(0, len(packed), PART_BYTES)]
     return [
@@ -81,7 +81,7 @@ class Assembler:
             raise Damaged
         if (number, size) != (self._number, self._size):
             if 0 < self._number - number < 1 << 32:
-                return None  # a straggler
+                return None  # a late part of an earlier batch
             self._number, self._size, self._parts, self._is_whole = number, size, {}, False
         if self._is_whole:
             return Batch(number, None) if part == 0 else None

@@ -14,5 +14,5 @@ def steady() -> float:
 
 
 def unix_time(moment: float) -> float:
-    """A moment of steady(), by the wall clock as it is now set."""
+    """Converts a value of steady() to the wall clock as that is now set."""
     return moment + time.time() - steady()

@@ -10,7 +10,7 @@ from fanwall.headers import CONSTANTS
 ADDRESS_BITS = {4: 32, 6: 128}  # by IP version
 ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP", "UDP", "ICMP6"))
 DCCP, SCTP, UDP_LITE = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("DCCP", "SCTP", "UDP_LITE"))
-WITH_PORTS = frozenset({TCP, UDP, DCCP, SCTP, UDP_LITE})  # whose sessions are told apart by ports
+WITH_PORTS = frozenset({TCP, UDP, DCCP, SCTP, UDP_LITE})  # protocols that have port numbers
 
 _Named = TypeVar("_Named", bound=tuple[object, ...])
 
@@ -20,7 +20,7 @@ def ip(version: int, address: int) -> IPv4Address | IPv6Address:
 
 
 class Flow(NamedTuple):
-    """A first packet.
+    """The five-tuple of a packet, with its IP version.
 
     For ICMP the source port is the echo id and the destination port is type << 8 | code.
     Other protocols that are not among WITH_PORTS have ports 0.
@@ -38,7 +38,7 @@ class Flow(NamedTuple):
 
 
 def maker(kind: type[_Named]) -> Callable[[tuple[object, ...]], _Named]:
-    """Makes a named tuple from all its fields, in a third of the time that calling it takes."""
+    """A constructor for a named tuple that takes a tuple of all fields, and is 3x as fast."""
     return partial(tuple.__new__, kind)
 
 

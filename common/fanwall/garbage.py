@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """While millions of lasting objects are made, the cycle collector only rescans them."""
+    """Pauses the collector, which would keep rescanning the many long-lived objects being made."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

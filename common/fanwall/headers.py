@@ -1,4 +1,4 @@
-"""Python's view of the wire formats, read from the P4 source that defines them."""
+"""Python's view of the header formats, read from the P4 source that defines them."""
 
 import re
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ class Header:
         return {name: packed >> shift & mask for name, (shift, mask) in self._places.items()}
 
     def layout(self, *names: str) -> Struct:
-        """A faster way to a few fields of whole bytes, which must be named in their order."""
+        """A Struct for some whole-byte fields, named in order. It is faster than unpack()."""
         codes, end = "!", 0
         for field in (field for name in names for field in self.fields if field.name == name):
             codes += f"{(field.offset - end) // 8}x{STRUCT_CODES[field.width // 8]}"
@@ -93,7 +93,7 @@ HEADERS: Mapping[str, Header] = {
 }
 
 if TYPE_CHECKING:
-    # The members come from the P4 source, which a type checker cannot see.
+    # The enums' members come from the P4 source, which a type checker cannot see.
     class _OpenEnum(type):
         def __getattr__(cls, name: str) -> "_Member": ...
 

@@ -1,7 +1,7 @@
 """Cuts a machine's own network stack off from an interface that carries the firewall's traffic.
 
-Packet sockets see a frame before `tc` does, so a filter can drop all that arrives and still leave
-it to the switch or the agent. The filters outlast the process, so that a crash opens no gap.
+Packet sockets see a frame before `tc` does, so a filter can drop every arriving frame and the
+switch or the agent still gets it. The filters outlast the process, so a crash exposes nothing.
 """
 
 import json
@@ -16,14 +16,14 @@ MARK = 0x66770000  # SO_MARK of the sockets that may send
 # Classic BPF, as tc reads it.
 _LOAD_TYPE = "40 0 0 12"
 _LOAD_MARK = f"32 0 0 {0xFFFF_F014}"
-_PASS = f"6 0 0 {0xFFFF_FFFF}"  # on to any other filter
+_PASS = f"6 0 0 {0xFFFF_FFFF}"  # TC_ACT_UNSPEC: go on to the next filter, if any
 _DROP = "6 0 0 2"
 
 log = logging.getLogger(__name__)
 
 
 def isolate(names: Collection[str], ether_type: int | None = None) -> None:
-    """Only frames of `ether_type` then pass; with none, only those that are sent with MARK."""
+    """Passes only frames of `ether_type`. Without one, none come in and only MARKed ones leave."""
     _check_addresses(names)
     if ether_type is None:
         filters = {"ingress": [_DROP], "egress": _pass_only(_LOAD_MARK, MARK)}
@@ -49,7 +49,7 @@ def _pass_only(load: str, value: int) -> list[str]:
 
 
 def _check_addresses(names: Collection[str]) -> None:
-    """A slip of the hand must not lock the operator out."""
+    """Refuses to isolate the last interface with an address, which would lock the operator out."""
     addresses = {}
     for link in json.loads(run(find_program("ip", "iproute2"), "-json", "address", "show")):
         if "LOOPBACK" in link["flags"]:

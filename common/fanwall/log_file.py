@@ -1,4 +1,4 @@
-"""A rotating file of lines. A slow, full or broken disk costs records, and never time."""
+"""A rotating log file. A thread writes it, so a bad disk loses records but never blocks."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from fanwall.errors import FanwallError
 
 log = logging.getLogger(__name__)
 
-KEPT_FILES = 4  # beside the current one
+KEPT_FILES = 4  # rotated files, besides the one being written
 _MOST_WAITING_BYTES = 32 << 20
 _CLOSING_SECONDS = 2
 

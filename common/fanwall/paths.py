@@ -16,14 +16,14 @@ def control_socket() -> Path:
 
 
 def state_dir() -> Path:
-    """What outlasts a restart. A firewall with a run directory of its own keeps it there."""
+    """Files that outlast a restart. If FANWALL_RUN_DIR is set, they default to inside it."""
     default = run_dir() / "state" if "FANWALL_RUN_DIR" in os.environ else "/var/lib/fanwall"
     return Path(os.environ.get("FANWALL_STATE_DIR", default))
 
 
 @contextmanager
 def short_address(socket: Path) -> Iterator[str]:
-    """A name for a Unix socket however deep it lies, as an address holds only 107 bytes."""
+    """A short alias for a Unix socket's path, since a socket address holds only 107 bytes."""
     directory = os.open(socket.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{directory}/{socket.name}"

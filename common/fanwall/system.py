@@ -29,7 +29,7 @@ class Account:
         raise FanwallError(f'there is no account "{name or "nobody"}"; name another with --user')
 
     def prefix(self, *capabilities: str) -> list[str]:
-        """Runs a command in this account, with these capabilities alone, and ends it with us."""
+        """A prefix to run a command as this account with only these capabilities, until we exit."""
         command = [find_program("setpriv", "util-linux"), "--no-new-privs", "--pdeathsig=KILL"]
         if os.geteuid() == 0:
             kept = ",".join(["-all", *(f"+{capability}" for capability in capabilities)])

@@ -11,7 +11,7 @@ def print_json(value: object) -> None:
 
 
 def printable(text: str) -> str:
-    """Text from a file or from the wire must not steer the terminal."""
+    """Escapes control characters, so that text from a file or a packet cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -24,7 +24,7 @@ def counted(number: int, noun: str) -> str:
 def scaled(number: float) -> str:
     if number < 1000:
         return str(round(number))
-    for prefix in "kMGTP":  # noqa: B007 (the last one is wanted)
+    for prefix in "kMGTP":  # noqa: B007 (used after the loop)
         number /= 1000
         if number < 999.95:
             break

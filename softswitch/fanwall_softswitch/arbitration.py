@@ -30,7 +30,7 @@ class Arbitration:
         if len(others) >= MAX_CONTROLLERS:
             raise Refused(rpc_code.RESOURCE_EXHAUSTED, "too many controllers are connected")
         if any(other.election_id == election_id for other in others):
-            raise invalid("Election id already exists")  # clients look for these words
+            raise invalid("Election id already exists")  # BMv2's text, which clients match
         controller.election_id = election_id
         self._controllers.add(controller)
         if not self._elect():

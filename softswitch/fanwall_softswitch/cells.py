@@ -53,7 +53,7 @@ class Cells:
         self._library.pipeline_store(self._handle, address, words, ctypes.sizeof(words))
 
     def read_counters(self, wanted: p4r.CounterEntry) -> Iterator[bytes]:
-        """As encoded ReadResponses, as is read_meters."""
+        """Yields encoded ReadResponses, as read_meters does."""
         for number, cells, indexes in self._select(self._counters, wanted.counter_id, wanted):
             start = indexes.start
             while start < indexes.stop:

@@ -1,4 +1,4 @@
-"""The part of gNMI that tells of ports, in OpenConfig's terms. P4Runtime has no word for them."""
+"""Serves the ports' state by gNMI, under OpenConfig's paths, since P4Runtime has no ports."""
 
 import time
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class Gnmi:
                 "in-discards": counts["overflowed"],
                 "in-errors": max(errors.get(interface.name, 0) - interface.errors_before, 0),
                 "out-errors": max(counts["unsent"] - counts["too_long"], 0),
-                # OpenConfig has none of these.
+                # These three are our own additions to OpenConfig.
                 "in-merged": counts["oversized"],
                 "in-unfinished-checksum": counts["unfinished_checksum"],
                 "out-too-long": counts["too_long"],

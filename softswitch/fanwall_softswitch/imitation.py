@@ -1,6 +1,6 @@
-"""Behaves as a Tofino's P4Runtime server does, where that differs from BMv2 and a controller cares.
+"""Imitates a Tofino's P4Runtime server, where it differs from BMv2 in ways a controller can see.
 
-Each difference was read in the server's source. The chip's binary is played by BMv2's JSON.
+Each difference comes from that server's source. BMv2's JSON takes the place of the chip's binary.
 """
 
 import asyncio
@@ -17,29 +17,29 @@ from fanwall.program.pipeline import STRATUM, SWITCHD, TOFINO_CPU_FRAME
 from . import stratum
 from .library import MAX_FRAME_BYTES
 
-_SYNC_SECONDS = 0.005  # a stand-in: no chip has been timed
+_SYNC_SECONDS = 0.005  # to copy a table's counters from the chip; a guess, not a measurement
 
 
 class Plain:
-    """What the switch does unless it is told otherwise."""
+    """The default behaviour, which is BMv2's."""
 
     failed_load: int = rpc_code.UNKNOWN
     longest_packet_in = longest_packet_out = MAX_FRAME_BYTES
     has_gnmi = True
-    counter_syncs = 0  # copies of a whole table's counters from the chip
+    counter_syncs = 0  # how often a read would have copied a table's counters from the chip
 
     def program_in(self, device_config: bytes) -> bytes:
         return device_config
 
     async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
-        """May refuse the request, change it or delay it, as may before_read."""
+        """A hook that may refuse, change or delay the request. So may before_read."""
 
     async def before_read(self, request: p4r.ReadRequest) -> None:
         pass
 
 
 class StratumSubset(Plain):
-    """Only Stratum's refusals, so that it suits a controller that expects BMv2."""
+    """Refuses what Stratum lacks, and otherwise behaves as BMv2 does."""
 
     async def before_write(self, request: p4r.WriteRequest, p4info: p4i.P4Info) -> None:
         stratum.check_write(request)
@@ -68,7 +68,7 @@ class Stratum(StratumSubset):
         for update in request.updates:
             entry = update.entity.table_entry
             if update.type == p4r.Update.MODIFY and entry.table_id in counted:
-                entry.counter_data.SetInParent()  # counts that are left out become zero
+                entry.counter_data.SetInParent()  # Stratum zeroes counts that are omitted
         async with self._chip:
             pass
 
@@ -89,7 +89,7 @@ class Switchd(Plain):
     longest_packet_out = TOFINO_CPU_FRAME
 
     def program_in(self, device_config: bytes) -> bytes:
-        """The second of four counted strings. bf_switchd would read on past the config's end."""
+        """Extracts the binary: the second of four length-prefixed strings."""
         parts, end = [], 0
         for _ in range(4):
             start = end + 4

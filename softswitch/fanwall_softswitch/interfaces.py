@@ -14,7 +14,7 @@ _GET_FLAGS, _SET_FLAGS, _GET_MTU, _SET_MTU = 0x8913, 0x8914, 0x8921, 0x8922
 _UP, _RUNNING = 0x1, 0x40
 _REQUEST = struct.Struct("16si20x")  # struct ifreq, with an int
 _FLAGS_REQUEST = struct.Struct("16sH22x")
-# They merge arriving frames into ones that no link can carry. By ethtool's names for -k and -K.
+# Offloads that merge received frames beyond the MTU: their names in `ethtool -k` and for `-K`.
 _MERGING = {
     "generic-receive-offload": "gro",
     "large-receive-offload": "lro",
@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def receive_errors() -> dict[str, int]:
-    """Frames that each interface's driver found bad, too long or had no room for."""
+    """For each interface, the frames that its driver dropped: damaged, too long, or no room."""
     rows = (line.rpartition(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
     return {name.strip(): sum(map(int, counts.split()[2:4])) for name, _, counts in rows}
 
 
 class Interface:
-    """Remembers how it was found. Once it is removed, its methods raise OSError."""
+    """An interface, and the settings to restore. Methods raise OSError once it is deleted."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -95,11 +95,6 @@ def load(path: Path, signatures: Signatures) -> ctypes.CDLL:
 
 
 def load_program(source: str) -> ctypes.CDLL:
-    path = native.build(
-        "program",
-        PROGRAM_SOURCES,
-        generated={"program.c": source},
-        shared=True,
-        flags=FLAGS,
-    )
+    generated = {"program.c": source}
+    path = native.build("program", PROGRAM_SOURCES, generated=generated, shared=True, flags=FLAGS)
     return load(path, PROGRAM_FUNCTIONS)

@@ -1,4 +1,4 @@
-"""Between frames on the CPU port and P4Runtime's packet-in and packet-out."""
+"""Converts between frames on the CPU port and P4Runtime's packet-in and packet-out."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from .library import MAX_FRAME_BYTES
 from .status import Refused, invalid
 from .translate.layout import Slot
 
-LENGTH = struct.Struct("=I")  # comes before each frame in a message of runtime/ports.c
+LENGTH = struct.Struct("=I")  # precedes each frame on the socket to runtime/ports.c
 MESSAGE_BYTES = LENGTH.size + MAX_FRAME_BYTES
 PACKET_INS_PER_TURN = 256
 MAX_BACKLOG_BYTES = 16 << 20
@@ -45,10 +45,8 @@ class ControllerHeader:
         response = p4r.StreamMessageResponse()
         response.packet.payload = frame[self._size :]
         for slot in self._slots.values():
-            header = int.from_bytes(frame[: self._size])
-            response.packet.metadata.add(
-                metadata_id=slot.id, value=shortest_bytes(slot.get(header))
-            )
+            value = slot.get(int.from_bytes(frame[: self._size]))
+            response.packet.metadata.add(metadata_id=slot.id, value=shortest_bytes(value))
         return response
 
     def frame(self, packet: p4r.PacketOut, longest: int) -> bytes:
@@ -69,7 +67,7 @@ class CpuPort:
     """Joins the forwarding thread's socket to the primary controller's stream."""
 
     def __init__(self, cpu: socket.socket, arbitration: Arbitration, imitation: Plain) -> None:
-        self.undelivered = 0  # packet-ins with no controller, or one that is too far behind
+        self.undelivered = 0  # packet-ins dropped: no controller, or one too far behind
         self._socket = cpu
         self._arbitration = arbitration
         self._longest_in = imitation.longest_packet_in

@@ -19,13 +19,13 @@ from .replication import Replication
 from .status import Refused, WriteFailed, invalid, unimplemented
 from .translate import translate
 
-Frame = tuple[int, bytes]  # with its port
+Frame = tuple[int, bytes]  # a port and a frame
 
 
 @dataclass(frozen=True)
 class Timing:
     packets: int
-    seconds: float  # of this thread's CPU
+    seconds: float  # this thread's CPU time
     sent: dict[int, int]  # frames by port
 
     @property
@@ -34,7 +34,7 @@ class Timing:
 
 
 class CompiledPipeline:
-    """For one Python thread at a time. The forwarding thread may run beside it."""
+    """Only one Python thread may use this at a time. The C forwarding thread may run as well."""
 
     def __init__(self, device_config: bytes, p4info: p4i.P4Info) -> None:
         translation = translate(device_config, p4info)
@@ -44,7 +44,7 @@ class CompiledPipeline:
         self.handle: int = self.library.pipeline_create()
         if not self.handle:
             raise FanwallError("there is not enough memory for the program's tables")
-        # Not at exit, when the forwarding thread may still be running it.
+        # Do not free the pipeline at exit, when the forwarding thread may still be running it.
         weakref.finalize(self, self.library.pipeline_destroy, self.handle).atexit = False
         try:
             self._cells = Cells(self.library, self.handle, translation, p4info)
@@ -69,7 +69,7 @@ class CompiledPipeline:
                 self._write_other(request.updates[position])
             except Refused as refusal:
                 failures[position] = refusal
-            except Exception as error:  # ctypes would swallow it, and the update pass for applied
+            except Exception as error:  # ctypes would swallow it, and the update look applied
                 failures[position] = Refused(rpc_code.INTERNAL, repr(error))
 
         encoded = request.SerializeToString()
@@ -95,7 +95,7 @@ class CompiledPipeline:
                 yield from self._read_other(request.entities[reading.position - 1])
 
     def process(self, port: int, frame: bytes) -> list[Frame]:
-        """What leaves, for one frame that arrives. The CPU port is a port like any other."""
+        """Runs one frame and returns the frames that leave, including any for the CPU port."""
         return self.process_all([(port, frame)])
 
     def process_all(self, frames: Sequence[Frame]) -> list[Frame]:
@@ -147,7 +147,7 @@ class CompiledPipeline:
                 entities = self._replication.read(entity.packet_replication_engine_entry)
                 return [p4r.ReadResponse(entities=entities).SerializeToString()]
             case "action_profile_member" | "action_profile_group" | "digest_entry":
-                return ()  # a program that has any is refused
+                return ()  # the translator refuses programs that have these
             case _:
                 raise _unknown_entity(kind)
 

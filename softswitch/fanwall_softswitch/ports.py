@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 class Ports:
-    """Until a program is attached, what arrives is discarded."""
+    """The ports discard every frame until a program is attached."""
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class Ports:
         self._library = library.load(native.build("ports", SOURCES, shared=True), FUNCTIONS)
         self.interfaces: dict[int, Interface] = {}
         self._cpu_port, self._slots, self._xdp = cpu_port, ring_slots, xdp
-        self._opened: dict[int, tuple[int, int]] = {}  # the index and the MTU of each ring
-        self._counted_before: dict[int, dict[str, int]] = {}  # by a port's earlier rings
+        self._opened: dict[int, tuple[int, int]] = {}  # the ifindex and MTU of each port's ring
+        self._counted_before: dict[int, dict[str, int]] = {}  # counts from a port's closed rings
         self._pipeline: CompiledPipeline | None = None
         self.cpu, self._far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.cpu.setblocking(False)
@@ -87,28 +87,27 @@ class Ports:
                 cause = error.strerror or error
                 raise FanwallError(f"cannot open interface {name!r}: {cause}{advice}") from None
             self.interfaces[port] = interface
-        isolate(list(names.values()))  # before a link can come up
+        isolate(list(names.values()))  # before prepare() sets the links up
         for port in names:
             self.interfaces[port].prepare()
 
     def _open(self, port: int, interface: Interface) -> None:
-        """The port's ring is made for the interface's present MTU."""
+        """Opens the port's ring, with slots sized for the interface's present MTU."""
         self._opened[port] = interface.index, interface.mtu
         counted = self._stats(port) if port in self.interfaces else {}
         name = os.fsencode(interface.name)
-        if error := self._library.ports_open(
-            self._handle, port, name, self._slots, MARK, self._xdp
-        ):
+        error = self._library.ports_open(self._handle, port, name, self._slots, MARK, self._xdp)
+        if error:
             raise OSError(error, os.strerror(error))
         self._counted_before[port] = counted
 
     def follow_interfaces(self) -> None:
-        """Opens a port afresh if its MTU has changed, or its interface has been made anew."""
+        """Reopens each port whose MTU has changed, or whose interface has been recreated."""
         for port, interface in self.interfaces.items():
             try:
                 found = socket.if_nametoindex(interface.name), interface.mtu
             except OSError:
-                continue  # it is gone, for now
+                continue  # the interface is deleted, and may come back
             if found == self._opened[port]:
                 continue
             try:
@@ -123,7 +122,7 @@ class Ports:
     def attach(self, pipeline: CompiledPipeline) -> None:
         before, self._pipeline = self._pipeline, pipeline
         self._start()
-        del before  # only now may it be freed
+        del before  # the old pipeline had to stay alive until the thread stopped using it
 
     def stats(self) -> dict[int, dict[str, int]]:
         return {port: self._stats(port) for port in (*self.interfaces, self._cpu_port)}

@@ -9,7 +9,7 @@ from finsy.proto import p4r, rpc_code
 from .library import PORT_COUNT
 from .status import Refused, invalid, unimplemented
 
-ID_LIMIT = 1 << 15  # the upper groups are the clone sessions
+ID_LIMIT = 1 << 15  # multicast groups from here up stand for clone sessions
 MULTICAST = "multicast_group_entry"
 CLONE = "clone_session_entry"
 
@@ -17,7 +17,7 @@ CLONE = "clone_session_entry"
 @dataclass(frozen=True)
 class ReplicaList:
     entry: p4r.PacketReplicationEngineEntry
-    memory: ctypes.Array[ctypes.c_uint32]  # a struct replicas, which C points at
+    memory: ctypes.Array[ctypes.c_uint32]  # a struct replicas, kept alive since C points to it
 
 
 class Replication:

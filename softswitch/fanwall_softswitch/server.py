@@ -33,7 +33,7 @@ class Service:
         self._imitation = imitation
         self._arbitration = Arbitration(device_id)
         self.cpu_port = CpuPort(ports.cpu, self._arbitration, imitation)
-        self._pipeline: CompiledPipeline | None = None  # the one that is written and read
+        self._pipeline: CompiledPipeline | None = None  # the program that writes and reads use
         self._uncommitted = False
         self._config = p4r.ForwardingPipelineConfig()
 
@@ -60,7 +60,7 @@ class Service:
             raise invalid("the request has no valid action")
         if request.action != SetConfig.COMMIT:
             pipeline = await self._compile(request.config)
-            self._arbitration.require_primary(request)  # compiling takes a while
+            self._arbitration.require_primary(request)  # it may have changed while compiling
             if request.action != SetConfig.VERIFY:
                 self._pipeline, self._config, self._uncommitted = pipeline, request.config, True
         if request.action in (SetConfig.COMMIT, SetConfig.VERIFY_AND_COMMIT):
@@ -139,7 +139,7 @@ class Service:
     def _require_pipeline(self, device_id: int) -> CompiledPipeline:
         self._require_device(device_id)
         if self._pipeline is None:
-            raise Refused(  # clients look for these words
+            raise Refused(  # BMv2's text, which clients match
                 rpc_code.FAILED_PRECONDITION, "No forwarding pipeline config set for this device"
             )
         return self._pipeline

@@ -1,8 +1,8 @@
 """Refuses what Stratum on Tofino lacks, so that a controller tested here keeps to the subset.
 
 The limits are those of Stratum's bfrt table, counter and replication managers. A request that
-crosses one is refused whole. Stratum's limits on clone sessions are not among them, since a program
-for Tofino copies packets in other ways than its v1model twin.
+exceeds one is refused whole. Stratum's limits on clone sessions are not applied, since only the
+v1model build of the program uses clone sessions.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,22 +15,22 @@ MAX_PRIORITY = 2**24 - 1
 
 
 def check_write(request: p4r.WriteRequest) -> None:
-    _refuse(lack for update in request.updates for lack in _lacks_to_write(update))
+    _refuse(each for update in request.updates for each in _unsupported_in_write(update))
 
 
 def check_read(request: p4r.ReadRequest) -> None:
-    _refuse(lack for entity in request.entities for lack in _lacks_to_read(entity))
+    _refuse(each for entity in request.entities for each in _unsupported_in_read(entity))
 
 
-def _refuse(lacks: Iterable[str]) -> None:
-    for lack in lacks:
-        raise unimplemented(f"Stratum does not support {lack}")
+def _refuse(features: Iterable[str]) -> None:
+    for feature in features:
+        raise unimplemented(f"Stratum does not support {feature}")
 
 
-def _lacks_to_write(update: p4r.Update) -> Iterator[str]:
+def _unsupported_in_write(update: p4r.Update) -> Iterator[str]:
     entity = update.entity
     entry = entity.table_entry
-    yield from _common_lacks(entity)
+    yield from _unsupported(entity)
     if entry.idle_timeout_ns or entry.metadata or entry.controller_metadata:
         yield "an idle timeout or metadata on an entry"
     if entry.HasField("meter_config"):
@@ -48,8 +48,8 @@ def _lacks_to_write(update: p4r.Update) -> Iterator[str]:
         yield "a replica's `port`; use `egress_port`"
 
 
-def _lacks_to_read(entity: p4r.Entity) -> Iterator[str]:
-    yield from _common_lacks(entity)
+def _unsupported_in_read(entity: p4r.Entity) -> Iterator[str]:
+    yield from _unsupported(entity)
     entry = entity.table_entry
     if not entry.match and (entry.priority or entry.HasField("action") or entry.metadata):
         yield "filters on a read of all entries"
@@ -64,7 +64,7 @@ def _lacks_to_read(entity: p4r.Entity) -> Iterator[str]:
         yield "a read of meters with no id"
 
 
-def _common_lacks(entity: p4r.Entity) -> Iterator[str]:
+def _unsupported(entity: p4r.Entity) -> Iterator[str]:
     if entity.HasField("direct_meter_entry"):
         yield "direct meters"
     if any(match.HasField("optional") for match in entity.table_entry.match):

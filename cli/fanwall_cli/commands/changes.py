@@ -104,15 +104,10 @@ def history(
     elif revision is not None:
         sys.stdout.write(revisions[0]["text"])
     else:
-        rows = [
-            (
-                str(each["revision"]),
-                clock(each["time"]),
-                _CAUSES.get(each["cause"], each["cause"]),
-                each["path"],
-            )
-            for each in revisions
-        ]
+        rows = []
+        for each in revisions:
+            cause = _CAUSES.get(each["cause"], each["cause"])
+            rows.append((str(each["revision"]), clock(each["time"]), cause, each["path"]))
         print_lines(table((">REVISION", "TIME", "BY", "FILE"), rows))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from fanwall.errors import FanwallError
+from fanwall_cli.commands.run import SpreadOption
 
 if TYPE_CHECKING:
     from fanwall_lab.topology import LabSettings
@@ -32,9 +33,7 @@ def up(
     server_cpu: Annotated[
         float | None, typer.Option(help="Cores for everything on a server, such as 0.05.")
     ] = None,
-    spread: Annotated[
-        Literal["auto", "always", "never"], typer.Option(help="When to spread a session's tail.")
-    ] = "auto",
+    spread: SpreadOption = "auto",
     pcap: Annotated[Path | None, typer.Option(help="Record every port in this directory.")] = None,
     log_dir: Annotated[
         Path | None, typer.Option(help="Keep logs and alerts here, also after `down`.")
@@ -77,7 +76,7 @@ def up(
     spinner = Console(stderr=True).status("starting")
 
     def report(late: list[str]) -> None:
-        spinner.start()  # it has a thread, so not before the lab daemon is forked
+        spinner.start()  # starts a thread, so it must wait until the lab daemon has forked
         spinner.update(Text(f"waiting for {', '.join(late)}"))
 
     try:
@@ -134,7 +133,7 @@ def exec_(
     if not command:
         raise FanwallError(f"name a command, as in `fanwall lab exec {host} -- ip address`")
     words = inside(read_state().pid_of(host), command)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec keeps that
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # exec would inherit Python's SIG_IGN
     os.execvp(words[0], words)
 
 

@@ -1,6 +1,5 @@
 """`fanwall check`, `explain`, `ports` and `schema`: a policy file on its own, with no switch."""
 
-import json
 import sys
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from fanwall.errors import FanwallError
+from fanwall.text import print_json, print_lines
 
 if TYPE_CHECKING:
     from fanwall.policy.check import Report
@@ -51,7 +51,7 @@ def check(
     report = check(policy, chip or profile, cpu_port)
     passed = not report.errors and not (strict and report.warnings)
     if as_json:
-        print(json.dumps({"ok": passed, **_report_as_json(report)}, indent=2))
+        print_json({"ok": passed, **_report_as_json(report)})
     else:
         _print_report(report, passed, tables)
     raise typer.Exit(0 if passed else 1)
@@ -106,9 +106,9 @@ def explain(
     loaded = load_policy(policy)
     explanation = explain(loaded, find_ingress(loaded, place, flow), flow, now)
     if as_json:
-        print(json.dumps(explanation.as_json(), indent=2))
+        print_json(explanation.as_json())
     else:
-        print("\n".join(explanation.as_lines()))
+        print_lines(explanation.as_lines())
 
 
 @app.command()
@@ -133,4 +133,4 @@ def schema() -> None:
     """Print the JSON Schema of policies, for an editor's completion and checks."""
     from fanwall.policy.schema import POLICY
 
-    print(json.dumps(POLICY, indent=2))
+    print_json(POLICY)

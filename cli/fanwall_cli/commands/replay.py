@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fanwall_cli.commands.run import SpreadOption
+
 if TYPE_CHECKING:
     from fanwall_replay.run import Summary
 
@@ -21,9 +23,7 @@ def replay(
         list[Path] | None,
         typer.Option(help="Suricata rules; may be repeated. By default, the few of the demo."),
     ] = None,
-    spread: Annotated[
-        Literal["auto", "always", "never"], typer.Option(help="When to spread a session's tail.")
-    ] = "auto",
+    spread: SpreadOption = "auto",
     switch: Annotated[
         Literal["embedded", "bmv2"], typer.Option(help="The P4 switch.", case_sensitive=False)
     ] = "embedded",

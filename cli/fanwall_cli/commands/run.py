@@ -1,29 +1,19 @@
 """`fanwall run`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 app = typer.Typer()
 
 _SOFTWARE_CPU_PORT = 510
-_SESSION_RATE = 2000  # BMv2 is slower, and no Tofino has been tried
-_EMBEDDED_SESSION_RATE = 4000  # leaves time to end and log them, and for zones that add up to more
+_SESSION_RATE = 2000  # new sessions a second; low, as BMv2 is slow and no Tofino has been tried
+_EMBEDDED_SESSION_RATE = 4000  # leaves the controller time to end and log sessions as well
 
 
-class SpreadMode(StrEnum):
-    AUTO = "auto"
-    ALWAYS = "always"
-    NEVER = "never"
-
-
-def _tls_file(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        help=text, exists=True, dir_okay=False, rich_help_panel="Mutual TLS"
-    )
-    return option
+def _tls_file(text: str) -> Any:
+    return typer.Option(help=text, exists=True, dir_okay=False, rich_help_panel="Mutual TLS")
 
 
 DeviceId = Annotated[int, typer.Option(min=0, max=2**64 - 1, help="The switch's P4Runtime id.")]
@@ -31,6 +21,9 @@ TlsCa = Annotated[Path | None, _tls_file("Signs the switch's certificate.")]
 TlsCert = Annotated[Path | None, _tls_file("Our certificate.")]
 TlsKey = Annotated[Path | None, _tls_file("Its key.")]
 ClearText = Annotated[bool, typer.Option("--clear-text", help="Reach another machine without TLS.")]
+SpreadOption = Annotated[
+    Literal["auto", "always", "never"], typer.Option(help="When to spread a session's tail.")
+]
 
 
 @app.command()
@@ -54,7 +47,7 @@ def run(
         int | None, typer.Option(min=0, max=511, help="Its CPU port: 510 unless it is a Tofino.")
     ] = None,
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's servers.")] = None,
-    spread: Annotated[SpreadMode, typer.Option(help="When to spread tails.")] = SpreadMode.AUTO,
+    spread: SpreadOption = "auto",
     session_rate: Annotated[
         int | None,
         typer.Option(
@@ -106,7 +99,7 @@ def run(
         session_rate=session_rate or (_EMBEDDED_SESSION_RATE if embedded else _SESSION_RATE),
         embedded=embedded,
         servers=servers,
-        spread=getattr(Spread, spread.name),
+        spread=getattr(Spread, spread.upper()),
         timing=REPLAY if replay else Timing(),
     )
     outputs = Outputs()

@@ -64,11 +64,11 @@ def sessions(
         raise FanwallError("--kill with no filter would end every session; add a filter, or --all")
     if kill and ended:
         raise FanwallError("--kill is for open sessions; leave out --ended")
-    gc.disable()  # it would scan the rows again and again, and none is garbage
+    gc.disable()  # the collector would keep rescanning the rows, and none is garbage
     with_ended = ended or (community_id is not None and not kill)
     pages = api.stream("sessions", where=where, ended=with_ended, kill=kill, community_ids=as_json)
     with interruptible("No session was ended.", "fanwall sessions") if kill else nullcontext():
-        pages = chain(list(islice(pages, 1)), pages)  # a refusal comes before any output
+        pages = chain(list(islice(pages, 1)), pages)  # so that an error precedes any output
     if as_json:
         _print_array(pages)
         return

@@ -20,21 +20,13 @@ def doctor(as_json: AsJson = False) -> None:
     """Name what this machine lacks, and how to get it. Fails if a lab or a server cannot run."""
     from fanwall_cli.doctor import examine
 
-    findings = list(examine())
+    results = list(examine())
     if as_json:
-        print_json([finding._asdict() for finding in findings])
+        print_json([result._asdict() for result in results])
     else:
-        rows = [
-            (
-                "ok" if each.ok else "MISSING" if each.required else "optional",
-                each.name,
-                each.needed_by,
-                each.detail,
-            )
-            for each in findings
-        ]
+        rows = [(each.state, each.name, each.needed_by, each.detail) for each in results]
         print_lines(table(("STATE", "WHAT", "FOR", "DETAIL"), rows))
-    raise typer.Exit(int(any(each.required and not each.ok for each in findings)))
+    raise typer.Exit(int(any(each.required and not each.ok for each in results)))
 
 
 @app.command()
@@ -63,7 +55,7 @@ def shell(
         if status["tls"] and not any(tls_files):
             raise FanwallError("this switch wants mutual TLS; give --tls-ca, --tls-cert, --tls-key")
         entering, clear_text = beside(status["pid"]), not status["tls"]
-    make_endpoint(p4runtime, device_id, tls_files, clear_text)  # refuses what `run` would
+    make_endpoint(p4runtime, device_id, tls_files, clear_text)  # only to check the options
     command = entering + shell_command(p4runtime, device_id, tls_files, write, term)
     if write:
         print(

@@ -8,7 +8,7 @@ from fanwall.text import endpoint, scaled, span, table
 Described = dict[str, Any]
 
 PROTOCOL_NAMES = {1: "icmp", 6: "tcp", 17: "udp", 47: "gre", 50: "esp", 58: "icmp6", 132: "sctp"}
-_ICMP = (1, 58)  # its id and type stand in for ports
+_ICMP = (1, 58)  # their "ports" are an echo id and a type, so they are not shown
 _HEADINGS = (
     *(">ID", "PROTO", "SOURCE", "DESTINATION", "TRANSLATED", "ZONES", "RULE", "STATE", "PATH"),
     *(">PACKETS", ">BYTES", ">AGE", "STAYS HOME"),

@@ -27,7 +27,7 @@ _SERVER_COUNTS = ("sessions", "held", "received", "spread", "helped", "dropped",
 
 
 def status_lines(status: dict[str, Any], all_rules: bool = False) -> Iterator[str]:
-    yield from summary_lines(status)
+    yield from _summary(status)
     if not status["ready"]:
         return
     for section in (
@@ -39,7 +39,7 @@ def status_lines(status: dict[str, Any], all_rules: bool = False) -> Iterator[st
             yield from lines
 
 
-def summary_lines(status: dict[str, Any]) -> Iterator[str]:
+def _summary(status: dict[str, Any]) -> Iterator[str]:
     yield printable(f"controller  {status['state']}; up {span(status['uptime'])}")
     yield f"switch      {status['switch']}"
     yield printable(f"policy      revision {status['revision']}, from {status['policy']}")
@@ -116,11 +116,7 @@ def _servers(status: dict[str, Any]) -> Iterator[str]:
 
 def _zones(status: dict[str, Any]) -> Iterator[str]:
     rows = [
-        (
-            name,
-            f"{zone['sessions']:,}",
-            f"{sum(zone_drops(zone).values()):,}",
-        )
+        (name, f"{zone['sessions']:,}", f"{sum(zone_drops(zone).values()):,}")
         for name, zone in status["zones"].items()
     ]
     return table(("FROM ZONE", ">SESSIONS", ">DROPPED"), rows)

@@ -31,7 +31,7 @@ class Sample:
 
 
 def samples(interval: float) -> Iterator[tuple[Sample, Sample]]:
-    """Each with the one before it, or at first with itself."""
+    """Yields (previous, current) samples. The first sample is paired with itself."""
     before = None
     for page in api.stream("busiest", count=_SESSIONS_ASKED, interval=interval):
         now = Sample(api.call("status"), json.loads(page))
@@ -42,7 +42,7 @@ def samples(interval: float) -> Iterator[tuple[Sample, Sample]]:
 
 
 def watch(interval: float) -> None:
-    """Until Ctrl-C. It outlasts a restart of the controller."""
+    """Redraws the screen until Ctrl-C, and reconnects if the controller restarts."""
     console = Console()
     api.call("status")
     with Live(console=console, screen=True, auto_refresh=False) as live:

@@ -1,5 +1,5 @@
-/* Receives through a TPACKET_V2 ring, which shows each frame at once where V3 waits for a block
- * to fill. Sends with sendmmsg, or through an xdp_sender. */
+/* Receives through a TPACKET_V2 ring, which delivers each frame at once, whereas V3 waits for a
+ * block to fill. Sends with sendmmsg, or through an xdp_sender. */
 #include "ring.h"
 
 #include <arpa/inet.h>
@@ -32,7 +32,7 @@ _Static_assert((int)RING_BATCH <= XDP_MOST_FRAMES, "a flush is one call of xdp_s
 struct ring {
     int index;
     int receiver;
-    int sender; /* apart, so that finished sends do not wake whoever polls the receiver */
+    int sender; /* a second socket, so that finished sends do not wake the receiver's poll */
     uint32_t capacity;
     struct ring_stats stats;
 
@@ -142,7 +142,7 @@ static int open_sockets(struct ring *ring, const char *interface, uint32_t slots
     }
     memcpy(request.ifr_name, interface, name_length);
 
-    /* Protocol 0 hears nothing until it is bound, so no other interface's frame slips in. */
+    /* Protocol 0 receives nothing until it is bound, so no other interface's frame gets in. */
     ring->receiver = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0);
     if (ring->receiver < 0 || ioctl(ring->receiver, SIOCGIFMTU, &request))
         return -1;
@@ -260,7 +260,7 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
         frames[count++] = frame;
     }
     ring->stats.received += count;
-    /* A caller that got nothing will not release, and a skipped frame would keep waking it. */
+    /* A caller with no frames does not release, so skipped oversized ones would keep waking it. */
     if (count == 0 && ring->held > 0 && ring->stats.received == ring->released)
         ring_release(ring);
     return count;
@@ -311,7 +311,7 @@ void ring_send(struct ring *ring, const uint8_t *frame, size_t length)
     ring_commit(ring, length);
 }
 
-/* Stops at a frame that is too short, or may be too long: only sendmmsg checks. Returns where. */
+/* Sends up to the first frame whose length needs sendmmsg's check, and returns its index. */
 static uint32_t flush_by_xdp(struct ring *ring)
 {
     if (!ring->xdp || !xdp_sender_works(ring->xdp))

@@ -8,13 +8,13 @@
 
 enum {
     RING_HEADROOM = 64, /* writable bytes before each received frame */
-    RING_BATCH = 64,    /* frames that are queued before they are sent unasked */
+    RING_BATCH = 64,    /* the send queue flushes itself at this many frames */
 };
 
 struct ring;
 
 struct ring_frame {
-    uint8_t *data; /* as on the wire, VLAN tag included; writable */
+    uint8_t *data; /* the whole frame, VLAN tag included; writable */
     uint32_t length;
     bool checksum_pending; /* a local sender left its TCP or UDP checksum to an offload */
 };
@@ -25,7 +25,7 @@ struct ring_stats {
     uint64_t overflowed; /* arrived while the ring was full */
     uint64_t oversized;  /* arrived longer than the MTU allows: is segmentation offload on? */
     uint64_t unsent;     /* too long, link down, or the device's queue was full */
-    uint64_t too_long;   /* those of `unsent` that the MTU stopped */
+    uint64_t too_long;   /* the part of `unsent` that was longer than the MTU */
     uint64_t unfinished_checksum; /* received with checksum_pending */
 };
 
@@ -39,13 +39,13 @@ void ring_close(struct ring *ring);
  * anything is queued, in the interface's network namespace. */
 void ring_use_xdp(struct ring *ring);
 
-/* Gives what it sends this SO_MARK, which tc can test. Returns 0 or an errno. */
+/* Sets SO_MARK on the frames that the ring sends, for tc to test. Returns 0 or an errno. */
 int ring_mark(struct ring *ring, uint32_t mark);
 
 /* The longest frame that fits: the MTU, an Ethernet header and two VLAN tags. */
 uint32_t ring_frame_capacity(const struct ring *ring);
 
-/* Readable while frames wait or are unreleased. On POLLERR, call ring_take_error. */
+/* A descriptor that is readable while frames wait or are held. On POLLERR, call ring_take_error. */
 int ring_fd(const struct ring *ring);
 
 /* Clears and returns the pending errno, such as ENETDOWN. The ring resumes when the link does. */
@@ -54,8 +54,7 @@ int ring_take_error(struct ring *ring);
 /* Takes up to `limit` frames, with no system call. They stay valid until ring_release. */
 size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit);
 
-/* When the frame that is next in line arrived, in nanoseconds of CLOCK_REALTIME; 0 if none waits.
- */
+/* When the next frame arrived, in nanoseconds of CLOCK_REALTIME, or 0 if there is none. */
 uint64_t ring_next_arrival(const struct ring *ring);
 
 /* Hands every frame taken so far back to the kernel. */

@@ -9,12 +9,12 @@
 #include <unistd.h>
 
 enum {
-    /* Both bound the frames that the other end has yet to take. Its own backlog is shorter. */
+    /* These limit the frames in flight. Both exceed the backlog of the veth's other end. */
     COMPLETIONS = 1 << 15,
     SEND_BUFFER_BYTES = 1 << 26,
 };
 
-/* One of the kernel's rings. */
+/* A ring buffer shared with the kernel. */
 struct queue {
     void *map;
     size_t map_bytes;
@@ -126,13 +126,13 @@ uint32_t xdp_send(struct xdp_sender *sender, const struct iovec *frames, uint32_
         };
     __atomic_store_n(sender->outgoing.producer, first + count, __ATOMIC_RELEASE);
 
-    /* A call stops after 32 frames, or after one that was dropped. */
+    /* Each sendto stops after 32 frames, or after a frame that was dropped. */
     uint32_t dropped = 0;
     for (uint32_t calls = 0; calls <= count && untaken(sender) > 0; calls++)
         if (sendto(sender->socket, NULL, 0, MSG_DONTWAIT, NULL, 0) < 0 && errno == EBUSY)
             dropped++;
 
-    /* A veth's frames are copied as they are taken, so nothing waits for their completion. */
+    /* The kernel has copied each frame that it took, so completions can be discarded unread. */
     uint32_t completed = __atomic_load_n(sender->completed.producer, __ATOMIC_ACQUIRE);
     __atomic_store_n(sender->completed.consumer, completed, __ATOMIC_RELEASE);
     uint32_t lost = dropped + untaken(sender);

@@ -1,5 +1,5 @@
-/* Sends frames out of a veth through AF_XDP. The kernel does less for each than on a packet socket,
- * and does not give the core away between them to each process that they wake. */
+/* Sends frames out of a veth through AF_XDP. That costs the kernel less than a packet socket does,
+ * and the processes that the frames wake cannot preempt the sender in the middle of a batch. */
 #ifndef FANWALL_XDP_SENDER_H
 #define FANWALL_XDP_SENDER_H
 
@@ -9,18 +9,18 @@
 #include <sys/uio.h>
 
 enum {
-    XDP_CHUNK_BYTES = 4096, /* no frame may cross a multiple of this */
-    XDP_MOST_FRAMES = 64,   /* in one call */
+    XDP_CHUNK_BYTES = 4096, /* no frame in memory may cross a multiple of this */
+    XDP_MOST_FRAMES = 64,   /* in one call of xdp_send */
 };
 
 struct xdp_sender;
 
-/* Frames will lie in `memory`, which is whole pages. NULL if the kernel will not have it. */
+/* All frames must lie in `memory`, which is whole pages. Returns NULL if the kernel refuses. */
 struct xdp_sender *xdp_sender_open(int interface_index, uint8_t *memory, size_t bytes);
 void xdp_sender_close(struct xdp_sender *sender);
 
-/* False once the kernel has refused to take frames, as it does while the link is down. Those would
- * leave, long out of date, with the next, so the sender is of no more use. */
+/* False once the kernel has refused frames, as it does while the link is down. The stale frames
+ * would leave with the next batch, so the sender must not be used again. */
 bool xdp_sender_works(const struct xdp_sender *sender);
 
 /* Sends in order, and returns how many were not dropped. Their memory is free again on return. */

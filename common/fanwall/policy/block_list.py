@@ -1,4 +1,4 @@
-"""Block-list files, as threat feeds publish them. A line is read whole or refused."""
+"""Reads block-list files as threat feeds publish them. An ambiguous line is an error."""
 
 import io
 import json
@@ -21,14 +21,14 @@ from fanwall.policy.ranges import Range, merge
 MAX_LIST_BYTES = 128 << 20
 MAX_LIST_LINES = 4_000_000
 
-Report = Callable[[int, str], None]  # hears a line's number and what is wrong with it
+Report = Callable[[int, str], None]  # called with a line's number and what is wrong with it
 
-# Nearly every line of a feed, which skips the general way.
+# A fast path for the usual line of a feed: one address or network, and perhaps a comment.
 _THEN_A_COMMENT = r"\s*(?:(?:#|;\s*[G-Zg-z]).*)?"
 _USUAL = re.compile(r"([0-9.]+)(/[0-9]+|)" + _THEN_A_COMMENT)
 _USUAL_V6 = re.compile(r"([0-9a-fA-F]+:[0-9a-fA-F:]+(?:/[0-9]+)?)" + _THEN_A_COMMENT)
 _HOST_MASKS = {"": 0} | {f"/{length}": (1 << 32 - length) - 1 for length in range(8, 33)}
-_COMMENT_MARKS = ("#", ";", "//", "sep=")  # the last is for Excel
+_COMMENT_MARKS = ("#", ";", "//", "sep=")  # Excel starts a CSV file with "sep="
 _FIRST_CONTENT = re.compile(r"^[ \t\ufeff]*+(?!#|;|//)(\S.*)", re.MULTILINE)
 _JSON_START = re.compile(r'\{|\[\s*(?:[\]{"]|$)')
 _WEB_PAGE = re.compile(r"<(?:!doctype|html|head|body|\?xml)", re.IGNORECASE)
@@ -72,21 +72,21 @@ def _read(text: str, report: Report) -> Iterable[Block]:
 
 
 def _read_lines(text: str, report: Report) -> Iterator[Block]:
-    """Formats may alternate, since lists get joined end to end."""
+    """Reads line by line. The format may change midway, since people concatenate lists."""
     table: Table | None = None
-    commented: Table | None = None  # a heading, if the next row fits it
+    commented: Table | None = None  # a heading in a comment, used if the next row fits it
     for number, line in enumerate(io.StringIO(text), 1):
         if table is None and (usual := _USUAL.fullmatch(line.strip())):
             try:
                 address = int.from_bytes(inet_pton(AF_INET, usual[1]))
                 host_mask = _HOST_MASKS[usual[2]]
             except (OSError, KeyError):
-                pass  # the general way has the message
+                pass  # the slow path below reports the error
             else:
                 commented = None
                 yield 4, (address & ~host_mask, address | host_mask)
                 continue
-        row = line.strip("\ufeff \n")  # a tab or a semicolon at its start may be an empty cell
+        row = line.strip("\ufeff \n")  # keep a leading tab, which may mark an empty cell
         line = row.strip()
         is_row = table is not None and table.delimiter == ";" and line.count(";") > 1
         if line.startswith(_COMMENT_MARKS) and not (is_row and line[0] == ";"):

@@ -1,7 +1,7 @@
-"""What a list of bogons holds without meaning to stop it.
+"""The addresses that a bogon list includes, but that must not be blocked.
 
-Such a list names the addresses that have no place on the Internet. Among them are those that a
-link needs for DHCP, VRRP, routing protocols and multicast membership, and the site's own.
+A bogon list names the addresses that have no place on the Internet. They include the site's own,
+and those that a link needs for DHCP, VRRP, routing protocols and multicast membership.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ def _scopes(*texts: str) -> tuple[Scope, ...]:
     return tuple(Scope(n.version, int(n.network_address), n.prefixlen) for n in networks)
 
 
-# No router forwards a packet to a link destination, so it comes from a neighbour.
+# No router forwards a packet to a link-scope destination, so such a packet is from a neighbour.
 LINK_SOURCES = _scopes("0.0.0.0/32", "::/128", "fe80::/10")
 LINK_DESTINATIONS = _scopes("224.0.0.0/24", "255.255.255.255/32", "ff02::/16", "fe80::/10")
 MULTICAST = _scopes("224.0.0.0/4", "ff00::/8")
@@ -48,9 +48,9 @@ PRIVATE = _scopes(
 
 
 def blocked_address(flow: Flow, listing: Callable[[int, int], Range | None]) -> int | None:
-    """The address for which a block list drops the flow, as the switch's tables do.
+    """The address for which a block list drops the flow, or None. This mirrors the switch's tables.
 
-    `listing` gives the narrowest listed run that holds an address of an IP version.
+    `listing(version, address)` gives the narrowest listed range that contains an address.
     """
     version, _, source, destination, _, _ = flow
     for address, scopes in ((source, LINK_SOURCES), (destination, LINK_DESTINATIONS)):
@@ -70,10 +70,10 @@ def listed_whole(listed: AddressSet, scopes: tuple[Scope, ...]) -> Iterator[Scop
 
 
 def exemptions(policy: Policy, listed: AddressSet) -> AddressSet:
-    """The part of a list file that would cut off the site itself.
+    """The part of a list file that is not blocked, because that would cut off the site itself.
 
-    That is its networks within a private block that is listed whole, and its outside addresses,
-    which a feed may list for what one inside host did. A narrower entry is taken as meant.
+    It has the site's networks inside any private block that is listed whole, and the site's outside
+    addresses, which a feed may list because of one infected host. Narrower private entries apply.
     """
     runs: dict[int, list[Range]] = {4: list(intersect(_outside(policy), listed.v4)), 6: []}
     home = policy.home_networks or AddressSet()

@@ -1,4 +1,4 @@
-"""All that can be learnt about a policy file without a switch."""
+"""`fanwall check`: the errors, warnings and table usage of a policy file, without a switch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +32,7 @@ class Report:
 
 
 def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -> Report:
-    """The profile may be a chip. With none, what fits only the largest passes with a warning."""
+    """`profile` may name a chip. Without one, a policy that fits only `large` gets a warning."""
     report = Report(profile or DEFAULT_PROFILE)
     pipeline = tables_of(report.profile)
     try:

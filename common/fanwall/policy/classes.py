@@ -1,9 +1,9 @@
-"""Numbers the values of a field so that each set in the rules is a few ternary matches.
+"""Gives each value of a field a code, so that each set in the rules is a few ternary matches.
 
-Values that lie in the same sets form a class. Classes are laid out as a tree, the widest sets
-first, and each subtree gets an aligned block of codes. So sets that nest or are disjoint are one
-match each. A set that crosses others falls into several blocks; bits that the tree leaves unused
-become flags for the costliest of those.
+Values that belong to the same sets form an equivalence class. The classes are laid out as a tree,
+widest sets first, and each subtree gets an aligned block of codes. So sets that nest or are
+disjoint take one match each. A set that partly overlaps others is split over several blocks.
+The sets that are split worst get a flag bit each, out of the bits that the tree leaves unused.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,20 +16,20 @@ from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import Range, Ranges, intersect, merge, prefixes, subtract
 
 Ternary = tuple[int, int]  # value and mask
-_Class = frozenset[int]  # the sets that hold it
+_Class = frozenset[int]  # the numbers of the sets that a class's values belong to
 
 MAX_MEMBERSHIPS = 5_000_000
 
 
 class Term(NamedTuple):
-    """Being in a set, or not being in it."""
+    """The condition that a value is in a set, or that it is not."""
 
     set: int
     negated: bool
 
 
 def ternaries(ranges: Ranges, width: int, used: Sequence[int] | None = None) -> list[Ternary]:
-    """Matches for the ranges, less any that hold none of the sorted `used` values."""
+    """Ternary matches for the ranges, omitting any that match none of the sorted `used` values."""
     found = []
     for first, last in ranges:
         for value, length in prefixes(first, last, width):
@@ -45,7 +45,7 @@ class Sets:
     def __init__(self, everything: Ranges) -> None:
         self._everything = everything
         self._numbers: dict[Ranges, int] = {}
-        self._terms: dict[int, tuple[Ranges, tuple[Term, ...]]] = {}  # by the identity of a set
+        self._terms: dict[int, tuple[Ranges, tuple[Term, ...]]] = {}  # keyed by id(ranges)
         self.uses: Counter[Term] = Counter()
 
     @property
@@ -53,7 +53,7 @@ class Sets:
         return list(self._numbers)
 
     def require(self, ranges: Ranges, *, may_negate: bool = True) -> tuple[Term, ...]:
-        """The condition that a value is in the ranges."""
+        """Registers a set that a rule uses, and returns the condition for being in it."""
         if id(ranges) not in self._terms:
             self._terms[id(ranges)] = ranges, self._condition(ranges, may_negate)
         terms = self._terms[id(ranges)][1]
@@ -64,8 +64,8 @@ class Sets:
     def _condition(self, ranges: Ranges, may_negate: bool) -> tuple[Term, ...]:
         if ranges == self._everything:
             return ()
-        # A set that reaches both ends was written with `not`. It crosses every other such set,
-        # while what it leaves out seldom does.
+        # A set that reaches both ends of the field was written with `not`, and overlaps every other
+        # such set. Its complement seldom overlaps others, so that takes fewer matches.
         ends = self._everything[0][0], self._everything[-1][1]
         negated = may_negate and bool(ranges) and (ranges[0][0], ranges[-1][1]) == ends
         if negated:
@@ -98,7 +98,7 @@ class Classes:
         return self._codes[bisect_right(self._starts, value) - 1]
 
     def split(self, first: int, last: int) -> Iterator[tuple[Range, int]]:
-        """A run of values, in parts that each have one code."""
+        """Splits a range of values into parts that each have one code."""
         piece = bisect_right(self._starts, first)
         while piece < len(self._starts) and self._starts[piece] <= last:
             yield (first, self._starts[piece] - 1), self._codes[piece - 1]
@@ -107,7 +107,7 @@ class Classes:
         yield (first, last), self._codes[piece - 1]
 
     def cover(self, condition: tuple[Term, ...]) -> list[Ternary]:
-        """Matches for the codes of just those values that meet every term."""
+        """Ternary matches for the codes of exactly those values that meet every term."""
         if condition not in self._covers:
             value = mask = 0
             for term in condition:
@@ -135,7 +135,7 @@ class Classes:
 
 
 def _cut(sets: Sequence[Ranges], what: str) -> tuple[list[int], list[_Class]]:
-    """Where each piece of the field starts, and its class."""
+    """Cuts the field wherever a set starts or ends. Returns each piece's start and class."""
     changes: defaultdict[int, set[int]] = defaultdict(set, {0: set()})
     for number, ranges in enumerate(sets):
         for first, last in ranges:
@@ -158,7 +158,7 @@ def _cut(sets: Sequence[Ranges], what: str) -> tuple[list[int], list[_Class]]:
 class _Block:
     set: int
     children: "dict[int, _Block]" = field(default_factory=dict)
-    own: _Class | None = None  # the class that is in no further set
+    own: _Class | None = None  # the class that is in this set and in none of the children
     start: int = 0
     size: int = 0
 
@@ -166,7 +166,8 @@ class _Block:
 class _Layout:
     def __init__(self, classes: list[_Class], width: int) -> None:
         self._blocks = _grow_tree(classes)
-        # Whole powers of two make the fewest matches, but deep nesting outgrows the codes.
+        # Blocks sized in powers of two take the fewest matches, but deep nesting then runs out of
+        # codes. So round the sizes ever more finely until the tree fits.
         for precision in range(1, width + 2):
             self._measure(precision)
             if self._blocks[0].size <= 1 << width:
@@ -197,7 +198,7 @@ class _Layout:
     def _measure(self, precision: int) -> None:
         """Sizes each block, to `precision` significant bits, and places it within its parent."""
         for block in reversed(self._blocks):
-            # With the largest first, every child starts on a multiple of its own granule.
+            # Placing the largest child first keeps every child aligned to its own granule.
             size = 0
             for child in sorted(block.children.values(), key=lambda child: -child.size):
                 child.start = size

@@ -21,7 +21,7 @@ from fanwall.policy.ranges import Range, Ranges
 
 
 class SourceChoice(NamedTuple):
-    """The source NAT that applies. Whoever opens the session picks the address and port."""
+    """The source NAT that applies. The controller picks the address and port from these."""
 
     kind: SourceNatKind
     addresses: Ranges
@@ -30,9 +30,9 @@ class SourceChoice(NamedTuple):
 
 
 class Path(NamedTuple):
-    egress: Interface | None  # None: for the firewall itself, or there is no route
+    egress: Interface | None  # None if the packet is for the firewall itself, or has no route
     local: bool
-    destination: int  # after destination NAT, as is the port
+    destination: int  # this and the port are after destination NAT
     destination_port: int
     forward: Forward | None
     source: SourceChoice | None
@@ -48,15 +48,15 @@ class Matchers(NamedTuple):
     rules: Matcher
     forwards: Matcher
     source_nats: Matcher
-    choices: dict[tuple[int, int, int], SourceChoice | None]  # by NAT rule, way out and gateway
+    choices: dict[tuple[int, int, int], SourceChoice | None]  # cached by NAT rule, egress, gateway
 
 
 _make_path, _make_decision = maker(Path), maker(Decision)
-_matchers: dict[int, Matchers] = {}  # by the identity of each living policy
+_matchers: dict[int, Matchers] = {}  # keyed by id(policy), and removed when the policy is freed
 
 
 def matchers(policy: Policy) -> Matchers:
-    """Built at first use, which takes a while for a large policy: call it ahead of traffic."""
+    """A policy's lookup structures. Building them is slow, so call this before traffic comes."""
     found = _matchers.get(id(policy))
     if found is None:
         found = _matchers[id(policy)] = Matchers(
@@ -87,7 +87,7 @@ def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Deci
 
 
 def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
-    """Destination NAT, the route and source NAT, whatever the rules say."""
+    """Finds the destination NAT, the route and the source NAT, whatever the rules say."""
     if interface.wire_to:
         far_end = policy.interfaces[interface.wire_to]
         return Path(far_end, False, flow.destination, flow.destination_port, None, None)
@@ -103,7 +103,7 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
 
     source: SourceChoice | None
     if forward and route.interface.id == interface.id:
-        # Otherwise the server would answer its neighbour directly, from the wrong address.
+        # Hairpin NAT: without it, the server would answer the client directly, bypassing the NAT.
         source = SourceChoice(SourceNatKind.HAIRPIN, ((dialled, dialled),), None, forward.line)
     else:
         source = _choose_source(policy, interface, route.interface, route.gateway, flow)
@@ -112,7 +112,7 @@ def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
 
 
 def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> bool:
-    """Whether the source fails to route back by its zone. This test precedes the rules."""
+    """The reverse-path check, made before the rules: true if the source routes to another zone."""
     if interface.wire_to or not interface.zone.check_source:
         return False
     route = policy.routing_table.find(version, source)
@@ -141,7 +141,7 @@ def _choose_source(
         return prepared.choices[key]
     nat = policy.source_nats[position]
     choice = _choice_by(nat, egress, gateway, flow)
-    if gateway and nat.kind is not SourceNatKind.ONE_TO_ONE:  # then the flow has no say in it
+    if gateway and nat.kind is not SourceNatKind.ONE_TO_ONE:  # the same for every flow
         prepared.choices[key] = choice
     return choice
 
@@ -163,7 +163,7 @@ def _choice_by(
 
 
 def _translated_by(nat: SourceNat) -> Selector:
-    """Only IPv4 is translated."""
+    """The traffic that a source NAT rule applies to, which is only the IPv4 part."""
     return replace(nat.selector, source=AddressSet(v4=nat.selector.source.v4))
 
 

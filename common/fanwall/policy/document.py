@@ -1,7 +1,7 @@
 """YAML as a tree of text with line numbers.
 
-YAML's own typing is never applied, so `no`, `22:22` and `010` mean what the key they follow says.
-The tree is built from libyaml's events: that is fast, and depth and aliases can be bounded.
+Every value stays text, so YAML cannot misread `no`, `22:22` or `010`: each key parses its own.
+The tree is built from libyaml's events, which is fast and lets us limit depth and aliases.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import yaml
 
 from fanwall.policy.problems import PolicyError, Problem, quote
 
-MAX_VALUES = 2_000_000  # with aliases written out
+MAX_VALUES = 2_000_000  # counting every value that an alias repeats
 MAX_DEPTH = 16
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -23,11 +23,11 @@ _NEGATION_ADVICE = 'to negate, write "not NAME"'
 @dataclass(slots=True)
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
-    line: int  # of its key, if it has one
+    line: int  # the line of the node's key, if it has one
 
 
 def parse_document(text: str, name: str, report: Callable[[int, str], None]) -> Node:
-    """Repeated keys go to `report`. Any other fault ends the reading."""
+    """Passes repeated keys to `report` and goes on. Any other fault raises PolicyError."""
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     # A lone surrogate is left for libyaml to refuse, with its position.
     encoded = text.encode(errors="surrogatepass")
@@ -69,7 +69,7 @@ class _Builder:
         self._next_event = next_event
         self._name = name
         self._report = report
-        self._anchors: dict[str, tuple[Node, int]] = {}  # with the number of values in each
+        self._anchors: dict[str, tuple[Node, int]] = {}  # each with its number of values
         self._values = 0
 
     def document(self) -> Node:

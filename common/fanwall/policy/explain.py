@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from ipaddress import IPv6Address
 
 from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, ip
 from fanwall.policy import values
@@ -13,13 +12,14 @@ from fanwall.policy.model import Action, Interface, Policy, Rule
 from fanwall.policy.nat_protocols import nat_obstacle
 from fanwall.policy.problems import Invalid, quote, unknown
 from fanwall.policy.ranges import size
+from fanwall.text import endpoint
 
 _EPHEMERAL_PORT = 49152
 _ECHO_REQUEST = {ICMP: 8 << 8, ICMP6: 128 << 8}
 
 
 def parse_flow(service: str, source: str, destination: str) -> Flow:
-    """From the words of a command line, such as tcp 10.0.1.2:40000 192.0.2.7:443."""
+    """Parses the words of a command line, such as tcp 10.0.1.2:40000 192.0.2.7:443."""
     version, src, src_port = values.endpoint(source)
     destination_version, dst, dst_port = values.endpoint(destination)
     if version != destination_version:
@@ -33,7 +33,7 @@ def parse_flow(service: str, source: str, destination: str) -> Flow:
     if protocol not in WITH_PORTS or (dst_port is None and protocol not in (TCP, UDP)):
         return Flow(version, protocol, src, dst)
     if dst_port is None:
-        example = _endpoint(version, dst, 443)
+        example = endpoint(str(ip(version, dst)), 443)
         raise Invalid(f"the destination needs a port, such as {example}")
     return Flow(
         version, protocol, src, dst, _EPHEMERAL_PORT if src_port is None else src_port, dst_port
@@ -41,7 +41,7 @@ def parse_flow(service: str, source: str, destination: str) -> Flow:
 
 
 def find_ingress(policy: Policy, place: str | None, flow: Flow) -> Interface:
-    """By a zone's or an interface's name. Without one, where the source routes back."""
+    """The ingress for a zone's or an interface's name, or else the one the source routes to."""
     route = policy.route(flow.version, flow.source)
     if place is None:
         if route is None:
@@ -87,7 +87,7 @@ class Explanation:
             "source_nat": source
             and {
                 "kind": source.kind.value,
-                "address": self._only_address(source),
+                "address": _ranges(source)[0] if size(source.addresses) == 1 else None,
                 "addresses": _ranges(source),
                 "ports": source.ports,
                 "line": source.line,
@@ -123,16 +123,12 @@ class Explanation:
     def _source_nat(self) -> SourceChoice | None:
         return self.path.source if self.action.permits else None
 
-    @staticmethod
-    def _only_address(source: SourceChoice) -> str | None:
-        return _ranges(source)[0] if size(source.addresses) == 1 else None
-
     def _port(self, port: int) -> int | None:
         protocol = self.flow.protocol
         return port if protocol in (TCP, UDP) or (port and protocol in WITH_PORTS) else None
 
     def _endpoint(self, address: int, port: int) -> str:
-        return _endpoint(self.flow.version, address, self._port(port))
+        return endpoint(str(ip(self.flow.version, address)), self._port(port))
 
 
 def explain(policy: Policy, ingress: Interface, flow: Flow, now: float) -> Explanation:
@@ -151,7 +147,7 @@ def explain(policy: Policy, ingress: Interface, flow: Flow, now: float) -> Expla
 
 
 def _screen(policy: Policy, ingress: Interface, flow: Flow) -> tuple[str, str] | None:
-    """What drops a packet before the rules see it."""
+    """The reason and its explanation, if the packet is dropped before the rules see it."""
     if flow.source == flow.destination:
         return "land", "the source is the destination"
     for path in policy.block_lists:
@@ -162,12 +158,6 @@ def _screen(policy: Policy, ingress: Interface, flow: Flow) -> tuple[str, str] |
         zone = quote(ingress.zone.name)
         return "spoofed", f"{ip(flow.version, flow.source)} does not route back by zone {zone}"
     return None
-
-
-def _endpoint(version: int, address: int, port: int | None) -> str:
-    if port is None:
-        return str(ip(version, address))
-    return f"{ip(4, address)}:{port}" if version == 4 else f"[{IPv6Address(address)}]:{port}"
 
 
 def _ranges(source: SourceChoice) -> list[str]:

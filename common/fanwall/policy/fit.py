@@ -9,7 +9,6 @@ from fanwall.policy.model import AddressSet, Policy, address_set
 from fanwall.policy.networks import Network, link_entries, networks_of
 from fanwall.policy.plan import POLICY_TABLES, Plan
 from fanwall.policy.problems import Problem, quote
-from fanwall.policy.ranges import prefixes
 from fanwall.program.pipeline import Pipeline
 
 _ADVICE = {
@@ -33,26 +32,23 @@ class Usage(NamedTuple):
 
 
 def room_in(pipeline: Pipeline, table: str) -> int:
-    """A policy gets half of its tables, since a commit writes the next beside it."""
+    """The entries available. A commit holds two policies at once, so each gets half a table."""
     if table == "rule_hits":
         return (pipeline.counters[table].size - 1) // 2
     return pipeline.size(table) // (2 if table in POLICY_TABLES else 1)
 
 
 def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> dict[str, Usage]:
-    """By table."""
+    """The entries needed and available, by table."""
     tables = {
         table: Usage(needed, room_in(pipeline, table))
         for table, needed in Counter(entry.table for entry in plan.entries).items()
     }
     rules = len(plan.counters) - 1
     tables["rule_hits"] = Usage(rules, room_in(pipeline, "rule_hits"))
-    for version, bits in ADDRESS_BITS.items():
+    for version in ADDRESS_BITS:
         if blocked and (runs := blocked.of(version)):
-            needed = sum(
-                1 if first == last else len(list(prefixes(first, last, bits)))
-                for first, last in runs
-            )
+            needed = sum(1 for _ in networks_of(address_set(version, runs)))
             needed += link_entries(_wide_networks(blocked), version)
             table = f"blocked_sources{version}"
             tables[table] = Usage(needed, room_in(pipeline, table))
@@ -60,7 +56,7 @@ def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> 
 
 
 def _wide_networks(blocked: AddressSet) -> set[Network]:
-    """Those of the runs that hold a whole link scope."""
+    """The networks of the blocked ranges that contain a whole link scope, such as fe80::/10."""
     runs = {
         (scope.version, blocked.run_of(scope.version, scope.first))
         for scope in listed_whole(blocked, LINK_SOURCES + LINK_DESTINATIONS)
@@ -71,7 +67,7 @@ def _wide_networks(blocked: AddressSet) -> set[Network]:
 def table_overflows(
     policy: Policy, plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None
 ) -> list[Problem]:
-    """One problem for each table that overflows. A plan made with no time covers all schedules."""
+    """One problem for each table that overflows. Give a plan made without `now`, with all rules."""
     problems = []
     for table, (needed, room) in usage(plan, pipeline, blocked).items():
         if needed <= room:
@@ -90,7 +86,7 @@ def table_overflows(
 
 
 def _blame_rules(policy: Policy, plan: Plan, room: int) -> tuple[int, str]:
-    """The costliest rule if one stands out, or else the first that finds no room."""
+    """A line and advice: for the rule with the most entries, or else the first that overflows."""
     indexes = [dict(e.params)["counter_index"] for e in plan.policy_entries if e.table == "rules"]
     by_index = {plan.counters[rule.name]: rule for rule in policy.rules}
     index, entries = Counter(indexes).most_common(1)[0]

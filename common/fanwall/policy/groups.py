@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 
 from fanwall.policy.document import Node
 from fanwall.policy.problems import Invalid, PolicyError, quote, unknown
-from fanwall.policy.ranges import Range, Ranges, merge, subtract
+from fanwall.policy.ranges import Ranges, merge, subtract
 from fanwall.policy.reader import Reader
 from fanwall.policy.values import label
 
@@ -17,7 +18,7 @@ _NEGATION = re.compile(r"(?:not\s|!)\s*(.*)", re.IGNORECASE | re.DOTALL)
 
 
 class Groups:
-    """One kind of set. A list is its plain members less its negated ones."""
+    """The groups of one kind, such as addresses. A list means its members less the negated ones."""
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Groups:
             self._group(name)
 
     def read(self, node: Node | None, what: str) -> Ranges | None:
-        """Everything if the key is absent; None after a problem. Equal lists share one tuple."""
+        """Reads a list. An absent one means everything, and a bad one gives None."""
         if node is None:
             return self._everything
         words = self._reader.words(node, what)
@@ -78,7 +79,7 @@ class Groups:
                 "give a large group a rule of its own rather than adding to it in many lists",
             )
             raise PolicyError(*self._reader.problems)
-        return subtract(_union(included), _union(excluded))
+        return subtract(merge(chain(*included)), merge(chain(*excluded)))
 
     def _member(self, word: str) -> Ranges | None:
         if word.lower() == "any":
@@ -119,11 +120,6 @@ class Groups:
         except Invalid:
             return
         raise Invalid(f"{quote(name)} would hide the {self._kind} itself; rename the group")
-
-
-def _union(sets: list[Ranges]) -> Ranges:
-    runs: list[Range] = [run for ranges in sets for run in ranges]
-    return merge(runs)
 
 
 def _looks_like_a_name(word: str) -> bool:

@@ -13,7 +13,7 @@ _NETWORK: dict[int, type[IPv4Network | IPv6Network]] = {4: IPv4Network, 6: IPv6N
 
 
 def home_networks(policy: Policy) -> list[IPv4Network | IPv6Network]:
-    """Empty if the policy does not say, as on a wire."""
+    """The networks for $HOME_NET. Empty if the policy neither names nor routes any."""
     own = policy.home_networks or _routed_inside(policy)
     return [
         _NETWORK[version](prefix)
@@ -28,14 +28,14 @@ def _routed_inside(policy: Policy) -> AddressSet:
         for route in policy.routes
         if route.length < _WIDEST_OWN[route.version]
     } or {zone for nat in policy.source_nats for zone in nat.selector.to_zones or ()}
-    # Given no interfaces, the table has no holes for the firewall's own addresses.
+    # Pass no interfaces, so that the firewall's own addresses count as part of their networks.
     by_zone = RoutingTable(policy.routes, ()).by_zone
     inside = [reached for zone, reached in by_zone.items() if zone and zone not in outside]
     return AddressSet.from_line(merge(run for reached in inside for run in reached.line()))
 
 
 def _few_prefixes(ranges: Ranges, bits: int) -> list[tuple[int, int]]:
-    """If there are too many, the smallest are widened until neighbours join."""
+    """The ranges as prefixes. While there are too many, the longest are widened and merged."""
     while True:
         found = [prefix for first, last in ranges for prefix in prefixes(first, last, bits)]
         if len(found) <= MOST_NETWORKS:

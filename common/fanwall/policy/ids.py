@@ -1,4 +1,4 @@
-"""Small numbers for names. Open sessions hold them, so they must outlast a change of policy."""
+"""Numeric ids for names. Open sessions store the ids, so a name keeps its id across commits."""
 
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar

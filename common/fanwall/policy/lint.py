@@ -1,33 +1,24 @@
-"""Parts of a valid policy that cannot do what they seem meant to."""
+"""Warnings about a valid policy: shadowed or unreachable rules, and harmful block lists."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fanwall.flows import ADDRESS_BITS, ip
+from fanwall.flows import ip
 from fanwall.policy.bogons import MULTICAST, PRIVATE, exemptions, in_force, listed_whole
 from fanwall.policy.decision import matchers
 from fanwall.policy.matcher import Matcher, bits_at
-from fanwall.policy.model import (
-    ANY_ADDRESS,
-    Action,
-    AddressSet,
-    Forward,
-    Policy,
-    Rule,
-    Schedule,
-    Selector,
-)
+from fanwall.policy.model import ANY_ADDRESS, AddressSet, Forward, Policy, Rule, Schedule, Selector
+from fanwall.policy.networks import networks_of
 from fanwall.policy.overlap import Box, OutOfBudget, boxes, common, first_matches, sets_of
 from fanwall.policy.problems import Problem, quote
-from fanwall.policy.ranges import intersect, prefixes, subtract
+from fanwall.policy.ranges import intersect, subtract
 
-# Runs handled, for the whole policy and at the least for each question.
+# How many ranges the searches for shadowed rules may visit in all, and the least that each may.
 _BUDGET = 2_000_000
 _SMALLEST_BUDGET = 200
 _MOST_NAMED = 3
-_NEED_SERVERS = (Action.INSPECT, Action.MONITOR)
 
 
 def warnings(policy: Policy) -> list[Problem]:
@@ -39,12 +30,8 @@ def warnings(policy: Policy) -> list[Problem]:
 def list_warnings(policy: Policy, path: Path, listed: AddressSet) -> Iterator[Problem]:
     """A block list applies in every zone, and so can stop the site's own traffic."""
     causes = [*_cut_off(policy, in_force(policy, listed))]
-    if kept := [
-        f"{ip(version, first)}/{length}"
-        for version, bits in ADDRESS_BITS.items()
-        for run in exemptions(policy, listed).of(version)
-        for first, length in prefixes(*run, bits)
-    ]:
+    exempt = networks_of(exemptions(policy, listed))
+    if kept := [f"{ip(version, first)}/{length}" for version, first, length in exempt]:
         causes.append(f"holds the site's own {_listed(kept)}, left unblocked")
     if any(interface.wire_to for interface in policy.interfaces.values()):
         if not policy.home_networks and (private := [*listed_whole(listed, PRIVATE)]):
@@ -63,7 +50,7 @@ def _cut_off(policy: Policy, blocked: AddressSet) -> Iterator[str]:
     for route in policy.routes:
         version, name = route.version, quote(route.interface.name)
         if route.gateway is None:
-            # The firewall's own address may have been spared.
+            # Ignore the firewall's own addresses, which may be exempt from the list.
             left = subtract((route.range,), blocked.of(version))
             if not subtract(left, policy.own_ranges.of(version)):
                 network = f"{ip(version, route.network)}/{route.length}"
@@ -89,7 +76,7 @@ class _Analysis:
         rules = self._policy.rules
         passed: defaultdict[Schedule | None, int] = defaultdict(int)
         for position, rule in enumerate(rules):
-            # A rule with a schedule hides only those with the same one.
+            # A rule with a schedule shadows only rules that have the same schedule.
             earlier = passed[None] | passed[rule.schedule]
             passed[rule.schedule] |= 1 << position
             region = boxes(self._policy, rule.selector)
@@ -143,7 +130,7 @@ class _Analysis:
     def _shadowing(
         self, region: Iterable[Box], selectors: Sequence[Selector], matcher: Matcher, among: int
     ) -> list[int] | None:
-        """The selectors that between them take the whole region. None if they may not."""
+        """The selectors that together cover the whole region, or None if that is not certain."""
         shadowing = set()
         try:
             for position in first_matches(region, selectors, matcher, among, self._budget):
@@ -155,7 +142,7 @@ class _Analysis:
         return sorted(shadowing)
 
     def _is_permitted(self, forward: Forward) -> bool:
-        """Whether some permitting rule gets a part of it before the denying ones."""
+        """Whether a rule permits some of the forward's traffic before any rule denies it."""
         rules = self._policy.rules
         matcher = self._matchers.rules
         denying = self._always & self._denying
@@ -179,7 +166,7 @@ class _Analysis:
         return "no route leads to its destination; check routes"
 
     def _outside_address(self, rule: Rule) -> str | None:
-        """The usual slip: naming the address that clients dial."""
+        """Advice for a rule that names a forward's outside address in place of the inside one."""
         selector = rule.selector
         if len(selector.destination.v4) != 1:
             return None
@@ -221,7 +208,7 @@ def _shadowed_nat(lines: Iterable[int]) -> str:
 
 
 def _missing_servers(policy: Policy) -> Iterator[tuple[int, str]]:
-    inspecting = next((rule for rule in policy.rules if rule.action in _NEED_SERVERS), None)
+    inspecting = next((rule for rule in policy.rules if rule.action.inspects), None)
     if inspecting and not policy.servers:
         yield (
             inspecting.line,

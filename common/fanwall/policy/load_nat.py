@@ -20,7 +20,7 @@ from fanwall.policy.reader import Fields, Reader
 
 MAX_NAT_RULES = 4096
 MAX_POOL = 65_536
-MAX_FORWARDED_ADDRESSES = 16  # of one port forward
+MAX_FORWARDED_ADDRESSES = 16  # outside addresses in one port forward
 
 _ONLY_IPV4 = "NAT translates only IPv4; route IPv6 as it is, and permit it under rules"
 
@@ -52,7 +52,7 @@ class Nat:
 
     @property
     def source_nats(self) -> list[SourceNat]:
-        """A mapping holds both ways wherever it stands, so it goes before any masquerade."""
+        """One-to-one mappings come first, so that a masquerade cannot take their outbound half."""
         return self._mappings + self._shared
 
     def _read(self, fields: Fields) -> None:
@@ -113,7 +113,7 @@ class Nat:
             SourceNat(outbound, SourceNatKind.ONE_TO_ONE, AddressSet(outside), None, fields.line)
         )
         self.forwards.append(
-            Forward(None, 4, outside[0], ANY_SERVICE, inside[0][0], None, fields.line)
+            Forward(None, outside[0], ANY_SERVICE, inside[0][0], None, fields.line)
         )
 
     def _read_forward(self, fields: Fields, selector: Selector) -> None:
@@ -137,17 +137,9 @@ class Nat:
             raise Invalid("forwarding to a port needs a TCP or UDP service, such as tcp/80")
         self._check_target(inside, inside)
         self.forwards += [
-            Forward(
-                from_zones=selector.from_zones,
-                version=4,
-                outside=(address, address),
-                services=selector.services,
-                inside=inside,
-                port=port,
-                line=fields.line,
-            )
+            Forward(selector.from_zones, (each, each), selector.services, inside, port, fields.line)
             for first, last in outside
-            for address in range(first, last + 1)
+            for each in range(first, last + 1)
         ]
 
     def _addresses(self, fields: Fields, key: str) -> Ranges | None:

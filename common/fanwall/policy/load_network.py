@@ -60,7 +60,7 @@ class Network:
         problems_before = len(reader.problems)
         self.panel = Panel(reader, top.node("ports"))
         self._read_interfaces(top)
-        # Checks against a half-read set of interfaces would only repeat its problems.
+        # If an interface had errors, later checks are skipped, as they would only repeat them.
         self.complete = len(reader.problems) == problems_before and bool(self.interfaces)
         self._connected = sorted(self._routes.values(), key=lambda route: -route.length)
         for name, node in self._zone_settings.items():
@@ -147,11 +147,9 @@ class Network:
         return self.zones[name]
 
     def _check_zone(self, interface: Interface, fields: Fields) -> None:
-        """A zone's interfaces share sessions, and one from a wire has no NAT or source check."""
+        """Keeps wires out of routed zones: a zone shares sessions, and a wire's skip the NAT."""
         for other in self.interfaces.values():
-            if other.zone.id == interface.zone.id and bool(other.wire_to) != bool(
-                interface.wire_to
-            ):
+            if other.zone == interface.zone and bool(other.wire_to) != bool(interface.wire_to):
                 fields.report(
                     "zone",
                     f"zone {quote(interface.zone.name)} has both a wire and a routed interface"
@@ -287,6 +285,6 @@ def _is_unroutable(version: int, address: int, length: int) -> bool:
 
 
 def _derived_mac(*identity: object) -> int:
-    """Locally administered. The address keeps two firewalls on one network apart."""
+    """A locally administered MAC. Hashing the IP address too keeps two firewalls' distinct."""
     digest = sha256(" ".join(map(str, identity)).encode()).digest()
     return int.from_bytes(b"\x02" + digest[:5])

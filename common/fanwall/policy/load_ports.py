@@ -9,7 +9,7 @@ from fanwall.policy.problems import Invalid, quote
 from fanwall.policy.reader import Reader
 
 _NAME = re.compile(r"([1-9][0-9]?)/([0-7])")
-# Gigabits a second, and the error corrections that Ethernet has at each speed.
+# For each speed in Gbit/s, the kinds of forward error correction. The first is the default.
 _FECS = {
     1: (Fec.NONE,),
     10: (Fec.NONE, Fec.FIRECODE),
@@ -34,7 +34,7 @@ class Panel:
             self._read(name, node)
 
     def number(self, text: str) -> int | None:
-        """A switch port from its number or its name. None if its entry here had a problem."""
+        """The device port for a number or a name such as 1/0. None if that port had an error."""
         if "/" not in text:
             return _device_port(text)
         if text not in self._nodes:

@@ -50,7 +50,7 @@ class Selectors:
         )
         self._any_zone: Ranges = ((0, MAX_ZONES),)  # 0 is the firewall itself
         self._zones = Groups(reader, "zone", literal=self._zone, everything=self._any_zone)
-        # By identity, since hashing a large group for every rule that names it would be slow.
+        # Keyed by id(), since hashing a large group for every rule that names it would be slow.
         self._address_sets: dict[int, AddressSet] = {id(_EVERY_ADDRESS): ANY_ADDRESS}
         self._zone_sets: dict[Ranges, frozenset[str]] = {}
 

@@ -1,4 +1,4 @@
-"""From a policy's file to its model."""
+"""Loads a policy file into the model."""
 
 from pathlib import Path
 
@@ -39,9 +39,9 @@ def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
 def parse_policy(
     text: str, name: str = "policy", base_dir: Path | str = ".", ids: Ids | None = None
 ) -> Policy:
-    """Raises PolicyError with every problem. Block lists are named here, and read elsewhere.
+    """Raises PolicyError with every problem found. Block-list files are not read here.
 
-    With the `ids` of the running policy, zones, interfaces and servers keep theirs.
+    Given the `ids` of the running policy, its zones, interfaces and servers keep their ids.
     """
     _check_size(text, name, MAX_POLICY_BYTES)
     reader = Reader(name)

@@ -1,4 +1,7 @@
-"""Finds which of many selectors match a flow, by one bit per selector in each field."""
+"""Bit-vector packet classification: finds which of many selectors match a flow.
+
+Looking up each field gives an integer with one bit for each selector. The answer is their AND.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,7 +15,7 @@ from fanwall.policy.ranges import Ranges
 MAX_AXIS_BYTES = 512 << 20
 
 
-def members(bits: int) -> Iterator[int]:
+def _positions(bits: int) -> Iterator[int]:
     """The positions of the set bits, lowest first."""
     while bits:
         position = lowest(bits)
@@ -35,7 +38,7 @@ class Axis:
     """One field, cut into pieces wherever any set starts or ends."""
 
     def __init__(self, sets: Iterable[Ranges]) -> None:
-        # By identity: rules that name one group share its tuple, which may be slow to hash.
+        # Keyed by id(): rules that name one group share its tuple, which may be slow to hash.
         users: dict[int, tuple[Ranges, list[int]]] = {}
         for position, ranges in enumerate(sets):
             users.setdefault(id(ranges), (ranges, []))[1].append(position)
@@ -47,10 +50,10 @@ class Axis:
                 changes[last + 1].append(bits)
 
         self.starts = sorted(changes)
-        self.bits: list[int] = []  # for each piece, the sets that hold it
+        self.bits: list[int] = []  # for each piece, a bit for each set that contains it
         self._touching: dict[Ranges, int] = {}
-        # Pieces share their integers, which may be kilobytes long. Python's hashes of sparse
-        # integers collide, so each step and the step back are remembered by identity.
+        # The bit vectors can be kilobytes long, so pieces share equal ones. Python's hashes of
+        # sparse integers collide, so each XOR and its inverse are cached by id() instead.
         steps: dict[tuple[int, int], int] = {}
         current = kept = 0
         for start in self.starts:
@@ -66,7 +69,7 @@ class Axis:
             self.bits.append(current)
 
     def touching(self, ranges: Ranges) -> int:
-        """The sets that share a value with the ranges."""
+        """A bit for each set that overlaps the ranges."""
         if ranges in self._touching:
             return self._touching[ranges]
         bits = 0
@@ -89,7 +92,7 @@ class Matcher:
         names = [*zones, None]  # None is the firewall itself, or nowhere
         self.from_zones = _by_zone([each.from_zones for each in selectors], names)
         self.to_zones = _by_zone([each.to_zones for each in selectors], names)
-        # An axis that is all one piece needs no search.
+        # A field that no selector divides has one bit vector, and needs no search.
         self._whole_axes = dict.fromkeys(ADDRESS_BITS, -1)
         self._cut_axes: dict[int, list[tuple[int, list[int], list[int]]]] = {4: [], 6: []}
         for version, width in ADDRESS_BITS.items():
@@ -116,11 +119,11 @@ class Matcher:
     def touching(
         self, from_zone: str, to_zone: str | None, version: int, sets: Sequence[Ranges]
     ) -> Iterator[int]:
-        """Positions of the selectors that match some flow made from one set for each field."""
+        """The positions of the selectors that overlap `sets`, which has ranges for each field."""
         bits = self.from_zones[from_zone] & self.to_zones[to_zone]
         for axis, ranges in zip(self._axes(version), sets, strict=True):
             bits = bits and bits & axis.touching(ranges)
-        return members(bits)
+        return _positions(bits)
 
 
 def _by_zone(

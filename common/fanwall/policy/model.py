@@ -13,23 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
-from fanwall.flows import (
-    ADDRESS_BITS,
-    ICMP,
-    ICMP6,
-    TCP,
-    UDP,
-)
+from fanwall.flows import ADDRESS_BITS, ICMP, ICMP6, TCP, UDP
 from fanwall.headers import CONSTANTS
 from fanwall.policy.ids import IdPool
 from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge, reaching
 
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
-MAX_PORT = 509  # 510 is the controller's, and 511 drops
-SHIM_ROOM = 64  # what a server's link needs beyond the MTU of the traffic
+MAX_PORT = 509  # 510 is a software switch's CPU port, and 511 is v1model's drop port
+SHIM_ROOM = 64  # bytes that a server's link needs beyond the MTU of the traffic
 MINUTES_A_DAY = 24 * 60
 DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
-IPV6_START = 1 << 128  # where both IP versions share one number line
+IPV6_START = 1 << 128  # added to IPv6 addresses, so that one Ranges can hold both versions
 
 # Never a source or a destination of routed traffic (RFC 1812, RFC 4291).
 UNROUTABLE = tuple(
@@ -40,7 +34,7 @@ UNROUTABLE = tuple(
     )
 )
 
-Ids = Mapping[str, Mapping[str, int]]  # of "zones", "interfaces" and "servers", by name
+Ids = Mapping[str, Mapping[str, int]]  # ids by name, under "zones", "interfaces" and "servers"
 
 PORT_BITS, SERVICE_BITS = 16, 24
 ANY_PORT: Ranges = ((0, 0xFFFF),)
@@ -69,6 +63,7 @@ class AddressSet(NamedTuple):
         return next(iter(reaching(self.of(version), address, address)), None)
 
     def line(self) -> Ranges:
+        """Both IP versions on one number line, with IPv6 from IPV6_START up."""
         return self.v4 + tuple((low + IPV6_START, high + IPV6_START) for low, high in self.v6)
 
     @classmethod
@@ -99,7 +94,7 @@ class Action(StrEnum):
 
     @cached_property
     def inspects(self) -> bool:
-        """Whether servers see its sessions, or a copy of them."""
+        """Whether the servers see the packets of such a session, or copies of them."""
         return self in (Action.INSPECT, Action.MONITOR)
 
     @cached_property
@@ -114,9 +109,9 @@ class OnFailure(StrEnum):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a zone may take. None stands for a share of the controller's or switch's capacity."""
+    """A zone's session limits. None means a default share of the firewall's capacity."""
 
-    new_sessions: int | None = None  # a second
+    new_sessions: int | None = None  # per second
     sessions: int | None = None
     new_sessions_per_source: int | None = None
     sessions_per_source: int | None = None
@@ -124,7 +119,7 @@ class Limits:
     def within(self, rate: int, capacity: int, zones: int) -> "Quota":
         """Fill in the defaults, for a controller that opens `rate` sessions a second.
 
-        A zone leaves a quarter to the others, and a source leaves its zone half.
+        By default a zone may take three quarters of the total, and a source half of its zone's.
         """
         quarters = 3 if zones > 1 else 4
         new_sessions = self.new_sessions or max(rate * quarters // 4, 1)
@@ -162,7 +157,7 @@ class Interface:
     mac: int
     vlan: int | None  # None: untagged, or on a wire any tag
     mtu: int
-    wire_to: str | None  # set at both ends
+    wire_to: str | None  # the interface at the wire's other end; set on both
     line: int = field(default=0, compare=False)
 
     def address_for(self, version: int, peer: int) -> int | None:
@@ -213,10 +208,10 @@ class RoutingTable:
         self._pieces = {version: self._cut(version) for version in self.entries}
 
     def _cut(self, version: int) -> tuple[list[int], list[Route | None]]:
-        """Where each run of addresses with one route starts, and that route."""
+        """Flattens the prefixes into ranges. Returns where each range starts, and its route."""
         bits = ADDRESS_BITS[version]
         changes: dict[int, Route | None] = {0: None}
-        around: list[tuple[int, Route | None]] = [(1 << bits, None)]  # ends, the innermost last
+        around: list[tuple[int, Route | None]] = [(1 << bits, None)]  # the enclosing prefixes' ends
 
         def leave_before(address: int) -> None:
             while len(around) > 1 and around[-1][0] <= address:
@@ -253,15 +248,15 @@ class RoutingTable:
 @dataclass(frozen=True)
 class Schedule:
     name: str
-    minutes: Ranges  # of the week, from Monday 00:00
+    minutes: Ranges  # minutes of the week, counted from Monday 00:00
     timezone: tzinfo | None  # None: the machine's own
     start: float | None = None  # Unix time
     end: float | None = None
 
     def active(self, now: float) -> bool:
-        if (self.start is not None and now < self.start) or (
-            self.end is not None and now >= self.end
-        ):
+        if self.start is not None and now < self.start:
+            return False
+        if self.end is not None and now >= self.end:
             return False
         local = datetime.fromtimestamp(now, self.timezone)
         minute = local.weekday() * MINUTES_A_DAY + local.hour * 60 + local.minute
@@ -277,7 +272,7 @@ class Selector:
     source: AddressSet = ANY_ADDRESS
     destination: AddressSet = ANY_ADDRESS
     services: Ranges = ANY_SERVICE
-    source_ports: Ranges = ANY_PORT  # a rule that names some matches only TCP and UDP
+    source_ports: Ranges = ANY_PORT  # if restricted, `services` has only TCP and UDP
 
 
 @dataclass(frozen=True)
@@ -288,7 +283,7 @@ class Rule:
     action: Action
     stateless: bool = False
     log: bool = False
-    rate_limit: int | None = None  # bytes a second, over all of its sessions and both directions
+    rate_limit: int | None = None  # bytes a second, shared by all its sessions and both directions
     schedule: Schedule | None = None
     express_after: int | None = None  # bytes
     line: int = field(default=0, compare=False)
@@ -296,10 +291,9 @@ class Rule:
 
 @dataclass(frozen=True)
 class Forward:
-    """Destination NAT: a port forward, or the inbound half of a one-to-one mapping."""
+    """IPv4 destination NAT: a port forward, or the inbound half of a one-to-one mapping."""
 
     from_zones: frozenset[str] | None
-    version: int
     outside: Range
     services: Ranges
     inside: int  # where the first outside address goes; the others follow in order
@@ -308,7 +302,7 @@ class Forward:
 
     @property
     def selector(self) -> Selector:
-        outside = address_set(self.version, (self.outside,))
+        outside = AddressSet(v4=(self.outside,))
         return Selector(self.from_zones, destination=outside, services=self.services)
 
     def translate(self, address: int) -> int:
@@ -316,8 +310,8 @@ class Forward:
 
     @property
     def translated(self) -> Selector:
-        """Its traffic as the rules see it."""
-        inside = address_set(self.version, ((self.inside, self.translate(self.outside[1])),))
+        """The forward's traffic after translation, which is how the rules see it."""
+        inside = AddressSet(v4=((self.inside, self.translate(self.outside[1])),))
         services = self.services
         if self.port is not None:
             keys = (service_key(key >> 16, self.port) for run in services for key in run)
@@ -342,7 +336,7 @@ class SourceNat:
     line: int = field(default=0, compare=False)
 
 
-# DNS, Kerberos, NTP, SNMP, CLDAP and RADIUS: one datagram asks, and one answers.
+# DNS, Kerberos, NTP, SNMP, CLDAP and RADIUS, where one datagram asks and one answers.
 QUERY_PORTS = (53, 88, 123, 161, 389, 1812, 1813)
 
 
@@ -357,18 +351,18 @@ class Timeouts:
     udp_answered: float = 5  # a query to one of the QUERY_PORTS, once it has its answer
     icmp: float = 60
     other: float = 600
-    services: tuple[tuple[Ranges, float], ...] = ()  # the first that matches counts
+    services: tuple[tuple[Ranges, float], ...] = ()  # idle times by service; first match wins
 
     @cached_property
     def queries(self) -> frozenset[tuple[int, int]]:
-        """The protocols and ports that `udp_answered` applies to. A stated timeout goes first."""
+        """The protocols and ports that `udp_answered` applies to, less those in `services`."""
         stated = merge(run for services, _ in self.services for run in services)
         return frozenset(
             (UDP, port) for port in QUERY_PORTS if not contains(stated, service_key(UDP, port))
         )
 
     def idle(self, protocol: int, destination_port: int) -> float:
-        """For an established session, by its port after destination NAT."""
+        """The idle timeout of an established session. Give the port after destination NAT."""
         for services, seconds in self.services:
             if contains(services, service_key(protocol, destination_port)):
                 return seconds
@@ -400,7 +394,7 @@ class PanelPort:
     device_port: int  # the number by which the P4 program knows it
     speed: int  # gigabits a second
     fec: Fec
-    autoneg: bool | None  # None: as the switch sees fit
+    autoneg: bool | None  # None: the switch's default
     line: int = field(default=0, compare=False)
 
     @property
@@ -410,10 +404,10 @@ class PanelPort:
 
 @dataclass(frozen=True)
 class Policy:
-    name: str = field(compare=False)  # of its file, for messages
+    name: str = field(compare=False)  # the file's name, for messages
     interfaces: Mapping[str, Interface]
     zones: Mapping[str, Zone]
-    routes: tuple[Route, ...]  # connected networks too
+    routes: tuple[Route, ...]  # includes the interfaces' own networks
     rules: tuple[Rule, ...]
     forwards: tuple[Forward, ...]
     source_nats: tuple[SourceNat, ...]
@@ -427,12 +421,12 @@ class Policy:
 
     @property
     def mtu(self) -> int:
-        """The largest of any interface."""
+        """The largest MTU of any interface."""
         return max(interface.mtu for interface in self.interfaces.values())
 
     @property
     def port_mtus(self) -> dict[int, int]:
-        """Every switch port in use. A trunk takes the largest MTU of its VLANs."""
+        """The MTU of every switch port in use. A trunk takes the largest MTU of its VLANs."""
         interfaces = sorted(self.interfaces.values(), key=lambda interface: interface.mtu)
         return {interface.port: interface.mtu for interface in interfaces} | {
             server.port: self.mtu + SHIM_ROOM for server in self.servers
@@ -465,17 +459,12 @@ class Policy:
 
     @cached_property
     def nat_addresses(self) -> AddressSet:
-        """Outside addresses of pools, mappings and forwards: ours to answer ARP and ND for."""
-        ranges: dict[int, list[Range]] = {
-            version: [run for nat in self.source_nats for run in nat.addresses.of(version)]
-            for version in ADDRESS_BITS
-        }
-        for forward in self.forwards:
-            ranges[forward.version].append(forward.outside)
-        return AddressSet(merge(ranges[4]), merge(ranges[6]))
+        """The outside addresses of pools, mappings and forwards. We answer ARP for them."""
+        translated = (run for nat in self.source_nats for run in nat.addresses.v4)
+        return AddressSet(v4=merge([*translated, *(forward.outside for forward in self.forwards)]))
 
     def route(self, version: int, address: int) -> Route | None:
-        """None too for the firewall's own addresses, and for multicast and the like."""
+        """The route to an address. The firewall's own, multicast and the like have none."""
         return self.routing_table.find(version, address)
 
     @cached_property
@@ -487,7 +476,7 @@ class Policy:
         return frozenset(rule.schedule for rule in self.rules if rule.schedule)
 
     def active_schedules(self, now: float) -> frozenset[Schedule]:
-        """This changes only on a whole minute. When it does, so do verdicts and entries."""
+        """The schedules that apply at this time. The result changes only on a whole minute."""
         return frozenset(schedule for schedule in self.schedules if schedule.active(now))
 
     def with_servers(self, number: int) -> "Policy":

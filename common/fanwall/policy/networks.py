@@ -10,10 +10,10 @@ from fanwall.policy.ranges import Ranges, merge, prefixes
 Network = tuple[int, int, int]  # IP version, first address, prefix length
 
 SIDES = {"blocked_sources": "block_source", "blocked_destinations": "block_destination"}
-# These have an action that depends on the rest of the list, and so are written by themselves.
+# The action for one of these depends on the rest of the list, so link_actions() chooses it.
 LINK_SCOPES: frozenset[Network] = frozenset((*LINK_SOURCES, *LINK_DESTINATIONS))
 
-LinkActions = dict[tuple[str, Network], str]  # by side and network
+LinkActions = dict[tuple[str, Network], str]  # the action, by table and network
 
 
 def networks_of(addresses: AddressSet) -> Iterator[Network]:
@@ -38,14 +38,14 @@ def addresses_of(networks: Collection[Network]) -> AddressSet:
 
 
 def _is_listed(scope: Network, networks: Collection[Network]) -> bool:
-    """By itself, or within a wider network."""
+    """Whether the list has this network, or a wider one that contains it."""
     version, first, length = scope
     shifts = ((n, ADDRESS_BITS[version] - n) for n in range(length + 1))
     return any((version, first >> shift << shift, n) in networks for n, shift in shifts)
 
 
 def link_actions(networks: Collection[Network]) -> LinkActions:
-    """A listed link source may still speak to a link destination, as may any unlisted source."""
+    """The entries that keep link-local traffic, such as DHCP, working under a bogon list."""
     actions = {
         (side, scope): action
         for side, action in SIDES.items()
@@ -61,6 +61,6 @@ def link_actions(networks: Collection[Network]) -> LinkActions:
 
 
 def link_entries(networks: Collection[Network], version: int) -> int:
-    """How many more entries than networks the fuller of the two tables needs."""
+    """The entries that link_actions() adds beyond the list's own, in the fuller of two tables."""
     added = [side for side, n in link_actions(networks) if n[0] == version and n not in networks]
     return max(map(added.count, SIDES))

@@ -1,15 +1,15 @@
-"""Which selectors of an ordered list decide the flows of a region.
+"""Finds which selectors of an ordered list are the first match for some flow in a region.
 
-A region is cut into boxes, each a product of one set per field. The first selector to match a
-box's corner decides all that it shares with the box, or has an earlier one do so. What is left
-of the box is taken up in turn.
+A region is a list of boxes, and a box has one set of values for each field. The search finds the
+first selector that matches a box's lowest corner, subtracts that selector from the box, and
+repeats on what is left.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fanwall.flows import ADDRESS_BITS, Flow
-from fanwall.policy.matcher import Matcher, members
+from fanwall.policy.matcher import Matcher, lowest
 from fanwall.policy.model import Policy, Selector
 from fanwall.policy.ranges import Ranges, intersect, subtract
 
@@ -22,7 +22,7 @@ class Box(NamedTuple):
 
 
 class OutOfBudget(Exception):
-    """The budget for one question has run out, so it has no answer."""
+    """A search visited more ranges than its budget allows, and has no answer."""
 
 
 def sets_of(selector: Selector, version: int) -> tuple[Ranges, ...]:
@@ -35,7 +35,7 @@ def sets_of(selector: Selector, version: int) -> tuple[Ranges, ...]:
 
 
 def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator[Box]:
-    """All that a selector can match, given the routes, the wires and the check on sources."""
+    """The flows that can reach a selector, given the routes, wires and reverse-path check."""
     crossings: dict[tuple[str, str | None], None] = {}
     for interface in policy.interfaces.values():
         if selector.from_zones is None or interface.zone.name in selector.from_zones:
@@ -76,10 +76,10 @@ def first_matches(
     among: int,
     budget: int,
 ) -> Iterator[int | None]:
-    """Positions of selectors, out of the bits `among`, that come first for some flow in the region.
+    """Yields the position of each selector in the bits `among` that matches some flow first.
 
-    None stands for a flow that none of them matches. A selector that only takes flows away from
-    a later one may go unnamed. The budget counts runs handled.
+    None stands for a flow that no selector matches. A selector whose flows a later one also covers
+    may be left out. Raises OutOfBudget after visiting `budget` ranges.
     """
     for box in region:
         pending = [box.sets]
@@ -93,7 +93,7 @@ def first_matches(
             if not found:
                 yield None
                 break
-            position = next(members(found))
+            position = lowest(found)
             yield position
             budget -= sum(map(len, sets))
             if budget < 0:

@@ -6,12 +6,7 @@ from dataclasses import dataclass
 from fanwall.garbage import collector_paused
 from fanwall.policy.ids import IdPool
 from fanwall.policy.model import DEFAULT_RULE, Policy, Rule, Schedule
-from fanwall.policy.plan_network import (
-    MAX_GATEWAYS,
-    Gateway,
-    interface_entries,
-    network_entries,
-)
+from fanwall.policy.plan_network import MAX_GATEWAYS, Gateway, interface_entries, network_entries
 from fanwall.policy.plan_rules import RuleCompiler, counter_index
 from fanwall.policy.problems import Invalid, PolicyError, Problem
 from fanwall.program.entries import Entry
@@ -27,7 +22,7 @@ NETWORK_TABLES = ("routes4", "routes6", "mtus", "links")
 class Plan:
     policy_entries: tuple[Entry, ...]  # keyed by generation, so that two fit side by side
     network_entries: tuple[Entry, ...]
-    interface_entries: tuple[Entry, ...]  # these choose the generation: write them last
+    interface_entries: tuple[Entry, ...]  # write these last: they select the generation
     gateways: Mapping[Gateway, int]
     counters: Mapping[str, int]  # each rule's index in rule_hits
     generation: int
@@ -47,9 +42,9 @@ def make_plan(
     gateways: Mapping[Gateway, int] | None = None,
     drafted: Plan | None = None,
 ) -> Plan:
-    """Without `now`, every schedule counts as running. Gateways that are given keep their ids.
+    """Without `now`, every schedule counts as active. The given gateways keep their ids.
 
-    `drafted` is an earlier plan of this policy, whose rules are not compiled again if they serve.
+    `drafted` is an earlier plan of this policy. Its rule entries are reused if they still apply.
     """
     running = policy.schedules if now is None else policy.active_schedules(now)
 

@@ -19,7 +19,7 @@ INTERFACE_BITS = 8
 _YES, _NO = (1, 1), (0, 1)
 _MULTICAST = (1 << 40, 1 << 40)
 _IPV6_HEADER = 40
-# A data port's own entry wins, so that a forged shim is counted in its real zone.
+# Priorities. The port's entry wins, so that a forged shim is counted in the zone it came from.
 _BY_SHIM, _BY_SHIM_GOING_BACK, _BY_PORT = 1, 2, 3
 
 
@@ -28,7 +28,7 @@ def exactly(value: int, width: int) -> Ternary:
 
 
 def cover_ids(wanted: Collection[int], every: Collection[int], width: int) -> list[Ternary]:
-    """Matches for some of the ids in use. Ids that are not in use may match or not."""
+    """Ternary matches for the `wanted` ids and no other of `every`. Unused ids may match too."""
     unwanted = merge((number, number) for number in every if number not in wanted)
     return ternaries(subtract(((0, (1 << width) - 1),), unwanted), width, sorted(wanted))
 
@@ -90,12 +90,8 @@ def _mtu_entries(routed: list[Interface]) -> Iterator[Entry]:
         for interfaces in cover_ids(ids, every, INTERFACE_BITS):
             for ipv6, longest in ((_NO, mtu), (_YES, mtu - _IPV6_HEADER)):
                 for length in ternaries(((longest + 1, 0xFFFF),), 16):
-                    match: dict[str, Match] = {
-                        "interface": interfaces,
-                        "ipv6": ipv6,
-                        "length": length,
-                    }
-                    yield entry("mtus", match, "too_big", 1)
+                    key: dict[str, Match] = {"interface": interfaces, "ipv6": ipv6}
+                    yield entry("mtus", key | {"length": length}, "too_big", 1)
 
 
 def _route_entries(policy: Policy, gateways: IdPool[Gateway]) -> Iterator[Entry]:
@@ -105,15 +101,9 @@ def _route_entries(policy: Policy, gateways: IdPool[Gateway]) -> Iterator[Entry]
             if route is None:
                 yield entry(table, {"address": prefix}, "NoAction")
                 continue
-            way_out = route.interface
+            egress = route.interface
             gateway = 0
             if route.gateway is not None:
-                gateway = gateways.take((way_out.id, version, route.gateway))
-            yield entry(
-                table,
-                {"address": prefix},
-                "via",
-                interface=way_out.id,
-                port=way_out.port,
-                gateway=gateway,
-            )
+                gateway = gateways.take((egress.id, version, route.gateway))
+            params = {"interface": egress.id, "port": egress.port, "gateway": gateway}
+            yield entry(table, {"address": prefix}, "via", **params)

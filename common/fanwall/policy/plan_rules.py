@@ -27,7 +27,7 @@ from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.policy.ranges import Prefix, Ranges, merge, prefixes
 from fanwall.program.entries import Entry, Match, entry
 
-MAX_ENTRIES = 500_000  # of one table; far more than any switch holds
+MAX_ENTRIES = 500_000  # in one table; far more than any switch holds
 
 DENY, PERMIT, REPORT, STATELESS = range(4)  # verdict_t in metadata.p4
 
@@ -41,13 +41,13 @@ _Condition = tuple[Term, ...]
 class _Conditions(NamedTuple):
     source: _Condition
     destination: _Condition
-    to_zones: _Condition  # on the destination too, by the routes
+    to_zones: _Condition  # the addresses routed to the `to` zones; a destination condition
     service: _Condition
     source_port: _Condition
 
 
 def counter_index(rule: Rule, generation: int) -> int:
-    """0 counts what no rule matches."""
+    """A rule's cell in rule_hits. Each generation has its own, and cell 0 is the default rule's."""
     return 2 * rule.id - 1 + generation
 
 
@@ -58,12 +58,12 @@ def verdict(rule: Rule) -> int:
 
 
 class RuleCompiler:
-    """Classes come from every rule, so a schedule that starts or ends changes only its rules."""
+    """Inactive rules get classes too, so that a schedule changes only its own rules' entries."""
 
     def __init__(self, policy: Policy, generation: int) -> None:
         self._policy = policy
         self._generation = generation
-        self._lines: dict[int, Ranges] = {}  # by the identity of each AddressSet
+        self._lines: dict[int, Ranges] = {}  # keyed by id() of an AddressSet
         self._routed_to: dict[frozenset[str], Ranges] = {}
         self._ingresses: dict[object, tuple[list[_Keys], list[_Keys]]] = {}
         self._source_sets = Sets(ANY_ADDRESS.line())
@@ -138,7 +138,7 @@ class RuleCompiler:
         return self._routed_to[zones]
 
     def _factors(self, rule: Rule, conditions: _Conditions) -> Iterator[list[list[_Keys]]]:
-        """Lists of partial matches. An entry takes one from each."""
+        """Yields lists of alternatives by field. A rule's entries are their cross product."""
         by_route, regardless = self._ingress(rule.selector.from_zones, rule.selector.to_zones)
         for ingress, to_zones in ((by_route, conditions.to_zones), (regardless, ())):
             if ingress:
@@ -155,7 +155,7 @@ class RuleCompiler:
     def _ingress(
         self, from_zones: frozenset[str] | None, to_zones: frozenset[str] | None
     ) -> tuple[list[_Keys], list[_Keys]]:
-        """Where a rule applies if the route agrees with `to`, and where it applies regardless."""
+        """Ingress matches for a rule: where the route decides `to`, and where it is known."""
         if (from_zones, to_zones) not in self._ingresses:
             by_route, regardless = [], []
             for interface in self._interfaces_in(from_zones):
@@ -205,7 +205,7 @@ class RuleCompiler:
         def classify(address: int) -> int:
             return self._destinations.code(_START[version] + address)
 
-        # The routes' own prefixes mark the zones out more briefly than the zones' ranges do.
+        # Zones are delimited by the routes' prefixes, which are fewer than their ranges would give.
         named = {term.set for each in self._conditions for term in each.destination}
         sets = self._destination_sets.ranges
         candidates = self._address_prefixes(version, (sets[number] for number in named))
@@ -253,7 +253,7 @@ class RuleCompiler:
                 yield address, code
 
     def _forwarded_services(self, forward: Forward) -> Iterator[tuple[Ternary, int | None]]:
-        """Services, with the classes that they get where the port changes."""
+        """The forward's services, each with its new class if the port is translated."""
         for service in ternaries(forward.services, SERVICE_BITS):
             if forward.port is None:
                 yield service, None
@@ -271,7 +271,7 @@ def _service_match(service: Ternary) -> dict[str, Match]:
 
 
 def _ternary_table(sets: Sets, classes: Classes, width: int) -> Iterator[tuple[Ternary, int, int]]:
-    """Match, priority and code: a longest-prefix table, for a field that has a ternary one."""
+    """A longest-prefix table as ternary entries. Yields each match, priority and code."""
     candidates = (
         prefix for ranges in sets.ranges for run in ranges for prefix in prefixes(*run, width)
     )

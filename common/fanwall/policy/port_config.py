@@ -22,7 +22,7 @@ _SWITCHD_AUTONEG = {None: "PM_AN_DEFAULT", True: "PM_AN_FORCE_ENABLE", False: "P
 
 
 def port_conflicts(policy: Policy, cpu_port: int, *, has_pipes: bool) -> list[Problem]:
-    """Each pipe has its own registers, and a session's state is touched from every kind of port."""
+    """Finds ports that are the CPU port or outside its pipe: pipes share no session state."""
     names = {port.device_port: port.name for port in policy.ports}
     pipe = cpu_port // _PORTS_A_PIPE
     first = pipe * _PORTS_A_PIPE
@@ -110,7 +110,7 @@ def _users(policy: Policy) -> tuple[Interface | Server, ...]:
 
 
 def _used_ports(policy: Policy) -> list[tuple[PanelPort, int]]:
-    """Each with the largest frame that it carries."""
+    """The front-panel ports in use, each with the largest frame that it must carry."""
     declared = {port.device_port for port in policy.ports}
     problems = [
         Problem(

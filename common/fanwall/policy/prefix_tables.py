@@ -11,14 +11,14 @@ T = TypeVar("T")
 def prefix_table(
     candidates: Iterable[Prefix], width: int, value_at: Callable[[int], T]
 ) -> Iterator[tuple[Prefix, T]]:
-    """Entries that give every number its value.
+    """The fewest candidates, with their values, that make a longest-prefix match give `value_at`.
 
-    The value must be the same throughout each candidate, outside the candidates within it.
+    `value_at` must be constant over each candidate, apart from the longer candidates inside it.
     """
     ordered = sorted({(0, 0), *candidates})
     ends = [first + (1 << width - length) for first, length in ordered]
     parents: list[int] = []
-    exposed = [first for first, _ in ordered]  # the first number that no inner prefix holds
+    exposed = [first for first, _ in ordered]  # for each, its first number outside longer ones
     enclosing: list[int] = []
     for index, (first, _) in enumerate(ordered):
         while enclosing and ends[enclosing[-1]] <= first:

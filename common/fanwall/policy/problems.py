@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
+from fanwall.text import printable
 
 MAX_PROBLEMS = 50
 _LONGEST_QUOTE = 80
@@ -37,15 +38,14 @@ class PolicyError(FanwallError):
 
 
 class Invalid(FanwallError):
-    """A bad value, raised by code that does not know where it stands."""
+    """A bad value. The caller that knows the file and line turns it into a Problem."""
 
 
 def quote(text: str) -> str:
-    """A user's text made fit for a one-line message."""
+    """Shortens, escapes and quotes a user's text for a one-line message."""
     if len(text) > _LONGEST_QUOTE:
         text = text[:_LONGEST_QUOTE] + "..."
-    visible = (char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    return f'"{"".join(visible)}"'
+    return f'"{printable(text)}"'
 
 
 def closest(word: str, names: Iterable[str]) -> str | None:

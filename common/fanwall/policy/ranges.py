@@ -1,4 +1,4 @@
-"""Sets of integers, held as sorted runs. Addresses, ports and services all take this form."""
+"""Sets of integers as sorted ranges, or "runs". Addresses, ports and services take this form."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -58,10 +58,7 @@ def contains(ranges: Ranges, value: int) -> bool:
 
 
 def size(ranges: Ranges) -> int:
-    total = 0
-    for first, last in ranges:
-        total += last - first + 1
-    return total
+    return sum(last - first + 1 for first, last in ranges)
 
 
 def prefixes(first: int, last: int, width: int) -> Iterator[Prefix]:

@@ -1,4 +1,4 @@
-"""Typed access to a document, which notes each problem and goes on to find the rest."""
+"""Typed access to a YAML document. It records each problem and goes on, to find the rest."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar, overload
@@ -34,7 +34,7 @@ class Reader:
         return None
 
     def words(self, node: Node, what: str) -> list[tuple[str, int]]:
-        """A value, a list, or values with commas between them; each with its line."""
+        """The words of a value, a list or a comma-separated value, each with its line."""
         words = []
         pending = [node]
         while pending:

@@ -90,7 +90,7 @@ def label(text: str) -> str:
 
 
 def identifier(text: str) -> str:
-    """The name of a device or zone. These become names of hosts and files in a lab."""
+    """The name of an interface, server or zone. A lab uses these to name hosts and files."""
     if not re.fullmatch(r"\w[\w.-]{0,62}", text) or text.lower() == "any":
         raise Invalid(
             f'bad name {quote(text)}; use up to 63 letters, digits, "_", "." and "-", but not "any"'
@@ -168,7 +168,7 @@ def mac(text: str) -> int:
 
 
 def address(text: str) -> tuple[int, int]:
-    """IP version and address."""
+    """Returns the IP version and the address."""
     text = text.strip()
     try:
         if ":" in text:

@@ -21,7 +21,7 @@ def entry(
 
 
 class Shape:
-    """Entries of an exact table that differ only in their values. They are written fastest."""
+    """A table, action and field names that many exact entries share, for the fastest writes."""
 
     def __init__(self, table: str, keys: str, action: str = "", params: str = "") -> None:
         """`keys` and `params` are names, with spaces between them."""
@@ -29,7 +29,7 @@ class Shape:
         self.keys, self.params = keys.split(), params.split()
 
     def entry(self, values: tuple[int, ...]) -> Entry:
-        """`values` are the keys' and then the parameters'."""
+        """`values` has the keys' values first, and then the parameters'."""
         match = tuple(zip(self.keys, values, strict=False))
         params = tuple(zip(self.params, values[len(self.keys) :], strict=True))
         return Entry(self.table, match, self.action, params)

@@ -19,7 +19,7 @@ from fanwall.program.templates import Filler, template
 GENERATED = P4SRC / "generated"
 DEFAULT_PROFILE = "standard"
 STRATUM, SWITCHD = "stratum", "switchd"  # what can serve P4Runtime on a Tofino
-TOFINO_CPU_FRAME = 2048  # bytes in one of its driver's packet buffers
+TOFINO_CPU_FRAME = 2048  # bytes in a packet buffer of the Tofino's CPU port driver
 
 UpdateType: TypeAlias = p4r.Update.Type.ValueType
 INSERT, MODIFY, DELETE = p4r.Update.INSERT, p4r.Update.MODIFY, p4r.Update.DELETE
@@ -34,7 +34,7 @@ def _width(field: p4i.MatchField | p4i.Action.Param) -> int:
 
 
 def _varint(number: int) -> bytes:
-    """Nothing for 0, which protobuf leaves out."""
+    """A number as a protobuf varint, or no bytes for 0, since protobuf omits a zero field."""
     return Int32Value(value=number).SerializeToString()[1:] if number else b""
 
 
@@ -43,7 +43,7 @@ def _key_alone(entry: Entry) -> Entry:
 
 
 def serialise(kind: UpdateType, entity: p4r.Entity) -> bytes:
-    """One update. Any number of these, joined, are the body of a WriteRequest."""
+    """Encodes one update. Any number of encoded updates, joined, are a WriteRequest's body."""
     return p4r.WriteRequest(updates=[p4r.Update(type=kind, entity=entity)]).SerializeToString()
 
 
@@ -57,7 +57,7 @@ def _as_counter_read(message: p4r.TableEntry) -> bytes:
 
 
 class Pipeline:
-    """Tables, actions, counters and meters go by the last part of their names."""
+    """Tables, actions, counters and meters are named by the last part of their P4 names."""
 
     def __init__(self, p4info: p4i.P4Info, device_config: bytes, server: str | None = None) -> None:
         """`server` is STRATUM or SWITCHD, or None for a software switch."""
@@ -102,7 +102,7 @@ class Pipeline:
 
     @cached_property
     def cookie(self) -> int:
-        """Tells whether a switch already runs this program."""
+        """P4Runtime's pipeline cookie, which tells whether a switch already runs this program."""
         return int.from_bytes(hashlib.sha256(self.device_config).digest()[:8])
 
     @property
@@ -116,7 +116,7 @@ class Pipeline:
         return self._actions[table, name]
 
     def encode(self, entry: Entry) -> p4r.TableEntry:
-        """With no action, only the entry's key."""
+        """Converts an entry to a message. An entry with no action gives only its key."""
         message = p4r.TableEntry(
             table_id=self.tables[entry.table].preamble.id, priority=entry.priority
         )
@@ -135,7 +135,7 @@ class Pipeline:
         return message
 
     def decode(self, message: p4r.TableEntry) -> Entry:
-        """Keys and parameters come in the program's order."""
+        """Converts a message to an entry, with keys and parameters in the program's order."""
         table = self._table_names[message.table_id]
         matches = {match.field_id: _read_match(match) for match in message.match}
         key = tuple(
@@ -152,10 +152,10 @@ class Pipeline:
         return Entry(table, key, _last_name(action.preamble), params, message.priority)
 
     def update(self, kind: UpdateType, entry: Entry) -> bytes:
-        """An update that says what serialise() would, made several times as fast."""
+        """Encodes an update like serialise(), but several times as fast, from a cached template."""
         if kind == DELETE:
             entry = _key_alone(entry)
-        priority = _varint(entry.priority)  # it ends the message
+        priority = _varint(entry.priority)  # the last field, so it can be appended to a template
         shape: list[object] = [kind, entry.table, entry.action, len(priority)]
         values: list[int] = []
         ternary = self._ternary_keys[entry.table]
@@ -180,7 +180,7 @@ class Pipeline:
         return self._templates[key](tuple(values)) + priority
 
     def row_updates(self, kind: UpdateType, rows: Iterable[Row]) -> list[bytes]:
-        """The same as update(kind, shape.entry(values)) for each."""
+        """Equivalent to update(kind, shape.entry(values)) for each row, but faster."""
         templates, updates = self._row_templates[kind], []
         for shape, values in rows:
             if shape not in templates:
@@ -191,7 +191,7 @@ class Pipeline:
     def prefix_updates(
         self, kind: UpdateType, table: str, action: str, prefixes: Iterable[tuple[int, int]]
     ) -> Iterator[bytes]:
-        """For a table whose one key is a prefix, and an action with no parameters."""
+        """Encodes updates for a table whose only key is a prefix, with a parameterless action."""
         (name,) = self._keys[table]
         templates: dict[int, Filler] = {}
         for prefix in prefixes:
@@ -213,7 +213,7 @@ class Pipeline:
 
 
 def _add_match(message: p4r.TableEntry, field: p4i.MatchField, match: Match) -> None:
-    """P4Runtime wants a field that matches anything left out."""
+    """Adds one match field, unless it matches anything: P4Runtime wants those left out."""
     width = _width(field)
     if field.match_type == p4i.MatchField.EXACT:
         assert isinstance(match, int)

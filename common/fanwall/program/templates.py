@@ -10,13 +10,13 @@ from finsy.proto import p4r
 
 from fanwall.headers import STRUCT_CODES
 
-Filler = Callable[[tuple[int, ...]], bytes]  # takes keys and then parameters, and ignores any more
+Filler = Callable[[tuple[int, ...]], bytes]  # fills in keys, then parameters; ignores extras
 
 _WIDENED = {3: 4}  # P4Runtime allows a leading zero, and struct has no code for three bytes
 
 
 def template(entry: p4r.TableEntry, serialise: Callable[[p4r.TableEntry], bytes]) -> Filler:
-    """Finds where the values go by serialising the entry with all their bits clear, and set."""
+    """Finds where the values go, by comparing the entry serialised with all zeros and all ones."""
     clear, full = (serialise(_filled(entry, byte)) for byte in (b"\0", b"\xff"))
     difference = bytes(a ^ b for a, b in zip(clear, full, strict=True))
     spans = [found.span() for found in re.finditer(b"\xff+", difference)]

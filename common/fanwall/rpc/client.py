@@ -1,4 +1,4 @@
-"""The calling end."""
+"""The gRPC client."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
 
 _CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
 _CONNECT_SECONDS = 20
-SILENT_SECONDS = 10  # after which the other machine counts as gone
+SILENT_SECONDS = 10  # without a TCP acknowledgement, after which the server counts as gone
 
 
 class Channel(Connection):
@@ -81,7 +81,7 @@ async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
 
 
 def _notice_silence(connection: socket.socket) -> None:
-    """A machine that loses power closes no connection. A busy one's kernel still answers."""
+    """Sets TCP keepalives, to notice a server that lost power and so never closed its end."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
         connection.setsockopt(socket.IPPROTO_TCP, option, 1)
@@ -89,7 +89,7 @@ def _notice_silence(connection: socket.socket) -> None:
 
 
 async def receive(call: Call, timeout: float | None = None) -> list[bytes]:
-    """The next answers; none once the call has succeeded."""
+    """The call's next messages, or none once it has succeeded. Raises RpcError if it failed."""
     if timeout is None or call.has_ended:
         answers = await call.receive()
     else:

@@ -1,4 +1,4 @@
-"""What both ends share: messages on HTTP/2 streams, under flow control."""
+"""What the gRPC client and server share: messages on HTTP/2 streams, under flow control."""
 
 import asyncio
 import struct
@@ -22,7 +22,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 CONTENT_TYPE = (b"content-type", b"application/grpc")
 MAX_MESSAGE_BYTES = 1 << 30  # BMv2 answers a read in one message
 
-_PREFIX = struct.Struct("!?I")  # whether it is compressed, and its length
+_PREFIX = struct.Struct("!?I")  # gRPC's message prefix: the compressed flag and the length
 _PREFIX_BYTES = _PREFIX.size
 _READ_BYTES = 1 << 18
 _DRAINED_BYTES = 1 << 18
@@ -47,15 +47,15 @@ class RpcError(FanwallError):
 
 class Call:
     def __init__(self, connection: "Connection", stream_id: int) -> None:
-        self.headers: dict[bytes, bytes] = {}  # and trailers, from the other end
+        self.headers: dict[bytes, bytes] = {}  # the headers and trailers received
         self._connection = connection
         self._id = stream_id
         self._incoming = bytearray()
         self._unacknowledged = 0
         self._outgoing = bytearray()
-        self._trailers: Headers | None = None  # to send after what is outgoing
+        self._trailers: Headers | None = None  # sent once _outgoing is empty
         self._finished = False
-        self._ended = False  # by the other end
+        self._ended = False  # the other end has finished sending
         self._failure: RpcError | None = None
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
@@ -66,11 +66,11 @@ class Call:
 
     @property
     def has_ended(self) -> bool:
-        """At the other end, so that receive() will not wait."""
+        """Whether the other end has finished sending, so that receive() will not wait."""
         return self._ended
 
     def send(self, message: bytes) -> None:
-        """Queues a message. If the call has failed, receive says so."""
+        """Queues a message. This never fails: receive() reports a failed call."""
         if not self._finished:
             self._outgoing += _PREFIX.pack(False, len(message))
             self._outgoing += message
@@ -87,7 +87,7 @@ class Call:
             await self._writable.wait()
 
     async def receive(self) -> list[bytes]:
-        """All the messages that have come: at least one, until the other end has finished."""
+        """Waits for messages and returns all that have come, or none once the other end is done."""
         while True:
             messages = self._take_messages()
             if self._unacknowledged >= _ACKNOWLEDGED_AT_ONCE:
@@ -167,7 +167,7 @@ class Call:
         return messages
 
     def _acknowledge(self) -> None:
-        """Only what has been asked for, so that a slow reader slows the sender."""
+        """Reopens the flow-control window only as data is read, so a slow reader slows the peer."""
         if self._unacknowledged:
             self._connection.acknowledge(self._id, self._unacknowledged)
             self._unacknowledged = 0
@@ -191,7 +191,7 @@ class Connection(asyncio.BufferedProtocol):
         self.failure: RpcError | None = None
         self._sending: set[Call] = set()
         self._flush_due = False
-        # asyncio would otherwise allocate as much for each read.
+        # One buffer for all reads, since asyncio would otherwise allocate a new one for each.
         self._buffer = memoryview(bytearray(_READ_BYTES))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -224,7 +224,7 @@ class Connection(asyncio.BufferedProtocol):
         self.flush_soon()
 
     def on_request(self, stream_id: int, headers: Headers) -> None:
-        """Only a server is sent any."""
+        """Called for each new call. Only the server overrides this."""
 
     def on_broken(self, call: Call, failure: RpcError) -> None:
         call.fail(failure)

@@ -1,4 +1,4 @@
-"""Header compression that remembers its results, since nearly every call has the same headers."""
+"""HPACK header compression with a cache, since nearly every call has the same headers."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ _MOST_REMEMBERED = 64
 
 
 def _only_refers(block: bytes) -> bool:
-    """Whether each field is one byte of index (RFC 7541, 6.1), which leaves the table as it is."""
+    """Whether all fields are one-byte indexes (RFC 7541, 6.1), which leave the table unchanged."""
     return all(0x80 <= byte < 0xFF for byte in block)
 
 

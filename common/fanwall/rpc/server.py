@@ -1,4 +1,4 @@
-"""The answering end."""
+"""The gRPC server."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from h2.errors import ErrorCodes
 from fanwall.errors import FanwallError
 from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, Headers, RpcError
 
-# It sends its answers and returns, or raises RpcError.
+# A handler sends its responses and returns, or raises RpcError.
 Handler = Callable[[Call], Awaitable[None]]
 Request = TypeVar("Request", bound=Message)
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class _Answering(Connection):
-    RESET_CODE = ErrorCodes.NO_ERROR  # follows the trailers, if the client is still sending
+    RESET_CODE = ErrorCodes.NO_ERROR  # sent after the trailers if the client is still sending
 
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         super().__init__(client_side=False)
@@ -89,7 +89,7 @@ def unary(kind: type[Request], method: Callable[[Request], Awaitable[Message]]) 
 
 @asynccontextmanager
 async def serving(handlers: Mapping[str, Handler], host: str, port: int) -> AsyncIterator[int]:
-    """Handlers go by "/package.Service/Method". Gives the port that it listens on."""
+    """Serves handlers keyed by "/package.Service/Method", and yields the port it listens on."""
     connections: WeakSet[_Answering] = WeakSet()
 
     def accept() -> _Answering:

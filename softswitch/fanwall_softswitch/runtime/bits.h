@@ -1,5 +1,5 @@
-/* Integers and their place in packets. The sizes are constants in generated code, so each of
- * these folds to an instruction or two. */
+/* Integer types, and reading and writing packet fields. Generated code passes constant sizes, so
+ * each function compiles to an instruction or two. */
 #ifndef SOFTSWITCH_BITS_H
 #define SOFTSWITCH_BITS_H
 
@@ -25,8 +25,7 @@ typedef __int128 i128;
 
 enum { CACHE_LINE = 64 };
 
-/* Line by line: for one memset of this size, GCC picks a string instruction that is slow to start.
- */
+/* Clears a cache line at a time: for one large memset, GCC emits a slow-starting `rep stos`. */
 INLINE void clear(void *lines, size_t bytes)
 {
 #pragma GCC unroll 32
@@ -42,7 +41,7 @@ INLINE void prefetch_ends(const void *start, const void *end)
     __builtin_prefetch((const u8 *)end - 1);
 }
 
-/* Keeps GCC from testing neighbouring fields with one wide load, which waits for narrow stores. */
+/* Keeps GCC from merging neighbouring fields into one load, which stalls behind narrow stores. */
 INLINE u64 read_field(u64 value)
 {
     return value;
@@ -88,7 +87,7 @@ INLINE u64 load_bits(const u8 *from, unsigned offset, unsigned width)
     return load_bytes(from + offset / 8, count) >> spare & (u64)low_bits(width);
 }
 
-/* What C leaves undefined, as arithmetic on unbounded integers has it. */
+/* Shifts and clamps that act as on unbounded integers, even where C's own are undefined. */
 #define DEFINE_ARITHMETIC(type)                                                                    \
     INLINE type shift_right_##type(type value, u64 count)                                          \
     {                                                                                              \

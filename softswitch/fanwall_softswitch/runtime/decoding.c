@@ -1,4 +1,4 @@
-/* From an encoded TableEntry to an entry's words. */
+/* Decodes and validates an encoded TableEntry, into the words of a struct entry. */
 #include "p4runtime.h"
 
 enum { MAX_METADATA_BYTES = 1 << 14 };
@@ -71,7 +71,7 @@ static const struct problem *decode_range(struct draft *draft, const struct fiel
             "leave a field out, rather than match its whole range");
     REQUIRE(low <= high, INVALID_ARGUMENT, "a range ends before it starts");
     put_range(draft, field, low, high);
-    while ((low ^ high) & *mask) /* hashed by the prefix that its bounds share */
+    while ((low ^ high) & *mask) /* hash a range by the prefix that its bounds share */
         *mask &= *mask - 1;
     return NULL;
 }
@@ -147,7 +147,7 @@ const struct problem *decode_match(struct draft *draft)
         return NULL;
     }
     REQUIRE(priority <= 0, INVALID_ARGUMENT, "this table's entries have no priority");
-    if (shape->kind == TABLE_PREFIX) /* so that the empty prefix beats a miss */
+    if (shape->kind == TABLE_PREFIX) /* priority is length + 1, as 0 means a miss */
         entry_of(draft)->words[priority_at(shape)]++;
     return NULL;
 }

@@ -10,7 +10,7 @@ struct workload {
     u8 *data; /* the frames, end to end */
 };
 
-/* Runs under the pipeline's lock. */
+/* Called for each frame that leaves, with the pipeline's lock held. */
 typedef void frame_listener(u32 port, const u8 *frame, size_t length);
 
 /* Runs the frames `rounds` times, adding to sent[port] for each that leaves. `listener` may be

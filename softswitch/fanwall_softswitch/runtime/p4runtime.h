@@ -1,5 +1,5 @@
-/* P4Runtime for tables, straight from and to its encoding: sessions are too many for Python to
- * visit each field. Checks come in BMv2's order and give its codes. */
+/* P4Runtime's table reads and writes, done in C on the encoded messages because Python is too slow
+ * for the session tables. Checks are made in BMv2's order and give BMv2's error codes. */
 #ifndef SOFTSWITCH_P4RUNTIME_H
 #define SOFTSWITCH_P4RUNTIME_H
 
@@ -84,7 +84,7 @@ struct problem {
     const char *message;
 };
 
-/* A TableEntry, and the entry that is being made of it. */
+/* An encoded TableEntry, and the struct entry that is being built from it. */
 struct draft {
     struct table *table;
     const struct table_shape *shape;
@@ -114,7 +114,7 @@ const struct problem *decode_meter(const u8 *config, size_t length, struct meter
 
 /* writing.c */
 
-/* Told of each update that fails, and of each that is not for a table entry, with NULL. */
+/* Called for each update that fails, and with NULL for each non-table update, which Python does. */
 typedef void update_listener(size_t position, const struct problem *problem);
 
 /* Applies an encoded WriteRequest, in order. */
@@ -123,18 +123,18 @@ void pipeline_write(struct pipeline *pipeline, const u8 *request, size_t length,
 
 /* reading.c */
 
-/* How far a ReadRequest has been answered. It starts as zeros, but for the request. */
+/* Progress through a ReadRequest. Set the request, and zero the rest. */
 struct reading {
     const u8 *request;
     size_t request_length;
-    size_t offset;     /* of the entity that is being answered */
-    size_t position;   /* and its place in the request */
-    size_t next_entry; /* of its table */
-    bool deferred;     /* the entity before `position` is not of one table, so Python answers it */
+    size_t offset;     /* of the entity that is being answered, in bytes */
+    size_t position;   /* that entity's index in the request */
+    size_t next_entry; /* where to resume in that entity's table */
+    bool deferred;     /* Python must answer entity `position - 1`: it names no single table */
 };
 
-/* Adds entities to a ReadResponse until it is full, or one is passed over. An entry that is in its
- * table throughout is given once, whatever is written between calls. */
+/* Adds entities to a ReadResponse until it is full, or one is deferred to Python. An entry that
+ * exists for the whole read is returned exactly once, even if there are writes between calls. */
 const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *reading,
                                     struct writer *response);
 
@@ -142,7 +142,7 @@ const struct problem *pipeline_read(struct pipeline *pipeline, struct reading *r
 u32 encode_counters(const struct counter *cells, u32 id, u32 start, u32 end,
                     struct writer *response);
 
-/* Where the direct counter or meter of the entry that an encoded TableEntry names is kept. */
+/* Finds the words of the direct counter or meter of an encoded TableEntry. */
 const struct problem *pipeline_locate(struct pipeline *pipeline, const u8 *table_entry,
                                       size_t length, bool is_meter, u64 **words);
 

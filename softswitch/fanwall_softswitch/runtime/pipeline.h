@@ -26,7 +26,7 @@ struct meter {
 
 enum colour { GREEN, YELLOW, RED };
 
-/* Whether a control may stop short, as v1model.h describes. */
+/* Where a control may pause to wait for a prefetch; see v1model.h. */
 enum pause { NEVER, FOR_CELLS, FOR_ANY_TABLE };
 
 /* A multicast group or clone session. Python owns the memory. */
@@ -38,7 +38,7 @@ struct replicas {
     } each[];
 };
 
-/* The translator defines this and pipeline_process. */
+/* The generated program.c defines this, and includes v1model.h for pipeline_process. */
 extern const struct program {
     u32 table_count;
     u32 array_count;
@@ -51,7 +51,7 @@ process_frames pipeline_process;
 struct pipeline {
     pthread_mutex_t lock; /* held for a batch of packets, or for one change */
     u64 started_at;
-    u64 now; /* microseconds since then; 0 until a packet of the batch asks */
+    u64 now; /* microseconds since started_at, read once a batch; 0 until a packet needs it */
     u64 random;
     void **arrays;
     const struct replicas *groups[GROUP_COUNT];

@@ -1,6 +1,6 @@
 /* The forwarding thread: from the interfaces and the CPU port, through a program, and out again.
- * It sleeps in poll when idle. The CPU port is a socket whose other end Python holds. Each of its
- * messages is a run of frames, each after its length in a u32. */
+ * It sleeps in poll when idle. The CPU port is a socket whose other end Python holds. A message on
+ * that socket is a series of frames, each preceded by its length as a u32. */
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
@@ -12,7 +12,7 @@
 #include "sink.h"
 
 enum {
-    SWEEPS_PER_POLL = 4, /* how long busy interfaces can keep the CPU port waiting */
+    SWEEPS_PER_POLL = 4, /* passes over busy interfaces before the CPU port gets a turn */
     CPU_FRAMES_PER_POLL = SWEEPS_PER_POLL * PIPELINE_BATCH,
     WATCH_STOP = 0,
     WATCH_CPU,
@@ -135,7 +135,7 @@ static u32 oldest_port(const struct ports *ports)
 static bool merge_interfaces(struct ports *ports)
 {
     int count = 0;
-    /* Looks twice: an older frame may land in one ring while the first look is at another. */
+    /* Search twice: during the first search, an older frame may land in a ring already passed. */
     for (; count < PIPELINE_BATCH && oldest_port(ports) != PORT_COUNT; count++)
         forward_from(ports, oldest_port(ports), 1);
     flush(ports);
@@ -199,7 +199,7 @@ static void *run(void *argument)
     }
 }
 
-/* NULL on failure. */
+/* Returns NULL on failure. */
 struct ports *ports_create(u32 cpu_port, int cpu_socket, bool arrival_order)
 {
     struct ports *ports = calloc(1, sizeof *ports);
@@ -227,7 +227,7 @@ static void stop(struct ports *ports)
     ports->running = false;
 }
 
-/* Opens a port, or opens it afresh, with its counts at zero. Forwarding stops until ports_start.
+/* Opens or reopens a port, with its counts at zero. Forwarding stops until ports_start is called.
  * Returns 0 or an errno, as does ports_start. */
 int ports_open(struct ports *ports, u32 port, const char *interface, u32 slots, u32 mark, bool xdp)
 {
@@ -258,7 +258,7 @@ int ports_open(struct ports *ports, u32 port, const char *interface, u32 slots, 
     return 0;
 }
 
-/* On return, the previous pipeline is no longer in use. */
+/* Starts forwarding through this pipeline. On return, the previous one is no longer in use. */
 int ports_start(struct ports *ports, process_frames *process, struct pipeline *pipeline)
 {
     stop(ports);

@@ -1,4 +1,4 @@
-/* Just enough of the protobuf wire format to read and write table entries without allocating. */
+/* Just enough of protobuf's encoding to read and write table entries without allocating. */
 #ifndef SOFTSWITCH_PROTOBUF_H
 #define SOFTSWITCH_PROTOBUF_H
 
@@ -9,7 +9,7 @@ struct bytes {
     const u8 *end;
 };
 
-/* One field of a message. Of `number` and `bytes`, the one that it does not have is empty. */
+/* One field of a message. A varint sets `number`; a string or a nested message sets `bytes`. */
 struct item {
     u64 tag;
     u64 number;
@@ -83,7 +83,7 @@ INLINE void index_items(struct bytes message, struct item *items, size_t count)
 
 enum { RESPONSE_BYTES = 1 << 15, MAX_VARINT_BYTES = 10 };
 
-/* Once it is full, it takes nothing more, and its last message is unfinished. */
+/* An output buffer. Once `full` is set it ignores writes, and its last message is incomplete. */
 struct writer {
     size_t length;
     bool full;
@@ -119,7 +119,7 @@ INLINE void put_number(struct writer *out, u32 tag, u64 value)
     put_varint(out, value);
 }
 
-/* Returns where the body starts, for close_message. It leaves one byte for the length. */
+/* Starts a nested message with a one-byte length. Returns the body's offset, for close_message. */
 INLINE size_t open_message(struct writer *out, u32 tag)
 {
     put_varint(out, tag << 3 | WIRE_BYTES);

@@ -171,7 +171,7 @@ const struct problem *pipeline_locate(struct pipeline *pipeline, const u8 *table
     return NULL;
 }
 
-/* The entries to give are those in use from *first up to *end. */
+/* Finds the range of pool indexes [*first, *end) that a query asks for. */
 static const struct problem *select_entries(struct query *query, u32 *first, u32 *end)
 {
     struct draft *draft = &query->draft;
@@ -216,7 +216,7 @@ static const struct problem *answer(struct query *query, struct reading *reading
     return NULL;
 }
 
-/* False unless the entity names one table. */
+/* Extracts the TableEntry from an entity. Returns false unless it names a single table. */
 static bool find_table_entry(struct bytes entity, u32 *kind, struct bytes *table_entry)
 {
     struct item item;

@@ -1,5 +1,5 @@
-/* Changes to tables. Only this thread alters an index, so it reads one without the lock, and
- * holds the lock just to link or unlink. */
+/* Changes to tables. Only the control thread alters an index, so it reads one without the lock,
+ * and takes the lock just to link or unlink an entry. */
 #include "table.h"
 
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 
 enum {
     FIRST_SLOTS = 16,
-    CHAIN_LIMIT = 6, /* a chain this long takes no more entries that a finer group could take */
+    CHAIN_LIMIT = 6, /* at this length, an entry goes to a group with a finer mask */
     HUGE_PAGE_BYTES = 2 << 20,
     SMALL_START_BYTES = 1 << 17,
     COARSEST_STEP = 16,
@@ -19,7 +19,7 @@ static size_t whole_huge_pages(size_t bytes)
     return (bytes / HUGE_PAGE_BYTES + 1) * HUGE_PAGE_BYTES;
 }
 
-/* It starts with small pages, so that what holds little stays small, and goes on in huge ones. */
+/* The start uses small pages, so that a nearly empty table stays small. The rest uses huge ones. */
 void *reserve_memory(size_t bytes)
 {
     size_t size = SMALL_START_BYTES + whole_huge_pages(bytes);
@@ -75,7 +75,7 @@ static bool may_hold(const struct table_shape *shape, const struct group *group,
     return true;
 }
 
-/* The link that leads to an entry like this one in the group, or NULL. */
+/* The link that points to the group's entry with the same match and priority, or NULL. */
 static u32 *link_in(const struct table *table, const struct group *group, const struct entry *like)
 {
     const struct table_shape *shape = table->shape;
@@ -123,7 +123,7 @@ static struct group *roomiest_group(const struct table *table, const struct entr
     return best;
 }
 
-/* Cuts each field into pieces of `step` bits, from the top, and keeps those that are whole. */
+/* Cuts each field of a mask into pieces of `step` bits, and keeps the pieces that are all ones. */
 static void coarsen(const struct table_shape *shape, const u64 *mask, u32 step, u64 *coarse)
 {
     memset(coarse, 0, sizeof(u64) * MAX_KEY_WORDS);
@@ -187,7 +187,7 @@ static struct group *add_group(struct table *table, const u64 *mask)
     return groups ? &groups[table->group_count - 1] : NULL;
 }
 
-/* Every group costs each lookup a probe, so a new one is as coarse as can be. */
+/* Picks or adds a group. Each costs every lookup a probe, so a new one is as coarse as possible. */
 static struct group *group_for(struct table *table, const struct entry *entry)
 {
     u64 mask[MAX_KEY_WORDS];
@@ -284,7 +284,7 @@ u32 table_insert(struct table *table, const struct entry *entry)
     return index;
 }
 
-/* Moves later slots back over the gap, so that no probe stops short of them. */
+/* Backward-shift deletion: fills the gap, so that linear probing still reaches later slots. */
 static void close_gap(struct group *group, u32 gap)
 {
     u32 last = group->last_slot;

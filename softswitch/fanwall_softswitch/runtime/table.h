@@ -1,9 +1,9 @@
 /* Match tables. One thread changes them, under the pipeline's lock, while another looks up.
  *
  * Entries lie in a pool and never move. A `group` is a hash index over some bits of the key. An
- * exact table has one group, or a plain array when its key is short. An LPM or ternary table has
- * several: an entry joins any group whose bits it matches on, so that many masks share one probe.
- * A prefix is a ternary entry whose priority is its length. */
+ * exact table has one group, or a plain array when its key is short. An LPM or ternary ("masked")
+ * table has several, as in tuple space search. An entry joins any group whose mask is a subset of
+ * its own, so that many masks share one probe. A prefix is a ternary entry ranked by its length. */
 #ifndef SOFTSWITCH_TABLE_H
 #define SOFTSWITCH_TABLE_H
 
@@ -19,13 +19,13 @@ enum {
     DEFAULT_ENTRY = 0,  /* also ends a chain, and stands for a miss */
 };
 
-/* Both as in P4Info. */
+/* These two enums are numbered as in P4Info. */
 enum match { MATCH_EXACT = 2, MATCH_LPM, MATCH_TERNARY, MATCH_RANGE, MATCH_OPTIONAL };
 enum scope { SCOPE_TABLE_AND_DEFAULT, SCOPE_TABLE_ONLY, SCOPE_DEFAULT_ONLY };
 
 enum table_kind { TABLE_ARRAY, TABLE_HASHED, TABLE_PREFIX, TABLE_TERNARY };
 
-/* A match field or action parameter. It shares a word, or starts one if it is wider. */
+/* A match field or action parameter. It lies within one word, or starts a word if over 64 bits. */
 struct field {
     u32 id;
     u32 offset;
@@ -41,8 +41,8 @@ struct action_shape {
     const struct field *params;
 };
 
-/* An entry's words start with its key. A ternary or prefix entry goes on with its mask and its
- * priority, then with a key of low bounds and one of high bounds if the table has ranges. */
+/* A table's constant description. An entry's words are its key; then, if the table is masked, its
+ * mask, priority and any low and high range bounds; then its parameters, counter and meter. */
 struct table_shape {
     u32 id; /* 0: hidden from P4Runtime */
     enum table_kind kind;
@@ -57,7 +57,7 @@ struct table_shape {
 };
 
 struct __attribute__((may_alias)) entry {
-    u32 next;   /* of the same hash, by falling priority; or the next free entry */
+    u32 next;   /* the next with this hash, by falling priority; or the next free entry */
     u32 action; /* counts from 1 in the table's actions; 0 in a free entry */
     u64 words[];
 };
@@ -71,11 +71,11 @@ struct group {
     struct slot *slots;
     u32 last_slot; /* a power of two, less one */
     u32 chains;
-    u64 top_priority; /* no entry's is higher */
+    u64 top_priority; /* no entry in the group has a higher priority */
     u64 mask[MAX_KEY_WORDS];
 };
 
-/* What the controller asked to keep with an entry, as encoded TableEntry fields. */
+/* An entry's `metadata` and `controller_metadata` fields, kept encoded for reads to return. */
 struct metadata {
     size_t length;
     u8 bytes[];
@@ -84,14 +84,14 @@ struct metadata {
 struct table {
     u64 *pool;
     struct metadata **metadata;
-    u32 used; /* entries from here on were never handed out */
+    u32 used; /* pool entries from this index on have never been used */
     u32 count;
     u32 first_free;
     u32 group_count;
     struct group *groups; /* by falling top_priority */
     u32 *array;
-    u64 *cache;  /* recent answers of a masked table */
-    u64 version; /* counts from 1; a change voids the cache */
+    u64 *cache;  /* struct cached: a masked table's recent lookups, direct-mapped */
+    u64 version; /* starts at 1, and rises with each change, which invalidates the cache */
     u64 seed;
     const struct table_shape *shape;
     pthread_mutex_t *lock;
@@ -103,13 +103,13 @@ struct cached {
     u64 key[];
 };
 
-/* A lookup whose memory is on its way. */
+/* A lookup whose index slot is being prefetched. */
 struct awaited {
     const struct table *table; /* NULL if there is none */
-    u32 hash;                  /* or the key, of an array */
+    u32 hash;                  /* in a TABLE_ARRAY, the key itself */
 };
 
-/* Zeros that take up memory only once written. NULL on failure. */
+/* Returns zeroed memory that takes up space only once it is written, or NULL. */
 void *reserve_memory(size_t bytes);
 void release_memory(void *memory, size_t bytes);
 
@@ -123,7 +123,7 @@ u32 table_find(const struct table *table, const struct entry *like);
 u32 table_insert(struct table *table, const struct entry *entry);
 void table_delete(struct table *table, u32 index);
 
-/* Lookups take the shape apart from the table, as a constant for the compiler to fold. */
+/* Lookups take the shape as an argument of its own, so that the compiler sees it as a constant. */
 
 INLINE struct entry *entry_at(const struct table *table, const struct table_shape *shape, u32 index)
 {
@@ -292,7 +292,7 @@ INLINE struct awaited prefetch_slot(const struct table *table, const struct tabl
     return (struct awaited){table, hash};
 }
 
-/* Follows prefetch_slot, if there was one. */
+/* Prefetches the entry whose slot prefetch_slot asked for, if it was called. */
 INLINE void prefetch_entry(struct awaited *awaited)
 {
     const struct table *table = awaited->table;

@@ -1,10 +1,10 @@
-/* A packet's way through v1model, as BMv2's simple_switch has it. Generated code includes this
- * last, having defined struct packet and the stages.
+/* A packet's path through v1model, as in BMv2's simple_switch. The generated code includes this
+ * file last, after it has defined struct packet and the stages.
  *
- * With large tables, most of a packet's time is spent waiting for memory. So a control can pause
- * where it has asked for some, and packets are staggered: each takes its next step LAG turns after
- * its last. Ingress uses its registers and meters all in one step, and so does egress, so those see
- * the packets one by one, in order. */
+ * With large tables, a packet spends most of its time waiting for memory. So a control can issue a
+ * prefetch and pause, while other packets run: each takes its next step LAG turns after its last.
+ * Ingress uses all its registers and meters ("cells") in one step, and so does egress, so the cells
+ * still see the packets one by one, in order. */
 #ifndef SOFTSWITCH_V1MODEL_H
 #define SOFTSWITCH_V1MODEL_H
 
@@ -87,7 +87,7 @@ INLINE void enter_egress_if_unicast(struct pipeline *pipeline, struct packet *p,
     }
 }
 
-/* All that follows ingress, or what is left of it. */
+/* Runs the rest of a packet's path after ingress: cloning, egress, multicast and sending. */
 INLINE void finish(struct pipeline *pipeline, struct packet *p, u32 port,
                    const struct ring_frame *frame, struct sink *sink)
 {
@@ -127,7 +127,7 @@ static void process_staggered(struct pipeline *pipeline, u32 port, const struct 
 {
     struct packet packets[IN_FLIGHT];
     for (size_t turn = 0; turn < count + LAST_STEP * LAG; turn++) {
-        size_t i = turn; /* wraps round at a step that no packet has reached yet */
+        size_t i = turn; /* underflows, and so fails `i < count`, at steps not yet reached */
         if (i < count) {
             begin(pipeline, &packets[i % IN_FLIGHT], port, &frames[i]);
             ingress(pipeline, &packets[i % IN_FLIGHT], FOR_ANY_TABLE);

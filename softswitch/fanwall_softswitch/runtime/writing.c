@@ -3,7 +3,7 @@
 
 #include "p4runtime.h"
 
-/* Tests before it writes, so that tables without metadata leave those pages untouched. */
+/* Writes only on a change, so that a table with no metadata never touches those pages. */
 static void set_metadata(struct table *table, u32 index, struct metadata *kept)
 {
     if (table->metadata[index] != kept) {

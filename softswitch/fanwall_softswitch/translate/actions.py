@@ -23,7 +23,7 @@ class Action:
     name: str
     c_name: str
     widths: tuple[int, ...]
-    exits: bool  # if so, its function returns whether it did
+    exits: bool  # has an `exit`, so its C function returns whether that was reached
     source: tuple[str, ...]
 
     def call(self, arguments: Sequence[str]) -> list[str]:
@@ -142,13 +142,13 @@ def mark(scope: Expressions, target: Json, meter: str, counts_bytes: bool) -> st
 def _at_index(
     scope: Expressions, array: Array | Register, index: Json, statement: str
 ) -> list[str]:
-    """An index that is out of bounds does nothing."""
+    """Runs the statement with `index` set, or does nothing if the index is out of bounds."""
     position = f"u64 index = {scope.number(index).cut(32)};"
     return block("", [position, *block(f"if (index < {array.size})", [statement])])
 
 
 def field_lists(program: Program) -> list[str]:
-    """What a clone keeps of its original's metadata."""
+    """Generates the function that copies a field list's metadata from a packet to its clone."""
     body = []
     for node in program.json["field_lists"]:
         kept = [

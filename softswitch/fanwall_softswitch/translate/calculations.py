@@ -42,7 +42,7 @@ def _calculation(program: Program, node: Json) -> list[str]:
     inputs = [_input(program, item) for item in node["input"] if item["type"] != "payload"]
     with_payload = len(inputs) < len(node["input"])
 
-    # A field of an invalid header is left out, and moves those after it.
+    # The general case: an invalid header's fields are left out, so later fields shift.
     general = ["struct bit_string input = {pipeline->hash_input, 0};"]
     for valid, (code, width) in inputs:
         guard = "" if valid == "true" else f"if ({valid}) "

@@ -23,7 +23,7 @@ def _state(steps: Iterable[Json]) -> set[str]:
 
 
 def may_interleave(program: Program, controls: Mapping[str, Json]) -> bool:
-    """Whether each register and meter belongs to one control."""
+    """Whether packets may be interleaved: true if no two stages share a register or meter."""
     (parser,) = program.json["parsers"]
     operations = [step for state in parser["parse_states"] for step in state["parser_ops"]]
     in_parser = _state(step["parameters"][0] for step in operations if step["op"] == "primitive")
@@ -85,7 +85,7 @@ def _pause(program: Program, table: Table, position: int) -> list[str]:
 
 
 def _in_running_order(nodes: Mapping[str, Json]) -> list[str]:
-    """Also refuses a loop, which would hold the forwarding thread for ever."""
+    """Sorts the nodes topologically. That refuses a loop, which would hang forwarding."""
     order: TopologicalSorter[str] = TopologicalSorter()
     for name, node in nodes.items():
         order.add(name)

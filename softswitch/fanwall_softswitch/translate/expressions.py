@@ -1,7 +1,7 @@
 """Expressions. BMv2 computes with unbounded integers; here each value carries its bounds.
 
-Sums, products, left shifts and bitwise operations are right modulo a power of two, so they may
-wrap. The others need their operands whole, and are refused if those could pass 128 bits.
+Sums, products, left shifts and bitwise operations stay correct modulo a power of two, so they may
+wrap. Other operations need exact operands, and are refused if those may pass 128 bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,15 +17,15 @@ C_TYPES = {
     "i128": (-(2**127), ones(127)),
 }
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-LONGEST_SHIFT = 256  # any longer one is as far out of bounds
+LONGEST_SHIFT = 256  # longer shifts are clamped to this, which already overflows 128 bits
 
 
 @dataclass(frozen=True)
 class Number:
     low: int
     high: int
-    render: Callable[[int], str]  # as an unsigned C value, modulo 2**64 or 2**128
-    truth: str | None = None  # a plainer test than `!= 0`
+    render: Callable[[int], str]  # given 64 or 128, C for the value modulo 2 to that power
+    truth: str | None = None  # C for the value as a condition, if simpler than `!= 0`
 
     def fits(self, width: int) -> bool:
         return self.low >= 0 and self.high <= ones(width)
@@ -36,7 +36,7 @@ class Number:
         return self.render(bits)
 
     def cut(self, width: int) -> str:
-        """The low bits."""
+        """C for the value's low `width` bits."""
         if self.low == self.high:
             return literal(self.low & ones(width))
         code = self.wrapped(word_bits(width))
@@ -129,7 +129,7 @@ class Expressions:
 
     def field(self, node: Json) -> Field:
         if node["type"] != "field":
-            self.number(node)  # to name the feature, where that is known
+            self.number(node)  # raises a more specific Unsupported, if there is one
             raise Unsupported(f'assignment to "{node["type"]}" operands')
         return self.program.field(node["value"])
 

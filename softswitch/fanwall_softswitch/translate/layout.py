@@ -17,7 +17,7 @@ from .source import Json, Unsupported, ones
 MAX_KEY_WORDS = 16
 MAX_ENTRY_WORDS = 160
 MAX_FIELDS = 64
-MAX_SPARSENESS = 4  # of an array that stands in for a hash index
+MAX_SPARSENESS = 4  # an array replaces a hash index if it has at most this many slots an entry
 MAX_CAPACITY = 2**28
 TOP_PRIORITY = 2**31 - 1
 
@@ -55,7 +55,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Wanted:
-    """What an entry asks of one key."""
+    """A constant entry's match on one key."""
 
     value: int
     mask: int
@@ -166,7 +166,7 @@ class Table:
     def _keys(self, program: Program) -> list[Key]:
         nodes = self.node["key"]
         fields = [program.field(node["target"]) for node in nodes]
-        # Hidden tables have no P4Info, which alone tells an optional key from a ternary one.
+        # The tables that p4c makes up have no P4Info, so take their match kinds from the JSON.
         described = self.info.match_fields or [
             p4i.MatchField(bitwidth=field.width, match_type=node["match_type"].upper())
             for node, field in zip(nodes, fields, strict=True)

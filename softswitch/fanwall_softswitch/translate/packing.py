@@ -1,4 +1,4 @@
-"""Between fields and the bytes that they make, end to end."""
+"""Generates C that extracts fields from bytes, and packs fields end to end into bytes."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +18,7 @@ def load(pointer: str, offset: int, width: int) -> str:
 
 def chunks(pieces: Iterable[Piece], size: int) -> Iterator[Piece]:
     """Regroups the bits into values of `size` bits. The last may be shorter."""
-    terms: list[tuple[str, int]] = []  # each with the bit at which it ends
+    terms: list[tuple[str, int]] = []  # C terms, each with the bit of the chunk where it ends
     filled = 0
     for code, width in pieces:
         left = width

@@ -19,7 +19,7 @@ from .source import (
 
 
 class StateExpressions(Expressions):
-    """Adds lookahead, and notes how many bytes it needs."""
+    """Expressions in a parser state, which may look ahead. Records the bytes that they need."""
 
     bytes_needed = 0
 
@@ -113,7 +113,7 @@ def _transitions(scope: StateExpressions, state: Json, jumps: dict[str | None, s
         value = int(transition["value"], 16)
         mask = int(transition["mask"], 16) if transition["mask"] else -1
         tests: list[str] = []
-        for code, width in reversed(key):  # each is padded to whole bytes
+        for code, width in reversed(key):  # BMv2 pads each key field to whole bytes
             padded = (width + 7) // 8 * 8
             wanted, cared = value & mask & ones(padded), mask & ones(width)
             if cared or wanted:

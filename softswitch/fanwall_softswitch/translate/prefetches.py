@@ -1,4 +1,4 @@
-"""Code that asks early for the memory that a paused packet will need."""
+"""Generates the prefetches for the memory that a paused packet will need."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +9,11 @@ from .layout import Kind, Table
 from .program import Program
 from .source import Json, block, stage
 
-CACHED_CELLS = 1 << 14  # an array of no more is likely to be in the nearest caches
+CACHED_CELLS = 1 << 14  # an array up to this size is probably in cache, and is not prefetched
 
 
 class _Prediction(Expressions):
-    """What an action would compute from the packet as it is now. LookupError if that is unknown."""
+    """Predicts an action's values before it runs. Raises LookupError where it cannot."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -48,7 +48,7 @@ def slot(table: Table, position: int) -> list[str]:
 
 
 def cells(program: Program, ingress: Json, every_table: list[Table]) -> list[str]:
-    """Guesses that the indexes are settled by now. A wrong guess only wastes the prefetch."""
+    """Prefetches ingress's cells, by their indexes' present values. A wrong guess is harmless."""
     used = {number for table in ingress["tables"] for number in table["action_ids"]}
     actions = (action for action in program.json["actions"] if action["id"] in used)
     rows = {row for action in actions for row in _register_rows(program, action)}

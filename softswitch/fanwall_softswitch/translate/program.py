@@ -16,16 +16,16 @@ UNSUPPORTED_SECTIONS = {
     "parse_vsets": "parser value sets",
 }
 
-# v1model.h indexes arrays by these.
+# The widths that these fields must have, since the runtime indexes arrays by them.
 STANDARD_WIDTHS = {"egress_spec": 9, "mcast_grp": 16}
 
 
 @dataclass(frozen=True)
 class Field:
-    member: str  # within struct packet
+    member: str  # its path in struct packet
     width: int
     signed: bool = False
-    temporary: bool = False  # or within struct temporaries
+    temporary: bool = False  # if true, `member` is in struct temporaries instead
 
     @property
     def code(self) -> str:
@@ -62,13 +62,13 @@ class Array:
     index: int
     name: str
     size: int
-    words: int  # of a cell
+    words: int  # in each cell
     counts_bytes: bool
 
 
 @dataclass(frozen=True)
 class Register:
-    """Registers of one size lie in rows, since a packet is likely to use one index for them all."""
+    """Registers of one size are interleaved in rows, as a packet tends to use one index in all."""
 
     name: str
     size: int
@@ -152,7 +152,7 @@ class Program:
         ]
 
     def _rows(self) -> list[list[Register]]:
-        """Each starts with its widest register, so that it needs little padding."""
+        """The registers grouped by size, widest first so that a row needs little padding."""
         rows: dict[int, list[Register]] = {}
         for register in sorted(self.registers.values(), key=lambda each: -each.width):
             rows.setdefault(register.size, []).append(register)

@@ -1,4 +1,4 @@
-"""Pieces of C text. Nothing from the JSON reaches the compiler but through these, or as an int."""
+"""Builds C text. Strings from the JSON reach the compiler only after being sanitised here."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ class Names:
 
 
 def comment(node: Json, what: str) -> str:
-    """Points back to the P4 source."""
+    """A C comment with the node's file and line in the P4 source."""
     info = node.get("source_info")
     text = f"{str(info['filename']).rpartition('/')[2]}:{info['line']}, {what}" if info else what
     return f"/* {re.sub(r'[^A-Za-z0-9 _.,:$-]', '_', text)} */"

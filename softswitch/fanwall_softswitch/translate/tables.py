@@ -58,7 +58,7 @@ def _entry_words(table: Table, entry: InitialEntry) -> str:
 
 
 def apply(scope: Expressions, table: Table, index: int, jump: Jump) -> list[str]:
-    """Constant entries become plain tests, where no counter or meter needs them looked up."""
+    """Generates a table's lookup. Constant entries with no counter or meter become `if`s."""
     compiled = (
         (table.fixed_entries or not table.keys)
         and len(table.entries) <= MAX_COMPILED_ENTRIES
@@ -124,10 +124,7 @@ def _entry_pointer(table: Table) -> str:
 
 
 def _lookup(scope: Expressions, table: Table, jump: Jump) -> list[str]:
-    lines = [
-        *key(table),
-        f"u32 found = table_lookup(table, &{table.c_name}, key);",
-    ]
+    lines = [*key(table), f"u32 found = table_lookup(table, &{table.c_name}, key);"]
     if table.fixed_default:
         miss = _run_constant(table, table.default, jump, hit=False)
         lines += block("if (found == DEFAULT_ENTRY)", miss)

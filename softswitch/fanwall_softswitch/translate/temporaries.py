@@ -1,6 +1,6 @@
 """Finds the metadata that never outlives one action, of which p4c makes a great deal.
 
-It can live in the CPU's registers, so that a packet's own state is less to clear and to copy.
+Such a field can be a local variable in C, which leaves less to clear and copy for each packet.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ def _nodes(tree: object) -> Iterator[Json]:
 
 
 def _mentions(tree: object, calculations: dict[str, Json]) -> set[Reference]:
-    """Any pair of names counts as a field, and a whole header as its field "*"."""
+    """The fields that a JSON tree may refer to. A whole header is listed as its field "*"."""
     found: set[Reference] = set()
     for node in _nodes(tree):
         match node:

@@ -1,1 +1,1 @@
-"""The formats of block-list files. Each reads an entry whole, or raises Invalid."""
+"""The formats of block-list files. Each parser raises Invalid for an ambiguous entry."""

@@ -7,14 +7,14 @@ from fanwall.policy import values
 from fanwall.policy.problems import Invalid, quote
 from fanwall.policy.ranges import Range
 
-Block = tuple[int, Range]  # with its IP version
+Block = tuple[int, Range]  # an IP version and a range of addresses
 
 _PADDED = re.compile(r"(?<![\d.])\d{3}\.\d{3}\.\d{3}\.\d{3}(?![\d.])")
 _SHORTEST_WITH_HOST_BITS = {4: 8, 6: 16}
 
 
 def parse_block(text: str) -> Block:
-    """A network's host bits are ignored."""
+    """Parses an address, a network or a range. A network's host bits are ignored."""
     # Octets that are all padded to three digits are decimal, whatever they start with.
     text = _PADDED.sub(lambda found: ".".join(str(int(n)) for n in found[0].split(".")), text)
     version, run = values.address_range(text, _network)
@@ -34,7 +34,7 @@ def _network(text: str) -> tuple[int, int, int]:
 
 
 def from_parts(first: str, last: str = "", length: str = "") -> Block:
-    """An entry that is spread over columns, which must agree. `length` may be a netmask."""
+    """Parses an entry from several columns, which must agree. `length` may be a netmask."""
     if length and not re.fullmatch(r"/?\d+|\d+(\.\d+){3}", length):
         raise Invalid(f"{quote(length)} is not a prefix length or a netmask")
     network = f"{first}/{length.removeprefix('/')}" if length else first

@@ -10,11 +10,11 @@ _V4 = r"\d{1,3}(?:\.\d{1,3}){3}"
 _ADDRESS = rf"(?:{_V4}|[0-9a-fA-F]*:[0-9a-fA-F:]+)"
 _GAP = r'[\s",;]+'
 
-# After a semicolon, an address is no comment: it may be a spreadsheet's next column.
+# A semicolon starts a comment, unless an address follows: that may be a spreadsheet's column.
 _COMMENT = re.compile(r'#|//|;(?![\s"]*(?:\d+\.\d+\.\d+\.|[0-9a-fA-F:]*:[0-9a-fA-F]*:))')
 # An entry, perhaps quoted, and then perhaps a spreadsheet's further columns.
 _ENTRY = re.compile(r'"?\s*([^\s",;-]+(?:\s*-\s*[^\s",;]+)?)[\s",;]*(.*)')
-# A second address, a mask or a prefix length might belong to the entry.
+# Text after an entry that is not safe to ignore: a second address, a mask or a prefix length.
 _NOT_A_NOTE = re.compile(
     r"^(?:[/\u2013\u2014-]|\d{1,3}\b(?![-/]))|\d+\.\d+\.\d+\.\d+|::|(?:\w+:){7}"
 )
@@ -29,7 +29,7 @@ _EMULE_ALLOWS = 128
 
 
 def read_line(line: str) -> Block | None:
-    """None if it has no entry."""
+    """The line's entry, or None if it is blank or a comment."""
     content = _COMMENT.split(line, maxsplit=1)[0].strip()
     if not content.strip('",; \t'):
         return None

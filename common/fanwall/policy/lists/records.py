@@ -12,18 +12,18 @@ from fanwall.policy.lists.entries import Block, from_parts, is_block
 from fanwall.policy.lists.lines import read_line
 from fanwall.policy.problems import Invalid, quote
 
-# Names are compared in lower case, by their letters and digits.
+# Patterns for column names, which are first reduced to lower-case letters and digits.
 _FIRST = re.compile(r"(ip|range)?(start|first|from|begin)(ip|address)?")
 _LAST = re.compile(r"(ip|range)?(end|last|to)(ip|address)?")
 _ADDRESS = re.compile(
     r"(src|source|dst|destination)?(ip(v[46])?(addr|address)?|addr|address)(e?s)?"
 )
-_INDICATOR = re.compile(r"ioc(value)?|indicator")  # abuse.ch adds a port to these
+_INDICATOR = re.compile(r"ioc(value)?|indicator")  # abuse.ch writes these as ADDRESS:PORT
 _NETWORK = re.compile(r"(ip(v[46])?)?(cidr|prefix|subnet|netblock|net(work)?|range)s?")
 _LENGTH = re.compile(
     r"(cidr|prefix|(sub)?net|mask)?(mask|len|length|bits)|cidr|prefix|subnet|netblock"
 )
-_HOST_NAMES = ("hostname", "rdns", "ptr")  # an address stands there for want of a name
+_HOST_NAMES = ("hostname", "rdns", "ptr")  # these columns may hold an address as a name
 
 _WITH_PORT = re.compile(r"([\d.]+):\d+|\[(.*)\]:\d+")
 _DATED_ROW = re.compile(r'"?\d{4}-\d\d-\d\d[ T][\d:]+"?,"?[\d.]+"?,"?(\d{3,5})\b')
@@ -55,13 +55,13 @@ class Columns:
 
 @lru_cache(maxsize=64)
 def _columns(headings: tuple[str, ...]) -> Columns | None:
-    """None unless exactly one of them names the entry."""
+    """Finds the columns that hold the entry. None if no heading names it, or several do."""
     names = [re.sub(r"[^a-z0-9]", "", heading.lower()) for heading in headings]
 
     def named(*patterns: re.Pattern[str]) -> list[int]:
         return [at for at, name in enumerate(names) if any(p.fullmatch(name) for p in patterns)]
 
-    # Beside an address, "first" and "last" are dates, and "cidr" is its length.
+    # Next to an address column, "first" and "last" are dates, and "cidr" is a prefix length.
     firsts, lasts = named(_ADDRESS, _INDICATOR), []
     if not firsts and named(_FIRST) and (named(_LAST) or named(_LENGTH)):
         firsts, lasts = named(_FIRST), named(_LAST)
@@ -78,7 +78,7 @@ class Table:
     delimiter: str
 
     def cells(self, line: str) -> list[str]:
-        if self.delimiter in "\t ":  # their notes hold stray quotes
+        if self.delimiter in "\t ":  # such feeds have stray quotes, which csv would refuse
             return [cell.strip('" ') for cell in line.split(self.delimiter.strip(" ") or None)]
         try:
             rows = csv.reader([line], delimiter=self.delimiter, skipinitialspace=True, strict=True)
@@ -99,10 +99,10 @@ class Table:
 
 
 def heading(line: str) -> Table | None:
-    """The table that this line begins, if it does."""
+    """The table that this line is the heading of, or None if it is no heading."""
     delimiter = max(",;\t|", key=line.count)
     if delimiter not in line and line.lower().split()[:2] == ["start", "end"]:
-        delimiter = " "  # DShield's, pasted
+        delimiter = " "  # DShield's heading, with its tabs turned to spaces
     if len(line) > _LONGEST_HEADING or re.search(r"\d\.\d+\.\d|:[0-9a-fA-F]*:|[<{]", line):
         return None
     columns = _columns(tuple(line.split(delimiter.strip(" ") or None)))
@@ -110,7 +110,7 @@ def heading(line: str) -> Table | None:
 
 
 def implied_heading(row: str) -> Table | None:
-    """abuse.ch's heading is a comment, which scripts strip. No prefix is as long as this port."""
+    """Recognises an abuse.ch row with no heading, by a port too large to be a prefix length."""
     dated = _DATED_ROW.match(row)
     return heading("first_seen,dst_ip,dst_port") if dated and int(dated[1]) > 128 else None
 
@@ -126,7 +126,7 @@ _BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff]+|(?:#|;|//).*)*+")
 
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each with its offset. Raises JSONDecodeError."""
+    """Yields each JSON value in the text, with its offset. Raises JSONDecodeError."""
     at = 0
     while (gap := _BETWEEN_VALUES.match(text, at)) and (start := gap.end()) < len(text):
         try:
@@ -139,7 +139,7 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def read_json(value: Any, depth: int = 0) -> Iterator[Block]:
-    """An entry, a record, or a list of either, perhaps in its publisher's envelope."""
+    """Reads a string, a record, or a list of either, perhaps inside a feed's wrapper object."""
     if isinstance(value, str):
         yield from_parts(value)
     elif isinstance(value, dict) and (columns := _columns(tuple(value))) and _is_flat(value):
@@ -155,7 +155,7 @@ def read_json(value: Any, depth: int = 0) -> Iterator[Block]:
 
 
 def _is_flat(record: dict[str, Any]) -> bool:
-    """Whether no address hides in a list or an object within it."""
+    """Whether the record's nested lists and objects are free of addresses."""
     nested = (json.dumps(each) for each in record.values() if isinstance(each, list | dict))
     return not any(is_block(word) for each in nested for word in each.split('"'))
 
