@@ -51,5 +51,5 @@ def pytest_terminal_summary(terminalreporter):
     write(f"BMv2: SKIPPED ({why}).", yellow=True, bold=True)
     write("  The tests that use a switch (PTF, controller, system) had the embedded one only.")
     for report in terminalreporter.stats.get("skipped", []):
-        if "bmv2" in report.keywords:
+        if "bmv2" in getattr(report, "keywords", ()):  # a skipped module has none
             write(f"  Not run at all: {report.nodeid}")
