@@ -11,7 +11,7 @@ AS_ROOT := $(SUDO) env "PATH=$$PATH:/usr/sbin:/sbin" "SWITCH=$(SWITCH)" \
 	$(if $(SUDO),PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
 PYTEST := $(AS_ROOT) $(BIN)/python -m pytest $(if $(SUDO),-p no:cacheprovider)
 
-.PHONY: build build-test demo test test-long lint p4 tofino performance clean
+.PHONY: build build-test demo test test-quick test-long lint p4 tofino performance clean
 .NOTPARALLEL:
 
 build: packages-run .venv/installed-run
@@ -23,6 +23,10 @@ demo: build
 
 test: build-test lint
 	$(PYTEST)
+
+# Needs no root, so it installs no Debian package. It does need gcc, python3-dev and python3-venv.
+test-quick: .venv/installed-quick
+	$(BIN)/python -m pytest --quick -q -rfE
 
 test-long: build-test
 	$(PYTEST) -m long
@@ -65,7 +69,12 @@ $(BIN)/pip:
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-.venv/installed-test: pyproject.toml | $(BIN)/pip
+.venv/installed-quick: pyproject.toml | $(BIN)/pip
 	@echo "Installing fanwall, its Python dependencies and the test tools into .venv."
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
 	@touch $@ .venv/installed-run
+
+.venv/installed-test: pyproject.toml | $(BIN)/pip
+	@echo "Installing fanwall, its Python dependencies, the test tools and the linters into .venv."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test,lint]'
+	@touch $@ .venv/installed-run .venv/installed-quick

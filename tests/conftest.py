@@ -8,7 +8,7 @@ from fanwall.errors import FanwallError
 from fanwall_lab.switches import BMV2_PROGRAM, SwitchKind, choose_switch, has_bmv2
 from tests.support.shared import unpack_et_open
 
-pytest_plugins = ["tests.support.seeds"]
+pytest_plugins = ["tests.support.seeds", "tests.support.quick"]
 
 
 def pytest_configure(config):
@@ -42,6 +42,9 @@ def et_open(tmp_path_factory):
 def pytest_terminal_summary(terminalreporter):
     """Says which switch the results stand for."""
     write = terminalreporter.write_line
+    if terminalreporter.config.option.quick:
+        write("These are only the quick tests. `make test` also runs the switch and the servers.")
+        return
     if choose_switch(os.environ.get("SWITCH")) is SwitchKind.BMV2:
         write(
             "BMv2: nothing skipped. The tests that use a switch (PTF, controller, system) had it."

@@ -124,6 +124,7 @@ def test_a_filter_that_fails_to_load_is_a_blind_spot_unless_its_rule_failed_too(
     assert bundle.blind_spots({("home.rules", 1): "why"}, failed) == []
 
 
+@pytest.mark.not_quick
 def test_audit_counts_the_places_and_explains_each_rule_that_hinders_spreading(tmp_path):
     rules = tmp_path / "local.rules"
     rules.write_text(
@@ -146,6 +147,7 @@ def test_audit_counts_the_places_and_explains_each_rule_that_hinders_spreading(t
 
 
 @pytest.mark.parametrize("depth", ["0", "0mb"])
+@pytest.mark.not_quick
 def test_audit_says_that_no_tcp_spreads_without_a_reassembly_depth(tmp_path, depth):
     rules = tmp_path / "local.rules"
     rules.write_text(f"{RULE}\n{RULE.replace('tcp', 'udp').replace('sid:1', 'sid:2')}\n")
@@ -162,6 +164,7 @@ def test_a_rule_that_keeps_a_whole_protocol_at_home_is_named(tmp_path):
     assert cause.startswith(f"no TCP session spreads: the rule at {tmp_path}/user.rules:2 ")
 
 
+@pytest.mark.not_quick
 def test_audit_refuses_a_file_that_holds_no_rules(tmp_path):
     (tmp_path / "page.rules").write_text("<html>Not found</html>\n")
 

@@ -87,6 +87,7 @@ def fuzz(load, directory, limit):
     return seeded - without_packets
 
 
+@pytest.mark.not_quick
 def test_features_survive_a_little_fuzzing(tmp_path):
     """Each operation is a branch of its own, which only a packet takes."""
     assert fuzz(features_load, tmp_path, "-runs=20000") >= features.OP_COUNT
