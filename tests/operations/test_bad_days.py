@@ -186,7 +186,8 @@ def test_one_spoilt_feed_holds_up_no_other(site):
 
 
 @pytest.mark.long
-def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site):
+@pytest.mark.parametrize("switch_restarts", [False, True])
+def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site, switch_restarts):
     site.commit(with_feed(DENY_HTTPS), confirm=HOUR)
     firewall, socket = site.firewall, site.directory / "standby/control.sock"
     command = [*FANWALL, "run", site.file, "--p4runtime", firewall.switch.address]
@@ -200,7 +201,11 @@ def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site):
         site.feed.write_text("198.51.100.98\n")
         site.call("block_reload")
         site.feed.write_text(ERROR_PAGE)
+        if switch_restarts:  # the standby becomes primary on a connection where it never waited
+            firewall.switch.stop()
         firewall.controller.stop()
+        if switch_restarts:
+            firewall.start_switch()
         standby.wait_for_output("running")
         assert call("status", socket=socket)["confirm_by"] is None
         assert call("block_list", socket=socket, files=True)["networks"] == ["198.51.100.98/32"]
