@@ -36,7 +36,9 @@ class Draining(Operations):
         await self._set(server, emptied=True)
         # Wait two heartbeats, so that the server's count of held packets is up to date.
         await asyncio.sleep(0.25)
-        while (last := servers.status()[server])["live"] and last["held"]:
+        while (last := self._daemon.controller.servers.status().get(server)) and last["live"]:
+            if not last["held"]:
+                break
             await asyncio.sleep(0.05)
         return {"server": server, "sessions_moved": moved}
 
