@@ -165,7 +165,7 @@ def test_inspected_sessions_go_on_at_their_homes_and_a_blocked_one_stays_blocked
     wall.send("lan", later)
     wait_until(lambda: sum(server["dropped"] for server in servers()) == 2)
 
-    # With no home left to remember it, only the session flags in the switch stands in its way.
+    # With no home left to remember it, only the session flags in the switch stand in its way.
     for name in ("ids1", "ids2"):
         wall.firewall.stop_server(name)
     wait_until(lambda: not any(session["home"] for session in wall.sessions()))

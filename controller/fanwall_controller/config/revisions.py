@@ -49,7 +49,7 @@ def _deadline(revision: Revision) -> float | None:
         return None
     if revision.boot == _boot_id():
         return revision.deadline
-    # Only the wall clock spans a reboot. It may shorten the wait, but not add to what was asked.
+    # After a reboot only the wall clock is left. If it went back, wait no longer than was asked.
     return time.monotonic() + revision.confirm_by - max(time.time(), revision.time)
 
 

@@ -177,7 +177,7 @@ class StateFile:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction. A row that it changes must have its checksum set to NULL."""
+        """One transaction. Set a changed row's checksum to NULL, so that it is computed again."""
         with self._lock, self._explaining():
             _upgrade(self._database)
             self._in_memory = None

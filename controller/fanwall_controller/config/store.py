@@ -14,7 +14,7 @@ from fanwall.policy.networks import Network
 from fanwall_controller.config.state_file import REVISION_COLUMNS, StateFile
 
 KEPT_REVISIONS = 200
-_KEPT_UNUSED_FEEDS = 16  # for a rollback to a policy that names them
+_KEPT_UNUSED_FEEDS = 16  # feeds of earlier policies, kept in case of a rollback
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Revision:
     cause: str  # start, commit, rollback or unconfirmed
     path: Path
     text: str
-    ids: Mapping[str, Mapping[str, int]]  # of zones, interfaces and servers, as the switch has them
+    ids: Mapping[str, Mapping[str, int]]  # the switch's ids for zones, interfaces and servers
     confirm_by: float | None = None  # Unix time
     boot: str | None = None  # the kernel's boot id, within which `deadline` means something
     deadline: float | None = None  # confirm_by, by the monotonic clock

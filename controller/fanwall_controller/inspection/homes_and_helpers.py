@@ -52,9 +52,9 @@ class Dispatch:
 
     def __init__(self) -> None:
         self.affinity = _AFFINITY["PAIR"]
-        self.homes = [NOBODY] * (2 * GROUPS)  # by home bucket
+        self.homes = [NOBODY] * (2 * GROUPS)  # each home bucket's server id
         self.helpers = [NOBODY] * BUCKETS
-        self._open_home_buckets = list(range(GROUPS))  # by group
+        self._open_home_buckets = list(range(GROUPS))  # where each group's new sessions go
 
     def home_bucket(self, flow: Flow) -> int:
         """Sessions that a Suricata rule can correlate get the same home, which has their state."""

@@ -11,7 +11,7 @@ class Traits:
     """The defaults are those of BMv2, which queues only 64 packets for the controller."""
 
     longest_frame: int | None = None  # on the CPU port; the switch cuts longer punts short
-    reports_mtu: bool = True  # by gNMI. Stratum fails a whole request that asks for it
+    reports_mtu: bool = True  # Stratum fails a whole gNMI request that asks for a port's MTU
     reads_counter_cells: bool = True  # a Tofino copies a whole counter array for each cell read
     modify_clears_counters: bool = False
     # Sessions' counters are read by key up to this number or this share of the open sessions,

@@ -24,7 +24,7 @@ _OTHER_WORK = (
 # A zone's first packets queue apart, so that a flood of them holds up none of its ARP or errors.
 _OPENS: dict[int, bool] = dict.fromkeys(_OPENING, True) | dict.fromkeys(_OTHER_WORK, False)
 
-_SLICE_SECONDS = 0.005  # of handling punts, before the controller's other tasks run
+_SLICE_SECONDS = 0.005  # time spent on punts before the controller's other tasks run
 _QUANTUM_SECONDS = 0.001  # each queue's time in one round robin
 _LONGEST_WAIT = 2.0  # seconds; an older punt is dropped, since its sender has tried again
 _SHORT_QUEUE = 256  # a shorter queue drops no punt, however old
@@ -106,8 +106,8 @@ class FairQueue:
         self._context = context
         self._handle = handle
         self._opens = _OPENS if context.options.timing.limits_load else {}  # which punts may wait
-        self.shed: Counter[int] = Counter()  # by zone
-        self._queues: dict[tuple[int, bool], _Queue] = {}  # by zone, and whether first packets
+        self.shed: Counter[int] = Counter()  # punts dropped, by zone
+        self._queues: dict[tuple[int, bool], _Queue] = {}  # each zone has two: see _OPENS
         self._waiting: deque[_Queue] = deque()  # the non-empty queues, in round-robin order
         self._slice_ends = 0.0
         self._has_work = asyncio.Event()

@@ -58,7 +58,7 @@ def _troubles(report: _Report) -> Iterator[str]:
 
 
 def _grouped(servers: _Servers, describe: Callable[[_Report], Iterable[str]]) -> list[str]:
-    """Each line once, after the names of the servers that it is true of."""
+    """Describes each server's report, merging equal lines into one that names all its servers."""
     names: dict[str, list[str]] = {}
     for name, server in servers.items():
         for line in describe(server["report"]) if server.get("report") else ():
