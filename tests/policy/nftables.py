@@ -146,10 +146,13 @@ def destination_nat(table):
 
 
 def source_nat(table, routed):
+    # Linux lets any protocol share an address. fanwall refuses those that it does not know.
+    unknown = "meta l4proto 253 drop"
     rules = ["meta nfproto ipv6 accept"]
     rules += [
-        f"ct status dnat iifname {name} oifname {name} snat ip to ct original ip daddr"
+        f"ct status dnat iifname {name} oifname {name} {statement}"
         for name in routed
+        for statement in (unknown, "snat ip to ct original ip daddr")
     ]
     for nat in table.policy["nat"]:
         if "one_to_one" in nat:
@@ -157,9 +160,10 @@ def source_nat(table, routed):
             rules.append(table.guarded(nat, pairs))
     for nat in table.policy["nat"]:
         if "pool" in nat:
-            rules.append(table.guarded(nat, [f"snat ip to {nat['pool']}"]))
+            rules.append(table.guarded(nat, [unknown, f"snat ip to {nat['pool']}"]))
         elif "masquerade" in nat:
-            rules.append(table.guarded(nat, ["masquerade" if nat["masquerade"] else "accept"]))
+            statements = [unknown, "masquerade"] if nat["masquerade"] else ["accept"]
+            rules.append(table.guarded(nat, statements))
     return rules
 
 

@@ -84,9 +84,11 @@ def addresses_in(texts):
     return {ip_address(number) for run in ends for number in range(run[0], run[-1] + 1)}
 
 
-def assert_same_as_linux(probe, ours, linux):
+def assert_same_as_linux(probe, ours, linux, rules):
     if linux.rule in ("spoofed", "default", None):
         assert (ours["action"], ours["reason"]) == ("deny", linux.rule or "no_route"), probe
+    elif ours["reason"] == "nat_protocol":
+        assert rules[linux.rule]["action"] in ("allow", "inspect"), probe
     else:
         assert ours["rule"] == linux.rule, probe
     forwards = ours["action"] in ("allow", "inspect") and ours["out_interface"] is not None
@@ -138,7 +140,7 @@ def test_tables_and_explain_agree_with_nftables(seed, pipeline):
 
     for probe, linux in zip(probes, nftables.outcomes(made.policy, probes), strict=True):
         ours = explained(policy, probe)
-        assert_same_as_linux(probe, ours, linux)
+        assert_same_as_linux(probe, ours, linux, rules)
         matched[linux.rule] += 1
         if linux.rule is not None:
             interface = policy.interfaces[probe.interface]
