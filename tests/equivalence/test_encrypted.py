@@ -20,12 +20,12 @@ alert tcp any any -> any any (msg:"closing"; flags:F+; sid:4;)
 DROP_CLOSING = "drop tcp any any -> any any (flags:F+; sid:5;)"
 
 
-def replay(dialogue, directory, *settings, extra_rules=""):
+def replay(dialogue, directory, *settings, extra_rules="", packets=BULK_PACKETS):
     """Returns how many packets were dropped, and the share that reached a Suricata."""
     rng = random.Random(1)
 
     def bulk(share=1):
-        pieces = [rng.randbytes(SEGMENT) for _ in range(int(share**3 * BULK_PACKETS))]
+        pieces = [rng.randbytes(SEGMENT) for _ in range(int(share**3 * packets))]
         pieces[-20] = b"HARMFUL-PAYLOAD" * 2
         return b"".join(pieces)
 
@@ -44,14 +44,16 @@ def replay(dialogue, directory, *settings, extra_rules=""):
     compare.assert_same(frames, expected, found)
     assert 4 in found.sids
     judged = summary.inspected + sum(summary.helped.values())
-    return len(frames) - len(found.forwarded), judged / BULK_PACKETS
+    return len(frames) - len(found.forwarded), judged / packets
 
 
 @pytest.mark.parametrize("dialogue", [protocols.tls, protocols.ssh])
 def test_an_encrypted_tail_needs_no_suricata(dialogue, tmp_path):
-    dropped, judged = replay(dialogue, tmp_path)
+    # An idle home probes every 512 packets, and needs about 3,000 to find SSH's encrypted tail.
+    # The exact number depends on how many packets pass while a probe waits for its answer.
+    dropped, judged = replay(dialogue, tmp_path, packets=3 * BULK_PACKETS)
     assert dropped == 0
-    assert judged < 1
+    assert judged < 0.5
 
 
 @pytest.mark.parametrize(
