@@ -16,7 +16,7 @@ from fanwall_bench.simulate.models import MODELS
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_bench.transfer import megabits
 from fanwall_lab.arrivals import checking_order
-from fanwall_lab.lab import Lab, keep_at_work
+from fanwall_lab.lab import Lab, drain_all_but
 from fanwall_lab.streams import Tally, shares
 
 _GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # the target gain, by the number of servers
@@ -147,7 +147,7 @@ def measure(
         plain = peer.ready()
 
         def run(runs: Runs, count: int) -> float:
-            keep_at_work(lab, count)
+            drain_all_but(lab, count)
             return runs.add(seconds, download)
 
         testbed.progress("warming up")

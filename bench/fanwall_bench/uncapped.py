@@ -12,7 +12,7 @@ from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import measure_rounds
 from fanwall_bench.testbed import Testbed, received_packets
 from fanwall_bench.transfer import megabits
-from fanwall_lab.lab import keep_at_work
+from fanwall_lab.lab import drain_all_but
 
 _COSTLY_RULES = 50
 _FIRST_SID = 3_900_000_000
@@ -82,7 +82,7 @@ def _compare(
         queued, inline = queued_peer.ready(), inline_peer.ready()
 
         def run(count: int) -> float:
-            keep_at_work(lab, count)
+            drain_all_but(lab, count)
             return megabits(lab.network, seconds)
 
         sides = {

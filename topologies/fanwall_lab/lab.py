@@ -70,7 +70,7 @@ def running_lab(
         yield lab
 
 
-def keep_at_work(lab: Lab, count: int) -> None:
+def drain_all_but(lab: Lab, count: int) -> None:
     """Drains all servers but the first `count`."""
     for index, (name, server) in enumerate(lab.firewall.status()["servers"].items()):
         if server["draining"] != (index >= count):

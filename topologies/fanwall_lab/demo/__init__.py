@@ -10,7 +10,7 @@ from fanwall.errors import FanwallError
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.caps import Caps
 from fanwall_lab.demo.screen import Screen
-from fanwall_lab.lab import Lab, keep_at_work, running_lab
+from fanwall_lab.lab import Lab, drain_all_but, running_lab
 from fanwall_lab.network import Network, check_machine, running_network
 from fanwall_lab.plain import bump_in_the_wire
 from fanwall_lab.streams import Tally, stream
@@ -176,10 +176,10 @@ def _plain_stream(screen: Screen, settings: LabSettings) -> float:
 def _pinned_stream(screen: Screen, lab: Lab) -> float:
     screen.step("The same stream through fanwall, with all servers but one drained")
     screen.command(_CLIENT, _IPERF)
-    keep_at_work(lab, 1)
+    drain_all_but(lab, 1)
     with screen.waiting("sending"):
         rate = _stream(lab.network)
-    keep_at_work(lab, len(lab.firewall.servers))
+    drain_all_but(lab, len(lab.firewall.servers))
     screen.say(f"{rate / 1e6:.0f} Mb/s, on one server that runs fanwall's agent beside Suricata")
     return rate
 
