@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fanwall.flows import ip
 from fanwall.packets.parsing import parse_leniently
@@ -30,7 +30,8 @@ _SHOWN = 12
 class Outcome:
     alerts: Counter  # by (sid, action, protocol, source, port, destination, port)
     forwarded: list
-    unparsable: frozenset = frozenset()  # the ends of TCP sessions dropped for a parser error
+    unparsable: frozenset = frozenset()  # the ends of sessions that had a parser error
+    in_flight: Counter = field(default_factory=Counter)  # alerts that may follow a TCP parser error
 
     @property
     def sids(self):
@@ -50,6 +51,19 @@ def alerts(eve):
 
 
 def one_suricata(frames, signatures, directory, settings=()):
+    """After a TCP parser error one Suricata inspects no more of the session. A home drops the
+    same packets, but may first raise alerts on those that its Suricata already holds. A second
+    run, under the home's error policy, shows which alerts those can be.
+    """
+    outcome = _run_suricata(frames, signatures, directory, settings)
+    if ended := {ends for ends in outcome.unparsable if ends[0] == "TCP"}:
+        as_home = (*settings, "app-layer.error-policy=drop-packet")
+        possible = _run_suricata(frames, signatures, directory / "drop-packet", as_home).alerts
+        outcome.in_flight.update({a: n for a, n in possible.items() if _ends(*a[2:]) in ended})
+    return outcome
+
+
+def _run_suricata(frames, signatures, directory, settings):
     directory.mkdir(parents=True)
     capture = write_capture(directory / "in.pcap", frames)
     command = reference_command(signatures, directory, settings=(*_REPEATABLE, *settings))
@@ -64,7 +78,7 @@ def one_suricata(frames, signatures, directory, settings=()):
     unparsable = frozenset(
         _ends(*map(event.get, _FLOW_FIELDS))
         for event in drops
-        if event["proto"] == "TCP" and event["drop"].get("reason") == "applayer error"
+        if event["drop"].get("reason") == "applayer error"
     )
     return Outcome(alerts(directory / "eve.json"), forwarded, unparsable)
 
@@ -83,12 +97,8 @@ def fanwall(frames, signatures, directory, settings=(), *, policy=WIRE, window=N
 def differences(frames, expected, found):
     """One line for each alert or packet that is missing from `found`, or is there in excess."""
     lines = [f"lost {n} x {alert}" for alert, n in (expected.alerts - found.alerts).items()]
-    # Packets that are already in Suricata behind a parser error may alert before they are dropped.
-    lines += [
-        f"added {n} x {alert}"
-        for alert, n in (found.alerts - expected.alerts).items()
-        if _ends(*alert[2:]) not in expected.unparsable
-    ]
+    allowed = expected.alerts | expected.in_flight
+    lines += [f"added {n} x {alert}" for alert, n in (found.alerts - allowed).items()]
     wanted, passed = (Counter(map(_headers, each.forwarded)) for each in (expected, found))
     if wanted != passed:
         numbers = Counter()
@@ -104,6 +114,19 @@ def differences(frames, expected, found):
 def assert_same(frames, expected, found):
     lines = differences(frames, expected, found)
     assert not lines, "\n".join([f"{len(lines)} differences:", *lines[:_SHOWN]])
+
+
+def without_unparsable_udp(frames, outcome):
+    """The frames, less the UDP flows that one Suricata drops for a parser error."""
+
+    def is_kept(frame):
+        packet = parse_leniently(frame)
+        version, _, source, destination, source_port, destination_port = packet.flow
+        source, destination = (ip(version, host).exploded for host in (source, destination))
+        ends = source, source_port, destination, destination_port
+        return packet.is_tcp or _ends("UDP", *ends) not in outcome.unparsable
+
+    return list(filter(is_kept, frames))
 
 
 def _ends(protocol, source, source_port, destination, destination_port):

@@ -9,16 +9,24 @@ from tests.equivalence import compare, stories
 from tests.equivalence.planting import TIMES_IN_A_TAIL, planted_sessions, sure_to_match
 from tests.support.traffic import interleave
 
-# Planted bytes upset parsers. By default one Suricata then drops a UDP flow, and fanwall does not.
-SETTINGS = (*stories.SETTINGS, "app-layer.error-policy=ignore")
+# Planted bytes cause parser errors, which by default end a session before its tail. Ignoring them
+# lets every payload reach the rules; the default policy is what users run.
+POLICIES = {"default": (), "ignore": ("app-layer.error-policy=ignore",)}
+each_policy = pytest.mark.parametrize("policy", POLICIES)
 
 
-def run_both(rules, directory):
+def run_both(rules, directory, policy):
+    settings = (*stories.SETTINGS, *POLICIES[policy])
     rng = random.Random(3)
     sessions, tail_frames = planted_sessions(rules.read_text(), rng)
     frames = interleave(rng, sessions, at_once=8)
-    expected = compare.one_suricata(frames, [rules], directory / "one", SETTINGS)
-    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", SETTINGS, window=32)
+    expected = compare.one_suricata(frames, [rules], directory / "one", settings)
+    # One Suricata drops a UDP flow after a parser error, and fanwall carries it on by design.
+    if len(kept := compare.without_unparsable_udp(frames, expected)) < len(frames):
+        print(f"{len(frames) - len(kept)} datagrams are left out for parser errors")
+        frames = kept
+        expected = compare.one_suricata(frames, [rules], directory / "again", settings)
+    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, window=32)
     compare.assert_same(frames, expected, found)
     print(
         f"{found.alerts.total()} alerts from {len(found.sids)} rules in {len(frames)} packets; "
@@ -32,12 +40,14 @@ def run_both(rules, directory):
     assert summary.spread >= tail_frames / 2
 
 
-def test_a_sample_of_the_rules(et_open, tmp_path):
+@each_policy
+def test_a_sample_of_the_rules(et_open, tmp_path, policy):
     sample = tmp_path / "sample.rules"
     sample.write_text("\n".join(random.Random(1).sample(et_open.read_text().splitlines(), 1000)))
-    run_both(sample, tmp_path)
+    run_both(sample, tmp_path, policy)
 
 
 @pytest.mark.long
-def test_the_whole_rule_set(et_open, tmp_path):
-    run_both(et_open, tmp_path)
+@each_policy
+def test_the_whole_rule_set(et_open, tmp_path, policy):
+    run_both(et_open, tmp_path, policy)
