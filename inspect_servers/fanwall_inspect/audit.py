@@ -13,7 +13,7 @@ _LONGEST_HEADER = 100
 
 
 @dataclass(frozen=True)
-class Finding:
+class ListedRule:
     place: str  # file:line
     sid: str
     message: str
@@ -25,14 +25,14 @@ class Audit:
     heads: int  # every rule that Suricata accepts
     tails: int  # of those, the ones that helpers also run
     home_only: int  # the ones that keep the sessions that they could match at home
-    head_only: dict[str, int]  # the rest, by why no tail can concern them
+    head_only: dict[str, int]  # the rest, counted by why they cannot match in a tail
     affinity: str
     obstacles: list[str]  # settings under which nothing spreads
     no_spreading: list[str]  # those, and whatever else keeps all TCP or all UDP at home
-    stop: list[Finding]
-    slow: list[Finding]
-    one_home: list[Finding]
-    rejected: list[Finding]
+    stop: list[ListedRule]
+    slow: list[ListedRule]
+    one_home: list[ListedRule]
+    rejected: list[ListedRule]
 
 
 def audit(sources: Sources) -> Audit:
@@ -60,19 +60,19 @@ def audit(sources: Sources) -> Audit:
         affinity=affinity.name.lower(),
         obstacles=ruleset.obstacles,
         no_spreading=ruleset.no_spreading,
-        stop=[_finding(rule, _kept_home(rule.placement)) for rule in placed[Place.HOME]],
+        stop=[_listed(rule, _kept_home(rule.placement)) for rule in placed[Place.HOME]],
         slow=[
-            _finding(rule, _sent_home(rule.placement))
+            _listed(rule, _sent_home(rule.placement))
             for rule in placed[Place.TAIL]
             if rule.placement.slow
         ],
         one_home=[
-            _finding(rule, "what is dropped depends on state that is shared between address pairs")
+            _listed(rule, "what is dropped depends on state that is shared between address pairs")
             for rule in ruleset.rules
             if id(rule.signature.rule) in sharing
         ],
         rejected=[
-            _finding(rejection, rejection.cause)
+            _listed(rejection, rejection.cause)
             for rejection in sorted(
                 ruleset.rejected, key=lambda each: (each.signature.path, each.signature.line)
             )
@@ -89,17 +89,17 @@ def render(report: Audit) -> str:
         *(f"{count:>15,} {reason}" for reason, count in report.head_only.items()),
         *(f"\n{cause[0].upper()}{cause[1:]}" for cause in report.no_spreading),
     ]
-    for title, findings in (
+    for title, rules in (
         ("Rules that stop spreading", report.stop),
         ("Rules that slow spreading", report.slow),
         ("Rules that give all sessions one home", report.one_home),
         ("Rules that Suricata rejects", report.rejected),
     ):
-        if findings:
-            lines += ["", f"{title} ({len(findings):,})"]
-        for finding in findings:
-            name = f" sid {finding.sid} {finding.message}" if finding.sid else ""
-            lines += [f"  {finding.place}:{name}".rstrip(), f"    {finding.why}"]
+        if rules:
+            lines += ["", f"{title} ({len(rules):,})"]
+        for rule in rules:
+            name = f" sid {rule.sid} {rule.message}" if rule.sid else ""
+            lines += [f"  {rule.place}:{name}".rstrip(), f"    {rule.why}"]
     # A rule's text must not be able to drive the terminal.
     return "".join(c if c.isprintable() or c == "\n" else "\ufffd" for c in "\n".join(lines))
 
@@ -108,10 +108,10 @@ def _is_for_tcp(rule: PlacedRule) -> bool:
     return all(match.header.protocol.startswith("tcp") for match in rule.placement.filters)
 
 
-def _finding(subject: PlacedRule | Rejection, why: str) -> Finding:
+def _listed(subject: PlacedRule | Rejection, why: str) -> ListedRule:
     rule = subject.signature.rule
     sid, message = (rule.first("sid"), rule.first("msg")) if rule else ("", "")
-    return Finding(subject.signature.place, sid, message, why)
+    return ListedRule(subject.signature.place, sid, message, why)
 
 
 def _kept_home(placement: Placement) -> str:

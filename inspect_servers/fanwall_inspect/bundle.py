@@ -45,7 +45,7 @@ class Bundle:
 
     @cached_property
     def digest(self) -> int:
-        """It covers the site's variables, but not the limits, which differ between machines."""
+        """The digest of the rules and the site's variables, but not of limits, which vary."""
         return replace(self.ruleset, settings=self._settings).digest
 
     @property
@@ -60,7 +60,7 @@ class Bundle:
         home = home.updated(_alerts_to_pipe(home))
         if not Path(home.get("default-data-dir", _STOCK_DATA_DIR)).is_dir():
             home = home.updated({"default-data-dir": data_dir})
-        # Under this exception policy one packet may go unread, and the next be read again.
+        # Under pass-packet Suricata may skip one payload, which the test would take for encryption.
         watches = "pass-packet" not in home.values.values()
         sip = roles.parses_sip_over_tcp(home)
         asked = probes.home_rules(self.secret, pins, watches=watches, sip=sip)
@@ -94,8 +94,8 @@ class Bundle:
             ),
         ]
 
-    def blind_spots(self, home: Rejected, filter: Rejected) -> list[str]:
-        """Derived rules that failed to load although the user's did. Nothing may then spread."""
+    def failed_filters(self, home: Rejected, filter: Rejected) -> list[str]:
+        """Filter and probe rules that failed to load. If there are any, no session may spread."""
         idle = {id(rejection.signature) for rejection in self.rejections(home)}
         found = []
         for (name, line), cause in {**home, **filter}.items():
@@ -108,7 +108,7 @@ class Bundle:
         return found
 
     def _caching(self, directory: str) -> dict[str, str]:
-        """Suricata 8 keeps compiled patterns for its next start, and may write only here."""
+        """Points Suricata 8's cache of compiled patterns at a directory that it may write."""
         key = "detect.sgh-mpm-caching"
         return {key: self.ruleset.settings.get(key, "no"), f"{key}-path": directory}
 
@@ -119,7 +119,7 @@ class Bundle:
         return f"{options} {probes.guard(self.secret)})"
 
     def _reassembly(self) -> list[str]:
-        """A rule on stream events would notice the longer reassembly."""
+        """Leaves _REASSEMBLE out if a user's rule matches stream events, which it could add to."""
         rules = (rule.signature.rule for rule in self.ruleset.rules)
         noticed = any(rule.all("stream-event", "engine-event") for rule in rules if rule)
         return [] if noticed else [_REASSEMBLE]

@@ -44,7 +44,7 @@ class Child:
             async for line in self._process.stdout:
                 yield line.decode(errors="replace").strip()
 
-    def tell(self, line: str) -> None:
+    def send(self, line: str) -> None:
         if self._process.stdin and not self._process.stdin.is_closing():
             self._process.stdin.write(f"{line}\n".encode())
 

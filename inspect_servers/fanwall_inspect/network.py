@@ -32,7 +32,7 @@ def prepare_interface(name: str, mtu: int) -> None:
 
 
 class Namespace:
-    """A network namespace with no name, which takes its links with it when its users end."""
+    """An unnamed network namespace, which the kernel removes with its links once it is unused."""
 
     def __init__(self, mtu: int, workers: int) -> None:
         # Only the calling thread enters the namespace, so use one that then ends.
@@ -63,7 +63,7 @@ def _create(mtu: int, workers: int) -> int:
     ends = [end for pair in pairs for end in pair]
     commands = [f"link add {a} mtu {mtu} type veth peer name {b} mtu {mtu}" for a, b in pairs]
     if Path("/proc/net/if_inet6").exists():
-        # With no address, the kernel has nothing to say on the links.
+        # Without a link-local address, the kernel sends no packets of its own on the links.
         commands += [f"link set {end} addrgenmode none" for end in ends]
     commands += [f"link set {end} arp off up" for end in ends]
     run(find_program("ip", "iproute2"), "-batch", "-", stdin="\n".join(commands) + "\n")

@@ -25,7 +25,7 @@ class Outbox:
 
     def __init__(self, directory: Path) -> None:
         self.lost = 0
-        self.error: str | None = None  # why the file took not all, when it last was offered any
+        self.error: str | None = None  # why the last write to the file failed
         self.has_news = asyncio.Event()
         self._bookmark = directory / "outbox.sent"
         self._file = os.open(directory / "outbox", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o640)
@@ -53,7 +53,7 @@ class Outbox:
         return head[: head.rfind(b"\n") + 1 or None]
 
     def remove(self, length: int) -> None:
-        """Drops what the controller now has."""
+        """Removes the first `length` bytes, which the controller has acknowledged."""
         in_file = min(length, self._end - self._start)
         self._start += in_file
         del self._overflow[: length - in_file]
@@ -109,5 +109,5 @@ class AlertPipe:
     def _read(self) -> None:
         with suppress(BlockingIOError):
             *lines, rest = (self._unfinished + os.read(self._descriptor, PIPE_BYTES)).split(b"\n")
-            self._unfinished = rest[:MAX_RECORD_BYTES]  # enough for the outbox to refuse it
+            self._unfinished = rest[:MAX_RECORD_BYTES]  # still long enough to be refused
             self._outbox.put([line + b"\n" for line in lines if _MARK in line])

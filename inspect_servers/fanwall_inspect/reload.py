@@ -11,7 +11,7 @@ from fanwall_inspect.suricata.program import UNMET_REQUIREMENT
 
 log = logging.getLogger(__name__)
 
-# What a running Suricata reads again. It takes any other setting only as it starts.
+# The settings that Suricata reads again at a reload. All others need a restart.
 _RELOADED = (
     "classification-file",
     "reference-config-file",
@@ -22,10 +22,10 @@ _RELOADED = (
 )
 
 
-def successor(
+def reloaded_ruleset(
     running: RuleSet, skipped: Sequence[Rejection], sources: Sources, account: Account
 ) -> RuleSet:
-    """The sources as they are now, unless Suricata rejects a rule that it was not skipping."""
+    """Reads the sources again. Raises if Suricata rejects a rule that it was not skipping."""
     fresh = load_ruleset(sources, account)
     fixed = running.settings.without(*_RELOADED)
     if fresh.settings.without(*_RELOADED) != fixed:
@@ -39,16 +39,16 @@ def successor(
     # A rule that loaded before loads again under the same settings, so test only the others.
     proven = {rule.text for rule in running.rules} if settings == running.settings else set()
     known = {rejection.signature.text for rejection in skipped}
-    doubtful = [
+    untested = [
         rule for rule in fresh.rules if rule.text not in proven and rule.signature.text not in known
     ]
     # A new rule can also displace a proven one that has its sid.
-    sids = {rule.sid for rule in doubtful}
-    doubtful = [rule for rule in fresh.rules if rule.sid in sids]
-    verdict = fresh.checked(doubtful, account)
+    sids = {rule.sid for rule in untested}
+    untested = [rule for rule in fresh.rules if rule.sid in sids]
+    checked = fresh.checked(untested, account)
     broken = [
         rejection
-        for rejection in verdict.rejected
+        for rejection in checked.rejected
         if rejection.signature.text not in known and rejection.cause != UNMET_REQUIREMENT
     ]
     if broken:

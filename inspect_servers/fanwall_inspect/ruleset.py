@@ -40,7 +40,7 @@ class Sources:
 @dataclass(frozen=True)
 class PlacedRule:
     signature: Signature
-    text: str  # names copies of its side files
+    text: str  # the rule, with its file names replaced by those of their copies
     placement: Placement
 
     @property
@@ -70,7 +70,7 @@ class Rejection:
 @dataclass(frozen=True)
 class RuleSet:
     rules: Sequence[PlacedRule]
-    rejected: Sequence[Rejection]  # so far: Suricata finds the rest as it loads them
+    rejected: Sequence[Rejection]  # those known so far; Suricata finds the rest as it loads
     settings: Settings
     files: dict[str, bytes]
     assigned: Collection[str] = ()  # the settings that --set named
@@ -104,7 +104,7 @@ class RuleSet:
 
     @property
     def has_tcp_tails(self) -> bool:
-        """A depth of 0, which is also the default for a file that names none, has no end."""
+        """With a depth of 0, Suricata's default if none is set, a TCP head never ends."""
         return parse_size(self.settings.get("stream.reassembly.depth", "0")) != 0
 
     @property
@@ -136,14 +136,14 @@ class RuleSet:
         lines += map(str, self.stay_home)
         return int.from_bytes(hashlib.sha256(encode_lines(lines)).digest()[:8]) or 1
 
-    def checked(self, doubtful: Sequence[PlacedRule], account: Account) -> "RuleSet":
-        """Without those of the doubtful rules that Suricata rejects."""
-        chosen = set(map(id, doubtful))
+    def checked(self, untested: Sequence[PlacedRule], account: Account) -> "RuleSet":
+        """Has Suricata test the `untested` rules, and returns the set without those it rejects."""
+        chosen = set(map(id, untested))
         # One rule may declare a dataset that the next only names.
-        doubtful = [rule for rule in self.rules if id(rule) in chosen or rule.uses_dataset]
-        texts = [rule.text for rule in doubtful]
+        untested = [rule for rule in self.rules if id(rule) in chosen or rule.uses_dataset]
+        texts = [rule.text for rule in untested]
         causes = rejections(texts, roles.home_settings(self.settings), self.files, account)
-        found = [Rejection(doubtful[index].signature, cause) for index, cause in causes.items()]
+        found = [Rejection(untested[index].signature, cause) for index, cause in causes.items()]
         gone = {id(rejection.signature) for rejection in found}
         rules = [rule for rule in self.rules if id(rule.signature) not in gone]
         return replace(self, rules=rules, rejected=[*self.rejected, *found])
@@ -155,7 +155,7 @@ class RuleSet:
 
     @property
     def _tunnels(self) -> list[Header]:
-        """What a tunnel carries has sessions of its own, which the agent knows nothing of."""
+        """Tunnel ports stay at home, since the agent does not track the flows inside a tunnel."""
         ports = (self.settings.get(f"decoder.{tunnel}.ports") for tunnel in ("geneve", "vxlan"))
         return [Header("udp", destination_port="".join(text.split())) for text in ports if text]
 
@@ -170,11 +170,11 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
         settings = roles.quieted(settings)
     assigned = parse_assignments(sources.assignments)
     settings = settings.updated(assigned)
-    # The site's networks replace this later. They negate nothing, so no rule's place changes.
+    # The site's networks replace this value later. They hold no negation, so no placement changes.
     settings = settings.updated({HOME_NET: settings.get(HOME_NET, STOCK_HOME_NET)})
     roles.refuse_unworkable(settings)
     files = SideFiles(Path(settings.get("default-rule-path")))
-    settings = _naming_copies(settings, files)
+    settings = _with_side_files(settings, files)
 
     addresses = settings.under("vars.address-groups")
     flowbits = Flowbits.of(signature.rule for signature in signatures)
@@ -193,7 +193,7 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     return ruleset.checked(homebound, account) if homebound else ruleset
 
 
-def _naming_copies(settings: Settings, files: SideFiles) -> Settings:
+def _with_side_files(settings: Settings, files: SideFiles) -> Settings:
     if not settings.get("threshold-file") and Path(_STOCK_THRESHOLDS).is_file():
         settings = settings.updated({"threshold-file": _STOCK_THRESHOLDS})
     directories = (Path(), Path(settings.get("default-reputation-path")), files.rule_path)

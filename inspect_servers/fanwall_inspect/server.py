@@ -18,7 +18,7 @@ from fanwall_inspect.agent import probes
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.network import Namespace, prepare_interface
 from fanwall_inspect.outbox import AlertPipe, Outbox
-from fanwall_inspect.reload import successor
+from fanwall_inspect.reload import reloaded_ruleset
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.supervisor import Setup, Supervisor
 from fanwall_inspect.suricata import roles
@@ -29,7 +29,7 @@ from fanwall_inspect.workspace import Workspace
 log = logging.getLogger(__name__)
 ROTATE_AT_BYTES = 1 << 30
 _DISK_CHECK_SECONDS = 5
-_CONTROLLER_WAIT_SECONDS = 10  # at a first start, to spare loading the rules twice
+_CONTROLLER_WAIT_SECONDS = 10  # wait for the site's settings, to avoid loading rules twice
 _LISTED_CAUSES, _LONGEST_CAUSE = 20, 1000
 _MAX_WORKERS = CONSTANTS["MAX_WORKERS"]
 
@@ -60,7 +60,7 @@ def serve(options: Options) -> None:
 
 async def _serve(options: Options, account: Account) -> None:
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGHUP, lambda: None)  # until there are rules to reload
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)  # ignored until there are rules to reload
     if task := asyncio.current_task():
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
@@ -92,8 +92,8 @@ class _Server:
         self._secret = probes.new_secret()
         self._supervisor = Supervisor(setup, self._secret, self._wake, uplink.say_not_ready)
         self._bundle: Bundle  # what is installed, once the rules have been read
-        self._is_adopted = False  # the Suricatas have loaded the bundle, and it is in force
-        self._has_joined = False  # the controller may have sent it sessions
+        self._is_enforced = False  # the Suricatas have loaded the bundle, and it is in force
+        self._may_have_sessions = False  # the controller may have sent it sessions
         self._report = Report(suricata()[1])
         self._reload_asked = False
         self._reloads = 0
@@ -118,9 +118,9 @@ class _Server:
                 self._woken.clear()
                 site, is_loaded = self._uplink.site, self._supervisor.is_loaded
                 if site and site != self._bundle.site:
-                    await self._follow(site)
-                elif is_loaded and not self._is_adopted:
-                    self._adopt()
+                    await self._apply_site(site)
+                elif is_loaded and not self._is_enforced:
+                    self._enforce()
                 elif is_loaded and self._reload_asked:
                     await self._reload()
                 else:
@@ -148,17 +148,17 @@ class _Server:
         if bundle.site == self._uplink.site:
             self._workspace.remember(bundle.site)
 
-    async def _follow(self, site: Site) -> None:
-        """Suricata takes new limits only by a restart, which must cost no session its state."""
+    async def _apply_site(self, site: Site) -> None:
+        """Applies a new site. New limits need a restart, so they wait if sessions may be open."""
         old, new = self._bundle.site_settings, replace(self._bundle, site=site)
-        # The capacity changes only with the switch's program, and so with an empty table.
-        may_restart = not self._has_joined or site.capacity != self._bundle.site.capacity
+        # The capacity changes only with the switch's program, which ends every session anyway.
+        may_restart = not self._may_have_sessions or site.capacity != self._bundle.site.capacity
         has_new_variables = new.site_settings.variables != old.variables
         try:
             if may_restart and (has_new_variables or new.site_settings.limits != old.limits):
                 log.info("loading the rules again, with the site's settings")
                 self._install(new)
-                self._is_adopted = False
+                self._is_enforced = False
                 self._supervisor.restart()
             elif has_new_variables:
                 log.info("loading the rules again, for the site's new networks")
@@ -175,11 +175,11 @@ class _Server:
     async def _load(self, bundle: Bundle) -> None:
         def install() -> None:
             self._install(bundle)
-            self._is_adopted = False
+            self._is_enforced = False
 
         await self._supervisor.reload(install)
 
-    def _adopt(self) -> None:
+    def _enforce(self) -> None:
         """Reports on the rules that both Suricatas have just loaded, and puts them in force."""
         bundle, ruleset = self._bundle, self._bundle.ruleset
         home, filter = self._supervisor.rejected
@@ -187,14 +187,16 @@ class _Server:
         running = len(ruleset.rules) + len(ruleset.rejected) - len(rejections)
         if rejections and not running:
             raise FanwallError(f"Suricata accepts none of the rules. {rejections[0]}")
-        blind_spots = [f"no session spreads: {spot}" for spot in bundle.blind_spots(home, filter)]
+        failed_filters = [
+            f"no session spreads: {cause}" for cause in bundle.failed_filters(home, filter)
+        ]
         self._report = report = replace(
             self._report,
             home_net=bundle.site_settings.home_net,
             rules=running,
             skipped=len(rejections),
             skipped_rules=_first_few(rejections),
-            no_spreading=_first_few([*ruleset.no_spreading, *blind_spots]),
+            no_spreading=_first_few([*ruleset.no_spreading, *failed_filters]),
         )
         for rejection in report.skipped_rules:
             log.warning("%s (rule skipped)", rejection)
@@ -204,8 +206,8 @@ class _Server:
             log.warning("%s", note)
         if homebound := sum(bool(rule.placement.stay_home) for rule in ruleset.rules):
             log.info("%d rules keep sessions at home; see `fanwall signatures audit`", homebound)
-        self._is_adopted = True
-        self._supervisor.enforce(0 if blind_spots else bundle.digest, ruleset.affinity[0])
+        self._is_enforced = True
+        self._supervisor.enforce(0 if failed_filters else bundle.digest, ruleset.affinity[0])
 
     async def _reload(self) -> None:
         self._reload_asked, self._reload_error = False, None
@@ -213,7 +215,7 @@ class _Server:
             self._reopen_logs()  # logrotate may have moved them
             skipped = self._bundle.rejections(self._supervisor.rejected[0])
             ruleset = await asyncio.to_thread(
-                successor, self._bundle.ruleset, skipped, self._sources, self._setup.account
+                reloaded_ruleset, self._bundle.ruleset, skipped, self._sources, self._setup.account
             )
             bundle, data_dir = replace(self._bundle, ruleset=ruleset), self._workspace.output_path
             if bundle.files(data_dir) == self._bundle.files(data_dir):
@@ -246,8 +248,8 @@ class _Server:
         self._publish()
 
     def _publish(self) -> None:
-        in_force = self._is_adopted and self._bundle.site == self._uplink.site
-        self._has_joined |= in_force
+        in_force = self._is_enforced and self._bundle.site == self._uplink.site
+        self._may_have_sessions |= in_force
         report = replace(
             self._report,
             site=self._uplink.site_number,

@@ -12,19 +12,19 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.system import Account
-from fanwall_inspect.agent import launch
+from fanwall_inspect.agent import build
 from fanwall_inspect.bundle import Rejected, config_name
 from fanwall_inspect.child import Child
 from fanwall_inspect.network import Namespace
 from fanwall_inspect.rules.affinity import Affinity
-from fanwall_inspect.suricata.program import LoadLog, suricata
+from fanwall_inspect.suricata.program import LoadLog, series, suricata
 from fanwall_inspect.suricata.roles import Links, Role
 from fanwall_inspect.suricata.site_settings import SiteSettings
 from fanwall_inspect.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-HUNG_SECONDS = 5  # of silence, on top of the agent's own patience
+HUNG_SECONDS = 5  # of silence, after the 2 s that the agent waits to report a hang
 _RELOAD_SECONDS = 1800
 _LONGEST_PAUSE = 30
 _STEP_SECONDS = 0.5
@@ -61,16 +61,16 @@ class Supervisor:
         on_change: Callable[[], None],
         on_agent_end: Callable[[], None],
     ) -> None:
-        self.installed: SiteSettings | None = None  # what the files now say
-        self.started_with: SiteSettings | None = None  # the home Suricata's limits are from these
+        self.installed: SiteSettings | None = None  # the settings in the installed files
+        self.started_with: SiteSettings | None = None  # those that the home Suricata started with
         self._setup = setup
         self._secret = secret
         self._on_change = on_change
         self._on_agent_end = on_agent_end
-        self._restarts = 0  # that were asked for
+        self._restarts = 0  # counts calls of restart()
         self._engines = {role: _Engine() for role in Role}
         self._agents: list[Child] = []  # one process for each worker
-        self._unanswered = 0  # `rules` lines that they have yet to acknowledge
+        self._unanswered = 0  # `rules` lines that the agents have yet to acknowledge
         self._in_force: tuple[int, Affinity] | None = None
         self._ready: set[Child] = set()
         self._has_served = False
@@ -80,10 +80,12 @@ class Supervisor:
     async def run(self) -> None:
         """Raises if a part fails before the server has first been ready."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep("the agent", self._run_agent))
-            tasks.create_task(self._keep("the home Suricata", lambda: self._run(Role.HOME)))
-            tasks.create_task(self._keep("the filter Suricata", lambda: self._run(Role.FILTER)))
-            tasks.create_task(self._watch())
+            tasks.create_task(self._keep_running("the agent", self._run_agent))
+            tasks.create_task(self._keep_running("the home Suricata", lambda: self._run(Role.HOME)))
+            tasks.create_task(
+                self._keep_running("the filter Suricata", lambda: self._run(Role.FILTER))
+            )
+            tasks.create_task(self._kill_hung())
 
     @property
     def is_loaded(self) -> bool:
@@ -108,7 +110,7 @@ class Supervisor:
     def enforce(self, digest: int, affinity: Affinity) -> None:
         """With a digest of 0 the agent inspects everything at home, and helps no other server."""
         self._in_force = digest, affinity
-        self._tell_rules()
+        self._send_rules()
         self._notify()
 
     def reopen_logs(self) -> None:
@@ -117,7 +119,7 @@ class Supervisor:
             home.child.signal(signal.SIGHUP)
 
     async def reload(self, install: Callable[[], None]) -> None:
-        """Leaves a digest of 0 in force, since for a while the two Suricatas' rules differ."""
+        """Reloads both Suricatas. The digest stays 0 until `enforce`, as their rules may differ."""
         digest, affinity = self._in_force or (0, Affinity.PAIR)
         self.enforce(0, affinity)
         await self._until(lambda: not self._unanswered and self.is_loaded)
@@ -136,14 +138,14 @@ class Supervisor:
             await self._until(lambda: self.is_loaded)
 
     def restart(self) -> None:
-        """Starts both Suricatas afresh, on the files now installed. Leaves a digest of 0."""
+        """Restarts both Suricatas on the installed files. The digest stays 0 until `enforce`."""
         self._restarts += 1
         if self._in_force:
             self.enforce(0, self._in_force[1])
         self._kill(*Role)
 
-    async def _keep(self, name: str, run_once: Callable[[], Awaitable[str | None]]) -> None:
-        """`run_once` returns why the part ended, or None if it was asked to."""
+    async def _keep_running(self, name: str, run_once: Callable[[], Awaitable[str | None]]) -> None:
+        """Restarts a process with backoff. `run_once` returns why it ended, or None if asked to."""
         pause = 0.0
         while True:
             started = time.monotonic()
@@ -185,15 +187,15 @@ class Supervisor:
             status = await child.wait()
             return engine.log.why(status) if restarts == self._restarts else None
         finally:
-            self._tell(f"forget {role}")
+            self._send(f"forget {role}")
             if role is Role.FILTER or not engine.running:
-                child.signal(signal.SIGKILL)  # it has nothing to save, and may be deaf for long
+                child.signal(signal.SIGKILL)  # it has nothing to save, and may ignore SIGTERM
             engine.running = False
-            self._follow_cap()
+            self._update_cgroup()
             await child.stop()
 
-    def _follow_cap(self) -> None:
-        """The whole server is capped, except that loading rules or exiting would take minutes."""
+    def _update_cgroup(self) -> None:
+        """Keeps all processes in --cgroup, except while rules load, which a CPU cap slows badly."""
         capped = bool(self._agents) and self.is_loaded
         if not self._setup.cgroup or capped == self._capped:
             return
@@ -209,9 +211,9 @@ class Supervisor:
                 log.error("cannot join %s: %s", group, error.strerror)
 
     async def _run_agent(self) -> str:
-        """The workers start and end together."""
+        """Runs one agent process for each worker, and stops them all once any has ended."""
         if self._has_served:
-            # Home knows sessions that the new agent will open afresh.
+            # Restart the home Suricata too: its old flows would clash with the new agent's.
             stale = self._engines[Role.HOME]
             self._kill(Role.HOME)
             await self._until(lambda: self._engines[Role.HOME] is not stale)
@@ -224,9 +226,9 @@ class Supervisor:
                 descriptors = [shared_file, self._setup.workspace.drop_pipe]
                 agents.append(await Child.start(command, descriptors=descriptors))
             self._agents = agents
-            self._follow_cap()
-            self._tell(f"secret {self._secret.hex()}")
-            self._tell_rules()
+            self._update_cgroup()
+            self._send(f"secret {self._secret.hex()}")
+            self._send_rules()
             listeners = [asyncio.create_task(self._listen(agent)) for agent in agents]
             ended, _ = await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
             return ended.pop().result()
@@ -240,24 +242,30 @@ class Supervisor:
             self._on_agent_end()
 
     def _agent_command(self, worker: int, shared_file: int) -> list[str]:
+        """agent/options.h describes the options. The first call compiles the agent."""
         setup = self._setup
         home, filter = Links.of(Role.HOME, worker), Links.of(Role.FILTER, worker)
-        return launch.command(
-            interface=setup.interface,
-            home=(home.feed, home.back),
-            filter=(filter.feed, filter.back),
-            rejects=Links.of(Role.HOME, 0).feed,
-            drop_log=setup.workspace.drop_pipe,
-            mtu=setup.mtu,
-            user=(setup.account.uid, setup.account.gid),
-            netns=setup.namespace.path,
-            workers=setup.workers,
-            worker=worker,
-            shared_file=shared_file,
-        )
+        options = {
+            "link": setup.interface,
+            "home-feed": home.feed,
+            "home-back": home.back,
+            "filter-feed": filter.feed,
+            "filter-back": filter.back,
+            "rejects": Links.of(Role.HOME, 0).feed,  # all workers share Suricata's --reject-dev
+            "drop-log": setup.workspace.drop_pipe,
+            "mtu": setup.mtu,
+            "namespace": setup.namespace.path,
+            "uid": setup.account.uid,
+            "gid": setup.account.gid,
+            "workers": setup.workers,
+            "worker": worker,
+            "shared-file": shared_file,
+            "suricata": series(),
+        }
+        return [str(build.executable()), *(f"--{name}={value}" for name, value in options.items())]
 
     async def _listen(self, agent: Child) -> str:
-        complaints = LoadLog()
+        output = LoadLog()
         async for line in agent.lines():
             match line.split():
                 case ["ok"]:
@@ -274,15 +282,15 @@ class Supervisor:
                 case ["hung", "home" | "filter" as role]:
                     self._engines[Role(role)].hung = True
                 case _:
-                    complaints.errors = [line]
+                    output.errors = [line]
             self._notify()
-        return complaints.why(await agent.wait())
+        return output.why(await agent.wait())
 
-    async def _watch(self) -> None:
-        """Kills what hangs, for `_keep` to restart."""
+    async def _kill_hung(self) -> None:
+        """Kills an agent or a Suricata that hangs, so that `_keep_running` restarts it."""
         while True:
             await asyncio.sleep(1)
-            self._tell_rules()
+            self._send_rules()
             if not await self._within(HUNG_SECONDS, lambda: not self._unanswered):
                 log.error("the agent hangs")
                 for agent in self._agents:
@@ -292,7 +300,7 @@ class Supervisor:
                 self._kill(*self._hung())
 
     def _hung(self) -> list[Role]:
-        """A Suricata that is loading cannot answer, and `ready` waits for both."""
+        """The Suricatas that hang. None counts while either is loading and so cannot answer."""
         if self._in_force is None or not all(engine.running for engine in self._engines.values()):
             return []
         return [role for role, engine in self._engines.items() if engine.hung]
@@ -302,22 +310,22 @@ class Supervisor:
             if child := self._engines[role].child:
                 child.signal(signal.SIGKILL)
 
-    def _tell(self, line: str) -> None:
+    def _send(self, line: str) -> None:
         for agent in self._agents:
-            agent.tell(line)
+            agent.send(line)
 
-    def _tell_rules(self) -> None:
+    def _send_rules(self) -> None:
         if self._in_force:
             digest, affinity = self._in_force
-            self._tell(f"affinity {affinity}")
-            self._tell(f"rules {digest:016x}")
+            self._send(f"affinity {affinity}")
+            self._send(f"rules {digest:016x}")
             self._unanswered += len(self._agents)
 
     def _is_ready(self) -> bool:
         return len(self._ready) == self._setup.workers
 
     def _notify(self) -> None:
-        self._follow_cap()
+        self._update_cgroup()
         self._changed.set()
         self._changed.clear()
         self._on_change()
@@ -327,7 +335,7 @@ class Supervisor:
             await self._changed.wait()
 
     async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        """In steps, so that a pause of the whole server takes up only one of them."""
+        """Waits in short steps, so that a stall of the whole server is not taken for a hang."""
         for _ in range(round(seconds / _STEP_SECONDS)):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_STEP_SECONDS):

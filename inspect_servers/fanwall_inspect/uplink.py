@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 1024
 
 
 class Uplink:
-    """Nothing that goes wrong here may stop the server."""
+    """Runs the exchange. It ignores link errors, which must never stop the server."""
 
     def __init__(self, interface: str, outbox: Outbox) -> None:
         self.site: Site | None = None  # as last heard
@@ -43,7 +43,7 @@ class Uplink:
             self._report_again()
 
     def say_not_ready(self) -> None:
-        """In place of an agent that has ended, so that the controller need not wait for silence."""
+        """Sends "not ready" for an agent that has ended, so the controller need not time it out."""
         self._send(Kind.HEARTBEAT, _HEARTBEAT.pack())
 
     async def run(self) -> None:
@@ -87,7 +87,7 @@ class Uplink:
     async def _keep_listening(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            # An error is reported once, when the link goes down.
+            # The socket raises once when the link goes down, and can then be read again.
             with suppress(OSError, ValueError, Damaged):
                 shim, frame = split_shim(await loop.sock_recv(self._link, _LONGEST_MESSAGE))
                 body = message_body(frame)
@@ -98,7 +98,7 @@ class Uplink:
 
     def _take_part(self, body: bytes) -> None:
         batch = self._assembler.add(body)
-        if batch and batch.data is None:
+        if batch and batch.data is None:  # a repeat, so the controller missed the last report
             self._report_again()
         elif batch and batch.data is not None:
             try:
@@ -109,7 +109,7 @@ class Uplink:
 
 
 def _open_link(interface: str) -> socket.socket:
-    """The kernel filters, as the link carries all inspected traffic."""
+    """Opens a socket whose BPF filter keeps only RECEIPT and SITE, out of all inspected traffic."""
     kind_at = MACS + next(field.offset for field in SHIM.fields if field.name == "kind") // 8
     steps = [
         (0x30, 0, 0, kind_at),  # load a byte

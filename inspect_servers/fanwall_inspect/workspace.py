@@ -50,7 +50,7 @@ class Workspace:
 
     @property
     def output_path(self) -> str:
-        """For a child that inherits `output`."""
+        """The output directory's path in a child process that inherits the `output` descriptor."""
         return f"/proc/self/fd/{self.output}"
 
     def install(self, files: Mapping[str, bytes]) -> None:
@@ -70,7 +70,7 @@ class Workspace:
                 copy.unlink()
 
     def share_alert_log(self) -> None:
-        """One file with two names: where users look for it, and where Suricata may write."""
+        """Hard-links the log directory's eve.json into the directory that Suricata may write."""
         path = self.alert_log
         try:
             descriptor = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o640)
@@ -82,7 +82,7 @@ class Workspace:
             raise FanwallError(f"{path}: {error.strerror}") from error
 
     def _open_pipe(self, name: str) -> int:
-        """A new pipe among Suricata's outputs. Reading it never blocks, and finds no end."""
+        """Makes a pipe in Suricata's output directory. Reads never block or reach end of file."""
         try:
             with suppress(FileNotFoundError):
                 os.unlink(name, dir_fd=self.output)
@@ -97,7 +97,7 @@ class Workspace:
         return descriptor
 
     def disk_error(self) -> str | None:
-        """Suricata does not say when it fails to write its logs."""
+        """Checks for a full disk, because Suricata does not report failures to write its logs."""
         try:
             return None if shutil.disk_usage(self.directory).free else os.strerror(errno.ENOSPC)
         except OSError as error:
@@ -124,10 +124,8 @@ class Workspace:
         (self.directory / STATE_FILE).unlink(missing_ok=True)
         for name in (ALERT_PIPE, DROP_PIPE):
             (self.directory / "suricata" / name).unlink(missing_ok=True)
-        os.close(self.alert_pipe)
-        os.close(self.drop_pipe)
-        os.close(self.output)
-        os.close(self._lock)
+        for descriptor in (self.alert_pipe, self.drop_pipe, self.output, self._lock):
+            os.close(descriptor)
 
     def _own(self, path: Path, uid: int) -> int:
         path.mkdir(exist_ok=True)

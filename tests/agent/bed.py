@@ -110,7 +110,7 @@ class Bed:
         self.send(self.verdict_frame(slot, tags, digest))
 
     def verdict_frame(self, slot, tags, digest=None):
-        """The other server finds them all clean."""
+        """A VERDICT in which the other server calls all these tags clean."""
         body = HEADERS["verdicts_h"].pack(
             digest=digest or self.heartbeat["digest"], count=len(tags)
         )
@@ -144,7 +144,7 @@ class Bed:
     def report(self, slot):
         """What the controller knows of the session, once the server has nothing more to say."""
         self.settle()
-        for _ in range(2):  # reports go with the heartbeats that are not early
+        for _ in range(2):  # session reports come with periodic heartbeats, not early ones
             beat = self.heartbeat
             self.until(lambda beat=beat: self.heartbeat is not beat)
         return self.reports.of(slot.number, slot.epoch)
@@ -231,7 +231,7 @@ def running_bed(directory, environment, *options):
         cable = stack.enter_context(namespace.packet_socket("switch"))
         cable.settimeout(1)
         (directory / RULES.name).write_text(RULES.read_text())
-        (directory / "site.json").write_text("{}")  # or it would wait for a controller
+        (directory / "site.json").write_text("{}")  # or the server would wait for a controller
         command = [
             *(sys.executable, "-m", "fanwall_cli", "serve", "--interface", "server", "--mtu", MTU),
             *("--signatures", directory / RULES.name, "--log-dir", directory),

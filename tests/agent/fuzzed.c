@@ -6,7 +6,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 static void parse(const uint8_t *bytes, size_t length)
 {
     struct packet packet;
-    if (!packet_parse(bytes, length, &(struct tunnel_ports){{4789}, 1}, &packet))
+    if (!packet_parse(bytes, length, &packet))
         return;
     CHECK(packet.ip_at < packet.transport_at && packet.end <= length);
     CHECK(packet.transport_at + packet.segment.length <= packet.end);

@@ -58,7 +58,7 @@ class Talk:
             self.exchange(side)
             self.bed.catch_up(self.slot)
             if self.slot.spreads:
-                self.exchange(side)  # its verdict ends any silence that an earlier test caused
+                self.exchange(side)  # a verdict clears a helper's missed deadline
                 self.bed.catch_up(self.slot)
                 break
         return self

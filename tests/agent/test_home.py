@@ -42,7 +42,7 @@ def test_nor_can_one_in_fragments(bed):
     assert talk.alerts == [1]
 
 
-def test_a_mark_from_the_wire_is_dropped(bed):
+def test_a_mark_from_a_data_port_is_dropped(bed):
     rules = (bed.directory / "config/home-probes.rules").read_text()
     mark = bytes.fromhex(re.search(r'^pass tcp .*content:"\|(.*)\|"', rules, re.MULTILINE)[1])
     talk = Tcp(bed).open()

@@ -21,7 +21,7 @@ ALLOWED_GROWTH_KB = 1024
 
 
 def resident_kb(lab):
-    """What each agent has beyond its program and its rings."""
+    """Each agent's resident memory, apart from its program and its rings."""
     return {
         name: int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
         for name in lab.firewall.servers

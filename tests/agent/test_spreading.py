@@ -34,7 +34,7 @@ def test_a_head_stays_home_and_is_reassembled(bed):
 
 
 def test_a_segment_that_suricata_drops_unread_does_not_end_the_head_of_ssh(bed):
-    """The key exchange never ends, and each watch has a stale segment for its witness."""
+    """The key exchange never ends, and each encryption test gets a stale test packet."""
     bed.set_spread(Spread.AUTO)
     talk = Tcp(bed).open()
     for side in (CLIENT, SERVER):
@@ -179,7 +179,7 @@ def test_spread_never_keeps_tails_home(bed):
 
 
 def mischief(talk, chance):
-    """A tail, both ways, with segments that Suricata may or may not take exception to."""
+    """Sends a tail in both directions, with odd segments that may raise stream events."""
     talk.open()
     for side in (CLIENT, SERVER) * (DEPTH // len(FILLER) + 20):
         talk.exchange(side)

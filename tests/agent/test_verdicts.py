@@ -1,4 +1,4 @@
-"""Verdicts between servers. The test is the other one."""
+"""Verdicts between servers. The test plays the second server."""
 
 from tests.agent.bed import OTHER, VERDICTS
 from tests.agent.talk import ACK, CLIENT, FILLER, FIN, Tcp
@@ -7,7 +7,7 @@ from tests.agent.talk import ACK, CLIENT, FILLER, FIN, Tcp
 def spread_to_other(bed, payloads):
     """The session, and its tags whose verdicts the other server now owes."""
     talk = Tcp(bed).open().reach_tail()
-    # An answer ends any silence that an earlier test left.
+    # An earlier test may have left that server marked as silent, which any verdict undoes.
     bed.give_verdicts(talk.slot, [talk.send(CLIENT, FILLER, helper=OTHER)])
     bed.settle()
     return talk, lambda: [talk.send(CLIENT, payload, helper=OTHER) for payload in payloads]

@@ -1,4 +1,4 @@
-"""The agent's logic among models of all around it, under ASan and UBSan. world.h says how."""
+"""The agent's logic under ASan and UBSan, with the hosts, switch and Suricatas modelled."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fanwall import native
-from fanwall_inspect.agent import launch
+from fanwall_inspect.agent.build import logic_sources
 from fanwall_inspect.agent.header import c_header
 
 HERE = Path(__file__).parent
@@ -20,7 +20,7 @@ def build(entry, *flags, compiler=None):
     world = sorted((HERE / "world").glob("*.[ch]"))
     return native.build(
         f"agent-{entry}",
-        [native.DIRECTORY / "ring.h", *launch.logic_sources(), *world, HERE / f"{entry}.c"],
+        [native.DIRECTORY / "ring.h", *logic_sources(), *world, HERE / f"{entry}.c"],
         generated={"headers.h": c_header()},
         flags=[*SANITIZERS, "-DWAITS=8", *flags],
         compiler=compiler,

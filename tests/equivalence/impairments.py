@@ -1,4 +1,4 @@
-"""What goes wrong in a TCP connection. In the end each mishap delivers `data`, one segment.
+"""What goes wrong in a TCP connection. In the end each impairment delivers `data`, one segment.
 
 `decoy` is other bytes of the same length, with markers of its own.
 """
@@ -127,14 +127,14 @@ NATURAL = [
 
 
 def _stray(name, make):
-    """A mishap in which one odd segment comes before the real one."""
+    """An impairment in which one odd segment comes before the real one."""
 
-    def mishap(tcp, side, data, decoy):
+    def impairment(tcp, side, data, decoy):
         make(tcp, side, decoy)
         tcp.push(side, data)
 
-    mishap.__name__ = name
-    return mishap
+    impairment.__name__ = name
+    return impairment
 
 
 def _edge(tcp, side):

@@ -37,7 +37,7 @@ def _literal(text):
 
 
 def payload_for(rule, rng):
-    """Its literals in their places. That satisfies most rules, and the reference says which."""
+    """A payload with the rule's literals in their places, which satisfies most rules."""
     contents = []
     for option in rule.options:
         if option.name == "content":

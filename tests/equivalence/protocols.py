@@ -13,7 +13,7 @@ def upload(story):
     return [(CLIENT, story.bulk()), (SERVER, b"\x00thanks")]
 
 
-def turns(story):
+def alternating(story):
     return [(side, story.bulk(0.4)) for side in (CLIENT, SERVER) * 3]
 
 

@@ -30,7 +30,7 @@ _HARSH_MARKERS = {b"<drop>": 8, b"<strike>": 8, b"<pass>": 3, b"<reject>": 2}
 _DIALOGUES = {
     protocols.download: 5001,
     protocols.upload: 5002,
-    protocols.turns: 5003,
+    protocols.alternating: 5003,
     protocols.http: 80,
     protocols.tls: 443,
     protocols.ssh: 22,
@@ -78,7 +78,7 @@ class Story:
             return self._datagrams()
         if kind == 8:
             ports = _PORTS_WITH_CONTENTLESS_RULES
-            return self._connection(ports[self.number // 10 % len(ports)], protocols.turns)
+            return self._connection(ports[self.number // 10 % len(ports)], protocols.alternating)
         if kind == 7:
             return self._connection(5004, None)
         dialogue, port = list(_DIALOGUES.items())[kind]
@@ -131,10 +131,10 @@ class Story:
     def _deliver(self, tcp, side, data):
         rng = self.rng
         if self.impairments and len(data) == tcp.segment_size and rng.random() < 0.6:
-            mishap = rng.choice(self.impairments)
-            self.log.append(f"frame {len(tcp.frames)}: {mishap.__name__}")
+            impairment = rng.choice(self.impairments)
+            self.log.append(f"frame {len(tcp.frames)}: {impairment.__name__}")
             marker = self.marker() if rng.random() < 0.5 else b""
-            mishap(tcp, side, data, (rng.randbytes(20) + marker).ljust(len(data), b"."))
+            impairment(tcp, side, data, (rng.randbytes(20) + marker).ljust(len(data), b"."))
             tcp.acknowledge(1 - side)
         else:
             tcp.send(side, data, ack_every=rng.choice([1, 2, 8, 30]))

@@ -20,7 +20,7 @@ alert tcp any any -> any any (msg:"across segments"; content:"SPLIT-IN-THE-HEAD"
 
 @pytest.fixture(scope="module")
 def download(tmp_path_factory):
-    """Its frames, its rules, and what one Suricata makes of them."""
+    """The download's frames, its rules, and one Suricata's outcome."""
     rng = random.Random(10)
     body = bytearray(b"HTTP/1.1 200 OK\r\nContent-Length: 9999955\r\n\r\n".ljust(SIZE))
     body[45:] = rng.randbytes(SIZE - 45)

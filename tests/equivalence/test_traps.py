@@ -1,4 +1,4 @@
-"""Each trap is judged apart, but they all share one run."""
+"""Each trap is compared separately, but they all share one run."""
 
 from collections import Counter, defaultdict
 from ipaddress import ip_address

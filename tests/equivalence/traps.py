@@ -147,7 +147,7 @@ if series() >= 8:
         "not a range of sizes": "dsize:!9<>2000;",
         "closing": "tcp.session:closing;",
     }
-# These match nothing on the wire, but might match what the agent makes up.
+# These rules match none of the traffic, but might match the agent's probes.
 _SILENT = {"may fragment", "IPv6 options", "empty", "unanswered"}
 if series() < 8:
     _SILENT.add("IP options")  # its `ipopts:any` never matches

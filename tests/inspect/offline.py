@@ -46,7 +46,7 @@ class Session:
         self.sent = [0, 0]
 
     def open_udp(self):
-        """A packet each way, and in place of the agent's probes another."""
+        """A datagram each way, then another pair that stands in for the agent's probes."""
         for side in (0, 1, 0, 1):
             self._add(side, UDP(), b"hello", skips=False)
 

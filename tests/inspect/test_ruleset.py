@@ -116,12 +116,12 @@ def test_a_rule_is_not_rejected_for_a_dataset_that_another_declares(tmp_path):
     assert load(tmp_path, declares, names).rejected == []
 
 
-def test_a_filter_that_fails_to_load_is_a_blind_spot_unless_its_rule_failed_too(tmp_path):
+def test_a_filter_that_fails_to_load_is_reported_unless_its_rule_failed_too(tmp_path):
     bundle = Bundle(load(tmp_path, RULE), bytes(14), 1500)
     failed = {("filter.rules", 1): "why"}
 
-    assert "user.rules:1: why" in bundle.blind_spots({}, failed)[0]
-    assert bundle.blind_spots({("home.rules", 1): "why"}, failed) == []
+    assert "user.rules:1: why" in bundle.failed_filters({}, failed)[0]
+    assert bundle.failed_filters({("home.rules", 1): "why"}, failed) == []
 
 
 @pytest.mark.not_quick

@@ -1,14 +1,16 @@
-/* Suricata drops a session whose start it has not seen. The made-up start has sequence numbers
- * that lead up to the next packet, and the window scales from the session flags, or else the largest. */
+/* Suricata drops a session whose start it has not seen, so the agent makes up a handshake. Its
+ * sequence numbers lead up to the next packet. Its window scales come from the session flags, or
+ * else are the largest. */
 #include "home.h"
 
-static void tell(struct home *home, struct session *session, enum side from, struct segment segment)
+static void send_opening(struct home *home, struct session *session, enum side from,
+                         struct segment segment)
 {
     struct ticket ticket = {.purpose = FOR_HANDSHAKE, .from = from};
-    /* Suricata runs IP-only rules on a side's first packet alone. Only a side that an earlier home
-     * has put through them may be shielded from the rules. */
-    bool judged = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
-    inquiry_send(home, session, ticket, judged ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
+    /* Suricata runs IP-only rules on a side's first packet alone. PROBE_HANDSHAKE bypasses the
+     * rules, so use it only for a side that an earlier home has already checked. */
+    bool known = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
+    probing_send(home, session, ticket, known ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
     if (session_is_tcp(session))
         shadow_track(&session->real, from, &segment);
 }
@@ -18,11 +20,11 @@ void adopt_close_flow(struct home *home, struct session *session)
     struct segment reset = shadow_idle_ack(&session->seen, CLIENT);
     reset.flags |= FLAG_RST;
     struct ticket ticket = {.purpose = FOR_CLOSING, .from = CLIENT};
-    inquiry_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
+    probing_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
     session->seen.phase = PHASE_UNTRACKED;
 }
 
-static struct segment made_up(const struct session *session, const struct held *next,
+static struct segment synthetic(const struct session *session, const struct held *next,
                               enum side from, uint8_t flags)
 {
     const struct segment *real = &next->segment;
@@ -49,18 +51,18 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
-        session->adopting = true; /* it gives no sequence number for the other side */
+        session->adopting = true; /* wait for an ACK, which gives both sides' sequence numbers */
         return;
     }
     if (!session->flags.syn_seen[CLIENT] && session->flags.adoptions == 0)
-        home->server->counters.adopted++; /* the switch picked it up, or a commit sent it here */
-    tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_SYN));
+        home->server->counters.adopted++; /* its first home, yet it is already midstream */
+    send_opening(home, session, CLIENT, synthetic(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
         return;
     session->outlives_parser = true;
-    tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_SYN | FLAG_ACK));
-    tell(home, session, CLIENT, made_up(session, next, CLIENT, FLAG_ACK));
-    tell(home, session, SERVER, made_up(session, next, SERVER, FLAG_ACK));
+    send_opening(home, session, SERVER, synthetic(session, next, SERVER, FLAG_SYN | FLAG_ACK));
+    send_opening(home, session, CLIENT, synthetic(session, next, CLIENT, FLAG_ACK));
+    send_opening(home, session, SERVER, synthetic(session, next, SERVER, FLAG_ACK));
 }
 
 void adopt_session(struct home *home, struct session *session, const struct held *next)
@@ -69,12 +71,12 @@ void adopt_session(struct home *home, struct session *session, const struct held
     if (session_is_tcp(session))
         adopt_tcp(home, session, next);
     else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !session->returned)
-        tell(home, session, CLIENT, (struct segment){0}); /* or the server would pass for client */
+        send_opening(home, session, CLIENT, (struct segment){0}); /* the client must send first */
 }
 
 void adopt_again(struct session *session)
 {
-    inquiry_forget(session);
+    probing_forget(session);
     session->real = session->seen = (struct tcp_shadow){0};
     session->forgotten = session->returned = session->lagging = false;
     session->adopting = true;
@@ -84,14 +86,14 @@ void adopt_again(struct session *session)
     session->cursor = session->first;
 }
 
-/* Suricata looks for a protocol only in each side's first datagram, so an empty one rules out
- * every parser. The twin may have timed out since the last use, so it is opened each time. */
+/* Suricata detects a protocol only in each side's first datagram, so an empty one rules out every
+ * parser. The twin flow may have timed out since its last use, so open it each time. */
 void adopt_unparsed(struct home *home, struct session *session, enum side from)
 {
     for (enum side side = CLIENT; side <= SERVER; side++) {
         struct ticket ticket = {.purpose = FOR_NOTHING, .from = side, .unparsed = true};
-        if (side <= from || session->judged[side])
-            inquiry_send(home, session, ticket,
-                         session->judged[side] ? PROBE_HANDSHAKE : PROBE_ALIVE, NULL);
+        if (side <= from || session->rules_passed[side])
+            probing_send(home, session, ticket,
+                         session->rules_passed[side] ? PROBE_HANDSHAKE : PROBE_ALIVE, NULL);
     }
 }

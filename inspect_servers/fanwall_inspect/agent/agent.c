@@ -14,12 +14,12 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->now = agent->ticked = now;
     server->link = settings->link;
     server->longest_frame = MESSAGE_AT + MOST_TAG_BYTES + settings->mtu;
-    server->tunnels = settings->tunnels;
     server->workers = settings->workers;
     agent->boot = settings->boot;
 
     agent->suricata.server = agent->filter.server = server;
-    /* So that no answer to an earlier agent, or to another worker, passes for one's own. */
+    /* Serial numbers start at random, so that an answer meant for an earlier agent or for another
+     * worker matches no open ticket. */
     agent->suricata.oldest = agent->suricata.next = settings->boot;
     agent->filter.oldest = agent->filter.next = settings->boot;
     agent->suricata.feed = settings->home_feed;
@@ -49,7 +49,7 @@ static void take_packet(struct agent *agent, const uint8_t *frame, size_t length
     const uint8_t *shim = frame + SHIM_AT;
     struct packet packet;
     bool parsed = length <= server->longest_frame &&
-                  packet_parse(frame + PACKET_AT, length - PACKET_AT, &server->tunnels, &packet);
+                  packet_parse(frame + PACKET_AT, length - PACKET_AT, &packet);
     if (shim_home(shim) == server->id && workers_is_mine(&server->workers, shim_slot(shim)))
         home_receive(&agent->home, frame, length, parsed ? &packet : NULL);
     if (shim_helper(shim) == server->id && workers_is_mine(&server->workers, shim_tag(shim)) &&
@@ -114,7 +114,7 @@ static void send_heartbeat(struct agent *agent)
 {
     struct server *server = &agent->server;
     const struct counters *counters = &server->counters;
-    agent->beaten = server->now;
+    agent->last_heartbeat = server->now;
     agent->reported_dropped = counters->dropped;
     agent->reported_ready = agent_is_ready(agent);
 
@@ -147,20 +147,21 @@ static void send_heartbeat(struct agent *agent)
         message_send(server, HEARTBEAT_BODY_BYTES);
 }
 
-void agent_resign(struct agent *agent)
+void agent_announce_exit(struct agent *agent)
 {
     agent->has_rules = false;
     send_heartbeat(agent);
     ring_flush(agent->server.link);
 }
 
-/* A change of readiness is news at once. So is a drop, to a replay that waits for its packets. */
+/* When to send a heartbeat early: after a change of readiness, or after a drop that leaves nothing
+ * held, since a replay waits until every packet is accounted for. */
 static uint64_t next_heartbeat(const struct agent *agent)
 {
     bool has_dropped = agent->reported_dropped != agent->server.counters.dropped;
-    bool has_news =
+    bool is_urgent =
         agent->reported_ready != agent_is_ready(agent) || (has_dropped && agent->home.held == 0);
-    return has_news ? agent->beaten + EARLY_HEARTBEAT : NEVER;
+    return is_urgent ? agent->last_heartbeat + EARLY_HEARTBEAT : NEVER;
 }
 
 static void tick(struct agent *agent)
@@ -169,12 +170,12 @@ static void tick(struct agent *agent)
     agent->ticked = agent->server.now;
     home_tick(&agent->home, suricata_tick(&agent->suricata), elapsed);
     capacity_observe(&agent->capacity, suricata_tick(&agent->filter), elapsed);
-    drop_log_read(&agent->drops); /* Suricata waits while the pipe is full */
+    drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
     reports_send(&agent->home.reports, &agent->server);
     send_heartbeat(agent);
 }
 
-uint64_t agent_settle(struct agent *agent)
+uint64_t agent_end_batch(struct agent *agent)
 {
     uint64_t now = agent->server.now;
     helper_flush(&agent->helper);
@@ -201,9 +202,9 @@ void agent_set_rules(struct agent *agent, uint64_t digest)
     agent->has_rules = true;
     if (digest == agent->server.digest)
         return;
-    helper_flush(&agent->helper); /* under the digest that they were judged by */
+    helper_flush(&agent->helper); /* pending verdicts must carry the old digest */
     agent->server.digest = digest;
-    agent->server.era++;
+    agent->server.generation++;
 }
 
 void agent_forget_home(struct agent *agent)
@@ -216,11 +217,11 @@ void agent_forget_home(struct agent *agent)
 void agent_forget_filter(struct agent *agent)
 {
     struct suricata *filter = &agent->filter;
-    filter->up = false; /* so that nothing is asked of it again meanwhile */
+    filter->up = false; /* so that the calls below send it no new work */
     helper_abandon(&agent->helper);
     for (uint32_t i = 0; i < suricata_backlog(filter); i++) {
         struct answer void_answer = {.ticket = *suricata_ticket(filter, i)};
-        void_answer.ticket.era = agent->server.era - 1;
+        void_answer.ticket.generation = agent->server.generation - 1;
         home_take_answer(&agent->home, &void_answer, NULL, 0);
     }
     suricata_forget(filter);

@@ -12,11 +12,10 @@ struct agent_settings {
     struct ring *home_feed;
     struct ring *filter_feed;
     struct drop_reader drops;
-    uint32_t mtu; /* of the traffic */
+    uint32_t mtu; /* of the data ports */
     uint32_t buffers;
-    struct tunnel_ports tunnels;
     struct workers workers;
-    uint32_t boot; /* unlike that of any earlier run */
+    uint32_t boot; /* a random number that tells this run from earlier ones */
 };
 
 struct agent {
@@ -33,16 +32,16 @@ struct agent {
     bool has_rules;
     uint64_t ticked;
     uint64_t swept;
-    uint64_t beaten;           /* when the last heartbeat left */
-    uint64_t reported_dropped; /* in it */
+    uint64_t last_heartbeat;
+    uint64_t reported_dropped; /* the drop count in the last heartbeat */
     bool reported_ready;
 };
 
-/* NULL if the memory cannot be reserved. */
+/* Returns NULL if the memory cannot be reserved. */
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now);
 void agent_close(struct agent *agent);
 
-/* Comes before each batch of calls below. */
+/* Call this before each batch of the agent_from_ functions. */
 static inline void agent_set_time(struct agent *agent, uint64_t now)
 {
     agent->server.now = now;
@@ -52,20 +51,20 @@ void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
 void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length);
 void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length);
 
-/* What the home Suricata sends for a `reject` rule. It must come before the answer to its cause. */
+/* Takes a packet that a `reject` rule made. Call it before the offending packet's answer. */
 void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length);
 
 /* Ends a batch: does what is due, flushes the rings, and returns when it must next be called. */
-uint64_t agent_settle(struct agent *agent);
+uint64_t agent_end_batch(struct agent *agent);
 
-/* With a digest of 0, as during a reload, it inspects everything at home and helps nobody. */
+/* With a digest of 0, as in a reload, the agent spreads nothing and helps no other server. */
 void agent_set_rules(struct agent *agent, uint64_t digest);
 
 void agent_forget_home(struct agent *agent);
 void agent_forget_filter(struct agent *agent);
 
-/* Tells the controller that the server is no longer ready, so that it need not wait for silence. */
-void agent_resign(struct agent *agent);
+/* Sends a last "not ready" heartbeat, so that the controller need not wait for a timeout. */
+void agent_announce_exit(struct agent *agent);
 
 bool agent_is_ready(const struct agent *agent);
 

@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* With a constant place, each of these folds to a few instructions. */
+/* With constant offsets and widths, each accessor compiles to a few instructions. */
 #define FOLDED static inline __attribute__((always_inline))
 
 FOLDED uint64_t load_bytes(const uint8_t *at, unsigned count)

@@ -1,7 +1,6 @@
-/* Packets per busy second will not do. Under a CPU cap the filter runs at full speed until its
- * quota is spent, so any load that it can bear makes it look uncapped. Only a filter that stays
- * busy shows its capacity. One with time to spare is credited with somewhat more than it did,
- * which earns it a larger share, until all are equally busy. */
+/* Packets per busy second would overstate a filter under a CPU cap, which runs at full speed until
+ * its quota is spent. Only a filter that stays busy shows its capacity. So one with idle time is
+ * credited with somewhat more than it did, and gets a larger share until all are equally busy. */
 #include "capacity.h"
 
 #define SHORTEST_SAMPLE (3 * TICK)
@@ -9,7 +8,7 @@
 enum { ENOUGH_PACKETS = 256, FEWEST_PACKETS = 16 };
 
 static const double IDLE_WEIGHT = 0.3; /* so an idle filter claims about 3 times what it did */
-static const double TELLING_LOAD = 0.3; /* a lighter one is no reason to lower the estimate */
+static const double SIGNIFICANT_LOAD = 0.3; /* a lighter load never lowers the estimate */
 static const double GAIN = 0.3;
 
 void capacity_observe(struct capacity *capacity, struct workload work, uint64_t elapsed)
@@ -37,6 +36,6 @@ void capacity_observe(struct capacity *capacity, struct workload work, uint64_t 
     bool has_recovered = sample > 2 * capacity->estimate;
     if (has_slowed || has_recovered)
         capacity->estimate = sample;
-    else if (sample > capacity->estimate || busy > TELLING_LOAD * (busy + idle))
+    else if (sample > capacity->estimate || busy > SIGNIFICANT_LOAD * (busy + idle))
         capacity->estimate += GAIN * (sample - capacity->estimate);
 }

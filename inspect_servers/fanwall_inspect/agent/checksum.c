@@ -2,22 +2,22 @@
 
 #include "headers.h"
 
-typedef uint32_t home_buckets __attribute__((vector_size(16)));
+typedef uint32_t words __attribute__((vector_size(16)));
 
-/* No home bucket overflows, since an IP packet has at most 65,535 bytes. */
+/* Adds 16-bit words in vectors. No element overflows, as an IP packet has at most 65,535 bytes. */
 static uint64_t add_bytes(const uint8_t *bytes, size_t length)
 {
-    home_buckets whole = {0};
-    home_buckets high = {0};
-    for (; length >= 2 * sizeof(home_buckets); bytes += 2 * sizeof(home_buckets), length -= 2 * sizeof(home_buckets)) {
-        home_buckets first;
-        home_buckets second;
+    words whole = {0};
+    words high = {0};
+    for (; length >= 2 * sizeof(words); bytes += 2 * sizeof(words), length -= 2 * sizeof(words)) {
+        words first;
+        words second;
         memcpy(&first, bytes, sizeof first);
         memcpy(&second, bytes + sizeof first, sizeof second);
         whole += first + second;
         high += (first >> 16) + (second >> 16);
     }
-    home_buckets halves = whole - (high << 16) + high;
+    words halves = whole - (high << 16) + high;
     uint64_t sum = (uint64_t)halves[0] + halves[1] + halves[2] + halves[3];
 
     for (; length >= sizeof(uint32_t); bytes += sizeof(uint32_t), length -= sizeof(uint32_t)) {

@@ -8,7 +8,7 @@
 /* The checksum of `length` bytes: 0 if they hold a right one. */
 uint16_t checksum(const uint8_t *bytes, size_t length);
 
-/* The same for a TCP or UDP packet under the IPv4 or IPv6 header at `ip`. */
+/* The checksum of a TCP or UDP packet, with the pseudo-header of the IP header at `ip`. */
 uint16_t transport_checksum(const uint8_t *ip, uint8_t protocol, const uint8_t *bytes,
                             size_t length);
 

@@ -39,19 +39,19 @@ static bool set_affinity(struct agent *agent, const char *text)
     return true;
 }
 
-static bool obey(struct control *control, struct agent *agent, const char *verb, const char *rest)
+static bool execute(struct control *control, struct agent *agent, const char *verb, const char *arg)
 {
     if (strcmp(verb, "secret") == 0)
-        return control->has_secret = parse_hex(rest, agent->server.secret, SECRET_BYTES);
+        return control->has_secret = parse_hex(arg, agent->server.secret, SECRET_BYTES);
     if (strcmp(verb, "rules") == 0)
-        return control->has_secret && set_rules(agent, rest);
+        return control->has_secret && set_rules(agent, arg);
     if (strcmp(verb, "affinity") == 0)
-        return set_affinity(agent, rest);
+        return set_affinity(agent, arg);
     if (strcmp(verb, "forget") != 0)
         return false;
-    if (strcmp(rest, "home") == 0)
+    if (strcmp(arg, "home") == 0)
         agent_forget_home(agent);
-    else if (strcmp(rest, "filter") == 0)
+    else if (strcmp(arg, "filter") == 0)
         agent_forget_filter(agent);
     else
         return false;
@@ -72,7 +72,7 @@ bool control_read(struct control *control, struct agent *agent)
         control->length = 0;
         char *rest = control->line;
         const char *verb = strsep(&rest, " ");
-        if (!rest || !obey(control, agent, verb, rest))
+        if (!rest || !execute(control, agent, verb, rest))
             errx(1, "cannot obey the control line that starts with \"%s\"", verb);
     }
     return count > 0;

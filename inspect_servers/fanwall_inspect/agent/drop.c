@@ -1,7 +1,8 @@
-/* Suricata runs with the parser error policy "drop-packet", so what follows such a drop is decided
- * here. A TCP parser that has failed stays off, and a sender must not be able to switch off its
- * rules, so the session ends, unless the parser is known to fail on ordinary traffic.
- * A UDP parser goes on, and the datagram meets the packet rules. */
+/* Decides what follows when the home Suricata drops a packet or a probe.
+ *
+ * After a parser error Suricata drops only that packet. A failed TCP parser stays off, which would
+ * let a sender switch off its rules, so the agent ends the session unless that parser is known to
+ * fail on ordinary traffic. A UDP datagram is inspected again by the packet rules. */
 #include "home.h"
 #include "probe.h"
 
@@ -16,23 +17,23 @@ void drop_count(struct home *home, const uint8_t *shim, enum cause cause)
     set_report_packets(report, report_packets(report) + 1);
 }
 
-/* Ends a session that no rule has dropped, but that cannot go on inspected. */
+/* Resets a session that no rule has dropped, but that can no longer be inspected. */
 static void abandon(struct home *home, struct session *session)
 {
-    if (!session->condemned && session->has_tuple && session_is_tcp(session)) {
+    if (!session->terminated && session->has_tuple && session_is_tcp(session)) {
         session->resets = true;
         adopt_close_flow(home, session);
     }
-    session->condemned = true;
+    session->terminated = true;
 }
 
 /* Suricata has timed the flow out, or evicted it. */
-static void take_amnesia(struct home *home, struct session *session)
+static void take_lost_flow(struct home *home, struct session *session)
 {
     if (session->flags.blocked) {
-        session->condemned = true;
+        session->terminated = true;
     } else if (session->flags_seen & FLAG_RST) {
-        abandon(home, session); /* or a forged RST would buy a fresh start */
+        abandon(home, session); /* or a forged RST could clear Suricata's state of the session */
     } else {
         session->forgotten = true;
     }
@@ -41,7 +42,7 @@ static void take_amnesia(struct home *home, struct session *session)
 static void take_parser_error(struct home *home, struct session *session, const struct held *held)
 {
     if (session->has_tuple && session->tuple.protocol == PROTOCOL_UDP) {
-        /* Its earlier fragments have gone, so it is the sender's next try that gets through. */
+        /* A fragmented datagram cannot be resubmitted, so only the sender's retry gets through. */
         if (held && !held->own)
             session->unparsable[held->from] = true;
     } else if (!session->outlives_parser) {
@@ -54,19 +55,19 @@ static void learn(struct home *home, struct session *session, const struct answe
     const struct held *held = answer->ticket.purpose == FOR_PACKET ? answer->ticket.held : NULL;
     switch (answer->drop.cause) {
     case CAUSE_FORGOTTEN:
-        take_amnesia(home, session);
+        take_lost_flow(home, session);
         break;
     case CAUSE_PARSER_ERROR:
         take_parser_error(home, session, held);
         break;
     case CAUSE_STREAM_MEMCAP:
     case CAUSE_REASSEMBLY_MEMCAP:
-        session->met_memcap = true; /* whether the flow went too depends on the exception policy */
+        session->met_memcap = true; /* the exception policy may have dropped the flow too */
         break;
     case CAUSE_BLOCKED_EARLIER:
         if (session->met_memcap)
             abandon(home, session);
-        session->condemned |= !session->forgotten;
+        session->terminated |= !session->forgotten;
         break;
     default:
         break;
@@ -81,11 +82,11 @@ void drop_take_record(struct home *home, struct session *session, const struct a
     else if (record->cause == CAUSE_PARSER_ERROR && (record->ports[0] || record->ports[1]))
         tunnels_ban(home, session, record->ports);
 
-    /* Suricata defers some work to the next packet, which may be a probe. */
+    /* Suricata defers some inspection to the next packet, so a user's rule can fire on a probe. */
     bool by_rule = record->signature && record->signature < FIRST_PROBE_SID;
     session->flags.blocked |= by_rule && answer->ticket.purpose != FOR_PACKET;
     bool is_fatal = record->cause == CAUSE_STREAM_MEMCAP ||
-                    (record->cause == CAUSE_PARSER_ERROR && session->condemned);
+                    (record->cause == CAUSE_PARSER_ERROR && session->terminated);
     if (!by_rule && !is_fatal)
         return;
     uint8_t *report = reports_open(&home->reports, session->slot, session->epoch, record->cause);
@@ -93,7 +94,7 @@ void drop_take_record(struct home *home, struct session *session, const struct a
         set_report_signature(report, record->signature);
 }
 
-/* Whether the flow may have been dropped with the packet. */
+/* Whether Suricata may have dropped the whole flow, and not only this packet. */
 static bool may_block(const struct drop_record *record)
 {
     switch (record->cause) {
@@ -114,20 +115,20 @@ void drop_take_packet(struct session *session, struct held *held, struct drop_re
         record.cause = CAUSE_FORGOTTEN;
     bool unjudged = session_is_tcp(session) ? session->forgotten && record.cause == CAUSE_FORGOTTEN
                                             : record.cause == CAUSE_PARSER_ERROR;
-    /* A fragment would pass a second time for want of its fellows. */
+    /* Retry a packet that met no rule. Not a fragment: alone, it would pass uninspected. */
     if (unjudged && held->own && !held->retried && !record.tunnelled) {
         held->retried = true;
         held->state = STATE_RECALLED;
-        held->opinion = OPINION_NONE;
+        held->verdict = HELPER_UNASKED;
         session->cursor = session->first;
         return;
     }
     held->state = STATE_DROPPED;
     held->cause = record.cause;
-    if (session->sight == SIGHT_ASKED)
-        session->sight = SIGHT_READ; /* a witness that was dropped shows nothing */
+    if (session->encryption == ENCRYPTION_ASKED)
+        session->encryption = ENCRYPTION_NONE; /* a dropped test packet proves nothing */
     if (may_block(&record)) {
-        session->doubted |= !session->flags.blocked;
+        session->block_unconfirmed |= !session->flags.blocked;
         session->flags.blocked = true;
     }
 }
@@ -167,8 +168,8 @@ static void send_reset(struct home *home, const struct held *cause, enum side fr
     ring_commit(home->server->link, length);
 }
 
-/* Every segment is answered. A host that expected another sequence number replies with an ACK,
- * which gives the right one. */
+/* Runs for every segment of an abandoned session. A host that ignores the reset for its sequence
+ * number replies with an ACK, which gives the right number for the next reset. */
 void drop_reset(struct home *home, const struct held *held, uint16_t flags)
 {
     const struct segment *segment = &held->segment;

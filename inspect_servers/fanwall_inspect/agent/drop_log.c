@@ -23,7 +23,7 @@ static const struct {
     {"stream midstream\"", CAUSE_FORGOTTEN},
 };
 
-/* What follows `key`, or "". JSON escapes the quotes in a string, so no text can pass for a key. */
+/* The text after `key`, or "". JSON escapes quotes in strings, so no value can imitate a key. */
 static const char *value(const char *line, const char *key)
 {
     const char *found = strstr(line, key);
@@ -72,7 +72,8 @@ void drop_log_take(struct drop_log *log, const char *line)
         record.ports[1] = (uint16_t)number(line, "\"dest_port\":");
     }
 
-    /* Suricata judges a reassembled datagram, or a tunnel's contents, before the frame itself. */
+    /* Suricata logs a reassembled datagram or a tunnel's contents before the frame that carried
+     * it. */
     struct drop_record *inner = &log->inner[worker];
     if (!starts_with(source, "wire")) {
         record.tunnelled = !starts_with(source, "defrag");

@@ -1,8 +1,8 @@
-/* Why the home Suricata dropped a frame, from its EVE "drop" records; see drop_log.py.
+/* Why the home Suricata dropped a frame, from the EVE "drop" records that it writes to a pipe.
  *
  * Suricata writes a frame's record before it sends any later frame, so the record can be read as
- * soon as the drop is known. It has one such log, so whichever worker reads files the records of
- * all workers, in memory that they share. */
+ * soon as the drop is known. All workers share the pipe, so whichever reads it stores the records
+ * of all in shared memory. */
 #ifndef FANWALL_DROP_LOG_H
 #define FANWALL_DROP_LOG_H
 
@@ -13,15 +13,15 @@ enum { TICKETS = 4096, LONGEST_RECORD = 1 << 16 };
 struct drop_record {
     uint32_t serial;
     uint32_t signature; /* the sid, or 0 */
-    uint16_t ports[2];  /* of the packet that was judged, if it is TCP */
+    uint16_t ports[2];  /* of the dropped packet, if it is TCP */
     uint8_t cause;
-    bool tunnelled; /* the cause lies with a flow inside the session */
+    bool tunnelled; /* the drop was of a flow inside a tunnel */
 };
 
 /* All zeros is an empty log. */
 struct drop_log {
     struct drop_record records[MAX_WORKERS][TICKETS];
-    struct drop_record inner[MAX_WORKERS]; /* waits for the record of the frame that carried it */
+    struct drop_record inner[MAX_WORKERS]; /* an inner packet's, until its outer frame's comes */
     size_t pending;
     char text[LONGEST_RECORD];
 };
@@ -39,7 +39,7 @@ void drop_log_take(struct drop_log *log, const char *line);
 /* Empties the pipe. */
 void drop_log_read(const struct drop_reader *reader);
 
-/* The record of a frame that did not come back. */
+/* The record of a frame that did not come back. Without one, the cause is SURICATA_LOST. */
 struct drop_record drop_log_find(const struct drop_reader *reader, uint32_t serial);
 
 #endif

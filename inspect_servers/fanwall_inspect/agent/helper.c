@@ -60,7 +60,7 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
         .slot = shim_slot(shim),
         .epoch = shim_epoch(shim),
         .tag = shim_tag(shim),
-        .era = helper->server->era,
+        .generation = helper->server->generation,
     };
     if (ticket.home > MAX_SERVERS)
         return;
@@ -72,7 +72,7 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
 
 void helper_take_answer(struct helper *helper, const struct answer *answer)
 {
-    if (answer->ticket.era != helper->server->era) {
+    if (answer->ticket.generation != helper->server->generation) {
         report(helper, &answer->ticket, VERDICT_UNJUDGED);
         return;
     }

@@ -4,7 +4,7 @@
 
 #include "suricata.h"
 
-enum { VERDICTS_PER_FRAME = 40 }; /* they fit the smallest MTU, 576 */
+enum { VERDICTS_PER_FRAME = 40 }; /* so that a frame fits the smallest MTU, 576 */
 
 struct verdict_batch {
     uint16_t count;
@@ -16,7 +16,7 @@ struct home;
 struct helper {
     struct server *server;
     struct suricata *filter;
-    struct home *home; /* of this server, which gets its verdicts directly */
+    struct home *home; /* this server's own home role, whose verdicts bypass the switch */
     uint64_t pending;  /* a bit for each batch that is not empty */
     struct verdict_batch batches[MAX_SERVERS + 1];
 };

@@ -1,12 +1,12 @@
 #include "home.h"
 
 enum {
-    /* Enough to keep Suricata busy through a burst of its quota. Any more would only delay the
-     * next short session, which has to wait behind them. */
+    /* Frames inside the home Suricata: enough to keep it busy through a burst of its CPU quota.
+     * More would only delay the next short session, which has to wait behind them. */
     HOME_BACKLOG = 128,
-    TURNS = 4,
-    STRAIN_TICKS = 2 * SECOND / TICK,
-    STRAIN_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
+    QUANTUM = 4,
+    OVERLOAD_TICKS = 2 * SECOND / TICK,
+    OVERLOAD_PACKETS = 32, /* a busy tick with fewer answers is a stall, not overload */
 };
 
 #define SLOTS_BYTES (SLOTS * sizeof(struct session *))
@@ -42,7 +42,7 @@ bool home_wants_spreading(const struct home *home)
 {
     const struct server *server = home->server;
     return server->spread == SPREAD_ALWAYS ||
-           (server->spread == SPREAD_AUTO && home_has_help(home) && home->strain.ticks_left > 0);
+           (server->spread == SPREAD_AUTO && home_has_help(home) && home->overload.ticks_left > 0);
 }
 
 static void send_flags(struct home *home, struct session *session, uint16_t flags)
@@ -63,8 +63,8 @@ static enum cause why_withheld(struct home *home, const struct held *held)
         return held->cause;
     if (held->term != home->server->term)
         return CAUSE_STALE;
-    if (held->state != STATE_MADE &&
-        (session->condemned || (session->has_bans && tunnels_is_banned(home, held))))
+    if (held->state != STATE_REJECT &&
+        (session->terminated || (session->has_bans && tunnels_is_banned(home, held))))
         return CAUSE_BLOCKED_EARLIER;
     return CAUSE_NONE;
 }
@@ -75,7 +75,7 @@ static void finish(struct home *home, struct session *session, struct held *held
     uint8_t *shim = held->frame + SHIM_AT;
     enum cause cause = why_withheld(home, held);
     if (cause != CAUSE_NONE) {
-        if (held->state != STATE_MADE)
+        if (held->state != STATE_REJECT)
             drop_count(home, shim, cause);
         if (session->resets && held->term == home->server->term)
             drop_reset(home, held, flags);
@@ -85,10 +85,10 @@ static void finish(struct home *home, struct session *session, struct held *held
         set_shim_session_flags(shim, flags);
         ring_send(home->server->link, held->frame, held->length);
         session->stored_flags = flags;
-        counters->released += held->state != STATE_MADE;
-        counters->spread += held->state == STATE_SKIPPED && held->opinion == OPINION_CLEAN;
+        counters->released += held->state != STATE_REJECT;
+        counters->spread += held->state == STATE_SKIPPED && held->verdict == HELPER_CLEAN;
     }
-    home->held -= held->state != STATE_MADE;
+    home->held -= held->state != STATE_REJECT;
     home->holding -= --session->held == 0;
     waits_cancel(held);
     pool_give(&home->buffers, held);
@@ -96,9 +96,9 @@ static void finish(struct home *home, struct session *session, struct held *held
 
 static void release(struct home *home, struct session *session)
 {
-    session->flags.blocked |= session->condemned;
-    session->flags.spread = home_wants_spreading(home) && inquiry_allows_skipping(home, session) &&
-                           !session->flags.blocked && !inquiry_spares_helpers(home, session);
+    session->flags.blocked |= session->terminated;
+    session->flags.spread = home_wants_spreading(home) && probing_allows_skipping(home, session) &&
+                           !session->flags.blocked && !probing_spares_helpers(home, session);
     uint16_t flags = flags_pack(&session->flags);
     while (session->first && session->first->state >= STATE_SKIPPED) {
         struct held *held = session->first;
@@ -109,25 +109,25 @@ static void release(struct home *home, struct session *session)
             memory_prefetch(held->next->frame, held->next->length);
         finish(home, session, held, flags);
     }
-    /* Only a change of standing cannot wait for the next release. */
+    /* Flags normally travel with a release, but the switch must learn of these two at once. */
     bool urgent = (flags ^ session->stored_flags) & (SESSION_BLOCKED | SESSION_SPREAD);
     if (session->retired || session->term != home->server->term)
-        return; /* the session flags may now be another session's, or another home's */
+        return; /* the slot may now belong to another session or another home */
     if (urgent)
         send_flags(home, session, flags);
     stay_report(home, session);
 }
 
-static void advance(struct home *home, struct session *session, unsigned turns)
+static void advance(struct home *home, struct session *session, unsigned quantum)
 {
-    if (route_packets(home, session, turns) && !session->in_line) {
-        session->in_line = true;
-        session->next_in_line = NULL;
-        *(home->first_in_line ? &home->last_in_line->next_in_line : &home->first_in_line) = session;
-        home->last_in_line = session;
+    if (route_packets(home, session, quantum) && !session->runnable) {
+        session->runnable = true;
+        session->next = NULL;
+        *(home->first_runnable ? &home->last_runnable->next : &home->first_runnable) = session;
+        home->last_runnable = session;
     }
     release(home, session);
-    if (session->retired && !session->first && !session->questions && !session->in_line)
+    if (session->retired && !session->first && !session->open_tickets && !session->runnable)
         pool_give(&home->sessions, session);
 }
 
@@ -138,16 +138,16 @@ static bool has_room(const struct home *home)
 
 void home_advance(struct home *home, struct session *session)
 {
-    advance(home, session, !home->first_in_line && has_room(home) ? TURNS : 0);
+    advance(home, session, !home->first_runnable && has_room(home) ? QUANTUM : 0);
 }
 
 void home_serve(struct home *home)
 {
-    while (home->first_in_line && has_room(home)) {
-        struct session *session = home->first_in_line;
-        home->first_in_line = session->next_in_line;
-        session->in_line = false;
-        advance(home, session, TURNS);
+    while (home->first_runnable && has_room(home)) {
+        struct session *session = home->first_runnable;
+        home->first_runnable = session->next;
+        session->runnable = false;
+        advance(home, session, QUANTUM);
     }
 }
 
@@ -158,10 +158,10 @@ void home_take_verdicts(struct home *home, uint8_t helper, const uint8_t *body, 
         return;
     bool same_rules = verdicts_digest(body) == home->server->digest;
     for (size_t i = 0; i < verdicts_count(body); i++)
-        waits_settle(home, helper, body + VERDICTS_BYTES + i * VERDICT_BYTES, same_rules);
+        waits_take_verdict(home, helper, body + VERDICTS_BYTES + i * VERDICT_BYTES, same_rules);
 }
 
-static void take_judgement(struct home *home, const struct answer *answer, const uint8_t *frame,
+static void take_home_verdict(struct home *home, const struct answer *answer, const uint8_t *frame,
                            size_t length)
 {
     struct held *held = answer->ticket.held;
@@ -172,13 +172,13 @@ static void take_judgement(struct home *home, const struct answer *answer, const
     } else if (length < ETHERNET_BYTES + untagged) {
         drop_take_packet(session, held, (struct drop_record){.cause = CAUSE_SURICATA_LOST});
     } else {
-        /* Suricata replaces the bytes of a retransmission that contradicts the original. It may
-         * also change or leave out a VLAN tag, so those stay as they came. */
+        /* Copy the packet back, since Suricata rewrites a retransmission that contradicts the
+         * original. Keep the original VLAN tags, which Suricata may change or leave out. */
         memcpy(held->frame + held->length - untagged, frame + length - untagged, untagged);
         held->state = STATE_PASSED;
         if (held->own && !answer->ticket.unparsed) {
             session->flags.blocked = session->met_memcap = false;
-            session->judged[held->from] = true;
+            session->rules_passed[held->from] = true;
         }
     }
     home->server->counters.inspected += held->state != STATE_RECALLED;
@@ -190,18 +190,18 @@ void home_take_answer(struct home *home, const struct answer *answer, const uint
     struct session *session = answer->ticket.session;
     if (!session)
         return;
-    session->questions--;
-    inquiry_refresh(home, session);
+    session->open_tickets--;
+    probing_refresh(home, session);
     if (!answer->passed && answer->ticket.purpose != FOR_CLOSING)
         drop_take_record(home, session, answer);
     if (answer->ticket.purpose == FOR_PACKET)
-        take_judgement(home, answer, frame, length);
+        take_home_verdict(home, answer, frame, length);
     else
-        inquiry_take_answer(session, answer);
+        probing_take_answer(session, answer);
     home_advance(home, session);
 }
 
-/* It leaves right after the packet that it answers is dropped, with that packet's shim. */
+/* The reject is queued behind the offending packet, and leaves with that packet's shim. */
 void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
 {
     bool to_sender = false;
@@ -209,8 +209,7 @@ void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
     struct packet packet;
     if (!ticket || !ticket->held ||
         length + SHIM_BYTES + ticket->held->tag_bytes > home->server->longest_frame ||
-        !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &home->server->tunnels,
-                      &packet))
+        !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &packet))
         return;
     struct held *cause = ticket->held;
     struct held *made = pool_take(&home->buffers);
@@ -221,7 +220,7 @@ void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
         .next = cause->next,
         .session = session,
         .arrived = cause->arrived,
-        .state = STATE_MADE,
+        .state = STATE_REJECT,
         .term = cause->term,
     };
     uint8_t offender = ticket->purpose == FOR_PACKET ? cause->from : ticket->from;
@@ -235,29 +234,30 @@ void home_take_reject(struct home *home, const uint8_t *frame, size_t length)
     session->held++;
 }
 
-/* Spreading relieves the home, so its backlog cannot say when to stop. Its load can. */
-static void weigh_strain(struct home *home, struct workload work, uint64_t elapsed)
+/* Overload starts when Suricata is busy for 3/4 of a tick. Spreading then empties its backlog, so
+ * the end is told from the offered load: under half of Suricata's peak for OVERLOAD_TICKS. */
+static void update_overload(struct home *home, struct workload work, uint64_t elapsed)
 {
-    struct strain *strain = &home->strain;
-    uint64_t offered = home->server->counters.received - strain->received;
-    strain->received += offered;
-    bool behind = work.answered >= STRAIN_PACKETS && work.busy >= elapsed / 4 * 3;
+    struct overload *overload = &home->overload;
+    uint64_t offered = home->server->counters.received - overload->received;
+    overload->received += offered;
+    bool behind = work.answered >= OVERLOAD_PACKETS && work.busy >= elapsed / 4 * 3;
     if (behind)
-        strain->limit = (uint32_t)larger(strain->ticks_left ? strain->limit : 0, work.answered);
-    if (behind || (strain->ticks_left > 0 && offered >= strain->limit / 2))
-        strain->ticks_left = STRAIN_TICKS;
-    else if (strain->ticks_left > 0)
-        strain->ticks_left--;
+        overload->peak = (uint32_t)larger(overload->ticks_left ? overload->peak : 0, work.answered);
+    if (behind || (overload->ticks_left > 0 && offered >= overload->peak / 2))
+        overload->ticks_left = OVERLOAD_TICKS;
+    else if (overload->ticks_left > 0)
+        overload->ticks_left--;
 }
 
 void home_tick(struct home *home, struct workload work, uint64_t elapsed)
 {
-    weigh_strain(home, work, elapsed);
+    update_overload(home, work, elapsed);
     home->pause = home->suricata->pause;
     for (unsigned i = 0; i < waits_in_use(home); i++) {
         struct waits *waits = &home->waits[i];
         if (waits->pause > 0)
-            waits->pause = faded(waits->pause);
+            waits->pause = decayed(waits->pause);
         home->pause = larger(home->pause, waits->pause);
     }
 }
@@ -276,7 +276,7 @@ void home_forget(struct home *home)
 {
     for (uint32_t i = 0; i < suricata_backlog(home->suricata); i++)
         report_loss(home, suricata_ticket(home->suricata, i)->session);
-    for (struct session *session = home->first_in_line; session; session = session->next_in_line)
+    for (struct session *session = home->first_runnable; session; session = session->next)
         report_loss(home, session);
     home->server->counters.shed += home->held;
     home->server->counters.causes[CAUSE_SERVER_RESTART] += home->held;
@@ -289,5 +289,5 @@ void home_forget(struct home *home)
     pool_give_all(&home->buffers);
     pool_give_all(&home->sessions);
     home->held = home->holding = 0;
-    home->first_in_line = NULL;
+    home->first_runnable = NULL;
 }

@@ -2,7 +2,7 @@
  *
  * intake.c   finds a packet's session and queues it, or sheds it
  * route.c    sends each queued packet to the home Suricata, or lets it skip
- * inquiry.c  the probes that show when it may, and the ACKs that cover what has skipped
+ * probing.c  the probes that show when a packet may skip, and the ACKs that catch Suricata up
  * adopt.c    the handshake for a session that another home had
  * drop.c     what follows from each kind of drop
  * tunnels.c  blocks single connections inside a tunnel
@@ -18,7 +18,7 @@
 
 enum { SLOTS = 1 << 22, BAN_BITS = 16 };
 
-/* A ban lasts this long after the last packet that it stopped. */
+/* A ban on a tunnelled connection (see tunnels.c) lasts this long after its last packet. */
 #define BAN_TIME (3600 * SECOND)
 
 struct ban {
@@ -27,10 +27,10 @@ struct ban {
 };
 
 /* Whether the home has lately had more than its Suricata could do alone. */
-struct strain {
+struct overload {
     unsigned ticks_left;
-    uint32_t limit;    /* packets a tick, when it fell behind */
-    uint64_t received; /* the counter, at the last tick */
+    uint32_t peak;     /* the most that Suricata answered in an overloaded tick */
+    uint64_t received; /* counters.received at the last tick */
 };
 
 struct home {
@@ -42,16 +42,16 @@ struct home {
     struct pool sessions;
     struct session **slots;
     uint32_t *by_tuple;  /* the slot of the latest TCP session with each hash of a tuple */
-    struct waits *waits; /* by a helper's worker, then by helper */
-    uint8_t other_workers[MAX_SERVERS + 1]; /* of each helper, by its latest verdict */
+    struct waits *waits; /* one list for each worker of each helper */
+    uint8_t other_workers[MAX_SERVERS + 1]; /* each helper's workers, less one */
     uint8_t most_other_workers;
-    uint32_t held;       /* packets from the switch */
-    uint32_t holding;    /* sessions with any */
-    uint64_t pause;      /* the longest of its Suricata's and its helpers' */
-    struct strain strain;
+    uint32_t held;       /* packets from the switch that are now queued */
+    uint32_t holding;    /* sessions that have a packet queued */
+    uint64_t pause;      /* the longest recent stall of the home Suricata or of a helper */
+    struct overload overload;
 
-    struct session *first_in_line;
-    struct session *last_in_line;
+    struct session *first_runnable;
+    struct session *last_runnable;
 
     struct reports reports;
     struct ban bans[1 << BAN_BITS];
@@ -74,7 +74,7 @@ void home_take_answer(struct home *home, const struct answer *answer, const uint
 /* Takes a packet that the home Suricata made for a `reject` rule. */
 void home_take_reject(struct home *home, const uint8_t *frame, size_t length);
 
-/* Gives the room at the home Suricata to the sessions that wait for it, in turn. */
+/* Serves the sessions that wait for room at the home Suricata, round robin. */
 void home_serve(struct home *home);
 
 void home_tick(struct home *home, struct workload work, uint64_t elapsed);
@@ -82,41 +82,41 @@ void home_tick(struct home *home, struct workload work, uint64_t elapsed);
 /* The home Suricata has exited. Its sessions are adopted again as their packets come. */
 void home_forget(struct home *home);
 
-/* The rest is for the files named above. */
+/* The rest is internal to the files that are listed at the top. */
 
-/* Routes and releases what it can. A retired session may be gone afterwards. */
+/* Routes and releases what it can of a session. It may free a session that is retired. */
 void home_advance(struct home *home, struct session *session);
 
 bool home_has_help(const struct home *home);
 bool home_wants_spreading(const struct home *home);
 
-/* Routes queued packets, using the home Suricata for at most `turns` of them. Returns whether
- * the session stopped for want of another turn. */
-bool route_packets(struct home *home, struct session *session, unsigned turns);
+/* Routes queued packets, sending at most `quantum` of them to the home Suricata. Returns whether
+ * the session stopped because its quantum ran out. */
+bool route_packets(struct home *home, struct session *session, unsigned quantum);
 
 void route_recall(struct session *session, struct held *from);
 
 void adopt_session(struct home *home, struct session *session, const struct held *next);
 
-/* Has Suricata close the session's flow, as far as `seen` still describes it. */
+/* Sends Suricata an RST for the session's flow, with the sequence numbers in `seen`. */
 void adopt_close_flow(struct home *home, struct session *session);
 
-/* Starts a session afresh that Suricata has forgotten. None of its tickets may be open. */
+/* Adopts a session again after Suricata has lost its flow. It must have no open ticket. */
 void adopt_again(struct session *session);
 
-/* Opens the twin of a UDP flow in which no parser runs, for a datagram from `from`. */
+/* Opens the twin of a UDP flow: the same tuple on a VLAN of its own, where no parser runs. */
 void adopt_unparsed(struct home *home, struct session *session, enum side from);
 
 /* Counts and reports a packet from the switch that will not be released. */
 void drop_count(struct home *home, const uint8_t *shim, enum cause cause);
 
-/* Takes what any drop by the home Suricata, of a packet or of a probe, shows of the session. */
+/* Updates the session after the home Suricata has dropped one of its packets or probes. */
 void drop_take_record(struct home *home, struct session *session, const struct answer *answer);
 
-/* Then, for a packet: drops it, or recalls it for a second try. */
+/* Marks a packet that Suricata did not pass as dropped, or queues it for a second try. */
 void drop_take_packet(struct session *session, struct held *held, struct drop_record record);
 
-/* Writes the frame that answers `cause`, and returns its length. `packet` starts at its type. */
+/* Writes a frame with the shim and tags of `cause`, then `packet`. Returns its length. */
 size_t drop_make_answer(uint8_t *frame, const struct held *cause, enum side from,
                         const uint8_t *packet, size_t length);
 
@@ -128,22 +128,22 @@ bool tunnels_is_banned(struct home *home, const struct held *held);
 
 void stay_report(struct home *home, struct session *session);
 
-void inquiry_send(struct home *home, struct session *session, struct ticket ticket,
+void probing_send(struct home *home, struct session *session, struct ticket ticket,
                   enum probe question, const struct segment *segment);
-void inquiry_forget(struct session *session);
-void inquiry_refresh(struct home *home, struct session *session);
-void inquiry_notice_idleness(struct session *session, uint64_t idle);
-void inquiry_catch_up(struct home *home, struct session *session);
-void inquiry_gate(struct home *home, struct session *session, struct held *held);
-void inquiry_follow(struct home *home, struct session *session, const struct held *held);
-void inquiry_settle_doubt(struct home *home, struct session *session);
-void inquiry_take_answer(struct session *session, const struct answer *answer);
-bool inquiry_allows_skipping(const struct home *home, const struct session *session);
+void probing_forget(struct session *session);
+void probing_refresh(struct home *home, struct session *session);
+void probing_notice_idleness(struct session *session, uint64_t idle);
+void probing_catch_up(struct home *home, struct session *session);
+void probing_send_barrier(struct home *home, struct session *session, struct held *held);
+void probing_follow(struct home *home, struct session *session, const struct held *held);
+void probing_confirm_block(struct home *home, struct session *session);
+void probing_take_answer(struct session *session, const struct answer *answer);
+bool probing_allows_skipping(const struct home *home, const struct session *session);
 
 /* Whether the session's data must go home for now, to show whether Suricata reads it. */
-bool inquiry_needs_witness(const struct home *home, const struct session *session);
+bool probing_needs_test_packet(const struct home *home, const struct session *session);
 
 /* Whether no rule that a helper runs could match at home, so that data needs no verdict. */
-bool inquiry_spares_helpers(const struct home *home, const struct session *session);
+bool probing_spares_helpers(const struct home *home, const struct session *session);
 
 #endif

@@ -16,7 +16,7 @@ static void take_over(struct home *home, struct session *session, uint16_t stamp
 {
     session->flags = flags_unpack(stamped);
     session->flags.spread = false;
-    session->condemned = session->flags.blocked;
+    session->terminated = session->flags.blocked;
     session->flags.known = true;
     session->stay = STAY_NONE;
     flags_count_adoption(&session->flags);
@@ -34,8 +34,9 @@ static uint32_t *latest_slot(const struct home *home, const struct tuple *tuple)
     return &home->by_tuple[(hash >> 40) % SLOTS];
 }
 
-/* Suricata refuses a SYN on a flow that it holds open, and each try renews that flow. A session
- * that ended unclosed leaves one behind, which the next use of its tuple or slot closes. */
+/* Suricata refuses a SYN on a flow that it holds open, and each retry renews that flow. A session
+ * that ended without FIN or RST leaves such a flow, so the next use of its tuple or slot closes
+ * it. */
 static bool leaves_flow_open(const struct home *home, const struct session *session)
 {
     return session->seen.phase == PHASE_ESTABLISHED &&
@@ -79,7 +80,7 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
         .adopting = true,
         .stored_flags = shim_session_flags(shim),
         .active = home->server->now,
-        .era = home->server->era,
+        .generation = home->server->generation,
         .term = home->server->term,
         .stay = STAY_HEAD,
     };
@@ -96,7 +97,7 @@ static struct session *find_session(struct home *home, const uint8_t *shim,
     struct session *session = home->slots[shim_slot(shim)];
     if (!session || session->epoch != shim_epoch(shim))
         return open_session(home, shim, shim_session_flags(shim));
-    /* A restarted controller can use an epoch again. The session flags is then the old session's. */
+    /* A restarted controller can reuse an epoch. The stamped flags are then the old session's. */
     if (tuple && session->has_tuple && memcmp(tuple, &session->tuple, sizeof *tuple) != 0)
         return open_session(home, shim, 0);
     if (!flags_is_overtaken(&session->flags, shim_session_flags(shim)))
@@ -138,7 +139,7 @@ static struct held *hold(struct home *home, struct session *session, const uint8
         .session = session,
         .arrived = home->server->now,
         .segment = packet->segment,
-        .era = home->server->era,
+        .generation = home->server->generation,
         .fragment_id = packet->fragment_id,
         .length = (uint16_t)length,
         .from = shim_reply(shim),
@@ -146,7 +147,8 @@ static struct held *hold(struct home *home, struct session *session, const uint8
         .tag_bytes = (uint8_t)(packet->ip_at - TYPE_BYTES),
         .own = own,
         .ordinary = packet->ordinary && !shim_slow(shim) && packet->vlan == session->vlan,
-        .confuses = packet->fragment || packet->rerouted || (own && packet->vlan != session->vlan),
+        .untrackable = packet->fragment || packet->rerouted ||
+                       (own && packet->vlan != session->vlan),
     };
     memcpy(held->frame, frame, length);
 
@@ -159,8 +161,8 @@ static struct held *hold(struct home *home, struct session *session, const uint8
     return held;
 }
 
-/* Suricata looks for headers inside a tunnel or a fragment too, so there any byte counts. */
-static bool bears_mark(const struct server *server, const uint8_t *bytes,
+/* Suricata also decodes headers in tunnels and fragments, so search the whole of such packets. */
+static bool has_probe_mark(const struct server *server, const uint8_t *bytes,
                        const struct packet *packet)
 {
     size_t from = packet->ordinary ? packet->transport_at + TCP_HEADER_BYTES : packet->ip_at;
@@ -178,7 +180,7 @@ static enum cause why_refused(const struct home *home, const uint8_t *frame, siz
         return CAUSE_MALFORMED;
     if (!packet_checksums_hold(frame + PACKET_AT, packet))
         return CAUSE_BAD_CHECKSUM;
-    if (bears_mark(home->server, frame + PACKET_AT, packet))
+    if (has_probe_mark(home->server, frame + PACKET_AT, packet))
         return CAUSE_PROBE_MARK;
     return home->suricata->up ? CAUSE_NONE : CAUSE_SERVER_RESTART;
 }
@@ -202,9 +204,9 @@ static struct held *admit(struct home *home, const uint8_t *frame, size_t length
     }
     if (own && !session->has_tuple)
         take_tuple(home, session, &tuple, packet);
-    inquiry_notice_idleness(session, home->server->now - session->active);
+    probing_notice_idleness(session, home->server->now - session->active);
     session->active = home->server->now;
-    /* While the server was given up, `on_failure: pass` may have let data by. */
+    /* A new term means an outage, in which `on_failure: pass` may have let data bypass Suricata. */
     session->outlives_parser |= session->term != home->server->term;
     session->term = home->server->term;
     return hold(home, session, frame, length, packet);

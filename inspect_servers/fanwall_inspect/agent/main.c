@@ -16,7 +16,7 @@
 enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, CONTROL = PORTS };
 #define COLLECTION_DELAY (300 * MICROSECOND)
 
-/* A back ring holds every answer that can be outstanding, since a lost one would read as a drop. */
+/* A ring that Suricata answers on must fit all open tickets: a lost answer would read as a drop. */
 static const uint32_t RING_SLOTS[PORTS] = {
     [LINK] = 4096,     [HOME_FEED] = 1,         [HOME_BACK] = 512,
     [FILTER_FEED] = 1, [FILTER_BACK] = TICKETS, [REJECTS] = 512,
@@ -88,7 +88,8 @@ static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ri
 /* Returns whether a ring may have more. */
 static bool take_frames(struct agent *agent, struct ring **rings)
 {
-    /* Suricata sends a reject before any later answer, so this order misses none. */
+    /* Take answers, then rejects, then handle the answers. Suricata sends a reject before any later
+     * answer, so each reject is handled while its ticket is still open. */
     struct ring_frame answers[BATCH];
     size_t most = ring_receive(rings[HOME_BACK], answers, BATCH);
     while (drain(agent, agent_from_reject, rings[REJECTS]) == BATCH)
@@ -111,8 +112,8 @@ static void follow_roster(const struct server *server, uint8_t *filtered_for)
         err(1, "cannot filter the link");
 }
 
-/* Waking the agent costs Suricata about as much as judging a packet, so while it works through
- * `burst` packets or more its answers are collected by the clock. Returns when. */
+/* Waking the agent costs Suricata about as much as inspecting a packet. So while it has `burst`
+ * packets or more, collect its answers on a timer and not by poll. Returns the timer's deadline. */
 static uint64_t await_answers(struct pollfd *back, const struct suricata *suricata, uint32_t burst)
 {
     uint64_t due = suricata->progressed + COLLECTION_DELAY;
@@ -138,7 +139,7 @@ static void run(struct agent *agent, struct ring **rings)
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
         follow_roster(&agent->server, &filtered_for);
-        uint64_t due = agent_settle(agent);
+        uint64_t due = agent_end_batch(agent);
         control_report(&control, agent);
 
         due = smaller(due, await_answers(&sources[HOME_BACK], &agent->suricata, HOME_BURST));
@@ -176,7 +177,6 @@ int main(int argc, char **argv)
         .drops = drops,
         .mtu = options.mtu,
         .buffers = BUFFERS,
-        .tunnels = options.tunnels,
         .workers = options.workers,
     };
     if (getrandom(&settings.boot, sizeof settings.boot, 0) < 0)
@@ -186,7 +186,7 @@ int main(int argc, char **argv)
         errx(1, "cannot reserve memory for %d packets of %u bytes", BUFFERS, options.mtu);
 
     run(agent, rings);
-    agent_resign(agent);
+    agent_announce_exit(agent);
     agent_close(agent);
     for (int port = 0; port < PORTS; port++)
         ring_close(rings[port]);

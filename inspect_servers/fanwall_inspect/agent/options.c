@@ -4,9 +4,7 @@
 #include <getopt.h>
 #include <stdlib.h>
 
-enum {
-    MTU = PORTS, NAMESPACE, TUNNEL_PORT, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES, DROP_LOG
-};
+enum { MTU = PORTS, NAMESPACE, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES, DROP_LOG };
 enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
 
 static const struct option KNOWN[] = {
@@ -18,7 +16,6 @@ static const struct option KNOWN[] = {
     {"rejects", required_argument, NULL, REJECTS},
     {"mtu", required_argument, NULL, MTU},
     {"namespace", required_argument, NULL, NAMESPACE},
-    {"tunnel-port", required_argument, NULL, TUNNEL_PORT},
     {"uid", required_argument, NULL, UID},
     {"gid", required_argument, NULL, GID},
     {"workers", required_argument, NULL, WORKERS},
@@ -38,14 +35,6 @@ static uint32_t number(int option, uint32_t least, uint32_t most)
     return (uint32_t)value;
 }
 
-static void add_tunnel_port(struct tunnel_ports *tunnels)
-{
-    size_t most = sizeof tunnels->ports / sizeof *tunnels->ports;
-    if (tunnels->count == most)
-        errx(1, "at most %zu tunnel ports are supported", most);
-    tunnels->ports[tunnels->count++] = (uint16_t)number(TUNNEL_PORT, 0, UINT16_MAX);
-}
-
 struct options options_parse(int argc, char **argv)
 {
     struct options options = {.mtu = 1500, .drop_log = -1};
@@ -56,8 +45,6 @@ struct options options_parse(int argc, char **argv)
             options.mtu = number(MTU, SMALLEST_MTU, LARGEST_MTU);
         else if (option == NAMESPACE)
             options.namespace = optarg;
-        else if (option == TUNNEL_PORT)
-            add_tunnel_port(&options.tunnels);
         else if (option == UID)
             options.uid = number(UID, 0, UINT32_MAX - 1);
         else if (option == GID)

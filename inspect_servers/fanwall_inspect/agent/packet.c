@@ -3,6 +3,7 @@
 #include "checksum.h"
 
 enum { SACK_BLOCK_BYTES = 8, SHORTEST_EXTENSION = 8, FRAGMENT_ID_AT = 4, TEREDO_ORIGIN_BYTES = 8 };
+enum { VXLAN_PORT = 4789, GENEVE_PORT = 6081 }; /* ruleset.py keeps other tunnel ports at home */
 
 static bool parse_ipv4(const uint8_t *ip, size_t length, struct packet *out)
 {
@@ -54,7 +55,7 @@ static bool parse_ipv6(const uint8_t *ip, size_t length, struct packet *out)
     return true;
 }
 
-/* Returns whether they are what a data segment may carry without a decoder event. */
+/* Returns whether the options are ones that a data segment may carry without a decoder event. */
 static bool parse_tcp_options(const uint8_t *at, const uint8_t *end, struct segment *out)
 {
     bool ordinary = true;
@@ -115,8 +116,7 @@ static bool may_be_teredo(const uint8_t *payload, size_t length)
            ipv6_length(payload + at) == length - at - IPV6_BYTES;
 }
 
-static bool parse_udp(const uint8_t *ports, size_t length, const struct tunnel_ports *tunnels,
-                      struct packet *out)
+static bool parse_udp(const uint8_t *ports, size_t length, struct packet *out)
 {
     if (length < UDP_HEADER_BYTES)
         return false;
@@ -127,9 +127,8 @@ static bool parse_udp(const uint8_t *ports, size_t length, const struct tunnel_p
     out->segment.length = (uint16_t)(claimed - UDP_HEADER_BYTES);
     out->ordinary &= claimed == length && out->segment.length > 0 &&
                      !may_be_teredo(ports + UDP_HEADER_BYTES, out->segment.length);
-    for (unsigned i = 0; i < tunnels->count; i++)
-        if (tunnels->ports[i] == ports_src(ports) || tunnels->ports[i] == ports_dst(ports))
-            out->ordinary = false;
+    out->ordinary &= ports_src(ports) != VXLAN_PORT && ports_dst(ports) != VXLAN_PORT &&
+                     ports_src(ports) != GENEVE_PORT && ports_dst(ports) != GENEVE_PORT;
     return true;
 }
 
@@ -139,8 +138,7 @@ bool is_vlan_tag(const uint8_t *bytes)
     return type == TYPE_VLAN || type == TYPE_SERVICE_VLAN || type == TYPE_OLD_SERVICE_VLAN;
 }
 
-bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports *tunnels,
-                  struct packet *out)
+bool packet_parse(const uint8_t *bytes, size_t length, struct packet *out)
 {
     *out = (struct packet){.ip_at = TYPE_BYTES};
     if (length < MOST_TAG_BYTES + TYPE_BYTES || length > UINT16_MAX)
@@ -162,8 +160,7 @@ bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports
     }
     const uint8_t *ports = bytes + out->transport_at;
     size_t rest = (size_t)out->end - out->transport_at;
-    if (protocol == PROTOCOL_TCP ? !parse_tcp(ports, rest, out)
-                                 : !parse_udp(ports, rest, tunnels, out))
+    if (protocol == PROTOCOL_TCP ? !parse_tcp(ports, rest, out) : !parse_udp(ports, rest, out))
         return false;
     out->tuple.port[0] = ports_src(ports);
     out->tuple.port[1] = ports_dst(ports);

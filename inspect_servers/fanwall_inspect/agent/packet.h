@@ -1,4 +1,4 @@
-/* Reads a packet as far as the agent needs: whose it is, and whether it is in any way odd. */
+/* Parses a packet as far as the agent needs: its tuple, its TCP fields, and anything unusual. */
 #ifndef FANWALL_PACKET_H
 #define FANWALL_PACKET_H
 
@@ -36,13 +36,7 @@ enum {
     UDP_HEADER_BYTES = PORTS_BYTES + UDP_BYTES,
 };
 
-/* The UDP ports on which Suricata looks for VXLAN or Geneve. */
-struct tunnel_ports {
-    uint16_t ports[16];
-    unsigned count;
-};
-
-/* Index 0 is the sender of a packet, or the client of a session. It has no padding. */
+/* Index 0 is a packet's sender, or a session's client. There is no padding, so memcmp works. */
 struct tuple {
     uint8_t address[2][IPV6_ADDRESS_BYTES];
     uint16_t port[2];
@@ -73,18 +67,17 @@ struct packet {
     uint16_t ip_at;
     uint16_t transport_at;
     uint16_t end;     /* of the IP packet; padding may follow */
-    bool fragment;    /* then nothing past the IP header was read */
+    bool fragment;    /* if so, nothing past the IP header was parsed */
     bool rerouted;    /* a routing header hides the address that the checksum covers */
-    bool ordinary;    /* TCP or UDP with nothing that only the home Suricata can judge */
+    bool ordinary;    /* plain TCP or UDP, of a kind that may skip the home Suricata */
 };
 
 /* `bytes` starts at the VLAN tag or type. Returns false unless it is IP of consistent lengths. */
-bool packet_parse(const uint8_t *bytes, size_t length, const struct tunnel_ports *tunnels,
-                  struct packet *out);
+bool packet_parse(const uint8_t *bytes, size_t length, struct packet *out);
 
 bool packet_checksums_hold(const uint8_t *bytes, const struct packet *packet);
 
-/* Home and helper both ask this, so a helper stays silent on every other packet. */
+/* Home and helper apply the same test, so a home never waits for a verdict that will not come. */
 static inline bool packet_needs_verdict(const struct packet *packet)
 {
     return packet->ordinary && packet->segment.length > 0;

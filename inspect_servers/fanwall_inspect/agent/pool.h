@@ -21,7 +21,7 @@ struct pool {
     uint32_t capacity;
     uint32_t used;
     uint32_t touched; /* blocks that have ever been taken */
-    void *spare;      /* blocks given back, the latest first, since it is warm */
+    void *spare;      /* a stack of freed blocks; the latest is likeliest to be in the cache */
 };
 
 /* Zeroed memory. Unless `resident`, its pages cost nothing until they are used. NULL on failure. */

@@ -10,7 +10,7 @@ struct probe_plan {
     struct tuple tuple; /* TCP or UDP */
     uint32_t vlan;
     struct segment segment;
-    enum probe question; /* 0 for a TCP segment with no mark, which may go on the wire */
+    enum probe question; /* 0 builds an unmarked TCP segment, which may be sent to a host */
 };
 
 /* Writes the packet from its VLAN tag or type on, and returns its length. */

@@ -1,9 +1,9 @@
 """The rules through which the agent asks its Suricatas about a session.
 
 A probe is an empty packet of the session that carries a mark: this server's secret, then the
-question. Passing means yes. The mark follows the options of a TCP header, or of a UDP datagram's
-IP header. The secret never goes on the wire, which therefore cannot forge a mark. Since a log of
-packets may show it, the agent also drops any packet that bears it.
+question. If Suricata passes it, the answer is yes. The mark follows the options of a TCP header, or
+of a UDP datagram's IP header. The secret never leaves by a data port, so no host can forge a mark.
+A packet log may show it, so the agent also drops any packet from the switch that bears it.
 
 Probes are not shielded by a `pass` rule: Suricata defers some application-layer inspection to the
 next packet, and a `pass` on that packet would swallow the alert.
@@ -49,7 +49,7 @@ class Pin:
     """Keeps the TCP sessions that match `header` at home while `conditions` hold."""
 
     header: str  # "tcp $HOME_NET any -> any 445"
-    conditions: str  # "flowbits:isset,seen;". Only a packet that home inspects may change them
+    conditions: str  # "flowbits:isset,seen;": state that only the home Suricata changes
 
 
 def new_secret() -> bytes:
@@ -64,16 +64,17 @@ def guard(secret: bytes) -> str:
 def home_rules(
     secret: bytes, pins: Iterable[Pin] = (), *, watches: bool = True, sip: bool = False
 ) -> list[str]:
-    """What the home Suricata loads beside the user's rules.
+    """The probe rules that the home Suricata loads beside the user's rules.
 
-    Unless it `watches`, no session ever counts as encrypted. `sip`: it parses SIP over TCP.
+    `watches` turns on the test for encryption. `sip` says that Suricata parses SIP over TCP.
     """
     rules = _marked(secret, Probe.TAIL, "drop", f"udp {_ANYWHERE}", "app-layer-protocol:!failed;")
     rules += _marked(secret, Probe.CONTROL, "drop", f"ip {_ANYWHERE}")
     rules += _marked(secret, Probe.HANDSHAKE, "pass", f"ip {_ANYWHERE}")
     tcp = f"tcp {_ANYWHERE}"
     for direction, bit in _TAIL_BITS.items():
-        # A direction alone only picks the rule's group, and all groups share one tcp.hdr matcher.
+        # Suricata checks a bare direction only when it picks a rule group, and all groups share one
+        # tcp.hdr matcher. With `established` it checks the direction on each packet.
         flow = f"flow:established,{direction};"
         latch, in_head = f"{flow} flowbits:set,{bit};", f"{flow} flowbits:isnotset,{bit};"
         rules.append((f"alert {tcp}", f"stream-event:reassembly_depth_reached; {latch} noalert;"))
@@ -91,13 +92,13 @@ def home_rules(
 
 
 def _watching(secret: bytes, tcp: str) -> list[_Rule]:
-    """Once a session is encrypted, Suricata runs no rule that needs a payload, ours included."""
+    """Rules for the encryption test: Suricata runs no payload rule on an encrypted session."""
     watched = f"flowbits:isset,{_WATCH_BIT};"
     rules = [
         *_marked(secret, Probe.WATCH, "alert", tcp, f"flowbits:set,{_WATCH_BIT};"),
         (f"alert {tcp}", f"dsize:>0; {watched} flowbits:unset,{_WATCH_BIT}; noalert;"),
     ]
-    if ssh_ends_reassembly():  # and so never reports reaching the depth
+    if ssh_ends_reassembly():  # Suricata then never reports reaching the depth
         is_ssh = f"app-layer-protocol:ssh; {watched}"
         latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
         rules += _marked(secret, Probe.LATCH_SSH, "alert", tcp, f"{is_ssh} {latches}")

@@ -1,8 +1,8 @@
 #include "reports.h"
 
 enum {
-    REPORTS_PER_FRAME = 32, /* they fit the smallest MTU, 576 */
-    FRAMES_PER_TICK = 8,    /* few enough that they crowd out no heartbeat */
+    REPORTS_PER_FRAME = 32, /* so that a frame fits the smallest MTU, 576 */
+    FRAMES_PER_TICK = 8,    /* so that reports cannot crowd out heartbeats */
 };
 
 uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, enum cause cause)

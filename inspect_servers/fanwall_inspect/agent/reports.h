@@ -1,4 +1,4 @@
-/* News of single sessions, on its way to the controller. A flood can fill the queue, and then
+/* Reports on single sessions, queued for the controller. A flood can overflow the queue, and then
  * only the heartbeat's counters are complete. */
 #ifndef FANWALL_REPORTS_H
 #define FANWALL_REPORTS_H
@@ -10,15 +10,15 @@ enum { QUEUED_REPORTS = 8192 };
 struct reports {
     uint32_t oldest;
     uint32_t next;
-    uint32_t latest[QUEUED_REPORTS]; /* positions, by a hash of the session and the cause */
+    uint32_t latest[QUEUED_REPORTS]; /* queue positions, by a hash of session and cause */
     uint8_t queue[QUEUED_REPORTS][REPORT_BYTES];
     uint8_t overflow[REPORT_BYTES];
 };
 
-/* The unsent report_h for a session and a cause, which the caller adds to. */
+/* Finds or starts the unsent report_h for a session and a cause, for the caller to fill in. */
 uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, enum cause cause);
 
-/* Sends a tick's share. */
+/* Sends as many queued reports as one tick allows. */
 void reports_send(struct reports *reports, struct server *server);
 
 #endif

@@ -1,24 +1,25 @@
 #include "home.h"
 
-/* Well within Suricata's shortest flow timeout, which is 10 s for UDP in an emergency. */
+/* Suricata hears of a spread flow this often. Its shortest timeout is 10 s (UDP, emergency). */
 #define KEEP_ALIVE (4 * SECOND)
 
-enum route { ROUTE_WAIT, ROUTE_HOME, ROUTE_GATE, ROUTE_SKIP };
+enum route { ROUTE_WAIT, ROUTE_HOME, ROUTE_BARRIER, ROUTE_SKIP };
 
 static bool could_skip(const struct home *home, const struct session *session,
                        const struct held *held)
 {
     const struct segment *segment = &held->segment;
-    if (!held->ordinary || !inquiry_allows_skipping(home, session))
+    if (!held->ordinary || !probing_allows_skipping(home, session))
         return false;
-    /* An empty ACK is not worth the probes of a gate. */
+    /* An empty ACK skips only behind an earlier barrier, since a new one costs more than it
+     * saves. */
     if (segment->length == 0 ? !session->cleared : !session->tail[held->from])
         return false;
     if (!session_is_tcp(session))
         return true;
-    if (segment->length > 0 && inquiry_needs_witness(home, session))
+    if (segment->length > 0 && probing_needs_test_packet(home, session))
         return false;
-    /* What is acknowledged of a head decides how Suricata reassembles it. */
+    /* Suricata must see an ACK that advances a head, because ACKs drive its reassembly. */
     bool moves_head = !session->tail[!held->from] &&
                       segment->ack != session->real.streams[!held->from].last_ack;
     return !moves_head && shadow_accepts(&session->real, held->from, segment);
@@ -29,20 +30,20 @@ static enum route choose_route(const struct home *home, const struct session *se
 {
     if (held->state == STATE_RECALLED || !could_skip(home, session, held))
         return ROUTE_HOME;
-    if (held->segment.length > 0 && !inquiry_spares_helpers(home, session)) {
-        if (held->opinion == OPINION_AWAITED)
+    if (held->segment.length > 0 && !probing_spares_helpers(home, session)) {
+        if (held->verdict == HELPER_AWAITED)
             return ROUTE_WAIT;
-        if (held->opinion != OPINION_CLEAN || held->era != home->server->era)
+        if (held->verdict != HELPER_CLEAN || held->generation != home->server->generation)
             return ROUTE_HOME;
     }
-    bool gate_holds = session->cleared && home->server->now - session->contacted < KEEP_ALIVE &&
+    bool barrier_holds = session->cleared && home->server->now - session->contacted < KEEP_ALIVE &&
                       !shadow_is_far_ahead(&session->seen, &session->real);
-    return gate_holds ? ROUTE_SKIP : ROUTE_GATE;
+    return barrier_holds ? ROUTE_SKIP : ROUTE_BARRIER;
 }
 
 static void track(struct tcp_shadow *shadow, const struct session *session, const struct held *held)
 {
-    if (held->confuses)
+    if (held->untrackable)
         shadow->phase = PHASE_UNTRACKED;
     else if (held->own && session_is_tcp(session))
         shadow_track(shadow, held->from, &held->segment);
@@ -59,7 +60,7 @@ static bool goes_unparsed(struct session *session, const struct held *held)
 {
     if (held->own)
         return held->retried && !session_is_tcp(session);
-    if (!held->confuses)
+    if (!held->untrackable)
         return false; /* an ICMP error */
     /* The controller sends a datagram's fragments together, and all must reach the same flow. */
     if (held->fragment_id != session->fragment_id[held->from])
@@ -71,13 +72,13 @@ static bool goes_unparsed(struct session *session, const struct held *held)
 static void submit(struct home *home, struct session *session, struct held *held)
 {
     struct counters *counters = &home->server->counters;
-    counters->suspect += held->opinion == OPINION_SUSPECT;
-    counters->late += held->opinion == OPINION_LATE;
+    counters->suspect += held->verdict == HELPER_SUSPECT;
+    counters->late += held->verdict == HELPER_LATE;
     waits_cancel(held);
     held->state = STATE_AT_HOME;
     session->cleared = false;
     session->contacted = home->server->now;
-    session->questions++;
+    session->open_tickets++;
     struct ticket ticket = {.purpose = FOR_PACKET, .session = session, .held = held};
     ticket.unparsed = goes_unparsed(session, held);
     if (ticket.unparsed)
@@ -103,26 +104,26 @@ static void send_home(struct home *home, struct session *session, struct held *h
     }
     if (session->adopting && held->own)
         adopt_session(home, session, held);
-    inquiry_catch_up(home, session);
+    probing_catch_up(home, session);
     track(&session->real, session, held);
     if (!session->adopting)
         session->seen = session->real;
     record_syn(&session->flags, held);
     session->flags_seen |= held->segment.flags;
     submit(home, session, held);
-    inquiry_follow(home, session, held);
+    probing_follow(home, session, held);
 }
 
 /* Returns whether the packet is now routed. */
 static bool route_packet(struct home *home, struct session *session, struct held *held,
-                         unsigned *turns, bool *starved)
+                         unsigned *quantum, bool *starved)
 {
-    if (session->condemned || held->term != home->server->term) {
-        if (session->gates > 0)
-            return false; /* their tickets still point to packets that were recalled */
+    if (session->terminated || held->term != home->server->term) {
+        if (session->barriers > 0)
+            return false; /* the open barriers' tickets still point to these packets */
         waits_cancel(held);
         held->state = STATE_DROPPED;
-        held->cause = session->condemned ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
+        held->cause = session->terminated ? CAUSE_BLOCKED_EARLIER : CAUSE_STALE;
         return true;
     }
     enum route route = choose_route(home, session, held);
@@ -130,47 +131,47 @@ static bool route_packet(struct home *home, struct session *session, struct held
         skip(session, held, STATE_SKIPPED);
         return true;
     }
-    /* If a pin fails a gate, Suricata must see the recalled packets before any later one. */
-    if (route == ROUTE_WAIT || (session->pinnable && session->gates > 0))
+    /* A pin may fail the open barrier, and Suricata must then get the recalled packets first. */
+    if (route == ROUTE_WAIT || (session->pinnable && session->barriers > 0))
         return false;
-    *starved = *turns == 0;
+    *starved = *quantum == 0;
     if (*starved)
         return false;
-    --*turns;
+    --*quantum;
     if (route == ROUTE_HOME) {
         send_home(home, session, held);
     } else {
-        inquiry_gate(home, session, held);
-        skip(session, held, STATE_GATED);
+        probing_send_barrier(home, session, held);
+        skip(session, held, STATE_BARRIER);
     }
     return true;
 }
 
-bool route_packets(struct home *home, struct session *session, unsigned turns)
+bool route_packets(struct home *home, struct session *session, unsigned quantum)
 {
-    inquiry_refresh(home, session);
+    probing_refresh(home, session);
     if (session->closing && !session->first) {
-        if (turns == 0)
+        if (quantum == 0)
             return true;
         session->closing = false;
         adopt_close_flow(home, session);
     }
     if (session->forgotten) {
-        if (session->questions > 0)
+        if (session->open_tickets > 0)
             return false;
         adopt_again(session);
     }
-    if (session->doubted) {
-        if (turns == 0)
+    if (session->block_unconfirmed) {
+        if (quantum == 0)
             return true;
-        inquiry_settle_doubt(home, session);
+        probing_confirm_block(home, session);
     }
     bool starved = false;
     for (; session->cursor; session->cursor = session->cursor->next) {
         struct held *held = session->cursor;
         __builtin_prefetch(held->next);
         bool is_routed = held->state != STATE_QUEUED && held->state != STATE_RECALLED;
-        if (!is_routed && !route_packet(home, session, held, &turns, &starved))
+        if (!is_routed && !route_packet(home, session, held, &quantum, &starved))
             break;
     }
     return starved;
@@ -179,7 +180,7 @@ bool route_packets(struct home *home, struct session *session, unsigned turns)
 void route_recall(struct session *session, struct held *from)
 {
     for (struct held *held = from; held && held->state != STATE_QUEUED; held = held->next)
-        if (held->state == STATE_GATED || held->state == STATE_SKIPPED)
+        if (held->state == STATE_BARRIER || held->state == STATE_SKIPPED)
             held->state = STATE_RECALLED;
     session->cursor = from;
 }

@@ -1,4 +1,4 @@
-/* What both roles of the agent share: the time, the link to the switch, and standing orders. */
+/* State that the home and helper roles share: the time, the switch link, rules and roster. */
 #ifndef FANWALL_SERVER_H
 #define FANWALL_SERVER_H
 
@@ -15,12 +15,12 @@
 
 enum {
     SHIM_AT = ETHERNET_BYTES,
-    PACKET_AT = SHIM_AT + SHIM_BYTES, /* the packet's VLAN tag or type */
+    PACKET_AT = SHIM_AT + SHIM_BYTES, /* where the packet's VLAN tags or EtherType start */
     MESSAGE_AT = PACKET_AT + TYPE_BYTES,
     SHORTEST_FRAME = 60,
 };
 
-/* As heartbeat_h defines them. */
+/* heartbeat_h in messages.p4 describes these. */
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
     uint64_t causes[CAUSES];
@@ -30,14 +30,13 @@ struct server {
     uint64_t now; /* nanoseconds, monotonic */
     struct ring *link;
     uint32_t longest_frame; /* on the link, shim included */
-    struct tunnel_ports tunnels;
     struct workers workers;
     uint8_t secret[SECRET_BYTES];
 
     uint64_t digest; /* 0 while the rules are changing */
-    uint32_t era;    /* counts changes of the digest */
+    uint32_t generation;    /* of the rule set: counts changes of the digest */
 
-    uint8_t id; /* 0 until a roster names it */
+    uint8_t id; /* 0 until the controller's first roster assigns one */
     uint8_t helpers;
     uint8_t term;
     enum spread spread;
@@ -66,8 +65,8 @@ static inline void message_send(struct server *server, size_t body_bytes)
     ring_commit(server->link, larger(MESSAGE_AT + body_bytes, SHORTEST_FRAME));
 }
 
-/* A recent maximum, such as the longest pause, forgets half of itself in about four seconds. */
-static inline uint64_t faded(uint64_t peak)
+/* Applied each tick, this halves a recent maximum, such as the longest pause, in about 4 s. */
+static inline uint64_t decayed(uint64_t peak)
 {
     return peak - peak / 64;
 }

@@ -7,40 +7,40 @@
 
 enum state {
     STATE_QUEUED,   /* its route is not chosen yet */
-    STATE_RECALLED, /* it goes home after all, since a gate failed, or for a second time */
+    STATE_RECALLED, /* must go to Suricata after all: its barrier failed, or it is retried */
     STATE_AT_HOME,
-    STATE_GATED,    /* skips, as do those behind it, if the probes sent for it pass */
+    STATE_BARRIER,    /* skips Suricata, with those behind it, once its barrier's probes pass */
     STATE_SKIPPED,
     STATE_PASSED,
     STATE_DROPPED,
-    STATE_MADE,     /* by Suricata, for a `reject` rule */
+    STATE_REJECT,     /* not from the switch: Suricata made it for a `reject` rule */
 };
 
-enum opinion { OPINION_NONE, OPINION_AWAITED, OPINION_CLEAN, OPINION_SUSPECT, OPINION_LATE };
+enum helper_verdict { HELPER_UNASKED, HELPER_AWAITED, HELPER_CLEAN, HELPER_SUSPECT, HELPER_LATE };
 
 struct held {
     struct held *next;
     struct session *session;
-    struct wait *wait; /* while its opinion is awaited */
+    struct wait *wait; /* set while a helper's verdict is awaited */
     uint64_t arrived;
     struct segment segment;
-    uint32_t era; /* of the rules under which it came */
+    uint32_t generation; /* of the rule set when it arrived */
     uint32_t fragment_id;
     uint16_t length;
     uint8_t state;
-    uint8_t opinion;
+    uint8_t verdict;
     uint8_t from;
-    uint8_t cause;     /* once it is dropped */
-    uint8_t term;      /* under which it came */
-    uint8_t tag_bytes; /* of its VLAN tags */
+    uint8_t cause;     /* why it was dropped */
+    uint8_t term;      /* the server's term when it arrived */
+    uint8_t tag_bytes; /* the length of its VLAN tags */
     bool retried;      /* Suricata has dropped it once, without running the rules */
     bool own;      /* a whole packet of the session itself, not a fragment or an ICMP error */
     bool ordinary;
-    bool confuses; /* Suricata may learn from it what the TCP shadow state cannot */
+    bool untrackable; /* it may change Suricata's TCP state in ways the shadow cannot follow */
     uint8_t frame[];
 };
 
-/* What the switch remembers for the next home. */
+/* The switch stores these for each session, so that they survive a change of home. */
 struct session_flags {
     bool spread;
     bool blocked;
@@ -50,19 +50,21 @@ struct session_flags {
     uint8_t adoptions; /* modulo 8 */
 };
 
-enum vetting { VETTING_DUE, VETTING_ASKED, VETTING_FREE, VETTING_STAYS_HOME };
+enum eligibility { ELIGIBILITY_DUE, ELIGIBILITY_ASKED, ELIGIBILITY_FREE, ELIGIBILITY_STAYS_HOME };
 
-/* Whether Suricata still reads the session's payloads. It never resumes once it has stopped. */
-enum sight { SIGHT_UNKNOWN, SIGHT_WATCHED, SIGHT_ASKED, SIGHT_READ, SIGHT_ENCRYPTED };
+/* Whether Suricata has stopped reading the session's payloads. Once stopped, it never resumes. */
+enum encryption {
+    ENCRYPTION_UNKNOWN, ENCRYPTION_WATCHED, ENCRYPTION_ASKED, ENCRYPTION_NONE, ENCRYPTION_FOUND
+};
 
 struct session {
     struct held *first;
     struct held *last;
     struct held *cursor; /* the first packet that is queued or recalled, or one before it */
-    struct session *next_in_line;
+    struct session *next; /* in the home's queue of runnable sessions */
     uint32_t held;
-    uint32_t questions; /* open tickets that name it */
-    bool in_line;       /* waits for room at the home Suricata */
+    uint32_t open_tickets; /* packets and probes that a Suricata has yet to answer */
+    bool runnable;       /* it is queued for room at the home Suricata */
     bool retired;       /* its slot has a new session */
 
     uint32_t slot;
@@ -73,45 +75,45 @@ struct session {
     struct session_flags flags;
     uint16_t stored_flags; /* what the switch has, as far as the home knows */
 
-    uint8_t term;   /* under which its last packet came */
-    uint8_t stay;   /* as last reported */
-    uint8_t flags_seen; /* in its TCP segments */
+    uint8_t term;   /* the server's term when its last packet arrived */
+    uint8_t stay;   /* why it is not spread, as last reported to the controller */
+    uint8_t flags_seen; /* the union of its TCP flags so far */
 
-    bool condemned; /* no packet of it may ever leave */
-    bool resets;    /* and no rule asked for that, so its ends are told */
+    bool terminated; /* no packet of it may ever leave */
+    bool resets;    /* the agent terminated it, not a rule, so both ends get a reset */
     bool met_memcap;
-    bool has_bans;  /* on connections that it tunnels */
-    bool forgotten; /* by Suricata. It is adopted again once its tickets are answered */
-    bool outlives_parser; /* Suricata has missed some of its bytes, or it is SIP */
-    bool judged[2];     /* the rules have passed a packet from this side */
+    bool has_bans;  /* it is a tunnel, and a connection inside it is banned */
+    bool forgotten; /* Suricata lost the flow; adopt it again once no ticket is open */
+    bool outlives_parser; /* a parser error does not end it: it is SIP, or was adopted */
+    bool rules_passed[2];     /* the rules have passed a packet from this side */
     bool unparsable[2]; /* Suricata's parser has refused a fragmented datagram from this side */
-    bool diverted[2];   /* so that side's fragments go to the flow's unparsed twin */
-    uint32_t fragment_id[2]; /* the latest */
+    bool diverted[2];   /* this side's current fragments go to the flow's unparsed twin */
+    uint32_t fragment_id[2]; /* of each side's latest fragment */
     bool adopting;  /* Suricata needs a handshake, unless the next packet starts one */
-    bool returned;  /* and holds an outdated flow from an earlier stay or session */
+    bool returned;  /* Suricata still holds an outdated flow with this tuple */
     bool closing;   /* it is retired, and Suricata's flow is still open */
-    bool doubted;   /* a drop may have been of the packet alone */
+    bool block_unconfirmed;   /* a probe must show if a drop took the flow or one packet */
 
-    struct tcp_shadow real; /* as if Suricata had seen every packet */
-    struct tcp_shadow seen; /* as it is */
+    struct tcp_shadow real; /* Suricata's TCP state if it had seen every packet */
+    struct tcp_shadow seen; /* its actual state, which lags while packets skip it */
     bool lagging;
     uint64_t active;    /* when the last packet came */
     uint64_t contacted; /* when Suricata last saw the session */
 
-    uint32_t era; /* of the rules that the following were learnt under */
-    uint8_t vetting;
-    uint8_t sight;
-    bool refused;   /* by the filter, in the vetting under way */
-    bool pinnable;
+    uint32_t generation; /* of the rule set that the fields below were learnt under */
+    uint8_t eligibility;
+    uint8_t encryption;
+    bool refused;   /* the filter dropped a probe of the current eligibility check */
+    bool pinnable;  /* a stateful rule could come to keep it at home */
     bool heard[2];  /* Suricata has lately had a real packet from this side */
     bool tail[2];
     bool unlatched; /* a reload has erased Suricata's record of the tails */
-    bool cleared;   /* a gate was sent after the last packet that went home */
-    bool surveying;
-    bool survey_failed;
-    uint32_t gates; /* unanswered */
+    bool cleared;   /* a barrier was sent after the last packet that went home */
+    bool probing_depth;
+    bool depth_probe_failed;
+    uint32_t barriers; /* barriers that Suricata has yet to answer */
     uint32_t head_packets[2];
-    uint32_t next_survey[2];
+    uint32_t next_depth_probe[2];
 
     struct shedder shedder;
 };
@@ -119,7 +121,7 @@ struct session {
 uint16_t flags_pack(const struct session_flags *flags);
 struct session_flags flags_unpack(uint16_t packed);
 
-/* Whether the switch's session flags shows that another home has adopted the session since. */
+/* Whether the flags that the switch stamped show that another home has adopted the session. */
 bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped);
 
 void flags_count_adoption(struct session_flags *flags);

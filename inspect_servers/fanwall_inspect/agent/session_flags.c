@@ -1,6 +1,6 @@
 #include "session.h"
 
-/* Above the two bits that the switch reads. A side's scale is stored plus one; 0 means no SYN. */
+/* The fields above the two bits that the switch reads. A scale is stored plus one; 0 is no SYN. */
 enum {
     SCALE_SHIFT = 2,
     SCALE_BITS = 4,
@@ -14,8 +14,8 @@ _Static_assert((SESSION_SPREAD | SESSION_BLOCKED) >> SCALE_SHIFT == 0, "the sess
 
 uint16_t flags_pack(const struct session_flags *flags)
 {
-    unsigned packed = (flags->spread ? SESSION_SPREAD : 0) | (flags->blocked ? SESSION_BLOCKED : 0) |
-                      (flags->known ? SESSION_KNOWN : 0) | flags->adoptions << ADOPTIONS_SHIFT;
+    unsigned packed = flags->spread * SESSION_SPREAD | flags->blocked * SESSION_BLOCKED |
+                      flags->known * SESSION_KNOWN | flags->adoptions << ADOPTIONS_SHIFT;
     for (unsigned side = CLIENT; side <= SERVER; side++)
         if (flags->syn_seen[side])
             packed |= (flags->scale[side] + 1U) << (SCALE_SHIFT + side * SCALE_BITS);
@@ -38,7 +38,7 @@ struct session_flags flags_unpack(uint16_t packed)
     return flags;
 }
 
-/* A count that is a little behind comes from the last home's final releases. */
+/* The adoption count wraps. One that is slightly behind ours is from the previous home. */
 bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped)
 {
     unsigned ahead = ((unsigned)(stamped >> ADOPTIONS_SHIFT) - own->adoptions) % ADOPTIONS;

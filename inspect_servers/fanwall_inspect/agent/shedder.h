@@ -6,12 +6,12 @@
 #include <stdint.h>
 
 struct shedder {
-    uint64_t due; /* of the next drop; 0 while the delay is below the target */
+    uint64_t due; /* when to drop next; 0 while the delay is below the target */
     uint32_t drops;
 };
 
-/* Asked for each arriving packet, with the age of the session's oldest. As in CoDel, drops begin
- * once the delay has stayed above the target for an interval, and then come ever closer. */
+/* Whether to drop an arriving packet; `delay` is the age of its session's oldest. As in CoDel,
+ * drops begin once the delay has stayed above the target for an interval, and then speed up. */
 bool shedder_drops(struct shedder *shedder, uint64_t now, uint64_t delay, uint64_t target);
 
 #endif

@@ -1,12 +1,12 @@
 #include "home.h"
 
-enum { SHORT_SESSION = 32 }; /* data packets. Reports on shorter ones would swamp the controller */
+enum { SHORT_SESSION = 32 }; /* data packets; reports on shorter sessions would be too many */
 
 static enum stay why_no_tail(const struct session *session)
 {
-    if (session->surveying)
+    if (session->probing_depth)
         return session->stay;
-    if (!session->next_survey[CLIENT] && !session->next_survey[SERVER])
+    if (!session->next_depth_probe[CLIENT] && !session->next_depth_probe[SERVER])
         return STAY_HEAD;
     if (!session_is_tcp(session))
         return STAY_PARSED;
@@ -29,16 +29,16 @@ static enum stay why_home(const struct home *home, const struct session *session
         return STAY_SPREAD_OFF;
     if (!server->digest)
         return STAY_RELOADING;
-    if (session->vetting == VETTING_STAYS_HOME)
+    if (session->eligibility == ELIGIBILITY_STAYS_HOME)
         return STAY_RULE;
     if (session->real.phase == PHASE_UNTRACKED)
         return STAY_IRREGULAR;
     if (!has_tail)
         return why_no_tail(session);
-    if (inquiry_spares_helpers(home, session))
+    if (probing_spares_helpers(home, session))
         return STAY_ENCRYPTED;
     if (home_wants_spreading(home))
-        return STAY_SPREADING; /* as soon as its shadow state is steady again */
+        return STAY_SPREADING; /* it will spread once its TCP shadow state is steady */
     return home_has_help(home) ? STAY_KEEPS_UP : STAY_ALONE;
 }
 

@@ -1,14 +1,14 @@
 #include "suricata.h"
 
-/* Each MAC address is a letter, a zero and the serial number. `reject` may swap the two. */
+/* Each MAC address is a marker byte, a zero and the serial number. `reject` may swap the two. */
 enum { MAC_BYTES = ETHERNET_BYTES / 2, SERIAL_AT = 2, LETTER_TO = 0x02, LETTER_FROM = 0x06 };
 
 enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64 };
 
-/* Suricata keeps flows apart by VLAN, and no network uses this one. */
+/* This reserved VLAN id gives a datagram a twin flow, since Suricata keeps flows apart by VLAN. */
 enum { UNPARSED_VLAN = 4095 };
 
-/* Most frames pass, and so need no fence, which would cost Suricata as much I/O as a packet. */
+/* A fence costs Suricata as much I/O as a packet, so send one only after this long a silence. */
 #define FENCE_DELAY (500 * MICROSECOND)
 
 struct ticket *suricata_ticket(struct suricata *suricata, uint32_t index)
@@ -126,9 +126,9 @@ struct workload suricata_tick(struct suricata *suricata)
     count_time(suricata);
     struct workload work = suricata->work;
     suricata->work = (struct workload){0};
-    suricata->pause = faded(suricata->pause);
+    suricata->pause = decayed(suricata->pause);
 
-    /* Until it listens, fences are lost. Nothing else is sent to it before then. */
+    /* Fences sent before Suricata listens are lost, so discard their tickets and keep trying. */
     if (!suricata->up && suricata->fences >= MOST_FENCES)
         suricata_forget(suricata);
     if (suricata->idle_ticks > 0 && suricata->fences < MOST_FENCES)

@@ -1,8 +1,9 @@
 /* Verdicts from a stock Suricata that copies what it passes from one interface to another.
  *
- * Each frame carries a serial number in its MAC addresses. One worker keeps their order, so a
- * frame that comes back has passed and every unanswered frame before it was dropped. A fence,
- * which no rule can match, follows when nothing else does. */
+ * Each frame carries a serial number in its MAC addresses and has a ticket that says what it is
+ * for. One thread keeps frames in order, so a frame that comes back has passed, and every
+ * unanswered frame before it was dropped. A fence, an ARP frame that no rule can match, reveals a
+ * drop that no other frame follows. */
 #ifndef FANWALL_SURICATA_H
 #define FANWALL_SURICATA_H
 
@@ -12,12 +13,12 @@
 enum purpose {
     FOR_FENCE,
     FOR_NOTHING,   /* the answer does not matter, or no longer does */
-    FOR_CLOSING,   /* ends an outdated flow, whose fate is not the session's */
+    FOR_CLOSING,   /* closes an outdated flow; a drop says nothing of the session */
     FOR_PACKET,    /* home's verdict on `held` */
-    FOR_GATE,      /* whether `held` and those behind it may skip */
-    FOR_SURVEY,    /* whether side `from` has reached its tail */
-    FOR_CONTROL,   /* whether the survey's answers mean anything */
-    FOR_SIGHT,     /* whether the packet before it went unread */
+    FOR_BARRIER,      /* whether `held` and those behind it may skip */
+    FOR_DEPTH,    /* whether side `from` has reached its tail */
+    FOR_CONTROL,   /* whether a `pass` rule makes the depth probe's answers meaningless */
+    FOR_ENCRYPTION,     /* whether Suricata left the test packet's payload unread */
     FOR_ALIVE,     /* whether a drop took the whole session with it */
     FOR_SIP,       /* whether the SIP parser has the session */
     FOR_HANDSHAKE, /* whether Suricata took up an adopted session */
@@ -29,13 +30,13 @@ enum purpose {
 struct ticket {
     uint8_t purpose;
     uint8_t from;
-    bool last; /* of the probes that make up one question */
+    bool last; /* it is the last of the probes that make up one question */
     bool unparsed; /* it goes to a twin of its flow, in which no parser runs */
     uint8_t home;
     uint16_t epoch;
     uint32_t slot;
     uint32_t tag;
-    uint32_t era;
+    uint32_t generation;
     struct session *session;
     struct held *held;
     uint64_t submitted;
@@ -47,7 +48,7 @@ struct answer {
     struct drop_record drop; /* if the home Suricata did not pass it */
 };
 
-/* The work of one interval. */
+/* A Suricata's work in one interval. */
 struct workload {
     uint64_t busy; /* time with something unanswered */
     uint32_t answered;
@@ -58,7 +59,7 @@ struct suricata {
     struct ring *feed;
     const struct drop_reader *drops; /* NULL for the filter */
     struct ticket tickets[TICKETS];
-    uint32_t oldest; /* serial numbers */
+    uint32_t oldest; /* the serial number of the oldest open ticket */
     uint32_t next;
     uint32_t fences;
 
@@ -90,15 +91,15 @@ const struct ticket *suricata_rejected(const struct suricata *suricata, const ui
 /* The unanswered tickets, from 0 for the oldest. */
 struct ticket *suricata_ticket(struct suricata *suricata, uint32_t index);
 
-/* Sends a fence if one is due, and returns when to ask again. */
+/* Sends a fence if one is due, and returns when to call again. */
 uint64_t suricata_fence(struct suricata *suricata);
 
-/* Checks on its health, and returns its work since the last tick. */
+/* Sends an idle Suricata a fence as a health check, and returns its work since the last tick. */
 struct workload suricata_tick(struct suricata *suricata);
 
 bool suricata_is_hung(const struct suricata *suricata);
 
-/* It has exited: no open ticket will be answered. */
+/* Discards the open tickets of a Suricata that has exited. */
 void suricata_forget(struct suricata *suricata);
 
 #endif

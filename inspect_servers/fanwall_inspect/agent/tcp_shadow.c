@@ -1,5 +1,5 @@
-/* Where Suricata's behaviour depends on SACK or on the host's policy, the TCP shadow state takes the
- * stricter course. A TCP shadow state that falls behind only keeps packets at home. */
+/* Where Suricata's behaviour depends on SACK or on the host's OS policy, the shadow state takes the
+ * stricter course. That is safe: a shadow state that lags only keeps packets at home. */
 #include "tcp_shadow.h"
 
 enum { WINDOWS_PER_CATCH_UP = 8, LONGEST_CATCH_UP = 1 << 28 };
@@ -17,7 +17,7 @@ static void track_syn(struct tcp_shadow *shadow, const struct segment *syn)
         .next_seq = syn->seq + 1 + syn->length,
         .last_ack = syn->seq + 1,
         .last_ts = syn->timestamp,
-        .scale = syn->has_scale, /* until the answer: whether scaling was offered */
+        .scale = syn->has_scale, /* until the SYN-ACK, only whether scaling was offered */
     };
     shadow->streams[SERVER] = (struct stream){.window = syn->window, .scale = syn->scale};
     shadow->timestamps = syn->has_timestamp;
@@ -122,14 +122,15 @@ static void track_ack(struct tcp_shadow *shadow, enum side from, const struct se
         sent->last_ts = segment->timestamp;
 }
 
-/* Suricata drops such a FIN or RST under every host policy, so a blind sender changes nothing. */
+/* Whether a FIN or RST is so far outside the window that Suricata drops it under any OS policy. */
 static bool is_stray(const struct stream *sent, const struct segment *segment)
 {
     return after(segment->seq, sent->next_win + sent->window) ||
            before(segment->seq + segment->length, sent->last_ack - sent->window);
 }
 
-static void track_established(struct tcp_shadow *shadow, enum side from, const struct segment *segment)
+static void track_established(struct tcp_shadow *shadow, enum side from,
+                              const struct segment *segment)
 {
     if (segment->flags & (FLAG_FIN | FLAG_RST)) {
         if (!shadow_is_steady(shadow) || !is_stray(&shadow->streams[from], segment))
@@ -141,14 +142,16 @@ static void track_established(struct tcp_shadow *shadow, enum side from, const s
     }
 }
 
-/* Suricata takes an answer to any of the SYNs, of which the TCP shadow state has kept the first. */
+/* Suricata accepts a SYN-ACK that echoes any of the SYNs; the shadow state keeps the first's
+ * time. */
 static bool echo_holds(const struct tcp_shadow *shadow, const struct segment *answer)
 {
     return !shadow->timestamps || !answer->has_timestamp || answer->echo == 0 ||
            !before(answer->echo, shadow->streams[CLIENT].last_ts);
 }
 
-static void track_handshake(struct tcp_shadow *shadow, enum side from, const struct segment *segment)
+static void track_handshake(struct tcp_shadow *shadow, enum side from,
+                            const struct segment *segment)
 {
     const struct stream *client = &shadow->streams[CLIENT];
     const struct stream *server = &shadow->streams[SERVER];
@@ -224,60 +227,61 @@ struct segment shadow_idle_ack(const struct tcp_shadow *shadow, enum side from)
 }
 
 /* Moves the window's edge as far as one ACK can: onto the real edge if it can, never past it. */
-static void open_window(const struct stream *seen, const struct stream *real, struct segment *feed)
+static void open_window(const struct stream *seen, const struct stream *real,
+                        struct segment *update)
 {
-    uint32_t room = real->next_win - feed->ack;
+    uint32_t room = real->next_win - update->ack;
     uint32_t units = (room + (1U << real->scale) - 1) >> real->scale;
     uint32_t aligned = real->next_win - (units << real->scale);
     if (units <= UINT16_MAX && !before(aligned, seen->last_ack)) {
-        feed->ack = aligned;
-        feed->window = (uint16_t)units;
+        update->ack = aligned;
+        update->window = (uint16_t)units;
     } else {
-        feed->window = (uint16_t)smaller(room >> real->scale, UINT16_MAX);
+        update->window = (uint16_t)smaller(room >> real->scale, UINT16_MAX);
     }
 }
 
-/* The most that one side can tell `seen` now. Returns whether it is news. */
-static bool feed_from(const struct tcp_shadow *seen, const struct tcp_shadow *real, enum side from,
-                      struct segment *feed)
+/* Builds the ACK from `from` that moves `seen` furthest. Returns whether it changes anything. */
+static bool update_from(const struct tcp_shadow *seen, const struct tcp_shadow *real,
+                        enum side from, struct segment *update)
 {
     const struct stream *sent = &seen->streams[from];
     const struct stream *acked = &seen->streams[!from];
     const struct stream *really_acked = &real->streams[!from];
-    *feed = shadow_idle_ack(real, from);
-    feed->seq = earlier(feed->seq, sent->next_win);
-    feed->ack = earlier(feed->ack, acked->next_seq);
-    uint32_t edge = feed->ack + ((uint32_t)feed->window << acked->scale);
+    *update = shadow_idle_ack(real, from);
+    update->seq = earlier(update->seq, sent->next_win);
+    update->ack = earlier(update->ack, acked->next_seq);
+    uint32_t edge = update->ack + ((uint32_t)update->window << acked->scale);
     if (later(edge, acked->next_win) != really_acked->next_win)
-        open_window(acked, really_acked, feed);
+        open_window(acked, really_acked, update);
 
-    edge = feed->ack + ((uint32_t)feed->window << acked->scale);
-    return feed->seq != sent->next_seq || feed->ack != acked->last_ack ||
-           after(edge, acked->next_win) || feed->window != acked->window >> acked->scale ||
-           (feed->timestamp != sent->last_ts && keeps_timestamp(seen, from, feed));
+    edge = update->ack + ((uint32_t)update->window << acked->scale);
+    return update->seq != sent->next_seq || update->ack != acked->last_ack ||
+           after(edge, acked->next_win) || update->window != acked->window >> acked->scale ||
+           (update->timestamp != sent->last_ts && keeps_timestamp(seen, from, update));
 }
 
-/* Under RFC 7323 an ACK that announces data cannot bring a timestamp, so that needs its own. */
-static bool feed_timestamp(const struct tcp_shadow *seen, const struct tcp_shadow *real, enum side from,
-                           struct segment *feed)
+/* Suricata 8 ignores the timestamp of an ACK that jumps ahead, so send the timestamp separately. */
+static bool update_timestamp(const struct tcp_shadow *seen, const struct tcp_shadow *real,
+                             enum side from, struct segment *update)
 {
     const struct stream *sent = &seen->streams[from];
     const struct stream *really_sent = &real->streams[from];
     if (!follows_rfc_7323 || sent->last_ts == really_sent->last_ts ||
         sent->last_ack == really_sent->next_seq)
         return false;
-    *feed = shadow_idle_ack(seen, from);
-    feed->seq = sent->last_ack;
-    feed->has_timestamp = true;
-    feed->timestamp = really_sent->last_ts;
-    return !is_keep_alive(sent, feed);
+    *update = shadow_idle_ack(seen, from);
+    update->seq = sent->last_ack;
+    update->has_timestamp = true;
+    update->timestamp = really_sent->last_ts;
+    return !is_keep_alive(sent, update);
 }
 
-bool shadow_next_feed(const struct tcp_shadow *seen, const struct tcp_shadow *real, enum side *from,
-                      struct segment *feed)
+bool shadow_next_update(const struct tcp_shadow *seen, const struct tcp_shadow *real,
+                        enum side *from, struct segment *update)
 {
     for (*from = CLIENT; *from <= SERVER; ++*from)
-        if (feed_timestamp(seen, real, *from, feed))
+        if (update_timestamp(seen, real, *from, update))
             return true;
 
     /* A side with data to announce goes first, so that one ACK can then cover it. */
@@ -285,10 +289,10 @@ bool shadow_next_feed(const struct tcp_shadow *seen, const struct tcp_shadow *re
     bool server_first =
         server->next_seq != earlier(real->streams[SERVER].next_seq, server->next_win);
     *from = server_first ? SERVER : CLIENT;
-    if (feed_from(seen, real, *from, feed))
+    if (update_from(seen, real, *from, update))
         return true;
     *from = server_first ? CLIENT : SERVER;
-    return feed_from(seen, real, *from, feed);
+    return update_from(seen, real, *from, update);
 }
 
 bool shadow_is_far_ahead(const struct tcp_shadow *seen, const struct tcp_shadow *real)

@@ -11,13 +11,13 @@ enum phase {
     PHASE_SYN_SENT,
     PHASE_SYN_RECEIVED,
     PHASE_ESTABLISHED,
-    PHASE_UNTRACKED, /* closing, or on a course that the TCP shadow state does not follow; it is final */
+    PHASE_UNTRACKED, /* final: closing, or in a state that the shadow does not model */
 };
 
 /* What one side sends. The names are Suricata's. */
 struct stream {
     uint32_t next_seq;
-    uint32_t last_ack; /* from the other side, as are the next three */
+    uint32_t last_ack; /* this and the next three fields are set by the other side's ACKs */
     uint32_t next_win;
     uint32_t window;
     uint8_t scale;
@@ -30,12 +30,12 @@ struct tcp_shadow {
     bool timestamps;
 };
 
-/* Sets which series of Suricata all TCP shadow states copy. Until it is called they copy 7. */
+/* Sets the major version of Suricata whose rules all shadow states follow. The default is 7. */
 void shadow_follow_series(unsigned series);
 
 void shadow_track(struct tcp_shadow *shadow, enum side from, const struct segment *segment);
 
-/* Established, with no data outside the window and no ACK of unseen data. */
+/* Steady means established, with no data outside the window and no ACK of unseen data. */
 bool shadow_is_steady(const struct tcp_shadow *shadow);
 
 /* Whether an ordinary segment would raise no stream event and leave the TCP shadow state steady. */
@@ -46,10 +46,10 @@ struct segment shadow_idle_ack(const struct tcp_shadow *shadow, enum side from);
 
 /* The next empty ACK that brings `seen` towards `real`, which is `seen` after further accepted
  * segments. Returns false once they agree. */
-bool shadow_next_feed(const struct tcp_shadow *seen, const struct tcp_shadow *real, enum side *from,
-                      struct segment *feed);
+bool shadow_next_update(const struct tcp_shadow *seen, const struct tcp_shadow *real,
+                        enum side *from, struct segment *update);
 
-/* Whether `real` is as far ahead of `seen` as a short run of feeds can bridge. */
+/* Whether `real` is so far ahead of `seen` that a short run of updates could only just catch up. */
 bool shadow_is_far_ahead(const struct tcp_shadow *seen, const struct tcp_shadow *real);
 
 #endif

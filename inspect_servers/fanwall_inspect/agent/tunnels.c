@@ -1,6 +1,6 @@
-/* A TCP connection inside a tunnel is not a session, so a parser error cannot end it by ending
- * one. The agent does not decode tunnels either. It drops the tunnel's packets that hold that
- * connection's two ports, side by side, anywhere in their first bytes. */
+/* Blocks a TCP connection inside a tunnel after a parser error, without ending the tunnel's
+ * session. The agent does not decode tunnels, so it drops each of the tunnel's packets that has the
+ * connection's two ports side by side anywhere in its first bytes. */
 #include "home.h"
 
 enum { SEARCHED_BYTES = 512 };
@@ -10,7 +10,7 @@ static struct ban *ban_for(struct home *home, const struct session *session, uin
 {
     *key = (uint64_t)(session->slot << 10 ^ session->epoch) << 32 | larger(one, other) << 16 |
            smaller(one, other);
-    /* The secret keeps a sender from choosing which ban its own will replace. */
+    /* A keyed hash keeps a sender from evicting a chosen ban with a colliding one. */
     uint64_t multiplier = load_bytes(home->server->secret, sizeof multiplier) | 1;
     return &home->bans[*key * multiplier >> (64 - BAN_BITS)];
 }

@@ -29,13 +29,13 @@ void waits_cancel(struct held *held)
     held->wait = NULL;
 }
 
-static void give_opinion(struct home *home, struct wait *wait, enum opinion opinion)
+static void end_wait(struct home *home, struct wait *wait, enum helper_verdict verdict)
 {
     struct held *held = wait->held;
     if (!held)
         return;
     waits_cancel(held);
-    held->opinion = opinion;
+    held->verdict = verdict;
     if (held == held->session->cursor)
         home_advance(home, held->session);
 }
@@ -44,7 +44,7 @@ void waits_make_room(struct home *home, uint8_t helper, const uint8_t *shim)
 {
     struct waits *waits = waits_for(home, helper, shim_tag(shim));
     if (waits->next - waits->oldest == WAITS)
-        give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
+        end_wait(home, entry(waits, waits->oldest++), HELPER_LATE);
 }
 
 void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held)
@@ -60,11 +60,11 @@ void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct he
     };
     if (held) {
         held->wait = wait->held ? wait : NULL;
-        held->opinion = wait->held ? OPINION_AWAITED : OPINION_LATE;
+        held->verdict = wait->held ? HELPER_AWAITED : HELPER_LATE;
     }
 }
 
-/* Searches from the end where the verdict is likely to be, until the session's tags pass it by. */
+/* Finds a verdict's entry. A session's tags are in order, so the search stops once past the tag. */
 static bool find(struct waits *waits, const uint8_t *verdict, bool backwards, uint32_t *position)
 {
     uint32_t tag = verdict_tag(verdict);
@@ -86,7 +86,7 @@ static uint64_t silence(const struct waits *waits, const struct wait *wait, uint
     return now - larger(wait->since, waits->heard);
 }
 
-void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules)
+void waits_take_verdict(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules)
 {
     uint8_t others = verdict_other_workers(verdict);
     if (others >= MAX_WORKERS || !workers_is_mine(&home->server->workers, verdict_slot(verdict)))
@@ -109,13 +109,13 @@ void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, boo
         waits->heard = home->server->now;
         waits->silent = false;
         while (waits->oldest != position)
-            give_opinion(home, entry(waits, waits->oldest++), OPINION_LATE);
+            end_wait(home, entry(waits, waits->oldest++), HELPER_LATE);
     }
     wait->answered = true;
     if (judged && same_rules)
-        give_opinion(home, wait, result == VERDICT_CLEAN ? OPINION_CLEAN : OPINION_SUSPECT);
+        end_wait(home, wait, result == VERDICT_CLEAN ? HELPER_CLEAN : HELPER_SUSPECT);
     else
-        give_opinion(home, wait, OPINION_LATE);
+        end_wait(home, wait, HELPER_LATE);
     while (waits->oldest != waits->next && entry(waits, waits->oldest)->answered)
         waits->oldest++;
 }
@@ -130,6 +130,6 @@ void waits_expire(struct home *home)
             continue;
         waits->silent = true;
         for (uint32_t position = waits->oldest; position != waits->next; position++)
-            give_opinion(home, entry(waits, position), OPINION_LATE);
+            end_wait(home, entry(waits, position), HELPER_LATE);
     }
 }

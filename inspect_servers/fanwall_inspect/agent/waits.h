@@ -1,5 +1,5 @@
-/* The verdicts that a home expects from one worker of a helper. They come in order, so one that
- * is passed over is lost, and only a silent helper needs a deadline. */
+/* The verdicts that a home expects from one worker of a helper. They arrive in order, so a skipped
+ * one is known to be lost, and a deadline is needed only for a helper that falls silent. */
 #ifndef FANWALL_WAITS_H
 #define FANWALL_WAITS_H
 
@@ -21,29 +21,29 @@ struct wait {
 struct waits {
     uint32_t oldest;
     uint32_t next;
-    bool silent;    /* past its deadline: nothing waits for it until it is heard again */
+    bool silent;    /* the helper missed its deadline; no packet waits until it answers */
     uint64_t heard;
-    uint64_t pause; /* its longest recent silence while it had work */
+    uint64_t pause; /* the helper's longest recent silence while it had work */
     struct wait entries[WAITS];
 };
 
 struct home;
 
-/* How many of a home's lists of waits may hold any. */
+/* How many lists at the start of `home->waits` may have entries. */
 unsigned waits_in_use(const struct home *home);
 
-/* Comes before the packet is queued, since it may route and free any packet that is. */
+/* Call this before queueing the packet, since it may route and free any queued packet. */
 void waits_make_room(struct home *home, uint8_t helper, const uint8_t *shim);
 
 /* `held` is NULL if the home did not keep the packet. */
 void waits_add(struct home *home, uint8_t helper, const uint8_t *shim, struct held *held);
 
-void waits_settle(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules);
+void waits_take_verdict(struct home *home, uint8_t helper, const uint8_t *verdict, bool same_rules);
 
-/* Sends home whatever waits for a helper that is past its deadline. */
+/* Sends to the home Suricata every packet that waits for a helper past its deadline. */
 void waits_expire(struct home *home);
 
-/* The packet is going home whatever its verdict. */
+/* Stops waiting for the packet's verdict. */
 void waits_cancel(struct held *held);
 
 #endif

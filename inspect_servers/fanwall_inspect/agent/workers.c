@@ -9,9 +9,9 @@
 
 #include "server.h"
 
-#define STALE (2 * SECOND) /* a server under a CPU cap pauses for several ticks */
+#define STALE (2 * SECOND) /* a worker this silent is not ready; CPU caps cause shorter pauses */
 
-/* Its worker writes the copy that is not the latest, so a reader never has to wait. */
+/* A worker's heartbeat, double-buffered so that a reader never has to wait for the writer. */
 struct shared_heartbeat {
     _Atomic uint32_t written;
     struct beat {
@@ -29,8 +29,8 @@ int workers_join(struct workers *workers, int shared_file, struct drop_log **log
 {
     if (workers->others > 0 && ftruncate(shared_file, sizeof(struct shared)) != 0)
         return errno;
-    int flags = workers->others > 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
-    struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, flags, shared_file, 0);
+    int map = workers->others > 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, map, shared_file, 0);
     if (shared == MAP_FAILED)
         return errno;
     workers->heartbeats = shared->heartbeats;
@@ -42,16 +42,16 @@ int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_
 {
     uint32_t count = workers->others + 1;
     struct sock_filter program[] = {
-        /* Messages go to every worker. */
+        /* Accept every frame that is not an INSPECT. */
         BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_KIND_AT),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, KIND_INSPECT, 0, 10),
-        /* As home, by slot. */
+        /* Accept a packet if this server is its home and its slot is this worker's. */
         BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HOME_AT),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 3),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_SLOT_AT),
         BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, count),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 5, 0),
-        /* As helper, by tag. */
+        /* Accept a packet if this server is its helper and its tag is this worker's. */
         BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HELPER_AT),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 4),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_TAG_AT),

@@ -13,7 +13,7 @@ struct shared_heartbeat;
 struct workers {
     uint32_t index;
     uint32_t others;
-    struct shared_heartbeat *heartbeats; /* one for each, in memory that they share */
+    struct shared_heartbeat *heartbeats; /* one for each worker, in shared memory */
 };
 
 /* Whether a slot or a tag falls to this worker. */
@@ -29,7 +29,7 @@ int workers_join(struct workers *workers, int shared_file, struct drop_log **log
 /* Has the kernel keep other workers' packets off this one's socket. Returns 0 or an errno. */
 int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id);
 
-/* Takes this worker's heartbeat. If it returns true, `body` is the whole server's, to be sent. */
+/* Merges this worker's heartbeat. True means that `body` is now the whole server's, to be sent. */
 bool workers_merge_heartbeat(struct workers *workers, uint8_t *body, uint64_t now);
 
 #endif

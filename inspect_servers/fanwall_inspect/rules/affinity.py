@@ -7,7 +7,7 @@ from enum import IntEnum
 from fanwall_inspect.rules.syntax import Option, Rule
 
 _WIDE_TRACK = re.compile(r"\btrack\s+(by_src|by_dst|by_rule|ip_src|ip_dst)\b", re.IGNORECASE)
-# A pair's new sessions can move to a server that joins, so a drop may not depend on its state.
+# Tracking by pair counts here too: a pair's new sessions can move to a server that joins.
 _ANY_TRACK = re.compile(r"\btrack\s+(by_src|by_dst|by_rule|by_both|ip_\w+)\b", re.IGNORECASE)
 _ONLY_LIMITS = re.compile(r"\btype\s+limit\b", re.IGNORECASE)
 _SIGNATURE_ID = re.compile(r"\bsig_id\s+(\d+)")
@@ -32,7 +32,7 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
     }
     lines = [line.strip() for line in thresholds.splitlines() if _ANY_TRACK.search(line)]
     lines = [line for line in lines if not line.startswith(("#", "suppress"))]
-    gated = _signature_ids(line for line in lines if not _ONLY_LIMITS.search(line))
+    withheld = _signature_ids(line for line in lines if not _ONLY_LIMITS.search(line))
     escalated = _signature_ids(line for line in lines if line.startswith("rate_filter"))
 
     def is_named(rule: Rule, ids: set[str]) -> bool:
@@ -40,11 +40,13 @@ def affinity_of(rules: Sequence[Rule], thresholds: str = "") -> tuple[Affinity, 
 
     deciding = [rule for rule in rules if rule.action != "alert" or is_named(rule, escalated)]
     causes = [
-        rule for rule in deciding if is_named(rule, gated) or any(map(_gates_action, rule.options))
+        rule
+        for rule in deciding
+        if is_named(rule, withheld) or any(map(_withholds_action, rule.options))
     ]
     causes += [
         rule
-        for rule in _with_suppliers(deciding, rules)
+        for rule in _with_writers(deciding, rules)
         if any(_reads_shared_state(option, written, _ANY_TRACK) for option in rule.options)
     ]
     if causes:
@@ -62,8 +64,8 @@ def _signature_ids(lines: Iterable[str]) -> set[str]:
     return {sid for line in lines for sid in _SIGNATURE_ID.findall(line)}
 
 
-def _gates_action(option: Option) -> bool:
-    """A limit rations alerts and still applies the action; any other threshold withholds it."""
+def _withholds_action(option: Option) -> bool:
+    """Whether a threshold holds back the rule's action. Type `limit` holds back only alerts."""
     return (
         option.name in ("threshold", "detection_filter")
         and _ANY_TRACK.search(option.value) is not None
@@ -79,7 +81,7 @@ def _reads_shared_state(option: Option, written_datasets: set[str], track: re.Pa
     return option.name == "hostbits" and option.arguments[0] in _READS
 
 
-def _with_suppliers(deciding: list[Rule], rules: Sequence[Rule]) -> list[Rule]:
+def _with_writers(deciding: list[Rule], rules: Sequence[Rule]) -> list[Rule]:
     """These rules, and all that write a variable which they read, however indirectly."""
     if not deciding:
         return []
@@ -100,5 +102,5 @@ def _variables(rule: Rule, *, reading: bool) -> list[str]:
         if option.name == "flowint":
             names.append(option.arguments[0])
         elif (option.arguments[0] in _READS) == reading:
-            names += [bit.strip() for bits in option.arguments[1:2] for bit in bits.split("|")]
+            names += option.bits
     return names

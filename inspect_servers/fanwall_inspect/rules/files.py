@@ -73,7 +73,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate([*text.split("\n"), ""], 1):
         if not pending:
             first = number
-            line = line.lstrip().lstrip("\ufeff")  # files joined by `cat` keep their marks
+            line = line.lstrip().lstrip("\ufeff")  # joined files keep their byte-order marks
             if line.startswith("#"):
                 continue
         pending += line.rstrip()
@@ -87,7 +87,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 def _signature(path: Path, line: int, text: str) -> Signature:
     rule = parse_rule(text)
     if rule and not text.isascii() and _NOT_UTF8.search(text):
-        # Suricata rejects such a rule. Prose can be mended; what a pattern meant is unknown.
+        # Suricata rejects invalid UTF-8. Replace it in descriptions, but never in a pattern.
         rule = rule.with_options(map(_mend_prose, rule.options))
         text = str(rule)
     return Signature(path, line, text, rule)

@@ -1,4 +1,4 @@
-"""How a guard or a pin, which reads the TCP header, could change the user's other rules.
+"""Whether a rule can safely gain a `tcp.hdr` match, as guards and pins do (see agent/probes.py).
 
 Suricata takes any rule with a buffer for an application-layer rule. If such a rule sets a flowbit
 and none tests it, the rules that do test it match their payloads only as a parser makes progress.
@@ -44,10 +44,5 @@ def _may_have_other_buffer(rule: Rule) -> bool:
 
 
 def _bits(rule: Rule, command: str) -> set[str]:
-    return {
-        bit.strip()
-        for option in rule.all("flowbits")
-        if option.arguments[0] == command
-        for bits in option.arguments[1:2]
-        for bit in bits.split("|")
-    }
+    options = (option for option in rule.all("flowbits") if option.arguments[0] == command)
+    return {bit for option in options for bit in option.bits}

@@ -1,29 +1,29 @@
-"""What each keyword of Suricata reads or does. A keyword that is not here is never guessed at."""
+"""What each Suricata keyword reads or does. A rule with an unlisted one keeps sessions at home."""
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Describe the rule or its alert, and decide nothing about what matches.
+# Keywords that describe the rule or its alert, and do not affect what matches.
 DESCRIPTIVE = _names(
     "alert classtype gid metadata msg noalert prefilter priority reference requires rev sid target"
 )
 
-# Act on a match, or ration its alerts.
+# Keywords that act on a match, or limit its alerts.
 EFFECTS = _names(
     """
     bypass config detection_filter nfq_set_mark replace tag threshold tls.store tls_store
     """
 )
 
-# Read nothing but the buffer they follow, which by default is the packet's payload.
+# Keywords that read only the current buffer, which by default is the packet's payload.
 PAYLOAD_MATCHES = _names("byte_extract byte_jump byte_math byte_test content entropy isdataat pcre")
 PAYLOAD_MODIFIERS = _names(
     "depth distance endswith fast_pattern nocase offset rawbytes startswith within"
 )
 
-# Turn the matches that follow to something other than the payload, until `pkt_data`.
+# Keywords that point later matches at a buffer other than the payload, until `pkt_data`.
 PACKET_BUFFERS = _names(
     "base64_data icmpv4.hdr icmpv6.hdr ip.dst ip.src ipv4.hdr ipv6.hdr tcp.hdr udp.hdr"
 )
@@ -35,11 +35,11 @@ TRANSFORMS = _names(
     """
 )
 
-# May read the current buffer or move the position in it, in ways that a helper cannot repeat.
+# Keywords that may read the current buffer, or move in it, in ways that a helper cannot repeat.
 OPAQUE = _names("absent base64_decode bsize datarep dataset lua luajit")
 SCRIPTS = _names("lua luajit luaxform")
 
-# Read the packet's headers or Suricata's memory. Leaving one out only widens a rule.
+# Keywords that test packet headers or Suricata's state. Leaving one out only widens a rule.
 CONDITIONS = _names(
     """
     ack app-layer-protocol app-layer-state asn1 dsize flags flow flow.age flowbits flowint flowvar
@@ -50,7 +50,7 @@ CONDITIONS = _names(
 )
 CHECKSUMS = _names("ipv4-csum tcpv4-csum tcpv6-csum udpv4-csum udpv6-csum")
 
-# Count the packets that one Suricata has seen, which probes add to and spreading takes from.
+# Keywords that count a flow's packets or bytes. Probes and spreading would falsify the counts.
 COUNTERS = _names(
     """
     flow.bytes flow.bytes_toclient flow.bytes_toserver flow.elephant flow.pkts flow.pkts_toclient
@@ -58,13 +58,13 @@ COUNTERS = _names(
     """
 )
 
-# Match only packets that the agent always sends home.
-ODDITIES = _names("app-layer-event decode-event engine-event ipopts stream-event")
+# Keywords that match only packets that the agent always sends to the home Suricata.
+ANOMALIES = _names("app-layer-event decode-event engine-event ipopts stream-event")
 ICMP = _names(
     "icmp_id icmp_seq icmpv4-csum icmpv4.hdr icmpv6-csum icmpv6.hdr icmpv6.mtu icode itype"
 )
 
-# Read what an application-layer parser made of the reassembled stream. In a tail none runs.
+# Keywords and pcre flags that read an application parser's output. No parser runs in a tail.
 PCRE_APPLICATION_FLAGS = frozenset("CDHIMPQSUVWYZ")
 PCRE_PLAIN_FLAGS = frozenset("ABEGORimsx")
 APPLICATION = _names(
@@ -131,7 +131,7 @@ KNOWN = frozenset({"pkt_data"}).union(
     DESCRIPTIVE,
     EFFECTS,
     ICMP,
-    ODDITIES,
+    ANOMALIES,
     OPAQUE,
     PACKET_BUFFERS,
     PAYLOAD_MATCHES,
@@ -142,5 +142,5 @@ KNOWN = frozenset({"pkt_data"}).union(
 # Keywords that Suricata's IP-only engine can take; it runs on a direction's first packet alone.
 ADDRESS_ONLY = _names("detection_filter iprep tag threshold") | DESCRIPTIVE
 
-# Keywords that mean the same once a test of the TCP header has made theirs a packet rule.
+# Keywords whose meaning does not change when a guard (a `tcp.hdr` match) is added to their rule.
 GUARDABLE = ADDRESS_ONLY | CONDITIONS

@@ -14,7 +14,7 @@ class Payload:
 
 
 def payload_of(rule: Rule) -> Payload:
-    """The rule must hold only known keywords, and none of an application layer."""
+    """The payload test of a rule that has only known keywords, none of the application layer."""
     chain: list[Option] = []
     obstacle = ""
     on_payload = True

@@ -98,7 +98,7 @@ def _on_helpers(
         if "tcp" not in transports:
             return Placement(Place.HEAD, "matches only UDP of a known protocol, which stays home")
         transports = ("tcp",)
-    options = (*rule.all("dsize")[:1], *payload.options)  # a filter would be refused a second
+    options = (*rule.all("dsize")[:1], *payload.options)  # Suricata allows only one dsize
     slow = not _is_selective(options)
     needs_flowbit = any(option.arguments[0] == "isset" for option in rule.all("flowbits"))
     if slow and needs_flowbit and can_pin and transports == ("tcp",):
@@ -118,7 +118,7 @@ def _on_helpers(
 
 
 def _at_home(rule: Rule, transports: tuple[str, ...], *, can_pin: bool) -> Placement:
-    """Empty ACKs skip home without meeting a helper, and the agent's probes are empty too."""
+    """Places a rule that can match an empty packet, which no helper would ever see."""
     reason = "can match a packet without payload"
     has_state = any(map(_reads_session_state, rule.options))
     if reach.names_application(rule) and reach.decides_whole_session(rule):
@@ -142,7 +142,7 @@ def _headers(rule: Rule, transports: tuple[str, ...]) -> tuple[Header, ...]:
 
 
 def _pins(rule: Rule) -> tuple[Match, Match]:
-    """Both ways, because Suricata recognises the protocol of each direction apart."""
+    """A pin for each direction, since Suricata detects each direction's protocol separately."""
     conditions = list(filter(_reads_session_state, rule.options))
     if reach.names_application(rule):
         conditions.append(Option("app-layer-protocol", rule.header.protocol))
@@ -151,14 +151,14 @@ def _pins(rule: Rule) -> tuple[Match, Match]:
 
 
 def _reads_session_state(option: Option) -> bool:
-    """Only the session's own packets change such state, and those that do go home."""
+    """Whether it tests flowbits or a flowint, which only packets inspected at home change."""
     if option.name == "flowbits":
         return option.arguments[0] in ("isset", "isnotset")
     return option.name == "flowint" and not _FLOWINT_TESTS.isdisjoint(option.arguments[1:2])
 
 
 def _is_selective(options: tuple[Option, ...]) -> bool:
-    """A guess at speed alone: whether few packets of ordinary bulk data will match."""
+    """Estimates whether few packets of bulk data will match. A wrong guess costs only speed."""
     literal_bytes = sum(_length(option.value) for option in options if is_literal(option))
     names = {option.name for option in options}
     small = any(option.name == "dsize" and option.value[:1] != ">" for option in options)

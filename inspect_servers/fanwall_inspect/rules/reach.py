@@ -18,7 +18,7 @@ _TRANSPORTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("icmp", "icmpv4", "icmpv6", "sctp"), ()),
     "udp": ("udp",),
 }
-# Any other protocol in a header is an application's, and unless it is here it may use both.
+# Every other protocol in a header is an application's. One not listed here may use TCP or UDP.
 _APPLICATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ftp", "ftp-data", "http", "http1", "http2", "imap", "mqtt"), ("tcp",)),
     **dict.fromkeys(("pgsql", "rdp", "rfb", "smb", "smtp", "ssh", "telnet", "tls"), ("tcp",)),
@@ -32,7 +32,7 @@ _TCP_ONLY = frozenset({"flags", "tcp.flags", "tcp.hdr", "tcp.session", "stream_s
 _NOT_ESTABLISHED = re.compile(r"((setup|closing)[\s,]*)+")
 _TCP_FLAGS = re.compile(r"([+*]?)\s*([SAPRFU12CE]+)([+*]?)(?:\s*,\s*[SAPRFU12CE]+)?")
 _MAY_BE_UNUSUAL = (
-    keywords.CHECKSUMS | keywords.ODDITIES | {"flags", "tcp.flags", "fragbits", "fragoffset"}
+    keywords.CHECKSUMS | keywords.ANOMALIES | {"flags", "tcp.flags", "fragbits", "fragoffset"}
 )
 _VARIABLE = re.compile(r"\$([\w.-]+)")
 
@@ -47,7 +47,7 @@ def transports(rule: Rule) -> tuple[str, ...]:
     if "udp.hdr" in rule.keywords:
         possible &= {"udp"}
     if "not_established" in flow_words(rule) and not runs_before_tracking(rule):
-        possible &= {"udp"}  # a UDP flow that is never answered stays so
+        possible &= {"udp"}  # an unanswered UDP flow is never established
     if any(_NOT_ESTABLISHED.fullmatch(option.value) for option in rule.all("tcp.session")):
         return ()
     for option in rule.all("ip_proto"):
@@ -83,14 +83,14 @@ def reads_application_layer(rule: Rule) -> bool:
 
 
 def _waits_for_transaction(rule: Rule) -> bool:
-    """Suricata overlooks the stage that a rule names if its only buffers are a packet's."""
+    """Whether a rule waits for a parser state. Suricata ignores that if it has a packet buffer."""
     hooked = bool(rule.header.hook) and names_application(rule)
     names_stage = hooked or "app-layer-state" in rule.keywords
     return names_stage and rule.keywords.isdisjoint(keywords.PACKET_BUFFERS)
 
 
 def runs_before_tracking(rule: Rule) -> bool:
-    """Such a rule reads encrypted payloads too, and the stream engine misses what it drops."""
+    """Whether a rule runs before the stream engine, where it sees encrypted payloads too."""
     return rule.header.hook in ("pre_flow", "pre_stream")
 
 
@@ -99,7 +99,7 @@ def needs_unusual_packet(rule: Rule) -> bool:
 
 
 def asks_for_probes_options(rule: Rule) -> bool:
-    """A UDP probe is an empty datagram that carries its mark after an end-of-options byte."""
+    """Whether `ipopts` would match a UDP probe, whose mark follows an end-of-options byte."""
     wanted = {option.value.lower() for option in rule.all("ipopts")}
     return bool(wanted) and wanted <= {"any", "eol"} and not payload_of(rule).required
 
@@ -136,7 +136,7 @@ def _is_unusual(option: Option) -> bool:
         return re.fullmatch(r"\+?\s*[DR]*M[DR]*", option.value.upper()) is not None
     if option.name == "fragoffset":
         return re.fullmatch(r">\s*\d+|[1-9]\d*", option.value) is not None
-    return option.name in keywords.ODDITIES
+    return option.name in keywords.ANOMALIES
 
 
 def _needs_control_flag(value: str) -> bool:
@@ -167,7 +167,7 @@ def _is_direction(option: Option) -> bool:
 
 
 def _has_negation_or_range(addresses: str, variables: Mapping[str, str]) -> bool:
-    """Either takes a rule out of the IP-only engine (a range only in Suricata 8)."""
+    """A negated address, or in Suricata 8 a range, takes a rule out of the IP-only engine."""
     seen: set[str] = set()
     pending = [addresses]
     while pending:

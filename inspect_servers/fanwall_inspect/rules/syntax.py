@@ -23,6 +23,11 @@ class Option(NamedTuple):
     def arguments(self) -> list[str]:
         return [argument.strip() for argument in self.value.split(",")]
 
+    @property
+    def bits(self) -> list[str]:
+        """The names in an option such as `flowbits:isset,a|b`."""
+        return [bit.strip() for bits in self.arguments[1:2] for bit in bits.split("|")]
+
 
 @dataclass(frozen=True)
 class Header:
@@ -41,7 +46,7 @@ class Header:
         )
 
     def over(self, protocol: str) -> "Header":
-        """The same ends, for a rule on single packets."""
+        """This header's addresses and ports with another protocol, for a rule on single packets."""
         arrow = "->" if self.arrow == "=>" else self.arrow
         return replace(self, protocol=protocol, arrow=arrow, hook="")
 

@@ -12,12 +12,12 @@ from fanwall_inspect.suricata.program import LoadLog, suricata
 from fanwall_inspect.suricata.settings import Settings
 
 _RULES = "checked.rules"
-# Nothing will be matched, so group the rules in the way that is quickest to build. The matcher
-# stays the real one: there are rules that parse and then make Suricata exit as it compiles them.
+# No traffic is inspected, so group the rules in the way that is quickest to build. Keep the real
+# pattern matcher, since some rules parse but then make Suricata exit as it compiles them.
 _QUICK = {
     "detect.sgh-mpm-context": "single",
     "detect.profile": "low",
-    "default-data-dir": ".",  # or it would overwrite the saved datasets as it exits
+    "default-data-dir": ".",  # or Suricata would overwrite the saved datasets as it exits
 }
 
 

@@ -21,7 +21,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 @cache
 def suricata() -> tuple[str, str]:
-    """Its path and version. Where a rule can match is known for these series only."""
+    """Suricata's path and version. Rule placement is known to be right only for 7 and 8."""
     path = find_program("suricata", "suricata")
     banner = subprocess.run([path, "-V"], capture_output=True, text=True, check=False).stdout
     version = next(iter(re.findall(r"\d+\.\d+\S*", banner)), "of an unknown version")

@@ -1,4 +1,4 @@
-"""The settings of a server's two Suricatas: the user's, and over them what the agent relies on."""
+"""The settings of a server's two Suricatas: the user's, with the overrides that the agent needs."""
 
 import re
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Links:
 
 
 _RING_FRAMES = {Role.HOME: 1024, Role.FILTER: 4096}
-# How the process runs is decided by `fanwall serve`.
+# These settings say how the process runs, which `fanwall serve` decides.
 _REPLACED = (
     "af-packet",
     "bpf-filter",
@@ -55,7 +55,7 @@ _REPLACED = (
 _REQUIRED = {
     "default-rule-path": ".",
     "coredump.max-dump": "0",
-    "detect.sgh-mpm-caching": "no",  # a server turns it on, in a directory that it may write
+    "detect.sgh-mpm-caching": "no",  # bundle.py restores it, with a directory that is writable
     "detect.delayed-detect": "no",  # or packets would pass while the rules load
     "host-mode": "sniffer-only",  # so that `reject` answers on the link that the packet came by
     "logging.default-log-level": "info",
@@ -94,7 +94,7 @@ _STATELESS = {
     "classification-file": EMPTY_FILE,
     "reference-config-file": EMPTY_FILE,
     "threshold-file": EMPTY_FILE,
-    "exception-policy": "ignore",  # short of memory for a flow, it still runs the rules
+    "exception-policy": "ignore",  # run the rules even when a flow hits a memcap
     "stats.enabled": "no",
     "stream.checksum-validation": "no",
     "stream.drop-invalid": "no",
@@ -113,7 +113,7 @@ _STATELESS = {
 
 
 def quieted(stock: Settings) -> Settings:
-    """The stock settings without what costs an idle server CPU, or repeats or miscounts."""
+    """The stock settings without statistics, fast.log and flow records, which miscount tails."""
     unwanted = [*_eve_records(stock, "stats", "flow"), *_outputs(stock, "fast", "stats")]
     return stock.without(*unwanted).updated({"stats.enabled": "no"})
 
@@ -132,7 +132,7 @@ def refuse_unworkable(user: Settings) -> None:
 
 
 def overridden(user: Settings) -> list[str]:
-    """Choices of the user's that are not followed, and why."""
+    """A warning for each of the user's settings that the server overrides."""
     notes = []
     if user.is_on("stream.bypass"):
         notes.append("stream.bypass is turned off: it would let tails leave uninspected")
@@ -164,7 +164,7 @@ def filter_settings(user: Settings) -> Settings:
 
 
 def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Settings:
-    """Each of the agent's workers has its own links, and so its own thread of Suricata."""
+    """Adds the capture settings: a pair of links and a Suricata thread for each agent worker."""
     sides = []
     for worker in range(workers):
         links = Links.of(role, worker)
@@ -173,7 +173,7 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
         "runmode": "workers",
         "capture.disable-offloading": "no",
         "default-packet-size": str(mtu + LINK_OVERHEAD),
-        "livedev.use-for-tracking": "yes",  # ports that are reused may come to another thread
+        "livedev.use-for-tracking": "yes",  # keeps the workers' flows apart when a tuple is reused
     }
     for index, (interface, peer, frames) in enumerate(sides):
         side = {
@@ -182,7 +182,7 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
             "copy-mode": "ips",
             "threads": "1",
             "cluster-id": str(len(sides) * list(Role).index(role) + index + 1),
-            "bpf-filter": "inbound",  # the agent's frames, not its own rejects
+            "bpf-filter": "inbound",  # capture the agent's frames, not Suricata's own rejects
             "ring-size": str(frames),
             "use-mmap": "yes",
             "tpacket-v3": "no",
@@ -191,16 +191,17 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
         }
         changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
     if role is Role.HOME:
-        settings = settings.updated(_explaining_drops(settings))
+        settings = settings.updated(_drop_settings(settings))
     return settings.updated(changes)
 
 
-def _explaining_drops(settings: Settings) -> dict[str, str]:
-    """The agent reads why each packet was dropped, and decides what a parser error leads to."""
+def _drop_settings(settings: Settings) -> dict[str, str]:
+    """Settings that let the agent read each drop's cause and handle parser errors itself."""
     last = max(int(key.split(".")[0]) for key in settings.under("outputs"))
     log = f"outputs.{last + 1}"
     changes = {f"{log}.eve-log.{key}": value for key, value in _DROP_LOG.items()}
-    changes["vlan.use-for-tracking"] = "yes"  # a tag sets apart the flow that runs no parser
+    # the agent tags a datagram to bypass its flow's parser
+    changes["vlan.use-for-tracking"] = "yes"
     if settings.get(_ERROR_POLICY, settings.get("exception-policy")) not in _LENIENT_POLICIES:
         changes[_ERROR_POLICY] = "drop-packet"
     return changes

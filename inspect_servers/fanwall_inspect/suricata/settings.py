@@ -46,12 +46,12 @@ class Settings:
         return Settings({**self.values, **changes})
 
     def to_yaml(self) -> str:
-        """JSON is YAML too, and needs no thought about quoting."""
+        """Writes JSON, which is valid YAML and has simpler quoting."""
         return f"%YAML 1.1\n---\n{json.dumps(_tree(self.values), indent=1, ensure_ascii=False)}\n"
 
 
 def read_settings(config: Path | None) -> Settings:
-    """Without `config`, those of the suricata.yaml that came with Suricata."""
+    """Reads `config`, or else the suricata.yaml that came with Suricata."""
     command = [suricata()[0], "--dump-config", *(["-c", str(config.absolute())] if config else [])]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     _, *fields = _DUMPED.split(result.stdout)

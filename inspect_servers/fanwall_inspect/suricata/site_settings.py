@@ -16,10 +16,10 @@ STOCK_HOME_NET = "[192.168.0.0/16,10.0.0.0/8,172.16.0.0/12]"
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmg])i?b)?\s*", re.IGNORECASE)
-# Suricata sees a packet of a spread session only every few seconds, and counts in whole ones.
+# Suricata hears of a spread session only every 4 s, and rounds times to whole seconds.
 TIMEOUT_MARGIN = 6
-# Each state's timeout in the policy, and Suricata's own for when its file has none. Under
-# pressure other flows may go early: they start again at their next packet, but TCP would hang.
+# For each flow state: the policy's timeout that applies, and Suricata's built-in default. Only
+# TCP's emergency timeouts are raised, since other flows simply restart at their next packet.
 _TIMEOUTS = {
     "tcp.new": ("tcp_opening", 30),
     "tcp.established": ("tcp_established", 300),
@@ -39,8 +39,8 @@ _TIMEOUTS = {
 @dataclass(frozen=True)
 class _Memcap:
     stock: int  # in the suricata.yaml that comes with Suricata
-    per_session: int  # enough for what ended sessions leave behind, too
-    share: int  # it takes at most one part in this many of the memory
+    per_session: int  # bytes, with room for flows that have ended but not timed out
+    share: int  # the cap is at most the machine's memory divided by this
 
 
 _MEMCAPS = {
@@ -51,7 +51,7 @@ _MEMCAPS = {
     "ippair.memcap": _Memcap(32 * _MIB, 512, 64),
     "detect.thresholds.memcap": _Memcap(16 * _MIB, 256, 64),  # Suricata 8
 }
-# Their stock size, and the sessions for each bucket. Unlike a memcap, a table is allocated at once.
+# Each hash table's stock size and sessions per bucket. Suricata allocates these in full at start.
 _HASH_TABLES = {"flow": (65536, 4), "host": (4096, 32), "ippair": (4096, 32)}
 _BUCKET_BYTES = 64
 _LEAST_PER_SESSION = {"flow.memcap": 384, "stream.memcap": 320}  # what a TCP session needs
@@ -65,7 +65,7 @@ def parse_size(text: str) -> int | None:
 
 @cache
 def machine_memory() -> int:
-    """Bytes: all that there is, or else the limit of a control group around this process."""
+    """The machine's memory in bytes, or the lowest limit of this process's control groups."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, place = line.split(":", 2)
@@ -78,7 +78,7 @@ def machine_memory() -> int:
 
 @dataclass(frozen=True)
 class SiteSettings:
-    """A value counts as the user's if it was `assigned` with --set, or is not the stock one."""
+    """Derives settings from the site, keeping any that the user gave by --set or changed."""
 
     user: Settings
     assigned: Collection[str]
@@ -96,18 +96,18 @@ class SiteSettings:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For both Suricatas, which read them again at a reload."""
+        """The rule variables for both Suricatas, which a rule reload can change."""
         return {HOME_NET: self.home_net.value}
 
     @cached_property
     def limits(self) -> dict[str, str]:
-        """For the home Suricata, which reads them only as it starts."""
+        """The home Suricata's timeouts, memcaps and hash sizes, which only a restart can change."""
         chosen = {**self._timeouts(), **self._memcaps(), **self._hash_sizes()}
         return {key: str(value) for key, value in chosen.items()}
 
     @cached_property
     def memcaps(self) -> dict[str, int]:
-        """0 stands for no limit."""
+        """Each memcap in bytes, where 0 means no limit."""
         sizes = {key: self.user.get(key, str(cap.stock)) for key, cap in _MEMCAPS.items()}
         return {key: parse_size(text) or 0 for key, text in sizes.items()} | self._memcaps()
 
@@ -133,7 +133,7 @@ class SiteSettings:
         )
 
     def _timeouts(self) -> dict[str, int]:
-        """Even the user's are raised, or sessions that the policy keeps would hang."""
+        """Raises even the user's timeouts, or Suricata would forget sessions that are open."""
         timeouts = {
             key: max(_seconds(self.user, key), self.site.timeouts[name] + TIMEOUT_MARGIN)
             for key, (name, _) in _TIMEOUTS.items()
@@ -153,7 +153,7 @@ class SiteSettings:
         }
 
     def _hash_sizes(self) -> dict[str, int]:
-        """A table counts against its memcap, and takes at most an eighth."""
+        """A hash table counts against its memcap, so it gets at most an eighth of that."""
         sizes = {}
         for name, (stock, load) in _HASH_TABLES.items():
             room = self.memcaps[f"{name}.memcap"] // _BUCKET_BYTES // 8

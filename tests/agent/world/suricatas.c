@@ -1,4 +1,4 @@
-/* Suricata's part: a head of DEPTH bytes each way, and one rule for each kind of content. */
+/* A model of Suricata: a head of DEPTH bytes each way, and one rule for each kind of content. */
 #include "world.h"
 
 bool flow_is_pinnable(unsigned index)
@@ -27,7 +27,7 @@ bool flow_inspect(struct flow_state *state, enum side from, const struct packet 
     return content != IS_DROPPED && content != DROPS_FLOW;
 }
 
-struct sighting {
+struct observation {
     struct packet packet;
     unsigned index;
     enum side from;
@@ -37,11 +37,11 @@ struct sighting {
 };
 
 /* Returns false for a fence, and for a packet of a flow that has since been replaced. */
-static bool recognise(struct world *world, const struct frame *frame, struct sighting *out)
+static bool recognise(struct world *world, const struct frame *frame, struct observation *out)
 {
     const uint8_t *bytes = frame->bytes + ETHERNET_BYTES;
     struct packet *packet = &out->packet;
-    if (!packet_parse(bytes, frame->length - ETHERNET_BYTES, &(struct tunnel_ports){0}, packet))
+    if (!packet_parse(bytes, frame->length - ETHERNET_BYTES, packet))
         return false;
     CHECK(world->garbled || packet_checksums_hold(bytes, packet));
     out->from = (unsigned)(packet->tuple.port[0] - FIRST_PORT) >= FLOWS;
@@ -61,7 +61,7 @@ static bool recognise(struct world *world, const struct frame *frame, struct sig
     return true;
 }
 
-/* A fed ACK cannot give a window more finely than its scale. */
+/* The agent's catch-up ACKs cannot give a window more finely than its scale. */
 static bool shadows_agree(const struct tcp_shadow *a, const struct tcp_shadow *b)
 {
     for (unsigned side = CLIENT; side <= SERVER; side++) {
@@ -75,7 +75,7 @@ static bool shadows_agree(const struct tcp_shadow *a, const struct tcp_shadow *b
     return a->phase == b->phase;
 }
 
-static bool answer_probe(struct flow_state *state, const struct sighting *seen, bool exact)
+static bool answer_probe(struct flow_state *state, const struct observation *seen, bool exact)
 {
     bool is_tcp = seen->packet.tuple.protocol == PROTOCOL_TCP;
     if (seen->packet.segment.flags == FLAG_SYN && state->shadow.phase == PHASE_UNTRACKED)
@@ -122,7 +122,7 @@ void home_drops_at_random(struct world *world, struct machine *machine, const st
 
 bool home_passes(struct world *world, struct machine *machine, const struct frame *frame)
 {
-    struct sighting seen;
+    struct observation seen;
     if (!recognise(world, frame, &seen))
         return true;
     struct flow_state *state = &machine->flows[seen.index];
@@ -145,7 +145,7 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
 
 bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame)
 {
-    struct sighting seen;
+    struct observation seen;
     if (!recognise(world, frame, &seen))
         return true;
     if (seen.probe)

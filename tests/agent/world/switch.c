@@ -1,4 +1,4 @@
-/* The switch's part, and the checks on every packet that leaves. */
+/* A model of the switch, and the checks on every packet that leaves. */
 #include "checksum.h"
 #include "world.h"
 
@@ -28,7 +28,7 @@ static void foresee(struct world *world, unsigned index, enum side from, const u
     struct flow *flow = &world->flows[index];
     struct flow_state *reference = &flow->reference;
     struct packet packet;
-    CHECK(packet_parse(bytes, length, &(struct tunnel_ports){0}, &packet));
+    CHECK(packet_parse(bytes, length, &packet));
     bool is_tcp = packet.tuple.protocol == PROTOCOL_TCP;
     bool has_data = packet.segment.length > 0;
     struct fate *fate = &flow->fates[flow->tag % REMEMBERED];

@@ -26,7 +26,7 @@ static void check_accounts(const struct agent *agent)
 static void settle(struct world *world, uint8_t server)
 {
     struct machine *machine = &world->machines[server];
-    agent_settle(machine->agent);
+    agent_end_batch(machine->agent);
     check_accounts(machine->agent);
     for (struct frame *frame = NULL; (frame = ring_pop(&machine->link));)
         switch_take(world, server, frame);
@@ -41,7 +41,7 @@ static void work(struct world *world, uint8_t server, enum part part, uint32_t f
     agent_set_time(machine->agent, world->now);
     for (const struct frame *next = NULL; frames-- > 0 && (next = ring_pop(rings[part]));) {
         struct frame frame = *next;
-        /* At the end of its own block, so that a read past the frame is seen. */
+        /* Copy the frame to a block of its exact size, so that ASan sees a read past its end. */
         uint8_t *bytes = memcpy(malloc(frame.length + !frame.length), frame.bytes, frame.length);
         if (part == INBOX)
             agent_from_switch(machine->agent, bytes, frame.length);

@@ -47,7 +47,7 @@ struct flow_state {
 enum { REMEMBERED = 1 << 13 };
 
 struct fate {
-    struct tcp_shadow before; /* of the one Suricata that sees everything */
+    struct tcp_shadow before; /* the TCP state of a Suricata that sees every packet */
     uint8_t content;
     bool in_head, must_go_home, passes, seen_at_home;
     uint64_t filtered_by; /* the digest of a filter that passed it */
@@ -58,12 +58,12 @@ struct flow {
     struct tuple tuple;
     uint16_t vlan, epoch, flags;
     uint8_t home;
-    uint8_t former_homes; /* a bit for each */
+    uint8_t former_homes; /* a bit for each server */
     uint32_t tag, released_tag;
     uint8_t scale[2];
-    uint32_t next[2], acked[2], edge[2], clock; /* of the hosts */
+    uint32_t next[2], acked[2], edge[2], clock; /* the hosts' TCP state */
     bool timestamps;
-    uint32_t clear_packets; /* that it will send before all its data is encrypted */
+    uint32_t clear_packets; /* packets still to be sent before all its data is encrypted */
     bool exact; /* so far its home has got every packet, and kept its memory */
     struct flow_state reference;
     struct fate fates[REMEMBERED];
