@@ -189,6 +189,8 @@ def test_one_spoilt_feed_holds_up_no_other(site):
 @pytest.mark.parametrize("switch_restarts", [False, True])
 def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site, switch_restarts):
     site.commit(with_feed(DENY_HTTPS), confirm=HOUR)
+    if switch_restarts:  # confirm first, or the changed revision would reload the feeds anyway
+        site.call("confirm")
     firewall, socket = site.firewall, site.directory / "standby/control.sock"
     command = [*FANWALL, "run", site.file, "--p4runtime", firewall.switch.address]
     places = {
@@ -197,7 +199,8 @@ def test_a_standby_takes_over_the_feeds_and_confirmations_that_it_missed(site, s
     }
     with firewall.namespace.start("standby", command, site.directory / "2.log", places) as standby:
         standby.wait_for_output("standing by")
-        site.call("confirm")
+        if not switch_restarts:
+            site.call("confirm")
         site.feed.write_text("198.51.100.98\n")
         site.call("block_reload")
         site.feed.write_text(ERROR_PAGE)

@@ -1,4 +1,4 @@
-"""How the supported switches differ. No other part of the controller asks which switch it has."""
+"""How the supported switches' P4Runtime servers and queues differ, as values for others to use."""
 
 from dataclasses import dataclass, replace
 from math import inf
