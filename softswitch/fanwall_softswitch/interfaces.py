@@ -36,7 +36,7 @@ class Interface:
     def __init__(self, name: str) -> None:
         self.name = name
         self.index = socket.if_nametoindex(name)
-        self.errors_before = receive_errors().get(name, 0)
+        self.errors_before = 0
         self._was_up = bool(self._flags & _UP)
         self._mtu_before: int | None = None
         self._turned_off: list[str] = []
@@ -64,6 +64,8 @@ class Interface:
         self._mtu_before = self._mtu_before or before
 
     def prepare(self) -> None:
+        """Call it after `isolate`: until then, the kernel counts frames that it has no use for."""
+        self.errors_before = receive_errors().get(self.name, 0)
         ethtool = find_program("ethtool", "ethtool")
         features = run(ethtool, "-k", self.name).splitlines()
         self._turned_off = [short for name, short in _MERGING.items() if f"{name}: on" in features]

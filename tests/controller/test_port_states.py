@@ -2,6 +2,8 @@
 
 import signal
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -169,3 +171,25 @@ def test_a_start_with_such_a_port_names_it_and_runs_the_others(wall):
     assert "the switch lacks port 12 of ids2" in wall.firewall.controller.output()
     wall.drain()
     Talk(wall, near="left", far="right", seen_as=None).exchange_datagrams()
+
+
+def test_frames_that_arrive_while_the_switch_starts_are_not_its_losses(wall):
+    """Until the switch has cut a port off, the kernel counts a frame that it has no use for."""
+    heartbeat, started = bytes(Ether(src=HOST_MAC, dst=HOST_MAC, type=0x88B5)), threading.Event()
+
+    def keep_sending():
+        with wall.firewall.namespace.packet_socket("port11") as cable:
+            while not started.wait(0.002):
+                cable.send(heartbeat)
+
+    wall.firewall.switch.stop()
+    run(wall, "tc qdisc delete dev sw11 clsact")
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(keep_sending)
+        try:
+            wall.firewall.start_switch()
+        finally:
+            started.set()
+        sending.result()
+    wall.firewall.wait_ready()
+    assert port(wall, 11)["losses"]["receive_errors"] == 0
