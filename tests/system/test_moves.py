@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -74,17 +75,28 @@ def gained(lab, before, cause):
     )
 
 
-def test_an_upload_goes_on_when_its_home_is_drained_in_its_middle(lab, connect):
+@pytest.mark.parametrize("fate", ["drained", "killed", "paused"])
+def test_an_upload_goes_on_whatever_befalls_its_home_in_its_middle(lab, connect, fate):
     body = json.dumps([{"key": n} for n in range(10_000)], separators=(",", ":")).encode()
     head = f"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n".encode()
     tally = Tally(lab)
     client, server = connect(socket.SOCK_STREAM, 80)
     transfer(client, server, head + body[:60_000])
     wait_until(lambda: tally.total("received") > 40)
-    lab.firewall.call("drain", server=tally.home())
+    home = tally.home()
+    if fate == "drained":
+        lab.firewall.call("drain", server=home)
+    elif fate == "killed":
+        lab.firewall.servers[home].signal_all(signal.SIGKILL)
+    else:
+        lab.firewall.servers[home].signal_all(signal.SIGSTOP)
+        time.sleep(0.6)
+        lab.firewall.servers[home].signal_all(signal.SIGCONT)
     transfer(client, server, body[60_000:])
     transfer(server, client, b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
-    wait_until(lambda: tally.total("adopted") == 1)
+    wait_until(lambda: tally.total("adopted") == (fate != "paused"))
+    if fate == "killed":
+        lab.firewall.restart_server(home)
 
 
 def test_both_hosts_learn_of_a_connection_that_cannot_go_on(lab, connect):
