@@ -178,7 +178,7 @@ def test_why_tells_a_silent_server_from_a_limit(wall, fanwall):
     wall.commit(policy(more="zones: {inside: {sessions_per_source: 1}}"))
     assert "No try has opened a session" in fanwall("why", "tcp", C, f"{S}:444")
     Talk(wall, port=444).client_says(tcp("S"))
-    assert "nothing came back from the server" in fanwall("why", "tcp", C, f"{S}:444")
+    assert "the server did not answer" in fanwall("why", "tcp", C, f"{S}:444")
     wall.drops("source_sessions", "lan", ip(C, S) / tcp("S", sport=999, dport=80))
     assert "as many sessions as its zone's limits allow" in fanwall("why", "tcp", C, f"{S}:80")
     assert fanwall.json("why", "tcp", C, f"{S}:23")["rule"] == "no-telnet"

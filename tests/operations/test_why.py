@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from scapy.layers.inet import IP, UDP
+from scapy.layers.inet import ICMP, IP, UDP, fragment
 
 from fanwall_controller.inspection.server_reports import CAUSES
 from fanwall_controller.telemetry.drops import SERVER_MEANINGS
@@ -15,7 +15,7 @@ from fanwall_lab.firewall import switch_interface
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
-from tests.controller.harness import C, D, S, Talk, ip, policy, tcp
+from tests.controller.harness import C, D, N, S, Talk, ip, policy, tcp
 from tests.operations.test_metrics import value
 
 SILENT_RULE = 'drop tcp any any -> any any (content:"HUSH"; noalert; sid:77;)\n'
@@ -98,6 +98,31 @@ def test_a_connection_that_works_gets_no_cause(inspected):
     assert report["causes"] == []
     assert report["findings"][-1] == "The firewall passed it in both directions."
     assert [session["stays_home"] for session in inspected.sessions()] == ["head"]
+
+
+@pytest.mark.parametrize("action", ["allow", "inspect", "monitor"])
+def test_datagrams_that_the_controller_carries_count_as_passed(wall, action):
+    wall.commit(policy(action=action))
+    talk = Talk(wall)
+    out, back = talk.from_client(UDP() / bytes(3000)), talk.from_server(UDP() / bytes(2000))
+    wall.send("lan", *fragment(out, 1480))
+    wall.expect("wan", *fragment(talk.at_server(out), 1480))
+    wall.send("wan", *fragment(back, 1480))
+    wall.expect("lan", *fragment(talk.at_client(back), 1480))
+    assert why(talk, "udp")["findings"][-1] == "The firewall passed it in both directions."
+    talk.exchange_datagrams()
+    (session,) = wall.sessions()
+    assert (session["packets"], session["reply_packets"]) == (2, 2)
+    assert session["bytes"] > 3000 > session["reply_bytes"] > 2000
+
+
+def test_an_icmp_error_is_no_answer_and_is_not_denied(wall):
+    talk = Talk(wall)
+    query = talk.from_client(UDP() / b"question")
+    wall.send("lan", query)
+    wall.send("wan", ip(S, N) / ICMP(type=3, code=3) / bytes(wall.receive("wan")))
+    assert wall.receive("lan")[ICMP].code == 3
+    assert why(talk, "udp")["findings"][-1].endswith("did not answer, unless by an ICMP error.")
 
 
 def test_a_rule_without_an_alert_is_named(inspected, fanwall):

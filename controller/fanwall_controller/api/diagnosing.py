@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fanwall.clock import steady
-from fanwall.flows import TCP, UDP, Flow, ip
+from fanwall.flows import TCP, Flow, ip
 from fanwall.packets.community_id import community_id
 from fanwall.policy import values
 from fanwall.policy.decision import inside_flow
@@ -205,17 +205,15 @@ def _is_stateless(explanation: Explanation) -> bool:
 
 
 def _fate(session: Session) -> str:
-    """What the session's counters suggest. They count the packets that the switch let out."""
+    """What the session's counters suggest. They count the packets that left the firewall."""
     traffic, protocol = session.traffic, session.client.arrives.protocol
     if not traffic.packets:
         return "No packet of it has left the switch."
     if not traffic.reply_packets:
-        return "The firewall passed it, and nothing came back from the server."
+        return "The firewall passed it, and the server did not answer, unless by an ICMP error."
     if protocol == TCP and session.state is OPENING:
         return (
             "The firewall passed it and the server answered, but the handshake did not"
             " finish. Probably nothing listens on that port."
         )
-    if protocol == UDP:
-        return "The firewall passed it, and an answer or an ICMP error came back."
     return "The firewall passed it in both directions."

@@ -103,7 +103,7 @@ class Session:
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = self.ended = False
         self._traffic = 0
-        self._base = 0  # the traffic counted before the switch last restarted
+        self._base = 0  # traffic that the switch's counters lack: before a restart, or slow path
         self._client: Views | None = client  # a cache, dropped once the session is installed
 
     def mark_installed(self) -> None:
@@ -157,6 +157,12 @@ class Session:
         if gain > 0:
             self._traffic += gain << shift
             self.last_active = now
+
+    def count_slow(self, reply: bool, octets: int) -> None:
+        """Records a packet that the controller has forwarded, which the switch does not count."""
+        gain = (1 << 64 | octets) << 128 * reply
+        self._traffic += gain
+        self._base += gain
 
     def has_earned_express(self) -> bool:
         after = self.rule.express_after

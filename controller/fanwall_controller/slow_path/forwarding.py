@@ -100,6 +100,8 @@ class Forwarder:
         """Applies source NAT to a datagram that needs no more inspection, and forwards it."""
         _, inside, leaves = session.views(reply)
         self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
+        if not datagram.packet.is_icmp_error:  # an error must not pass for the peer's answer
+            session.count_slow(reply, len(datagram.packet.frame))
 
     def forward(self, interface: Interface, datagram: Datagram) -> None:
         refuse_partial(datagram)

@@ -67,7 +67,7 @@ SERVER_MEANINGS = {
     "stream_memcap": "Suricata reached its stream.memcap",
     "reassembly_memcap": "Suricata reached its stream.reassembly.memcap",
     "defrag_memcap": "Suricata reached its defrag.memcap",
-    "stream_error": "a TCP segment that Suricata's stream engine holds to be invalid",
+    "stream_error": "a TCP segment that Suricata rejects, often a harmless late retransmission",
     "forgotten": "Suricata had forgotten its session",
     "suricata_other": "Suricata dropped it, for a reason that fanwall does not know",
     "suricata_lost": "it did not come back from Suricata, which logged no drop",
