@@ -15,7 +15,6 @@ from fanwall_inspect.suricata.roles import Role
 from fanwall_inspect.suricata.settings import Settings
 from fanwall_inspect.suricata.site_settings import SiteSettings, machine_memory
 
-ALERT_PIPE = "alerts.pipe"
 _STOCK_DATA_DIR = "/var/lib/suricata/data"
 # Where no rule reads the stream, Suricata stops reassembling it early and never reports reaching
 # the depth, which is how the agent learns of a tail. This rule reads every stream and does nothing.
@@ -57,7 +56,7 @@ class Bundle:
         ruleset = self.ruleset
         pins = [probes.Pin(str(pin.header), join(pin.options)) for pin in ruleset.pins]
         home = roles.home_settings(self._settings).updated(self.site_settings.limits)
-        home = home.updated(_alerts_to_pipe(home))
+        home = home.updated(roles.alerts_to_pipe(home))
         if not Path(home.get("default-data-dir", _STOCK_DATA_DIR)).is_dir():
             home = home.updated({"default-data-dir": data_dir})
         # Under pass-packet Suricata may skip one payload, which the test would take for encryption.
@@ -135,26 +134,6 @@ class Bundle:
             _rules_name(role): encode_lines(rules),
             probes_name: encode_lines(added),
         }
-
-
-def _alerts_to_pipe(home: Settings) -> dict[str, str | None]:
-    """One more EVE output, with the alerts of eve.json as the user has them."""
-    record = next(
-        key
-        for key, value in home.values.items()
-        if value == "alert"
-        and home.get(f"{key.rpartition('.types.')[0]}.filename") == roles.EVE_FILE
-        and home.is_on(f"{key.rpartition('.types.')[0]}.enabled")
-    )
-    options = {
-        key: value
-        for key, value in home.under(record.rpartition(".types.")[0]).items()
-        if not key.startswith(("types.", "rotate-interval", "filemode", "prefix", "buffer-size"))
-    }
-    options |= {f"types.0.{key}": value for key, value in home.under(record).items()}
-    options |= {"types.0": "alert", "filename": ALERT_PIPE}
-    index = 1 + max(int(key.partition(".")[0]) for key in home.under("outputs"))
-    return {f"outputs.{index}.eve-log.{key}": value for key, value in options.items()}
 
 
 def _rules_name(role: Role) -> str:

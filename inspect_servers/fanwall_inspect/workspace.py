@@ -12,8 +12,7 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.site import Site
 from fanwall.system import Account
-from fanwall_inspect.bundle import ALERT_PIPE
-from fanwall_inspect.suricata.roles import DROP_PIPE, EVE_FILE
+from fanwall_inspect.suricata.roles import ALERT_PIPE, DROP_PIPE, EVE_FILE
 
 STATE_FILE = "serve.json"
 _SITE_FILE = "site.json"

@@ -49,6 +49,20 @@ def test_alerts_reach_eve_json_whatever_the_user_logs(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "output",
+    ["filetype: syslog, types: [alert]", "filetype: regular, types: [alert: {enabled: no}]"],
+)
+def test_alerts_reach_the_controller_whatever_else_is_named_eve_json(tmp_path, output):
+    outputs = f"outputs:\n  - eve-log: {{enabled: yes, filename: eve.json, {output}}}\n"
+    (tmp_path / "mine.yaml").write_text(YAML + outputs)
+    files = Bundle(load(tmp_path, RULE, config=tmp_path / "mine.yaml"), bytes(14), 1500).files(".")
+
+    logs = (each["eve-log"] for each in json.loads(files["home.yaml"][len(YAML) :])["outputs"])
+    pipe = next(log for log in logs if log["filename"] == "alerts.pipe")
+    assert (pipe.get("filetype", "regular"), pipe["types"]) == ("regular", ["alert"])
+
+
+@pytest.mark.parametrize(
     ("setting", "cause"),
     [
         ("stream.inline=no", "after it has left"),

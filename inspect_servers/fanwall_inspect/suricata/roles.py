@@ -11,6 +11,7 @@ from fanwall_inspect.suricata.settings import Settings
 
 EVE_FILE = "eve.json"
 EMPTY_FILE = "empty"
+ALERT_PIPE = "alerts.pipe"
 # The home Suricata tells the agent here why it dropped each packet. A pipe loses nothing, unlike
 # Suricata's socket outputs, and needs no room on a disk.
 DROP_PIPE = "drops.pipe"
@@ -197,11 +198,8 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
 
 def _drop_settings(settings: Settings) -> dict[str, str]:
     """Settings that let the agent read each drop's cause and handle parser errors itself."""
-    last = max(int(key.split(".")[0]) for key in settings.under("outputs"))
-    log = f"outputs.{last + 1}"
-    changes = {f"{log}.eve-log.{key}": value for key, value in _DROP_LOG.items()}
-    # the agent tags a datagram to bypass its flow's parser
-    changes["vlan.use-for-tracking"] = "yes"
+    changes = _new_eve_log(settings, _DROP_LOG)
+    changes["vlan.use-for-tracking"] = "yes"  # the agent adds a tag to bypass a flow's parser
     if settings.get(_ERROR_POLICY, settings.get("exception-policy")) not in _LENIENT_POLICIES:
         changes[_ERROR_POLICY] = "drop-packet"
     return changes
@@ -223,8 +221,8 @@ def _items(settings: Settings, pattern: str, names: tuple[str, ...]) -> list[str
     ]
 
 
-def _alert_log(settings: Settings) -> dict[str, str]:
-    """Points the user's EVE file of alerts at eve.json, or adds one."""
+def _alert_output(settings: Settings) -> tuple[str, str]:
+    """The keys of the first EVE output that writes alerts to a file, and of its alert options."""
     for record in _eve_records(settings, "alert"):
         log = record.rpartition(".types.")[0]
         if (
@@ -232,7 +230,26 @@ def _alert_log(settings: Settings) -> dict[str, str]:
             and settings.is_on(f"{record}.alert.enabled", default=True)
             and settings.get(f"{log}.filetype", "regular") == "regular"
         ):
-            return {f"{log}.{key}": value for key, value in _ALERT_LOG.items()}
-    log = f"outputs.{len(settings.values)}.eve-log"  # any index past the last will do
-    added = {**_ALERT_LOG, "enabled": "yes", "types.0": "alert"}
-    return {f"{log}.{key}": value for key, value in added.items()}
+            return log, record
+    return "", ""
+
+
+def _alert_log(settings: Settings) -> dict[str, str]:
+    """Points the user's EVE file of alerts at eve.json, or adds one."""
+    if log := _alert_output(settings)[0]:
+        return {f"{log}.{key}": value for key, value in _ALERT_LOG.items()}
+    return _new_eve_log(settings, {**_ALERT_LOG, "enabled": "yes", "types.0": "alert"})
+
+
+def alerts_to_pipe(home: Settings) -> dict[str, str]:
+    """One more EVE output, which copies eve.json's alerts to the pipe for the controller."""
+    log, record = _alert_output(home)
+    unwanted = ("types.", "rotate-interval", "filemode", "prefix", "buffer-size")
+    options = {key: value for key, value in home.under(log).items() if not key.startswith(unwanted)}
+    options |= {f"types.0.{key}": value for key, value in home.under(record).items()}
+    return _new_eve_log(home, options | {"types.0": "alert", "filename": ALERT_PIPE})
+
+
+def _new_eve_log(settings: Settings, options: dict[str, str]) -> dict[str, str]:
+    last = max((int(key.partition(".")[0]) for key in settings.under("outputs")), default=-1)
+    return {f"outputs.{last + 1}.eve-log.{key}": value for key, value in options.items()}
