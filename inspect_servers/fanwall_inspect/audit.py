@@ -23,12 +23,12 @@ class ListedRule:
 @dataclass(frozen=True)
 class Audit:
     heads: int  # every rule that Suricata accepts
-    tails: int  # of those, the ones that helpers also run
-    home_only: int  # the ones that keep the sessions that they could match at home
+    tails: int  # accepted rules that helpers also run
+    home_only: int  # rules that keep the sessions that they could match at home
     head_only: dict[str, int]  # the rest, counted by why they cannot match in a tail
     affinity: str
     obstacles: list[str]  # settings under which nothing spreads
-    no_spreading: list[str]  # those, and whatever else keeps all TCP or all UDP at home
+    no_spreading: list[str]  # the obstacles, and what keeps all TCP or all UDP at home
     stop: list[ListedRule]
     slow: list[ListedRule]
     one_home: list[ListedRule]

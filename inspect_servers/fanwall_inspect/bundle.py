@@ -59,7 +59,7 @@ class Bundle:
         home = home.updated(roles.alerts_to_pipe(home))
         if not Path(home.get("default-data-dir", _STOCK_DATA_DIR)).is_dir():
             home = home.updated({"default-data-dir": data_dir})
-        # Under pass-packet Suricata may skip one payload, which the test would take for encryption.
+        # Under pass-packet Suricata may skip one payload, which would look like encryption.
         watches = "pass-packet" not in home.values.values()
         sip = roles.parses_sip_over_tcp(home)
         asked = probes.home_rules(self.secret, pins, watches=watches, sip=sip)

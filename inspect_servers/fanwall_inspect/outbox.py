@@ -109,5 +109,5 @@ class AlertPipe:
     def _read(self) -> None:
         with suppress(BlockingIOError):
             *lines, rest = (self._unfinished + os.read(self._descriptor, PIPE_BYTES)).split(b"\n")
-            self._unfinished = rest[:MAX_RECORD_BYTES]  # still long enough to be refused
+            self._unfinished = rest[:MAX_RECORD_BYTES]  # a cut line is still too long for put()
             self._outbox.put([line + b"\n" for line in lines if _MARK in line])

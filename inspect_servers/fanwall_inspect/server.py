@@ -212,7 +212,7 @@ class _Server:
     async def _reload(self) -> None:
         self._reload_asked, self._reload_error = False, None
         try:
-            self._reopen_logs()  # logrotate may have moved them
+            self._reopen_logs()  # logrotate may have moved the log files
             skipped = self._bundle.rejections(self._supervisor.rejected[0])
             ruleset = await asyncio.to_thread(
                 reloaded_ruleset, self._bundle.ruleset, skipped, self._sources, self._setup.account

@@ -46,9 +46,9 @@ class Setup:
 @dataclass
 class _Engine:
     child: Child | None = None
-    restarts: int = 0  # the supervisor's count when it started
+    restarts: int = 0  # Supervisor._restarts when this Suricata started
     log: LoadLog = field(default_factory=LoadLog)
-    running: bool = False  # it has loaded its rules and takes packets
+    running: bool = False  # Suricata has loaded its rules and takes packets
     reloading: bool = False
     hung: bool = False
 
@@ -62,7 +62,7 @@ class Supervisor:
         on_agent_end: Callable[[], None],
     ) -> None:
         self.installed: SiteSettings | None = None  # the settings in the installed files
-        self.started_with: SiteSettings | None = None  # those that the home Suricata started with
+        self.started_with: SiteSettings | None = None  # what the home Suricata started with
         self._setup = setup
         self._secret = secret
         self._on_change = on_change

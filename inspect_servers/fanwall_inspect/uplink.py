@@ -26,7 +26,7 @@ class Uplink:
     """Runs the exchange. It ignores link errors, which must never stop the server."""
 
     def __init__(self, interface: str, outbox: Outbox) -> None:
-        self.site: Site | None = None  # as last heard
+        self.site: Site | None = None  # the controller's latest description of the site
         self.site_number: int | None = None
         self.on_site: Callable[[], None] = lambda: None
         self._outbox = outbox
@@ -112,18 +112,18 @@ def _open_link(interface: str) -> socket.socket:
     """Opens a socket whose BPF filter keeps only RECEIPT and SITE, out of all inspected traffic."""
     kind_at = MACS + next(field.offset for field in SHIM.fields if field.name == "kind") // 8
     steps = [
-        (0x30, 0, 0, kind_at),  # load a byte
-        (0x15, 1, 0, Kind.RECEIPT),  # skip one if equal
-        (0x15, 0, 1, Kind.SITE),  # skip one unless equal
-        (0x06, 0, 0, _LONGEST_MESSAGE),  # keep
-        (0x06, 0, 0, 0),  # discard
+        (0x30, 0, 0, kind_at),  # load the shim's kind
+        (0x15, 1, 0, Kind.RECEIPT),  # keep a RECEIPT
+        (0x15, 0, 1, Kind.SITE),  # keep a SITE, and discard anything else
+        (0x06, 0, 0, _LONGEST_MESSAGE),  # return: keep the frame
+        (0x06, 0, 0, 0),  # return: discard the frame
     ]
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
     try:
         described = struct.pack("HP", len(steps), ctypes.addressof(program))
         link.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
-        with suppress(PermissionError):  # in a container; parts that do not fit come again
+        with suppress(PermissionError):  # a container forbids this; lost parts are sent again
             link.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
         link.bind((interface, SHIM_TYPE))
     except OSError as error:

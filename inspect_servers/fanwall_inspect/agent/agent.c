@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#define SWEEP (10 * MILLISECOND) /* between checks of the verdict deadlines */
+#define SWEEP (10 * MILLISECOND) /* the time between checks of the verdict deadlines */
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
 
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now)

@@ -41,13 +41,13 @@ struct home {
     struct pool buffers;
     struct pool sessions;
     struct session **slots;
-    uint32_t *by_tuple;  /* the slot of the latest TCP session with each hash of a tuple */
+    uint32_t *by_tuple; /* the slot of the latest TCP session with each hash of a tuple */
     struct waits *waits; /* one list for each worker of each helper */
     uint8_t other_workers[MAX_SERVERS + 1]; /* each helper's workers, less one */
     uint8_t most_other_workers;
-    uint32_t held;       /* packets from the switch that are now queued */
-    uint32_t holding;    /* sessions that have a packet queued */
-    uint64_t pause;      /* the longest recent stall of the home Suricata or of a helper */
+    uint32_t held;    /* packets from the switch that are now queued */
+    uint32_t holding; /* sessions that have a packet queued */
+    uint64_t pause;   /* the longest recent stall of the home Suricata or of a helper */
     struct overload overload;
 
     struct session *first_runnable;

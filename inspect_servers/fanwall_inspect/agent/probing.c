@@ -11,11 +11,11 @@
 
 enum {
     MOST_UPDATES = 64,
-    FIRST_DEPTH_PROBE = 4,    /* a side's data packets before its first depth probe */
+    FIRST_DEPTH_PROBE = 4, /* a side's data packets before its first depth probe */
     AUTO_PROBE_GAP = 64,
     LONGEST_PROBE_GAP = 128,
     IDLE_PROBE_GAP = 512,
-    SIP_LINE = 256, /* bytes */
+    SIP_LINE = 256, /* bytes of a first payload to search for the SIP version */
 };
 
 /* After this much idle time Suricata may have forgotten a flow. A probe must not start a new one:

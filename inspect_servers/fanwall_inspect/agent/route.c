@@ -11,8 +11,7 @@ static bool could_skip(const struct home *home, const struct session *session,
     const struct segment *segment = &held->segment;
     if (!held->ordinary || !probing_allows_skipping(home, session))
         return false;
-    /* An empty ACK skips only behind an earlier barrier, since a new one costs more than it
-     * saves. */
+    /* An empty ACK skips only behind an earlier barrier; a new one would cost more. */
     if (segment->length == 0 ? !session->cleared : !session->tail[held->from])
         return false;
     if (!session_is_tcp(session))

@@ -33,8 +33,8 @@ struct server {
     struct workers workers;
     uint8_t secret[SECRET_BYTES];
 
-    uint64_t digest; /* 0 while the rules are changing */
-    uint32_t generation;    /* of the rule set: counts changes of the digest */
+    uint64_t digest;     /* 0 while the rules are changing */
+    uint32_t generation; /* of the rule set: counts changes of the digest */
 
     uint8_t id; /* 0 until the controller's first roster assigns one */
     uint8_t helpers;

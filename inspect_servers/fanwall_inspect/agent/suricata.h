@@ -12,26 +12,26 @@
 
 enum purpose {
     FOR_FENCE,
-    FOR_NOTHING,   /* the answer does not matter, or no longer does */
-    FOR_CLOSING,   /* closes an outdated flow; a drop says nothing of the session */
-    FOR_PACKET,    /* home's verdict on `held` */
-    FOR_BARRIER,      /* whether `held` and those behind it may skip */
-    FOR_DEPTH,    /* whether side `from` has reached its tail */
-    FOR_CONTROL,   /* whether a `pass` rule makes the depth probe's answers meaningless */
-    FOR_ENCRYPTION,     /* whether Suricata left the test packet's payload unread */
-    FOR_ALIVE,     /* whether a drop took the whole session with it */
-    FOR_SIP,       /* whether the SIP parser has the session */
-    FOR_HANDSHAKE, /* whether Suricata took up an adopted session */
-    FOR_FREE,      /* the filter: whether the session may spread */
-    FOR_UNPINNED,  /* the filter: whether no pin can ever hold it */
-    FOR_VERDICT,   /* the filter: a verdict for the server `home` */
+    FOR_NOTHING,    /* the answer does not matter, or no longer does */
+    FOR_CLOSING,    /* closes an outdated flow; a drop says nothing of the session */
+    FOR_PACKET,     /* the home Suricata's verdict on the packet `held` */
+    FOR_BARRIER,    /* whether `held` and those behind it may skip */
+    FOR_DEPTH,      /* whether side `from` has reached its tail */
+    FOR_CONTROL,    /* whether a `pass` rule makes the depth probe's answers meaningless */
+    FOR_ENCRYPTION, /* whether Suricata left the test packet's payload unread */
+    FOR_ALIVE,      /* whether a drop took the whole session with it */
+    FOR_SIP,        /* whether the SIP parser has the session */
+    FOR_HANDSHAKE,  /* whether Suricata took up an adopted session */
+    FOR_FREE,       /* the filter: whether the session may spread */
+    FOR_UNPINNED,   /* the filter: whether no pin can ever hold it */
+    FOR_VERDICT,    /* the filter: a verdict for the server `home` */
 };
 
 struct ticket {
     uint8_t purpose;
     uint8_t from;
-    bool last; /* it is the last of the probes that make up one question */
-    bool unparsed; /* it goes to a twin of its flow, in which no parser runs */
+    bool last;     /* this is the last of the probes that make up one question */
+    bool unparsed; /* the frame goes to a twin of its flow, in which no parser runs */
     uint8_t home;
     uint16_t epoch;
     uint32_t slot;
@@ -63,8 +63,8 @@ struct suricata {
     uint32_t next;
     uint32_t fences;
 
-    bool up;             /* it has answered since it started */
-    unsigned idle_ticks; /* since its last answer */
+    bool up;             /* Suricata has answered since it started */
+    unsigned idle_ticks; /* ticks since Suricata's last answer */
     uint64_t progressed; /* when it last answered, or got work while it had none */
     uint64_t pause;      /* the longest that it has lately kept an answer waiting */
     uint64_t counted;    /* `work.busy` is complete up to this time */

@@ -105,7 +105,7 @@ def _on_helpers(
         # Few sessions have the flowbit, whereas every session would pay for the filter.
         return Placement(Place.HOME, "has little to match on but a flowbit", pins=_pins(rule))
 
-    # A rule with nothing but addresses would run once per session, not on each packet.
+    # Give an empty filter a condition, or Suricata would run it only once per session.
     options = options or (Option("dsize", ">0"),)
     filters = tuple(
         Match(rule.header.over("tcp-pkt" if transport == "tcp" else transport), options)

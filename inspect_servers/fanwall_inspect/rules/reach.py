@@ -64,7 +64,7 @@ def is_tcp_only(rule: Rule) -> bool:
 
 def _header_transports(rule: Rule) -> tuple[str, ...]:
     if "ip_proto" in rule.keywords:
-        return _BOTH  # where Suricata accepts it at all, it replaces the header's protocol
+        return _BOTH  # ip_proto replaces the header's protocol, if Suricata accepts it
     protocol = rule.header.protocol
     return _TRANSPORTS.get(protocol, _APPLICATIONS.get(protocol, _BOTH))
 

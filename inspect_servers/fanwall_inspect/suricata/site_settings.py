@@ -49,12 +49,12 @@ _MEMCAPS = {
     "stream.reassembly.memcap": _Memcap(256 * _MIB, 256 * _KIB, 4),
     "host.memcap": _Memcap(32 * _MIB, 512, 64),
     "ippair.memcap": _Memcap(32 * _MIB, 512, 64),
-    "detect.thresholds.memcap": _Memcap(16 * _MIB, 256, 64),  # Suricata 8
+    "detect.thresholds.memcap": _Memcap(16 * _MIB, 256, 64),  # only Suricata 8 has this one
 }
 # Each hash table's stock size and sessions per bucket. Suricata allocates these in full at start.
 _HASH_TABLES = {"flow": (65536, 4), "host": (4096, 32), "ippair": (4096, 32)}
 _BUCKET_BYTES = 64
-_LEAST_PER_SESSION = {"flow.memcap": 384, "stream.memcap": 320}  # what a TCP session needs
+_LEAST_PER_SESSION = {"flow.memcap": 384, "stream.memcap": 320}  # bytes for one TCP session
 
 
 def parse_size(text: str) -> int | None:
