@@ -14,8 +14,7 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         SEND(meta.out_port);
     }
 
-    // This multicasts even with no helper, so that a session's packets reach its home through one
-    // queue and stay in order when spreading starts.
+    // A server's packets and messages all go through its multicast group, so none overtakes another.
     action to_servers() {
         TO_SERVERS(meta.group);
     }

@@ -10,6 +10,11 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         meta.stores_flags = stores_flags;
     }
 
+    // For the kinds that the rest of the pipeline need not tell apart.
+    action treat_as(kind_t kind) {
+        meta.kind = kind;
+    }
+
     action inject() {
         meta.injected = 1;
     }
@@ -25,9 +30,9 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
             meta.in_port : exact @name("port");
             hdr.shim.kind : exact @name("kind");
         }
-        actions = { signal; inject; refuse; }
+        actions = { signal; treat_as; inject; refuse; }
         const default_action = refuse(reason_t.FORGED_SHIM);
-        size = 256;
+        size = 512;
     }
 
     // The output defaults to the same interface, because an EMIT leaves by it without a route.

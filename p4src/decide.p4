@@ -102,7 +102,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         actions = { set_reason; use_route_error; use_refusal; }
         const entries = {
             (kind_t.REFUSED, _, _, _, _, _, _, _) : use_refusal;
-            (kind_t.VERDICT, _, _, _, _, _, _, _) : REASON(SIGNALLING);
+            (kind_t.RELAYED, _, _, _, _, _, _, _) : REASON(SIGNALLING);
             (kind_t.ROSTER, _, _, _, _, _, _, _) : REASON(SIGNALLING);
             (kind_t.RECEIPT, _, _, _, _, _, _, _) : REASON(SIGNALLING);
             (kind_t.SITE, _, _, _, _, _, _, _) : REASON(SIGNALLING);

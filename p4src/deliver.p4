@@ -13,7 +13,7 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.shim.slot = (bit<32>)meta.slot;
         hdr.shim.tag = meta.tag;
         hdr.shim.epoch = meta.epoch;
-        hdr.shim.helper = meta.group[7:0];
+        hdr.shim.helper = meta.helper;
         hdr.shim.interface = meta.interface;
         hdr.shim.pad = 0;
         hdr.shim.back = 0;
@@ -25,7 +25,7 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         add_shim();
         hdr.shim.kind = kind_t.INSPECT;
         hdr.shim.reason = reason_t.NONE;
-        hdr.shim.home = meta.group[15:8];
+        hdr.shim.home = meta.home;
         hdr.shim.session_flags = meta.session_flags;
         hdr.shim.copy = meta.monitor;
     }

@@ -15,6 +15,7 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
 
     action home(bit<8> server) {
         meta.server_state = server_state_t.HOME;
+        meta.home = server;
         meta.group[15:8] = server;
     }
 
@@ -31,19 +32,15 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
         size = 256;
     }
 
-    HASHER(bucket_hash);
-
-    action pick_bucket() {
-        HASH8(bucket_hash, meta.bucket, meta.slot, meta.tag);
-    }
-
     action helper(bit<8> server) {
-        meta.group[7:0] = server;
+        meta.helper = server;
+        meta.group[15:8] = server;
     }
 
-    // A spread packet's helper is picked here, by a hash of its slot and tag.
+    // A spread packet's helper is picked here, and gets the only copy. Successive stripes use
+    // successive buckets, so the helpers take turns in the order that the controller has written.
     table helper_buckets {
-        key = { meta.bucket : exact @name("bucket"); }
+        key = { meta.tag[STRIPE_BITS + 7:STRIPE_BITS] : exact @name("bucket"); }
         actions = { helper; NoAction; }
         const default_action = NoAction;
         size = 256;
@@ -65,9 +62,6 @@ control Dispatch(in headers_t hdr, inout meta_t meta) {
             home_buckets.apply();
         } else if (meta.kind != kind_t.DATA) {
             meta.group[15:8] = meta.home_bucket;
-        }
-        if (WORTH(SPREAD)) {
-            pick_bucket();
         }
         if (SPREAD) {
             helper_buckets.apply();

@@ -35,21 +35,23 @@ enum bit<8> extension_t {
     SHIM6 = 140
 }
 
-// The multicast group for two servers has the id home << 8 | helper. Server ids start at 1, which
+// Each server has a multicast group, whose id is the server's id << 8. Server ids start at 1, which
 // leaves the ids below 256 free for other uses.
 const bit<16> CONTROLLER_GROUP = 1;
 // Replication ids, which tell egress whom a multicast copy is for. A unicast packet has 0.
 const bit<16> CONTROLLER_REPLICA = 1;
 const bit<16> SERVER_REPLICA = 2;
 const bit<8> MAX_SERVERS = 32;
+// A stripe is the packets of a session whose tags differ only in this many low bits.
+const bit<8> STRIPE_BITS = 6;
 
 // What a shim asks for. Names in backquotes are fields of shim_h.
 enum bit<8> kind_t {
     DATA = 0,       // no shim: came from a data port
-    INSPECT = 1,    // switch -> home, and to the helper if one is named
+    INSPECT = 1,    // switch -> the helper if one is named, or else home
     RELEASE = 2,    // home or controller -> data port: the packet has passed, and may leave
     SET_FLAGS = 3,  // home -> switch: only store the session flags
-    VERDICT = 4,    // helper -> home
+    RELAYED = 4,    // used only inside the switch, for a message between servers
     HEARTBEAT = 5,  // server -> controller; the switch fills in `home`
     ROSTER = 6,     // controller -> the server named in `home`
     PUNT = 7,       // switch -> controller, for `reason`
@@ -62,7 +64,17 @@ enum bit<8> kind_t {
     ALERTS = 14,    // server -> controller; the switch fills in `home`
     RECEIPT = 15,   // controller -> the server named in `home`
     SITE = 16,      // controller -> the server named in `home`
-    END_HOLD = 17   // controller -> switch: end a hold; `session_flags` is the last credit seen
+    END_HOLD = 17,  // controller -> switch: end a hold; `session_flags` is the last credit seen
+    HELPER_RELEASE = 18,  // helper -> data port: as RELEASE, but it stores no session flags
+    // Messages between servers; see messages.p4. `home` is the addressee, and `helper` the sender.
+    RECORDS = 19,   // helper -> home
+    FORWARD = 20,   // helper -> home
+    DONE = 21,      // helper -> home
+    ANSWER = 22,    // helper -> home
+    GO = 23,        // helper -> helper
+    ORDER = 24,     // home -> helper
+    RECALL = 25,    // home -> helper
+    ASK = 26        // home -> helper
 }
 
 // What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
@@ -71,7 +83,7 @@ enum bit<8> reason_t {
     // Forwarded
     EXPRESS = 1,      // its session needs no inspection
     DISPATCHED = 2,   // sent to its home for inspection
-    RELEASED = 3,     // came back from its home or the controller
+    RELEASED = 3,     // came back from a server or the controller
     BYPASSED = 4,     // passed uninspected: no server is live, and the policy has on_failure: pass
     STATELESS = 5,
     LINK_CONTROL = 6, // ARP, ND or a link's control frame, across a wire
@@ -132,10 +144,11 @@ const bit<16> EPOCH_HELD = 0x8000;
 const bit<16> HOLD_CREDIT = 1000;
 
 // The switch stores the session flags from a session's latest RELEASE or SET_FLAGS, and copies them
-// into each INSPECT, so that they survive a change of home. The switch itself reads only these two
-// bits; the others belong to the agent.
-const bit<16> SESSION_SPREAD = 0x0001;   // send a copy to a helper
+// into each INSPECT, so that they survive a change of home. The switch itself reads only the first
+// two bits, and helpers read the third. The others belong to the home.
+const bit<16> SESSION_SPREAD = 0x0001;   // send each packet to its stripe's helper
 const bit<16> SESSION_BLOCKED = 0x0002;  // Suricata dropped the session: never bypass it
+const bit<16> SESSION_UNFILTERED = 0x8000;  // it is encrypted, so helpers need not filter it
 
 header ethernet_h {
     bit<48> dst;
@@ -153,7 +166,7 @@ header shim_h {
     bit<16> epoch;      // tells apart the sessions that use one slot in turn
     bit<16> session_flags;
     bit<8> home;
-    bit<8> helper;      // 0 for none. If it equals `home`, that server gets a single copy
+    bit<8> helper;      // 0 for none. It may equal `home`
     bit<8> interface;   // where the packet came in
     bit<4> pad;
     bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end

@@ -42,7 +42,8 @@ enum bit<8> cause_t {
     SERVER_FULL = 17,       // no packet buffer was free
     SERVER_BEHIND = 18,     // its session's queue had waited too long
     SERVER_RESTART = 19,    // the home Suricata was down, or exited
-    STALE = 20              // still waiting when the controller declared the server dead
+    STALE = 20,             // still waiting when the server was declared dead or its session ended
+    HELPER_LOST = 21        // the helper that held it has failed
 }
 
 // Why a session's packets are all inspected at its home, and not spread to helpers.
@@ -57,7 +58,7 @@ enum bit<8> stay_t {
     PINNED = 7,      // it is still in its head, or a rule with state needs all its packets
     PARSED = 8,      // UDP with a protocol that Suricata knows
     IRREGULAR = 9,   // TCP that the agent's shadow state cannot follow
-    ENCRYPTED = 10,  // its home releases the packets without inspecting them
+    ENCRYPTED = 10,  // it needs no inspection, and its home keeps up with releasing it
     RELOADING = 11,
     BLOCKED = 12
 }
@@ -74,22 +75,27 @@ header heartbeat_h {
     topic_t topic;
     bit<64> digest;    // of the rules and variables in force; 0 during a reload
     bit<32> boot;      // changes whenever the server forgets its sessions
-    bit<32> capacity;  // packets a second that it could judge as a helper; 0 until measured
-    bit<8> server;     // its id from the last roster, or 0
+    bit<32> capacity;  // packets a second that it could carry as a helper; 0 until measured
+    bit<8> server;     // its id from the last roster; 0 if it has none, or is stopping
     bit<8> ready;      // 1: its Suricatas answer, and it can be a home
     affinity_t affinity;
     bit<8> term;       // from the last roster
-    bit<32> held;      // packets now waiting in it, as their home
+    bit<8> helper_term;  // from the last roster
+    bit<32> held;      // packets whose home it is that are now waiting, here or at a helper
     bit<64> received;  // as home; equals released + dropped + shed + held
     bit<64> released;
     bit<64> dropped;   // by Suricata's decision, or as unfit to inspect
     bit<64> shed;      // for lack of room or time
     bit<64> inspected; // judged by the home Suricata
-    bit<64> spread;    // released on a helper's clean verdict
+    bit<64> spread;    // data that skipped the home Suricata by way of a helper
     bit<64> helped;    // judged as a helper
     bit<64> adopted;   // sessions taken over midstream, without their old home's memory
     bit<64> suspect;   // sent to the home Suricata by a helper's verdict
-    bit<64> late;      // sent to the home Suricata because no verdict came in time
+    bit<64> late;      // sent to the home Suricata because its helper's filter did not judge it
+    bit<64> offloaded; // of `released`, those that another server held and sent
+    bit<64> carried;   // received as a helper
+    bit<64> carrying;  // of those, the ones that it still holds
+    bit<64> abandoned; // of those, the ones that it discarded because no home wanted them
     bit<64> overruns;  // frames that the link's ring had no room for, and so never received
     bit<64> unsent;    // frames of any kind that the link refused to send
 }
@@ -115,34 +121,96 @@ header report_h {
     bit<8> reset;       // 1: the agent answered with a reset to both ends
 }
 
-// The controller's answer to a heartbeat whose `server` or `term` is wrong, repeated every second.
-// The shim's `home` is the server's id.
+// The controller's answer to a heartbeat whose `server` or either term is wrong. It is also sent
+// every second. The shim's `home` is the server's id.
 header roster_h {
     bit<8> helpers;  // servers that now take a share of spread packets, this one included
     spread_t spread;
     bit<8> term;     // changes when the server is declared dead, so that it discards its queues
+    bit<8> helper_term;  // changes when it is fenced as a helper, so that it discards its stripes
+    bit<32> trusted;     // bit id - 1 for each helper that is not fenced, and so may hold packets
 }
 
-// A helper's verdict on one packet.
+// The messages between servers follow. Each is about the session in its shim's `slot` and `epoch`.
+// In those to a helper, the shim's `tag` is in the stripe concerned, and so picks the worker.
+
+// What a helper's filter made of a packet.
 enum bit<8> verdict_t {
-    CLEAN = 0,
-    SUSPECT = 1,
-    UNJUDGED = 2  // the helper is busy or reloading. Only this verdict may arrive out of order
+    NONE = 0,     // it was not asked, as for an empty ACK or an encrypted session
+    CLEAN = 1,
+    SUSPECT = 2,
+    UNJUDGED = 3  // the filter was busy, stalled or reloading
 }
 
-// The start of a VERDICT's body. `count` verdict_h headers follow, in the order of their packets.
-// The shim's `helper` names the sender.
-header verdicts_h {
-    bit<64> digest;
-    bit<16> count;
+// RECORDS describes packets that the helper holds. `count` record_h headers follow. The shim's
+// `tag` is that of the first, and its `session_flags` are those that the switch put on the latest.
+header records_h {
+    bit<64> digest;  // of the rules that gave the verdicts
+    bit<128> client;
+    bit<128> server;
+    bit<16> client_port;
+    bit<16> server_port;
+    bit<8> version;
+    bit<8> protocol;
+    bit<32> vlan;    // the ids of the packets' tags
+    bit<16> age;     // milliseconds for which the helper has held the first
+    bit<8> count;
 }
 
-header verdict_h {
-    bit<32> slot;
-    bit<32> tag;
-    bit<16> epoch;
-    verdict_t result;
-    bit<8> other_workers;  // the helper's workers less one. Each worker's verdicts are in order
+// What the home's TCP shadow state needs of one packet. Of UDP it has only the length.
+header record_h {
+    bit<32> seq;
+    bit<32> ack;
+    bit<32> timestamp;
+    bit<16> length;
+    bit<16> window;
+    bit<8> place;  // in the stripe: the tag's low bits
+    bit<5> pad;
+    bit<1> clean;
+    bit<1> has_timestamp;
+    bit<1> reply;
+}
+
+// FORWARD hands a packet to its home, under the packet's own shim. The packet follows this header,
+// from its VLAN tag or type on. It is missing if it was recalled and the helper does not have it.
+header forward_h {
+    verdict_t verdict;
+    bit<8> recalled;
+}
+
+// ORDER settles a run: the packets of one stripe, at one helper, from the shim's `tag` to `last`.
+// The helper acts when the run's turn has come. It then passes the turn on, by a GO to the next
+// run's helper or a DONE to the home.
+header order_h {
+    bit<64> release;  // a bit for each place in the stripe. The run's other packets are dropped
+    bit<32> last;
+    bit<32> next_tag;
+    bit<8> next_helper;  // 0: the home
+    bit<8> go;           // 1: the turn has come, so no GO will
+    bit<8> repeat;       // 1: the home wants a DONE even if there is a next helper
+}
+
+// GO and DONE say that every packet before the shim's `tag` has left, or never will.
+header go_h {
+    bit<8> home;
+}
+
+// RECALL asks for a FORWARD of each of these packets.
+header recall_h {
+    bit<64> places;
+}
+
+// ASK is about a gap in the tags, from `first` up to but not including the shim's `tag`. Every
+// worker repeats its records in the gap, and then sends an ANSWER with the same `tag`.
+header ask_h {
+    bit<32> first;
+    bit<8> sync;  // 1: from a new home. Discard what is before the gap's end, and cancel all orders
+}
+
+header answer_h {
+    bit<8> sync;
+    bit<8> worker;
+    bit<8> workers;
 }
 
 // One part of a batch, compressed with zlib and repeated until it is acknowledged. ALERTS carries

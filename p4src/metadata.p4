@@ -151,8 +151,9 @@ struct meta_t {
     server_state_t server_state;
     KEPT_IN_COPY bit<16> session_flags;
     KEPT_IN_COPY bit<32> tag;
-    bit<8> bucket;
-    KEPT_IN_COPY bit<16> group;
+    KEPT_IN_COPY bit<8> home;
+    KEPT_IN_COPY bit<8> helper;
+    bit<16> group;
 
     // Route
     KEPT_IN_COPY bit<1> translated;

@@ -35,8 +35,6 @@
 #define BYTE_METER(name, cells, I) Meter<I>(cells, MeterType_t.BYTES) name
 #define MARK(name, index, into) into = name.execute(index)
 #define GREEN 0
-#define HASHER(name) Hash<bit<8>>(HashAlgorithm_t.CRC32) name
-#define HASH8(name, into, slot, tag) into = name.get({ (bit<32>)slot, tag })
 // Only a hash unit can join two fields into an index.
 #define PAIRER(name) Hash<bit<12>>(HashAlgorithm_t.IDENTITY) name
 #define PAIR(name, high, low) name.get({ high, low })
@@ -64,7 +62,8 @@ header bridge_h {
     bit<32> slot;
     bit<32> tag;
     bit<16> epoch;
-    bit<16> group;
+    bit<8> home;
+    bit<8> helper;
     bit<16> session_flags;
     bit<16> seen;
     bit<16> residue;
@@ -82,7 +81,8 @@ header bridge_h {
     to.slot = (slot_type)from.slot; \
     to.tag = from.tag; \
     to.epoch = from.epoch; \
-    to.group = from.group; \
+    to.home = from.home; \
+    to.helper = from.helper; \
     to.session_flags = from.session_flags; \
     to.seen = from.seen; \
     to.residue = from.residue; \

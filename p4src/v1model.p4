@@ -35,8 +35,6 @@
 #define BYTE_METER(name, cells, I) meter(cells, MeterType.bytes) name
 #define MARK(name, index, into) name.execute_meter((bit<32>)(index), into)
 #define GREEN 0
-#define HASHER(name) const HashAlgorithm name = HashAlgorithm.crc32
-#define HASH8(name, into, slot, tag) hash(into, name, 8w0, { (bit<32>)slot, tag }, 9w256)
 #define PAIRER(name) const bit<1> name = 0
 #define PAIR(name, high, low) (high ++ low)
 

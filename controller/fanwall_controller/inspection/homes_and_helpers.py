@@ -46,6 +46,19 @@ def apportion(owners: Sequence[int], weights: Mapping[int, float]) -> list[int]:
     return [next(takers)[1] if owner is None else owner for owner in kept]
 
 
+def interleave(counts: Mapping[int, int]) -> list[int]:
+    """Each server as often as its count, evenly spaced.
+
+    Packets leave in order, so a helper that got several stripes in a row would set the pace.
+    """
+    turns = (
+        ((turn + (rank + 0.5) / len(counts)) / count, server)
+        for rank, (server, count) in enumerate(sorted(counts.items()))
+        for turn in range(count)
+    )
+    return [server for _, server in sorted(turns)]
+
+
 class Dispatch:
     """Sessions hash to groups. A group has two home buckets, so that its new sessions can go to
     another server while its old ones stay with the home that remembers them."""
@@ -95,7 +108,7 @@ class Dispatch:
             abs(present[server] - share) > min(_TOLERANCE, share // 8)
             for server, share in wanted.items()
         ):
-            self.helpers = apportion(self.helpers, weights)
+            self.helpers = interleave(wanted) or [NOBODY] * BUCKETS
 
     def home_bucket_entries(self, on_failure: OnFailure) -> list[Entry]:
         return [

@@ -9,6 +9,7 @@ from fanwall.headers import CONSTANTS
 
 ROUND_SECONDS = CONSTANTS["HEARTBEAT_INTERVAL_MS"] / 1000
 LEAST_ROUNDS, MOST_ROUNDS = 10, 30
+_LEAST_STALL, _MOST_STALL = 4, 7  # rounds; short, since a silent helper holds up whole sessions
 _SAFETY = 4  # a server may be silent for this many times its longest recent pause
 _FADING = 0.5 ** (ROUND_SECONDS / 60)  # per round, so a remembered pause halves in a minute
 
@@ -30,6 +31,11 @@ class Liveness:
     @property
     def is_late(self) -> bool:
         return self._silence > 1
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether to fence it as a helper, which costs only the packets that it holds."""
+        return self._silence > min(max(2 * self._longest, _LEAST_STALL), _MOST_STALL)
 
     @property
     def is_dead(self) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 
 from fanwall.headers import HEADERS, Kind, Reason
 from fanwall.policy.model import Server
-from fanwall.program.entries import Entry, entry
+from fanwall.program.entries import Entry
 from fanwall_controller.inspection.ejection import OutlierEjection
 from fanwall_controller.inspection.homes_and_helpers import NOBODY, Dispatch
 from fanwall_controller.inspection.liveness import ROUND_SECONDS, Liveness
 from fanwall_controller.inspection.server_reports import SessionReports, drop_causes
+from fanwall_controller.inspection.signals import controller_signals, helper_signals, home_signals
 from fanwall_controller.inspection.site_sync import SiteSync
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
@@ -30,11 +31,6 @@ log = logging.getLogger(__name__)
 _ROSTER_SECONDS = 1
 _TERMS = 256
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
-_FROM_CONTROLLER = (
-    *(Kind.RELEASE, Kind.ROSTER, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT),
-    *(Kind.SITE, Kind.END_HOLD, Kind.SET_FLAGS),
-    Kind.HEARTBEAT,  # the barrier
-)
 
 
 @dataclass
@@ -46,11 +42,21 @@ class Health:
     heartbeat: dict[str, int] = field(default_factory=dict)
     drops: dict[str, int] = field(default_factory=lambda: drop_causes(b""))
     term: int | None = None  # goes up each time that its sessions are moved; None until first heard
+    trusted: bool = False  # the switch accepts what it sends as a helper
+    helper_term: int = 0  # goes up each time that it is fenced, and so loses that trust
 
     @property
     def is_current(self) -> bool:
         """Whether the server has discarded the packets that it held when its sessions moved."""
         return self.heartbeat.get("term") == self.term
+
+    @property
+    def deserves_trust(self) -> bool:
+        """Whether its agent runs, and has discarded the packets that it held when fenced."""
+        beat = self.heartbeat
+        if not beat or self.liveness.is_stalled:
+            return self.trusted and not self.liveness.is_stalled
+        return (beat["server"], beat["helper_term"]) == (self.server.id, self.helper_term)
 
 
 class Servers:
@@ -79,7 +85,7 @@ class Servers:
         self._keeping: list[Health] = []
         self._site_sync = SiteSync(context, table.capacity)
         self._ejection = OutlierEjection()
-        self._helped = 0  # packets that helpers had judged, at the last placement
+        self._carried = 0  # packets that helpers had received, at the last placement
 
     @property
     def entries(self) -> list[Entry]:
@@ -92,8 +98,11 @@ class Servers:
             await installed.load()
         self._dispatch.adopt([*self._home_buckets.entries, *self._buckets.entries])
         for server in self._context.policy.servers:
-            live = all(map(self._signals.holds, _server_signals(server, live=True)))
-            self.health[server.id] = Health(server, Liveness(grace), live)
+            live, trusted = (
+                all(map(self._signals.holds, signals(server.port, server.id, accepted=True)))
+                for signals in (home_signals, helper_signals)
+            )
+            self.health[server.id] = Health(server, Liveness(grace), live, trusted=trusted)
 
     async def follow_policy(self) -> None:
         known = {health.server: health for health in self.health.values()}
@@ -121,6 +130,7 @@ class Servers:
         health.drops = drop_causes(body)
         if health.term is None:
             health.term = (health.heartbeat["term"] + (not health.live)) % _TERMS
+            health.helper_term = (health.heartbeat["helper_term"] + (not health.trusted)) % _TERMS
         if health.heartbeat["term"] != before.get("term"):
             self._changed.set()
         restarted = health.heartbeat["boot"] != before.get("boot")
@@ -139,7 +149,9 @@ class Servers:
             self._set_live(health, False, "is not ready")
         elif self._site_sync.is_in_force(server_id):
             self._set_live(health, True, "is live")
-        if health.heartbeat["server"] != server_id or not health.is_current:
+        if health.trusted != health.deserves_trust:
+            self._changed.set()
+        if not (health.deserves_trust and health.is_current):
             self._send_roster(server_id)
 
     def _set_live(self, health: Health, live: bool, news: str) -> None:
@@ -155,8 +167,18 @@ class Servers:
         if health.term is None or not (health.live or self._site_sync.is_in_force(server_id)):
             return
         helpers = len({*self._dispatch.helpers, server_id} - {NOBODY})
-        body = _ROSTER.pack(helpers=helpers, spread=self._context.options.spread, term=health.term)
+        body = _ROSTER.pack(
+            helpers=helpers,
+            spread=self._context.options.spread,
+            term=health.term,
+            helper_term=health.helper_term,
+            trusted=sum(1 << each - 1 for each, other in self.health.items() if other.trusted),
+        )
         self._context.signal(Kind.ROSTER, body, home=server_id)
+
+    def _send_rosters(self) -> None:
+        for server_id in self.health:
+            self._send_roster(server_id)
 
     async def keep_watching(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -166,11 +188,13 @@ class Servers:
                 await self._count_silence()
 
     async def _count_silence(self) -> None:
-        if any(health.live and health.liveness.is_late for health in self.health.values()):
+        if any((h.live or h.trusted) and h.liveness.is_late for h in self.health.values()):
             # Late heartbeats may merely be queued in the switch, so flush its punts first.
             await self._barrier.cross()
         for health in self.health.values():
             health.liveness.on_round()
+            if health.trusted != health.deserves_trust:
+                self._changed.set()
             if health.liveness.is_dead:
                 self._set_live(health, False, "has fallen silent")
 
@@ -184,8 +208,7 @@ class Servers:
             await self.apply()
             if time.monotonic() - announced >= _ROSTER_SECONDS:
                 announced = time.monotonic()
-                for server_id in self.health:
-                    self._send_roster(server_id)
+                self._send_rosters()
 
     async def apply(self) -> None:
         """Writes homes and helpers to the switch, by which servers are live or drained now."""
@@ -198,14 +221,25 @@ class Servers:
             # Draining the last servers must not stop inspection.
             working = [h for h in live if h.server.name not in self._drained] or live
             keeping = [h for h in live if h in working or not self._drained[h.server.name]]
-            await self._place_homes(live, working, keeping)
-            if all(health.heartbeat for health in working):
-                await self._place_helpers(working)
+            trusted = [health for health in self.health.values() if health.deserves_trust]
+            fenced = [h for h in self.health.values() if h.trusted and h not in trusted]
+            await self._place_homes(live, working, keeping, _ids(trusted))
+            await self._announce(_ids(trusted))
+            helpers = [health for health in working if health.trusted]
+            if all(health.heartbeat for health in helpers):
+                await self._place_helpers(helpers)
+            # As with a home's term, the new one must reach a helper after every packet sent to it.
+            for health in fenced:
+                health.helper_term = (health.helper_term + 1) % _TERMS
             for health in self.health.values():
                 health.serving = health in live
 
     async def _place_homes(
-        self, live: list[Health], working: list[Health], keeping: list[Health]
+        self,
+        live: list[Health],
+        working: list[Health],
+        keeping: list[Health],
+        trusted: frozenset[int],
     ) -> None:
         affinities = [health.heartbeat["affinity"] for health in live if health.heartbeat]
         self._dispatch.affinity = max(affinities, default=self._dispatch.affinity)
@@ -213,11 +247,11 @@ class Servers:
         # Place again every five seconds in any case, to rebalance home buckets that have emptied.
         tick = int(time.monotonic() / 5)
         state = (_ids(live), _ids(working), _ids(keeping), policy.servers, policy.on_failure, tick)
-        if state == self._placed:
+        if (state, trusted) == self._placed:
             return
-        self._placed = state
+        self._placed = state, trusted
         # First refuse the old home's releases, which would leave out of order with the new home's.
-        await self._signals.become(self._signal_entries(_ids(keeping)))
+        await self._signals.become(self._signal_entries(_ids(keeping), trusted))
         async with self._table.writing:  # no session may start on a home bucket while it moves
             self._dispatch.place_homes(_ids(working), _ids(keeping), self._table.by_home_bucket)
             await self._home_buckets.become(self._dispatch.home_bucket_entries(policy.on_failure))
@@ -226,6 +260,19 @@ class Servers:
             if health.server.id not in _ids(keeping) and health.term is not None:
                 health.term = (health.term + 1) % _TERMS
         self._keeping = keeping
+
+    async def _announce(self, trusted: frozenset[int]) -> None:
+        """Tells the homes which helpers the switch now accepts. They wait for no other."""
+        before = _ids(health for health in self.health.values() if health.trusted)
+        for server_id, health in self.health.items():
+            health.trusted = server_id in trusted
+        for server_id in before - trusted:
+            log.warning("%s is fenced as a helper", self.health[server_id].server.name)
+            self._context.events["helper_fenced"] += 1
+        if trusted != before:
+            self._send_rosters()
+        if trusted - before:  # the homes must know of a helper before it gets a stripe
+            await self._barrier.cross()
 
     async def _place_helpers(self, working: list[Health]) -> None:
         # Only servers with the commonest ruleset may help, so that their verdicts agree.
@@ -237,24 +284,21 @@ class Servers:
         mean = sum(measured) / len(measured)
         before = self._dispatch.helpers
         capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
-        helped = sum(health.heartbeat["helped"] for health in working)
-        spreading, self._helped = helped != self._helped, helped
+        carried = sum(health.heartbeat["carried"] for health in working)
+        spreading, self._carried = carried != self._carried, carried
         self._dispatch.place_helpers(
             self._ejection.weights(capacities, time.monotonic(), spreading=spreading)
         )
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())
             if set(self._dispatch.helpers) != set(before):
-                for server_id in self.health:
-                    self._send_roster(server_id)
+                self._send_rosters()
 
-    def _signal_entries(self, live: frozenset[int]) -> Iterable[Entry]:
-        cpu_port = self._context.options.cpu_port
-        yield entry("signals", {"port": cpu_port, "kind": Kind.INJECT}, "inject")
-        for kind in _FROM_CONTROLLER:
-            yield _signal(cpu_port, kind, NOBODY)
-        for health in self.health.values():
-            yield from _server_signals(health.server, live=health.server.id in live)
+    def _signal_entries(self, homes: frozenset[int], helpers: frozenset[int]) -> Iterable[Entry]:
+        yield from controller_signals(self._context.options.cpu_port)
+        for server_id, health in self.health.items():
+            yield from home_signals(health.server.port, server_id, accepted=server_id in homes)
+            yield from helper_signals(health.server.port, server_id, accepted=server_id in helpers)
 
     def home_of(self, session: Session) -> str | None:
         home = NOBODY if session.home_bucket is None else self._dispatch.homes[session.home_bucket]
@@ -283,21 +327,3 @@ class Servers:
 
 def _ids(servers: Iterable[Health]) -> frozenset[int]:
     return frozenset(health.server.id for health in servers)
-
-
-def _signal(port: int, kind: Kind, server_id: int) -> Entry:
-    stores_flags = kind == Kind.SET_FLAGS or (server_id != NOBODY and kind == Kind.RELEASE)
-    match = {"port": port, "kind": kind}
-    return entry("signals", dict(match), "signal", server=server_id, stores_flags=int(stores_flags))
-
-
-def _server_signals(server: Server, *, live: bool) -> Iterable[Entry]:
-    """A server that wakes after its sessions have moved must not release what it still holds."""
-    for kind in (Kind.HEARTBEAT, Kind.ALERTS):
-        yield _signal(server.port, kind, server.id)
-    for kind in (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT):
-        if live:
-            yield _signal(server.port, kind, server.id)
-        else:
-            match = {"port": server.port, "kind": kind}
-            yield entry("signals", dict(match), "refuse", reason=Reason.DEAD_SERVER)

@@ -23,13 +23,10 @@ _ID_FIELDS = {_GROUP: "multicast_group_id", _CLONE: "session_id"}
 def wanted_groups(
     servers: Sequence[Server], cpu_port: int, clones: bool = True
 ) -> dict[_Key, _Replicas]:
-    """A group for each pair of home and helper, and for v1model a clone session for each too."""
+    """A group for each server, and for v1model a clone session for each too."""
     controller = frozenset({(cpu_port, _CONTROLLER_REPLICA)})
     groups = {_CONTROLLER_GROUP: controller}
-    for home in servers:
-        alone = groups[home.id << 8] = frozenset({(home.port, _SERVER_REPLICA)})
-        for helper in servers:
-            groups[home.id << 8 | helper.id] = alone | {(helper.port, _SERVER_REPLICA)}
+    groups |= {server.id << 8: frozenset({(server.port, _SERVER_REPLICA)}) for server in servers}
     wanted = {(_GROUP, number): replicas for number, replicas in groups.items()}
     if clones:
         wanted |= {(_CLONE, number): replicas | controller for number, replicas in groups.items()}

@@ -79,12 +79,14 @@ SERVER_MEANINGS = {
     "server_full": "the server had no buffer free",
     "server_behind": "the server was too far behind with its session",
     "server_restart": "the server's Suricata was not running",
+    "helper_lost": "the helper that held it died or stalled",
     "stale": "the server held it while the controller gave that server up",
 }
 
 # Frames that a server lost outside its agent. They may be helpers' copies, so they add to no total.
 LINK_MEANINGS = {
     "overruns": "the server's receive ring was full",
+    "abandoned": "the server held it as a helper, and its home never ordered it out",
     "unsent": "the server's link would not take it",
 }
 
