@@ -1,7 +1,6 @@
-/* Suricata drops a session whose start it has not seen, so the agent makes up a handshake. Its
- * sequence numbers lead up to the next packet. Its window scales come from the session flags, or
- * else are the largest. */
-#include "home.h"
+#include "adopt.h"
+
+#include "probing.h"
 
 static void send_opening(struct home *home, struct session *session, enum side from,
                          struct segment segment)
@@ -12,16 +11,16 @@ static void send_opening(struct home *home, struct session *session, enum side f
     bool known = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
     probing_send(home, session, ticket, known ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
     if (session_is_tcp(session))
-        shadow_track(&session->real, from, &segment);
+        shadow_track(&session->flow.real, from, &segment);
 }
 
 void adopt_close_flow(struct home *home, struct session *session)
 {
-    struct segment reset = shadow_idle_ack(&session->seen, CLIENT);
+    struct segment reset = shadow_idle_ack(&session->flow.seen, CLIENT);
     reset.flags |= FLAG_RST;
     struct ticket ticket = {.purpose = FOR_CLOSING, .from = CLIENT};
     probing_send(home, session, ticket, PROBE_HANDSHAKE, &reset);
-    session->seen.phase = PHASE_UNTRACKED;
+    session->flow.seen.phase = PHASE_UNTRACKED;
 }
 
 static struct segment synthetic(const struct session *session, const struct held *next,
@@ -43,15 +42,16 @@ static struct segment synthetic(const struct session *session, const struct held
     };
 }
 
-static void adopt_tcp(struct home *home, struct session *session, const struct held *next)
+static void adopt_tcp(struct home *home, struct session *session, const struct held *next,
+                      bool is_outdated)
 {
     uint8_t flags = next->segment.flags;
-    if (session->returned && session->seen.phase == PHASE_ESTABLISHED)
+    if (is_outdated && session->flow.seen.phase == PHASE_ESTABLISHED)
         adopt_close_flow(home, session); /* a SYN starts a new flow only once the old is closed */
     if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
-        session->adopting = true; /* wait for an ACK, which gives both sides' sequence numbers */
+        session->flow.record = FLOW_ABSENT; /* wait for an ACK, which gives both sides' sequence numbers */
         return;
     }
     if (!session->flags.syn_seen[CLIENT] && session->flags.adoptions == 0)
@@ -59,7 +59,7 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     send_opening(home, session, CLIENT, synthetic(session, next, CLIENT, FLAG_SYN));
     if (flags & FLAG_SYN)
         return;
-    session->outlives_parser = true;
+    session->flow.outlives_parser = true;
     send_opening(home, session, SERVER, synthetic(session, next, SERVER, FLAG_SYN | FLAG_ACK));
     send_opening(home, session, CLIENT, synthetic(session, next, CLIENT, FLAG_ACK));
     send_opening(home, session, SERVER, synthetic(session, next, SERVER, FLAG_ACK));
@@ -67,23 +67,24 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
 
 void adopt_session(struct home *home, struct session *session, const struct held *next)
 {
-    session->adopting = false;
+    bool is_outdated = session->flow.record == FLOW_OUTDATED;
+    session->flow.record = FLOW_OPEN;
     if (session_is_tcp(session))
-        adopt_tcp(home, session, next);
-    else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !session->returned)
+        adopt_tcp(home, session, next, is_outdated);
+    else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !is_outdated)
         send_opening(home, session, CLIENT, (struct segment){0}); /* the client must send first */
 }
 
 void adopt_again(struct session *session)
 {
     probing_forget(session);
-    session->real = session->seen = (struct tcp_shadow){0};
-    session->forgotten = session->returned = session->lagging = false;
-    session->adopting = true;
-    for (struct held *held = session->first; held; held = held->next)
-        if (held->state == STATE_RECALLED || held->state == STATE_SKIPPED)
+    session->flow.real = session->flow.seen = (struct tcp_shadow){0};
+    session->flow.lagging = false;
+    session->flow.record = FLOW_ABSENT;
+    for (struct held *held = session->queue.first; held; held = held->next)
+        if (held->state == STATE_RETRY || held->state == STATE_SKIPPED)
             held->state = STATE_QUEUED;
-    session->cursor = session->first;
+    session->cursor = session->queue.first;
 }
 
 /* Suricata detects a protocol only in each side's first datagram, so an empty one rules out every
@@ -92,8 +93,8 @@ void adopt_unparsed(struct home *home, struct session *session, enum side from)
 {
     for (enum side side = CLIENT; side <= SERVER; side++) {
         struct ticket ticket = {.purpose = FOR_NOTHING, .from = side, .unparsed = true};
-        if (side <= from || session->rules_passed[side])
+        if (side <= from || session->sides[side].rules_passed)
             probing_send(home, session, ticket,
-                         session->rules_passed[side] ? PROBE_HANDSHAKE : PROBE_ALIVE, NULL);
+                         session->sides[side].rules_passed ? PROBE_HANDSHAKE : PROBE_ALIVE, NULL);
     }
 }

@@ -2,7 +2,12 @@
 
 #include <stdlib.h>
 
-#define SWEEP (10 * MILLISECOND) /* the time between checks of the verdict deadlines */
+#include "advance.h"
+#include "drop.h"
+#include "intake.h"
+#include "orders.h"
+
+#define SWEEP (10 * MILLISECOND) /* between checks of the sessions that wait for helpers */
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
 
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
@@ -26,11 +31,12 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     agent->drops = settings->drops;
     agent->suricata.drops = &agent->drops;
     agent->filter.feed = settings->filter_feed;
-    agent->home.server = agent->helper.server = server;
+    agent->home.server = agent->helper.server = agent->helper.stripes.server = server;
     agent->home.suricata = &agent->suricata;
     agent->home.filter = agent->helper.filter = &agent->filter;
-    agent->helper.home = &agent->home;
-    if (!home_open(&agent->home, settings->buffers)) {
+    agent->helper.records_due = NEVER;
+    if (!home_open(&agent->home, settings->buffers) ||
+        !stripes_open(&agent->helper.stripes, settings->buffers)) {
         agent_close(agent);
         return NULL;
     }
@@ -40,53 +46,73 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
 void agent_close(struct agent *agent)
 {
     home_close(&agent->home);
+    stripes_close(&agent->helper.stripes);
     free(agent);
 }
 
-static void take_packet(struct agent *agent, const uint8_t *frame, size_t length)
+void agent_count_link_wait(struct agent *agent, uint64_t wait)
 {
-    const struct server *server = &agent->server;
-    const uint8_t *shim = frame + SHIM_AT;
-    struct packet packet;
-    bool parsed = length <= server->longest_frame &&
-                  packet_parse(frame + PACKET_AT, length - PACKET_AT, &packet);
-    if (shim_home(shim) == server->id && workers_is_mine(&server->workers, shim_slot(shim)))
-        home_receive(&agent->home, frame, length, parsed ? &packet : NULL);
-    if (shim_helper(shim) == server->id && workers_is_mine(&server->workers, shim_tag(shim)) &&
-        parsed && packet_needs_verdict(&packet))
-        helper_receive(&agent->helper, frame, length);
+    agent->link_wait += smaller(wait, agent->server.now - agent->link_read);
+    agent->link_read = agent->server.now;
 }
 
-static void take_roster(struct server *server, uint8_t id, const uint8_t *body, size_t length)
+static void take_roster(struct agent *agent, uint8_t id, const uint8_t *body)
 {
-    if (length < ROSTER_BYTES || id > MAX_SERVERS || roster_spread(body) > SPREAD_NEVER)
+    struct server *server = &agent->server;
+    if (id > MAX_SERVERS || roster_spread(body) > SPREAD_NEVER)
         return;
+    if (server->helper_term != roster_helper_term(body))
+        stripes_expire(&agent->helper.stripes, NEVER);
+    if (server->trusted & ~roster_trusted(body))
+        server->fenced_at = server->now;
     server->id = id;
     server->helpers = roster_helpers(body);
     server->spread = roster_spread(body);
     server->term = roster_term(body);
+    server->helper_term = roster_helper_term(body);
+    server->trusted = roster_trusted(body);
+}
+
+static bool is_server(uint8_t id)
+{
+    return id > 0 && id <= MAX_SERVERS;
+}
+
+static void take_message(struct agent *agent, const uint8_t *frame, size_t length)
+{
+    const uint8_t *shim = frame + SHIM_AT;
+    uint8_t kind = shim_kind(shim);
+    if (kind == KIND_ROSTER)
+        take_roster(agent, shim_home(shim), frame + MESSAGE_AT);
+    else if (!agent->server.id || shim_home(shim) != agent->server.id || !is_server(shim_helper(shim)))
+        return;
+    else if (kind >= KIND_RECORDS && kind <= KIND_ANSWER)
+        intake_message(&agent->home, frame, length);
+    else if (kind >= KIND_GO && kind <= KIND_ASK)
+        orders_take(&agent->helper, frame);
 }
 
 void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
 {
     const uint8_t *shim = frame + SHIM_AT;
+    uint8_t id = agent->server.id;
     if (length < MESSAGE_AT || shim_ether_type(shim) != TYPE_SHIM)
         return;
-    const uint8_t *body = frame + MESSAGE_AT;
-    uint8_t id = agent->server.id;
-    if (shim_kind(shim) == KIND_INSPECT && id != 0)
-        take_packet(agent, frame, length);
-    else if (shim_kind(shim) == KIND_VERDICT && shim_home(shim) == id)
-        home_take_verdicts(&agent->home, shim_helper(shim), body, length - MESSAGE_AT);
-    else if (shim_kind(shim) == KIND_ROSTER)
-        take_roster(&agent->server, shim_home(shim), body, length - MESSAGE_AT);
+    if (shim_kind(shim) != KIND_INSPECT) {
+        if (length >= SHORTEST_FRAME) /* which every fixed header fits */
+            take_message(agent, frame, length);
+    } else if (id != 0 && shim_helper(shim) == id) {
+        helper_receive(&agent->helper, frame, length);
+    } else if (id != 0 && shim_helper(shim) == 0 && shim_home(shim) == id) {
+        intake_packet(&agent->home, frame, length);
+    }
 }
 
 void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length)
 {
     struct answer answer;
     while (suricata_take_answer(&agent->suricata, frame, length, &answer))
-        home_take_answer(&agent->home, &answer, frame, length);
+        advance_take_answer(&agent->home, &answer, frame, length);
 }
 
 void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length)
@@ -96,12 +122,12 @@ void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length)
         if (answer.ticket.purpose == FOR_VERDICT)
             helper_take_answer(&agent->helper, &answer);
         else
-            home_take_answer(&agent->home, &answer, frame, length);
+            advance_take_answer(&agent->home, &answer, frame, length);
 }
 
 void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
 {
-    home_take_reject(&agent->home, frame, length);
+    drop_take_reject(&agent->home, frame, length);
 }
 
 bool agent_is_ready(const struct agent *agent)
@@ -126,6 +152,7 @@ static void send_heartbeat(struct agent *agent)
     set_heartbeat_ready(body, agent->reported_ready);
     set_heartbeat_affinity(body, agent->affinity);
     set_heartbeat_term(body, server->term);
+    set_heartbeat_helper_term(body, server->helper_term);
     set_heartbeat_held(body, agent->home.held);
     set_heartbeat_received(body, counters->received);
     set_heartbeat_released(body, counters->released);
@@ -137,6 +164,10 @@ static void send_heartbeat(struct agent *agent)
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
     set_heartbeat_late(body, counters->late);
+    set_heartbeat_offloaded(body, counters->offloaded);
+    set_heartbeat_carried(body, counters->carried);
+    set_heartbeat_carrying(body, agent->helper.stripes.packets.used);
+    set_heartbeat_abandoned(body, counters->abandoned);
     struct ring_stats link = ring_stats(server->link);
     set_heartbeat_overruns(body, link.overflowed + link.oversized);
     set_heartbeat_unsent(body, link.unsent);
@@ -150,6 +181,7 @@ static void send_heartbeat(struct agent *agent)
 void agent_announce_exit(struct agent *agent)
 {
     agent->has_rules = false;
+    agent->server.id = 0;
     send_heartbeat(agent);
     ring_flush(agent->server.link);
 }
@@ -168,8 +200,14 @@ static void tick(struct agent *agent)
 {
     uint64_t elapsed = agent->server.now - agent->ticked;
     agent->ticked = agent->server.now;
-    home_tick(&agent->home, suricata_tick(&agent->suricata), elapsed);
-    capacity_observe(&agent->capacity, suricata_tick(&agent->filter), elapsed);
+    home_tick(&agent->home, suricata_tick(&agent->suricata), agent->link_wait, elapsed);
+    /* A helper is busy while packets wait for it, be it on its link or inside its filter. */
+    struct workload work = suricata_tick(&agent->filter);
+    work.answered = agent->helper.finished;
+    work.busy = larger(work.busy, work.answered ? agent->link_wait : 0);
+    capacity_observe(&agent->capacity, work, elapsed);
+    agent->link_wait = agent->helper.finished = 0;
+    stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
     reports_send(&agent->home.reports, &agent->server);
     send_heartbeat(agent);
@@ -178,12 +216,12 @@ static void tick(struct agent *agent)
 uint64_t agent_end_batch(struct agent *agent)
 {
     uint64_t now = agent->server.now;
-    helper_flush(&agent->helper);
-    if (agent->home.held > 0 && now >= agent->swept + SWEEP) {
+    helper_settle(&agent->helper);
+    if (now >= agent->swept + SWEEP) {
         agent->swept = now;
-        waits_expire(&agent->home);
+        advance_chase(&agent->home);
     }
-    home_serve(&agent->home);
+    advance_waiting(&agent->home);
     if (now >= agent->ticked + TICK)
         tick(agent);
     else if (now >= next_heartbeat(agent))
@@ -191,10 +229,11 @@ uint64_t agent_end_batch(struct agent *agent)
 
     uint64_t due = smaller(agent->ticked + TICK, next_heartbeat(agent));
     due = smaller(due, smaller(suricata_fence(&agent->suricata), suricata_fence(&agent->filter)));
+    due = smaller(due, agent->helper.records_due);
+    ring_flush(agent->server.link); /* first, since the Suricatas may use up a capped server's CPU */
     ring_flush(agent->suricata.feed);
     ring_flush(agent->filter.feed);
-    ring_flush(agent->server.link);
-    return agent->home.held > 0 ? smaller(due, agent->swept + SWEEP) : due;
+    return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, agent->swept + SWEEP);
 }
 
 void agent_set_rules(struct agent *agent, uint64_t digest)
@@ -202,7 +241,7 @@ void agent_set_rules(struct agent *agent, uint64_t digest)
     agent->has_rules = true;
     if (digest == agent->server.digest)
         return;
-    helper_flush(&agent->helper); /* pending verdicts must carry the old digest */
+    helper_forget_verdicts(&agent->helper);
     agent->server.digest = digest;
     agent->server.generation++;
 }
@@ -218,11 +257,11 @@ void agent_forget_filter(struct agent *agent)
 {
     struct suricata *filter = &agent->filter;
     filter->up = false; /* so that the calls below send it no new work */
-    helper_abandon(&agent->helper);
+    helper_bypass_filter(&agent->helper);
     for (uint32_t i = 0; i < suricata_backlog(filter); i++) {
         struct answer void_answer = {.ticket = *suricata_ticket(filter, i)};
         void_answer.ticket.generation = agent->server.generation - 1;
-        home_take_answer(&agent->home, &void_answer, NULL, 0);
+        advance_take_answer(&agent->home, &void_answer, NULL, 0);
     }
     suricata_forget(filter);
 }

@@ -32,6 +32,8 @@ struct agent {
     bool has_rules;
     uint64_t ticked;
     uint64_t swept;
+    uint64_t link_wait; /* in this tick: the time for which frames from the switch lay unread */
+    uint64_t link_read; /* when that was last added to */
     uint64_t last_heartbeat;
     uint64_t reported_dropped; /* the drop count in the last heartbeat */
     bool reported_ready;
@@ -46,6 +48,9 @@ static inline void agent_set_time(struct agent *agent, uint64_t now)
 {
     agent->server.now = now;
 }
+
+/* Tells how long the next frame from the switch has lain unread, which shows the agent's load. */
+void agent_count_link_wait(struct agent *agent, uint64_t wait);
 
 void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length);
 void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length);

@@ -40,6 +40,9 @@ FOLDED void store_bits(uint8_t *at, unsigned offset, unsigned width, uint64_t va
     store_bytes(at + offset / 8, count, others | (value << shift & mask));
 }
 
+/* Multiplying by this spreads successive numbers evenly over 32 bits. */
+#define GOLDEN_RATIO 0x9e3779b1U
+
 static inline bool before(uint32_t a, uint32_t b)
 {
     return (int32_t)(a - b) < 0;

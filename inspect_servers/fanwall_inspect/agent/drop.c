@@ -1,51 +1,44 @@
-/* Decides what follows when the home Suricata drops a packet or a probe.
- *
- * After a parser error Suricata drops only that packet. A failed TCP parser stays off, which would
- * let a sender switch off its rules, so the agent ends the session unless that parser is known to
- * fail on ordinary traffic. A UDP datagram is inspected again by the packet rules. */
-#include "home.h"
-#include "probe.h"
+#include "drop.h"
 
-void drop_count(struct home *home, const uint8_t *shim, enum cause cause)
+#include "adopt.h"
+#include "probe.h"
+#include "tunnels.h"
+
+static void block(struct session *session)
 {
-    struct counters *counters = &home->server->counters;
-    bool is_shed = cause >= CAUSE_SERVER_FULL;
-    counters->shed += is_shed;
-    counters->dropped += !is_shed;
-    counters->causes[shim_copy(shim) && !is_shed ? CAUSE_MONITORED : cause]++;
-    uint8_t *report = reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), cause);
-    set_report_packets(report, report_packets(report) + 1);
+    if (session->fate == FATE_OPEN)
+        session->fate = FATE_DROPPED;
 }
 
 /* Resets a session that no rule has dropped, but that can no longer be inspected. */
 static void abandon(struct home *home, struct session *session)
 {
-    if (!session->terminated && session->has_tuple && session_is_tcp(session)) {
-        session->resets = true;
+    if (session->fate == FATE_OPEN && session_is_tcp(session)) {
+        session->fate = FATE_RESET;
         adopt_close_flow(home, session);
     }
-    session->terminated = true;
+    block(session);
 }
 
 /* Suricata has timed the flow out, or evicted it. */
 static void take_lost_flow(struct home *home, struct session *session)
 {
     if (session->flags.blocked) {
-        session->terminated = true;
-    } else if (session->flags_seen & FLAG_RST) {
+        block(session);
+    } else if (session->flow.tcp_flags & FLAG_RST) {
         abandon(home, session); /* or a forged RST could clear Suricata's state of the session */
     } else {
-        session->forgotten = true;
+        session->flow.record = FLOW_FORGOTTEN;
     }
 }
 
 static void take_parser_error(struct home *home, struct session *session, const struct held *held)
 {
-    if (session->has_tuple && session->tuple.protocol == PROTOCOL_UDP) {
+    if (session->tuple.protocol == PROTOCOL_UDP) {
         /* A fragmented datagram cannot be resubmitted, so only the sender's retry gets through. */
-        if (held && !held->own)
-            session->unparsable[held->from] = true;
-    } else if (!session->outlives_parser) {
+        if (held && !held->own && session->sides[held->from].fragments == FRAGMENTS_PARSED)
+            session->sides[held->from].fragments = FRAGMENTS_REFUSED;
+    } else if (!session->flow.outlives_parser) {
         abandon(home, session);
     }
 }
@@ -62,12 +55,13 @@ static void learn(struct home *home, struct session *session, const struct answe
         break;
     case CAUSE_STREAM_MEMCAP:
     case CAUSE_REASSEMBLY_MEMCAP:
-        session->met_memcap = true; /* the exception policy may have dropped the flow too */
+        session->flow.met_memcap = true; /* the exception policy may have dropped the flow too */
         break;
     case CAUSE_BLOCKED_EARLIER:
-        if (session->met_memcap)
+        if (session->flow.met_memcap)
             abandon(home, session);
-        session->terminated |= !session->forgotten;
+        if (session->flow.record != FLOW_FORGOTTEN)
+            block(session);
         break;
     default:
         break;
@@ -86,7 +80,7 @@ void drop_take_record(struct home *home, struct session *session, const struct a
     bool by_rule = record->signature && record->signature < FIRST_PROBE_SID;
     session->flags.blocked |= by_rule && answer->ticket.purpose != FOR_PACKET;
     bool is_fatal = record->cause == CAUSE_STREAM_MEMCAP ||
-                    (record->cause == CAUSE_PARSER_ERROR && session->terminated);
+                    (record->cause == CAUSE_PARSER_ERROR && session->fate != FATE_OPEN);
     if (!by_rule && !is_fatal)
         return;
     uint8_t *report = reports_open(&home->reports, session->slot, session->epoch, record->cause);
@@ -111,45 +105,80 @@ static bool may_block(const struct drop_record *record)
 
 void drop_take_packet(struct session *session, struct held *held, struct drop_record record)
 {
-    if (session->forgotten && record.cause == CAUSE_BLOCKED_EARLIER)
+    bool is_forgotten = session->flow.record == FLOW_FORGOTTEN;
+    if (is_forgotten && record.cause == CAUSE_BLOCKED_EARLIER)
         record.cause = CAUSE_FORGOTTEN;
-    bool unjudged = session_is_tcp(session) ? session->forgotten && record.cause == CAUSE_FORGOTTEN
+    bool unjudged = session_is_tcp(session) ? is_forgotten && record.cause == CAUSE_FORGOTTEN
                                             : record.cause == CAUSE_PARSER_ERROR;
     /* Retry a packet that met no rule. Not a fragment: alone, it would pass uninspected. */
     if (unjudged && held->own && !held->retried && !record.tunnelled) {
         held->retried = true;
-        held->state = STATE_RECALLED;
-        held->verdict = HELPER_UNASKED;
-        session->cursor = session->first;
+        held->state = STATE_RETRY;
+        held->verdict = VERDICT_NONE;
+        session->cursor = session->queue.first;
         return;
     }
     held->state = STATE_DROPPED;
     held->cause = record.cause;
-    if (session->encryption == ENCRYPTION_ASKED)
-        session->encryption = ENCRYPTION_NONE; /* a dropped test packet proves nothing */
+    if (session->probing.encryption == ENCRYPTION_ASKED)
+        session->probing.encryption = ENCRYPTION_NONE; /* a dropped test packet proves nothing */
     if (may_block(&record)) {
-        session->block_unconfirmed |= !session->flags.blocked;
+        session->probing.block_unconfirmed |= !session->flags.blocked;
         session->flags.blocked = true;
     }
 }
 
-size_t drop_make_answer(uint8_t *frame, const struct held *cause, enum side from,
-                        const uint8_t *packet, size_t length)
+/* Writes a frame from side `from` in answer to `cause`, and returns its length. `packet` starts at
+ * its type. */
+static size_t make_answer(uint8_t *frame, const struct held *cause, enum side from,
+                          const uint8_t *packet, size_t length)
 {
-    size_t kept = (size_t)PACKET_AT + cause->tag_bytes;
-    memcpy(frame, cause->frame, kept);
+    const struct link_header *last = &cause->session->link_header;
+    const uint8_t *model = cause->frame ? cause->frame : last->bytes;
+    size_t kept = (size_t)PACKET_AT + (cause->frame ? cause->tag_bytes : last->tag_bytes);
+    memcpy(frame, model, kept);
     memcpy(frame + kept, packet, length);
     set_shim_reply(frame + SHIM_AT, from);
-    if (from != cause->from) {
+    if (from != shim_reply(model + SHIM_AT)) {
         set_shim_back(frame + SHIM_AT, 1);
-        set_ethernet_dst(frame, ethernet_src(cause->frame));
-        set_ethernet_src(frame, ethernet_dst(cause->frame));
+        set_ethernet_dst(frame, ethernet_src(model));
+        set_ethernet_src(frame, ethernet_dst(model));
     }
     return kept + length;
 }
 
+void drop_take_reject(struct home *home, const uint8_t *frame, size_t length)
+{
+    bool to_sender = false;
+    const struct ticket *ticket = suricata_rejected(home->suricata, frame, length, &to_sender);
+    struct packet packet;
+    if (!ticket || !ticket->held || length + SHIM_BYTES + MOST_TAG_BYTES > home->server->longest_frame ||
+        !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &packet))
+        return;
+    struct held *cause = ticket->held;
+    struct session *session = cause->session;
+    struct held *made = held_new(home, session, cause->tag);
+    if (!made)
+        return;
+    if (!held_take_buffer(home, made)) {
+        held_free(home, made);
+        return;
+    }
+    made->state = STATE_REJECT;
+    made->term = cause->term;
+    uint8_t offender = ticket->purpose == FOR_PACKET ? cause->from : ticket->from;
+    size_t type_at = (size_t)ETHERNET_BYTES + packet.ip_at - TYPE_BYTES;
+    made->length = (uint16_t)make_answer(made->frame, cause, offender ^ to_sender, frame + type_at,
+                                         length - type_at);
+    set_shim_slow(made->frame + SHIM_AT, packet.tuple.protocol != PROTOCOL_TCP);
+    made->next = cause->next;
+    cause->next = made;
+    if (session->queue.last == cause)
+        session->queue.last = made;
+}
+
 static void send_reset(struct home *home, const struct held *cause, enum side from,
-                       struct segment segment, uint16_t flags)
+                       struct segment segment)
 {
     const struct tuple *tuple = &cause->session->tuple;
     segment.flags = FLAG_RST | FLAG_ACK;
@@ -161,16 +190,16 @@ static void send_reset(struct home *home, const struct held *cause, enum side fr
     size_t length = probe_build(reset, &plan, NULL);
 
     uint8_t *frame = ring_reserve(home->server->link);
-    length = drop_make_answer(frame, cause, from, reset, length);
+    length = make_answer(frame, cause, from, reset, length);
     set_shim_kind(frame + SHIM_AT, KIND_RELEASE);
     set_shim_slow(frame + SHIM_AT, 0);
-    set_shim_session_flags(frame + SHIM_AT, flags);
+    set_shim_session_flags(frame + SHIM_AT, flags_pack(&cause->session->flags));
     ring_commit(home->server->link, length);
 }
 
 /* Runs for every segment of an abandoned session. A host that ignores the reset for its sequence
  * number replies with an ACK, which gives the right number for the next reset. */
-void drop_reset(struct home *home, const struct held *held, uint16_t flags)
+void drop_reset(struct home *home, const struct held *held)
 {
     const struct segment *segment = &held->segment;
     const uint8_t *shim = held->frame + SHIM_AT;
@@ -181,13 +210,13 @@ void drop_reset(struct home *home, const struct held *held, uint16_t flags)
         .seq = acknowledges ? segment->ack : 0,
         .ack = segment->seq + segment->length + (segment->flags & (FLAG_SYN | FLAG_FIN) ? 1 : 0),
     };
-    send_reset(home, held, !held->from, to_sender, flags);
+    send_reset(home, held, !held->from, to_sender);
     if (acknowledges) {
         struct segment to_receiver = {
             .seq = segment->seq + (segment->flags & FLAG_SYN ? 1 : 0),
             .ack = segment->ack,
         };
-        send_reset(home, held, held->from, to_receiver, flags);
+        send_reset(home, held, held->from, to_receiver);
     }
     uint8_t *report = reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), CAUSE_NONE);
     set_report_reset(report, 1);

@@ -1,98 +1,184 @@
 #include "helper.h"
 
-#include "home.h"
+/* A message costs the home as much as dozens of records, so an unfinished stripe waits for more. */
+#define RECORDS_DELAY (2 * MILLISECOND)
 
-enum { FILTER_BACKLOG = 3 * TICKETS / 4 };
-#define FILTER_DELAY SECOND
-
-bool filter_has_room(struct suricata *filter)
+static void forward_frame(struct server *server, const uint8_t *frame, size_t length,
+                          enum verdict verdict, bool recalled)
 {
-    uint32_t backlog = suricata_backlog(filter);
-    return filter->up && backlog < FILTER_BACKLOG &&
-           (backlog == 0 ||
-            filter->server->now - suricata_ticket(filter, 0)->submitted < FILTER_DELAY);
+    /* Of a frame that is too long, the home needs only enough to see that it is. */
+    size_t packet_bytes = smaller(length, server->longest_frame + 1) - PACKET_AT;
+    uint8_t *shim = message_begin(server, KIND_FORWARD, 0);
+    memcpy(shim - SHIM_AT, frame, PACKET_AT);
+    set_shim_kind(shim, KIND_FORWARD);
+    uint8_t *body = message_body(shim);
+    set_forward_verdict(body, verdict);
+    set_forward_recalled(body, recalled);
+    memcpy(body + FORWARD_BYTES, frame + PACKET_AT, packet_bytes);
+    message_send(server, FORWARD_BYTES + packet_bytes);
 }
 
-static void send_batch(struct helper *helper, uint8_t home)
+void helper_forward(struct helper *helper, struct stripe *stripe, uint64_t places,
+                    enum verdict verdict, bool recalled)
+{
+    EACH_PLACE(place, places) {
+        const struct kept *kept = stripe->packets[place];
+        forward_frame(helper->server, kept->frame, kept->length, verdict, recalled);
+    }
+    stripe_free_packets(&helper->stripes, stripe, places);
+}
+
+static void write_record(uint8_t *record, const struct stripe *stripe, uint64_t place)
+{
+    const struct kept *kept = stripe->packets[place];
+    memset(record, 0, RECORD_BYTES);
+    set_record_seq(record, kept->segment.seq);
+    set_record_ack(record, kept->segment.ack);
+    set_record_timestamp(record, kept->segment.timestamp);
+    set_record_length(record, kept->segment.length);
+    set_record_window(record, kept->segment.window);
+    set_record_place(record, (uint8_t)place);
+    set_record_clean(record, stripe->clean >> place & 1);
+    set_record_has_timestamp(record, kept->segment.has_timestamp);
+    set_record_reply(record, shim_reply(kept->frame + SHIM_AT));
+}
+
+static uint8_t *begin_records(struct server *server, const struct stripe *stripe, uint32_t place)
+{
+    const struct stripe_name *name = &stripe->name;
+    const struct kept *first = stripe->packets[place];
+    uint8_t *shim =
+        message_to(server, KIND_RECORDS, name->home, name->slot, name->epoch, name->start + place);
+    set_shim_session_flags(shim, stripe->session_flags);
+    set_shim_copy(shim, shim_copy(first->frame + SHIM_AT));
+    uint8_t *body = message_body(shim);
+    set_records_digest(body, server->digest);
+    memcpy(body + RECORDS_CLIENT_AT, stripe->tuple.address, sizeof stripe->tuple.address);
+    set_records_client_port(body, stripe->tuple.port[0]);
+    set_records_server_port(body, stripe->tuple.port[1]);
+    set_records_version(body, stripe->tuple.version);
+    set_records_protocol(body, stripe->tuple.protocol);
+    set_records_vlan(body, stripe->vlan);
+    set_records_age(body, (uint16_t)smaller((server->now - first->arrived) / MILLISECOND, UINT16_MAX));
+    return body;
+}
+
+void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t places)
 {
     struct server *server = helper->server;
-    struct verdict_batch *batch = &helper->batches[home];
-    uint8_t body[VERDICTS_BYTES + sizeof batch->verdicts];
-    size_t verdict_bytes = (size_t)batch->count * VERDICT_BYTES;
-    size_t bytes = VERDICTS_BYTES + verdict_bytes;
-    set_verdicts_digest(body, server->digest);
-    set_verdicts_count(body, batch->count);
-    memcpy(body + VERDICTS_BYTES, batch->verdicts, verdict_bytes);
-    batch->count = 0;
-    helper->pending &= ~(UINT64_C(1) << home);
-
-    if (home == server->id && server->workers.others == 0) {
-        home_take_verdicts(helper->home, home, body, bytes);
-        return;
+    size_t room = (server->longest_frame - MESSAGE_AT - RECORDS_BYTES) / RECORD_BYTES;
+    stripe->unrecorded &= ~places;
+    while (places) {
+        uint8_t *body = begin_records(server, stripe, (uint32_t)__builtin_ctzll(places));
+        size_t count = 0;
+        for (; places && count < room; places &= places - 1, count++)
+            write_record(body + RECORDS_BYTES + count * RECORD_BYTES, stripe,
+                         (uint64_t)__builtin_ctzll(places));
+        set_records_count(body, (uint8_t)count);
+        message_send(server, RECORDS_BYTES + count * RECORD_BYTES);
     }
-    uint8_t *shim = message_begin(server, KIND_VERDICT, 0);
-    set_shim_home(shim, home);
-    set_shim_helper(shim, server->id);
-    memcpy(message_body(shim), body, bytes);
-    message_send(server, bytes);
 }
 
-static void report(struct helper *helper, const struct ticket *ticket, enum verdict result)
+/* The home can use no record that lies beyond a packet that is still inside the filter. */
+static uint64_t ready_records(const struct stripe *stripe)
 {
-    struct verdict_batch *batch = &helper->batches[ticket->home];
-    uint8_t *verdict = batch->verdicts[batch->count++];
-    set_verdict_slot(verdict, ticket->slot);
-    set_verdict_tag(verdict, ticket->tag);
-    set_verdict_epoch(verdict, ticket->epoch);
-    set_verdict_result(verdict, result);
-    set_verdict_other_workers(verdict, (uint8_t)helper->server->workers.others);
-    helper->pending |= UINT64_C(1) << ticket->home;
-    if (batch->count == VERDICTS_PER_FRAME)
-        send_batch(helper, ticket->home);
+    return stripe->unrecorded & (stripe->filtering - 1) & ~stripe->filtering;
+}
+
+static void finish_packet(struct helper *helper, struct stripe *stripe)
+{
+    helper->finished++;
+    if (stripe->is_complete && !stripe->filtering)
+        helper_send_records(helper, stripe, stripe->unrecorded);
+    else if (helper->records_due == NEVER)
+        helper->records_due = helper->server->now + RECORDS_DELAY;
+    stripe_tidy(&helper->stripes, stripe);
 }
 
 void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
 {
+    struct server *server = helper->server;
     const uint8_t *shim = frame + SHIM_AT;
+    server->counters.carried++;
+    struct packet packet;
+    if (server_parse(server, frame + PACKET_AT, length - PACKET_AT, &packet) != CAUSE_NONE ||
+        !packet.ordinary || shim_slow(shim)) {
+        forward_frame(server, frame, length, VERDICT_NONE, false);
+        return;
+    }
+    bool needs_filter = packet.segment.length > 0 && !(shim_session_flags(shim) & SESSION_UNFILTERED);
+    bool can_filter = server->digest && suricata_has_room(helper->filter);
+    struct stripe *stripe =
+        needs_filter && !can_filter ? NULL : stripes_keep(&helper->stripes, frame, length, &packet);
+    if (!stripe) {
+        forward_frame(server, frame, length, needs_filter ? VERDICT_UNJUDGED : VERDICT_NONE, false);
+        return;
+    }
+    if (!needs_filter) {
+        finish_packet(helper, stripe);
+        return;
+    }
     struct ticket ticket = {
         .purpose = FOR_VERDICT,
         .home = shim_home(shim),
         .slot = shim_slot(shim),
         .epoch = shim_epoch(shim),
         .tag = shim_tag(shim),
-        .generation = helper->server->generation,
+        .generation = server->generation,
     };
-    if (ticket.home > MAX_SERVERS)
-        return;
-    if (helper->server->digest && filter_has_room(helper->filter))
-        suricata_submit(helper->filter, ticket, frame + PACKET_AT, length - PACKET_AT);
-    else
-        report(helper, &ticket, VERDICT_UNJUDGED);
+    stripe->filtering |= place_bit(ticket.tag);
+    stripe->packets[ticket.tag % STRIPE_PACKETS]->serial = helper->filter->next;
+    helper->has_filter_work = true;
+    suricata_submit(helper->filter, ticket, frame + PACKET_AT, length - PACKET_AT);
 }
 
 void helper_take_answer(struct helper *helper, const struct answer *answer)
 {
-    if (answer->ticket.generation != helper->server->generation) {
-        report(helper, &answer->ticket, VERDICT_UNJUDGED);
+    const struct ticket *ticket = &answer->ticket;
+    struct stripe_name name = {ticket->slot, stripe_start(ticket->tag), ticket->epoch, ticket->home};
+    struct stripe *stripe = stripes_find(&helper->stripes, name);
+    uint64_t place = place_bit(ticket->tag);
+    if (!stripe || !(stripe->filtering & place) ||
+        stripe->packets[ticket->tag % STRIPE_PACKETS]->serial != answer->serial)
         return;
-    }
-    helper->server->counters.helped++;
-    report(helper, &answer->ticket, answer->passed ? VERDICT_CLEAN : VERDICT_SUSPECT);
+    bool is_current = ticket->generation == helper->server->generation;
+    helper->server->counters.helped += is_current;
+    stripe->filtering &= ~place;
+    if (is_current && answer->passed)
+        stripe->clean |= place;
+    else
+        helper_forward(helper, stripe, place, is_current ? VERDICT_SUSPECT : VERDICT_UNJUDGED, false);
+    finish_packet(helper, stripe);
 }
 
-void helper_abandon(struct helper *helper)
+static void send_ready_records(struct helper *helper)
 {
-    for (uint32_t i = 0; i < suricata_backlog(helper->filter); i++) {
-        struct ticket *ticket = suricata_ticket(helper->filter, i);
-        if (ticket->purpose == FOR_VERDICT) {
-            ticket->purpose = FOR_NOTHING;
-            report(helper, ticket, VERDICT_UNJUDGED);
-        }
-    }
+    helper->records_due = NEVER;
+    EACH_STRIPE(stripe, &helper->stripes)
+        helper_send_records(helper, stripe, ready_records(stripe));
 }
 
-void helper_flush(struct helper *helper)
+void helper_bypass_filter(struct helper *helper)
 {
-    while (helper->pending)
-        send_batch(helper, (uint8_t)__builtin_ctzll(helper->pending));
+    helper->has_filter_work = false;
+    EACH_STRIPE(stripe, &helper->stripes) {
+        helper_forward(helper, stripe, stripe->filtering, VERDICT_UNJUDGED, false);
+        stripe_tidy(&helper->stripes, stripe);
+    }
+    send_ready_records(helper);
+}
+
+void helper_settle(struct helper *helper)
+{
+    if (helper->has_filter_work && suricata_is_stalled(helper->filter))
+        helper_bypass_filter(helper);
+    if (helper->server->now >= helper->records_due)
+        send_ready_records(helper);
+}
+
+void helper_forget_verdicts(struct helper *helper)
+{
+    send_ready_records(helper);
+    EACH_STRIPE(stripe, &helper->stripes)
+        stripe->clean = 0;
 }

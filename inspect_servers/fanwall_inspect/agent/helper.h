@@ -1,37 +1,39 @@
-/* The helper's role: runs copies of spread packets through the filter, and reports to homes. */
+/* The helper's role: it keeps the packets of its stripes, runs them through the filter Suricata,
+ * and tells their homes about them. orders.h has what the homes then ask of it. */
 #ifndef FANWALL_HELPER_H
 #define FANWALL_HELPER_H
 
+#include "stripes.h"
 #include "suricata.h"
-
-enum { VERDICTS_PER_FRAME = 40 }; /* so that a frame fits the smallest MTU, 576 */
-
-struct verdict_batch {
-    uint16_t count;
-    uint8_t verdicts[VERDICTS_PER_FRAME][VERDICT_BYTES];
-};
-
-struct home;
 
 struct helper {
     struct server *server;
     struct suricata *filter;
-    struct home *home; /* this server's own home role, whose verdicts bypass the switch */
-    uint64_t pending;  /* a bit for each batch that is not empty */
-    struct verdict_batch batches[MAX_SERVERS + 1];
+    struct stripes stripes;
+    uint64_t records_due; /* when the records of unfinished stripes go out, or NEVER */
+    uint32_t finished;    /* packets that it has dealt with since the last tick */
+    bool has_filter_work;
 };
 
-/* Takes an INSPECT frame that needs a verdict. */
+/* Takes an INSPECT frame that names this helper. */
 void helper_receive(struct helper *helper, const uint8_t *frame, size_t length);
 
 void helper_take_answer(struct helper *helper, const struct answer *answer);
 
-/* Gives up on every packet that the filter has not answered. */
-void helper_abandon(struct helper *helper);
+/* Sends the records of those places in a stripe. None of them may be inside the filter. */
+void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t places);
 
-void helper_flush(struct helper *helper);
+/* Hands the packets at those places to their home, and frees them but not their stripe. */
+void helper_forward(struct helper *helper, struct stripe *stripe, uint64_t places,
+                    enum verdict verdict, bool recalled);
 
-/* Whether the filter can take more work without overflowing its ring or answering too late. */
-bool filter_has_room(struct suricata *filter);
+/* Sends the records that are due, and goes round a filter that has stalled. */
+void helper_settle(struct helper *helper);
+
+/* Hands the packets that the filter has not answered to their homes. */
+void helper_bypass_filter(struct helper *helper);
+
+/* Comes before a change of the rules, after which earlier verdicts count for nothing. */
+void helper_forget_verdicts(struct helper *helper);
 
 #endif

@@ -1,36 +1,40 @@
-/* The home's role: holds each session's packets, has them judged, and releases them in order.
+/* The home's role: it has each session's packets judged, and has them leave in order. This file
+ * holds what the steps below share. Each step calls only those that are listed after it.
  *
- * intake.c   finds a packet's session and queues it, or sheds it
- * route.c    sends each queued packet to the home Suricata, or lets it skip
- * probing.c  the probes that show when a packet may skip, and the ACKs that catch Suricata up
- * adopt.c    the handshake for a session that another home had
- * drop.c     what follows from each kind of drop
- * tunnels.c  blocks single connections inside a tunnel
- * stay.c     reports why a session is not spread
- * home.c     takes answers, shares Suricata between sessions, and releases */
+ * intake    takes packets, and the records of those that helpers hold
+ * slots     finds or opens their session
+ * advance   takes a session as far as it can go after each event, and shares out Suricata's time
+ * route     sends each packet to the home Suricata, or lets it skip
+ * release   settles the fate of judged packets, and keeps the session's flags in the switch
+ * stay      reports why a session is not spread
+ * striping  starts and ends the time in which helpers hold a session's packets
+ * merge     restores the tags' order, and asks the helpers about gaps
+ * recall    fetches packets from their helpers, for the home Suricata
+ * depart    sends judged packets out, or orders their helpers to, in turn
+ * drop      decides what follows from each kind of drop
+ * tunnels   blocks single connections inside a tunnel
+ * adopt     makes up the handshake of a session that began elsewhere
+ * probing   finds out when packets may skip
+ * held      keeps single packets */
 #ifndef FANWALL_HOME_H
 #define FANWALL_HOME_H
 
 #include "pool.h"
 #include "reports.h"
+#include "session.h"
 #include "suricata.h"
-#include "waits.h"
 
-enum { SLOTS = 1 << 22, BAN_BITS = 16 };
-
-/* A ban on a tunnelled connection (see tunnels.c) lasts this long after its last packet. */
-#define BAN_TIME (3600 * SECOND)
+enum { SLOTS = 1 << 22, BAN_BITS = 16, INDEX_CELLS = 1 << 16 };
 
 struct ban {
     uint64_t key;
     uint64_t until;
 };
 
-/* Whether the home has lately had more than its Suricata could do alone. */
+/* Whether a part of the server has lately had more to do than it could do alone. */
 struct overload {
     unsigned ticks_left;
-    uint32_t peak;     /* the most that Suricata answered in an overloaded tick */
-    uint64_t received; /* counters.received at the last tick */
+    uint32_t limit; /* packets a tick, when it fell behind */
 };
 
 struct home {
@@ -38,20 +42,26 @@ struct home {
     struct suricata *suricata;
     struct suricata *filter;
 
-    struct pool buffers;
+    struct pool packets; /* of struct held */
+    struct pool buffers; /* for their bytes */
     struct pool sessions;
+    struct pool stripings;
     struct session **slots;
     uint32_t *by_tuple; /* the slot of the latest TCP session with each hash of a tuple */
-    struct waits *waits; /* one list for each worker of each helper */
-    uint8_t other_workers[MAX_SERVERS + 1]; /* each helper's workers, less one */
-    uint8_t most_other_workers;
-    uint32_t held;    /* packets from the switch that are now queued */
-    uint32_t holding; /* sessions that have a packet queued */
-    uint64_t pause;   /* the longest recent stall of the home Suricata or of a helper */
-    struct overload overload;
+    struct held *index[INDEX_CELLS];
+    uint32_t held;    /* packets from the switch that are neither released nor dropped */
+    uint32_t holding; /* sessions with any */
 
-    struct session *first_runnable;
+    struct session *first_runnable; /* of those that wait for room at the home Suricata */
     struct session *last_runnable;
+    LIST_HEAD(, striping) busy; /* those with packets, which may be waiting for a helper */
+
+    uint64_t received; /* the counter, at the last tick */
+    struct overload suricata_overload;
+    struct overload agent_overload;
+    uint64_t helper_pause; /* the longest that a session has lately waited for records */
+    uint32_t given_up;     /* a server_bit for each helper that stopped answering unfenced */
+    uint64_t given_up_at;
 
     struct reports reports;
     struct ban bans[1 << BAN_BITS];
@@ -60,90 +70,37 @@ struct home {
 bool home_open(struct home *home, uint32_t buffers);
 void home_close(struct home *home);
 
-/* Takes an INSPECT frame. `packet` is NULL if it could not be parsed. */
-void home_receive(struct home *home, const uint8_t *frame, size_t length,
-                  const struct packet *packet);
-
-/* Takes the body of a VERDICT. */
-void home_take_verdicts(struct home *home, uint8_t helper, const uint8_t *body, size_t length);
-
-/* Takes an answer from either Suricata. `frame` is what came back, if it passed. */
-void home_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
-                      size_t length);
-
-/* Takes a packet that the home Suricata made for a `reject` rule. */
-void home_take_reject(struct home *home, const uint8_t *frame, size_t length);
-
-/* Serves the sessions that wait for room at the home Suricata, round robin. */
-void home_serve(struct home *home);
-
-void home_tick(struct home *home, struct workload work, uint64_t elapsed);
+/* `link_wait` is for how much of `elapsed` frames from the switch waited to be read. */
+void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint64_t elapsed);
 
 /* The home Suricata has exited. Its sessions are adopted again as their packets come. */
 void home_forget(struct home *home);
 
-/* The rest is internal to the files that are listed at the top. */
-
-/* Routes and releases what it can of a session. It may free a session that is retired. */
-void home_advance(struct home *home, struct session *session);
-
 bool home_has_help(const struct home *home);
-bool home_wants_spreading(const struct home *home);
 
-/* Routes queued packets, sending at most `quantum` of them to the home Suricata. Returns whether
- * the session stopped because its quantum ran out. */
-bool route_packets(struct home *home, struct session *session, unsigned quantum);
+/* An encrypted session costs Suricata nothing, so it spreads only to relieve the agent. */
+bool home_wants_spreading(const struct home *home, bool encrypted);
 
-void route_recall(struct session *session, struct held *from);
+/* The helpers that may still hold and release packets, by server_bit. */
+static inline uint32_t home_helpers(const struct home *home)
+{
+    return home->server->trusted & ~home->given_up;
+}
 
-void adopt_session(struct home *home, struct session *session, const struct held *next);
+void home_give_up(struct home *home, uint32_t helpers);
 
-/* Sends Suricata an RST for the session's flow, with the sequence numbers in `seen`. */
-void adopt_close_flow(struct home *home, struct session *session);
+/* When to repeat a message to a helper for the first time. */
+static inline struct retry home_retry(const struct home *home)
+{
+    return retry_at(home->server->now + FIRST_RETRY + 2 * home->helper_pause);
+}
 
-/* Adopts a session again after Suricata has lost its flow. It must have no open ticket. */
-void adopt_again(struct session *session);
+/* Starts a message about the session, and returns its body. message_send completes it. */
+uint8_t *home_message(struct home *home, const struct session *session, enum kind kind,
+                      uint8_t helper, uint32_t tag);
 
-/* Opens the twin of a UDP flow: the same tuple on a VLAN of its own, where no parser runs. */
-void adopt_unparsed(struct home *home, struct session *session, enum side from);
-
-/* Counts and reports a packet from the switch that will not be released. */
-void drop_count(struct home *home, const uint8_t *shim, enum cause cause);
-
-/* Updates the session after the home Suricata has dropped one of its packets or probes. */
-void drop_take_record(struct home *home, struct session *session, const struct answer *answer);
-
-/* Marks a packet that Suricata did not pass as dropped, or queues it for a second try. */
-void drop_take_packet(struct session *session, struct held *held, struct drop_record record);
-
-/* Writes a frame with the shim and tags of `cause`, then `packet`. Returns its length. */
-size_t drop_make_answer(uint8_t *frame, const struct held *cause, enum side from,
-                        const uint8_t *packet, size_t length);
-
-/* Resets both ends, in answer to a dropped packet. */
-void drop_reset(struct home *home, const struct held *held, uint16_t flags);
-
-void tunnels_ban(struct home *home, struct session *session, const uint16_t ports[2]);
-bool tunnels_is_banned(struct home *home, const struct held *held);
-
-void stay_report(struct home *home, struct session *session);
-
-void probing_send(struct home *home, struct session *session, struct ticket ticket,
-                  enum probe question, const struct segment *segment);
-void probing_forget(struct session *session);
-void probing_refresh(struct home *home, struct session *session);
-void probing_notice_idleness(struct session *session, uint64_t idle);
-void probing_catch_up(struct home *home, struct session *session);
-void probing_send_barrier(struct home *home, struct session *session, struct held *held);
-void probing_follow(struct home *home, struct session *session, const struct held *held);
-void probing_confirm_block(struct home *home, struct session *session);
-void probing_take_answer(struct session *session, const struct answer *answer);
-bool probing_allows_skipping(const struct home *home, const struct session *session);
-
-/* Whether the session's data must go home for now, to show whether Suricata reads it. */
-bool probing_needs_test_packet(const struct home *home, const struct session *session);
-
-/* Whether no rule that a helper runs could match at home, so that data needs no verdict. */
-bool probing_spares_helpers(const struct home *home, const struct session *session);
+/* Counts and reports packets that will not be released. `copy`: they were only monitored. */
+void home_count_drops(struct home *home, uint32_t slot, uint16_t epoch, enum cause cause, bool copy,
+                      uint32_t packets);
 
 #endif

@@ -24,10 +24,10 @@ static const uint32_t RING_SLOTS[PORTS] = {
 
 typedef void frame_handler(struct agent *agent, const uint8_t *frame, size_t length);
 
-static uint64_t clock_now(void)
+static uint64_t clock_now(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
 
@@ -98,18 +98,11 @@ static bool take_frames(struct agent *agent, struct ring **rings)
     ring_release(rings[HOME_BACK]);
 
     most = larger(most, drain(agent, agent_from_filter, rings[FILTER_BACK]));
+    uint64_t arrival = ring_next_arrival(rings[LINK]);
+    if (arrival != 0)
+        agent_count_link_wait(agent, larger(clock_now(CLOCK_REALTIME), arrival) - arrival);
     most = larger(most, drain(agent, agent_from_switch, rings[LINK]));
     return most == BATCH;
-}
-
-static void follow_roster(const struct server *server, uint8_t *filtered_for)
-{
-    if (server->workers.others == 0 || server->id == *filtered_for)
-        return;
-    *filtered_for = server->id;
-    errno = workers_filter(&server->workers, ring_fd(server->link), server->id);
-    if (errno != 0)
-        err(1, "cannot filter the link");
 }
 
 /* Waking the agent costs Suricata about as much as inspecting a packet. So while it has `burst`
@@ -125,7 +118,6 @@ static uint64_t await_answers(struct pollfd *back, const struct suricata *surica
 static void run(struct agent *agent, struct ring **rings)
 {
     struct control control = {0};
-    uint8_t filtered_for = 0;
     struct pollfd sources[PORTS + 1];
     for (int port = 0; port < PORTS; port++) {
         bool wakes = port == LINK || port == HOME_BACK || port == FILTER_BACK;
@@ -134,11 +126,10 @@ static void run(struct agent *agent, struct ring **rings)
     sources[CONTROL] = (struct pollfd){.fd = STDIN_FILENO, .events = POLLIN};
 
     for (;;) {
-        agent_set_time(agent, clock_now());
+        agent_set_time(agent, clock_now(CLOCK_MONOTONIC));
         bool more = take_frames(agent, rings);
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
-        follow_roster(&agent->server, &filtered_for);
         uint64_t due = agent_end_batch(agent);
         control_report(&control, agent);
 
@@ -160,6 +151,9 @@ int main(int argc, char **argv)
     shadow_follow_series(options.series);
     struct ring *rings[PORTS];
     open_rings(&options, rings);
+    errno = options.workers.others ? workers_filter(&options.workers, ring_fd(rings[LINK])) : 0;
+    if (errno != 0)
+        err(1, "cannot filter the link");
     drop_privileges(&options);
     struct drop_reader drops = {
         .pipe = options.drop_log,
@@ -181,7 +175,7 @@ int main(int argc, char **argv)
     };
     if (getrandom(&settings.boot, sizeof settings.boot, 0) < 0)
         err(1, "cannot get a random number");
-    struct agent *agent = agent_open(&settings, clock_now());
+    struct agent *agent = agent_open(&settings, clock_now(CLOCK_MONOTONIC));
     if (!agent)
         errx(1, "cannot reserve memory for %d packets of %u bytes", BUFFERS, options.mtu);
 

@@ -77,12 +77,6 @@ bool packet_parse(const uint8_t *bytes, size_t length, struct packet *out);
 
 bool packet_checksums_hold(const uint8_t *bytes, const struct packet *packet);
 
-/* Home and helper apply the same test, so a home never waits for a verdict that will not come. */
-static inline bool packet_needs_verdict(const struct packet *packet)
-{
-    return packet->ordinary && packet->segment.length > 0;
-}
-
 bool is_vlan_tag(const uint8_t *bytes);
 struct tuple tuple_reversed(const struct tuple *tuple);
 

@@ -32,6 +32,11 @@ void memory_clear(void *memory, size_t bytes);
 bool pool_open(struct pool *pool, uint32_t capacity, size_t block_bytes, bool resident);
 void pool_close(struct pool *pool);
 
+static inline uint32_t pool_spare(const struct pool *pool)
+{
+    return pool->capacity - pool->used;
+}
+
 /* NULL when every block is in use. */
 void *pool_take(struct pool *pool);
 void pool_give(struct pool *pool, void *block);

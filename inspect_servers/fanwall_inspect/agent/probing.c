@@ -1,12 +1,5 @@
-/* Probes decide when a session's packets may skip the home Suricata.
- *
- * The eligibility check asks the filter whether the rules let the session spread at all.
- * A depth probe asks the home Suricata, now and then, whether a side has reached its tail.
- * A barrier asks again after a packet that Suricata inspected, which may have dropped the session
- * or triggered a pin (see probes.py). No packet behind a barrier leaves until it has passed.
- * The encryption test shows whether Suricata still reads payloads. If not, no helper is needed. */
-#include "helper.h"
-#include "home.h"
+#include "probing.h"
+
 #include "probe.h"
 
 enum {
@@ -29,43 +22,54 @@ void probing_send(struct home *home, struct session *session, struct ticket tick
     struct probe_plan plan = {
         .tuple = ticket.from == CLIENT ? session->tuple : tuple_reversed(&session->tuple),
         .vlan = session->vlan,
-        .segment = segment ? *segment : shadow_idle_ack(&session->seen, ticket.from),
+        .segment = segment ? *segment : shadow_idle_ack(&session->flow.seen, ticket.from),
         .question = question,
     };
     uint8_t bytes[LONGEST_PROBE];
     size_t length = probe_build(bytes, &plan, home->server->secret);
     ticket.session = session;
-    ticket.generation = session->generation;
+    ticket.generation = session->probing.generation;
     session->open_tickets++;
     bool to_filter = question == PROBE_FREE || question == PROBE_UNPINNED;
     suricata_submit(to_filter ? home->filter : home->suricata, ticket, bytes, length);
 }
 
+/* What was learnt before this moment no longer shows that packets may skip. */
+static void doubt(struct probing *probing)
+{
+    probing->encryption = ENCRYPTION_UNKNOWN;
+    probing->cleared = false;
+    if (probing->depth == DEPTH_ASKED)
+        probing->depth = DEPTH_FAILED;
+}
+
 static void lose_tails(struct session *session)
 {
-    session->tail[CLIENT] = session->tail[SERVER] = false;
-    session->encryption = ENCRYPTION_UNKNOWN;
-    session->cleared = false;
-    session->depth_probe_failed = true;
+    session->sides[CLIENT].tail = session->sides[SERVER].tail = false;
+    doubt(&session->probing);
+}
+
+static bool is_checking_eligibility(const struct session *session)
+{
+    uint8_t eligibility = session->probing.eligibility;
+    return eligibility == ELIGIBILITY_ASKED || eligibility == ELIGIBILITY_REFUSING;
 }
 
 void probing_refresh(struct home *home, struct session *session)
 {
-    if (session->generation == home->server->generation)
+    if (session->probing.generation == home->server->generation)
         return;
-    session->generation = home->server->generation;
-    session->unlatched = true;
-    session->encryption = ENCRYPTION_UNKNOWN;
-    session->cleared = false;
-    session->depth_probe_failed = true;
-    if (session->eligibility != ELIGIBILITY_ASKED)
-        session->eligibility = ELIGIBILITY_DUE;
+    session->probing.generation = home->server->generation;
+    session->probing.unlatched = true;
+    doubt(&session->probing);
+    if (!is_checking_eligibility(session))
+        session->probing.eligibility = ELIGIBILITY_DUE;
 }
 
 void probing_forget(struct session *session)
 {
     lose_tails(session);
-    session->heard[CLIENT] = session->heard[SERVER] = false;
+    session->sides[CLIENT].heard = session->sides[SERVER].heard = false;
 }
 
 void probing_notice_idleness(struct session *session, uint64_t idle)
@@ -76,17 +80,17 @@ void probing_notice_idleness(struct session *session, uint64_t idle)
 
 static bool can_be_probed(const struct home *home, const struct session *session)
 {
-    if (!home->server->digest || session->terminated)
+    if (!home->server->digest || session->fate != FATE_OPEN)
         return false;
     if (session_is_tcp(session))
-        return shadow_is_steady(&session->seen);
+        return shadow_is_steady(&session->flow.seen);
     return session->tuple.protocol == PROTOCOL_UDP;
 }
 
 bool probing_allows_skipping(const struct home *home, const struct session *session)
 {
-    return (session->tail[CLIENT] || session->tail[SERVER]) &&
-           session->eligibility == ELIGIBILITY_FREE && can_be_probed(home, session);
+    return (session_has_tail(session)) &&
+           session->probing.eligibility == ELIGIBILITY_FREE && can_be_probed(home, session);
 }
 
 static bool is_watchable(const struct home *home, const struct session *session)
@@ -96,21 +100,20 @@ static bool is_watchable(const struct home *home, const struct session *session)
 
 bool probing_needs_test_packet(const struct home *home, const struct session *session)
 {
-    return is_watchable(home, session) && session->encryption <= ENCRYPTION_WATCHED;
+    return is_watchable(home, session) && session->probing.encryption <= ENCRYPTION_WATCHED;
 }
 
 bool probing_spares_helpers(const struct home *home, const struct session *session)
 {
-    return is_watchable(home, session) && session->encryption == ENCRYPTION_FOUND;
+    return is_watchable(home, session) && session->probing.encryption == ENCRYPTION_FOUND;
 }
 
 /* Starts the eligibility check if it is due. Returns whether the session has passed it. */
 static bool is_eligible(struct home *home, struct session *session)
 {
-    if (session->eligibility == ELIGIBILITY_DUE && filter_has_room(home->filter)) {
-        session->eligibility = ELIGIBILITY_ASKED;
-        session->refused = false;
-        session->pinnable &= session->barriers > 0;
+    if (session->probing.eligibility == ELIGIBILITY_DUE && suricata_has_room(home->filter)) {
+        session->probing.eligibility = ELIGIBILITY_ASKED;
+        session->probing.pinnable &= session->probing.barriers > 0;
         for (enum side side = CLIENT; side <= SERVER; side++) {
             struct ticket unpinned = {.purpose = FOR_UNPINNED, .from = side};
             struct ticket free = {.purpose = FOR_FREE, .from = side, .last = side == SERVER};
@@ -118,33 +121,33 @@ static bool is_eligible(struct home *home, struct session *session)
             probing_send(home, session, free, PROBE_FREE, NULL);
         }
     }
-    return session->eligibility == ELIGIBILITY_FREE;
+    return session->probing.eligibility == ELIGIBILITY_FREE;
 }
 
 void probing_catch_up(struct home *home, struct session *session)
 {
-    if (!session->lagging || !session_is_tcp(session))
+    if (!session->flow.lagging || !session_is_tcp(session))
         return;
     enum side from = CLIENT;
     struct segment update;
     for (unsigned i = 0; i < MOST_UPDATES; i++) {
-        if (!shadow_next_update(&session->seen, &session->real, &from, &update))
+        if (!shadow_next_update(&session->flow.seen, &session->flow.real, &from, &update))
             break;
         struct ticket ticket = {.purpose = FOR_NOTHING, .from = from};
         probing_send(home, session, ticket, PROBE_ALIVE, &update);
-        shadow_track(&session->seen, from, &update);
+        shadow_track(&session->flow.seen, from, &update);
     }
-    session->seen = session->real;
-    session->lagging = false;
+    session->flow.seen = session->flow.real;
+    session->flow.lagging = false;
 }
 
 static void restore_latches(struct home *home, struct session *session)
 {
     for (enum side side = CLIENT; side <= SERVER; side++)
-        if (session->unlatched && session->tail[side] && session_is_tcp(session))
+        if (session->probing.unlatched && session->sides[side].tail && session_is_tcp(session))
             probing_send(home, session, (struct ticket){.purpose = FOR_NOTHING, .from = side},
                          PROBE_LATCH, NULL);
-    session->unlatched = false;
+    session->probing.unlatched = false;
 }
 
 /* Asks whether side `tail` has reached its tail, and whether the other side allows spreading. */
@@ -154,8 +157,8 @@ static void ask_both_sides(struct home *home, struct session *session, struct ti
     restore_latches(home, session);
     ticket.from = !tail;
     if (session_is_tcp(session))
-        probing_send(home, session, ticket, session->tail[!tail] ? PROBE_TAIL : PROBE_CLEAR, NULL);
-    else if (session->heard[!tail])
+        probing_send(home, session, ticket, session->sides[!tail].tail ? PROBE_TAIL : PROBE_CLEAR, NULL);
+    else if (session->sides[!tail].heard)
         probing_send(home, session, ticket, PROBE_TAIL, NULL);
     ticket.from = tail;
     ticket.last = true;
@@ -165,11 +168,11 @@ static void ask_both_sides(struct home *home, struct session *session, struct ti
 void probing_send_barrier(struct home *home, struct session *session, struct held *held)
 {
     probing_catch_up(home, session);
-    enum side tail = session->tail[held->from] ? held->from : !held->from;
+    enum side tail = session->sides[held->from].tail ? held->from : !held->from;
     ask_both_sides(home, session, (struct ticket){.purpose = FOR_BARRIER, .held = held}, tail);
-    session->barriers++;
-    session->cleared = true;
-    session->contacted = home->server->now;
+    session->probing.barriers++;
+    session->probing.cleared = true;
+    session->flow.contacted = home->server->now;
 }
 
 /* A home that need not spread still probes the depth now and then, because a reload erases
@@ -177,17 +180,17 @@ void probing_send_barrier(struct home *home, struct session *session, struct hel
 static bool is_depth_probe_due(const struct home *home, uint32_t packets)
 {
     if (home->server->spread != SPREAD_AUTO)
-        return home_wants_spreading(home) && packets >= FIRST_DEPTH_PROBE;
-    return packets % (home_wants_spreading(home) ? AUTO_PROBE_GAP : IDLE_PROBE_GAP) == 0;
+        return home_wants_spreading(home, false) && packets >= FIRST_DEPTH_PROBE;
+    return packets % (home_wants_spreading(home, false) ? AUTO_PROBE_GAP : IDLE_PROBE_GAP) == 0;
 }
 
 /* Tests for encryption in two steps. One data packet is followed by a probe that sets a flowbit.
  * The next is the test packet, and the probe after it asks whether reading it cleared the bit. */
 static void watch(struct home *home, struct session *session, uint8_t from)
 {
-    enum encryption state = session->encryption;
-    bool is_due = state == ENCRYPTION_UNKNOWN && session->tail[from];
-    bool recurs = session->head_packets[from] % IDLE_PROBE_GAP == 0 &&
+    enum encryption state = session->probing.encryption;
+    bool is_due = state == ENCRYPTION_UNKNOWN && session->sides[from].tail;
+    bool recurs = session->sides[from].inspected % IDLE_PROBE_GAP == 0 &&
                   (state == ENCRYPTION_UNKNOWN || state == ENCRYPTION_NONE);
     bool is_test_packet = state == ENCRYPTION_WATCHED;
     if (!is_watchable(home, session) || !(is_due || recurs || is_test_packet) ||
@@ -195,7 +198,7 @@ static void watch(struct home *home, struct session *session, uint8_t from)
         return;
     struct ticket ticket = {.purpose = is_test_packet ? FOR_ENCRYPTION : FOR_NOTHING, .from = from};
     probing_send(home, session, ticket, is_test_packet ? PROBE_UNREAD : PROBE_WATCH, NULL);
-    session->encryption = is_test_packet ? ENCRYPTION_ASKED : ENCRYPTION_WATCHED;
+    session->probing.encryption = is_test_packet ? ENCRYPTION_ASKED : ENCRYPTION_WATCHED;
 }
 
 /* Suricata's SIP parser fails on keep-alives and on requests from the server, so a SIP session
@@ -213,24 +216,23 @@ static void ask_if_sip(struct home *home, struct session *session, const struct 
 void probing_follow(struct home *home, struct session *session, const struct held *held)
 {
     uint8_t from = held->from;
-    session->heard[from] |= held->own;
+    session->sides[from].heard |= held->own;
     if (!held->ordinary || held->segment.length == 0)
         return;
-    uint32_t count = ++session->head_packets[from];
-    if (count == 1 && session_is_tcp(session) && shadow_is_steady(&session->seen))
+    uint32_t count = ++session->sides[from].inspected;
+    if (count == 1 && session_is_tcp(session) && shadow_is_steady(&session->flow.seen))
         ask_if_sip(home, session, held);
     if (session->flags.blocked || !can_be_probed(home, session))
         return;
     watch(home, session, from);
-    if (!is_depth_probe_due(home, count) || !is_eligible(home, session) || session->tail[from] ||
-        session->probing_depth || before(count, session->next_depth_probe[from]))
+    if (!is_depth_probe_due(home, count) || !is_eligible(home, session) || session->sides[from].tail ||
+        session->probing.depth != DEPTH_IDLE || before(count, session->sides[from].next_depth_probe))
         return;
 
-    session->next_depth_probe[from] =
+    session->sides[from].next_depth_probe =
         count + (uint32_t)smaller(FIRST_DEPTH_PROBE + count / 16, LONGEST_PROBE_GAP);
-    session->probing_depth = true;
-    session->depth_probe_failed = false;
-    if (session->encryption == ENCRYPTION_FOUND)
+    session->probing.depth = DEPTH_ASKED;
+    if (session->probing.encryption == ENCRYPTION_FOUND)
         probing_send(home, session, (struct ticket){.purpose = FOR_NOTHING, .from = from},
                      PROBE_LATCH_SSH, NULL);
     probing_send(home, session, (struct ticket){.purpose = FOR_CONTROL, .from = from},
@@ -241,38 +243,68 @@ void probing_follow(struct home *home, struct session *session, const struct hel
 /* Asks if a drop took the whole flow. If it cannot ask, the block holds until a packet passes. */
 void probing_confirm_block(struct home *home, struct session *session)
 {
-    uint8_t from = session->heard[CLIENT] ? CLIENT : SERVER;
-    bool can_ask = session->flags.blocked && session->heard[from] && can_be_probed(home, session);
+    uint8_t from = session->sides[CLIENT].heard ? CLIENT : SERVER;
+    bool can_ask = session->flags.blocked && session->sides[from].heard && can_be_probed(home, session);
     if (can_ask && is_eligible(home, session))
         probing_send(home, session, (struct ticket){.purpose = FOR_ALIVE, .from = from},
                      PROBE_ALIVE, NULL);
-    session->block_unconfirmed = can_ask && session->eligibility == ELIGIBILITY_ASKED;
+    session->probing.block_unconfirmed = can_ask && is_checking_eligibility(session);
+}
+
+/* Sends the packets that skipped behind a failed barrier to Suricata after all. */
+static void rewind_to(struct session *session, struct held *from)
+{
+    for (struct held *held = from; held && held->state != STATE_QUEUED; held = held->next)
+        if (held->state == STATE_BARRIER || held->state == STATE_SKIPPED)
+            held->state = STATE_RETRY;
+    session->cursor = from;
 }
 
 static void take_barrier_answer(struct session *session, const struct answer *answer)
 {
     struct held *held = answer->ticket.held;
-    session->barriers -= answer->ticket.last;
+    session->probing.barriers -= answer->ticket.last;
     if (held->state != STATE_BARRIER)
         return;
     if (!answer->passed) {
         lose_tails(session);
-        route_recall(session, held);
+        rewind_to(session, held);
     } else if (answer->ticket.last) {
         held->state = STATE_SKIPPED;
         session->flags.blocked = false;
     }
 }
 
-static void take_eligibility_answer(struct session *session, const struct answer *answer)
+static void take_eligibility_answer(struct probing *probing, const struct answer *answer)
 {
-    session->refused |= !answer->passed;
+    if (!answer->passed)
+        probing->eligibility = ELIGIBILITY_REFUSING;
     if (!answer->ticket.last)
         return;
-    if (answer->ticket.generation != session->generation)
-        session->eligibility = ELIGIBILITY_DUE;
+    if (answer->ticket.generation != probing->generation)
+        probing->eligibility = ELIGIBILITY_DUE;
+    else if (probing->eligibility == ELIGIBILITY_REFUSING)
+        probing->eligibility = ELIGIBILITY_STAYS_HOME;
     else
-        session->eligibility = session->refused ? ELIGIBILITY_STAYS_HOME : ELIGIBILITY_FREE;
+        probing->eligibility = ELIGIBILITY_FREE;
+}
+
+static void take_depth_answer(struct session *session, const struct answer *answer)
+{
+    struct probing *probing = &session->probing;
+    bool must_pass = answer->ticket.purpose == FOR_DEPTH;
+    if (answer->passed != must_pass)
+        probing->depth = DEPTH_FAILED;
+    if (!answer->ticket.last)
+        return;
+    if (probing->depth == DEPTH_ASKED) {
+        session->sides[answer->ticket.from].tail = true;
+        probing->cleared = false;
+        /* Suricata may have restarted the flow unnoticed, so test for encryption again. */
+        if (probing->encryption >= ENCRYPTION_NONE)
+            probing->encryption = ENCRYPTION_UNKNOWN;
+    }
+    probing->depth = DEPTH_IDLE;
 }
 
 void probing_take_answer(struct session *session, const struct answer *answer)
@@ -286,38 +318,28 @@ void probing_take_answer(struct session *session, const struct answer *answer)
         take_barrier_answer(session, answer);
         break;
     case FOR_CONTROL:
-        session->depth_probe_failed |= answer->passed;
-        break;
     case FOR_DEPTH:
-        session->depth_probe_failed |= !answer->passed;
-        session->probing_depth = !ticket->last;
-        if (ticket->last && !session->depth_probe_failed) {
-            session->tail[ticket->from] = true;
-            session->cleared = false;
-            /* Suricata may have restarted the flow unnoticed, so test for encryption again. */
-            if (session->encryption >= ENCRYPTION_NONE)
-                session->encryption = ENCRYPTION_UNKNOWN;
-        }
+        take_depth_answer(session, answer);
         break;
     case FOR_ENCRYPTION:
-        if (session->encryption == ENCRYPTION_ASKED && ticket->generation == session->generation)
-            session->encryption =
+        if (session->probing.encryption == ENCRYPTION_ASKED && ticket->generation == session->probing.generation)
+            session->probing.encryption =
                 answer->passed && !session->flags.blocked ? ENCRYPTION_FOUND : ENCRYPTION_NONE;
         break;
     case FOR_ALIVE:
         session->flags.blocked &= !answer->passed;
         break;
     case FOR_SIP:
-        session->outlives_parser |= !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;
+        session->flow.outlives_parser |= !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;
         break;
     case FOR_HANDSHAKE:
         if (!answer->passed)
-            session->real.phase = session->seen.phase = PHASE_UNTRACKED;
+            session->flow.real.phase = session->flow.seen.phase = PHASE_UNTRACKED;
         break;
     case FOR_UNPINNED:
-        session->pinnable |= !answer->passed;
+        session->probing.pinnable |= !answer->passed;
         break;
     default:
-        take_eligibility_answer(session, answer);
+        take_eligibility_answer(&session->probing, answer);
     }
 }

@@ -13,16 +13,21 @@
 #define TICK (HEARTBEAT_INTERVAL_MS * MILLISECOND)
 #define NEVER UINT64_MAX
 
+/* A helper never releases a packet that it has held for longer than this. */
+#define LEASE (10 * SECOND)
+
 enum {
     SHIM_AT = ETHERNET_BYTES,
     PACKET_AT = SHIM_AT + SHIM_BYTES, /* where the packet's VLAN tags or EtherType start */
     MESSAGE_AT = PACKET_AT + TYPE_BYTES,
     SHORTEST_FRAME = 60,
+    STRIPE_PACKETS = 1 << STRIPE_BITS,
 };
 
 /* heartbeat_h in messages.p4 describes these. */
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
+    uint64_t offloaded, carried, abandoned;
     uint64_t causes[CAUSES];
 };
 
@@ -39,10 +44,33 @@ struct server {
     uint8_t id; /* 0 until the controller's first roster assigns one */
     uint8_t helpers;
     uint8_t term;
+    uint8_t helper_term;
+    uint32_t trusted;   /* a server_bit for each helper whose releases the switch accepts */
+    uint64_t fenced_at; /* when one last lost that trust */
     enum spread spread;
 
     struct counters counters;
 };
+
+static inline uint32_t server_bit(uint8_t id)
+{
+    return 1U << (id - 1);
+}
+
+static inline uint32_t stripe_start(uint32_t tag)
+{
+    return tag - tag % STRIPE_PACKETS;
+}
+
+/* A tag's bit, in a set of a stripe's packets. */
+static inline uint64_t place_bit(uint32_t tag)
+{
+    return UINT64_C(1) << tag % STRIPE_PACKETS;
+}
+
+/* Parses a packet from its VLAN tag or type on. Returns why it is unfit to inspect, if it is. */
+enum cause server_parse(const struct server *server, const uint8_t *bytes, size_t length,
+                        struct packet *out);
 
 /* Starts a frame for the switch, zeroed up to `body_bytes` of body, and returns its shim. */
 static inline uint8_t *message_begin(struct server *server, enum kind kind, size_t body_bytes)
@@ -54,6 +82,21 @@ static inline uint8_t *message_begin(struct server *server, enum kind kind, size
     set_type_value(frame + PACKET_AT, TYPE_MESSAGE);
     return frame + SHIM_AT;
 }
+
+/* Starts a message to a server about a session, and returns its shim. */
+static inline uint8_t *message_to(struct server *server, enum kind kind, uint8_t addressee,
+                                  uint32_t slot, uint16_t epoch, uint32_t tag)
+{
+    uint8_t *shim = message_begin(server, kind, 0);
+    set_shim_home(shim, addressee);
+    set_shim_helper(shim, server->id);
+    set_shim_slot(shim, slot);
+    set_shim_epoch(shim, epoch);
+    set_shim_tag(shim, tag);
+    return shim;
+}
+
+_Static_assert(MESSAGE_AT + ORDER_BYTES <= SHORTEST_FRAME, "an ORDER is not zeroed or checked whole");
 
 static inline uint8_t *message_body(uint8_t *shim)
 {

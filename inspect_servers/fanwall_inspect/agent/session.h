@@ -1,134 +1,204 @@
-/* What a home keeps of a session: its packets in tag order, and what it has learnt from probes. */
+/* What a home keeps of a session. Each enum is one small state machine, with its transitions. */
 #ifndef FANWALL_SESSION_H
 #define FANWALL_SESSION_H
 
-#include "tcp_shadow.h"
+#include <sys/queue.h>
+
+#include "held.h"
+#include "retry.h"
+#include "session_flags.h"
 #include "shedder.h"
 
-enum state {
-    STATE_QUEUED,   /* the packet's route is not chosen yet */
-    STATE_RECALLED, /* must go to Suricata after all: its barrier failed, or it is retried */
-    STATE_AT_HOME,
-    STATE_BARRIER, /* skips Suricata, with those behind it, once its barrier's probes pass */
-    STATE_SKIPPED,
-    STATE_PASSED,
-    STATE_DROPPED,
-    STATE_REJECT, /* not from the switch: Suricata made it for a `reject` rule */
+/* Whether the session still has its slot. It only moves down this list. */
+enum tenure {
+    TENURE_CURRENT,
+    TENURE_CLOSING, /* another session has the slot, and Suricata's flow is still to be closed */
+    TENURE_RETIRED, /* it is freed once it has no packet and no open ticket */
 };
 
-enum helper_verdict { HELPER_UNASKED, HELPER_AWAITED, HELPER_CLEAN, HELPER_SUSPECT, HELPER_LATE };
-
-struct held {
-    struct held *next;
-    struct session *session;
-    struct wait *wait; /* set while a helper's verdict is awaited */
-    uint64_t arrived;
-    struct segment segment;
-    uint32_t generation; /* of the rule set when it arrived */
-    uint32_t fragment_id;
-    uint16_t length;
-    uint8_t state;
-    uint8_t verdict;
-    uint8_t from;
-    uint8_t cause;     /* why it was dropped */
-    uint8_t term;      /* the server's term when it arrived */
-    uint8_t tag_bytes; /* the length of its VLAN tags */
-    bool retried;      /* Suricata has dropped it once, without running the rules */
-    bool own;          /* a whole packet of the session itself, not a fragment or an ICMP error */
-    bool ordinary;
-    bool untrackable; /* it may change Suricata's TCP state in ways the shadow cannot follow */
-    uint8_t frame[];
+/* Whether its packets may leave. It only moves down this list. */
+enum fate {
+    FATE_OPEN,
+    FATE_DROPPED, /* by a rule */
+    FATE_RESET,   /* it can no longer be inspected, so each packet is answered with resets */
 };
 
-/* The switch stores these for each session, so that they survive a change of home. */
-struct session_flags {
-    bool spread;
-    bool blocked;
-    bool known; /* some home has had the session */
-    bool syn_seen[2];
-    uint8_t scale[2];  /* the window scale from each side's SYN */
-    uint8_t adoptions; /* changes of home, modulo 8 */
+/* What the home Suricata has for the session. */
+enum flow_record {
+    FLOW_ABSENT,    /* -> OPEN, by a SYN or a made-up handshake */
+    FLOW_OUTDATED,  /* one from an earlier stay or session -> OPEN, by a reset and then the same */
+    FLOW_OPEN,      /* -> FORGOTTEN, when Suricata times it out or evicts it */
+    FLOW_FORGOTTEN, /* -> ABSENT, once the open tickets are answered */
 };
 
-enum eligibility { ELIGIBILITY_DUE, ELIGIBILITY_ASKED, ELIGIBILITY_FREE, ELIGIBILITY_STAYS_HOME };
+/* Whether the rules let the session spread. A reload makes it DUE again. */
+enum eligibility {
+    ELIGIBILITY_DUE,      /* -> ASKED, when the answer is first needed */
+    ELIGIBILITY_ASKED,    /* -> FREE if every probe passes, or else REFUSING */
+    ELIGIBILITY_REFUSING, /* -> STAYS_HOME, at the last probe's answer */
+    ELIGIBILITY_FREE,
+    ELIGIBILITY_STAYS_HOME,
+};
 
-/* Whether Suricata has stopped reading the session's payloads. Once stopped, it never resumes. */
+/* The search for a side's tail. It returns to IDLE at the last probe's answer. */
+enum depth_probe {
+    DEPTH_IDLE,
+    DEPTH_ASKED, /* if it is still so at the end, that side has reached its tail */
+    DEPTH_FAILED,
+};
+
+/* Whether Suricata has stopped reading payloads. A reload or a new tail makes it UNKNOWN again. */
 enum encryption {
-    ENCRYPTION_UNKNOWN, ENCRYPTION_WATCHED, ENCRYPTION_ASKED, ENCRYPTION_NONE, ENCRYPTION_FOUND
+    ENCRYPTION_UNKNOWN, /* -> WATCHED, by a probe that sets a flowbit */
+    ENCRYPTION_WATCHED, /* -> ASKED, by a real test packet and then a probe for that bit */
+    ENCRYPTION_ASKED,   /* -> FOUND if the bit is still set, or else NONE */
+    ENCRYPTION_NONE,
+    ENCRYPTION_FOUND,
+};
+
+/* Where a side's fragmented UDP datagrams go. It only moves down this list. */
+enum fragments {
+    FRAGMENTS_PARSED,
+    FRAGMENTS_REFUSED,  /* the parser failed on one -> UNPARSED, at the next datagram */
+    FRAGMENTS_UNPARSED, /* to a twin of the flow in which no parser runs */
+};
+
+/* The merging of records and packets into tag order. */
+enum merge_state {
+    MERGE_UNSYNCED, /* the next tag is unknown -> SYNCING, at the first to arrive */
+    MERGE_SYNCING,  /* helpers are cancelling an earlier home's runs -> IN_ORDER */
+    MERGE_IN_ORDER, /* -> WAITING, when a tag comes early */
+    MERGE_WAITING,  /* -> IN_ORDER if the gap fills, or ASKING if it lasts */
+    MERGE_ASKING,   /* -> IN_ORDER if the gap fills, or SKIPPING once every helper has answered */
+    MERGE_SKIPPING, /* what is still missing of the gap is lost -> IN_ORDER, or ASKING again */
+};
+
+struct side_state {
+    uint32_t inspected;        /* data packets that went to the home Suricata */
+    uint32_t next_depth_probe; /* as a value of `inspected` */
+    uint32_t fragment_id;      /* the latest */
+    uint8_t fragments;
+    bool heard;        /* Suricata has lately had a real packet from this side */
+    bool rules_passed; /* and has passed one */
+    bool tail;
+};
+
+/* The home Suricata's flow, and how to keep it in step while packets skip it. */
+struct flow_shadow {
+    struct tcp_shadow real; /* as if Suricata had seen every packet */
+    struct tcp_shadow seen; /* as it is */
+    uint64_t contacted;     /* when Suricata last saw the session */
+    uint8_t record;
+    uint8_t tcp_flags;    /* all that its segments have had */
+    bool lagging;         /* packets have skipped since `seen` was brought up to `real` */
+    bool met_memcap;      /* since a packet last passed */
+    bool outlives_parser; /* a parser error does not end it: Suricata missed bytes, or it is SIP */
+    bool has_bans;        /* on connections that it tunnels */
+};
+
+/* What probes have shown under one rule set; see probing.h. */
+struct probing {
+    uint32_t generation;
+    uint32_t barriers; /* unanswered */
+    uint8_t eligibility;
+    uint8_t depth;
+    uint8_t encryption;
+    bool pinnable;          /* a rule with state may yet need all its packets */
+    bool unlatched;         /* a reload has erased Suricata's record of the tails */
+    bool cleared;           /* a barrier was sent after the last packet that went to Suricata */
+    bool block_unconfirmed; /* a drop may have been of the packet alone */
+};
+
+/* Packets in tag order, linked by their `next`. */
+struct queue {
+    struct held *first;
+    struct held *last;
+};
+
+struct merge {
+    uint8_t state;
+    uint32_t expected; /* the next tag */
+    uint32_t early;    /* packets with later tags, which wait in the home's index */
+    uint32_t gap_end;  /* the tag after the gap that was asked about */
+    uint32_t unanswered;                /* a server_bit for each helper that must still answer */
+    uint16_t answered[MAX_SERVERS + 1]; /* by helper, a bit for each worker that has */
+    uint64_t stalled;                   /* since when the expected tag has been missing */
+    struct retry retry;
+};
+
+/* What a session needs only while helpers may hold some of its packets. */
+struct striping {
+    LIST_ENTRY(striping) among_busy;
+    struct session *session;
+    bool is_listed; /* among the busy, whose timers are checked */
+    uint8_t term;
+    uint64_t spread_at; /* when the switch was last known to spread it */
+    struct merge merge;
+    struct retry recall;
+    struct queue departures; /* judged packets that wait for their turn to leave */
+    uint32_t ordered;        /* how many of those, from the first, helpers have orders for */
+    struct retry order;
+};
+
+/* The start of a frame, up to the packet's type, as a model for the frames that answer it. */
+struct link_header {
+    uint8_t bytes[PACKET_AT + MOST_TAG_BYTES];
+    uint8_t tag_bytes;
 };
 
 struct session {
-    struct held *first;
-    struct held *last;
-    struct held *cursor;  /* the first packet that is queued or recalled, or one before it */
-    struct session *next; /* in the home's queue of runnable sessions */
-    uint32_t held;
-    uint32_t open_tickets; /* packets and probes that a Suricata has yet to answer */
-    bool runnable;         /* the session is queued for room at the home Suricata */
-    bool retired;          /* the session's slot now has a newer session */
-
     uint32_t slot;
     uint16_t epoch;
+    uint8_t tenure;
+    uint8_t fate;
+    struct tuple tuple; /* its version is 0 until a packet has shown it */
     uint32_t vlan;
-    bool has_tuple;
-    struct tuple tuple;
-    struct session_flags flags;
-    uint16_t stored_flags; /* the flags in the switch, as far as the home knows */
+    struct link_header link_header; /* of the last packet that went to Suricata */
 
-    uint8_t term;       /* the server's term when its last packet arrived */
-    uint8_t stay;       /* why it is not spread, as last reported to the controller */
-    uint8_t flags_seen; /* the union of its TCP flags so far */
-
-    bool terminated; /* no packet of the session may ever leave */
-    bool resets;     /* the agent terminated it, not a rule, so both ends get a reset */
-    bool met_memcap;
-    bool has_bans; /* it is a tunnel, and a connection inside it is banned */
-    bool forgotten; /* Suricata lost the flow; adopt it again once no ticket is open */
-    bool outlives_parser; /* a parser error does not end it: it is SIP, or was adopted */
-    bool rules_passed[2]; /* the rules have passed a packet from this side */
-    bool unparsable[2]; /* Suricata's parser has refused a fragmented datagram from this side */
-    bool diverted[2]; /* this side's current fragments go to the flow's unparsed twin */
-    uint32_t fragment_id[2]; /* of each side's latest fragment */
-    bool adopting; /* Suricata needs a handshake, unless the next packet starts one */
-    bool returned; /* Suricata still holds an outdated flow with this tuple */
-    bool closing; /* the session is retired, but Suricata's flow is still open */
-    bool block_unconfirmed; /* a probe must show if a drop took the flow or one packet */
-
-    struct tcp_shadow real; /* Suricata's TCP state if it had seen every packet */
-    struct tcp_shadow seen; /* Suricata's actual TCP state, which lags while packets skip */
-    bool lagging;
-    uint64_t active;    /* when the last packet came */
-    uint64_t contacted; /* when Suricata last saw the session */
-
-    uint32_t generation; /* of the rule set that the fields below were learnt under */
-    uint8_t eligibility;
-    uint8_t encryption;
-    bool refused;  /* the filter dropped a probe of the current eligibility check */
-    bool pinnable; /* a pin (see probes.py) could come to keep the session at home */
-    bool heard[2]; /* Suricata has lately had a real packet from this side */
-    bool tail[2];
-    bool unlatched; /* a reload has erased Suricata's record of the tails */
-    bool cleared;   /* a barrier was sent after the last packet that went home */
-    bool probing_depth;
-    bool depth_probe_failed;
-    uint32_t barriers; /* barriers that Suricata has yet to answer */
-    uint32_t head_packets[2];
-    uint32_t next_depth_probe[2];
-
+    struct queue queue;  /* packets that are not judged yet, and those behind them */
+    struct held *cursor; /* the first packet that needs a route, or one before it */
+    struct session *next_runnable;
+    bool runnable;  /* it waits for room at the home Suricata */
+    uint32_t held; /* packets, wherever they wait */
+    uint32_t buffers;
+    uint32_t open_tickets;
     struct shedder shedder;
+
+    uint64_t active;   /* when the last packet came */
+    uint32_t last_tag; /* the latest seen */
+    uint8_t term;      /* under which the last packet came */
+    uint8_t stay;      /* as last reported */
+    uint16_t stored_flags; /* what the switch has, as far as the home knows */
+    struct session_flags flags;
+
+    struct side_state sides[2];
+    struct flow_shadow flow;
+    struct probing probing;
+    struct striping *striping; /* NULL unless helpers may hold some of its packets */
 };
-
-uint16_t flags_pack(const struct session_flags *flags);
-struct session_flags flags_unpack(uint16_t packed);
-
-/* Whether the flags that the switch stamped show that another home has adopted the session. */
-bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped);
-
-void flags_count_adoption(struct session_flags *flags);
 
 static inline bool session_is_tcp(const struct session *session)
 {
     return session->tuple.protocol == PROTOCOL_TCP;
+}
+
+static inline bool session_has_tail(const struct session *session)
+{
+    return session->sides[CLIENT].tail || session->sides[SERVER].tail;
+}
+
+static inline void queue_push(struct queue *queue, struct held *held)
+{
+    held->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = held;
+    queue->last = held;
+}
+
+static inline struct held *queue_pop(struct queue *queue)
+{
+    struct held *held = queue->first;
+    queue->first = held->next;
+    return held;
 }
 
 #endif

@@ -1,4 +1,4 @@
-#include "session.h"
+#include "session_flags.h"
 
 /* The fields above the two bits that the switch reads. A scale is stored plus one; 0 is no SYN. */
 enum {
@@ -11,10 +11,12 @@ enum {
 };
 
 _Static_assert((SESSION_SPREAD | SESSION_BLOCKED) >> SCALE_SHIFT == 0, "the session flags overlap");
+_Static_assert((int)SESSION_KNOWN < (int)SESSION_STRIPED, "the session flags overlap");
 
 uint16_t flags_pack(const struct session_flags *flags)
 {
     unsigned packed = flags->spread * SESSION_SPREAD | flags->blocked * SESSION_BLOCKED |
+                      flags->striped * SESSION_STRIPED | flags->unfiltered * SESSION_UNFILTERED |
                       flags->known * SESSION_KNOWN | flags->adoptions << ADOPTIONS_SHIFT;
     for (unsigned side = CLIENT; side <= SERVER; side++)
         if (flags->syn_seen[side])

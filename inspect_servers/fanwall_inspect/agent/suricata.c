@@ -3,7 +3,8 @@
 /* Each MAC address is a marker byte, a zero and the serial number. `reject` may swap the two. */
 enum { MAC_BYTES = ETHERNET_BYTES / 2, SERIAL_AT = 2, LETTER_TO = 0x02, LETTER_FROM = 0x06 };
 
-enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64 };
+enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64, FILTER_BACKLOG = 3 * TICKETS / 4 };
+#define LONGEST_DELAY SECOND
 
 /* This reserved VLAN id gives a datagram a twin flow, since Suricata keeps flows apart by VLAN. */
 enum { UNPARSED_VLAN = 4095 };
@@ -80,6 +81,7 @@ bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_
     count_time(suricata);
 
     out->ticket = *suricata_ticket(suricata, 0);
+    out->serial = suricata->oldest;
     out->passed = suricata->oldest == serial;
     if (!out->passed && suricata->drops)
         out->drop = drop_log_find(suricata->drops, suricata->oldest);
@@ -136,6 +138,20 @@ struct workload suricata_tick(struct suricata *suricata)
     if (suricata->idle_ticks < HUNG_TICKS)
         suricata->idle_ticks++;
     return work;
+}
+
+bool suricata_is_stalled(const struct suricata *suricata)
+{
+    uint64_t patience = smaller(TICK + 2 * suricata->pause, LONGEST_DELAY);
+    return suricata_backlog(suricata) > 0 && suricata->server->now > suricata->progressed + patience;
+}
+
+bool suricata_has_room(struct suricata *filter)
+{
+    uint32_t backlog = suricata_backlog(filter);
+    return filter->up && backlog < FILTER_BACKLOG && !suricata_is_stalled(filter) &&
+           (backlog == 0 ||
+            filter->server->now - suricata_ticket(filter, 0)->submitted < LONGEST_DELAY);
 }
 
 bool suricata_is_hung(const struct suricata *suricata)

@@ -44,6 +44,7 @@ struct ticket {
 
 struct answer {
     struct ticket ticket;
+    uint32_t serial;
     bool passed;
     struct drop_record drop; /* if the home Suricata did not pass it */
 };
@@ -96,6 +97,12 @@ uint64_t suricata_fence(struct suricata *suricata);
 
 /* Sends an idle Suricata a fence as a health check, and returns its work since the last tick. */
 struct workload suricata_tick(struct suricata *suricata);
+
+/* Whether it has kept an answer waiting for much longer than it usually does. */
+bool suricata_is_stalled(const struct suricata *suricata);
+
+/* Whether the filter can take more work without overflowing its ring or answering too late. */
+bool suricata_has_room(struct suricata *filter);
 
 bool suricata_is_hung(const struct suricata *suricata);
 

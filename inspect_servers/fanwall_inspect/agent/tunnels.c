@@ -1,9 +1,7 @@
-/* Blocks a TCP connection inside a tunnel after a parser error, without ending the tunnel's
- * session. The agent does not decode tunnels, so it drops each of the tunnel's packets that has the
- * connection's two ports side by side anywhere in its first bytes. */
-#include "home.h"
+#include "tunnels.h"
 
 enum { SEARCHED_BYTES = 512 };
+#define BAN_TIME (3600 * SECOND) /* after the last packet that a ban stopped */
 
 static struct ban *ban_for(struct home *home, const struct session *session, uint16_t one,
                            uint16_t other, uint64_t *key)
@@ -20,11 +18,13 @@ void tunnels_ban(struct home *home, struct session *session, const uint16_t port
     uint64_t key = 0;
     struct ban *ban = ban_for(home, session, ports[0], ports[1], &key);
     *ban = (struct ban){.key = key, .until = home->server->now + BAN_TIME};
-    session->has_bans = true;
+    session->flow.has_bans = true;
 }
 
 bool tunnels_is_banned(struct home *home, const struct held *held)
 {
+    if (!held->session->flow.has_bans || !held->frame)
+        return false;
     size_t first = (size_t)PACKET_AT + held->tag_bytes + TYPE_BYTES + IPV4_BYTES;
     size_t end = smaller(held->length, first + SEARCHED_BYTES);
     for (size_t at = first; at + PORTS_BYTES <= end; at += 2) {

@@ -38,24 +38,30 @@ int workers_join(struct workers *workers, int shared_file, struct drop_log **log
     return 0;
 }
 
-int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id)
+_Static_assert(KIND_ANSWER - KIND_RECORDS == 3 && KIND_RECALL - KIND_GO == 2 &&
+                   KIND_GO == KIND_ANSWER + 1,
+               "the filter tests for ranges of kinds");
+
+int workers_filter(const struct workers *workers, int socket_fd)
 {
-    uint32_t count = workers->others + 1;
+    /* A jump's two numbers are how many instructions to pass over if it holds, and if not. */
     struct sock_filter program[] = {
-        /* Accept every frame that is not an INSPECT. */
         BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_KIND_AT),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, KIND_INSPECT, 0, 10),
-        /* Accept a packet if this server is its home and its slot is this worker's. */
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HOME_AT),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 3),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_SLOT_AT),
-        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, count),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 5, 0),
-        /* Accept a packet if this server is its helper and its tag is this worker's. */
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, KIND_INSPECT, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, KIND_RECORDS, 0, 12), /* others go to every worker */
+        BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, KIND_RECALL, 11, 0),
+        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, KIND_GO, 4, 2),
         BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HELPER_AT),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, server_id, 0, 4),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 2),
+        /* For a home, by slot. */
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_SLOT_AT),
+        BPF_STMT(BPF_JMP | BPF_JA, 4),
+        /* For a helper, by a hash of the stripe. A remainder would follow the servers' rotation. */
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_TAG_AT),
-        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, count),
+        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, STRIPE_BITS),
+        BPF_STMT(BPF_ALU | BPF_MUL | BPF_K, GOLDEN_RATIO),
+        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 16),
+        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, workers->others + 1),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
         BPF_STMT(BPF_RET | BPF_K, 0),
@@ -88,10 +94,12 @@ static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
     const uint8_t *body = beat->body;
     if (heartbeat_digest(body) != heartbeat_digest(sum))
         set_heartbeat_digest(sum, 0);
-    if (heartbeat_server(body) != heartbeat_server(sum))
+    if (heartbeat_server(body) != heartbeat_server(sum) || now > beat->time + STALE)
         set_heartbeat_server(sum, 0);
     if ((int8_t)(heartbeat_term(body) - heartbeat_term(sum)) < 0)
         set_heartbeat_term(sum, heartbeat_term(body));
+    if ((int8_t)(heartbeat_helper_term(body) - heartbeat_helper_term(sum)) < 0)
+        set_heartbeat_helper_term(sum, heartbeat_helper_term(body));
     if (!heartbeat_ready(body) || now > beat->time + STALE)
         set_heartbeat_ready(sum, 0);
     set_heartbeat_boot(sum, heartbeat_boot(sum) + heartbeat_boot(body));

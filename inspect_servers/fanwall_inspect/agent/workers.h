@@ -1,5 +1,5 @@
 /* Several agents on one interface, which the switch takes for one server. A session's slot chooses
- * the worker that is its home, and a spread packet's tag the one that helps with it. */
+ * the worker that is its home, and a stripe's number the one that holds that stripe. */
 #ifndef FANWALL_WORKERS_H
 #define FANWALL_WORKERS_H
 
@@ -16,18 +16,12 @@ struct workers {
     struct shared_heartbeat *heartbeats; /* one for each worker, in shared memory */
 };
 
-/* Whether a slot or a tag falls to this worker. */
-static inline bool workers_is_mine(const struct workers *workers, uint32_t number)
-{
-    return workers->others == 0 || number % (workers->others + 1) == workers->index;
-}
-
 /* Maps a file that all the workers have open, which also holds their drop log. A lone worker
  * needs no file. Returns 0 or an errno. */
 int workers_join(struct workers *workers, int shared_file, struct drop_log **log);
 
-/* Has the kernel keep other workers' packets off this one's socket. Returns 0 or an errno. */
-int workers_filter(const struct workers *workers, int socket_fd, uint8_t server_id);
+/* Has the kernel keep other workers' frames off this one's socket. Returns 0 or an errno. */
+int workers_filter(const struct workers *workers, int socket_fd);
 
 /* Merges this worker's heartbeat. True means that `body` is now the whole server's, to be sent. */
 bool workers_merge_heartbeat(struct workers *workers, uint8_t *body, uint64_t now);

@@ -1,0 +1,151 @@
+#include "advance.h"
+
+#include "depart.h"
+#include "drop.h"
+#include "merge.h"
+#include "probing.h"
+#include "recall.h"
+#include "release.h"
+#include "route.h"
+#include "striping.h"
+
+enum {
+    /* Enough to keep Suricata busy through a burst of its CPU quota. Any more would only delay the
+     * next short session, which has to wait behind them. */
+    HOME_BACKLOG = 128,
+    QUANTUM = 4,       /* packets that a session may send to Suricata in its turn */
+    ALWAYS_HELD = 512, /* a home sheds nothing while it holds fewer packets than this */
+};
+#define LEAST_TARGET (20 * MILLISECOND)
+#define GREATEST_TARGET SECOND
+
+static bool must_shed(struct home *home, struct session *session, const struct held *held)
+{
+    const struct striping *striping = session->striping;
+    const struct held *oldest =
+        striping && striping->departures.first ? striping->departures.first : session->queue.first;
+    uint64_t arrived = smaller(held->arrived, oldest ? oldest->arrived : NEVER);
+    uint64_t now = home->server->now;
+    bool is_heavy = (uint64_t)session->held * home->holding * 2 >= home->held;
+    uint64_t delay = home->held >= ALWAYS_HELD && is_heavy ? now - arrived : 0;
+    /* Under a CPU cap servers work in bursts, and the queue has to bridge their pauses. */
+    uint64_t pause = larger(home->suricata->pause, home->helper_pause);
+    uint64_t target = smaller(LEAST_TARGET + 2 * pause, GREATEST_TARGET);
+    return shedder_drops(&session->shedder, now, delay, target);
+}
+
+static void enqueue(struct home *home, struct session *session, struct held *held)
+{
+    if (held->state != STATE_DISCARDED && held->segment.length > 0 && must_shed(home, session, held))
+        held_discard(home, held, CAUSE_SERVER_BEHIND);
+    if (held->state == STATE_DISCARDED && !held->helper) {
+        held_free(home, held);
+        return;
+    }
+    queue_push(&session->queue, held);
+    if (!session->cursor)
+        session->cursor = held;
+}
+
+void advance_add(struct home *home, struct held *held)
+{
+    if (held->session->striping)
+        merge_add(home, held);
+    else
+        enqueue(home, held->session, held);
+}
+
+static void advance(struct home *home, struct session *session, unsigned quantum)
+{
+    if (session->striping) {
+        striping_refresh(home, session);
+        for (struct held *held = NULL; (held = merge_next(home, session));)
+            enqueue(home, session, held);
+    }
+    if (route_packets(home, session, quantum) && !session->runnable) {
+        session->runnable = true;
+        session->next_runnable = NULL;
+        *(home->first_runnable ? &home->last_runnable->next_runnable : &home->first_runnable) = session;
+        home->last_runnable = session;
+    }
+    release_packets(home, session);
+    if (session->striping)
+        striping_refresh(home, session);
+    if (session->tenure != TENURE_CURRENT && !session->held && !session->open_tickets &&
+        !session->runnable)
+        pool_give(&home->sessions, session);
+}
+
+static bool has_room(const struct home *home)
+{
+    return suricata_backlog(home->suricata) < HOME_BACKLOG;
+}
+
+void advance_session(struct home *home, struct session *session)
+{
+    advance(home, session, !home->first_runnable && has_room(home) ? QUANTUM : 0);
+}
+
+void advance_waiting(struct home *home)
+{
+    while (home->first_runnable && has_room(home)) {
+        struct session *session = home->first_runnable;
+        home->first_runnable = session->next_runnable;
+        session->runnable = false;
+        advance(home, session, QUANTUM);
+    }
+}
+
+void advance_chase(struct home *home)
+{
+    struct striping *next = NULL;
+    for (struct striping *striping = LIST_FIRST(&home->busy); striping; striping = next) {
+        next = LIST_NEXT(striping, among_busy);
+        struct session *session = striping->session;
+        striping_refresh(home, session);
+        merge_chase(home, session);
+        recall_chase(home, session);
+        depart_chase(home, session);
+        advance_session(home, session);
+    }
+}
+
+static void take_verdict(struct home *home, const struct answer *answer, const uint8_t *frame,
+                         size_t length)
+{
+    struct held *held = answer->ticket.held;
+    struct session *session = held->session;
+    size_t untagged = (size_t)held->length - PACKET_AT - held->tag_bytes;
+    if (!answer->passed) {
+        drop_take_packet(session, held, answer->drop);
+    } else if (length < ETHERNET_BYTES + untagged) {
+        drop_take_packet(session, held, (struct drop_record){.cause = CAUSE_SURICATA_LOST});
+    } else {
+        /* Suricata replaces the bytes of a retransmission that contradicts the original. It may
+         * also change or leave out a VLAN tag, so the tags stay as they came. */
+        memcpy(held->frame + held->length - untagged, frame + length - untagged, untagged);
+        held->state = STATE_PASSED;
+        if (held->own && !answer->ticket.unparsed) {
+            session->flags.blocked = session->flow.met_memcap = false;
+            session->sides[held->from].rules_passed = true;
+        }
+    }
+    home->server->counters.inspected += held->state != STATE_RETRY;
+}
+
+void advance_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
+                         size_t length)
+{
+    struct session *session = answer->ticket.session;
+    if (!session)
+        return;
+    session->open_tickets--;
+    probing_refresh(home, session);
+    if (!answer->passed && answer->ticket.purpose != FOR_CLOSING)
+        drop_take_record(home, session, answer);
+    if (answer->ticket.purpose == FOR_PACKET)
+        take_verdict(home, answer, frame, length);
+    else
+        probing_take_answer(session, answer);
+    advance_session(home, session);
+}
