@@ -4,7 +4,7 @@ from scapy.layers.inet6 import ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1Q
 
 from fanwall.headers import Kind, Reason, add_shim, message
-from fanwall.program.entries import entry
+from fanwall_controller.inspection.signals import home_signals
 from harness.base import CPU, FirewallTest, released
 from harness.network import (
     CLIENT,
@@ -15,7 +15,6 @@ from harness.network import (
     STATELESS_PORT,
     WEB,
     ethernet,
-    signal,
 )
 from harness.packets import udp
 
@@ -117,10 +116,7 @@ class ServerMaySendOnlyItsOwnKinds(FirewallTest):
 
 class DeadServerReleasesNothing(FirewallTest):
     def runTest(self):
-        live = signal(self.first, Kind.RELEASE)
-        self.replace(
-            [live], [entry("signals", dict(live.match), "refuse", reason=Reason.DEAD_SERVER)]
-        )
+        self.withdraw(home_signals, self.first)
         session = self.open(udp(CLIENT, SITE), home_bucket=1)
         self.give_home(1, self.first)
         shim, frame = self.dispatches(session, self.first)

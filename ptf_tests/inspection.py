@@ -1,63 +1,11 @@
-"""Dispatch to home and helper, session flags, and release."""
+"""Dispatch to a session's home, session flags, and release."""
 
-from collections import Counter
-
-from fanwall.headers import CONSTANTS, Kind, Reason, add_shim, message
+from fanwall.headers import Kind, Reason
 from fanwall.program.entries import entry
-from harness.base import CPU, FirewallTest, released
+from harness.base import CPU, released
+from harness.inspected import BLOCKED, HOME_BUCKET, InspectionTest
 from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
-from harness.packets import forwarded, tcp, udp
-
-SPREAD, BLOCKED = CONSTANTS["SESSION_SPREAD"], CONSTANTS["SESSION_BLOCKED"]
-HOME_BUCKET, BUCKETS = 9, 256
-
-
-class InspectionTest(FirewallTest):
-    def setUp(self):
-        super().setUp()
-        self.session = self.open(
-            udp(CLIENT, SITE), becomes=udp(PUBLIC, SITE, sport=5), home_bucket=HOME_BUCKET
-        )
-
-    def set_flags(self, session_flags, session=None):
-        session = session or self.session
-        frame = message(
-            kind=Kind.SET_FLAGS, slot=session.slot, epoch=session.epoch, session_flags=session_flags
-        )
-        self.check(Reason.NOTED, self.first, frame)
-
-    def set_helpers(self, choose):
-        self.install(
-            *(
-                entry("helper_buckets", {"bucket": n}, "helper", server=choose(n).id)
-                for n in range(BUCKETS)
-            )
-        )
-
-    def round_trip(self, session, reply=0, session_flags=0, **fields):
-        way = session.direction(reply)
-        shim, frame = self.dispatches(session, self.first, reply, **fields)
-        self.check(
-            Reason.RELEASED,
-            self.first,
-            released(shim, frame, session_flags=session_flags),
-            zone=way.inlet,
-        )
-        self.expect(way.outlet, way.outlet.delivery(forwarded(way.leaving.packet(**fields))))
-        return shim
-
-    def steered(self):
-        """A fragment, which the controller has found to be the session's."""
-        fragment = self.session.forth.arriving.packet()
-        fragment.flags = "MF"
-        names = {
-            "slot": self.session.slot,
-            "epoch": self.session.epoch,
-            "home": HOME_BUCKET,
-            "slow": 1,
-        }
-        frame = self.lan.frame(fragment)
-        return fragment, add_shim(frame, kind=Kind.STEER, interface=self.lan.interface.id, **names)
+from harness.packets import tcp, udp
 
 
 class HomeSeesInsideAddressesAndReleasesBothWays(InspectionTest):
@@ -130,75 +78,6 @@ class ControllersReleaseLeavesTheFlagsAlone(InspectionTest):
         self.check(Reason.RELEASED, CPU, released(shim, frame, session_flags=0), zone=self.lan)
         self.receive(self.wan)
         self.dispatches(self.session, self.first, shim={"session_flags": BLOCKED})
-
-
-class OnlyASpreadSessionReachesAHelper(InspectionTest):
-    def runTest(self):
-        self.give_home(HOME_BUCKET, self.first)
-        self.set_helpers(lambda _: self.second)
-        self.dispatches(self.session, self.first, shim={"helper": 0})
-        self.set_flags(SPREAD)
-        at_home = self.dispatches(self.session, self.first, shim={"helper": self.second.id})
-        self.assertEqual(self.expect_shim(self.second), at_home)
-        self.set_flags(0)
-        self.dispatches(self.session, self.first, shim={"helper": 0})
-
-
-class QueryShowsSpreadingAndTakesNoTag(InspectionTest):
-    def runTest(self):
-        self.give_home(HOME_BUCKET, self.first)
-        self.set_helpers(lambda _: self.first)
-        query = message(kind=Kind.QUERY, slot=self.session.slot, epoch=self.session.epoch)
-        for session_flags, helper in ((0, 0), (SPREAD, self.first.id)):
-            self.set_flags(session_flags)
-            self.check(Reason.STATE, CPU, query)
-            self.expect_shim(CPU, reason=Reason.STATE, helper=helper)
-        self.dispatches(self.session, self.first, shim={"tag": 1})
-
-
-class HomeThatHelpsItselfGetsOneCopy(InspectionTest):
-    def runTest(self):
-        self.give_home(HOME_BUCKET, self.first)
-        self.set_helpers(lambda _: self.first)
-        self.set_flags(SPREAD)
-        self.dispatches(self.session, self.first, shim={"helper": self.first.id})
-
-
-class SpreadSessionWithNoHelperStillGoesHome(InspectionTest):
-    def runTest(self):
-        self.give_home(HOME_BUCKET, self.first)
-        self.set_flags(SPREAD)
-        self.dispatches(self.session, self.first, shim={"helper": 0})
-
-
-class HelpersGetTheirShareOfEveryRunOfTags(InspectionTest):
-    def runTest(self):
-        self.give_home(HOME_BUCKET, self.first)
-        self.set_helpers(lambda bucket: self.second if bucket < 37 else self.first)
-        self.set_flags(SPREAD)
-        burst = [self.lan.frame(self.session.forth.arriving.packet())] * 16
-        helpers = Counter()
-        for _ in range(BUCKETS // len(burst)):
-            self.check(Reason.DISPATCHED, self.lan, *burst)
-            chosen = [self.expect_shim(self.first)[0]["helper"] for _ in burst]
-            for _ in range(chosen.count(self.second.id)):
-                self.receive(self.second)
-            helpers.update(chosen)
-        # Tags start at 1, so the last is outside the aligned run that hits each bucket once.
-        self.assertAlmostEqual(helpers[self.second.id], 37, delta=1)
-
-
-class VerdictIsRelayedToHome(InspectionTest):
-    def runTest(self):
-        verdict = message(b"clean", kind=Kind.VERDICT, home=self.first.id, helper=self.second.id)
-        self.check(Reason.SIGNALLING, self.second, verdict)
-        self.expect(self.first, verdict)
-
-
-class VerdictForNobodyGoesNowhere(InspectionTest):
-    def runTest(self):
-        for home in (0, 3):
-            self.check(Reason.SIGNALLING, self.second, message(kind=Kind.VERDICT, home=home))
 
 
 class WithNoServerOnlyInspectedTrafficStops(InspectionTest):

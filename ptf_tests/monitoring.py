@@ -1,7 +1,6 @@
 """Monitored sessions, whose packets leave at once while the servers get a copy."""
 
 from fanwall.headers import CONSTANTS, Kind, Reason
-from fanwall.program.entries import entry
 from harness.base import CPU, FirewallTest, released
 from harness.network import CLIENT, CLIENT6, PUBLIC, SITE, SITE6, WEB
 from harness.packets import ping, tcp, udp
@@ -13,10 +12,10 @@ class MonitoringTest(FirewallTest):
     def monitor(self, *arguments, **options):
         return self.open(*arguments, home_bucket=HOME_BUCKET, monitor=1, **options)
 
-    def copies(self, session, reply=0, shim=(), **fields):
+    def copies(self, session, reply=0, shim=(), helper=None, **fields):
         self.passes(session, reply, Reason.MONITORED, **fields)
         return self.expect_shim(
-            self.first,
+            helper or self.first,
             session.direction(reply).inside.packet(**fields),
             kind=Kind.INSPECT,
             copy=1,
@@ -24,6 +23,7 @@ class MonitoringTest(FirewallTest):
             epoch=session.epoch,
             reply=reply,
             home=self.first.id,
+            helper=helper.id if helper else 0,
             interface=session.direction(reply).inlet.interface.id,
             **dict(shim),
         )
@@ -45,12 +45,7 @@ class CopyHasInsideAddresses(MonitoringTest):
 class ReleasedCopyOnlyStoresItsFlags(MonitoringTest):
     def runTest(self):
         self.give_home(HOME_BUCKET, self.first)
-        self.install(
-            *(
-                entry("helper_buckets", {"bucket": n}, "helper", server=self.second.id)
-                for n in range(256)
-            )
-        )
+        self.give_helpers(lambda _: self.second)
         session = self.monitor(udp(CLIENT, SITE))
         session_flags = CONSTANTS["SESSION_SPREAD"] | CONSTANTS["SESSION_BLOCKED"]
         self.check(
@@ -59,10 +54,23 @@ class ReleasedCopyOnlyStoresItsFlags(MonitoringTest):
             released(*self.copies(session), session_flags=session_flags),
             zone=self.lan,
         )
-        at_home = self.copies(
-            session, shim={"session_flags": session_flags, "helper": self.second.id}
-        )
-        self.assertEqual(self.expect_shim(self.second), at_home)
+        self.copies(session, helper=self.second, shim={"session_flags": session_flags})
+
+
+class CopyOfASpreadSessionReachesOnlyItsHelper(MonitoringTest):
+    def runTest(self):
+        self.give_home(HOME_BUCKET, self.first)
+        self.give_helpers(lambda _: self.second)
+        session = self.monitor(udp(CLIENT, SITE), becomes=udp(PUBLIC, SITE, sport=5))
+        spread = CONSTANTS["SESSION_SPREAD"]
+        first = released(*self.copies(session), session_flags=spread)
+        self.check(Reason.NOTED, self.first, first, zone=self.lan)
+        self.copies(session, reply=1, helper=self.second, shim={"tag": 2})
+        held = self.copies(session, helper=self.second, shim={"tag": 3})
+        # The packet has already left, so its copy must not leave too.
+        again = released(*held, kind=Kind.HELPER_RELEASE, session_flags=0)
+        self.check(Reason.NOTED, self.second, again, zone=self.lan)
+        self.copies(session, helper=self.second, shim={"session_flags": spread})
 
 
 class MonitoredSessionNeedsNoServer(MonitoringTest):

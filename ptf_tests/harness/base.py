@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import ptf
 from ptf.base_tests import BaseTest
 
-from fanwall.headers import Kind, Reason, add_shim, message, split_shim
+from fanwall.headers import CONSTANTS, Kind, Reason, add_shim, message, split_shim
 from fanwall.program.entries import entry
 from fanwall.program.pipeline import DELETE, INSERT
 from fanwall_controller.p4runtime.meters import outcome_index, set_meter
@@ -17,6 +17,8 @@ from harness.packets import forwarded
 from harness.session import Direction, Session
 
 CPU = "the CPU port"
+STRIPE = 1 << CONSTANTS["STRIPE_BITS"]
+BUCKETS = 256
 NO_LIMIT = 1_000_000_000
 _SHORTEST_FRAME = 60
 _FENCE = bytes.fromhex("0a00000000ff0a00000000fe88b6").ljust(_SHORTEST_FRAME, b"\xfe")
@@ -91,6 +93,20 @@ class FirewallTest(BaseTest):
 
     def give_home(self, home_bucket, server):
         self.install(entry("home_buckets", {"home_bucket": home_bucket}, "home", server=server.id))
+
+    def give_helpers(self, choose):
+        """`choose` gives each bucket's server."""
+        self.install(
+            *(
+                entry("helper_buckets", {"bucket": n}, "helper", server=choose(n).id)
+                for n in range(BUCKETS)
+            )
+        )
+
+    def withdraw(self, role, server):
+        """Has the switch refuse a role's kinds. `role` is home_signals or helper_signals."""
+        accepted, refused = (set(role(server.port, server.id, accepted=a)) for a in (True, False))
+        self.replace(accepted - refused, refused - accepted)
 
     # Frames
 
@@ -212,18 +228,19 @@ class FirewallTest(BaseTest):
         way = session.direction(reply)
         self.drops(reason, way.inlet, way.arriving.packet(**fields))
 
-    def dispatches(self, session, home, reply=0, shim=(), **fields):
-        """Returns the shim and the frame, as the home gets them."""
+    def dispatches(self, session, home, reply=0, shim=(), helper=None, **fields):
+        """Returns the shim and the frame, as the helper gets them if there is one, or the home."""
         way = session.direction(reply)
         self.drops(Reason.DISPATCHED, way.inlet, way.arriving.packet(**fields))
         return self.expect_shim(
-            home,
+            helper or home,
             way.inside.packet(**fields),
             kind=Kind.INSPECT,
             slot=session.slot,
             epoch=session.epoch,
             reply=reply,
             home=home.id,
+            helper=helper.id if helper else 0,
             interface=way.inlet.interface.id,
             **dict(shim),
         )

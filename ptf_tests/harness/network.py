@@ -9,9 +9,10 @@ import ptf
 
 from fanwall.headers import Kind
 from fanwall.policy import make_plan, parse_policy
-from fanwall.policy.model import Interface, Server
+from fanwall.policy.model import Interface
 from fanwall.program.entries import entry
 from fanwall.program.pipeline import INSERT
+from fanwall_controller.inspection.signals import controller_signals, helper_signals, home_signals
 from fanwall_controller.p4runtime.replication import write_groups
 from harness.packets import ethernet, number
 from harness.target import connect
@@ -23,13 +24,15 @@ CLIENT, CLIENT6 = "10.0.1.2", "2001:db8:1::2"
 SITE, SITE6 = "198.51.100.10", "2001:db8:a::10"
 PUBLIC, WEB, GUEST = "192.0.2.1", "10.0.2.2", "10.0.3.2"
 STATELESS_PORT = 7000
-FROM_SERVERS = (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT, Kind.ALERTS)
+TO_HELPERS = (Kind.ORDER, Kind.RECALL, Kind.ASK)
+FROM_HELPERS = (Kind.RECORDS, Kind.FORWARD, Kind.DONE, Kind.ANSWER, Kind.GO)
+FROM_SERVERS = (
+    *(Kind.RELEASE, Kind.SET_FLAGS, Kind.HEARTBEAT, Kind.ALERTS, Kind.HELPER_RELEASE),
+    *TO_HELPERS,
+    *FROM_HELPERS,
+)
 
 _NEIGHBOURS = (("lan", CLIENT), ("lan", CLIENT6), ("dmz", WEB), ("guest", GUEST))
-_FROM_CONTROLLER = (
-    *(Kind.RELEASE, Kind.HEARTBEAT, Kind.ROSTER, Kind.STEER),
-    *(Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.RECEIPT, Kind.SITE, Kind.END_HOLD),
-)
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,6 @@ class Link:
     def delivery(self, packet):
         """The packet in a frame that the firewall routes to the neighbour."""
         return ethernet(self.neighbour_mac, self.interface.mac, self.interface.vlan, packet)
-
-
-def signal(server: Server, kind):
-    stores_flags = int(kind in (Kind.RELEASE, Kind.SET_FLAGS))
-    key = {"port": server.port, "kind": kind}
-    return entry("signals", key, "signal", server=server.id, stores_flags=stores_flags)
 
 
 class Network:
@@ -91,13 +88,10 @@ class Network:
             yield entry("gateways", {"gateway": gateway}, "address_to", mac=mac)
 
     def _signals(self):
-        cpu = self.target.cpu_port
-        yield entry("signals", {"port": cpu, "kind": Kind.INJECT}, "inject")
-        for kind in _FROM_CONTROLLER:
-            yield entry("signals", {"port": cpu, "kind": kind}, "signal", server=0, stores_flags=0)
+        yield from controller_signals(self.target.cpu_port)
         for server in self.policy.servers:
-            for kind in FROM_SERVERS:
-                yield signal(server, kind)
+            yield from home_signals(server.port, server.id, accepted=True)
+            yield from helper_signals(server.port, server.id, accepted=True)
 
 
 @cache

@@ -12,6 +12,7 @@ from fanwall.headers import Kind, add_shim, message
 from fanwall.policy import make_plan, parse_policy
 from fanwall.program.entries import Entry, entry
 from fanwall.program.pipeline import DELETE, INSERT, MODIFY
+from fanwall_controller.inspection.signals import helper_signals, home_signals
 from fanwall_controller.p4runtime.replication import wanted_groups
 from fanwall_controller.sessions.table import EPOCH_HELD
 from fanwall_lab.switches import CPU_PORT
@@ -156,12 +157,8 @@ class FirewallLoad:
         for kind in (Kind.ROSTER, *FROM_CONTROLLER):
             yield self.complete("signals", {"port": CPU_PORT, "kind": kind}, "signal")
         for server in self.policy.servers:
-            for kind in (Kind.RELEASE, Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT):
-                stores = int(kind in (Kind.RELEASE, Kind.SET_FLAGS))
-                match = {"port": server.port, "kind": kind}
-                yield self.complete(
-                    "signals", match, "signal", server=server.id, stores_flags=stores
-                )
+            yield from home_signals(server.port, server.id, accepted=True)
+            yield from helper_signals(server.port, server.id, accepted=True)
         for bucket in range(256):
             yield self.complete(
                 "helper_buckets", {"bucket": bucket}, "helper", server=1 + bucket % 2
@@ -259,9 +256,9 @@ class FirewallLoad:
             "session_flags": pick([0, 1, 1, 2, 3]),
         }
         from_server = self.frames[pick([11, 12])]
-        from_server.append(add_shim(frame, kind=Kind.RELEASE, slow=pick([0] * 9 + [1]), **shim))
-        from_server.append(
-            message(kind=pick([Kind.SET_FLAGS, Kind.VERDICT, Kind.HEARTBEAT]), **shim)
-        )
+        release = pick([Kind.RELEASE, Kind.HELPER_RELEASE])
+        from_server.append(add_shim(frame, kind=release, slow=pick([0] * 9 + [1]), **shim))
+        relayed = pick([kind for kind in Kind if kind >= Kind.RECORDS])
+        from_server.append(message(kind=pick([Kind.SET_FLAGS, relayed, Kind.HEARTBEAT]), **shim))
         kind = pick([Kind.INJECT, *FROM_CONTROLLER])
         self.frames[CPU_PORT].append(add_shim(frame, kind=kind, **shim))
