@@ -115,7 +115,7 @@ class Controller:
         if restores:
             await self._restorer.restore()
         await self.neighbours.adopt()
-        await self.servers.adopt(grace=LINK_SECONDS if restores else 0)
+        await self.servers.placement.adopt(grace=LINK_SECONDS if restores else 0)
         self.blocks.check_room(blocked)
         if not is_open:
             await self.blocks.become(blocked)

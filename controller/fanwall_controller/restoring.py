@@ -40,7 +40,7 @@ class SavedSessions:
     def keep(self, table: SessionTable, servers: Servers) -> None:
         self.blocked = {at for at in (*self.blocked, *servers.reports.blocked()) if table.at(*at)}
         self.sessions = [session for session in table if session.installed]
-        self.dispatch, self.lost_at = servers.entries, time.monotonic()
+        self.dispatch, self.lost_at = servers.placement.entries, time.monotonic()
 
 
 def _state_bits(session: Session) -> int:

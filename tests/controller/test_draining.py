@@ -14,7 +14,7 @@ WORKING = {"live": True, "draining": False, "held": 0}
 def servers_with(**status):
     health = {1: SimpleNamespace(live=True)}
     return SimpleNamespace(
-        health=health, status=lambda: status, sessions_at=lambda _: 0, apply=AsyncMock()
+        health=health, status=lambda: status, sessions_at=lambda _: 0, placement=AsyncMock()
     )
 
 

@@ -59,4 +59,4 @@ class Draining(Operations):
         daemon.store.set_drained(server, emptied)
         daemon.drained.clear()
         daemon.drained.update(daemon.store.drained())
-        await servers.apply()
+        await servers.placement.apply()

@@ -1,1 +1,1 @@
-"""Inspection servers: `servers` tracks which live; `homes_and_helpers` picks one for each job."""
+"""Inspection servers: `servers` tracks which live, and `placement` gives them their work."""

@@ -1,7 +1,7 @@
 """Picks each session's home, and deals out the buckets by which the switch picks helpers.
 
-The switch hashes each spread packet to a bucket, and sends it to that bucket's helper (see
-p4src/dispatch.p4). `servers` weights the helpers by the capacities that they report.
+A spread session's stripes take the buckets in turn, and each goes to its bucket's helper (see
+p4src/dispatch.p4). `placement` weights the helpers by the capacities that they report.
 """
 
 from collections import Counter

@@ -1,0 +1,161 @@
+"""Keeps the switch's tables in step with the servers' health.
+
+The order of the steps is what keeps packets in order. A server that loses a role is first refused
+by the switch. Only then do others take over its work, and last it is told to discard what it holds.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from fanwall.program.entries import Entry
+from fanwall_controller.inspection.ejection import OutlierEjection
+from fanwall_controller.inspection.health import TERMS, Health, ids
+from fanwall_controller.inspection.homes_and_helpers import Dispatch
+from fanwall_controller.inspection.liveness import Liveness
+from fanwall_controller.inspection.rosters import Rosters
+from fanwall_controller.inspection.signals import controller_signals, helper_signals, home_signals
+from fanwall_controller.p4runtime.barrier import Barrier
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.p4runtime.installed import Installed
+from fanwall_controller.sessions.table import SessionTable
+
+log = logging.getLogger(__name__)
+
+
+class Placement:
+    def __init__(
+        self,
+        context: Context,
+        health: dict[int, Health],
+        table: SessionTable,
+        dispatch: Dispatch,
+        barrier: Barrier,
+        rosters: Rosters,
+        drained: Mapping[str, bool],
+    ) -> None:
+        """`drained` names the servers that get no new work; true if their sessions must move."""
+        self._context = context
+        self._health = health
+        self._table = table
+        self._dispatch = dispatch
+        self._barrier = barrier
+        self._rosters = rosters
+        self._drained = drained
+        self._signals = Installed(context.switch, ("signals",))
+        self._home_buckets = Installed(context.switch, ("home_buckets",))
+        self._buckets = Installed(context.switch, ("helper_buckets",))
+        self._writing = asyncio.Lock()
+        self._placed: object = None
+        self._keeping: list[Health] = []
+        self._ejection = OutlierEjection()
+        self._carried = 0  # packets that helpers had received, at the last placement
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The switch's entries that say which servers are live, and which is each bucket's home."""
+        return [*self._signals.entries, *self._home_buckets.entries]
+
+    async def adopt(self, grace: float) -> None:
+        """Keeps the switch's live servers. Their first heartbeat gets `grace` extra seconds."""
+        for installed in (self._signals, self._home_buckets, self._buckets):
+            await installed.load()
+        self._dispatch.adopt([*self._home_buckets.entries, *self._buckets.entries])
+        for server in self._context.policy.servers:
+            live, trusted = (
+                all(map(self._signals.holds, signals(server.port, server.id, accepted=True)))
+                for signals in (home_signals, helper_signals)
+            )
+            self._health[server.id] = Health(server, Liveness(grace), live, trusted=trusted)
+
+    async def apply(self) -> None:
+        """Writes homes and helpers to the switch, by which servers are live or drained now."""
+        async with self._writing:
+            live = [
+                health
+                for health in self._health.values()
+                if health.live and (health.is_current or self._drained.get(health.server.name))
+            ]
+            # Draining the last servers must not stop inspection.
+            working = [h for h in live if h.server.name not in self._drained] or live
+            keeping = [h for h in live if h in working or not self._drained[h.server.name]]
+            trusted = [health for health in self._health.values() if health.deserves_trust]
+            fenced = [h for h in self._health.values() if h.trusted and h not in trusted]
+            await self._place_homes(live, working, keeping, ids(trusted))
+            await self._announce(ids(trusted))
+            helpers = [health for health in working if health.trusted]
+            if all(health.heartbeat for health in helpers):
+                await self._place_helpers(helpers)
+            # As with a home's term, the new one must reach a helper after every packet sent to it.
+            for health in fenced:
+                health.helper_term = (health.helper_term + 1) % TERMS
+            for health in self._health.values():
+                health.serving = health in live
+
+    async def _place_homes(
+        self,
+        live: list[Health],
+        working: list[Health],
+        keeping: list[Health],
+        trusted: frozenset[int],
+    ) -> None:
+        affinities = [health.heartbeat["affinity"] for health in live if health.heartbeat]
+        self._dispatch.affinity = max(affinities, default=self._dispatch.affinity)
+        policy = self._context.policy
+        # Place again every five seconds in any case, to rebalance home buckets that have emptied.
+        tick = int(time.monotonic() / 5)
+        state = (ids(live), ids(working), ids(keeping), policy.servers, policy.on_failure, tick)
+        if (state, trusted) == self._placed:
+            return
+        self._placed = state, trusted
+        # First refuse the old home's releases, which would leave out of order with the new home's.
+        await self._signals.become(self._signal_entries(ids(keeping), trusted))
+        async with self._table.writing:  # no session may start on a home bucket while it moves
+            self._dispatch.place_homes(ids(working), ids(keeping), self._table.by_home_bucket)
+            await self._home_buckets.become(self._dispatch.home_bucket_entries(policy.on_failure))
+        # Advance terms last, so that a server learns its new term after every packet sent to it.
+        for health in self._keeping:
+            if health.server.id not in ids(keeping) and health.term is not None:
+                health.term = (health.term + 1) % TERMS
+        self._keeping = keeping
+
+    async def _announce(self, trusted: frozenset[int]) -> None:
+        """Tells the homes which helpers the switch now accepts. They wait for no other."""
+        before = ids(health for health in self._health.values() if health.trusted)
+        for server_id, health in self._health.items():
+            health.trusted = server_id in trusted
+        for server_id in before - trusted:
+            log.warning("%s is fenced as a helper", self._health[server_id].server.name)
+            self._context.events["helper_fenced"] += 1
+        if trusted != before:
+            self._rosters.send_all()
+        if trusted - before:  # the homes must know of a helper before it gets a stripe
+            await self._barrier.cross()
+
+    async def _place_helpers(self, working: list[Health]) -> None:
+        # Only servers with the commonest ruleset may help, so that their verdicts agree.
+        digests = Counter(health.heartbeat["digest"] for health in working)
+        del digests[0]  # a server reports 0 while it reloads its rules
+        usual = max(digests, key=lambda digest: (digests[digest], digest), default=None)
+        helpers = [health for health in working if health.heartbeat["digest"] == usual]
+        measured = [h.heartbeat["capacity"] for h in helpers if h.heartbeat["capacity"]] or [1]
+        mean = sum(measured) / len(measured)
+        before = self._dispatch.helpers
+        capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
+        carried = sum(health.heartbeat["carried"] for health in working)
+        spreading, self._carried = carried != self._carried, carried
+        self._dispatch.place_helpers(
+            self._ejection.weights(capacities, time.monotonic(), spreading=spreading)
+        )
+        if self._dispatch.helpers != before:
+            await self._buckets.become(self._dispatch.bucket_entries())
+            if set(self._dispatch.helpers) != set(before):
+                self._rosters.send_all()
+
+    def _signal_entries(self, homes: frozenset[int], helpers: frozenset[int]) -> Iterable[Entry]:
+        yield from controller_signals(self._context.options.cpu_port)
+        for server_id, health in self._health.items():
+            yield from home_signals(health.server.port, server_id, accepted=server_id in homes)
+            yield from helper_signals(health.server.port, server_id, accepted=server_id in helpers)
