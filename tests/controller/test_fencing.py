@@ -7,7 +7,8 @@ import pytest
 
 from fanwall.headers import Kind
 from fanwall_controller.inspection.liveness import LEAST_ROUNDS
-from tests.controller.cluster import Cluster, Roster
+from fanwall_controller.p4runtime.installed import Installed
+from tests.controller.cluster import Cluster, FakeSwitch, Roster
 
 ALL = {1, 2, 3}
 STALL = 5  # rounds of silence
@@ -180,3 +181,19 @@ def test_a_server_that_a_commit_adds_helps_once_it_is_heard(cluster):
     cluster.start_agent(4)
     cluster.rounds(2)
     assert cluster.trusted == cluster.helpers == cluster.rosters(1)[-1].trusted == {1, 2, 3, 4}
+
+
+def test_after_a_restart_of_the_switch_every_helper_discards_its_stripes(cluster):
+    """Tags start again from 1, so a stripe from before could be taken for a new one."""
+    old = {server_id: dict(agent) for server_id, agent in cluster.agents.items()}
+    saved = cluster.servers.placement.entries
+    cluster.switch = FakeSwitch()
+    cluster.run(Installed(cluster.switch, ()).become(saved))
+    cluster.start_controller(grace=10)
+    assert (cluster.trusted, cluster.homes) == (set(), ALL)
+    freeze(cluster, 3, 2)  # its link is not up yet, and no home may wait for its answer
+    assert cluster.trusted == cluster.helpers == cluster.rosters(1)[-1].trusted == {1, 2}
+    assert cluster.homes == ALL
+    for server_id in (1, 2):
+        assert cluster.agents[server_id]["helper_term"] == old[server_id]["helper_term"] + 1
+        assert cluster.agents[server_id]["term"] == old[server_id]["term"]

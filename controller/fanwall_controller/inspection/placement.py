@@ -8,8 +8,9 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from fanwall.policy.model import Server
 from fanwall.program.entries import Entry
 from fanwall_controller.inspection.ejection import OutlierEjection
 from fanwall_controller.inspection.health import TERMS, Health, ids
@@ -55,8 +56,17 @@ class Placement:
 
     @property
     def entries(self) -> list[Entry]:
-        """The switch's entries that say which servers are live, and which is each bucket's home."""
-        return [*self._signals.entries, *self._home_buckets.entries]
+        """The entries that give a restarted switch its homes back.
+
+        Every helper is fenced, and so must discard its stripes, because the tags start again.
+        """
+        homes = ids(
+            health for health in self._health.values() if self._accepts(home_signals, health.server)
+        )
+        return [*self._signal_entries(homes, frozenset()), *self._home_buckets.entries]
+
+    def _accepts(self, role: Callable[..., Iterable[Entry]], server: Server) -> bool:
+        return all(map(self._signals.holds, role(server.port, server.id, accepted=True)))
 
     async def adopt(self, grace: float) -> None:
         """Keeps the switch's live servers. Their first heartbeat gets `grace` extra seconds."""
@@ -64,10 +74,7 @@ class Placement:
             await installed.load()
         self._dispatch.adopt([*self._home_buckets.entries, *self._buckets.entries])
         for server in self._context.policy.servers:
-            live, trusted = (
-                all(map(self._signals.holds, signals(server.port, server.id, accepted=True)))
-                for signals in (home_signals, helper_signals)
-            )
+            live, trusted = (self._accepts(role, server) for role in (home_signals, helper_signals))
             self._health[server.id] = Health(server, Liveness(grace), live, trusted=trusted)
 
     async def apply(self) -> None:
