@@ -114,8 +114,8 @@ class Cluster:
 
     def start_controller(self, grace=0):
         self.context = Context(self.switch, self.policy, Options(cpu_port=510, session_rate=1))
-        table = SimpleNamespace(capacity=1024, writing=asyncio.Lock(), by_home_bucket={})
-        self.servers = Servers(self.context, table, Dispatch(), self.switch, self.drained)
+        self.table = SimpleNamespace(capacity=1024, writing=asyncio.Lock(), by_home_bucket={})
+        self.servers = Servers(self.context, self.table, Dispatch(), self.switch, self.drained)
         self.servers._site_sync.is_in_force = lambda _: True
         self.run(self.servers.placement.adopt(grace))
         self.run(self.servers.follow_policy())

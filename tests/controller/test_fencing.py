@@ -197,3 +197,35 @@ def test_after_a_restart_of_the_switch_every_helper_discards_its_stripes(cluster
     for server_id in (1, 2):
         assert cluster.agents[server_id]["helper_term"] == old[server_id]["helper_term"] + 1
         assert cluster.agents[server_id]["term"] == old[server_id]["term"]
+
+
+@pytest.mark.parametrize("ports", [{"a": 11, "c": 13}, {"a": 11, "b": 20, "c": 13}])
+def test_homes_give_up_a_removed_helper_as_soon_as_the_switch_refuses_it(cluster, ports):
+    cluster.drained["b"] = True  # so that the commit moves no bucket
+    cluster.rounds(2)
+    cluster.switch.log.clear()
+
+    def send_a_periodic_roster(table):
+        if table == "signals" and cluster.switch.accepts(12, Kind.HELPER_RELEASE):
+            cluster.servers._rosters.send(3)
+
+    cluster.switch.before_write = send_a_periodic_roster
+    cluster.run(cluster.commit(ports))
+    assert cluster.trusted == {1, 3}
+    assert cluster.rosters(3)[0].trusted == ALL
+    assert [roster.trusted for roster in cluster.rosters(1)] == [{1, 3}]
+
+
+def test_a_commit_that_overlaps_a_placement_trusts_no_unheard_server(cluster):
+    async def overlap():
+        async with cluster.table.writing:
+            cluster.drained["c"] = False
+            placing = asyncio.create_task(cluster.servers.placement.apply())
+            committing = asyncio.create_task(cluster.commit({"a": 11, "b": 20, "c": 13}))
+            for _ in range(20):  # enough turns of the loop for both to get as far as they can
+                await asyncio.sleep(0)
+        await asyncio.gather(placing, committing)
+
+    cluster.run(overlap())
+    assert not cluster.switch.accepts(20, Kind.HELPER_RELEASE)
+    assert cluster.rosters(1)[-1].trusted == {1, 3}

@@ -76,6 +76,15 @@ class Placement:
         for server in self._context.policy.servers:
             live, trusted = (self._accepts(role, server) for role in (home_signals, helper_signals))
             self._health[server.id] = Health(server, Liveness(grace), live, trusted=trusted)
+        self._rosters.trusted = ids(health for health in self._health.values() if health.trusted)
+
+    async def set_servers(self, servers: Iterable[Server]) -> list[int]:
+        """Returns the ids that still stand for the same servers."""
+        async with self._writing:  # a placement that is under way must finish with its own servers
+            known = {health.server: health for health in self._health.values()}
+            self._health.clear()
+            self._health.update({each.id: known.get(each) or Health(each) for each in servers})
+        return [server_id for server_id, health in self._health.items() if health.server in known]
 
     async def apply(self) -> None:
         """Writes homes and helpers to the switch, by which servers are live or drained now."""
@@ -130,12 +139,12 @@ class Placement:
 
     async def _announce(self, trusted: frozenset[int]) -> None:
         """Tells the homes which helpers the switch now accepts. They wait for no other."""
-        before = ids(health for health in self._health.values() if health.trusted)
+        before, self._rosters.trusted = self._rosters.trusted, trusted
         for server_id, health in self._health.items():
+            if health.trusted and server_id not in trusted:
+                log.warning("%s is fenced as a helper", health.server.name)
+                self._context.events["helper_fenced"] += 1
             health.trusted = server_id in trusted
-        for server_id in before - trusted:
-            log.warning("%s is fenced as a helper", self._health[server_id].server.name)
-            self._context.events["helper_fenced"] += 1
         if trusted != before:
             self._rosters.send_all()
         if trusted - before:  # the homes must know of a helper before it gets a stripe

@@ -23,6 +23,7 @@ class Rosters:
         self._health = health
         self._dispatch = dispatch
         self._site_sync = site_sync
+        self.trusted: frozenset[int] = frozenset()  # the helpers that the switch accepts
 
     def send(self, server_id: int) -> None:
         """An agent starts work at its first roster, so that waits until it has the site's data."""
@@ -34,7 +35,7 @@ class Rosters:
             spread=self._context.options.spread,
             term=health.term,
             helper_term=health.helper_term,
-            trusted=sum(1 << each - 1 for each, other in self._health.items() if other.trusted),
+            trusted=sum(1 << each - 1 for each in self.trusted),
         )
         self._context.signal(Kind.ROSTER, body, home=server_id)
 

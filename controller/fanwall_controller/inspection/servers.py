@@ -51,12 +51,9 @@ class Servers:
         self.placement = Placement(context, self.health, table, dispatch, barrier, rosters, drained)
 
     async def follow_policy(self) -> None:
-        known = {health.server: health for health in self.health.values()}
         servers = self._context.policy.servers
         await write_groups(self._context.switch, servers, self._context.options.cpu_port)
-        self.health.clear()
-        self.health.update({server.id: known.get(server) or Health(server) for server in servers})
-        self._site_sync.follow_policy([server.id for server in servers if server in known])
+        self._site_sync.follow_policy(await self.placement.set_servers(servers))
         await self.placement.apply()
 
     async def forget_early_signals(self) -> None:
