@@ -105,7 +105,7 @@ class Cluster:
         for server_id in (1, 2, 3):
             self.start_agent(server_id)
         self.start_controller()
-        self.rounds(3)
+        self.rounds(5)
         self.switch.log.clear()
 
     def start_agent(self, server_id):

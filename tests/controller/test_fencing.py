@@ -102,11 +102,11 @@ def test_a_fenced_helper_returns_only_once_it_has_discarded_its_stripes(cluster)
 
 def test_homes_know_of_a_helper_before_it_gets_a_stripe(cluster):
     freeze(cluster, 2)
-    cluster.frozen.clear()
-    cluster.rounds(1)
-    cluster.switch.log[:-1] = []
-    cluster.rounds(1)
-    order = ["rosters", "signals", "rosters", "barrier", "helper_buckets", "rosters"]
+    cluster.agents[2]["helper_term"] += 1
+    cluster.beat(2)
+    cluster.switch.log.clear()
+    cluster.apply()
+    order = ["signals", "rosters", "barrier", "helper_buckets", "rosters"]
     assert steps(cluster.switch.log) == order
     told = cluster.switch.log[: cluster.switch.log.index("barrier")][-3:]
     assert [(roster.to, roster.trusted) for roster in told] == [(1, ALL), (2, ALL), (3, ALL)]
@@ -229,3 +229,10 @@ def test_a_commit_that_overlaps_a_placement_trusts_no_unheard_server(cluster):
     cluster.run(overlap())
     assert not cluster.switch.accepts(20, Kind.HELPER_RELEASE)
     assert cluster.rosters(1)[-1].trusted == {1, 3}
+
+
+def test_a_change_of_helpers_is_repeated_in_case_a_roster_is_lost(cluster):
+    freeze(cluster, 2, STALL - 1)
+    cluster.switch.log.clear()
+    cluster.rounds(4)
+    assert [roster.trusted for roster in cluster.rosters(1)] == [{1, 3}] * 2

@@ -139,15 +139,14 @@ class Placement:
 
     async def _announce(self, trusted: frozenset[int]) -> None:
         """Tells the homes which helpers the switch now accepts. They wait for no other."""
-        before, self._rosters.trusted = self._rosters.trusted, trusted
+        admitted = trusted - self._rosters.trusted
         for server_id, health in self._health.items():
             if health.trusted and server_id not in trusted:
                 log.warning("%s is fenced as a helper", health.server.name)
                 self._context.events["helper_fenced"] += 1
             health.trusted = server_id in trusted
-        if trusted != before:
-            self._rosters.send_all()
-        if trusted - before:  # the homes must know of a helper before it gets a stripe
+        self._rosters.announce(trusted)
+        if admitted:  # the homes must know of a helper before it gets a stripe
             await self._barrier.cross()
 
     async def _place_helpers(self, working: list[Health]) -> None:

@@ -9,6 +9,7 @@ from fanwall_controller.inspection.site_sync import SiteSync
 from fanwall_controller.p4runtime.context import Context
 
 _ROSTER = HEADERS["roster_h"]
+_REPEATS = 2  # heartbeats that are answered with a roster after the helpers have changed
 
 
 class Rosters:
@@ -24,6 +25,21 @@ class Rosters:
         self._dispatch = dispatch
         self._site_sync = site_sync
         self.trusted: frozenset[int] = frozenset()  # the helpers that the switch accepts
+        self._repeats: dict[int, int] = {}  # still to send, by server
+
+    def announce(self, trusted: frozenset[int]) -> None:
+        """A home that missed this would wait for a fenced helper, or drop a new one's packets."""
+        if trusted != self.trusted:
+            self.trusted = trusted
+            self._repeats = dict.fromkeys(self._health, _REPEATS)
+            self.send_all()
+
+    def answer_heartbeat(self, server_id: int) -> None:
+        health, repeats = self._health[server_id], self._repeats.pop(server_id, 0)
+        if repeats:
+            self._repeats[server_id] = repeats - 1
+        if repeats or not (health.deserves_trust and health.is_current):
+            self.send(server_id)
 
     def send(self, server_id: int) -> None:
         """An agent starts work at its first roster, so that waits until it has the site's data."""

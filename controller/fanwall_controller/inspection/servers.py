@@ -95,8 +95,7 @@ class Servers:
             self._set_live(health, True, "is live")
         if health.trusted != health.deserves_trust:
             self._changed.set()
-        if not (health.deserves_trust and health.is_current):
-            self._rosters.send(server_id)
+        self._rosters.answer_heartbeat(server_id)
 
     def _set_live(self, health: Health, live: bool, news: str) -> None:
         if health.live != live:
