@@ -8,7 +8,7 @@ import pytest
 
 from fanwall_controller.api.draining import Draining
 
-WORKING = {"live": True, "draining": False, "held": 0}
+WORKING = {"live": True, "draining": False, "held": 0, "carrying": 0}
 
 
 def servers_with(**status):
@@ -18,14 +18,18 @@ def servers_with(**status):
     )
 
 
-@pytest.mark.parametrize("later", [{"ids1": WORKING}, {}], ids=["reconnected", "server removed"])
-def test_a_drain_ends_when_its_server_no_longer_holds_packets(later):
-    daemon = SimpleNamespace(
-        controller=SimpleNamespace(servers=servers_with(ids1=WORKING | {"held": 3}, ids2=WORKING)),
+def daemon_with(servers):
+    return SimpleNamespace(
+        controller=SimpleNamespace(servers=servers),
         policy=SimpleNamespace(servers=[SimpleNamespace(name="ids1", id=1)]),
         store=Mock(drained=lambda: {"ids1": True}),
         drained={},
     )
+
+
+@pytest.mark.parametrize("later", [{"ids1": WORKING}, {}], ids=["reconnected", "server removed"])
+def test_a_drain_ends_when_its_server_no_longer_holds_packets(later):
+    daemon = daemon_with(servers_with(ids1=WORKING | {"held": 3}, ids2=WORKING))
 
     async def drain():
         draining = asyncio.create_task(Draining(daemon, None).drain("ids1"))
@@ -34,3 +38,12 @@ def test_a_drain_ends_when_its_server_no_longer_holds_packets(later):
         return await asyncio.wait_for(draining, 2)
 
     assert asyncio.run(drain()) == {"server": "ids1", "sessions_moved": 0}
+
+
+@pytest.mark.parametrize("role", ["held", "carrying"], ids=["as a home", "as a helper"])
+def test_a_drain_waits_for_the_packets_that_its_server_holds(role):
+    counts = iter([3, 3, 2, 1, 0])
+    servers = servers_with()
+    servers.status = lambda: {"ids1": WORKING | {role: next(counts)}, "ids2": WORKING}
+    asyncio.run(Draining(daemon_with(servers), None).drain("ids1"))
+    assert list(counts) == []

@@ -34,10 +34,10 @@ class Draining(Operations):
         servers, server_id = self._daemon.controller.servers, self._id_of(server)
         moved = servers.sessions_at(server_id)
         await self._set(server, emptied=True)
-        # Wait two heartbeats, so that the server's count of held packets is up to date.
+        # Wait two heartbeats, so that the server's counts of held packets are up to date.
         await asyncio.sleep(0.25)
         while (last := self._daemon.controller.servers.status().get(server)) and last["live"]:
-            if not last["held"]:
+            if not (last["held"] or last["carrying"]):
                 break
             await asyncio.sleep(0.05)
         return {"server": server, "sessions_moved": moved}
