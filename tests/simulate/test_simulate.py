@@ -1,6 +1,7 @@
 """The simulator, on traffic whose right answer can be worked out by hand."""
 
 import json
+import math
 import subprocess
 from dataclasses import replace
 
@@ -20,7 +21,8 @@ from fanwall_replay.pcap import PcapWriter
 from tests.support.traffic import SERVER, Connection
 
 ELEPHANT = load_traffic("elephant")
-EXACT = Hardware(efficiency=1, agent_speed=100 * GIGA, head=0, suspect=0, delay=1e-9)
+STRIPE = 64 * 1500
+EXACT = Hardware(efficiency=1, agent_speed=math.inf, head=0, suspect=0, delay=1e-9, hop=0)
 
 
 def flows(tmp_path, text, encoding="utf-8"):
@@ -65,15 +67,16 @@ def test_slow_helpers_are_not_used():
 @pytest.mark.parametrize(
     ("change", "throughput", "limit"),
     [
-        ({"agent_speed": 3 * GIGA}, 3, "one session's server"),
+        ({"agent_speed": 3 * GIGA}, 3, "home"),
         ({"flow_limit": 2 * GIGA}, 2, "sender"),
-        ({"link_speed": 5 * GIGA}, 5 * 1500 / 1520, "link"),
+        ({"link_speed": 5 * GIGA}, 5 * 1500 / 1520, "hand-over"),
+        ({"window": 3 * STRIPE}, 3, "window"),
         ({"switch_speed": 6 * GIGA}, 6, "switch"),
     ],
 )
 def test_the_part_that_is_full_sets_the_pace_and_is_named(change, throughput, limit):
     result = simulate(ELEPHANT, replace(EXACT, **change), "fanwall", 8)
-    assert (result.throughput / GIGA, result.limit) == (approx(throughput), limit)
+    assert (result.throughput / GIGA, result.limit) == (approx(throughput, rel=1e-5), limit)
 
 
 def test_state_that_travels_with_each_packet_fills_the_backplane():
@@ -81,21 +84,48 @@ def test_state_that_travels_with_each_packet_fills_the_backplane():
     assert gigabits(ELEPHANT, hardware, "paper-ideal", 8) == approx(1)
 
 
-@pytest.mark.parametrize(("server", "most"), [(0.02, 0.06), (1, 3), (10, 30)])
-def test_by_default_one_session_is_held_to_what_an_agent_can_pass(server, most):
+@pytest.mark.parametrize(("server", "most"), [(0.02, 0.2), (0.5, 5), (10, 100)])
+def test_by_default_a_home_passes_the_records_of_ten_servers(server, most):
     hardware = replace(EXACT, agent_speed=None, server_speed=server * GIGA)
     assert simulate(ELEPHANT, hardware, "fanwall", 20).throughput / GIGA == approx(most)
 
 
-@pytest.mark.parametrize(("servers", "rate"), [(1, 0.4), (2, 0.8), (4, 1.6), (10, 3)])
+@pytest.mark.parametrize(("servers", "rate"), [(1, 0.4), (2, 0.764), (4, 1.53), (10, 3.82)])
 def test_by_default_fanwall_pays_for_its_agent_and_plain_suricata_does_not(servers, rate):
+    """A spread packet also costs its home 0.7% of an inspection, and 4% of one for its record."""
     assert gigabits(ELEPHANT, Hardware(), "fanwall", servers) == approx(rate, rel=0.01)
     assert gigabits(ELEPHANT, Hardware(), "pin-hash", servers) == approx(1, rel=0.01)
 
 
-def test_the_reorder_buffer_holds_one_delay_of_traffic():
+def test_the_reorder_buffer_holds_one_delay_of_traffic_and_a_stripe_for_each_helper():
     result = simulate(ELEPHANT, replace(EXACT, delay=1e-3), "fanwall", 8)
-    assert result.reorder_buffer == approx(1e6)
+    assert result.reorder_buffer == approx(1e6 + 8 * STRIPE)
+
+
+def test_no_link_carries_more_than_its_stripes_and_the_records(tmp_path):
+    traffic = flows(tmp_path, "start,duration,bytes,packets\n0,1,1.5e9,1e6")
+    result = simulate(traffic, EXACT, "fanwall", 8)
+    assert result.link_load / result.throughput == approx((1520 / 8 + 18) / 1500)
+
+
+def test_records_take_their_time_at_home():
+    assert gigabits(ELEPHANT, replace(EXACT, agent_speed=10 * GIGA), "fanwall", 4) == approx(
+        4 / 1.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("suspect", "hops_a_stripe"),
+    [(0, 1 + 1 / 32), (1 / 64, (1 + 63 / 64) * (1 + 1 / 32) + 63 / 64)],
+)
+def test_each_run_takes_a_hop_and_each_chain_or_suspect_one_more(suspect, hops_a_stripe):
+    result = simulate(ELEPHANT, replace(EXACT, hop=100e-6, suspect=suspect), "fanwall", 20)
+    assert result.throughput == approx(8 * STRIPE / (100e-6 * hops_a_stripe))
+    assert result.limit == "hand-over"
+
+
+def test_a_flow_stays_home_if_handing_over_would_slow_it():
+    assert gigabits(ELEPHANT, replace(EXACT, hop=0.01), "fanwall", 8) == approx(1)
 
 
 def test_skipping_large_flows_reports_what_goes_unseen(tmp_path):

@@ -1,25 +1,27 @@
 """Ways to share traffic among servers. Each says what every server and link does in each moment."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from fanwall.headers import SHIM
-from fanwall_bench.simulate.hardware import Hardware
+from fanwall.headers import HEADERS, SHIM
+from fanwall_bench.simulate.hardware import LONGEST_CHAIN, STRIPE_PACKETS, Hardware
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic
 
 _PIECES = 10  # split-large cuts a large flow into this many pieces in each moment
+_RECORD_BYTES = HEADERS["record_h"].size
 
 
 class Load(NamedTuple):
     """Arrays have a row for each moment; `busy` and `link` have a column for each server."""
 
-    busy: Floats  # seconds of inspection
+    busy: Floats  # seconds of work
     link: Floats  # bytes towards the server
-    serial: Floats | float = 0  # seconds of work that more servers cannot share
+    serial: Mapping[str, Floats] = {}  # seconds that more servers cannot shorten, by their cause
     reordered: Floats | float = 0  # bytes to put back in order, with any session state
+    held: Floats | float = 0  # seconds that those bytes wait besides the verdict's delay
     uninspected: float = 0  # bytes in all
 
 
@@ -106,10 +108,9 @@ def _small_flows_pinned(traffic: Traffic, work: Floats, servers: int) -> Load:
 def exchange_state(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     """Flows move with their state to even out the load, but each is on one server at a time."""
     work = _work(traffic, hardware)
-    longest = np.zeros(traffic.moments)
-    np.maximum.at(longest, traffic.moment, work / traffic.copies)
+    serial = {"one session's server": traffic.most_per_moment(work / traffic.copies)}
     carried = traffic.size + hardware.state * traffic.large * (servers > 1)
-    return Load(_evenly(traffic, work, servers), _evenly(traffic, carried, servers), longest)
+    return Load(_evenly(traffic, work, servers), _evenly(traffic, carried, servers), serial)
 
 
 def ideal(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
@@ -120,30 +121,65 @@ def ideal(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
 
 
 def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
-    """Heads and suspects stay home. Tails go to the servers with time to spare, when that helps."""
+    """Heads, suspects and records go to the home. Tails go in stripes to the servers with time to
+    spare, when that helps. Stripes are dealt in rotation, so each server gets its exact share."""
     home = _hashed(traffic.hosts, servers)
     carried = traffic.size + SHIM.size * traffic.packets
     pinned = _pinned(
         traffic, _work(traffic, hardware) / hardware.efficiency, carried, home, servers
     )
-    tails = traffic.per_server(traffic.size - traffic.within_head(hardware.head), home, servers)
-    tail_bytes = tails.sum(axis=1)
+    tail = traffic.size - traffic.within_head(hardware.head)
+    in_tail = np.divide(tail, traffic.size, out=np.zeros_like(tail), where=tail > 0)
+    tails, carried_tails, records = (
+        traffic.per_server(each * in_tail, home, servers)
+        for each in (traffic.size, carried, traffic.packets)
+    )
+    tail_bytes, clean = tails.sum(axis=1), 1 - hardware.suspect
 
     home_speed = hardware.efficiency * hardware.server_speed
-    at_home = pinned.busy - (1 - hardware.suspect) * 8 * tails / home_speed
     helper_speed = hardware.helper_speed or home_speed
+    at_home = pinned.busy + 8 * tails * (1 / hardware.record_speed - clean / home_speed)
     helping = _fill(at_home, 8 * tail_bytes / helper_speed)
-    helped = helping * helper_speed / 8
-    # A helper's link carries a copy of each packet, unless the helper is that packet's home.
-    copies = helped * (1 - tails / np.maximum(tail_bytes, 1)[:, None])
+    share = helping * helper_speed / 8 / np.maximum(tail_bytes, 1)[:, None]
+    link = pinned.link + clean * (_RECORD_BYTES * records - carried_tails)
+    link += share * carried_tails.sum(axis=1, keepdims=True)
 
-    spreads = ((at_home + helping).max(axis=1) < pinned.busy.max(axis=1)) & (servers > 1)
+    flow_tail, flow_packets = tail / traffic.copies, traffic.packets * in_tail / traffic.copies
+    stripe = flow_tail * STRIPE_PACKETS / np.maximum(flow_packets, STRIPE_PACKETS)
+    filtering = 8 * np.minimum(stripe, hardware.window) / helper_speed
+    # A packet stays in flight while its helper filters its stripe, so a window keeps only as many
+    # helpers busy as it has stripes. The first stripe takes that long under any window.
+    windows = np.maximum(flow_tail / hardware.window * (hardware.delay + filtering), filtering)
+    serial = {
+        "home": at_home.max(axis=1),
+        "hand-over": traffic.most_per_moment(_hand_over(flow_tail, flow_packets, hardware)),
+        "window": traffic.most_per_moment(windows),
+    }
+    slowest = np.max([(at_home + helping).max(axis=1), *serial.values()], axis=0)
+    unspread = np.maximum(pinned.busy, 8 * pinned.link / hardware.link_speed).max(axis=1)
+    spreads = (slowest < unspread) & (servers > 1)
     return Load(
         busy=np.where(spreads[:, None], at_home + helping, pinned.busy),
-        link=pinned.link + copies * spreads[:, None],
-        serial=8 * traffic.per_server(traffic.size, home, servers).max(axis=1) / hardware.ceiling,
+        link=np.where(spreads[:, None], link, pinned.link),
+        serial={limit: seconds * spreads for limit, seconds in serial.items()},
         reordered=tail_bytes * spreads,
+        held=traffic.per_moment(tail * filtering) / np.maximum(tail_bytes, 1),
     )
+
+
+def _hand_over(size: Floats, packets: Floats, hardware: Hardware) -> Floats:
+    """The seconds that a flow's holders take to release it, one after another.
+
+    Each run crosses its holder's link, and then a message takes one hop to the next holder. A
+    chain of runs takes one more hop, through the home. A suspect, or several in a row, both splits
+    a run and ends a chain, since the home sends it.
+    """
+    breaks = packets * hardware.suspect * (1 - hardware.suspect)
+    runs = packets / STRIPE_PACKETS + breaks
+    chains = np.maximum(runs / LONGEST_CHAIN, size / hardware.window) + breaks
+    sending = 8 * (size + SHIM.size * packets) / hardware.link_speed
+    seconds: Floats = sending + hardware.hop * (runs + chains)
+    return seconds
 
 
 def _fill(loads: Floats, extra: Floats) -> Floats:

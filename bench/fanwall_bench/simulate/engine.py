@@ -54,7 +54,8 @@ def simulate(traffic: Traffic, hardware: Hardware, design: str, servers: int) ->
     total = float(seconds.sum())
     if not total:  # nothing is inspected, and nothing else has a limit
         return Result(design, servers, np.inf, 0, 0, 0, 1, "nothing", None)
-    in_flight = np.minimum(hardware.delay / np.maximum(seconds, hardware.delay), 1)
+    waiting = hardware.delay + load.held
+    in_flight = waiting / np.maximum(seconds, waiting)
     bottleneck_seconds = np.bincount(needs.argmax(axis=0), seconds)
     # The traffic ends when its last packet has waited for a verdict.
     elapsed = total + hardware.delay
@@ -72,10 +73,10 @@ def simulate(traffic: Traffic, hardware: Hardware, design: str, servers: int) ->
 
 
 def _limits(traffic: Traffic, hardware: Hardware, load: Load) -> dict[str, Floats]:
-    """The seconds that each part needs for each moment."""
+    """The seconds that each part needs for each moment. In a tie, the first is named."""
     return {
+        **load.serial,
         "servers": load.busy.max(axis=1),
-        "one session's server": np.broadcast_to(load.serial, traffic.moments),
         "link": 8 * load.link.max(axis=1) / hardware.link_speed,
         "backplane": 8 * load.link.sum(axis=1) / hardware.backplane,
         "switch": 8 * traffic.per_moment(traffic.size) / hardware.switch_speed,

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from fanwall.headers import CONSTANTS
+
 GIGA = 1e9
-# How many times plain Suricata's rate one home's agent can pass.
-_AGENT_OVER_SURICATA = 3  # on a server: the gain for TLS in `fanwall bench elephant`
-_AGENT_OVER_CARD = 10  # on the paper's cards, assumed to pay nothing for I/O
+STRIPE_PACKETS = 1 << CONSTANTS["STRIPE_BITS"]
+LONGEST_CHAIN = 32  # runs that a home orders at once, as in the agent's depart.c
+_AGENT_OVER_SURICATA = 10  # assumed: a record costs a tenth of what a packet costs plain Suricata
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,18 +17,20 @@ class Hardware:
     efficiency: float = 0.4  # one fanwall server's speed as a share of server_speed
     helper_speed: float | None = None  # of a server that only helps; None: as fast as a home
     head_speed: float | None = None  # of plain Suricata, on a head; None: server_speed
-    agent_speed: float | None = None  # the most that one home can put in order
+    agent_speed: float | None = None  # of the traffic whose records would fill a home
     link_speed: float = math.inf  # of each server's link, each way
     flow_limit: float = math.inf  # the most that a sender puts into one flow
     backplane: float = math.inf  # all the links together, each way
     switch_speed: float = math.inf
     delay: float = 1e-3  # seconds from the switch to a verdict
+    hop: float = 20e-6  # seconds for a message from one server to the next
+    window: float = 4 << 20  # the most that a sender keeps in flight; Linux's default
     head: float = 1 << 20  # the reassembly depth
     suspect: float = 0.007  # the share of a tail that the filter sends home
     state: float = 8192  # the size of a session's state, in the designs that move it
 
     @property
-    def ceiling(self) -> float:
+    def record_speed(self) -> float:
         return self.agent_speed or _AGENT_OVER_SURICATA * self.server_speed
 
 
@@ -34,11 +38,11 @@ def _paper(server_speed: float, flow_limit: float) -> Hardware:
     return Hardware(
         server_speed=server_speed,
         efficiency=1,
-        agent_speed=_AGENT_OVER_CARD * server_speed,
         flow_limit=flow_limit,
         backplane=19_200 * GIGA,
         switch_speed=4800 * GIGA,
         delay=3e-6,
+        hop=3e-6,
     )
 
 

@@ -9,6 +9,8 @@ from fanwall_bench.simulate.engine import simulate
 from fanwall_bench.simulate.hardware import GIGA, PRESET_SERVERS, PRESETS, Hardware
 from fanwall_bench.simulate.models import MODELS, TRACES
 
+_FAMILIES = {"mawi": "1.2x", "univ": "11.05x", "darpa": "2.43x"}  # the paper's gains on 50 cards
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -48,8 +50,12 @@ def compare_with_paper() -> Iterator[Comparison]:
         ("optical backplane", "14.3x", replace(high, backplane=100_000 * GIGA)),
     ):
         yield gain(f"high-end mean, {figure}", paper, gains("paper-ideal", hardware, many))
-    for family, paper in (("mawi", "1.2x"), ("univ", "11.05x"), ("darpa", "2.43x")):
+    for family, paper in _FAMILIES.items():
         yield gain(f"50 cards, {family.upper()}", paper, gains("paper-ideal", high, [50], family))
+    linked = replace(high, link_speed=100 * GIGA)
+    for family, paper in _FAMILIES.items():
+        figure = f"fanwall, 50 cards on 100 Gb/s links, {family.upper()}"
+        yield gain(figure, paper, gains("fanwall", linked, [50], family))
     others = [gains("paper-ideal", high, [50], family) for family in ("cic", "ctu")]
     yield gain("50 cards, the best of the others", "2.13x", [max(map(max, others))])
 

@@ -1,6 +1,6 @@
 """Traffic as the simulator sees it: what each flow sends in each moment (time slice)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,8 +34,16 @@ class Traffic:
     def bits(self) -> float:
         return 8 * float(self.size.sum())
 
+    def in_packets_of(self, size: float) -> "Traffic":
+        return replace(self, packets=self.size / size)
+
     def per_moment(self, values: Floats) -> Floats:
         return np.bincount(self.moment, values, self.moments).astype(np.float64)
+
+    def most_per_moment(self, values: Floats) -> Floats:
+        most = np.zeros(self.moments)
+        np.maximum.at(most, self.moment, values)
+        return most
 
     def per_server(self, values: Floats, server: Integers, servers: int) -> Floats:
         """Sums `values` into a row for each moment and a column for each server."""
@@ -45,9 +53,7 @@ class Traffic:
     @cached_property
     def largest_item(self) -> Floats:
         """The most bytes that any one flow sends one way, in each moment."""
-        largest = np.zeros(self.moments)
-        np.maximum.at(largest, self.moment, self.size / self.copies)
-        return largest
+        return self.most_per_moment(self.size / self.copies)
 
     def within_head(self, head: float) -> Floats:
         """The bytes of each item that are among the first `head` of their direction."""

@@ -28,7 +28,9 @@ def simulate(
     ] = None,
     helper_speed: Annotated[str | None, _speed("Of a server as a helper alone.")] = None,
     head_speed: Annotated[str | None, _speed("Of plain Suricata on the heads of sessions.")] = None,
-    agent_speed: Annotated[str | None, _speed("The most that one home can pass.")] = None,
+    agent_speed: Annotated[
+        str | None, _speed("Of traffic whose records would fill a home.")
+    ] = None,
     link_speed: Annotated[str | None, _speed("Of each server's link.")] = None,
     flow_limit: Annotated[str | None, _speed("The fastest that one flow is sent.")] = None,
     backplane: Annotated[str | None, _speed("Of all the links together.")] = None,
@@ -38,6 +40,14 @@ def simulate(
     ] = None,
     delay: Annotated[
         int | None, typer.Option(min=1, max=10**7, metavar="µS", help="Until a verdict.")
+    ] = None,
+    hop: Annotated[
+        float | None,
+        typer.Option(min=0, max=10**7, metavar="µS", help="For a message between two servers."),
+    ] = None,
+    window: Annotated[
+        int | None,
+        typer.Option(min=1, max=2**50, metavar="BYTES", help="The most that a flow has in flight."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
     paper: Annotated[
@@ -64,7 +74,13 @@ def simulate(
         "backplane": backplane,
     }
     hardware = options.hardware(
-        preset, speeds, efficiency=efficiency, head=head, delay=delay and delay / 1e6
+        preset,
+        speeds,
+        efficiency=efficiency,
+        head=head,
+        delay=delay and delay / 1e6,
+        hop=hop and hop / 1e6,
+        window=window,
     )
     counts = options.server_counts(servers, preset)
     wanted = options.speed("demand", demand) if demand else None
