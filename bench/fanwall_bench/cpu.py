@@ -27,3 +27,10 @@ class Stopwatch:
             for field in (11, 12)
         )
         return Microseconds(user - self._start.user, user + kernel - self._start.total)
+
+
+def run_seconds(pids: Sequence[int]) -> float:
+    """The user and kernel time of all the processes' threads. It is exact, where a Stopwatch
+    counts only whole clock ticks."""
+    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9

@@ -1,26 +1,29 @@
 """One TCP stream on several servers, beside the same stream through plain Suricata."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
+from fanwall_bench.agent_cost import HomeApart, home_apart, idle_cores
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.payloads import TLS
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report, Target, show_shares
 from fanwall_bench.rounds import measure_rounds
+from fanwall_bench.runs import Runs
 from fanwall_bench.simulate.engine import simulate
 from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.models import MODELS
-from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_bench.testbed import Testbed
 from fanwall_bench.transfer import megabits
-from fanwall_lab.arrivals import checking_order
-from fanwall_lab.lab import Lab, drain_all_but
-from fanwall_lab.streams import Tally, shares
+from fanwall_lab.lab import drain_all_but
+from fanwall_lab.streams import shares
 
-_GAINS = {4: 3.6, 8: 6.8, 10: 8.6}  # the target gain, by the number of servers
+_LINK_SHARE = 1.5  # the target for the busiest server link, in even shares of the stream
 _SIMULATION_ERROR = 0.15
+_LONG_PATH = 9000, 50  # the MTU and the round trip in ms that have a target of their own
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,18 @@ class Row:
     megabits_per_second: Figure
     plain_megabits_per_second: Figure
     gain: Figure  # over plain Suricata
+    link_share: Figure  # the bytes on the busiest server link, over those of the stream
     packets: int  # checked for order at the receiver's interface
     out_of_order: int
-    shares: dict[str, float]  # each server's share of the inspected packets
-    # The simulator knows nothing of encryption, so it has no figures for TLS.
+    shares: dict[str, float]  # each server's share of the packets inspected or held
+    # One server's run is an input of the simulation, so it has no simulated figures.
     simulated_megabits_per_second: float | None
     simulation_error: float | None  # 0.1 is a tenth too high
+
+
+def _span(values: Sequence[float], form: str) -> str:
+    least, most = (form.format(value) for value in (min(values), max(values)))
+    return least if least == most else f"{least} to {most}"
 
 
 @dataclass(frozen=True)
@@ -60,76 +69,106 @@ class Elephant(Report):
                 "plain Suricata": row.plain_megabits_per_second.show(0),
                 "gain": row.gain.show(2),
                 "simulated": f"{rate:.0f}" if (rate := row.simulated_megabits_per_second) else "",
+                "busiest link": f"{row.link_share.median:.0%}",
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
-                "shares, %": "" if row.payload == TLS else show_shares(row.shares),
+                "shares, %": show_shares(row.shares),
             }
             for row in self.rows
         ]
 
     def targets(self) -> list[Target]:
-        """A target is met only if every unencrypted payload meets it."""
-        clear = [row for row in self.rows if row.payload != TLS]
-        targets = [
-            Target(
-                f"One stream on {servers} servers, {self.circumstances.cap()}",
-                f"{aim:g}x plain Suricata",
-                f"{min(gains):.2f}x to {max(gains):.2f}x, by payload",
-                min(gains) >= aim,
-            )
-            for servers, aim in _GAINS.items()
-            if (gains := [row.gain.median for row in clear if row.servers == servers])
-        ]
-        errors = [row.simulation_error for row in self.rows if row.simulation_error is not None]
-        if not targets:
+        """A target is met only if every payload that it covers meets it."""
+        path = self.circumstances.mtu, round(self.circumstances.added_round_trip_ms)
+        if path == _LONG_PATH:
+            work = "MTU 9000 and a 50 ms round trip, 4 servers against 2"
+            return list(self._gain(work, 1.7, 4, against=2))
+        if not any(row.servers == 8 for row in self.rows):
             return []
-        simulation = Target(
-            "The simulator on those streams, given only plain Suricata's rate",
-            f"within {_SIMULATION_ERROR:.0%}",
-            f"{min(errors):+.0%} to {max(errors):+.0%}",
-            max(map(abs, errors)) <= _SIMULATION_ERROR,
+        return [
+            *self._gain("One TLS stream, 8 servers against 1", 6.4, 8, against=1, tls=True),
+            *self._gain("One clear stream, 8 servers against 2", 3.4, 8, against=2),
+            *self._gain("One clear stream, 8 servers against plain Suricata", 3, 8),
+            self._link_target(),
+            *self._simulation_target(),
+        ]
+
+    def _gain(
+        self, work: str, aim: float, servers: int, against: int | None = None, tls: bool = False
+    ) -> Iterator[Target]:
+        """Yields nothing if the runs that the target needs were not made."""
+        baselines = {
+            row.payload: row.megabits_per_second if against else row.plain_megabits_per_second
+            for row in self.rows
+            if row.servers == (against or servers) and (row.payload == TLS) == tls
+        }
+        gains = [
+            row.megabits_per_second.over(baselines[row.payload]).median
+            for row in self.rows
+            if row.servers == servers and row.payload in baselines
+        ]
+        if gains:
+            work = f"{work}, {self.circumstances.cap()}"
+            yield Target(work, f"{aim:g}x", _span(gains, "{:.2f}x"), min(gains) >= aim)
+
+    def _link_target(self) -> Target:
+        loads = [row.link_share.median * row.servers for row in self.rows if row.servers > 1]
+        return Target(
+            "The busiest server link's share of the stream, on N servers",
+            f"{_LINK_SHARE}/N",
+            _span(loads, "{:.2f}/N"),
+            max(loads) <= _LINK_SHARE,
         )
-        return [*targets, simulation]
 
-
-@dataclass
-class Runs:
-    """Runs streams of one payload through a lab, and collects their results."""
-
-    lab: Lab
-    payload: str = "noise"
-    rates: list[float] = field(default_factory=list)  # Mb/s
-    packets: int = 0
-    out_of_order: int = 0
-    judged: Counter[str] = field(default_factory=Counter)
-
-    def add(self, seconds: int, download: bool = False) -> float:
-        tally, receiver = Tally(self.lab), self.lab.hosts[CLIENT if download else SERVER]
-        with checking_order(receiver, to_the_end=False) as order:
-            self.rates.append(megabits(self.lab.network, seconds, self.payload, download))
-        self.packets += order.packets
-        self.out_of_order += order.out_of_order
-        self.judged.update(tally.judged())
-        return self.rates[-1]
-
-    def row(self, servers: int, plain: Figure) -> Row:
-        rate, simulated = Figure.of(self.rates), None
-        if self.payload != TLS:
-            hardware = Hardware(server_speed=1e6 * plain.median)
-            simulated = (
-                simulate(MODELS["elephant"](), hardware, "fanwall", servers).throughput / 1e6
+    def _simulation_target(self) -> Iterator[Target]:
+        errors = [row.simulation_error for row in self.rows if row.simulation_error is not None]
+        close = sum(abs(error) <= _SIMULATION_ERROR for error in errors)
+        several = sum(row.servers > 1 for row in self.rows)
+        if errors:
+            yield Target(
+                "The simulator on those streams, calibrated on other runs",
+                f"within {_SIMULATION_ERROR:.0%}",
+                f"{_span(errors, '{:+.0%}')}; {close} of {several} within",
+                close == several,
             )
-        return Row(
-            self.payload,
-            servers,
-            rate,
-            plain,
-            rate.over(plain),
-            self.packets,
-            self.out_of_order,
-            shares(+self.judged),
-            simulated,
-            simulated and simulated / rate.median - 1,
-        )
+
+
+def _calibrated(
+    testbed: Testbed, alone: Figure, apart: Sequence[HomeApart], idle: float
+) -> Hardware | None:
+    """The simulator's inputs, from runs on one server and runs of a home with one helper."""
+    if not apart or not all(run.offloaded for run in apart):
+        return None
+    microseconds = median(run.microseconds(idle) for run in apart)
+    home_bits = 8 * testbed.mtu * (testbed.server_cpu or 1)
+    return Hardware(
+        server_speed=1e6 * alone.median,
+        efficiency=1,
+        helper_speed=1e6 * median(run.megabits_per_second for run in apart),
+        agent_speed=1e6 * home_bits / microseconds if microseconds > 0 else math.inf,
+        suspect=median(run.suspect for run in apart),
+        head=0,  # it passes during the warm-up
+        delay=Hardware.delay + testbed.round_trip,
+    )
+
+
+def _row(runs: Runs, servers: int, plain: Figure, hardware: Hardware | None, mtu: int) -> Row:
+    rate, simulated = Figure.of(runs.rates), None
+    if hardware and servers > 1:
+        traffic = MODELS["elephant"]().in_packets_of(mtu)
+        simulated = simulate(traffic, hardware, "fanwall", servers).throughput / 1e6
+    return Row(
+        runs.payload,
+        servers,
+        rate,
+        plain,
+        rate.over(plain),
+        Figure.of(runs.link_shares),
+        runs.packets,
+        runs.out_of_order,
+        shares(+runs.handled),
+        simulated,
+        simulated and simulated / rate.median - 1,
+    )
 
 
 def measure(
@@ -140,28 +179,40 @@ def measure(
     seconds: int,
     repeats: int,
     download: bool = False,
+    simulated: bool = False,
 ) -> Elephant:
     """All runs share one lab. A run with fewer servers drains the others."""
-    counts = sorted({1, *servers})
-    with inline_suricata(testbed) as peer, testbed.lab(counts[-1]) as lab:
+    counts = sorted({1, *servers}, reverse=True)
+    with inline_suricata(testbed) as peer, testbed.lab(counts[0]) as lab:
         plain = peer.ready()
+        calibrates = simulated and counts[0] > 1
+        idle = idle_cores(lab) if calibrates else 0
 
         def run(runs: Runs, count: int) -> float:
             drain_all_but(lab, count)
-            return runs.add(seconds, download)
+            return runs.add(seconds)
+
+        def calibrate(payload: str, apart: list[HomeApart]) -> float:
+            drain_all_but(lab, 2)
+            apart.append(home_apart(lab, seconds, payload, download))
+            return apart[-1].megabits_per_second
 
         testbed.progress("warming up")
         for network in (plain, lab.network):
             megabits(network, 1, download=download)
         rows = []
         for payload in payloads:
-            runs = {count: Runs(lab, payload) for count in counts}
-            # The slowest lab runs last, so that its backlog clears during the peer's next run.
-            sides = {
+            runs = {count: Runs(lab, payload, download) for count in counts}
+            apart: list[HomeApart] = []
+            # The slowest labs run last, so that their backlog clears during the peer's next run.
+            sides: dict[str, Callable[[], float]] = {
                 f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
-                **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts[::-1]},
+                **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts},
             }
+            if calibrates:
+                sides[f"{payload}, calibrating"] = partial(calibrate, payload, apart)
             plain_rate, *_ = measure_rounds(sides, repeats, testbed.progress).values()
-            rows += [each.row(count, plain_rate) for count, each in runs.items()]
+            hardware = _calibrated(testbed, Figure.of(runs[1].rates), apart, idle)
+            rows += [_row(runs[n], n, plain_rate, hardware, testbed.mtu) for n in counts[::-1]]
         circumstances = Circumstances.of(lab.network.settings)
         return Elephant(circumstances, seconds, download, rows[0].plain_megabits_per_second, rows)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.report import Report
+from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import run_rounds
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
 from fanwall_lab.lab import Lab
@@ -13,6 +13,7 @@ from fanwall_lab.streams import Tally
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Download, Page, download, once_past, start_origin
 
+_AIM_MS = 1000
 _SIZE = 40_000_000
 _FAULT_AT = 10_000_000
 _FAULTS = {  # which server gets which signal; signal 0 does nothing
@@ -46,6 +47,21 @@ class Failover(Report):
                 "intact": f"{row.intact} of {len(row.longest_pause_ms.runs)}",
             }
             for row in self.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        rows = [row for row in self.rows if row.fault.startswith("helper")]
+        return [
+            Target(
+                "A download's longest pause when a helper dies",
+                f"under {_AIM_MS:,} ms",
+                "; ".join(f"{row.fault}: {row.longest_pause_ms.most:,.0f} ms" for row in rows),
+                all(
+                    row.longest_pause_ms.most < _AIM_MS
+                    and row.intact == len(row.longest_pause_ms.runs)
+                    for row in rows
+                ),
+            )
         ]
 
 

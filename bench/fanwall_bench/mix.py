@@ -1,4 +1,4 @@
-"""Downloads of heavy-tailed sizes, through fanwall and through plain Suricata."""
+"""Downloads of heavy-tailed sizes: through fanwall, spread and pinned, and plain Suricata."""
 
 import statistics
 from collections.abc import Iterator
@@ -11,21 +11,25 @@ from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, OURS, inline_suricata
 from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import run_rounds
-from fanwall_bench.testbed import SERVER, Testbed
+from fanwall_bench.testbed import SERVER, Testbed, set_spread
 from fanwall_lab.web import start_origin
 
 _WARM_UP_SECONDS = 2
 _CLIENTS_PER_SERVER = 16
 _SMALL, _MIXED = "small flows only", "two large flows, small ones at half load"
 _CROWDED = "two large flows, small ones at full load"
-_AIMS = {_SMALL: 0.97, _MIXED: 2.0, _CROWDED: 2.0}
+_AIMS = {_SMALL: 0.97, _MIXED: 2.0, _CROWDED: 2.0}  # over plain Suricata
+_AIM_OVER_PINNED = 2.5  # for _MIXED
+_PINNED = "fanwall, pinned"
+_SPREAD = {OURS: "auto", _PINNED: "never"}
 
 
 @dataclass(frozen=True)
 class Row:
     traffic: str
-    megabits_per_second: dict[str, Figure]  # by side: fanwall or the peer
+    megabits_per_second: dict[str, Figure]  # by side: fanwall, fanwall pinned, or the peer
     gain: Figure  # over plain Suricata
+    gain_over_pinned: Figure
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,17 @@ class Mix(Report):
             {
                 "traffic": row.traffic,
                 **{side: rate.show(0) for side, rate in row.megabits_per_second.items()},
-                "gain": row.gain.show(2),
+                "against pinned": row.gain_over_pinned.show(2),
+                "against plain Suricata": row.gain.show(2),
             }
             for row in self.rows
         ]
 
     def targets(self) -> list[Target]:
         servers = f"{self.servers} servers, {self.circumstances.cap()}"
-        return [
+        [mixed] = (row.gain_over_pinned.median for row in self.rows if row.traffic == _MIXED)
+        work = f"{_MIXED.capitalize()}; {servers}"
+        return [Target.at_least(work, _AIM_OVER_PINNED, mixed, "x pinned")] + [
             Target.at_least(
                 f"{row.traffic.capitalize()}; {servers}",
                 _AIMS[row.traffic],
@@ -65,11 +72,11 @@ def _row(traffic: str, outcomes: dict[str, list[Outcome]]) -> Row:
         side: Figure.of([run.megabits_per_second for run in runs])
         for side, runs in outcomes.items()
     }
-    return Row(traffic, rates, rates[OURS].over(rates[AF_PACKET]))
+    return Row(traffic, rates, rates[OURS].over(rates[AF_PACKET]), rates[OURS].over(rates[_PINNED]))
 
 
 def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mix:
-    """At half load, small downloads arrive at half the slower side's full-load rate."""
+    """At half load, small downloads arrive at half the slowest side's full-load rate."""
     with inline_suricata(testbed, servers) as peer, testbed.lab(servers) as lab:
         networks = {OURS: lab.network, AF_PACKET: peer.ready()}
         for network in networks.values():
@@ -78,10 +85,13 @@ def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Mi
             network.hosts[SERVER].namespace.sysctl("ipv4/tcp_max_tw_buckets", 0)
 
         def run(side: str, demand: Demand, seeds: Iterator[int]) -> Outcome:
-            return fetch(networks[side], demand, next(seeds), _WARM_UP_SECONDS, seconds)
+            if side in _SPREAD:
+                set_spread(lab, _SPREAD[side])
+            network = networks[OURS if side in _SPREAD else side]
+            return fetch(network, demand, next(seeds), _WARM_UP_SECONDS, seconds)
 
         def compare(demand: Demand) -> dict[str, list[Outcome]]:
-            sides = {side: partial(run, side, demand, count()) for side in networks}
+            sides = {side: partial(run, side, demand, count()) for side in (*_SPREAD, AF_PACKET)}
             return run_rounds(sides, repeats, testbed.progress)
 
         clients = _CLIENTS_PER_SERVER * servers

@@ -10,6 +10,9 @@ from pathlib import Path
 _BYTES = 2 << 20
 _PIECE_BYTES = 16 << 10
 
+MARK = "FANWALL-BENCH-MARK"
+_MARK_INTERVAL = 32 << 10  # 23 full segments, which fit in a stripe even if each has its own ACK
+
 
 def _sample(files: Iterable[Path], magic: bytes = b"") -> bytes:
     """Joins pieces from random places in the files whose content starts with `magic`."""
@@ -34,13 +37,22 @@ def _noise() -> bytes:
     return random.Random(0).randbytes(_BYTES)
 
 
-TLS = "tls"
+def _marked() -> bytes:
+    """Noise with MARK at intervals, twice each time so that one copy is whole in some segment."""
+    marked, marks = bytearray(_noise()), 2 * MARK.encode()
+    for offset in range(0, _BYTES, _MARK_INTERVAL):
+        marked[offset : offset + len(marks)] = marks
+    return bytes(marked)
+
+
+TLS, MARKED = "tls", "marked"
 _PAYLOADS: dict[str, Callable[[], bytes]] = {
     "noise": _noise,
     "source": lambda: _sample(Path(sysconfig.get_path("stdlib")).glob("*.py")),
     "programs": lambda: _sample(Path("/usr/bin").iterdir(), b"\x7fELF"),
     "zeros": lambda: bytes(_BYTES),
     TLS: _noise,
+    MARKED: _marked,
 }
 
 

@@ -1,15 +1,21 @@
-"""One stream while each server in turn has a quarter of its cap."""
+"""One stream while its home, or one of its helpers, has a tenth of the others' cap."""
 
 from dataclasses import dataclass
 
 from fanwall.errors import FanwallError
-from fanwall_bench.elephant import Runs
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.report import Report, show_shares
+from fanwall_bench.report import Report, Target, show_shares
+from fanwall_bench.runs import Runs
 from fanwall_bench.testbed import Testbed
+from fanwall_bench.transfer import streaming
+from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally, shares
 
-_SLOW = 0.25  # with much less, a capped server would have no time for its heartbeats
+_SLOW = 0.1
+_LEAST_CAP = 0.1  # an idle server needs about 0.5% of a core, which is half of a tenth of this
+_AIM = 0.85
+_ADAPTING_SECONDS = 2  # for a slow home to pass the head, and for the helpers' weights to follow
+_RECOVERY_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Row:
 
 @dataclass(frozen=True)
 class SlowServer(Report):
+    circumstances: Circumstances
+    servers: int
     equal_megabits_per_second: Figure  # with no slow server
     capacity_megabits_per_second: float  # the sum over the servers, with one slow
     rows: list[Row]
@@ -31,7 +39,7 @@ class SlowServer(Report):
     def title(self) -> str:
         return (
             f"With equal servers, one stream runs at {self.equal_megabits_per_second.show(0)} Mb/s."
-            f" With one at a quarter, they add up to {self.capacity_megabits_per_second:.0f}."
+            f" With one at a tenth, they add up to {self.capacity_megabits_per_second:.0f}."
         )
 
     def table(self) -> list[dict[str, str]]:
@@ -46,34 +54,62 @@ class SlowServer(Report):
             for row in self.rows
         ]
 
+    def targets(self) -> list[Target]:
+        return [
+            Target(
+                f"One of {self.servers} servers at a tenth of the speed, the others "
+                f"{self.circumstances.cap()}",
+                f"{_AIM:.0%} of capacity",
+                ", ".join(
+                    f"{row.of_capacity:.0%} as {'home' if row.is_home else 'helper'}"
+                    for row in self.rows
+                ),
+                all(row.of_capacity >= _AIM for row in self.rows),
+            )
+        ]
+
+
+def _equal(lab: Lab, seconds: int) -> tuple[float, str | None]:
+    """A stream's rate and its home, once a server that was slow has regained its share."""
+    with streaming(lab.network) as receive:
+        for _ in range(_RECOVERY_SECONDS):
+            weights = [server["weight"] for server in lab.firewall.status()["servers"].values()]
+            if min(weights) >= max(weights) / 2:
+                break
+            receive(1)
+        tally = Tally(lab)
+        return receive(seconds), tally.home()
+
 
 def measure(testbed: Testbed, servers: int, *, seconds: int) -> SlowServer:
     """Runs with equal servers alternate with the slow runs, and give each server's capacity."""
     cap = testbed.server_cpu
-    if not cap:
-        raise FanwallError("a slow server needs a cap to take a quarter of; set --server-cpu")
+    if not cap or cap < _LEAST_CAP:
+        raise FanwallError(
+            f"a server must still run on a tenth of its cap; set --server-cpu {_LEAST_CAP} or more"
+        )
     with testbed.lab(servers) as lab:
-        equal, uneven, homes = Runs(lab), {}, {}
-        for name in lab.firewall.servers:
-            testbed.progress(f"with {name} at full speed, and then slow")
-            equal.add(seconds)
-            lab.caps.set(name, cap * _SLOW)
-            tally, uneven[name] = Tally(lab), Runs(lab)
-            uneven[name].add(seconds)
-            homes[name] = tally.home()
-            lab.caps.set(name, cap)
-        full = Figure.of(equal.rates)
+        equal, uneven = [], []
+        for as_home in (True, False):
+            testbed.progress(f"equal servers, and then a slow {'home' if as_home else 'helper'}")
+            rate, home = _equal(lab, seconds)
+            equal.append(rate)
+            slow = next(name for name in lab.firewall.servers if (name == home) == as_home)
+            lab.caps.set(slow, cap * _SLOW)
+            uneven.append((slow, runs := Runs(lab)))
+            runs.add(seconds, _ADAPTING_SECONDS)
+            lab.caps.set(slow, cap)
+        full = Figure.of(equal)
         capacity = full.median / servers * (servers - 1 + _SLOW)
         rows = [
             Row(
                 name,
-                homes[name] == name,
-                rate,
-                rate / capacity,
+                runs.homes == [name],
+                runs.rates[0],
+                runs.rates[0] / capacity,
                 runs.out_of_order,
-                shares(runs.judged),
+                shares(runs.handled),
             )
-            for name, runs in uneven.items()
-            for rate in runs.rates
+            for name, runs in uneven
         ]
-        return SlowServer(Circumstances.of(lab.network.settings), full, capacity, rows)
+        return SlowServer(Circumstances.of(lab.network.settings), servers, full, capacity, rows)

@@ -4,8 +4,10 @@ import socket
 import ssl
 import struct
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fanwall.errors import FanwallError
@@ -18,7 +20,8 @@ from fanwall_lab.processes import require
 _PORT = 5201  # iperf3's port, so that the same rules apply as to an iperf3 stream
 _GREETING = b"fanwall bench: one stream, please\n"
 _READ_BYTES = 1 << 18
-_WARM_UP_SECONDS = 1.5
+_WARM_UP_SECONDS = 2
+_WARM_UP_ROUND_TRIPS = 40  # more time on a long path, for TCP to open its window
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -52,16 +55,16 @@ def _keep_sending(sender: socket.socket, content: bytes) -> None:
 
 
 def _receive(receiver: socket.socket, seconds: float) -> float:
-    """Reads for at least `seconds`, and returns the rate in bits a second."""
     buffer, received, start = bytearray(_READ_BYTES), 0, time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
         if not (count := receiver.recv_into(buffer)):
             raise FanwallError("the stream ended early")
         received += count
-    return 8 * received / elapsed
+    return 8 * received / elapsed / 1e6
 
 
-def _stream(sender: socket.socket, receiver: socket.socket, content: bytes, seconds: int) -> float:
+@contextmanager
+def _sending(sender: socket.socket, receiver: socket.socket, content: bytes) -> Iterator[None]:
     with sender, receiver, ThreadPoolExecutor(1) as thread:
         for end in (sender, receiver):
             # A reset discards the sender's queue, which would otherwise disturb the next run.
@@ -70,24 +73,36 @@ def _stream(sender: socket.socket, receiver: socket.socket, content: bytes, seco
         sender.recv(len(_GREETING))
         thread.submit(_keep_sending, sender, content)
         try:
-            _receive(receiver, _WARM_UP_SECONDS)
-            return _receive(receiver, seconds)
+            yield
         finally:
             # This wakes the sending thread. It fails if the connection was already reset.
             with suppress(OSError):
                 socket.socket.shutdown(sender, socket.SHUT_RDWR)
 
 
-def megabits(
-    network: Network, seconds: int, payload: str = "noise", download: bool = False
-) -> float:
-    """The Mb/s that the receiver of a new stream gets, after a warm-up."""
+@contextmanager
+def streaming(
+    network: Network, payload: str = "noise", download: bool = False
+) -> Iterator[Callable[[float], float]]:
+    """Starts and warms up a stream. Yields a function that reads it for at least the given
+    seconds, and returns the Mb/s."""
     content = payloads.content(payload)
+    round_trip = 2 * sum(network.settings.delays.values())
     try:
         with connection(network, _PORT) as (client, server, _):
             if payload == payloads.TLS:
                 client, server = _secure(client, server, network.directory)
             sender, receiver = (server, client) if download else (client, server)
-            return _stream(sender, receiver, content, seconds) / 1e6
+            with _sending(sender, receiver, content):
+                _receive(receiver, _WARM_UP_SECONDS + _WARM_UP_ROUND_TRIPS * round_trip)
+                yield partial(_receive, receiver)
     except OSError as error:
         raise FanwallError(f"the stream of {payload} failed: {error}") from error
+
+
+def megabits(
+    network: Network, seconds: int, payload: str = "noise", download: bool = False
+) -> float:
+    """The Mb/s that the receiver of a new stream gets, after a warm-up."""
+    with streaming(network, payload, download) as receive:
+        return receive(seconds)

@@ -18,6 +18,7 @@ from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import Terminal
 
 BRIEF = ("--seconds", 1, "--repeats", 1)
+LONG_PATH = ("--mtu", 9000, "--round-trip", 50, "--no-simulated")
 
 
 def needs(*programs):
@@ -47,9 +48,16 @@ def test_a_peer_really_inspects(peer, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "rows", "targets"),
     [
-        (("mix", "--servers", 2, *BRIEF), 3, 3),
+        (("mix", "--servers", 2, *BRIEF), 3, 4),
         (("uncapped", *BRIEF), 8, 2),
         (("agent", "--servers", 2, *BRIEF), 2, 1),
+        (("suspects", "--servers", 2, *BRIEF), 2, 1),
+        (("slow-server", "--servers", 2, "--seconds", 1), 2, 1),
+        (
+            ("elephant", "--servers", 2, "--servers", 4, "--payload", "noise", *LONG_PATH, *BRIEF),
+            3,
+            1,
+        ),
         (("transactions", *BRIEF), 6, 0),
         (("round-trip", "--repeats", 1), 10, 0),
         (("startup", "--servers", 2, "--repeats", 1), 3, 0),
@@ -64,16 +72,22 @@ def test_a_benchmark_reports_each_case_and_leaves_nothing(arguments, rows, targe
 
 @pytest.mark.long
 def test_one_command_fills_in_a_page_and_draws_its_plot(tmp_path):
-    arguments = "elephant --payload tls --payload zeros --seconds 1 --repeats 1 --signatures RULES"
+    arguments = (
+        "elephant --servers 8 --payload tls --payload zeros --seconds 1 --repeats 1 "
+        "--signatures RULES"
+    )
     (page := tmp_path / "page.md").write_text(
         f"<!-- targets -->\n<!-- end -->\n<!-- elephant: {arguments} -->\n<!-- end -->\n"
     )
     command = [sys.executable, "-m", "fanwall_bench.page", "--signatures", LAB_RULES, page]
     subprocess.run(command, check=True)
-    assert (
-        "| One stream on 4 servers, capped at 5% of a core | 3.6x plain Suricata |"
-        in page.read_text()
-    )
+    for target in (
+        "One TLS stream, 8 servers against 1, capped at 5% of a core | 6.4x",
+        "One clear stream, 8 servers against plain Suricata, capped at 5% of a core | 3x",
+        "The busiest server link's share of the stream, on N servers | 1.5/N",
+        "The simulator on those streams, calibrated on other runs | within 15%",
+    ):
+        assert f"| {target} |" in page.read_text()
     assert "capped at 5% of a core" in (tmp_path / "plots/elephant.svg").read_text()
 
 

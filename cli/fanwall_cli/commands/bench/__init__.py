@@ -43,12 +43,23 @@ def elephant(
     seconds: Seconds = 5,
     repeats: Repeats = 3,
     download: Annotated[bool, typer.Option("--download", help="Send from outside in.")] = False,
+    simulated: Annotated[
+        bool, typer.Option(help="Also calibrate the simulator, and show what it predicts.")
+    ] = True,
 ) -> "Report":
     """One TCP stream on one capped server and on several, against plain Suricata."""
     from fanwall_bench.elephant import measure
 
     counts, payloads = servers or [4], payload or list(Payload)
-    return measure(testbed, counts, payloads, seconds=seconds, repeats=repeats, download=download)
+    return measure(
+        testbed,
+        counts,
+        payloads,
+        seconds=seconds,
+        repeats=repeats,
+        download=download,
+        simulated=simulated,
+    )
 
 
 @benchmark(**_CAPPED)
@@ -61,9 +72,9 @@ def latency(
     return measure(testbed, servers, seconds=seconds, repeats=repeats)
 
 
-@benchmark(**_CAPPED | {"server_cpu": 0.1})
+@benchmark(**_CAPPED | {"server_cpu": 0.2})
 def slow_server(testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5) -> "Report":
-    """One stream while each server in turn has a quarter of its cap."""
+    """One stream while its home, or one of its helpers, has a tenth of its cap."""
     from fanwall_bench.slow_server import measure
 
     return measure(testbed, servers, seconds=seconds)
@@ -73,8 +84,18 @@ def slow_server(testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5) 
 def agent(
     testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5, repeats: Repeats = 3
 ) -> "Report":
-    """What a spread packet costs its home's agent, beside what it costs a Suricata."""
+    """What a packet costs its home's agent while another server holds it."""
     from fanwall_bench.agent_cost import measure
+
+    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+
+
+@benchmark(**_CAPPED)
+def suspects(
+    testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 5, repeats: Repeats = 3
+) -> "Report":
+    """One download with a rule's match in every stripe, spread against pinned."""
+    from fanwall_bench.suspects import measure
 
     return measure(testbed, servers, seconds=seconds, repeats=repeats)
 
@@ -91,7 +112,7 @@ def failover(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> 
 def mix(
     testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 6, repeats: Repeats = 3
 ) -> "Report":
-    """Downloads of heavy-tailed sizes on capped servers, against plain Suricata."""
+    """Downloads of heavy-tailed sizes on capped servers, against pinning and plain Suricata."""
     from fanwall_bench.mix import measure
 
     return measure(testbed, servers, seconds=seconds, repeats=repeats)
