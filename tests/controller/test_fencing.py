@@ -236,3 +236,10 @@ def test_a_change_of_helpers_is_repeated_in_case_a_roster_is_lost(cluster):
     cluster.switch.log.clear()
     cluster.rounds(4)
     assert [roster.trusted for roster in cluster.rosters(1)] == [{1, 3}] * 2
+
+
+def test_a_new_server_is_heard_at_once_though_a_placement_ran_during_its_commit(cluster):
+    committing = cluster.commit({"a": 11, "b": 12, "c": 13, "d": 14})
+    cluster.apply()  # it sees the new policy, but still the old servers
+    cluster.run(committing)
+    assert cluster.switch.accepts(14, Kind.HEARTBEAT)

@@ -84,6 +84,7 @@ class Placement:
             known = {health.server: health for health in self._health.values()}
             self._health.clear()
             self._health.update({each.id: known.get(each) or Health(each) for each in servers})
+            self._placed = None
         return [server_id for server_id, health in self._health.items() if health.server in known]
 
     async def apply(self) -> None:
@@ -122,10 +123,10 @@ class Placement:
         policy = self._context.policy
         # Place again every five seconds in any case, to rebalance home buckets that have emptied.
         tick = int(time.monotonic() / 5)
-        state = (ids(live), ids(working), ids(keeping), policy.servers, policy.on_failure, tick)
-        if (state, trusted) == self._placed:
+        state = (ids(live), ids(working), ids(keeping), trusted, policy.on_failure, tick)
+        if state == self._placed:
             return
-        self._placed = state, trusted
+        self._placed = state
         # First refuse the old home's releases, which would leave out of order with the new home's.
         await self._signals.become(self._signal_entries(ids(keeping), trusted))
         async with self._table.writing:  # no session may start on a home bucket while it moves
