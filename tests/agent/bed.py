@@ -12,17 +12,16 @@ from itertools import count
 from pathlib import Path
 
 from fanwall import headers
-from fanwall.headers import CONSTANTS, ENUMS, HEADERS, Kind, Spread
+from fanwall.headers import CONSTANTS, HEADERS, Kind, Spread
 from fanwall_controller.inspection.server_reports import CAUSES, SessionReports, drop_causes
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
+from tests.agent.peer import OTHER, SERVER, Peer
 
 RULES = Path(__file__).with_name("agent.rules")
 DEPTH = 4000
 MTU = 9000
-SERVER, OTHER = 1, 2
 PATIENCE = 30
-VERDICTS = ENUMS["verdict_t"]
 _OUTGOING = 4
 
 
@@ -61,14 +60,18 @@ class Bed:
         self.rules = directory / RULES.name
         self.heartbeat = Counter()
         self.reports = SessionReports()
-        self.verdicts = []  # (home, digest, verdict) that the server gave as a helper
+        self.other = Peer(self)
+        self.fenced_at = 0  # when `trust` last left a helper out
         self.release_order = []  # of slots
         self._cable = cable
         self._slots = {}
         self._numbers = count(1)
         self._spread = Spread.ALWAYS
         self._term = 0
+        self._helper_term = 0
+        self._trusted = {SERVER, OTHER}
         self._homed = 0  # packets sent to the server as their home
+        self._carried = 0  # packets sent to the server as their helper
 
     def new_slot(self):
         slot = Slot(next(self._numbers))
@@ -77,8 +80,27 @@ class Bed:
 
     def set_spread(self, spread):
         self._spread = spread
-        roster = HEADERS["roster_h"].pack(helpers=2, spread=spread, term=self._term)
-        self._cable.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER))
+        roster = HEADERS["roster_h"].pack(
+            helpers=2,
+            spread=spread,
+            term=self._term,
+            helper_term=self._helper_term,
+            trusted=sum(1 << each - 1 for each in self._trusted),
+        )
+        self.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER))
+
+    def trust(self, *helpers):
+        """Tells the server, as a home, that every helper but these is fenced."""
+        if self._trusted - set(helpers):
+            self.fenced_at = time.monotonic()
+        self._trusted = set(helpers)
+        self.set_spread(self._spread)
+
+    def fence(self):
+        """Tells the server that it has been fenced as a helper, and waits until it knows."""
+        self._helper_term = (self._helper_term + 1) % 256
+        self.set_spread(self._spread)
+        self.until(lambda: self.heartbeat["helper_term"] == self._helper_term)
 
     def give_up(self):
         """As the controller does once it has moved the server's sessions."""
@@ -86,41 +108,40 @@ class Bed:
         self.set_spread(self._spread)
         self.until(lambda: self.heartbeat["term"] == self._term)
 
-    def dispatch(self, slot, frame, *, home=SERVER, helper=SERVER, **fields):
-        """Returns the packet's tag."""
+    def dispatch(self, slot, frame, *, home=SERVER, helper=SERVER, lost=False, **fields):
+        """Sends a packet to `helper` if the session spreads, or else home. Returns its tag."""
         slot.tag = (slot.tag + 1) % 2**32
         slot.sent.append((slot.tag, frame))
+        if lost:
+            return slot.tag
+        helper = helper if slot.spreads else 0
         self._homed += home == SERVER
+        self._carried += helper == SERVER
         shim = {
             "slot": slot.number,
             "epoch": slot.epoch,
             "tag": slot.tag,
             "session_flags": slot.session_flags,
+            "home": home,
+            "helper": helper,
         }
-        helper = helper if slot.spreads or home != SERVER else 0
-        self.send(
-            headers.add_shim(frame, kind=Kind.INSPECT, home=home, helper=helper, **shim | fields)
-        )
+        frame = headers.add_shim(frame, kind=Kind.INSPECT, **shim | fields)
+        if (helper or home) == SERVER:
+            self.send(frame)
+        else:
+            self.other.hold(*headers.split_shim(frame))
         return slot.tag
 
     def send(self, frame):
         self._cable.send(frame)
 
-    def give_verdicts(self, slot, tags, digest=None):
-        self.send(self.verdict_frame(slot, tags, digest))
-
-    def verdict_frame(self, slot, tags, digest=None):
-        """A VERDICT in which the other server calls all these tags clean."""
-        body = HEADERS["verdicts_h"].pack(
-            digest=digest or self.heartbeat["digest"], count=len(tags)
-        )
-        for tag in tags:
-            body += HEADERS["verdict_h"].pack(
-                slot=slot.number, epoch=slot.epoch, tag=tag, result=VERDICTS["CLEAN"]
-            )
-        return headers.message(body, kind=Kind.VERDICT, home=SERVER, helper=OTHER)
+    def release(self, shim, frame):
+        slot = self._slots[shim["slot"]]
+        slot.released.append((shim, frame))
+        self.release_order.append(slot.number)
 
     def until(self, condition):
+        """The switch works only during this call, so messages between servers wait for it."""
         deadline = time.monotonic() + PATIENCE
         while not condition():
             assert time.monotonic() < deadline, f"{self.heartbeat}\n{self.process.output()}"
@@ -128,10 +149,11 @@ class Bed:
             with suppress(TimeoutError):
                 frame, address = self._cable.recvfrom(65536)
                 if address[2] != _OUTGOING:
-                    self._take(*headers.split_shim(frame))
+                    self._take(frame)
 
     def await_receipt(self):
-        self.until(lambda: self.heartbeat["received"] == self._homed)
+        sent = self._homed, self._carried
+        self.until(lambda: (self.heartbeat["received"], self.heartbeat["carried"]) == sent)
 
     def settle(self):
         """Waits until the server has accounted for every packet."""
@@ -162,7 +184,8 @@ class Bed:
         self.settle()
         gained.update({name: self.heartbeat[name] - before[name] for name in before})
 
-    def _take(self, shim, frame):
+    def _take(self, whole):
+        shim, frame = headers.split_shim(whole)
         body = headers.message_body(frame)
         if shim["kind"] == Kind.HEARTBEAT:
             if self.reports.take(body):
@@ -170,19 +193,17 @@ class Bed:
             self.heartbeat = HEADERS["heartbeat_h"].unpack(body) | drop_causes(body)
             if self.heartbeat["server"] != SERVER:
                 self.set_spread(self._spread)
-        elif shim["kind"] == Kind.VERDICT:
-            head, each = HEADERS["verdicts_h"], HEADERS["verdict_h"]
-            batch = head.unpack(body)
-            for index in range(batch["count"]):
-                verdict = each.unpack(body, head.size + index * each.size)
-                self.verdicts.append((shim["home"], batch["digest"], verdict))
-        elif shim["kind"] in (Kind.RELEASE, Kind.SET_FLAGS):
+        elif shim["kind"] >= Kind.RECORDS:
+            if shim["home"] == SERVER:
+                self.send(whole)
+            else:
+                self.other.take(shim, body)
+        if shim["kind"] in (Kind.RELEASE, Kind.SET_FLAGS):
             slot = self._slots[shim["slot"]]
             if shim["epoch"] == slot.epoch:
                 slot.session_flags = shim["session_flags"]
-            if shim["kind"] == Kind.RELEASE:
-                slot.released.append((shim, frame))
-                self.release_order.append(slot.number)
+        if shim["kind"] in (Kind.RELEASE, Kind.HELPER_RELEASE):
+            self.release(shim, frame)
 
     def alerts(self, port):
         """The sids raised so far on the session with this client port."""

@@ -58,7 +58,7 @@ class Talk:
             self.exchange(side)
             self.bed.catch_up(self.slot)
             if self.slot.spreads:
-                self.exchange(side)  # a verdict clears a helper's missed deadline
+                self.exchange(side)  # so that no barrier is due at the test's first packet
                 self.bed.catch_up(self.slot)
                 break
         return self

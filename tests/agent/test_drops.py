@@ -25,19 +25,6 @@ FORBIDDEN = b"GET /forbidden HTTP/1.1\r\nHost: a\r\n\r\n"
 BAD_CHUNK = b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n\r\n"
 
 
-@pytest.fixture(scope="module")
-def cramped(tmp_path_factory):
-    """A server with two workers, long heads, little memory, and a short timeout for TCP."""
-    settings = [
-        "stream.reassembly.depth=1mb",
-        "stream.reassembly.memcap=2mb",
-        "flow-timeouts.tcp.established=2",
-    ]
-    options = ["--workers", "2", *(word for each in settings for word in ("--set", each))]
-    with running_bed(tmp_path_factory.mktemp("cramped"), {}, *options) as bed:
-        yield bed
-
-
 def causes(gained):
     return {cause: gained[cause] for cause in CAUSES if gained[cause]}
 

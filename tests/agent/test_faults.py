@@ -6,7 +6,6 @@ import signal
 import pytest
 
 from fanwall.headers import Spread
-from tests.agent.bed import OTHER, VERDICTS
 from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
 
 ONE_ADOPTION = 1 << 10
@@ -87,17 +86,13 @@ def test_a_hung_home_is_not_ready_and_releases_nothing(bed):
 
 def test_a_filter_that_dies_loses_no_packet(bed):
     talk = Tcp(bed).open().reach_tail()
-    bed.verdicts.clear()
-    with bed.frozen("filter") as pid:
-        for payload in (FILLER, b"WATCH", FILLER):
-            talk.exchange(CLIENT, payload)
-        Tcp(bed).send(CLIENT, FILLER, home=OTHER)
-        bed.await_receipt()
-        os.kill(pid, signal.SIGKILL)
-    bed.until(lambda: bed.verdicts and not bed.heartbeat["ready"])
-    bed.settle()
-    assert (talk.alerts, talk.slot.missing) == ([1], [])
-    assert [verdict["result"] for _, _, verdict in bed.verdicts] == [VERDICTS["UNJUDGED"]]
+    with bed.counting() as gained:
+        with bed.frozen("filter") as pid:
+            for payload in (FILLER, b"WATCH", FILLER):
+                talk.exchange(CLIENT, payload)
+            os.kill(pid, signal.SIGKILL)
+        bed.until(lambda: not bed.heartbeat["ready"])
+    assert (talk.alerts, talk.slot.missing, gained["late"]) == ([1], [], 3)
 
 
 def test_a_tail_spreads_under_new_rules_though_it_had_no_need_to_before(bed):
