@@ -6,8 +6,16 @@ from pathlib import Path
 from fanwall.headers import CONSTANTS, ENUMS, HEADERS, Field, Header
 
 _LOGIC = Path(__file__).with_name("dissector.lua")
-_BODIES = ("heartbeat", "reports", "report", "roster", "verdicts", "verdict", "alerts", "receipt")
-_HEXADECIMAL = ("session_flags", "digest", "boot")
+_BODIES = (
+    *("heartbeat", "reports", "report", "roster", "alerts", "receipt"),
+    *("records", "record", "forward", "order", "go", "recall", "ask", "answer"),
+)
+_CONSTANTS = (
+    *("TYPE_SHIM", "TYPE_MESSAGE"),
+    *("SESSION_SPREAD", "SESSION_BLOCKED", "SESSION_UNFILTERED"),
+)
+_HEXADECIMAL = ("session_flags", "digest", "boot", "trusted", "release", "places")
+_ADDRESS_BITS = 128
 
 
 def dissector() -> str:
@@ -16,8 +24,9 @@ def dissector() -> str:
 
 def _definitions() -> Iterator[str]:
     yield "-- Written by `fanwall dissector`."
-    for name in ("TYPE_SHIM", "TYPE_MESSAGE", "SESSION_SPREAD", "SESSION_BLOCKED"):
+    for name in _CONSTANTS:
         yield f"local {name} = {CONSTANTS[name]:#06x}"
+    yield f"local KIND_RECORDS = {ENUMS['kind_t']['RECORDS']}"
     yield "local names = {"
     for enum, members in ENUMS.items():
         pairs = ", ".join(f'[{value}] = "{member}"' for member, value in members.items())
@@ -46,11 +55,14 @@ def _field(prefix: str, field: Field, skipped: int) -> str:
     mask = ((1 << field.width) - 1) << (8 * size - lead - field.width) if field.width % 8 else 0
     base = "HEX" if field.name in _HEXADECIMAL else "DEC"
     is_enum = f"{field.name}_t" in ENUMS and field.width == 8
-    arguments = (
-        f'"{prefix}.{field.name}", "{field.name}", base.{base}, '
-        f"{f'names.{field.name}' if is_enum else 'nil'}{f', {mask:#x}' if mask else ''}"
-    )
+    arguments = f'"{prefix}.{field.name}", "{field.name}"'
+    if field.width == _ADDRESS_BITS:
+        kind = "ipv6"
+    else:
+        kind = f"uint{8 * size}"
+        arguments += f", base.{base}, {f'names.{field.name}' if is_enum else 'nil'}"
+        arguments += f", {mask:#x}" if mask else ""
     return (
         f'{{name = "{field.name}", at = {start - skipped}, size = {size}, '
-        f"field = ProtoField.uint{8 * size}({arguments})}}"
+        f"field = ProtoField.{kind}({arguments})}}"
     )

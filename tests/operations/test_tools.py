@@ -6,13 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
 from scapy.layers.l2 import Dot1Q, Ether
 from scapy.utils import wrpcap
 
-from fanwall.headers import HEADERS, SHIM, Kind, add_shim, message
+from fanwall.headers import CONSTANTS, HEADERS, MACS, SHIM, Kind, add_shim, message
 from fanwall_inspect.suricata.program import series
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import HOST_MAC, C, S, Talk, ip, tcp
@@ -25,56 +26,92 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on PATH")
 
 
+@pytest.fixture
+def dissect(offline, tmp_path):
+    """Gives each frame's fields as text. `names` are ours, and `foreign` Wireshark's own."""
+
+    def run(frames, names, foreign=()):
+        wrpcap(str(tmp_path / "link.pcap"), frames, linktype=1)
+        (tmp_path / "fanwall.lua").write_text(offline("dissector"))
+        fields = (*(f"fanwall.{name}" for name in names), *foreign, "_ws.lua.error")
+        # Some builds of Wireshark run no Lua for root.
+        done = subprocess.run(
+            [
+                *("unshare", "--map-user=1000", "--map-group=1000"),
+                *("tshark", "-n", "-X", "lua_script:fanwall.lua", "-r", "link.pcap"),
+                *("-T", "fields", *(word for name in fields for word in ("-e", name))),
+            ],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        rows = [line.replace("True", "1").split("\t") for line in done.stdout.splitlines()]
+        assert [row.pop() for row in rows] == [""] * len(frames)
+        return [dict(zip((*names, *foreign), row, strict=True)) for row in rows]
+
+    return run
+
+
 @needs("tshark")
-def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(offline, tmp_path):
+def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(dissect):
     link = Ether(src=HOST_MAC, dst=HOST_MAC)
     packet = ip(C, S) / tcp("S", dport=443)
-    shim = {"slot": 70000, "tag": 2**32 - 1, "epoch": 9, "session_flags": 1, "home": 2, "reply": 1}
-    verdicts = HEADERS["verdicts_h"].pack(count=2) + b"".join(
-        HEADERS["verdict_h"].pack(tag=tag, result=tag % 2) for tag in (6, 7)
-    )
+    tagged = bytes(link / Dot1Q(vlan=30) / packet)
+    shim = {"slot": 70000, "tag": 2**32 - 1, "epoch": 9, "home": 2, "reply": 1}
+    shim["session_flags"] = CONSTANTS["SESSION_SPREAD"] | CONSTANTS["SESSION_UNFILTERED"]
+    listed = b"".join(HEADERS["record_h"].pack(seq=seq, clean=seq % 2) for seq in (6, 7))
+
+    def records(client, count=2):
+        address = ip_address(client)
+        head = HEADERS["records_h"].pack(
+            client=int.from_bytes(address.packed.ljust(16, b"\0")),
+            version=address.version,
+            count=count,
+        )
+        return message(head + listed, kind=Kind.RECORDS)
+
     frames = [
         add_shim(bytes(link / packet), kind=Kind.INSPECT, **shim),
-        add_shim(bytes(link / Dot1Q(vlan=30) / packet), kind=Kind.RELEASE, slow=1),
+        add_shim(tagged, kind=Kind.HELPER_RELEASE, slow=1),
         message(HEADERS["heartbeat_h"].pack(received=2**40), kind=Kind.HEARTBEAT),
-        message(verdicts, kind=Kind.VERDICT),
+        records(C),
+        records("2001:db8::2"),
+        message(HEADERS["forward_h"].pack() + tagged[MACS:], kind=Kind.FORWARD),
+        message(HEADERS["forward_h"].pack(recalled=1), kind=Kind.FORWARD),
+        message(kind=Kind.DONE, slot=3, epoch=1, tag=64, helper=2, home=1),
+        records(C, count=3),
         message(kind=Kind.HEARTBEAT),
         message()[: 12 + SHIM.size - 3],
     ]
-    wrpcap(str(tmp_path / "link.pcap"), frames, linktype=1)
-    (tmp_path / "fanwall.lua").write_text(offline("dissector"))
-    names = [
-        f"fanwall.{name}" for name in (*shim, "kind", "slow", "session_flags.spread", "cut_short")
-    ]
-    names += ["fanwall.heartbeat.received", "fanwall.verdict.tag", "vlan.id", "tcp.dstport"]
-    # Some builds of Wireshark run no Lua for root.
-    done = subprocess.run(
-        [
-            *("unshare", "--map-user=1000", "--map-group=1000"),
-            *("tshark", "-n", "-X", "lua_script:fanwall.lua", "-r", "link.pcap", "-T", "fields"),
-            *(word for name in (*names, "_ws.lua.error") for word in ("-e", name)),
-        ],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    rows = [line.replace("True", "1").split("\t") for line in done.stdout.splitlines()]
-    assert [row.pop() for row in rows] == [""] * len(frames)
-    short = [name.removeprefix("fanwall.") for name in names]
-    inspect, release, heartbeat, verdict, *cut = (
-        dict(zip(short, row, strict=True)) for row in rows
-    )
+    names = [*shim, "kind", "slow", "session_flags.spread", "session_flags.unfiltered", "cut_short"]
+    names += ["heartbeat.received", "records.client", "records.client4", "record.seq"]
+    rows = dissect(frames, [*names, "record.clean"], ["vlan.id", "tcp.dstport", "_ws.col.Info"])
+    inspect, release, heartbeat, ipv4, ipv6, forward, empty, done = rows[:-3]
     assert {name: int(inspect[name], 0) for name in shim} == shim
-    assert (inspect["kind"], inspect["session_flags.spread"], inspect["tcp.dstport"]) == (
-        "1",
-        "1",
-        "443",
-    )
+    assert (inspect["kind"], inspect["tcp.dstport"]) == ("1", "443")
+    assert inspect["session_flags.spread"] == inspect["session_flags.unfiltered"] == "1"
     assert (release["slow"], release["vlan.id"], release["tcp.dstport"]) == ("1", "30", "443")
     assert heartbeat["heartbeat.received"] == str(2**40)
-    assert verdict["verdict.tag"] == "6,7"
-    assert [bool(row["cut_short"]) for row in (heartbeat, verdict, *cut)] == [0, 0, 1, 1]
+    assert (ipv4["record.seq"], ipv4["record.clean"]) == ("6,7", "0,1")
+    assert (ipv4["records.client4"], ipv6["records.client"]) == (C, "2001:db8::2")
+    assert (forward["vlan.id"], forward["tcp.dstport"], empty["tcp.dstport"]) == ("30", "443", "")
+    assert done["_ws.col.Info"] == "DONE slot 3 tag 64 from 2 to 1"
+    assert [bool(row["cut_short"]) for row in rows] == [False] * 8 + [True] * 3
+
+
+@needs("tshark")
+def test_tshark_reads_every_field_of_each_fixed_message(dissect):
+    kinds = ("ROSTER", "ALERTS", "RECEIPT", "FORWARD", "ANSWER", "GO", "ORDER", "RECALL", "ASK")
+    bodies = {kind: kind.lower() for kind in kinds} | {"SITE": "alerts"}
+    frames, expected = [], []
+    for kind, body in bodies.items():
+        header = HEADERS[f"{body}_h"]
+        values = {each.name: 2**each.width - 1 - each.offset // 8 for each in header.fields}
+        frames.append(message(header.pack(**values), kind=Kind[kind]))
+        expected.append({f"{body}.{name}": value for name, value in values.items()})
+    rows = dissect(frames, sorted({name for each in expected for name in each}))
+    assert [{name: int(text, 0) for name, text in row.items() if text} for row in rows] == expected
 
 
 def test_doctor_passes_a_machine_that_runs_these_tests(fanwall):
