@@ -186,10 +186,13 @@ def test_what_a_frozen_server_held_is_named(inspected, fanwall):
     talk = Talk(inspected, port=9).exchange_datagrams()
     state = inspected.firewall.server_directory("ids1") / "serve.json"
     home = int(re.findall(r'"suricata": \[(\d+)', state.read_text())[0])
+    term = inspected.call("status")["servers"]["ids1"]["term"]
     os.kill(home, signal.SIGSTOP)
     try:
         inspected.send("lan", talk.from_client(UDP() / b"late"))
         wait_until(lambda: "no_server" in why(talk, "udp")["causes"], 30, "it to be given up")
+        # `why` knows before the switch and the server do, so the packet could still leave.
+        wait_until(lambda: inspected.call("status")["servers"]["ids1"]["term"] != term)
     finally:
         os.kill(home, signal.SIGCONT)
     inspected.firewall.wait_ready()
