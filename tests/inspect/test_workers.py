@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
+from fanwall_cli.views.status import status_lines
+from fanwall_controller.telemetry.metrics import families
 from fanwall_lab.arrivals import checking_order
 from fanwall_lab.streams import Tally
 from fanwall_lab.waiting import wait_until
-from fanwall_lab.web import Page, download, start_origin
+from fanwall_lab.web import Page, download, once_past, start_origin
 from tests.support.labs import DROPPED, MB, OFFICE, WATCH_SID, WATCHED, WEBSITE, alerts, lab_for
 
 WORKERS = 3
@@ -50,6 +53,41 @@ def test_one_download_is_inspected_by_every_worker_and_raises_every_alert(lab):
     wait_until(lambda: len(alerts(lab, WATCH_SID)) >= len(page.plants))
     wait_until(lambda: tally.total("spread") > page.size / 1500 / 2)
     assert all(now - then > 100 for now, then in zip(fed(lab, "filter"), before, strict=True))
+
+
+def test_a_frozen_helper_is_fenced_and_the_operator_is_told_what_it_cost(lab):
+    firewall, client, page = lab.firewall, lab.hosts["lan"], Page(WEBSITE, 8 * MB)
+    # Most of the page must still be unsent when the helper stops.
+    client.namespace.sysctl("ipv4/tcp_rmem", "4096 524288 524288")
+    tally, before, frozen = Tally(lab), firewall.status()["servers"], []
+
+    def freeze():
+        wait_until(lambda: tally.total("offloaded"))
+        frozen.extend(name for name in firewall.servers if name != tally.home())
+        firewall.servers[frozen[0]].signal_all(signal.SIGSTOP)
+
+    def why():
+        ends = {"source": client.address(), "destination": f"{WEBSITE}:80"}
+        return firewall.call("why", protocol="tcp", **ends)
+
+    try:
+        assert download(client, page, once_past(4 * MB, freeze)).sha256 == page.sha256()
+        wait_until(lambda: "helper_lost" in why()["causes"])
+        assert "the helper that held it died or stalled" in " ".join(why()["findings"])
+        status = firewall.status()
+    finally:
+        for name in frozen:
+            firewall.servers[name].signal_all(signal.SIGCONT)
+
+    [helper] = frozen
+    assert status["servers"][helper]["fences"] > before[helper]["fences"]
+    text = "\n".join(status_lines(status))
+    assert re.search(rf"^Times fenced as a helper.*{helper} \d", text, re.MULTILINE)
+    assert re.search(rf"^helper_lost +[\d,]+ .*{tally.home()} ", text, re.MULTILINE)
+    [fenced] = (each for each in families(status) if each.name == "fanwall_server_fenced")
+    assert [each.labels["server"] for each in fenced.samples if each.value] == [helper]
+    firewall.wait_ready()
+    wait_until(lambda: not firewall.status()["servers"][helper]["fenced"])
 
 
 @pytest.mark.long

@@ -1,11 +1,14 @@
 """The commands that look at a running firewall and change it."""
 
 import re
+from copy import deepcopy
 
 import pytest
 from scapy.layers.inet import UDP
 
 from fanwall.headers import ENUMS
+from fanwall_cli.views.status import status_lines
+from fanwall_cli.views.top import Sample, screen
 from fanwall_controller.telemetry.drops import MEANINGS
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import (
@@ -52,6 +55,24 @@ def test_status_shows_servers_and_counts_drops_by_zone_and_hits_by_rule(wall, fa
     assert row(text, "no-telnet")[1] == str(before["rules"]["no-telnet"] + 3)
     inside = before["zones"]["inside"]["packets"].get("policy", 0) + 3
     assert re.search(rf"^policy +\d+ +inside {inside}\b.* denied by a rule", text, re.MULTILINE)
+
+
+def test_status_and_top_show_a_helpers_work_and_that_it_is_fenced(wall, fanwall):
+    status = fanwall.json("status")
+    assert not status["servers"]["ids1"]["fenced"]
+    before = Sample(deepcopy(status), [], time=0)
+    carried = status["servers"]["ids1"]["carried"] + 40
+    status["servers"]["ids1"] |= {"fenced": True, "offloaded": 7, "carried": carried, "carrying": 5}
+
+    def columns(lines):
+        text = "\n".join(lines)
+        return dict(zip(row(text, "SERVER"), row(text, "ids1"), strict=True))
+
+    shown = columns(status_lines(status))
+    assert (shown["STATE"], shown["OFFLOADED"], shown["CARRYING"]) == ("FENCED", "7", "5")
+    assert shown["CARRIED"] == f"{carried:,}"
+    shown = columns(screen(before, Sample(status, [], time=2), 40))
+    assert (shown["STATE"], shown["CARRY/s"], shown["CARRYING"]) == ("FENCED", "20", "5")
 
 
 def test_commit_shows_the_difference_and_the_sessions_that_it_ends(wall, fanwall, tmp_path):

@@ -23,7 +23,10 @@ FORWARDED = {
     "bypassed": "UNINSPECTED for want of a server",
     "stateless": "stateless",
 }
-_SERVER_COUNTS = ("sessions", "held", "received", "spread", "helped", "dropped", "shed")
+_SERVER_COUNTS = (
+    *("sessions", "held", "received", "spread", "helped", "dropped", "shed"),
+    *("offloaded", "carried", "carrying"),
+)
 
 
 def status_lines(status: dict[str, Any], all_rules: bool = False) -> Iterator[str]:
@@ -69,7 +72,7 @@ def server_state(server: dict[str, int]) -> str:
         return "drained, down" if server["draining"] else "DOWN"
     if server["draining"]:
         return "draining" if server["sessions"] else "drained"
-    return "live"
+    return "FENCED" if server["fenced"] else "live"
 
 
 def _listed(counts: dict[str, int]) -> str:
@@ -110,6 +113,9 @@ def _servers(status: dict[str, Any]) -> Iterator[str]:
         yield from table(("SERVER", "STATE", "RULES", ">SHARE", *counts), rows)
     if len({server["digest"] for server in servers.values() if server["live"]} - {0}) > 1:
         yield "The servers' rules differ. Only those with the commonest rules share spread packets."
+    fences = {name: server["fences"] for name, server in servers.items()}
+    if any(fences.values()):
+        yield f"Times fenced as a helper, for stalling or stopping: {_listed(fences)}."
     yield from home_nets(servers)
     yield from warnings(servers)
 

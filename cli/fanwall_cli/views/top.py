@@ -20,7 +20,7 @@ from fanwall_controller.telemetry.drops import MEANINGS, drop_counts
 
 _SESSIONS_ASKED = 100
 _DROPS_SHOWN = 6
-_SERVER_RATES = ("received", "inspected", "spread", "helped", "dropped", "shed")
+_SERVER_RATES = ("received", "inspected", "spread", "helped", "dropped", "shed", "carried")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _styled(lines: list[str]) -> Text:
     text = Text(no_wrap=True, overflow="crop")
     for above, line in zip(["-", *lines], lines, strict=False):
         text.append(line + "\n", style="reverse" if not above else "")
-    text.highlight_words(["DOWN", "UNINSPECTED", "UNCONFIRMED"], "bold red")
+    text.highlight_words(["DOWN", "FENCED", "UNINSPECTED", "UNCONFIRMED"], "bold red")
     text.rstrip()
     return text
 
@@ -106,9 +106,10 @@ class _Rates:
             earlier = self._before["servers"].get(name, server)
             levels = (scaled(server["sessions"]), scaled(server["held"]))
             rates = (self._rate(earlier[key], server[key]) for key in _SERVER_RATES)
-            rows.append((name, server_state(server), *levels, *rates))
+            rows.append((name, server_state(server), *levels, *rates, scaled(server["carrying"])))
         headings = (">IN/s", ">INSPECT/s", ">SPREAD/s", ">HELP/s", ">DROP/s", ">SHED/s")
-        return table(("SERVER", "STATE", ">SESSIONS", ">HELD", *headings), rows)
+        as_helper = (">CARRY/s", ">CARRYING")
+        return table(("SERVER", "STATE", ">SESSIONS", ">HELD", *headings, *as_helper), rows)
 
     def drops(self) -> Iterator[str]:
         before, now = drop_counts(self._before), drop_counts(self._now)

@@ -21,6 +21,7 @@ class Health:
     term: int | None = None  # goes up each time that its sessions are moved; None until first heard
     trusted: bool = False  # the switch accepts what it sends as a helper
     helper_term: int = 0  # goes up each time that it is fenced, and so loses that trust
+    fences: int = 0  # since the controller started
 
     @property
     def is_current(self) -> bool:

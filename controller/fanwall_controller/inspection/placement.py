@@ -145,6 +145,7 @@ class Placement:
             if health.trusted and server_id not in trusted:
                 log.warning("%s is fenced as a helper", health.server.name)
                 self._context.events["helper_fenced"] += 1
+                health.fences += 1
             health.trusted = server_id in trusted
         self._rosters.announce(trusted)
         if admitted:  # the homes must know of a helper before it gets a stripe

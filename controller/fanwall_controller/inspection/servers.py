@@ -151,6 +151,8 @@ class Servers:
                 "id": server_id,
                 "live": health.live and health.serving,
                 "draining": health.server.name in self._drained,
+                "fenced": not health.trusted,
+                "fences": health.fences,
                 "weight": self._dispatch.helpers.count(server_id),
                 "sessions": self.sessions_at(server_id),
                 "report": self._site_sync.status(server_id),

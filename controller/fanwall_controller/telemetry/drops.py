@@ -55,7 +55,7 @@ MEANINGS = {
     "router_discovery": "a router solicitation or advertisement",
     "fault": "a fault in fanwall; see the controller's log",
     "inspection": "by Suricata, or as unfit to inspect; `fanwall status` has each cause",
-    "server_full": "a server could not hold it; `fanwall status` has each cause",
+    "server_full": "a server could not hold it, or failed; `fanwall status` has each cause",
 }
 
 # Keyed by cause_t in messages.p4. These make up `inspection` and `server_full` above.
@@ -79,11 +79,12 @@ SERVER_MEANINGS = {
     "server_full": "the server had no buffer free",
     "server_behind": "the server was too far behind with its session",
     "server_restart": "the server's Suricata was not running",
-    "helper_lost": "the helper that held it died or stalled",
     "stale": "the server held it while the controller gave that server up",
+    "helper_lost": "the helper that held it died or stalled",
 }
 
-# Frames that a server lost outside its agent. They may be helpers' copies, so they add to no total.
+# Frames that a server lost on its link or as a helper. They add to no total, because they may be
+# messages, or packets that their home has counted too.
 LINK_MEANINGS = {
     "overruns": "the server's receive ring was full",
     "abandoned": "the server held it as a helper, and its home never ordered it out",

@@ -22,14 +22,16 @@ _SCRAPE_SECONDS = 5
 _SERVER_GAUGES = {
     "live": "1 if the server is at work.",
     "draining": "1 if it gets no new sessions.",
+    "fenced": "1 if the switch refuses what it sends as a helper.",
     "sessions": "Sessions whose home it is.",
     "weight": "Its share of spread packets, out of 256.",
-    "held": "Packets that wait in it.",
-    "capacity": "Packets a second that it could judge as a helper.",
+    "held": "Packets whose home it is that now wait, in it or at a helper.",
+    "carrying": "Packets that it now holds as a helper.",
+    "capacity": "Packets a second that it could carry as a helper.",
 }
 _SERVER_COUNTS = (
     *("received", "released", "dropped", "shed", "inspected", "spread", "helped"),
-    *("suspect", "late"),
+    *("suspect", "late", "offloaded", "carried"),
 )
 
 
@@ -133,6 +135,12 @@ def _server_families(status: Status) -> Iterator[Metric]:
     for field, meaning in _SERVER_GAUGES.items():
         samples = ((name, server[field]) for name, server in servers)
         yield _gauges(f"server_{field}", meaning, ("server",), samples)
+    yield _counters(
+        "server_fences",
+        "Times that this controller has fenced it as a helper.",
+        ("server",),
+        ((name, server["fences"]) for name, server in servers),
+    )
     yield _counters(
         "server_packets",
         "Packets since the server started. The stages overlap.",
