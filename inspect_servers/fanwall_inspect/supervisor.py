@@ -195,8 +195,11 @@ class Supervisor:
             await child.stop()
 
     def _update_cgroup(self) -> None:
-        """Keeps all processes in --cgroup, except while rules load, which a CPU cap slows badly."""
-        capped = bool(self._agents) and self.is_loaded
+        """Keeps all processes in --cgroup, except while rules load or the agent starts.
+
+        A CPU cap slows both badly, so that an agent with large buffers to clear would seem to hang.
+        """
+        capped = bool(self._agents) and self.is_loaded and (self._capped or self._is_ready())
         if not self._setup.cgroup or capped == self._capped:
             return
         self._capped = capped

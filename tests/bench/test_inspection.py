@@ -18,7 +18,7 @@ from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import Terminal
 
 BRIEF = ("--seconds", 1, "--repeats", 1)
-LONG_PATH = ("--mtu", 9000, "--round-trip", 50, "--no-simulated")
+LONG_PATH = ("--mtu", 9000, "--round-trip", 50, "--server-cpu", 0.03, "--no-simulated")
 
 
 def needs(*programs):
