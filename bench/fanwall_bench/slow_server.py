@@ -14,6 +14,7 @@ from fanwall_lab.streams import Tally, shares
 _SLOW = 0.1
 _LEAST_CAP = 0.1  # an idle server needs about 0.5% of a core, which is half of a tenth of this
 _AIM = 0.85
+_IMPLAUSIBLE = 1.1  # of capacity: the machine, and not the caps, must have limited the equal runs
 _ADAPTING_SECONDS = 2  # for a slow home to pass the head, and for the helpers' weights to follow
 _RECOVERY_SECONDS = 20
 
@@ -55,6 +56,7 @@ class SlowServer(Report):
         ]
 
     def targets(self) -> list[Target]:
+        is_valid = all(row.of_capacity < _IMPLAUSIBLE for row in self.rows)
         return [
             Target(
                 f"One of {self.servers} servers at a tenth of the speed, the others "
@@ -63,8 +65,9 @@ class SlowServer(Report):
                 ", ".join(
                     f"{row.of_capacity:.0%} as {'home' if row.is_home else 'helper'}"
                     for row in self.rows
-                ),
-                all(row.of_capacity >= _AIM for row in self.rows),
+                )
+                + ("" if is_valid else "; void, as equal servers did not reach their caps"),
+                is_valid and all(row.of_capacity >= _AIM for row in self.rows),
             )
         ]
 
