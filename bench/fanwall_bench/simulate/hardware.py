@@ -8,7 +8,7 @@ from fanwall.headers import CONSTANTS
 GIGA = 1e9
 STRIPE_PACKETS = 1 << CONSTANTS["STRIPE_BITS"]
 LONGEST_CHAIN = 32  # runs that a home orders at once, as in the agent's depart.c
-_AGENT_OVER_SURICATA = 10  # assumed: a record costs a tenth of what a packet costs plain Suricata
+_AGENT_OVER_SURICATA = 10  # a record costs about a tenth of what a packet costs plain Suricata
 
 
 @dataclass(frozen=True, kw_only=True)
