@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -13,6 +14,11 @@ enum {
     COMPLETIONS = 1 << 15,
     SEND_BUFFER_BYTES = 1 << 26,
 };
+
+/* A veth that receives in a thread of its own queues only 256 frames, and drops the rest of a burst
+ * whenever that thread has no core. So a sender naps and tries again, but on average for only a
+ * small part of its time, or one full port would hold up all others. In nanoseconds: */
+enum { NAP = 50 * 1000, NAP_INTERVAL = 1000 * 1000, NAPS_AT_ONCE = 64 };
 
 /* A ring buffer shared with the kernel. */
 struct queue {
@@ -28,6 +34,7 @@ struct xdp_sender {
     const uint8_t *memory;
     struct queue outgoing;
     struct queue completed;
+    uint64_t next_nap; /* the time up to which its allowance of naps is spent */
 };
 
 static int set_size(const struct xdp_sender *sender, int ring, int entries)
@@ -115,22 +122,48 @@ bool xdp_sender_works(const struct xdp_sender *sender)
     return untaken(sender) == 0;
 }
 
-uint32_t xdp_send(struct xdp_sender *sender, const struct iovec *frames, uint32_t count)
+static bool nap(struct xdp_sender *sender)
+{
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    uint64_t now = (uint64_t)clock.tv_sec * 1000000000 + (uint64_t)clock.tv_nsec;
+    if (sender->next_nap > now + (uint64_t)NAPS_AT_ONCE * NAP_INTERVAL)
+        return false;
+    sender->next_nap = (sender->next_nap > now ? sender->next_nap : now) + NAP_INTERVAL;
+    nanosleep(&(struct timespec){.tv_nsec = NAP}, NULL);
+    return true;
+}
+
+/* Makes these the frames that the kernel takes next, which it does only during a sendto. */
+static void offer(struct xdp_sender *sender, const struct iovec *frames, uint32_t count)
 {
     struct xdp_desc *descriptors = sender->outgoing.entries;
-    uint32_t first = *sender->outgoing.producer;
+    uint32_t first = __atomic_load_n(sender->outgoing.consumer, __ATOMIC_ACQUIRE);
     for (uint32_t i = 0; i < count; i++)
         descriptors[(first + i) % XDP_MOST_FRAMES] = (struct xdp_desc){
             .addr = (uint64_t)((const uint8_t *)frames[i].iov_base - sender->memory),
             .len = (uint32_t)frames[i].iov_len,
         };
     __atomic_store_n(sender->outgoing.producer, first + count, __ATOMIC_RELEASE);
+}
+
+uint32_t xdp_send(struct xdp_sender *sender, const struct iovec *frames, uint32_t count)
+{
+    offer(sender, frames, count);
 
     /* Each sendto stops after 32 frames, or after a frame that was dropped. */
     uint32_t dropped = 0;
-    for (uint32_t calls = 0; calls <= count && untaken(sender) > 0; calls++)
-        if (sendto(sender->socket, NULL, 0, MSG_DONTWAIT, NULL, 0) < 0 && errno == EBUSY)
+    for (uint32_t calls = 0; calls <= count && untaken(sender) > 0; calls++) {
+        if (sendto(sender->socket, NULL, 0, MSG_DONTWAIT, NULL, 0) >= 0 || errno != EBUSY)
+            continue;
+        uint32_t rest = untaken(sender) + 1;
+        if (rest <= count && nap(sender)) {
+            offer(sender, frames + count - rest, rest);
+            calls--;
+        } else {
             dropped++;
+        }
+    }
 
     /* The kernel has copied each frame that it took, so completions can be discarded unread. */
     uint32_t completed = __atomic_load_n(sender->completed.producer, __ATOMIC_ACQUIRE);
