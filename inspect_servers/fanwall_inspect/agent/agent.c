@@ -200,12 +200,16 @@ static void tick(struct agent *agent)
 {
     uint64_t elapsed = agent->server.now - agent->ticked;
     agent->ticked = agent->server.now;
+    uint64_t offered = agent->server.counters.received - agent->home.received;
     home_tick(&agent->home, suricata_tick(&agent->suricata), agent->link_wait, elapsed);
     /* A helper is busy while packets wait for it, be it on its link or inside its filter. */
     struct workload work = suricata_tick(&agent->filter);
     work.answered = agent->helper.finished;
-    work.busy = larger(work.busy, work.answered ? agent->link_wait : 0);
-    capacity_observe(&agent->capacity, work, elapsed);
+    if (work.answered > 0)
+        work.busy = larger(work.busy, agent->link_wait);
+    else if (agent->helper.stripes.packets.used == 0)
+        work.busy = 0; /* a filter that is only loading its rules says nothing of its speed */
+    capacity_observe(&agent->capacity, work, offered, elapsed);
     agent->link_wait = agent->helper.finished = 0;
     stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
@@ -234,6 +238,11 @@ uint64_t agent_end_batch(struct agent *agent)
     ring_flush(agent->suricata.feed);
     ring_flush(agent->filter.feed);
     return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, agent->swept + SWEEP);
+}
+
+bool agent_can_defer(const struct agent *agent)
+{
+    return agent->helper.records_due != NEVER || home_awaits_done(&agent->home);
 }
 
 void agent_set_rules(struct agent *agent, uint64_t digest)

@@ -62,6 +62,9 @@ void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
 /* Ends a batch: does what is due, flushes the rings, and returns when it must next be called. */
 uint64_t agent_end_batch(struct agent *agent);
 
+/* Whether frames that do not ring the doorbell (see link_filter.h) can wait until that call. */
+bool agent_can_defer(const struct agent *agent);
+
 /* With a digest of 0, as in a reload, the agent spreads nothing and helps no other server. */
 void agent_set_rules(struct agent *agent, uint64_t digest);
 

@@ -6,7 +6,7 @@ from fanwall import native
 from fanwall_inspect.agent.header import c_header
 
 DIRECTORY = Path(__file__).parent
-_EDGES = ("main.c", "control.c", "options.c")
+_EDGES = ("main.c", "control.c", "options.c", "link_filter.c")
 
 
 def logic_sources() -> list[Path]:

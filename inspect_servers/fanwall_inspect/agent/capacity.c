@@ -11,8 +11,13 @@ static const double IDLE_WEIGHT = 0.3; /* so an idle filter claims about 3 times
 static const double SIGNIFICANT_LOAD = 0.3; /* a lighter load never lowers the estimate */
 static const double GAIN = 0.3;
 
-void capacity_observe(struct capacity *capacity, struct workload work, uint64_t elapsed)
+void capacity_observe(struct capacity *capacity, struct workload work, uint64_t homed,
+                      uint64_t elapsed)
 {
+    /* Or a former home would be left out as slow, and so get no chance to show that it is not. */
+    if (capacity->shared_with_home && homed == 0 && work.busy < elapsed / 2)
+        *capacity = (struct capacity){0};
+    capacity->shared_with_home |= work.answered > 0 && homed > 2 * (uint64_t)work.answered;
     if (work.answered == 0 && work.busy < elapsed / 2)
         return;
     capacity->work.busy += work.busy;

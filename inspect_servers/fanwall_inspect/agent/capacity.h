@@ -8,8 +8,11 @@ struct capacity {
     double estimate; /* 0 until measured */
     struct workload work;
     uint64_t elapsed;
+    bool shared_with_home; /* the estimate is from a time when the server was a busy home too */
 };
 
-void capacity_observe(struct capacity *capacity, struct workload work, uint64_t elapsed);
+/* `homed` is how many packets the server received as a home meanwhile. */
+void capacity_observe(struct capacity *capacity, struct workload work, uint64_t homed,
+                      uint64_t elapsed);
 
 #endif

@@ -4,6 +4,7 @@ enum {
     OVERLOAD_TICKS = 2 * SECOND / TICK,
     OVERLOAD_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
     RECORDS_PER_BUFFER = 4,
+    FEW_SESSIONS = 8, /* with more, one or another is always ready */
 };
 
 #define GIVE_UP_TIME (60 * SECOND)
@@ -45,6 +46,14 @@ bool home_wants_spreading(const struct home *home, bool encrypted)
         return home->server->spread == SPREAD_ALWAYS;
     return home_has_help(home) && (home->agent_overload.ticks_left > 0 ||
                                    (!encrypted && home->suricata_overload.ticks_left > 0));
+}
+
+bool home_awaits_done(const struct home *home)
+{
+    const struct striping *each = LIST_FIRST(&home->busy);
+    for (unsigned count = 0; each && each->ordered > 0 && count < FEW_SESSIONS; count++)
+        each = LIST_NEXT(each, among_busy);
+    return !each && !LIST_EMPTY(&home->busy);
 }
 
 void home_give_up(struct home *home, uint32_t helpers)

@@ -87,6 +87,9 @@ static inline uint32_t home_helpers(const struct home *home)
     return home->server->trusted & ~home->given_up;
 }
 
+/* Whether every session that uses helpers is waiting for them to carry out its orders. */
+bool home_awaits_done(const struct home *home);
+
 void home_give_up(struct home *home, uint32_t helpers);
 
 /* When to repeat a message to a helper for the first time. */

@@ -11,9 +11,10 @@
 
 #include "control.h"
 #include "tcp_shadow.h"
+#include "link_filter.h"
 #include "options.h"
 
-enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, CONTROL = PORTS };
+enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, DOORBELL = PORTS, RINGS, CONTROL = RINGS };
 #define COLLECTION_DELAY (300 * MICROSECOND)
 
 /* A ring that Suricata answers on must fit all open tickets: a lost answer would read as a drop. */
@@ -41,6 +42,10 @@ static void enter_namespace(const char *path)
 
 static void open_rings(const struct options *options, struct ring **rings)
 {
+    /* The kernel serves the newer socket first, so a frame is in the link's ring when it rings. */
+    errno = ring_open(options->interfaces[LINK], 1, &rings[DOORBELL]);
+    if (errno != 0)
+        err(1, "cannot open %s", options->interfaces[LINK]);
     for (int port = LINK; port < PORTS; port++) {
         const char *interface = options->interfaces[port];
         errno = ring_open(interface, RING_SLOTS[port], &rings[port]);
@@ -86,7 +91,7 @@ static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ri
 }
 
 /* Returns whether a ring may have more. */
-static bool take_frames(struct agent *agent, struct ring **rings)
+static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbell)
 {
     /* Take answers, then rejects, then handle the answers. Suricata sends a reject before any later
      * answer, so each reject is handled while its ticket is still open. */
@@ -98,9 +103,13 @@ static bool take_frames(struct agent *agent, struct ring **rings)
     ring_release(rings[HOME_BACK]);
 
     most = larger(most, drain(agent, agent_from_filter, rings[FILTER_BACK]));
-    uint64_t arrival = ring_next_arrival(rings[LINK]);
+    uint64_t arrival = ring_next_arrival(rings[by_doorbell ? DOORBELL : LINK]);
     if (arrival != 0)
         agent_count_link_wait(agent, larger(clock_now(CLOCK_REALTIME), arrival) - arrival);
+    if (by_doorbell) {
+        ring_receive(rings[DOORBELL], answers, BATCH);
+        ring_release(rings[DOORBELL]);
+    }
     most = larger(most, drain(agent, agent_from_switch, rings[LINK]));
     return most == BATCH;
 }
@@ -118,8 +127,8 @@ static uint64_t await_answers(struct pollfd *back, const struct suricata *surica
 static void run(struct agent *agent, struct ring **rings)
 {
     struct control control = {0};
-    struct pollfd sources[PORTS + 1];
-    for (int port = 0; port < PORTS; port++) {
+    struct pollfd sources[RINGS + 1];
+    for (int port = 0; port < RINGS; port++) {
         bool wakes = port == LINK || port == HOME_BACK || port == FILTER_BACK;
         sources[port] = (struct pollfd){.fd = ring_fd(rings[port]), .events = wakes ? POLLIN : 0};
     }
@@ -127,7 +136,7 @@ static void run(struct agent *agent, struct ring **rings)
 
     for (;;) {
         agent_set_time(agent, clock_now(CLOCK_MONOTONIC));
-        bool more = take_frames(agent, rings);
+        bool more = take_frames(agent, rings, sources[DOORBELL].events);
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
         uint64_t due = agent_end_batch(agent);
@@ -135,11 +144,14 @@ static void run(struct agent *agent, struct ring **rings)
 
         due = smaller(due, await_answers(&sources[HOME_BACK], &agent->suricata, HOME_BURST));
         due = smaller(due, await_answers(&sources[FILTER_BACK], &agent->filter, 1));
+        bool can_defer = agent_can_defer(agent);
+        sources[LINK].events = can_defer ? 0 : POLLIN;
+        sources[DOORBELL].events = can_defer ? POLLIN : 0;
         uint64_t wait = more ? 0 : due - smaller(due, agent->server.now);
         struct timespec timeout = {(time_t)(wait / SECOND), (long)(wait % SECOND)};
-        if (ppoll(sources, PORTS + 1, &timeout, NULL) < 0 && errno != EINTR)
+        if (ppoll(sources, RINGS + 1, &timeout, NULL) < 0 && errno != EINTR)
             err(1, "cannot wait for packets");
-        for (int port = 0; port < PORTS; port++)
+        for (int port = 0; port < RINGS; port++)
             if (sources[port].revents & POLLERR)
                 ring_take_error(rings[port]);
     }
@@ -149,10 +161,10 @@ int main(int argc, char **argv)
 {
     struct options options = options_parse(argc, argv);
     shadow_follow_series(options.series);
-    struct ring *rings[PORTS];
+    struct ring *rings[RINGS];
     open_rings(&options, rings);
-    errno = options.workers.others ? workers_filter(&options.workers, ring_fd(rings[LINK])) : 0;
-    if (errno != 0)
+    if (link_filter(rings[DOORBELL], &options.workers, true) != 0 ||
+        (options.workers.others > 0 && link_filter(rings[LINK], &options.workers, false) != 0))
         err(1, "cannot filter the link");
     drop_privileges(&options);
     struct drop_reader drops = {
@@ -182,7 +194,7 @@ int main(int argc, char **argv)
     run(agent, rings);
     agent_announce_exit(agent);
     agent_close(agent);
-    for (int port = 0; port < PORTS; port++)
+    for (int port = 0; port < RINGS; port++)
         ring_close(rings[port]);
     return 0;
 }

@@ -1,10 +1,8 @@
 #include "workers.h"
 
 #include <errno.h>
-#include <linux/filter.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "server.h"
@@ -36,38 +34,6 @@ int workers_join(struct workers *workers, int shared_file, struct drop_log **log
     workers->heartbeats = shared->heartbeats;
     *log = &shared->log;
     return 0;
-}
-
-_Static_assert(KIND_ANSWER - KIND_RECORDS == 3 && KIND_RECALL - KIND_GO == 2 &&
-                   KIND_GO == KIND_ANSWER + 1,
-               "the filter tests for ranges of kinds");
-
-int workers_filter(const struct workers *workers, int socket_fd)
-{
-    /* A jump's two numbers are how many instructions to pass over if it holds, and if not. */
-    struct sock_filter program[] = {
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_KIND_AT),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, KIND_INSPECT, 3, 0),
-        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, KIND_RECORDS, 0, 12), /* others go to every worker */
-        BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, KIND_RECALL, 11, 0),
-        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, KIND_GO, 4, 2),
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, SHIM_AT + SHIM_HELPER_AT),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 2),
-        /* For a home, by slot. */
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_SLOT_AT),
-        BPF_STMT(BPF_JMP | BPF_JA, 4),
-        /* For a helper, by a hash of the stripe. A remainder would follow the servers' rotation. */
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SHIM_AT + SHIM_TAG_AT),
-        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, STRIPE_BITS),
-        BPF_STMT(BPF_ALU | BPF_MUL | BPF_K, GOLDEN_RATIO),
-        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 16),
-        BPF_STMT(BPF_ALU | BPF_MOD | BPF_K, workers->others + 1),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, workers->index, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
-        BPF_STMT(BPF_RET | BPF_K, 0),
-    };
-    struct sock_fprog filter = {.len = sizeof program / sizeof *program, .filter = program};
-    return setsockopt(socket_fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) ? errno : 0;
 }
 
 static void publish(struct shared_heartbeat *shared, const uint8_t *body, uint64_t now)

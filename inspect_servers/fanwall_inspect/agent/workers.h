@@ -20,9 +20,6 @@ struct workers {
  * needs no file. Returns 0 or an errno. */
 int workers_join(struct workers *workers, int shared_file, struct drop_log **log);
 
-/* Has the kernel keep other workers' frames off this one's socket. Returns 0 or an errno. */
-int workers_filter(const struct workers *workers, int socket_fd);
-
 /* Merges this worker's heartbeat. True means that `body` is now the whole server's, to be sent. */
 bool workers_merge_heartbeat(struct workers *workers, uint8_t *body, uint64_t now);
 
