@@ -201,4 +201,4 @@ def test_tofino_gets_multicast_groups_and_no_clone_session(tofino):
     kinds = [
         entity.packet_replication_engine_entry.WhichOneof("type") for entity in switch.entities
     ]
-    assert kinds == ["multicast_group_entry"] * 4
+    assert kinds == ["multicast_group_entry"] * 3  # the read, the controller, and one server
