@@ -154,6 +154,7 @@ header records_h {
     bit<8> protocol;
     bit<32> vlan;    // the ids of the packets' tags
     bit<16> age;     // milliseconds for which the helper has held the first
+    bit<8> reminder; // 1: a repetition that the home did not ask for
     bit<8> count;
 }
 

@@ -212,6 +212,7 @@ static void tick(struct agent *agent)
     capacity_observe(&agent->capacity, work, offered, elapsed);
     agent->link_wait = agent->helper.finished = 0;
     stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
+    helper_remind_homes(&agent->helper);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
     reports_send(&agent->home.reports, &agent->server);
     send_heartbeat(agent);

@@ -2,6 +2,7 @@
 
 /* A message costs the home as much as dozens of records, so an unfinished stripe waits for more. */
 #define RECORDS_DELAY (2 * MILLISECOND)
+#define REMINDER_DELAY (500 * MILLISECOND)
 
 static void forward_frame(struct server *server, const uint8_t *frame, size_t length,
                           enum verdict verdict, bool recalled)
@@ -63,9 +64,9 @@ static uint8_t *begin_records(struct server *server, const struct stripe *stripe
     return body;
 }
 
-void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t places)
+static void send_records(struct server *server, struct stripe *stripe, uint64_t places,
+                         bool is_reminder)
 {
-    struct server *server = helper->server;
     size_t room = (server->longest_frame - MESSAGE_AT - RECORDS_BYTES) / RECORD_BYTES;
     stripe->unrecorded &= ~places;
     while (places) {
@@ -75,7 +76,23 @@ void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t 
             write_record(body + RECORDS_BYTES + count * RECORD_BYTES, stripe,
                          (uint64_t)__builtin_ctzll(places));
         set_records_count(body, (uint8_t)count);
+        set_records_reminder(body, is_reminder);
         message_send(server, RECORDS_BYTES + count * RECORD_BYTES);
+        stripe->recorded_at = server->now;
+    }
+}
+
+void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t places)
+{
+    send_records(helper->server, stripe, places, false);
+}
+
+void helper_remind_homes(struct helper *helper)
+{
+    EACH_STRIPE(stripe, &helper->stripes) {
+        uint64_t recorded = stripe->held & ~stripe->unrecorded;
+        if (recorded && helper->server->now >= stripe->recorded_at + REMINDER_DELAY)
+            send_records(helper->server, stripe, place_bit(63 - __builtin_clzll(recorded)), true);
     }
 }
 

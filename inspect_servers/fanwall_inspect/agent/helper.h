@@ -23,6 +23,10 @@ void helper_take_answer(struct helper *helper, const struct answer *answer);
 /* Sends the records of those places in a stripe. None of them may be inside the filter. */
 void helper_send_records(struct helper *helper, struct stripe *stripe, uint64_t places);
 
+/* Repeats the last record of each stripe that has waited long. A home notices lost records only by
+ * a later tag, and a session that has paused sends none. */
+void helper_remind_homes(struct helper *helper);
+
 /* Hands the packets at those places to their home, and frees them but not their stripe. */
 void helper_forward(struct helper *helper, struct stripe *stripe, uint64_t places,
                     enum verdict verdict, bool recalled);

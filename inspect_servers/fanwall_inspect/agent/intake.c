@@ -87,6 +87,13 @@ static bool expects(struct home *home, struct session *session, const uint8_t *s
     return true;
 }
 
+/* The shim's session, if a packet of it has come since the server was last declared dead. */
+static struct session *find_current(const struct home *home, const uint8_t *shim)
+{
+    struct session *session = slots_find(home, shim);
+    return session && session->term == home->server->term ? session : NULL;
+}
+
 static void take_packet(struct home *home, struct arrival *arrival)
 {
     const uint8_t *shim = arrival->frame + SHIM_AT;
@@ -192,7 +199,9 @@ static void take_records(struct home *home, const uint8_t *shim, const uint8_t *
     if (length < RECORDS_BYTES || records_count(body) > (length - RECORDS_BYTES) / RECORD_BYTES ||
         !(home_helpers(home) & server_bit(shim_helper(shim))))
         return;
-    struct session *session = claim_for_records(home, shim, body);
+    /* A reminder may be from before the session moved away, so it is no reason to adopt it. */
+    struct session *session = records_reminder(body) ? find_current(home, shim)
+                                                     : claim_for_records(home, shim, body);
     if (!session)
         return;
     notice_activity(home, session);

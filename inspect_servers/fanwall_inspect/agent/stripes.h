@@ -42,6 +42,7 @@ struct stripe {
     struct tuple tuple; /* with the client first */
     uint32_t vlan;
     uint16_t session_flags; /* as the switch put them on the latest packet */
+    uint64_t recorded_at;   /* when the home was last sent any of its records */
     bool is_complete;       /* its last tag has come */
 
     /* These have a bit for each place in the stripe. */
