@@ -63,6 +63,8 @@ static void take_roster(struct agent *agent, uint8_t id, const uint8_t *body)
         return;
     if (server->helper_term != roster_helper_term(body))
         stripes_expire(&agent->helper.stripes, NEVER);
+    if (server->term != roster_term(body))
+        home_notice_new_term(&agent->home);
     if (server->trusted & ~roster_trusted(body))
         server->fenced_at = server->now;
     server->id = id;

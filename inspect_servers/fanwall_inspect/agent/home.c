@@ -3,6 +3,7 @@
 enum {
     OVERLOAD_TICKS = 2 * SECOND / TICK,
     OVERLOAD_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
+    WARY_TICKS = SECOND / TICK, /* the controller fences a helper that pauses for so long */
     RECORDS_PER_BUFFER = 4,
     FEW_SESSIONS = 8, /* with more, one or another is always ready */
 };
@@ -30,6 +31,11 @@ void home_close(struct home *home)
     pool_close(&home->buffers);
     pool_close(&home->sessions);
     pool_close(&home->stripings);
+}
+
+void home_notice_new_term(struct home *home)
+{
+    home->wary_ticks = WARY_TICKS;
 }
 
 bool home_has_help(const struct home *home)
@@ -98,6 +104,7 @@ void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint
     home->received += offered;
     weigh(&home->suricata_overload, work, offered, elapsed);
     weigh(&home->agent_overload, (struct workload){link_wait, (uint32_t)offered}, offered, elapsed);
+    home->wary_ticks -= home->wary_ticks > 0;
     home->helper_pause = decayed(home->helper_pause);
     home->given_up &= home->server->now < home->given_up_at + GIVE_UP_TIME ? home->server->trusted : 0;
 }

@@ -62,6 +62,7 @@ struct home {
     uint64_t helper_pause; /* the longest that a session has lately waited for records */
     uint32_t given_up;     /* a server_bit for each helper that stopped answering unfenced */
     uint64_t given_up_at;
+    unsigned wary_ticks; /* for which helpers may still send packets of sessions that moved away */
 
     struct reports reports;
     struct ban bans[1 << BAN_BITS];
@@ -75,6 +76,9 @@ void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint
 
 /* The home Suricata has exited. Its sessions are adopted again as their packets come. */
 void home_forget(struct home *home);
+
+/* The controller has moved this server's sessions to other homes. */
+void home_notice_new_term(struct home *home);
 
 bool home_has_help(const struct home *home);
 

@@ -94,11 +94,23 @@ static struct session *find_current(const struct home *home, const uint8_t *shim
     return session && session->term == home->server->term ? session : NULL;
 }
 
+/* A new term reaches the home behind all that the switch sent it, but may overtake what comes by
+ * way of a helper. Adopting such a packet's session would give that session two homes. */
+static bool may_have_moved(const struct home *home, const uint8_t *shim)
+{
+    if (home->wary_ticks == 0 || find_current(home, shim))
+        return false;
+    const struct session *old = slots_find(home, shim);
+    return !old || !flags_is_overtaken(&old->flags, shim_session_flags(shim));
+}
+
 static void take_packet(struct home *home, struct arrival *arrival)
 {
     const uint8_t *shim = arrival->frame + SHIM_AT;
     enum cause cause = parse(home, arrival);
-    struct session *session = cause ? slots_find(home, shim) : claim_for_packet(home, arrival);
+    struct session *session = NULL;
+    if (arrival->direct || !may_have_moved(home, shim))
+        session = cause ? slots_find(home, shim) : claim_for_packet(home, arrival);
     if (session && session->striping)
         striping_refresh(home, session);
     bool is_expected = session && expects(home, session, shim, shim_tag(shim), arrival->direct);
@@ -197,7 +209,7 @@ static void take_records(struct home *home, const uint8_t *shim, const uint8_t *
 {
     struct server *server = home->server;
     if (length < RECORDS_BYTES || records_count(body) > (length - RECORDS_BYTES) / RECORD_BYTES ||
-        !(home_helpers(home) & server_bit(shim_helper(shim))))
+        !(home_helpers(home) & server_bit(shim_helper(shim))) || may_have_moved(home, shim))
         return;
     /* A reminder may be from before the session moved away, so it is no reason to adopt it. */
     struct session *session = records_reminder(body) ? find_current(home, shim)
