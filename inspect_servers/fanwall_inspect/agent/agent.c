@@ -146,6 +146,8 @@ static void send_heartbeat(struct agent *agent)
     agent->reported_dropped = counters->dropped;
     agent->reported_ready = agent_is_ready(agent);
 
+    /* Another worker may report this one's terms, which must not overtake its earlier releases. */
+    ring_flush(server->link);
     uint8_t *body = message_body(message_begin(server, KIND_HEARTBEAT, HEARTBEAT_BODY_BYTES));
     set_heartbeat_digest(body, server->digest);
     set_heartbeat_boot(body, agent->boot);
