@@ -51,7 +51,8 @@ static void adopt_tcp(struct home *home, struct session *session, const struct h
     if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
-        session->flow.record = FLOW_ABSENT; /* wait for an ACK, which gives both sides' sequence numbers */
+        /* Wait for an ACK, which gives both sides' sequence numbers. */
+        session->flow.record = FLOW_ABSENT;
         return;
     }
     if (!session->flags.syn_seen[CLIENT] && session->flags.adoptions == 0)

@@ -36,7 +36,8 @@ static bool must_shed(struct home *home, struct session *session, const struct h
 
 static void enqueue(struct home *home, struct session *session, struct held *held)
 {
-    if (held->state != STATE_DISCARDED && held->segment.length > 0 && must_shed(home, session, held))
+    if (held->state != STATE_DISCARDED && held->segment.length > 0 &&
+        must_shed(home, session, held))
         held_discard(home, held, CAUSE_SERVER_BEHIND);
     if (held->state == STATE_DISCARDED && !held->helper) {
         held_free(home, held);
@@ -65,7 +66,8 @@ static void advance(struct home *home, struct session *session, unsigned quantum
     if (route_packets(home, session, quantum) && !session->runnable) {
         session->runnable = true;
         session->next_runnable = NULL;
-        *(home->first_runnable ? &home->last_runnable->next_runnable : &home->first_runnable) = session;
+        *(home->first_runnable ? &home->last_runnable->next_runnable : &home->first_runnable) =
+            session;
         home->last_runnable = session;
     }
     release_packets(home, session);

@@ -86,7 +86,8 @@ static void take_message(struct agent *agent, const uint8_t *frame, size_t lengt
     uint8_t kind = shim_kind(shim);
     if (kind == KIND_ROSTER)
         take_roster(agent, shim_home(shim), frame + MESSAGE_AT);
-    else if (!agent->server.id || shim_home(shim) != agent->server.id || !is_server(shim_helper(shim)))
+    else if (!agent->server.id || shim_home(shim) != agent->server.id ||
+             !is_server(shim_helper(shim)))
         return;
     else if (kind >= KIND_RECORDS && kind <= KIND_ANSWER)
         intake_message(&agent->home, frame, length);
@@ -239,7 +240,7 @@ uint64_t agent_end_batch(struct agent *agent)
     uint64_t due = smaller(agent->ticked + TICK, next_heartbeat(agent));
     due = smaller(due, smaller(suricata_fence(&agent->suricata), suricata_fence(&agent->filter)));
     due = smaller(due, agent->helper.records_due);
-    ring_flush(agent->server.link); /* first, since the Suricatas may use up a capped server's CPU */
+    ring_flush(agent->server.link); /* first, as the Suricatas may use up a capped server's CPU */
     ring_flush(agent->suricata.feed);
     ring_flush(agent->filter.feed);
     return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, agent->swept + SWEEP);

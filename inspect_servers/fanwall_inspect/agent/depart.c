@@ -53,7 +53,7 @@ static void lose(struct home *home, struct held *held, enum cause cause)
 
 static bool has_helper(const struct home *home, const struct held *held)
 {
-    return held->helper && home_helpers(home) & server_bit(held->helper);
+    return home_helpers(home) & server_bit(held->helper);
 }
 
 static struct run run_from(const struct held *first, uint32_t most)

@@ -152,7 +152,8 @@ void drop_take_reject(struct home *home, const uint8_t *frame, size_t length)
     bool to_sender = false;
     const struct ticket *ticket = suricata_rejected(home->suricata, frame, length, &to_sender);
     struct packet packet;
-    if (!ticket || !ticket->held || length + SHIM_BYTES + MOST_TAG_BYTES > home->server->longest_frame ||
+    if (!ticket || !ticket->held ||
+        length + SHIM_BYTES + MOST_TAG_BYTES > home->server->longest_frame ||
         !packet_parse(frame + ETHERNET_BYTES, length - ETHERNET_BYTES, &packet))
         return;
     struct held *cause = ticket->held;

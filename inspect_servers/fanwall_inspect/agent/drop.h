@@ -14,7 +14,7 @@ void drop_take_record(struct home *home, struct session *session, const struct a
 /* Then, for a packet: drops it, or queues it for a second try. */
 void drop_take_packet(struct session *session, struct held *held, struct drop_record record);
 
-/* Takes a packet that the home Suricata made for a `reject` rule. It leaves in its cause's place. */
+/* Takes a packet that the home Suricata made for a `reject` rule. It takes its cause's place. */
 void drop_take_reject(struct home *home, const uint8_t *frame, size_t length);
 
 /* Resets both ends, in answer to a dropped packet whose bytes are here. */

@@ -60,7 +60,8 @@ static uint8_t *begin_records(struct server *server, const struct stripe *stripe
     set_records_version(body, stripe->tuple.version);
     set_records_protocol(body, stripe->tuple.protocol);
     set_records_vlan(body, stripe->vlan);
-    set_records_age(body, (uint16_t)smaller((server->now - first->arrived) / MILLISECOND, UINT16_MAX));
+    uint64_t age = (server->now - first->arrived) / MILLISECOND;
+    set_records_age(body, (uint16_t)smaller(age, UINT16_MAX));
     return body;
 }
 
@@ -123,7 +124,8 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
         forward_frame(server, frame, length, VERDICT_NONE, false);
         return;
     }
-    bool needs_filter = packet.segment.length > 0 && !(shim_session_flags(shim) & SESSION_UNFILTERED);
+    bool needs_filter =
+        packet.segment.length > 0 && !(shim_session_flags(shim) & SESSION_UNFILTERED);
     bool can_filter = server->digest && suricata_has_room(helper->filter);
     struct stripe *stripe =
         needs_filter && !can_filter ? NULL : stripes_keep(&helper->stripes, frame, length, &packet);
@@ -152,7 +154,8 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
 void helper_take_answer(struct helper *helper, const struct answer *answer)
 {
     const struct ticket *ticket = &answer->ticket;
-    struct stripe_name name = {ticket->slot, stripe_start(ticket->tag), ticket->epoch, ticket->home};
+    struct stripe_name name = {ticket->slot, stripe_start(ticket->tag), ticket->epoch,
+                               ticket->home};
     struct stripe *stripe = stripes_find(&helper->stripes, name);
     uint64_t place = place_bit(ticket->tag);
     if (!stripe || !(stripe->filtering & place) ||
@@ -164,7 +167,8 @@ void helper_take_answer(struct helper *helper, const struct answer *answer)
     if (is_current && answer->passed)
         stripe->clean |= place;
     else
-        helper_forward(helper, stripe, place, is_current ? VERDICT_SUSPECT : VERDICT_UNJUDGED, false);
+        helper_forward(helper, stripe, place, is_current ? VERDICT_SUSPECT : VERDICT_UNJUDGED,
+                       false);
     finish_packet(helper, stripe);
 }
 

@@ -91,7 +91,8 @@ static void weigh(struct overload *overload, struct workload work, uint64_t offe
 {
     bool behind = work.answered >= OVERLOAD_PACKETS && work.busy >= elapsed / 4 * 3;
     if (behind)
-        overload->limit = (uint32_t)larger(overload->ticks_left ? overload->limit : 0, work.answered);
+        overload->limit =
+            (uint32_t)larger(overload->ticks_left ? overload->limit : 0, work.answered);
     if (behind || (overload->ticks_left > 0 && offered >= overload->limit / 2))
         overload->ticks_left = OVERLOAD_TICKS;
     else if (overload->ticks_left > 0)
@@ -106,7 +107,8 @@ void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint
     weigh(&home->agent_overload, (struct workload){link_wait, (uint32_t)offered}, offered, elapsed);
     home->wary_ticks -= home->wary_ticks > 0;
     home->helper_pause = decayed(home->helper_pause);
-    home->given_up &= home->server->now < home->given_up_at + GIVE_UP_TIME ? home->server->trusted : 0;
+    home->given_up &=
+        home->server->now < home->given_up_at + GIVE_UP_TIME ? home->server->trusted : 0;
 }
 
 static void report_loss(struct home *home, struct session *session)

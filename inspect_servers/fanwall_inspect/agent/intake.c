@@ -19,7 +19,8 @@ struct arrival {
 
 static enum cause parse(const struct home *home, struct arrival *arrival)
 {
-    enum cause cause = server_parse(home->server, arrival->bytes, arrival->length, &arrival->packet);
+    enum cause cause =
+        server_parse(home->server, arrival->bytes, arrival->length, &arrival->packet);
     if (cause == CAUSE_NONE && shim_slot(arrival->frame + SHIM_AT) >= SLOTS)
         return CAUSE_MALFORMED;
     return cause == CAUSE_NONE && !home->suricata->up ? CAUSE_SERVER_RESTART : cause;
@@ -168,7 +169,8 @@ static void take_forward(struct home *home, const uint8_t *frame, size_t length)
         take_packet(home, &arrival);
 }
 
-static struct session *claim_for_records(struct home *home, const uint8_t *shim, const uint8_t *body)
+static struct session *claim_for_records(struct home *home, const uint8_t *shim,
+                                         const uint8_t *body)
 {
     struct tuple tuple = {
         .port = {records_client_port(body), records_server_port(body)},
@@ -176,7 +178,8 @@ static struct session *claim_for_records(struct home *home, const uint8_t *shim,
         .protocol = records_protocol(body),
     };
     memcpy(tuple.address, body + RECORDS_CLIENT_AT, sizeof tuple.address);
-    if (!home->suricata->up || shim_slot(shim) >= SLOTS || (tuple.version != 4 && tuple.version != 6))
+    if (!home->suricata->up || shim_slot(shim) >= SLOTS ||
+        (tuple.version != 4 && tuple.version != 6))
         return NULL;
     struct session *session = slots_claim(home, shim, &tuple, false);
     if (session && !session->tuple.version)
@@ -197,7 +200,7 @@ static struct segment segment_of(const struct session *session, const uint8_t *r
     };
 }
 
-/* A record that finds no room is not lost: its helper repeats it when the home asks about the gap. */
+/* A record that finds no room is not lost: its helper repeats it when asked about the gap. */
 static bool has_room(const struct home *home, const struct session *session, uint32_t tag)
 {
     return session->held < pool_spare(&home->packets) ||

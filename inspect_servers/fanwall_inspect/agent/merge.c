@@ -6,9 +6,8 @@
 static void send_asks(struct home *home, struct session *session)
 {
     const struct merge *merge = &session->striping->merge;
-    for (uint8_t helper = 1; helper <= MAX_SERVERS; helper++) {
-        if (!(merge->unanswered & server_bit(helper)))
-            continue;
+    for (uint32_t rest = merge->unanswered; rest; rest &= rest - 1) {
+        uint8_t helper = (uint8_t)(1 + __builtin_ctz(rest));
         uint8_t *ask = home_message(home, session, KIND_ASK, helper, merge->gap_end);
         set_ask_first(ask, merge->expected);
         set_ask_sync(ask, merge->state == MERGE_SYNCING);

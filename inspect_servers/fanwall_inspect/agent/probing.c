@@ -157,7 +157,8 @@ static void ask_both_sides(struct home *home, struct session *session, struct ti
     restore_latches(home, session);
     ticket.from = !tail;
     if (session_is_tcp(session))
-        probing_send(home, session, ticket, session->sides[!tail].tail ? PROBE_TAIL : PROBE_CLEAR, NULL);
+        probing_send(home, session, ticket,
+                     session->sides[!tail].tail ? PROBE_TAIL : PROBE_CLEAR, NULL);
     else if (session->sides[!tail].heard)
         probing_send(home, session, ticket, PROBE_TAIL, NULL);
     ticket.from = tail;
@@ -225,8 +226,9 @@ void probing_follow(struct home *home, struct session *session, const struct hel
     if (session->flags.blocked || !can_be_probed(home, session))
         return;
     watch(home, session, from);
-    if (!is_depth_probe_due(home, count) || !is_eligible(home, session) || session->sides[from].tail ||
-        session->probing.depth != DEPTH_IDLE || before(count, session->sides[from].next_depth_probe))
+    if (!is_depth_probe_due(home, count) || !is_eligible(home, session) ||
+        session->sides[from].tail || session->probing.depth != DEPTH_IDLE ||
+        before(count, session->sides[from].next_depth_probe))
         return;
 
     session->sides[from].next_depth_probe =
@@ -244,7 +246,8 @@ void probing_follow(struct home *home, struct session *session, const struct hel
 void probing_confirm_block(struct home *home, struct session *session)
 {
     uint8_t from = session->sides[CLIENT].heard ? CLIENT : SERVER;
-    bool can_ask = session->flags.blocked && session->sides[from].heard && can_be_probed(home, session);
+    bool can_ask =
+        session->flags.blocked && session->sides[from].heard && can_be_probed(home, session);
     if (can_ask && is_eligible(home, session))
         probing_send(home, session, (struct ticket){.purpose = FOR_ALIVE, .from = from},
                      PROBE_ALIVE, NULL);
@@ -322,7 +325,8 @@ void probing_take_answer(struct session *session, const struct answer *answer)
         take_depth_answer(session, answer);
         break;
     case FOR_ENCRYPTION:
-        if (session->probing.encryption == ENCRYPTION_ASKED && ticket->generation == session->probing.generation)
+        if (session->probing.encryption == ENCRYPTION_ASKED &&
+            ticket->generation == session->probing.generation)
             session->probing.encryption =
                 answer->passed && !session->flags.blocked ? ENCRYPTION_FOUND : ENCRYPTION_NONE;
         break;
@@ -330,7 +334,8 @@ void probing_take_answer(struct session *session, const struct answer *answer)
         session->flags.blocked &= !answer->passed;
         break;
     case FOR_SIP:
-        session->flow.outlives_parser |= !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;
+        session->flow.outlives_parser |=
+            !answer->passed && answer->drop.signature >= FIRST_PROBE_SID;
         break;
     case FOR_HANDSHAKE:
         if (!answer->passed)

@@ -26,7 +26,8 @@ static void update_flags(struct home *home, struct session *session)
 static void send_flags(struct home *home, struct session *session, uint16_t flags)
 {
     struct server *server = home->server;
-    uint8_t *shim = message_to(server, KIND_SET_FLAGS, server->id, session->slot, session->epoch, 0);
+    uint8_t *shim =
+        message_to(server, KIND_SET_FLAGS, server->id, session->slot, session->epoch, 0);
     set_shim_session_flags(shim, flags);
     message_send(server, 0);
     session->stored_flags = flags;
@@ -39,7 +40,8 @@ static enum cause why_withheld(struct home *home, const struct held *held)
         return held->cause;
     if (held->term != home->server->term)
         return CAUSE_STALE;
-    if (held->state != STATE_REJECT && (session->fate != FATE_OPEN || tunnels_is_banned(home, held)))
+    if (held->state != STATE_REJECT &&
+        (session->fate != FATE_OPEN || tunnels_is_banned(home, held)))
         return CAUSE_BLOCKED_EARLIER;
     return CAUSE_NONE;
 }

@@ -17,7 +17,8 @@ static bool may_skip(const struct home *home, const struct session *session,
     if (held->state == STATE_RETRY || !held->ordinary || !probing_allows_skipping(home, session))
         return false;
     if (segment->length > 0) {
-        bool is_clean = held->verdict == VERDICT_CLEAN && held->generation == home->server->generation;
+        bool is_clean =
+            held->verdict == VERDICT_CLEAN && held->generation == home->server->generation;
         if (!session->sides[held->from].tail || probing_needs_test_packet(home, session) ||
             !(is_clean || probing_spares_helpers(home, session)))
             return false;

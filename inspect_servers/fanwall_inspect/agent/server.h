@@ -52,9 +52,10 @@ struct server {
     struct counters counters;
 };
 
+/* A server's bit, in a set of servers. The id 0 stands for none, and has no bit. */
 static inline uint32_t server_bit(uint8_t id)
 {
-    return 1U << (id - 1);
+    return (uint32_t)(UINT64_C(1) << id >> 1);
 }
 
 static inline uint32_t stripe_start(uint32_t tag)
@@ -96,7 +97,8 @@ static inline uint8_t *message_to(struct server *server, enum kind kind, uint8_t
     return shim;
 }
 
-_Static_assert(MESSAGE_AT + ORDER_BYTES <= SHORTEST_FRAME, "an ORDER is not zeroed or checked whole");
+_Static_assert(MESSAGE_AT + ORDER_BYTES <= SHORTEST_FRAME,
+               "an ORDER is not zeroed or checked whole");
 
 static inline uint8_t *message_body(uint8_t *shim)
 {

@@ -1,4 +1,4 @@
-/* The 16 bits that the switch keeps for each session. They are all that survives a change of home. */
+/* The 16 bits that the switch keeps for each session. Nothing else survives a change of home. */
 #ifndef FANWALL_SESSION_FLAGS_H
 #define FANWALL_SESSION_FLAGS_H
 

@@ -37,8 +37,8 @@ static void inherit_flow(struct session *session, const struct tcp_shadow *outda
     session->flow.record = FLOW_OUTDATED;
 }
 
-void slots_name(struct home *home, struct session *session, const struct tuple *tuple, uint32_t vlan,
-                bool is_syn)
+void slots_name(struct home *home, struct session *session, const struct tuple *tuple,
+                uint32_t vlan, bool is_syn)
 {
     session->tuple = *tuple;
     session->vlan = vlan;

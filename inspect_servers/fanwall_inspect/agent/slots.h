@@ -14,7 +14,7 @@ struct session *slots_claim(struct home *home, const uint8_t *shim, const struct
                             bool direct);
 
 /* Gives a session the tuple and VLAN of its first whole packet. */
-void slots_name(struct home *home, struct session *session, const struct tuple *tuple, uint32_t vlan,
-                bool is_syn);
+void slots_name(struct home *home, struct session *session, const struct tuple *tuple,
+                uint32_t vlan, bool is_syn);
 
 #endif

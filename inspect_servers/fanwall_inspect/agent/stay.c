@@ -23,7 +23,8 @@ static enum stay why_home(const struct home *home, const struct session *session
         return STAY_BLOCKED;
     if (session->flags.spread)
         return STAY_SPREADING;
-    if (!has_tail && session->sides[CLIENT].inspected + session->sides[SERVER].inspected < SHORT_SESSION)
+    if (!has_tail &&
+        session->sides[CLIENT].inspected + session->sides[SERVER].inspected < SHORT_SESSION)
         return STAY_HEAD;
     if (session->flow.tcp_flags & (FLAG_FIN | FLAG_RST) && session->stay != STAY_BLOCKED)
         return session->stay;

@@ -16,7 +16,8 @@ void stripes_close(struct stripes *stripes)
 
 struct stripe_name stripe_named(const uint8_t *shim, uint8_t home)
 {
-    return (struct stripe_name){shim_slot(shim), stripe_start(shim_tag(shim)), shim_epoch(shim), home};
+    return (struct stripe_name){shim_slot(shim), stripe_start(shim_tag(shim)), shim_epoch(shim),
+                                home};
 }
 
 static bool is_named(const struct stripe *stripe, struct stripe_name name)

@@ -143,7 +143,8 @@ struct workload suricata_tick(struct suricata *suricata)
 bool suricata_is_stalled(const struct suricata *suricata)
 {
     uint64_t patience = smaller(TICK + 2 * suricata->pause, LONGEST_DELAY);
-    return suricata_backlog(suricata) > 0 && suricata->server->now > suricata->progressed + patience;
+    return suricata_backlog(suricata) > 0 &&
+           suricata->server->now > suricata->progressed + patience;
 }
 
 bool suricata_has_room(struct suricata *filter)
