@@ -202,7 +202,7 @@ header recall_h {
 }
 
 // ASK is about a gap in the tags, from `first` up to but not including the shim's `tag`. Every
-// worker repeats its records in the gap, and then sends an ANSWER with the same `tag`.
+// worker repeats its records in the gap or, if it holds none, sends an ANSWER with the same `tag`.
 header ask_h {
     bit<32> first;
     bit<8> sync;  // 1: from a new home. Discard what is before the gap's end, and cancel all orders

@@ -26,12 +26,17 @@ static void ask(struct home *home, struct session *session, enum merge_state sta
     send_asks(home, session);
 }
 
-static void ask_about_gap(struct home *home, struct session *session)
+static uint32_t first_early_tag(struct home *home, const struct session *session)
 {
     uint32_t end = session->striping->merge.expected;
     while (!held_find(home, session, end))
         end++;
-    ask(home, session, MERGE_ASKING, end);
+    return end;
+}
+
+static void ask_about_gap(struct home *home, struct session *session)
+{
+    ask(home, session, MERGE_ASKING, first_early_tag(home, session));
 }
 
 void merge_sync(struct home *home, struct session *session, uint32_t tag)
@@ -60,8 +65,7 @@ static void skip_missing(struct home *home, struct session *session)
 {
     struct merge *merge = &session->striping->merge;
     uint32_t first = merge->expected;
-    while (!held_find(home, session, merge->expected))
-        merge->expected++;
+    merge->expected = first_early_tag(home, session);
     count_missing(home, session, merge->expected - first);
 }
 
@@ -140,6 +144,9 @@ void merge_chase(struct home *home, struct session *session)
         !retry_fires(&merge->retry, now))
         return;
     merge->unanswered &= home_helpers(home);
+    /* A helper gives no answer while it holds any of the gap, so leave out what has come since. */
+    if (merge->state == MERGE_ASKING)
+        merge->gap_end = first_early_tag(home, session);
     if (retry_is_spent(&merge->retry))
         home_give_up(home, merge->unanswered);
     else

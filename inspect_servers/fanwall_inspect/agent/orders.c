@@ -121,11 +121,12 @@ static void take_ask(struct helper *helper, const uint8_t *shim, const uint8_t *
             uint64_t in_gap = stripe->held & stripe_places_before(stripe, shim_tag(shim)) &
                               ~stripe_places_before(stripe, ask_first(body));
             helper_send_records(helper, stripe, in_gap & ~stripe->filtering);
-            is_final &= !(in_gap & stripe->filtering);
+            is_final &= !in_gap;
         }
     }
+    /* An answer lets the home skip the gap, so it must not depend on records that may be lost. */
     if (!is_final)
-        return; /* more records will come, and the home asks again if it still needs to */
+        return;
     uint8_t *answer = message_body(
         message_to(server, KIND_ANSWER, home, shim_slot(shim), shim_epoch(shim), shim_tag(shim)));
     set_answer_sync(answer, ask_sync(body));
