@@ -18,6 +18,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size > 0 && data[0] % 4 < 2)
         parse(data + 1, size - 1);
     else if (size > 0)
-        world_run(data + 1, size - 1, data[0] % 2, &(struct counters){0});
+        world_run(data + 1, size - 1, data[0] % 2, &(struct totals){0});
     return 0;
 }

@@ -125,9 +125,11 @@ class Peer:
         return headers.message(body, **shim)
 
     def records(self, slot):
-        """The records that it has had as a home, by tag."""
+        """The records that it has had as a home, by tag, apart from reminders."""
         found = {}
         for message in self.got(slot, Kind.RECORDS):
+            if message["reminder"]:
+                continue
             for index in range(message["count"]):
                 record = RECORD.unpack(message["rest"], index * RECORD.size)
                 found[message["tag"] - message["tag"] % STRIPE + record["place"]] = record

@@ -198,13 +198,24 @@ def test_a_recalled_packet_goes_home_and_can_no_longer_be_ordered_out(bed, home)
     assert left(talk) == [tags[0], tags[2]]
 
 
-def test_a_question_about_a_gap_repeats_its_records_before_the_answer(bed, home):
+def test_a_question_about_a_gap_gets_its_records_and_is_answered_only_if_there_are_none(bed, home):
     talk = spreading(bed)
     tags = held(talk, STRIPE + 10)
     home.got(talk.slot, Kind.RECORDS).clear()
-    [answer] = home.ask(talk.slot, tags[STRIPE - 3], tags[STRIPE + 2])
+    home.send(talk.slot, Kind.ASK, tags[STRIPE + 2], first=tags[STRIPE - 3])
+    home.flush()
     assert set(home.records(talk.slot)) == set(tags[STRIPE - 3 : STRIPE + 2])
-    assert (answer["tag"], answer["sync"]) == (tags[STRIPE + 2], 0)
+    assert home.got(talk.slot, Kind.ANSWER) == []
+    [answer] = home.ask(talk.slot, tags[-1] + 1, tags[-1] + 5)
+    assert (answer["tag"], answer["sync"]) == (tags[-1] + 5, 0)
+
+
+def test_a_home_that_orders_nothing_is_reminded_of_the_last_record(bed, home):
+    talk = spreading(bed)
+    tags = held(talk, 5)
+    messages = home.got(talk.slot, Kind.RECORDS)
+    bed.until(lambda: messages[-1]["reminder"])
+    assert (messages[-1]["tag"], messages[-1]["count"]) == (tags[-1], 1)
 
 
 def test_a_new_home_cancels_older_packets_and_orders_that_await_their_turn(bed, home):
@@ -302,7 +313,8 @@ def test_every_worker_answers_a_question_and_obeys_a_recall_and_a_fence(cramped)
     with counting(cramped) as gained:
         tags = held(talk, 4 * STRIPE)
         home.got(talk.slot, Kind.RECORDS).clear()
-        answers = home.ask(talk.slot, tags[0], tags[-1] + 1)
+        home.send(talk.slot, Kind.ASK, tags[-1] + 1, first=tags[0])
+        answers = home.ask(talk.slot, tags[-1] + 1, tags[-1] + 2)
         assert sorted((each["worker"], each["workers"]) for each in answers) == [(0, 2), (1, 2)]
         assert set(home.records(talk.slot)) == set(tags)
         for tag in tags[::STRIPE]:

@@ -1,7 +1,10 @@
-"""The agent's logic under ASan and UBSan, with the hosts, switch and Suricatas modelled."""
+"""The agent's logic under ASan and UBSan, with the hosts, switch, controller and Suricatas as
+models."""
 
+import graphlib
 import json
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fanwall import native
-from fanwall_inspect.agent.build import logic_sources
+from fanwall_inspect.agent.build import DIRECTORY, logic_sources
 from fanwall_inspect.agent.header import c_header
 
 HERE = Path(__file__).parent
@@ -27,13 +30,39 @@ def build(entry, *flags, compiler=None):
     )
 
 
+def test_the_agents_c_files_include_and_call_each_other_in_no_circle():
+    """A C file depends on another if it includes that one's header, or uses its functions."""
+    texts = {path.name: path.read_text() for path in DIRECTORY.glob("*.[ch]")}
+    definers = {
+        function: name
+        for name, text in texts.items()
+        if name.endswith(".c")
+        for function in re.findall(r"^(?!static|typedef)[a-z][\w *]*?(\w+)\(", text, re.MULTILINE)
+    }
+    uses = {}
+    for name, text in texts.items():
+        headers = re.findall(r'#include "(\w+)\.h"', text)
+        uses[name] = {f"{header}.h" for header in headers}
+        if name.endswith(".c"):
+            uses[name] |= {f"{header}.c" for header in headers}
+            uses[name] |= {
+                definers[word] for word in re.findall(r"\w+(?=\()", text) & definers.keys()
+            }
+            uses[name].discard(name)
+    assert {"merge.h", "merge.c", "held.c"} <= uses["advance.c"]
+    graphlib.TopologicalSorter(uses).prepare()
+
+
 @pytest.mark.parametrize("seeds", [40, pytest.param(5000, marks=pytest.mark.long)])
 def test_what_leaves_is_what_one_suricata_would_pass_in_order(seeds):
     run = subprocess.run([build("seeded"), "1", str(seeds)], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     totals = json.loads(run.stdout)
-    assert min(totals.values()) > seeds, "some course of events is hardly ever taken"
-    assert totals["spread"] > totals["released"] / 10
+    common, rare = totals["common"], totals["rare"]
+    assert not [name for name, count in common.items() if count <= seeds], "hardly ever reached"
+    assert not [name for name, count in rare.items() if count == 0], "never reached"
+    assert common["spread"] > common["released"] / 10
+    assert common["offloaded"] > common["released"] / 10
 
 
 @pytest.mark.parametrize(

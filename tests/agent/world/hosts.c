@@ -68,16 +68,15 @@ void hosts_open(struct world *world, unsigned index)
     };
     flow->epoch = epoch;
     flow->flags = 0;
-    flow->former_homes = 0;
     flow->vlan = choose(world, 2) ? 0 : 7;
-    flow->home = (uint8_t)(1 + choose(world, SERVERS));
+    flow->home = choose_server(world, world->controller.keeping);
     flow->timestamps = choose(world, 2);
     flow->clear_packets = choose(world, 4) ? UINT32_MAX : choose(world, 64);
     flow->clock = 1;
     flow->exact = true;
     flow->reference = (struct flow_state){0};
-    for (unsigned server = 1; server <= SERVERS; server++)
-        world->machines[server].flows[index] = (struct flow_state){0};
+    EACH_MACHINE(machine, world)
+        machine->flows[index] = (struct flow_state){0};
     if (flow->tuple.protocol == PROTOCOL_UDP) {
         emit(world, index, CLIENT, (struct segment){.length = SHORTEST_PAYLOAD}, PLAIN);
         return;

@@ -33,7 +33,7 @@ struct observation {
     enum side from;
     enum probe probe; /* 0 for a real packet */
     enum content content;
-    struct fate *fate;
+    struct destiny *fate;
 };
 
 /* Returns false for a fence, and for a packet of a flow that has since been replaced. */
@@ -52,8 +52,7 @@ static bool recognise(struct world *world, const struct frame *frame, struct obs
     const uint8_t *payload = bytes + packet->end - packet->segment.length;
     const uint8_t *mark_end =
         packet->tuple.protocol == PROTOCOL_TCP ? payload : bytes + packet->transport_at;
-    const uint8_t *secret = world->machines[1].agent->server.secret;
-    out->probe = memcmp(mark_end - 1 - SECRET_BYTES, secret, SECRET_BYTES) ? 0 : mark_end[-1];
+    out->probe = memcmp(mark_end - 1 - SECRET_BYTES, SECRET, SECRET_BYTES) ? 0 : mark_end[-1];
     out->content = packet->segment.length ? payload[0] % CONTENTS : PLAIN;
     const uint8_t *ip = bytes + packet->ip_at;
     uint32_t tag = packet->tuple.version == 4 ? ipv4_id(ip) : ipv6_label(ip);

@@ -1,6 +1,6 @@
 #include "world.h"
 
-enum { HOME_RING = 512, FIRST_DIGEST = 0xd1, FEW_BUFFERS = 256, MANY_BUFFERS = 4096 };
+enum { BATCH = 256, MOST_IN_FLIGHT = 400 };
 
 uint32_t choose(struct world *world, uint32_t bound)
 {
@@ -12,85 +12,56 @@ uint32_t choose(struct world *world, uint32_t bound)
     return value % bound;
 }
 
-static void check_accounts(const struct agent *agent)
+uint8_t choose_server(struct world *world, uint32_t servers)
 {
-    const struct counters *counters = &agent->server.counters;
-    CHECK(counters->received ==
-          counters->released + counters->dropped + counters->shed + agent->home.held);
-    uint64_t explained = 0;
-    for (unsigned cause = CAUSE_NONE + 1; cause < CAUSES; cause++)
-        explained += counters->causes[cause];
-    CHECK(explained == counters->dropped + counters->shed);
-}
-
-static void settle(struct world *world, uint8_t server)
-{
-    struct machine *machine = &world->machines[server];
-    agent_end_batch(machine->agent);
-    check_accounts(machine->agent);
-    for (struct frame *frame = NULL; (frame = ring_pop(&machine->link));)
-        switch_take(world, server, frame);
-}
-
-enum part { INBOX, HOME, FILTER, PARTS };
-
-static void work(struct world *world, uint8_t server, enum part part, uint32_t frames)
-{
-    struct machine *machine = &world->machines[server];
-    struct ring *rings[] = {&machine->inbox, &machine->home_feed, &machine->filter_feed};
-    agent_set_time(machine->agent, world->now);
-    for (const struct frame *next = NULL; frames-- > 0 && (next = ring_pop(rings[part]));) {
-        struct frame frame = *next;
-        /* Copy the frame to a block of its exact size, so that ASan sees a read past its end. */
-        uint8_t *bytes = memcpy(malloc(frame.length + !frame.length), frame.bytes, frame.length);
-        if (part == INBOX)
-            agent_from_switch(machine->agent, bytes, frame.length);
-        if (part == FILTER && filter_passes(world, machine, &frame))
-            agent_from_filter(machine->agent, bytes, frame.length);
-        if (part == HOME && world->hostile && choose(world, 64) == 63) {
-            world->garbled = true;
-            agent_from_reject(machine->agent, bytes, choose(world, frame.length + 1));
-        }
-        if (part == HOME && world->hostile && choose(world, 64) == 63)
-            home_drops_at_random(world, machine, &frame);
-        else if (part == HOME && home_passes(world, machine, &frame))
-            agent_from_home(machine->agent, bytes, frame.length);
-        free(bytes);
-    }
-    settle(world, server);
+    if (!servers)
+        return 0;
+    for (uint32_t skip = choose(world, (uint32_t)__builtin_popcount(servers)); skip > 0; skip--)
+        servers &= servers - 1;
+    return (uint8_t)(1 + __builtin_ctz(servers));
 }
 
 static void work_everywhere(struct world *world, uint64_t pause)
 {
     world->now += pause;
-    for (uint8_t server = 1; server <= SERVERS; server++)
+    EACH_MACHINE(machine, world)
         for (unsigned part = INBOX; part < PARTS; part++)
-            work(world, server, part, RING_FRAMES);
+            machine_work(world, machine, part, part == INBOX ? BATCH : RING_FRAMES);
+    for (unsigned step = 0; step < APPLY_STEPS; step++)
+        controller_step(world);
 }
 
-static bool is_quiet(const struct world *world)
+/* Frames and packets that running machines have yet to deal with. */
+static uint32_t in_flight(struct world *world, bool counts_helpers)
 {
-    for (unsigned server = 1; server <= SERVERS; server++) {
-        const struct machine *machine = &world->machines[server];
-        if (machine->agent->home.buffers.used || machine->inbox.next != machine->inbox.oldest)
-            return false;
+    uint32_t count = 0;
+    EACH_MACHINE(machine, world) {
+        if (!machine_runs(machine))
+            continue;
+        const struct agent *agent = machine->agent;
+        count += ring_count(&machine->inbox) + ring_count(&machine->link);
+        count += agent->home.packets.used;
+        count += counts_helpers ? agent->helper.stripes.packets.used : 0;
     }
-    return true;
+    return count;
 }
 
-static void drain(struct world *world)
+/* After a fault, helpers may keep packets until their lease ends. */
+static void drain(struct world *world, bool waits_for_helpers)
 {
-    for (unsigned round = 0; round < 8 || !is_quiet(world); round++) {
+    waits_for_helpers |= world->reliable;
+    for (unsigned round = 0; round < 8 || in_flight(world, waits_for_helpers); round++) {
         CHECK(round < 4000); /* nothing is held for ever */
-        work_everywhere(world, round % 8 == 7 ? TICK : MILLISECOND);
+        work_everywhere(world, round % 8 == 7 ? TICK : round < 64 ? MILLISECOND : TICK / 4);
     }
+    world->drained_at = world->now;
+    world->losses = 0;
 }
 
-static void reload(struct world *world, uint8_t server)
+static void reload(struct world *world, struct machine *machine)
 {
-    struct machine *machine = &world->machines[server];
-    if (!machine->digest)
-        work(world, server, HOME, RING_FRAMES); /* loading outlasts the probes that were sent */
+    if (!machine->digest) /* loading outlasts the probes that were sent */
+        machine_work(world, machine, HOME, RING_FRAMES);
     machine->digest = machine->digest ? 0 : FIRST_DIGEST + (choose(world, 8) == 7);
     agent_set_rules(machine->agent, machine->digest);
     for (unsigned index = 0; index < FLOWS && machine->digest; index++) {
@@ -99,156 +70,129 @@ static void reload(struct world *world, uint8_t server)
     }
 }
 
-static void crash_home(struct world *world, uint8_t server)
+/* Everything stands still, as when the lab's one machine is suspended. */
+static void stall(struct world *world)
 {
-    struct machine *machine = &world->machines[server];
-    machine->home_feed.oldest = machine->home_feed.flushed = machine->home_feed.next;
-    memset(machine->flows, 0, sizeof machine->flows);
-    agent_forget_home(machine->agent);
-    for (unsigned index = 0; index < FLOWS; index++)
-        world->flows[index].exact &= world->flows[index].home != server;
+    uint64_t pause = choose(world, 256) * TICK / 2;
+    if (world->reliable && world->now + pause > world->drained_at + LEASE / 4)
+        drain(world, true); /* or helpers would give up what they hold */
+    EACH_MACHINE(machine, world)
+        machine_work(world, machine, LINK, RING_FRAMES);
+    world->now += pause;
 }
 
-static void move(struct world *world, struct flow *flow, uint8_t server)
+/* The hosts pause and all else runs, for long enough that a fence or a failover may follow. */
+static void idle(struct world *world)
 {
-    /* Two failovers take longer than a server keeps the packets of its first stay. */
-    if (flow->former_homes & 1U << server)
-        drain(world);
-    flow->former_homes |= 1U << flow->home;
-    flow->exact &= flow->home == server;
-    flow->home = server;
+    for (uint32_t rounds = choose(world, 64); rounds > 0; rounds--)
+        work_everywhere(world, TICK / 2);
 }
 
-static void send_roster(struct world *world, uint8_t server, enum spread spread)
+static void disturb_harmlessly(struct world *world, struct machine *machine, unsigned index)
 {
-    uint8_t roster[SHORTEST_FRAME] = {0};
-    set_shim_ether_type(roster + SHIM_AT, TYPE_SHIM);
-    set_shim_kind(roster + SHIM_AT, KIND_ROSTER);
-    set_shim_home(roster + SHIM_AT, server);
-    set_roster_helpers(roster + MESSAGE_AT, SERVERS);
-    set_roster_spread(roster + MESSAGE_AT, spread);
-    bool gives_up = world->hostile && choose(world, 16) == 15;
-    world->garbled |= gives_up;
-    set_roster_term(roster + MESSAGE_AT, world->machines[server].agent->server.term + gives_up);
-    agent_from_switch(world->machines[server].agent, roster, sizeof roster);
-}
-
-static void disturb(struct world *world, uint8_t server, unsigned index)
-{
-    struct machine *machine = &world->machines[server];
-    switch (choose(world, world->reliable ? 4 : 8)) {
-    case 0:
-        drain(world);
+    uint32_t kind = choose(world, 4);
+    if (kind == 0) {
+        drain(world, false);
         hosts_open(world, index);
-        break;
-    case 1:
-        reload(world, server);
-        break;
-    case 2:
-        machine->filter_feed.oldest = machine->filter_feed.flushed = machine->filter_feed.next;
+    } else if (kind == 1) {
+        stall(world);
+    } else if (kind == 2 && machine_runs(machine)) {
+        reload(world, machine);
+    } else if (machine_runs(machine)) {
+        ring_empty(&machine->filter_feed);
         agent_forget_filter(machine->agent);
-        break;
-    case 3:
-        world->now += choose(world, 256) * TICK / 2;
-        break;
-    case 4:
-        crash_home(world, server);
-        break;
-    case 5:
-        hosts_open(world, index);
-        break;
-    default:
-        move(world, &world->flows[index], server);
     }
+}
+
+static void disturb(struct world *world, struct machine *machine, unsigned index)
+{
+    struct controller *controller = &world->controller;
+    uint32_t kind = choose(world, 16);
+    enum fault fault = choose(world, 2) ? FAULT_FREEZE : choose(world, FAULTS);
+    if (kind < 2) {
+        machine_fail(world, machine, fault);
+    } else if (kind < 8) {
+        uint8_t awaited = (uint8_t)(KIND_RECORDS + choose(world, KINDS - KIND_RECORDS));
+        world->trap = (struct trap){awaited, fault, choose(world, 3) == 2};
+    } else if (kind < 10) {
+        controller->health[machine->server].drained = true;
+    } else if (kind == 10) {
+        hosts_open(world, index);
+    } else if (kind == 11) {
+        /* A former home counts on the fence to keep helpers from reporting to it much later. */
+        for (unsigned rounds = 0; rounds < 8 || controller->step != APPLY_SIGNALS; rounds++) {
+            work_everywhere(world, TICK);
+            controller_step(world);
+        }
+        controller->is_absent = true;
+    } else {
+        idle(world);
+    }
+}
+
+static void recover(struct world *world, struct machine *machine)
+{
+    machine_recover(world, machine);
+    world->controller.health[machine->server].drained = false;
+    world->controller.is_absent &= choose(world, 4) != 3;
 }
 
 static void step(struct world *world)
 {
-    uint8_t server = (uint8_t)(1 + choose(world, SERVERS));
+    struct machine *machine =
+        &world->machines[1 + choose(world, SERVERS + world->has_second_worker)];
     unsigned index = choose(world, FLOWS);
     uint32_t kind = choose(world, 256);
     world->now += 100 * MICROSECOND;
-    const struct flow_state *reference = &world->flows[index].reference;
-    if (kind < 8 && (reference->dropped || reference->shadow.phase == PHASE_UNTRACKED)) {
-        drain(world);
+    struct flow *flow = &world->flows[index];
+    if (kind < 8 && (flow->reference.dropped || flow->reference.shadow.phase == PHASE_UNTRACKED)) {
+        drain(world, false);
         hosts_open(world, index);
-    } else if (kind < 64) {
+    } else if (kind < 48) {
         for (uint32_t count = choose(world, 24); count > 0; count--)
             hosts_send(world, index);
-    } else if (kind < 76) {
-        send_roster(world, server, kind == 64 ? SPREAD_AUTO : SPREAD_ALWAYS);
-    } else if (kind < 253) {
-        work(world, server, kind % PARTS, 1 + choose(world, 64));
-    } else if (kind == 253 && !world->machines[server].digest) {
-        reload(world, server);
-    } else if (kind > 253) {
-        disturb(world, server, index);
+    } else if (kind < 50) { /* the switch drops packets that already have their tags */
+        flow->tag += 1 + (choose(world, 2 * STRIPE_PACKETS) >> choose(world, 8));
+    } else if (kind < 52) {
+        controller_deal_buckets(world);
+    } else if (kind < 58) {
+        bool is_auto = choose(world, world->agents_are_behind ? 2 : 12) == 1;
+        world->controller.health[machine->server].spread = is_auto ? SPREAD_AUTO : SPREAD_ALWAYS;
+        controller_send_roster(world, machine->server);
+    } else if (kind < 70) {
+        controller_step(world);
+    } else if (kind < 72) {
+        world->now += choose(world, 32) * MILLISECOND; /* so that homes ask and repeat too soon */
+    } else if (kind < 247) {
+        machine_work(world, machine, kind % PARTS, 1 + choose(world, 64));
+    } else if (kind < 251) {
+        recover(world, machine);
+    } else if (kind < 253 && machine_runs(machine) && !machine->digest) {
+        reload(world, machine);
+    } else if (kind == 253) {
+        disturb_harmlessly(world, machine, index);
+    } else if (kind > 253 && !world->reliable) {
+        disturb(world, machine, index);
     }
-
-    for (server = 1; server <= SERVERS; server++) {
-        const struct machine *machine = &world->machines[server];
-        uint64_t shed = machine->agent->server.counters.shed;
-        for (index = 0; index < FLOWS; index++)
-            world->flows[index].exact &= !shed || world->flows[index].home != server;
-        if (machine->agent->home.held + machine->inbox.next - machine->inbox.oldest > 400)
-            drain(world);
-    }
+    if (in_flight(world, world->reliable) > MOST_IN_FLIGHT ||
+        (world->reliable && world->now > world->drained_at + LEASE / 4))
+        drain(world, false);
 }
 
-static void open_machine(struct world *world, uint8_t server)
+static void open_world(struct world *world)
 {
-    static struct frame frames[SERVERS + 1][4][RING_FRAMES];
-    struct machine *machine = &world->machines[server];
-    machine->link = (struct ring){.frames = frames[server][0], .capacity = RING_FRAMES};
-    machine->inbox = (struct ring){.frames = frames[server][1], .capacity = RING_FRAMES};
-    machine->home_feed = (struct ring){.frames = frames[server][2], .capacity = HOME_RING};
-    machine->filter_feed = (struct ring){.frames = frames[server][3], .capacity = RING_FRAMES};
-    struct agent_settings settings = {
-        .link = &machine->link,
-        .home_feed = &machine->home_feed,
-        .filter_feed = &machine->filter_feed,
-        .drops = {.log = machine->drop_log = calloc(1, sizeof(struct drop_log)), .pipe = -1},
-        .mtu = MTU,
-        .boot = 0U - server * 100U, /* the serial numbers soon wrap */
-        .buffers = world->hostile ? FEW_BUFFERS : MANY_BUFFERS,
-    };
-    machine->agent = agent_open(&settings, world->now);
-    CHECK(machine->agent);
-    memcpy(machine->agent->server.secret, "a secret of 14", SECRET_BYTES);
-    machine->digest = FIRST_DIGEST;
-    agent_set_rules(machine->agent, machine->digest);
-    send_roster(world, server, SPREAD_ALWAYS);
-}
-
-static void close_machine(struct machine *machine, struct counters *totals)
-{
-    const struct counters *counters = &machine->agent->server.counters;
-    totals->released += counters->released;
-    totals->dropped += counters->dropped;
-    totals->spread += counters->spread;
-    totals->adopted += counters->adopted;
-    totals->suspect += counters->suspect;
-    totals->late += counters->late;
-    agent_close(machine->agent);
-    free(machine->drop_log);
-}
-
-void world_run(const uint8_t *choices, size_t count, bool hostile, struct counters *totals)
-{
-    static struct world the_world;
-    struct world *world = &the_world;
-    memset(world, 0, offsetof(struct world, flows));
-    world->choices = choices;
-    world->choices_left = count;
     world->now = SECOND;
-    world->hostile = hostile;
-    world->reliable = !hostile && choose(world, 2);
+    world->reliable = !world->hostile && choose(world, 2);
+    world->has_second_worker = choose(world, 2);
+    world->agents_are_behind = choose(world, 3) == 2;
     shadow_follow_series(7 + choose(world, 2));
-    world->expected = world->released = 0;
-    for (uint8_t server = 1; server <= SERVERS; server++)
-        open_machine(world, server);
-    for (unsigned tick = 0; tick < 3; tick++)
+    EACH_MACHINE(machine, world)
+        machine_open(world, machine);
+    controller_open(world);
+    for (unsigned tick = 0; tick < 5; tick++)
         work_everywhere(world, TICK);
+    world->controller.is_absent = false;
+    world->mishap_odds = (uint32_t[]){0, 8, 32, 128}[choose(world, 4)];
     for (unsigned index = 0; index < FLOWS; index++) {
         struct flow *flow = &world->flows[index];
         flow->epoch = 0;
@@ -256,13 +200,48 @@ void world_run(const uint8_t *choices, size_t count, bool hostile, struct counte
         flow->released_tag = flow->tag - 1;
         hosts_open(world, index);
     }
+}
 
+/* Dead machines stay dead, so this also shows that helpers free what a dead home left them. */
+static void close_world(struct world *world)
+{
+    world->trap.kind = 0;
+    drain(world, true);
+    EACH_MACHINE(machine, world)
+        if (machine->agent)
+            machine_recover(world, machine);
+    drain(world, true);
+
+    struct counters before = world->totals->counters;
+    EACH_MACHINE(machine, world) {
+        if (!machine->agent)
+            continue;
+        const struct home *home = &machine->agent->home;
+        CHECK(home->held == 0 && home->holding == 0 && home->buffers.used == 0);
+        CHECK(machine->agent->helper.stripes.stripes.used == 0);
+        CHECK(world->garbled || (home->sessions.used <= FLOWS && home->stripings.used <= FLOWS));
+        machine_close(world, machine);
+    }
+    const struct counters *counters = &world->totals->counters;
+    if (world->reliable) {
+        CHECK(world->released == world->expected);
+        CHECK(counters->released - before.released == world->released);
+        CHECK(counters->offloaded - before.offloaded == world->offloaded);
+        CHECK(counters->shed == before.shed && counters->abandoned == before.abandoned);
+    }
+}
+
+void world_run(const uint8_t *choices, size_t count, bool hostile, struct totals *totals)
+{
+    static struct world the_world;
+    struct world *world = &the_world;
+    memset(world, 0, offsetof(struct world, flows));
+    world->choices = choices;
+    world->choices_left = count;
+    world->hostile = hostile;
+    world->totals = totals;
+    open_world(world);
     while (world->choices_left > 0)
         step(world);
-    drain(world);
-    CHECK(!world->reliable || world->released == world->expected);
-    for (uint8_t server = 1; server <= SERVERS; server++) {
-        CHECK(world->garbled || world->machines[server].agent->home.sessions.used <= FLOWS);
-        close_machine(&world->machines[server], totals);
-    }
+    close_world(world);
 }
