@@ -13,7 +13,12 @@ from fanwall_controller.inspection.site_sync import describe_site
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.suricata.program import suricata
 from fanwall_inspect.suricata.settings import Settings, read_settings
-from fanwall_inspect.suricata.site_settings import HOME_NET, STOCK_HOME_NET, SiteSettings
+from fanwall_inspect.suricata.site_settings import (
+    HOME_NET,
+    STOCK_HOME_NET,
+    SiteSettings,
+    machine_memory,
+)
 from tests.inspect.offline import load, matches
 from tests.support.labs import OFFICE, WIRE
 from tests.support.traffic import CLIENT, SYN, Connection, Datagrams, write_capture
@@ -166,12 +171,11 @@ def test_the_digest_follows_the_sites_networks_and_not_the_machines_memory(tmp_p
 
 
 @pytest.mark.long
+@pytest.mark.skipif(machine_memory() < 4 * GIB, reason="this machine has too little memory")
 @pytest.mark.parametrize(("site", "fits"), [(Site(), False), (LARGE, True)], ids=("stock", "large"))
 def test_a_home_suricata_holds_a_million_connections(tmp_path, site, fits):
     ruleset = load(tmp_path, RULE)
     bundle = Bundle(ruleset, bytes(14), 1500, site=site)
-    if bundle.site_settings.sessions < site.capacity:
-        pytest.skip("this machine has too little memory")
     for name, content in bundle.files(".").items():
         (tmp_path / name).write_bytes(content)
     (syn,) = Connection(("10.0.0.0", 1), ("192.0.2.1", 80)).segment(CLIENT, flags=SYN).frames
