@@ -11,6 +11,8 @@ from scapy.layers.inet import UDP
 
 from fanwall_controller.telemetry import server_report
 from fanwall_controller.telemetry.alert_view import alert_line
+from fanwall_inspect.suricata.settings import read_settings
+from fanwall_inspect.suricata.site_settings import parse_size
 from fanwall_lab.firewall import Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
@@ -120,6 +122,15 @@ def test_home_net_is_the_policys_inside_networks(wall):
         "value": "[10.0.0.0/24,10.0.10.0/24,10.0.20.0/24,10.0.30.0/24,2001:db8:1::/64]",
         "source": "policy",
     }
+
+
+def test_a_running_suricatas_memcaps_follow_the_firewalls_capacity(wall):
+    report = server(wall)["report"]
+    (config,) = wall.firewall.server_directory("ids1").rglob("home.yaml")
+
+    assert report["sessions"] == report["capacity"] == wall.call("status")["capacity"]
+    in_force = parse_size(read_settings(config).get("stream.memcap"))
+    assert in_force == report["memcaps"]["stream.memcap"] > parse_size("64mb")
 
 
 def test_a_commit_changes_home_net_without_a_restart(wall):

@@ -40,6 +40,10 @@ def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp
     assert f"switch: {switch_kind}" in said
     assert "host lan: 10.0.1.2/24" in said
 
+    status = terminal.run("status")
+    assert re.search(r"ids1: skips .*mine\.rules:1: .*nonsense", status)
+    assert "HOME_NET is [10.0.1.0/24,10.0.2.0/24,2001:db8:1::/64] (from the policy)" in status
+
     assert "1 received" in terminal.run("lab", "exec", "lan", "--", "ping", "-4c1", "wan")
     assert terminal.run("lab", "exec", "dmz", "--", "echo", "$HOME; *") == "$HOME; *\n"
     terminal.run("lab", "exec", "dmz", "sh", "-c", "exit 7", status=7)
