@@ -1,4 +1,7 @@
-"""Entries for the rules, and for the tables that sort packets into the classes they match on."""
+"""Switch entries for the rules, and for the tables that map addresses and ports to class ids.
+
+A rule's entry matches on those ids, so that a long list of addresses costs the rule no entries.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product

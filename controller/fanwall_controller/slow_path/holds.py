@@ -30,10 +30,10 @@ Send = Callable[[], None]
 
 @dataclass(slots=True)
 class _Hold:
-    missed: list[Send] = field(default_factory=list)
-    later: list[Send] = field(default_factory=list)
+    missed: list[Send] = field(default_factory=list)  # punted before its entries were installed
+    later: list[Send] = field(default_factory=list)  # punted since, by the switch's hold
     credit: int = 0  # from the shim of the last packet in `later`
-    is_complete: bool = False  # the session is installed, and no more of `missed` can come
+    is_complete: bool = False  # its entries are in, and every packet punted earlier has arrived
     neighbour_timer: asyncio.TimerHandle | None = None  # while its next hop is unknown
 
 

@@ -10,7 +10,8 @@ enum { QUEUED_REPORTS = 8192 };
 struct reports {
     uint32_t oldest;
     uint32_t next;
-    uint32_t latest[QUEUED_REPORTS]; /* queue positions, by a hash of session and cause */
+    /* By a hash of session and cause: where its newest report is, so that repeats merge into it. */
+    uint32_t latest[QUEUED_REPORTS];
     uint8_t queue[QUEUED_REPORTS][REPORT_BYTES];
     uint8_t overflow[REPORT_BYTES];
 };
