@@ -131,7 +131,8 @@ class RuleSet:
     def digest(self) -> int:
         """Equal on two servers only if either can judge packets for the other. Never 0."""
         matching = self.settings.only("vars", "pcre", "detect", "datasets")
-        lines = [suricata()[1], *(f"{key}={value}" for key, value in matching.values.items())]
+        # Sorted, because a reload changes the order of the settings.
+        lines = [suricata()[1], *sorted(f"{key}={value}" for key, value in matching.values.items())]
         lines += [rule.text for rule in self.rules] + [text for _, text in self.filters]
         lines += map(str, self.stay_home)
         return int.from_bytes(hashlib.sha256(encode_lines(lines)).digest()[:8]) or 1

@@ -7,6 +7,7 @@ import pytest
 from fanwall.errors import FanwallError
 from fanwall.system import Account
 from fanwall_inspect.bundle import Bundle
+from fanwall_inspect.reload import reloaded_ruleset
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.roles import home_settings
 from fanwall_inspect.suricata.settings import read_settings
@@ -104,6 +105,15 @@ def test_the_digest_follows_rules_variables_and_datasets_but_not_paths(tmp_path)
     assert digest("rule", rule=RULE.replace("evil", "live")) != base
     assert digest("variable", settings=["vars.address-groups.HOME_NET=any"]) != base
     assert digest("dataset", listed="10.0.0.2\n") != base
+
+
+def test_a_server_that_reloads_has_the_digest_of_one_that_starts_on_the_same_rules(tmp_path):
+    started = load(tmp_path, RULE)
+
+    sources = Sources([tmp_path / "user.rules"])
+    reloaded = reloaded_ruleset(started, [], sources, Account.unprivileged())
+
+    assert reloaded.digest == started.digest
 
 
 def test_a_rule_that_suricata_rejects_keeps_nothing_at_home(tmp_path):
