@@ -25,7 +25,7 @@ from fanwall_replay.player import OUTPUTS, Player
 from fanwall_replay.quiescence import Status, server_total
 
 # The most packets in flight that cannot overflow a queue. A home server holds 512 packets.
-# BMv2 queues only 64, and spreading makes two copies of each packet.
+# BMv2 queues only 64 frames for a port, and the servers' messages share those with the packets.
 WIDEST_WINDOW = {SwitchKind.EMBEDDED: 128, SwitchKind.BMV2: 16}
 
 _ARRIVAL_ORDER = "--arrival-order"
@@ -42,6 +42,7 @@ class Summary:
     forwarded: int
     dropped: int
     spread: int
+    offloaded: int
     inspected: int
     generated: int
     reordered: int
@@ -110,6 +111,7 @@ def replay(
                 rig(settings, directory) as running,
                 Player(running, out, window=window or widest, ordered=ordered) as player,
             ):
+                _deal_homes(running.firewall)
                 start = time.monotonic()
                 status = player.play(_reporting(capture, progress))
                 seconds = time.monotonic() - start
@@ -138,6 +140,20 @@ def _clear(out: Path, capture_path: Path) -> None:
         raise FanwallError(f"{out}: not a directory") from None
     except OSError as error:
         raise FanwallError(f"{error.filename}: {error.strerror}") from None
+
+
+def _deal_homes(firewall: Firewall) -> None:
+    """Has the servers join again in a fixed order, so that each replay picks the same homes.
+
+    The first to join is the home of all sessions under rules that need a single home. That is the
+    last server here, because the first stripes of every session go to the first servers.
+    """
+    others = list(firewall.server_namespaces)[:-1]
+    for name in others:
+        firewall.call("drain", server=name)
+    for name in others:
+        firewall.call("undrain", server=name)
+        firewall.wait_ready()
 
 
 def _reporting(capture: Capture, progress: Progress) -> Iterator[Captured]:
@@ -228,6 +244,7 @@ def _summarise(
         forwarded=counts["forwarded"],
         dropped=counts["dropped"],
         spread=server_total(status, "spread"),
+        offloaded=server_total(status, "offloaded"),
         inspected=server_total(status, "inspected"),
         generated=counts["generated"],
         reordered=counts["reordered"],

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fanwall.flows import ip
 from fanwall.packets.parsing import parse_leniently
@@ -14,6 +14,7 @@ from tests.support.shared import ROOT
 from tests.support.traffic import read_frames, write_capture
 
 WIRE = ROOT / "examples" / "wire.yaml"
+SERVERS = 4  # the home is a helper too, so it keeps about a quarter of the stripes
 
 _DROP_LOG = {
     "outputs.99.eve-log.enabled": "yes",
@@ -83,12 +84,17 @@ def _run_suricata(frames, signatures, directory, settings):
     return Outcome(alerts(directory / "eve.json"), forwarded, unparsable)
 
 
-def fanwall(frames, signatures, directory, settings=(), *, policy=WIRE, window=None, **options):
+def fanwall(
+    frames, signatures, directory, settings=(), *, policy=WIRE, window=None, workers=1, **options
+):
     """Returns the outcome, and the replay's summary."""
     directory.mkdir(parents=True)
     capture = write_capture(directory / "in.pcap", frames)
-    options = {"spread": "always", "suricata_settings": (*_REPEATABLE, *settings)} | options
-    summary = replay(settings_for(policy, signatures, **options), capture, directory, window=window)
+    options = {"spread": "always", "servers": SERVERS} | options
+    setup = settings_for(policy, signatures, suricata_settings=(*_REPEATABLE, *settings), **options)
+    setup = replace(setup, server_options=(*setup.server_options, f"--workers={workers}"))
+    summary = replay(setup, capture, directory, window=window)
+    print(f"{summary.packets} packets: {summary.spread} spread, {summary.offloaded} offloaded")
     assert summary.reordered == 0
     forwarded = read_frames(directory / "forwarded.pcap")
     return Outcome(alerts(directory / "eve.json"), forwarded), summary
@@ -114,6 +120,12 @@ def differences(frames, expected, found):
 def assert_same(frames, expected, found):
     lines = differences(frames, expected, found)
     assert not lines, "\n".join([f"{len(lines)} differences:", *lines[:_SHOWN]])
+
+
+def assert_offloaded(summary, tail_packets):
+    """Agreement shows little about stripes unless most of the tails never came to their home."""
+    print(f"{summary.offloaded} of {tail_packets} tail packets were held by another server")
+    assert summary.offloaded >= tail_packets / 2 > 0
 
 
 def without_unparsable_udp(frames, outcome):

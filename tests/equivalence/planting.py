@@ -11,7 +11,7 @@ from tests.support.traffic import CLIENT, SERVER, Connection, Datagrams
 
 _SEGMENT = 1460
 _PER_SESSION = 40
-_CLEAN_SEGMENTS = 4  # between payloads
+_CLEAN_SEGMENTS = 6  # between payloads
 TIMES_IN_A_TAIL = 3
 _PORT_VARIABLES = {
     "$HTTP_PORTS": 80,
@@ -135,7 +135,7 @@ def _session(number, route, payloads, rng):
             data = rng.randbytes(_SEGMENT)
             session.send(side, data) if protocol == "udp" else session.push(side, data)
 
-    send_clean(30)
+    send_clean(50)
     for payload in payloads * TIMES_IN_A_TAIL:
         session.send(side, payload)
         send_clean(_CLEAN_SEGMENTS)

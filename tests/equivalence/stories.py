@@ -52,6 +52,7 @@ class Story:
         odd = rng.sample(impairments.HOSTILE, 3) if hostile else []
         self.impairments = odd * 3 + rng.sample(impairments.NATURAL, rng.choice([0, 3, 8]))
         self.tail_segments = 0  # with data, and with no rule for their port that keeps them home
+        self.tail_packets = 0  # the same, with the ACKs and retransmissions among them
         self.log = []  # for finding out why a story went differently
 
     def marker(self):
@@ -108,8 +109,14 @@ class Story:
             sizes = (sum(len(data) for by, data in steps if by == s) for s in (CLIENT, SERVER))
             self.tail_segments = sum(max(size - DEPTH, 0) // tcp.segment_size for size in sizes)
         half_closes = dialogue is protocols.download and rng.random() < 0.3
+        sent = [0, 0]
         for number, (side, data) in enumerate(steps):
+            earlier = len(tcp.frames)
             self._deliver(tcp, side, data)
+            sent[side] += len(data)
+            if self.tail_segments:
+                in_tail = min(max(sent[side] - DEPTH, 0) / len(data), 1)
+                self.tail_packets += round(in_tail * (len(tcp.frames) - earlier))
             if half_closes and number == len(steps) * 2 // 3:
                 tcp.finish(CLIENT)
         if half_closes:

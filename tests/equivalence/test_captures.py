@@ -45,7 +45,7 @@ def together(tmp_path_factory):
 def test_every_capture_raises_the_alerts_of_its_rules(together, tmp_path):
     frames, rules = together
     expected = compare.one_suricata(frames, rules, tmp_path / "one")
-    found, _ = compare.fanwall(frames, rules, tmp_path / "fanwall")
+    found, _ = compare.fanwall(frames, rules, tmp_path / "fanwall", servers=2)
     compare.assert_same(frames, expected, found)
     assert found.forwarded == expected.forwarded
     assert {sid // 1000 for sid in found.sids} == set(range(1, len(CAPTURES) + 1))
@@ -57,6 +57,8 @@ def test_captures_that_spread_under_a_shallow_depth_raise_the_same_alerts(togeth
     found, summary = compare.fanwall(frames, rules, tmp_path / "fanwall", SHALLOW, window=1)
     compare.assert_same(frames, expected, found)
     assert summary.spread >= 20
+    # Most of these sessions end before a probe can find their tail, so only the others' count.
+    compare.assert_offloaded(summary, summary.packets - summary.inspected)
 
 
 @pytest.mark.long

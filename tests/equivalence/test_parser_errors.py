@@ -16,7 +16,7 @@ def test_only_the_packets_behind_a_parser_error_may_add_alerts(tmp_path):
     rules = tmp_path / "mark.rules"
     rules.write_text(RULE)
     expected = compare.one_suricata(frames, [rules], tmp_path / "one")
-    found, _ = compare.fanwall(frames, [rules], tmp_path / "fanwall")
+    found, _ = compare.fanwall(frames, [rules], tmp_path / "fanwall", servers=2)
 
     compare.assert_same(frames, expected, found)
     assert (expected.alerts.total(), expected.in_flight.total()) == (1, 2)

@@ -26,7 +26,9 @@ def run_both(rules, directory, policy):
         print(f"{len(frames) - len(kept)} datagrams are left out for parser errors")
         frames = kept
         expected = compare.one_suricata(frames, [rules], directory / "again", settings)
-    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, window=32)
+    found, summary = compare.fanwall(
+        frames, [rules], directory / "fanwall", settings, window=32, servers=3
+    )
     compare.assert_same(frames, expected, found)
     print(
         f"{found.alerts.total()} alerts from {len(found.sids)} rules in {len(frames)} packets; "
@@ -38,6 +40,7 @@ def run_both(rules, directory, policy):
     assert sure
     assert {sid for sid in sure if times[sid] < TIMES_IN_A_TAIL} == set()
     assert summary.spread >= tail_frames / 2
+    compare.assert_offloaded(summary, tail_frames)
 
 
 @each_policy

@@ -31,12 +31,13 @@ def run_both(stories, directory, **options):
     )
     expected = compare.one_suricata(frames, RULES, directory / "one", SETTINGS)
     found, summary = compare.fanwall(
-        frames, RULES, directory / "fanwall", SETTINGS, policy=policy, servers=3, **options
+        frames, RULES, directory / "fanwall", SETTINGS, policy=policy, **options
     )
     compare.assert_same(frames, expected, found)
     assert summary.oversize_cut == 0
     # Agreement shows little unless it mostly rests on the helpers' verdicts.
     assert summary.spread > sum(story.tail_segments for story in stories) / 2
+    compare.assert_offloaded(summary, sum(story.tail_packets for story in stories))
     return found
 
 
@@ -57,6 +58,12 @@ def test_ordinary_sessions_with_loss_and_retransmission(tmp_path):
 def test_hostile_sessions(tmp_path):
     stories = [Story(number, hostile=True) for number in range(101, 181)]
     run_both(stories, tmp_path, window=32)
+
+
+@pytest.mark.long
+def test_hostile_sessions_on_servers_with_two_workers(tmp_path):
+    stories = [Story(number, hostile=True) for number in range(101, 181)]
+    run_both(stories, tmp_path, window=32, workers=2)
 
 
 @pytest.mark.long

@@ -37,9 +37,7 @@ def run(tmp_path_factory):
     frames = [frame for frames in scenes.values() for frame in frames]
     settings = (*stories.SETTINGS, *SETTINGS)
     expected = compare.one_suricata(frames, [rules], directory / "one", settings)
-    found, summary = compare.fanwall(
-        frames, [rules], directory / "fanwall", settings, servers=3, window=8
-    )
+    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, window=8)
     return SimpleNamespace(
         scenes=scenes, expected=by_scene(expected), found=by_scene(found), summary=summary
     )
@@ -63,3 +61,5 @@ def test_where_fanwall_differs_it_lets_nothing_through(run, name):
 
 def test_the_traps_were_spread(run):
     assert run.summary.spread > 0.25 * run.summary.packets
+    # Many traps have a rule that keeps their whole tail at home, so only the others' tails count.
+    compare.assert_offloaded(run.summary, run.summary.packets - run.summary.inspected)
