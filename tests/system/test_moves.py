@@ -11,9 +11,9 @@ import pytest
 
 from fanwall_lab.streams import Tally
 from fanwall_lab.waiting import wait_until
-from tests.support.labs import OFFICE, WEBSITE, lab_for, live_servers
+from tests.support.labs import OFFICE, lab_for, live_servers
+from tests.system.streams import PATIENCE, connected
 
-PATIENCE = 30
 STREAM_PORT = 5201
 
 
@@ -36,26 +36,8 @@ def lab(shared_lab):
 @pytest.fixture
 def connect(lab):
     """Gives the two ends of a session from the LAN to the website."""
-
-    def both_ends(kind, port):
-        with lab.hosts["wan"].namespace.entered():
-            server = stack.enter_context(socket.socket(type=kind))
-        with lab.hosts["lan"].namespace.entered():
-            client = stack.enter_context(socket.socket(type=kind))
-        for end in (client, server):
-            end.settimeout(PATIENCE)
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        server.bind((WEBSITE, port))
-        if kind == socket.SOCK_STREAM:
-            server.listen()
-        client.connect((WEBSITE, port))
-        if kind == socket.SOCK_STREAM:
-            server = stack.enter_context(server.accept()[0])
-            server.settimeout(PATIENCE)
-        return client, server
-
     with ExitStack() as stack:
-        yield both_ends
+        yield lambda kind, port: stack.enter_context(connected(lab, kind, port))
 
 
 def transfer(sender, receiver, data):
