@@ -219,7 +219,6 @@ static void take_records(struct home *home, const uint8_t *shim, const uint8_t *
                                                      : claim_for_records(home, shim, body);
     if (!session)
         return;
-    notice_activity(home, session);
     if (session->striping)
         striping_refresh(home, session);
     bool same_rules = records_digest(body) == server->digest;
@@ -229,6 +228,7 @@ static void take_records(struct home *home, const uint8_t *shim, const uint8_t *
         uint32_t tag = stripe_start(shim_tag(shim)) + record_place(record) % STRIPE_PACKETS;
         if (!expects(home, session, shim, tag, false) || !has_room(home, session, tag))
             continue;
+        notice_activity(home, session); /* not for a repetition, which would hide idleness */
         struct held *held = held_new(home, session, tag);
         held->arrived = arrived;
         held->segment = segment_of(session, record);
