@@ -179,3 +179,10 @@ void controller_step(struct world *world)
     }
     controller->step = (controller->step + 1) % APPLY_STEPS;
 }
+
+void controller_drain(struct world *world, uint8_t server)
+{
+    world->controller.health[server].drained = true;
+    for (unsigned step = 0; step < 2 * APPLY_STEPS; step++)
+        controller_step(world);
+}

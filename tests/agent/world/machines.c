@@ -159,6 +159,8 @@ static void read_inbox(struct world *world, struct machine *machine, const struc
     const struct merge *merge = merge_of(machine, frame);
     bool was_asking = merge && merge->state == MERGE_ASKING;
     uint32_t expected = merge ? merge->expected : 0;
+    if (!machine->agent->server.id && shim_kind(shim) != KIND_ROSTER)
+        world->flows[shim_slot(shim) % FLOWS].exact = false; /* the agent ignores the frame */
     if (world->agents_are_behind)
         agent_count_link_wait(machine->agent, TICK);
     agent_from_switch(machine->agent, bytes, frame->length);
@@ -177,6 +179,10 @@ static void read_inbox(struct world *world, struct machine *machine, const struc
     world->totals->trapped[trap.kind]++;
     struct machine *sender = &world->machines[shim_helper(shim) % (SERVERS + 1)];
     machine_fail(world, trap.hits_sender ? sender : machine, trap.fault);
+    if (trap.moves_session) {
+        world->just_moved = &world->flows[shim_slot(shim) % FLOWS];
+        controller_drain(world, world->just_moved->home);
+    }
 }
 
 static void run_home_suricata(struct world *world, struct machine *machine,
@@ -213,6 +219,10 @@ void machine_work(struct world *world, struct machine *machine, enum part part, 
         free(bytes);
         if (!machine_runs(machine))
             break; /* what it meant to send stays in its ring */
+        if (ring_count(&machine->link) > RING_FRAMES / 2) { /* as the real ring does when full */
+            ring_flush(&machine->link);
+            cross_link(world, machine, RING_FRAMES);
+        }
     }
     if (machine_runs(machine))
         agent_end_batch(machine->agent);

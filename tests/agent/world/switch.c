@@ -60,6 +60,7 @@ static unsigned copies_of(struct world *world, uint8_t kind)
 {
     bool is_repeatable = kind >= KIND_RECORDS && kind != KIND_FORWARD;
     world->totals->sent[kind]++;
+    world->is_active |= kind != KIND_HEARTBEAT && kind != KIND_ROSTER;
     if (!world->mishap_odds ||
         (world->reliable && (!is_repeatable || world->losses >= MOST_HARMLESS_LOSSES)))
         return 1;

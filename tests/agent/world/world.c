@@ -1,6 +1,6 @@
 #include "world.h"
 
-enum { BATCH = 256, MOST_IN_FLIGHT = 400 };
+enum { BATCH = 256, LONGEST_BURST = 160, MOST_IN_FLIGHT = 340 };
 
 uint32_t choose(struct world *world, uint32_t bound)
 {
@@ -52,7 +52,9 @@ static void drain(struct world *world, bool waits_for_helpers)
     waits_for_helpers |= world->reliable;
     for (unsigned round = 0; round < 8 || in_flight(world, waits_for_helpers); round++) {
         CHECK(round < 4000); /* nothing is held for ever */
-        work_everywhere(world, round % 8 == 7 ? TICK : round < 64 ? MILLISECOND : TICK / 4);
+        bool hurries = round >= 7 && !world->is_active; /* all that is left waits for a timer */
+        world->is_active = false;
+        work_everywhere(world, hurries ? TICK / 2 : MILLISECOND);
     }
     world->drained_at = world->now;
     world->losses = 0;
@@ -113,7 +115,8 @@ static void disturb(struct world *world, struct machine *machine, unsigned index
         machine_fail(world, machine, fault);
     } else if (kind < 8) {
         uint8_t awaited = (uint8_t)(KIND_RECORDS + choose(world, KINDS - KIND_RECORDS));
-        world->trap = (struct trap){awaited, fault, choose(world, 3) == 2};
+        awaited = kind == 7 ? KIND_ORDER : awaited; /* the step at which most is at stake */
+        world->trap = (struct trap){awaited, fault, choose(world, 3) == 2, choose(world, 2)};
     } else if (kind < 10) {
         controller->health[machine->server].drained = true;
     } else if (kind == 10) {
@@ -137,6 +140,19 @@ static void recover(struct world *world, struct machine *machine)
     world->controller.is_absent &= choose(world, 4) != 3;
 }
 
+/* The new home gets a head start, and then frozen helpers wake before they are fenced. */
+static void race_new_home(struct world *world, unsigned index)
+{
+    for (uint32_t rounds = choose(world, 24); rounds > 0; rounds--) {
+        for (uint32_t count = choose(world, 8); count > 0; count--)
+            hosts_send(world, index);
+        work_everywhere(world, MILLISECOND);
+    }
+    EACH_MACHINE(machine, world)
+        if (machine->agent)
+            machine_recover(world, machine);
+}
+
 static void step(struct world *world)
 {
     struct machine *machine =
@@ -149,7 +165,9 @@ static void step(struct world *world)
         drain(world, false);
         hosts_open(world, index);
     } else if (kind < 48) {
-        for (uint32_t count = choose(world, 24); count > 0; count--)
+        /* A chain of runs forms only while a burst spans several stripes. */
+        bool is_long = flow->flags & SESSION_SPREAD && kind < 20;
+        for (uint32_t count = choose(world, is_long ? LONGEST_BURST : 24); count > 0; count--)
             hosts_send(world, index);
     } else if (kind < 50) { /* the switch drops packets that already have their tags */
         flow->tag += 1 + (choose(world, 2 * STRIPE_PACKETS) >> choose(world, 8));
@@ -171,9 +189,12 @@ static void step(struct world *world)
         reload(world, machine);
     } else if (kind == 253) {
         disturb_harmlessly(world, machine, index);
-    } else if (kind > 253 && !world->reliable) {
+    } else if (kind > 251 && !world->reliable) {
         disturb(world, machine, index);
     }
+    if (world->just_moved)
+        race_new_home(world, (unsigned)(world->just_moved - world->flows));
+    world->just_moved = NULL;
     if (in_flight(world, world->reliable) > MOST_IN_FLIGHT ||
         (world->reliable && world->now > world->drained_at + LEASE / 4))
         drain(world, false);

@@ -142,7 +142,8 @@ enum fault { FAULT_FREEZE, FAULT_DEATH, FAULT_HOME_CRASH, FAULTS };
 struct trap {
     uint8_t kind; /* 0 for none */
     enum fault fault;
-    bool hits_sender; /* and not the reader */
+    bool hits_sender;   /* and not the reader */
+    bool moves_session; /* the frame's session goes to another home at the same moment */
 };
 
 /* How often each course of events was taken, in all runs. */
@@ -165,9 +166,11 @@ struct world {
     bool garbled;
     bool has_second_worker;
     bool agents_are_behind;
+    bool is_active;       /* a frame about some session has lately reached the switch */
     uint32_t mishap_odds; /* one frame in so many is lost, and one doubled; 0 for none */
     uint32_t losses;      /* since the world was last drained */
     struct trap trap;
+    struct flow *just_moved; /* by a trap */
     struct tables tables;
     struct controller controller;
     struct machine machines[SECOND_WORKER + 1];
@@ -197,6 +200,9 @@ void controller_take_heartbeat(struct world *world, uint8_t server, const uint8_
 void controller_send_roster(struct world *world, uint8_t server);
 void controller_deal_buckets(struct world *world);
 void controller_step(struct world *world);
+
+/* Moves a server's sessions at once, if there is a controller and another server. */
+void controller_drain(struct world *world, uint8_t server);
 
 void machine_open(struct world *world, struct machine *machine);
 void machine_close(struct world *world, struct machine *machine);
