@@ -147,6 +147,15 @@ def test_a_drained_helper_gets_no_stripes_but_may_release_its_own(cluster, empti
     assert cluster.agents[2]["helper_term"] == term
 
 
+def test_a_drained_server_is_no_last_resort_until_it_has_discarded_its_queues(cluster):
+    cluster.drained["a"] = True
+    cluster.apply()
+    cluster.drained.update(b=True, c=True)
+    cluster.apply()
+    assert cluster.homes == {2, 3}
+    assert not cluster.switch.accepts(11, Kind.RELEASE)
+
+
 def test_a_new_controller_disturbs_no_working_helper(cluster):
     before = {server_id: dict(agent) for server_id, agent in cluster.agents.items()}
     cluster.start_controller()

@@ -96,7 +96,9 @@ class Placement:
                 if health.live and (health.is_current or self._drained.get(health.server.name))
             ]
             # Draining the last servers must not stop inspection.
-            working = [h for h in live if h.server.name not in self._drained] or live
+            # One that is not current may still release packets of sessions that have moved.
+            current = [health for health in live if health.is_current]
+            working = [h for h in current if h.server.name not in self._drained] or current
             keeping = [h for h in live if h in working or not self._drained[h.server.name]]
             trusted = [health for health in self._health.values() if health.deserves_trust]
             fenced = [h for h in self._health.values() if h.trusted and h not in trusted]
