@@ -99,10 +99,7 @@ static struct session *find_current(const struct home *home, const uint8_t *shim
  * way of a helper. Adopting such a packet's session would give that session two homes. */
 static bool may_have_moved(const struct home *home, const uint8_t *shim)
 {
-    if (home->wary_ticks == 0 || find_current(home, shim))
-        return false;
-    const struct session *old = slots_find(home, shim);
-    return !old || !flags_is_overtaken(&old->flags, shim_session_flags(shim));
+    return home->wary_ticks > 0 && !find_current(home, shim);
 }
 
 static void take_packet(struct home *home, struct arrival *arrival)
