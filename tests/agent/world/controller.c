@@ -104,7 +104,7 @@ static void write_signals(struct world *world)
     uint32_t live = 0, working = 0, trusted = 0;
     EACH_SERVER(server) {
         const struct health *health = &controller->health[server];
-        live |= health->live && (is_current(health) || health->drained) ? server_bit(server) : 0;
+        live |= health->live && is_current(health) ? server_bit(server) : 0;
         working |= health->drained ? 0 : live & server_bit(server);
         trusted |= deserves_trust(health, server) ? server_bit(server) : 0;
     }

@@ -99,7 +99,7 @@ static void foresee(struct world *world, unsigned index, enum side from, const u
     *fate = (struct destiny){
         .before = reference->shadow,
         .content = has_data ? bytes[length - packet.segment.length] : PLAIN,
-        .in_head = is_tcp && has_data && reference->bytes[from] < DEPTH,
+        .in_head = is_tcp && has_data && !reference->dropped && reference->bytes[from] < DEPTH,
         .must_go_home = is_tcp && ((reference->pinned && flow_is_pinnable(index)) ||
                                    !shadow_accepts(&reference->shadow, from, &packet.segment)),
         .filtered_by = has_data ? 0 : UINT64_MAX,

@@ -248,7 +248,9 @@ static void close_world(struct world *world)
         CHECK(world->released == world->expected);
         CHECK(counters->released - before.released == world->released);
         CHECK(counters->offloaded - before.offloaded == world->offloaded);
-        CHECK(counters->shed == before.shed && counters->abandoned == before.abandoned);
+        CHECK(counters->shed == before.shed);
+        /* A home does not repeat a lost RECALL once the session is dropped. */
+        CHECK(world->mishap_odds || counters->abandoned == before.abandoned);
     }
 }
 
