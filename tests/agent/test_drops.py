@@ -349,6 +349,7 @@ def test_what_was_given_up_is_never_released(bed):
             for _ in range(150):
                 talk.send(CLIENT, b"WATCH")
                 talk.send(CLIENT, FILLER)
+            bed.await_receipt()  # the packets reach their home only by way of the helper
             bed.give_up()
         talk.slot.session_flags += ONE_ADOPTION
         talk.send(CLIENT, b"later")

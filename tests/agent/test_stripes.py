@@ -116,7 +116,8 @@ def test_the_flags_are_repeated_while_records_show_old_ones(bed, talk):
 def test_a_block_is_repeated_too_and_the_helper_is_told_to_drop_its_packets(bed, talk):
     stale = talk.slot.session_flags
     talk.send(1, b"FATAL")  # the server's side is still in its head
-    bed.until(lambda: talk.slot.blocked)
+    # A packet that came before Suricata had confirmed the block could be recalled.
+    assert bed.report(talk.slot).stay == "blocked"
     talk.slot.session_flags = stale
     with bed.counting() as gained:
         tags = to_other(talk, FILLER, FILLER)
@@ -214,6 +215,14 @@ def test_a_new_home_releases_nothing_until_the_helpers_have_cancelled_old_orders
     bed.other.ignores.clear()
     bed.settle()
     assert (talk.alerts, talk.slot.missing) == ([1], [])
+
+
+def test_what_a_helper_forwards_after_its_home_was_given_up_never_leaves(bed, talk):
+    tags = to_other(talk, b"WATCH")
+    bed.give_up()
+    bed.other.forward(talk.slot, *tags, "SUSPECT")
+    bed.settle()
+    assert talk.slot.missing == frames(talk, tags)
 
 
 @pytest.mark.long
