@@ -21,6 +21,7 @@ def talk(bed):
     while (talk.slot.tag + 1) % STRIPE:
         talk.send(CLIENT, b".")
     bed.catch_up(talk.slot)
+    assert talk.slot.spreads
     return talk
 
 
