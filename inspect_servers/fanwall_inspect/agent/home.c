@@ -3,7 +3,8 @@
 enum {
     OVERLOAD_TICKS = 2 * SECOND / TICK,
     OVERLOAD_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
-    WARY_TICKS = SECOND / TICK, /* the controller fences a helper that pauses for so long */
+    /* By then the controller has fenced a helper that paused, even if only one worker did. */
+    WARY_TICKS = 5 * SECOND / 2 / TICK,
     RECORDS_PER_BUFFER = 4,
     FEW_SESSIONS = 8, /* with more, one or another is always ready */
 };

@@ -48,5 +48,6 @@ int link_filter(const struct ring *ring, const struct workers *workers, bool is_
     };
     size_t first = is_doorbell ? 0 : DOORBELL_TESTS;
     struct sock_fprog filter = {sizeof program / sizeof *program - first, program + first};
-    return setsockopt(ring_fd(ring), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) ? errno : 0;
+    int failed = setsockopt(ring_fd(ring), SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
+    return failed ? errno : 0;
 }
