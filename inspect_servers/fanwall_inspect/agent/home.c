@@ -91,9 +91,10 @@ static void weigh(struct overload *overload, struct workload work, uint64_t offe
                   uint64_t elapsed)
 {
     bool behind = work.answered >= OVERLOAD_PACKETS && work.busy >= elapsed / 4 * 3;
+    /* An average, since one tick after a pause can show far more than the server sustains. */
+    uint64_t earlier_limit = overload->ticks_left ? overload->limit : work.answered;
     if (behind)
-        overload->limit =
-            (uint32_t)larger(overload->ticks_left ? overload->limit : 0, work.answered);
+        overload->limit = (uint32_t)((3 * earlier_limit + work.answered) / 4);
     if (behind || (overload->ticks_left > 0 && offered >= overload->limit / 2))
         overload->ticks_left = OVERLOAD_TICKS;
     else if (overload->ticks_left > 0)
