@@ -11,7 +11,7 @@ from tests.support.traffic import CLIENT, SERVER, Connection, Datagrams
 
 _SEGMENT = 1460
 _PER_SESSION = 40
-_CLEAN_SEGMENTS = 6  # between payloads
+_CLEAN_SEGMENTS = 10  # between payloads
 TIMES_IN_A_TAIL = 3
 _PORT_VARIABLES = {
     "$HTTP_PORTS": 80,

@@ -26,9 +26,7 @@ def run_both(rules, directory, policy):
         print(f"{len(frames) - len(kept)} datagrams are left out for parser errors")
         frames = kept
         expected = compare.one_suricata(frames, [rules], directory / "again", settings)
-    found, summary = compare.fanwall(
-        frames, [rules], directory / "fanwall", settings, window=32, servers=3
-    )
+    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, window=32)
     compare.assert_same(frames, expected, found)
     print(
         f"{found.alerts.total()} alerts from {len(found.sids)} rules in {len(frames)} packets; "
