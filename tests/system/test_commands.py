@@ -130,7 +130,9 @@ def test_the_demo_holds_and_leaves_nothing(terminal, switch_kind):
     assert demo.wait() == 0, said
     assert first_step
     assert len(terminal.cgroups) == 4
-    assert "7. The same stream, spread" in said
+    assert "6. The same stream through fanwall, spread" in said
+    assert "The servers were at their caps" in said
+    assert "x on four." in said
     terminal.assert_nothing_is_left()
 
 

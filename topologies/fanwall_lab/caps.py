@@ -63,6 +63,7 @@ class Caps:
 
     def __init__(self) -> None:
         self.groups: dict[str, Path] = {}
+        self._periods: dict[str, float] = {}  # seconds
         self._delegating: list[Path] = []
 
     def __enter__(self) -> Self:
@@ -77,6 +78,7 @@ class Caps:
         check_share(share)
         quota = round(_QUOTA_MICROSECONDS * max(share, 1))
         period = round(quota / share)
+        self._periods[name] = period / 1e6
         try:
             group = self.groups.get(name) or self._make_group(name)
             if _place().version_2:
@@ -92,6 +94,14 @@ class Caps:
     def add_thread(self, name: str, thread: int) -> None:
         file = "cgroup.threads" if _place().version_2 else "tasks"
         (self.groups[name] / file).write_text(str(thread))
+
+    def throttled_seconds(self) -> dict[str, float]:
+        """For each group, the total length of the periods in which it used up its quota."""
+        return {
+            name: self._periods[name] * int(words[words.index("nr_throttled") + 1])
+            for name, group in self.groups.items()
+            for words in [(group / "cpu.stat").read_text().split()]
+        }
 
     def lift(self) -> None:
         """Removes the limits, so that the processes can exit quickly."""

@@ -1,15 +1,17 @@
 """A tour of the firewall in a lab of its own. It checks each claim that it marks "ok"."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from threading import Timer
 
 from fanwall.errors import FanwallError
 from fanwall_lab.arrivals import checking_order, recording
 from fanwall_lab.caps import Caps
 from fanwall_lab.demo.screen import Screen
+from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.lab import Lab, drain_all_but, running_lab
 from fanwall_lab.network import Network, check_machine, running_network
 from fanwall_lab.plain import bump_in_the_wire
@@ -27,9 +29,22 @@ _CLIENT, _SERVER = "laptop", "internet"
 _WEBSITE = "203.0.113.10"
 _NAT_ADDRESS = "198.51.100.1"
 _PASSWORD_FILE_SID, _MARK_SID = 9000001, 9000004
+_STREAM_PORT = 5201
 _STREAM_SECONDS, _WARM_UP_SECONDS = 3, 1
-_IPERF = f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS} --omit {_WARM_UP_SECONDS}"
-_SERVER_CPU = 0.05  # so that a few cores can stand in for several machines
+# Four servers work at once only with four stripes in flight. CUBIC needs about this long to grow
+# its window that far, whatever the rate.
+_SPREAD_WARM_UP_SECONDS = 10
+# Four servers must be slower than BMv2, which moves about 18,000 packets a second. A cap alone
+# cannot do that, because an idle server would use up most of so small a cap. So each packet of the
+# stream is also made costly to inspect, at about 5 microseconds for each of these rules.
+_SERVER_CPU = 0.15
+_COSTLY_RULES = 45
+_COSTLY_RULE = (
+    f'alert tcp-pkt any any -> any {_STREAM_PORT} (msg:"LAB Costly"; content:"|00|"; '
+    'pcre:"/\\w{32}/"; sid:SID;)\n'
+)
+_FIRST_COSTLY_SID = 9000100
+_SATURATED = 0.6  # the share of the time at their caps above which the servers set the rate
 _ALERT_SECONDS = 60
 
 
@@ -38,17 +53,23 @@ def run_demo(switch: SwitchKind) -> None:
     check_machine()
     screen.console.print("fanwall: one session, inspected by four servers at once", style="bold")
     screen.say(f"{_CLIENT} --- P4 switch ({switch}) --- {_SERVER}")
-    settings = _settings(screen, switch)
-
-    with _lab(screen, settings) as lab:
+    with tempfile.TemporaryDirectory(prefix="fanwall-") as directory, ExitStack() as stack:
+        settings = _settings(screen, switch, _write_rules(Path(directory)))
+        with screen.waiting("building a lab") as update:
+            starting = running_lab(
+                settings, Path(directory), lambda late: update(f"waiting for {', '.join(late)}")
+            )
+            lab = stack.enter_context(starting)
         start_origin(lab.hosts[_SERVER])
         _download_through_nat(screen, lab)
         _denied_port(screen, lab)
         _blocked_request(screen, lab)
         _blocked_deep_inside(screen, lab)
         plain = _plain_stream(screen, settings)
-        pinned = _pinned_stream(screen, lab)
+        # In the other order, one server's measured capacity would be that for the costly rules
+        # and the others' that for the cheap downloads, so they would start with unequal shares.
         spread = _spread_stream(screen, lab)
+        pinned = _pinned_stream(screen, lab)
     servers = "each server capped as a whole" if settings.server_cpu else "no caps"
     screen.console.print(
         f"\nWith {servers}, fanwall ran at {pinned / plain:.1f}x plain Suricata's rate\n"
@@ -56,15 +77,30 @@ def run_demo(switch: SwitchKind) -> None:
         style="bold",
     )
     screen.console.print(
-        f"Each rate is one run of {_STREAM_SECONDS} s. The demo's few rules are cheap to run, so "
-        "spreading has little\nwork to share. docs/performance.md has the gains and losses with a "
-        "full rule set.\nThe lab is gone."
+        f"Each rate is one run of {_STREAM_SECONDS} s. The costly rules are synthetic, and cheaper "
+        "rules gain less.\ndocs/performance.md has the gains and losses with a real rule set.\n"
+        "The lab is gone."
     )
 
 
-def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
+def _write_rules(directory: Path) -> Path:
+    sids = range(_FIRST_COSTLY_SID, _FIRST_COSTLY_SID + _COSTLY_RULES)
+    costly = "".join(_COSTLY_RULE.replace("SID", str(sid)) for sid in sids)
+    rules = directory / "demo.rules"
+    rules.write_text(LAB_RULES.read_text() + costly)
+    return rules
+
+
+def _settings(screen: Screen, switch: SwitchKind, rules: Path) -> LabSettings:
     """Always spreads, since `auto` needs a load that a slow machine might never generate."""
-    settings = LabSettings(policy_file=_POLICY, switch=switch, spread="always")
+    settings = LabSettings(
+        policy_file=_POLICY,
+        switch=switch,
+        signatures=rules,
+        spread="always",
+        congestion_control="cubic",  # Linux's default. BBR may keep too few stripes in flight
+    )
+    screen.say(f"{_COSTLY_RULES} of the rules search iperf3's packets with a regular expression.")
     try:
         with Caps() as trial:
             trial.set("trial", _SERVER_CPU)
@@ -73,19 +109,8 @@ def _settings(screen: Screen, switch: SwitchKind) -> LabSettings:
         return settings
     screen.say(f"Four servers hang off the switch, each capped at {_SERVER_CPU:.0%} of a core.")
     screen.say("A cap covers the whole server: its Suricatas, its agent and their supervisor.")
+    screen.say("The cap and those rules are chosen to make the servers slower than even BMv2.")
     return replace(settings, server_cpu=_SERVER_CPU, threaded_receiving=True)
-
-
-@contextmanager
-def _lab(screen: Screen, settings: LabSettings) -> Iterator[Lab]:
-    with ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
-        with screen.waiting("building a lab") as update:
-            starting = running_lab(
-                settings, directory, lambda late: update(f"waiting for {', '.join(late)}")
-            )
-            lab = stack.enter_context(starting)
-        yield lab
 
 
 def _download_through_nat(screen: Screen, lab: Lab) -> None:
@@ -165,7 +190,7 @@ def _plain_stream(screen: Screen, settings: LabSettings) -> float:
         running_network(replace(settings, servers=0), Path(directory)) as network,
         bump_in_the_wire(network) as plain,
     ):
-        screen.command(_CLIENT, _IPERF)
+        screen.command(_CLIENT, _iperf(_WARM_UP_SECONDS))
         with screen.waiting("sending"):
             rate = _stream(plain.ready())
     cap = ", and a whole server's cap for its packet threads alone" if settings.server_cpu else ""
@@ -174,22 +199,22 @@ def _plain_stream(screen: Screen, settings: LabSettings) -> float:
 
 
 def _pinned_stream(screen: Screen, lab: Lab) -> float:
-    screen.step("The same stream through fanwall, with all servers but one drained")
-    screen.command(_CLIENT, _IPERF)
+    screen.step("The same stream, with all servers but one drained")
+    screen.command(_CLIENT, _iperf(_WARM_UP_SECONDS))
     drain_all_but(lab, 1)
     with screen.waiting("sending"):
         rate = _stream(lab.network)
-    drain_all_but(lab, len(lab.firewall.servers))
     screen.say(f"{rate / 1e6:.0f} Mb/s, on one server that runs fanwall's agent beside Suricata")
     return rate
 
 
 def _spread_stream(screen: Screen, lab: Lab) -> float:
-    screen.step("The same stream, spread")
-    screen.command(_CLIENT, _IPERF)
+    screen.step("The same stream through fanwall, spread")
+    screen.command(_CLIENT, _iperf(_SPREAD_WARM_UP_SECONDS))
+    screen.say("The warm-up is longer, since TCP's window must grow to cover all four servers.")
     tally = Tally(lab)
     with screen.workload(tally.judged), checking_order(lab.hosts[_SERVER]) as order:
-        rate = _stream(lab.network)
+        rate, at_caps = _capped_stream(lab)
     screen.expect(
         order.packets and not order.out_of_order,
         f"{order.packets:,} packets arrived, {order.out_of_order} out of order",
@@ -197,13 +222,41 @@ def _spread_stream(screen: Screen, lab: Lab) -> float:
     # Two helpers are enough: on a busy machine, a slow one may be ejected for a while.
     helpers = _helpers(tally)
     screen.expect(len(helpers) > 1, f"{rate / 1e6:.0f} Mb/s, inspected by {', '.join(helpers)}")
+    if lab.caps.groups:
+        limit = (
+            "they set the rate"
+            if at_caps > _SATURATED
+            else "the switch or the machine held them back"
+        )
+        screen.say(f"The servers were at their caps {at_caps:.0%} of the time, so {limit}.")
     return rate
+
+
+def _capped_stream(lab: Lab) -> tuple[float, float]:
+    """The rate, and the share of the time after the warm-up that the servers were at their caps."""
+
+    def sample() -> tuple[float, float]:
+        return time.monotonic(), sum(lab.caps.throttled_seconds().values())
+
+    samples: list[tuple[float, float]] = []
+    timer = Timer(_SPREAD_WARM_UP_SECONDS, lambda: samples.append(sample()))
+    timer.start()
+    try:
+        rate = _stream(lab.network, _SPREAD_WARM_UP_SECONDS)
+    finally:
+        timer.cancel()
+    (start, before), (end, after) = samples[0], sample()
+    return rate, (after - before) / len(lab.firewall.servers) / (end - start)
 
 
 def _helpers(tally: Tally) -> list[str]:
     return [name for name, count in tally.by_server("helped").items() if count]
 
 
-def _stream(network: Network) -> float:
+def _iperf(warm_up: int) -> str:
+    return f"iperf3 --client {_SERVER} --time {_STREAM_SECONDS} --omit {warm_up}"
+
+
+def _stream(network: Network, warm_up: int = _WARM_UP_SECONDS) -> float:
     hosts = network.hosts
-    return stream(hosts[_CLIENT], hosts[_SERVER], _STREAM_SECONDS, warm_up=_WARM_UP_SECONDS)
+    return stream(hosts[_CLIENT], hosts[_SERVER], _STREAM_SECONDS, warm_up=warm_up)
