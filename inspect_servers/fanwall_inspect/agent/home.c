@@ -4,7 +4,7 @@ enum {
     OVERLOAD_TICKS = 2 * SECOND / TICK,
     OVERLOAD_PACKETS = 32, /* fewer in a busy tick mean a pause, not a load */
     /* By then the controller has fenced a helper that paused, even if only one worker did. */
-    WARY_TICKS = 5 * SECOND / 2 / TICK,
+    WARY_TICKS = 3 * SECOND / 2 / TICK,
     RECORDS_PER_BUFFER = 4,
     FEW_SESSIONS = 8, /* with more, one or another is always ready */
 };

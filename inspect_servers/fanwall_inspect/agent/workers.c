@@ -8,6 +8,7 @@
 #include "server.h"
 
 #define STALE (2 * SECOND) /* a worker this silent is not ready; CPU caps cause shorter pauses */
+#define STALLED (6 * TICK) /* and one this silent has its server fenced as a helper */
 
 /* A worker's heartbeat, double-buffered so that a reader never has to wait for the writer. */
 struct shared_heartbeat {
@@ -60,12 +61,14 @@ static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
     const uint8_t *body = beat->body;
     if (heartbeat_digest(body) != heartbeat_digest(sum))
         set_heartbeat_digest(sum, 0);
-    if (heartbeat_server(body) != heartbeat_server(sum) || now > beat->time + STALE)
+    if (heartbeat_server(body) != heartbeat_server(sum))
         set_heartbeat_server(sum, 0);
     if ((int8_t)(heartbeat_term(body) - heartbeat_term(sum)) < 0)
         set_heartbeat_term(sum, heartbeat_term(body));
-    if ((int8_t)(heartbeat_helper_term(body) - heartbeat_helper_term(sum)) < 0)
-        set_heartbeat_helper_term(sum, heartbeat_helper_term(body));
+    /* The controller trusts a helper only while it reports the current term. */
+    uint8_t helper_term = heartbeat_helper_term(body) - (now > beat->time + STALLED);
+    if ((int8_t)(helper_term - heartbeat_helper_term(sum)) < 0)
+        set_heartbeat_helper_term(sum, helper_term);
     if (!heartbeat_ready(body) || now > beat->time + STALE)
         set_heartbeat_ready(sum, 0);
     set_heartbeat_boot(sum, heartbeat_boot(sum) + heartbeat_boot(body));
