@@ -25,7 +25,7 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
     }
 
     // The kinds of shim that each port may send. Data ports have no entry.
-    table signals {
+    FIRST_STAGE table signals {
         key = {
             meta.in_port : exact @name("port");
             hdr.shim.kind : exact @name("kind");

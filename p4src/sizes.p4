@@ -47,6 +47,8 @@
 #define MTU_ENTRIES 1024
 #endif
 
+#ifndef SESSIONS
 #define SESSIONS (1 << SLOT_BITS)
+#endif
 #define FLOWS (2 * SESSIONS)  // a flow is one direction of a session
 #define OUTCOMES 4096         // a counter for each of 64 reasons in each of 64 zones

@@ -32,6 +32,8 @@
 #else
 #define THROTTLE_PLACE
 #endif
+// Left to itself, the compiler can place a small table late and so delay all that depends on it.
+#define FIRST_STAGE @stage(0)
 #define BYTE_METER(name, cells, I) Meter<I>(cells, MeterType_t.BYTES) name
 #define MARK(name, index, into) into = name.execute(index)
 #define GREEN 0

@@ -65,6 +65,7 @@
 #define WORTH(condition) (condition)
 
 #define THROTTLE_PLACE
+#define FIRST_STAGE
 #define TARGET_HEADERS
 #define TARGET_METADATA \
     KEPT_IN_COPY bit<32> original_src; \

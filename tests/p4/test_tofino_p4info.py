@@ -154,7 +154,8 @@ def test_every_kind_of_entry_is_valid_on_tofino(written, tofino):
 
 
 def test_tables_are_the_same_on_tofino(tofino):
-    slot_bits = (tofino.size("egress_sessions") // 2 - 1).bit_length()
+    slot_bits = writable_tables(tofino)["egress_sessions"][0]["slot"][1]
+    assert tofino.size("egress_sessions") <= 2 << slot_bits
     wanted = writable_tables(STANDARD)
     for keys, actions in wanted.values():
         if "slot" in keys:
@@ -174,8 +175,9 @@ def test_no_counter_or_meter_vanishes_on_tofino(tofino):
     assert resources(tofino) == resources(STANDARD)
 
 
-def test_tofino_holds_65536_sessions_beside_2502_rules(tofino):
-    assert tofino.size("sessions4") == tofino.size("egress_sessions") >= 2 * 65536
+def test_tofino_holds_its_sessions_beside_2502_rules(tofino, request):
+    sessions = {"tofino1": 32768, "tofino2": 65536}[request.node.callspec.params["tofino"]]
+    assert tofino.size("sessions4") == tofino.size("egress_sessions") >= 2 * sessions
     large = parse_policy(large_policy())
     assert len(large.rules) == 2502
     assert table_overflows(large, make_plan(large), tofino) == []

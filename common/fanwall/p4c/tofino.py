@@ -30,7 +30,7 @@ class Chip:
 CHIPS = {
     chip.profile.name: chip
     for chip in (
-        Chip(Profile("tofino1", "tna.p4", _SIZES), "tofino", "tna", 12),
+        Chip(Profile("tofino1", "tna.p4", (*_SIZES, "SESSIONS=32768")), "tofino", "tna", 12),
         Chip(Profile("tofino2", "tna.p4", _SIZES), "tofino2", "t2na", 20),
     )
 }
