@@ -238,6 +238,7 @@ def test_neighbour_discovery(wall):
         assert (answer[IPv6].dst, answer.hlim) == (answered_to, 255)
         assert (answer[ICMPv6ND_NA].tgt, answer.S) == ("2001:db8:1::1", source != "::")
         assert answer.lladdr == mac_text(wall.policy.interfaces["lan"].mac)
+    wall.answers_neighbours = True  # the firewall may ask after an earlier test's hosts
     wall.drops("neighbour", "lan", ip(C6, S6, hlim=255) / ICMPv6ND_NA(tgt=C6))
     wall.drops("malformed", "lan", ip(C6, S6, hlim=64) / ICMPv6ND_NS(tgt=S6))
     assert wall.sessions() == []

@@ -74,6 +74,7 @@ def test_a_frozen_helper_is_fenced_and_the_operator_is_told_what_it_cost(lab):
         assert download(client, page, once_past(4 * MB, freeze)).sha256 == page.sha256()
         wait_until(lambda: "helper_lost" in why()["causes"])
         assert "the helper that held it died or stalled" in " ".join(why()["findings"])
+        wait_until(lambda: firewall.status()["servers"][tally.home()]["drops"]["helper_lost"])
         status = firewall.status()
     finally:
         for name in frozen:

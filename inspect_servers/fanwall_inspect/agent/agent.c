@@ -9,6 +9,7 @@
 
 #define SWEEP (10 * MILLISECOND) /* between checks of the sessions that wait for helpers */
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
+enum { REPORT_FRAMES = 8 }; /* in a tick; few enough that they crowd out no heartbeat */
 
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
 {
@@ -139,9 +140,11 @@ bool agent_is_ready(const struct agent *agent)
            agent->filter.up && !suricata_is_hung(&agent->filter);
 }
 
-static void send_heartbeat(struct agent *agent)
+/* Reports go first, so that a controller that sees a drop counted also knows its session. */
+static void send_heartbeat(struct agent *agent, unsigned report_frames)
 {
     struct server *server = &agent->server;
+    reports_send(&agent->home.reports, server, report_frames);
     const struct counters *counters = &server->counters;
     agent->last_heartbeat = server->now;
     agent->reported_dropped = counters->dropped;
@@ -187,7 +190,7 @@ void agent_announce_exit(struct agent *agent)
 {
     agent->has_rules = false;
     agent->server.id = 0;
-    send_heartbeat(agent);
+    send_heartbeat(agent, REPORT_FRAMES);
     ring_flush(agent->server.link);
 }
 
@@ -219,8 +222,7 @@ static void tick(struct agent *agent)
     stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
     helper_remind_homes(&agent->helper);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
-    reports_send(&agent->home.reports, &agent->server);
-    send_heartbeat(agent);
+    send_heartbeat(agent, REPORT_FRAMES);
 }
 
 uint64_t agent_end_batch(struct agent *agent)
@@ -235,7 +237,7 @@ uint64_t agent_end_batch(struct agent *agent)
     if (now >= agent->ticked + TICK)
         tick(agent);
     else if (now >= next_heartbeat(agent))
-        send_heartbeat(agent);
+        send_heartbeat(agent, 1);
 
     uint64_t due = smaller(agent->ticked + TICK, next_heartbeat(agent));
     due = smaller(due, smaller(suricata_fence(&agent->suricata), suricata_fence(&agent->filter)));

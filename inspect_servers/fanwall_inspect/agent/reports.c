@@ -1,9 +1,6 @@
 #include "reports.h"
 
-enum {
-    REPORTS_PER_FRAME = 32, /* so that a frame fits the smallest MTU, 576 */
-    FRAMES_PER_TICK = 8,    /* so that reports cannot crowd out heartbeats */
-};
+enum { REPORTS_PER_FRAME = 32 }; /* so that a frame fits the smallest MTU, 576 */
 
 uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, enum cause cause)
 {
@@ -24,9 +21,9 @@ uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, en
     return report;
 }
 
-void reports_send(struct reports *reports, struct server *server)
+void reports_send(struct reports *reports, struct server *server, unsigned frames)
 {
-    for (unsigned frame = 0; frame < FRAMES_PER_TICK && reports->oldest != reports->next; frame++) {
+    for (unsigned frame = 0; frame < frames && reports->oldest != reports->next; frame++) {
         size_t count = smaller(reports->next - reports->oldest, REPORTS_PER_FRAME);
         uint8_t *body = message_body(message_begin(server, KIND_HEARTBEAT, REPORTS_BYTES));
         set_reports_topic(body, TOPIC_SESSIONS);

@@ -19,7 +19,7 @@ struct reports {
 /* Finds or starts the unsent report_h for a session and a cause, for the caller to fill in. */
 uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, enum cause cause);
 
-/* Sends as many queued reports as one tick allows. */
-void reports_send(struct reports *reports, struct server *server);
+/* Sends the oldest queued reports, in at most that many frames. */
+void reports_send(struct reports *reports, struct server *server, unsigned frames);
 
 #endif
