@@ -4,12 +4,12 @@
 #include "capacity.h"
 
 #define SHORTEST_SAMPLE (3 * TICK)
-#define LONGEST_SAMPLE (6 * TICK)
-enum { ENOUGH_PACKETS = 256, FEWEST_PACKETS = 16 };
+#define LONGEST_SAMPLE (8 * TICK)
+enum { ENOUGH_PACKETS = 2048, FEWEST_PACKETS = 16 };
 
 static const double IDLE_WEIGHT = 0.3; /* so an idle filter claims about 3 times what it did */
 static const double SIGNIFICANT_LOAD = 0.3; /* a lighter load never lowers the estimate */
-static const double GAIN = 0.3;
+static const double GAIN = 0.15;
 
 void capacity_observe(struct capacity *capacity, struct workload work, uint64_t homed,
                       uint64_t elapsed)
