@@ -81,6 +81,7 @@ header heartbeat_h {
     affinity_t affinity;
     bit<8> term;       // from the last roster
     bit<8> helper_term;  // from the last roster
+    bit<8> stalled;    // 1: one of its workers has fallen silent, so it must be fenced
     bit<32> held;      // packets whose home it is that are now waiting, here or at a helper
     bit<64> received;  // as home; equals released + dropped + shed + held
     bit<64> released;

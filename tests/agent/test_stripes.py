@@ -207,6 +207,23 @@ def test_a_silent_helper_holds_up_its_session_until_it_is_fenced(bed, talk, owed
     assert bed.report(talk.slot).drops == {"helper_lost": 3}
 
 
+@pytest.mark.long
+def test_a_flood_behind_a_gap_leaves_room_for_other_sessions(bed, talk):
+    bed.other.ignores.add(Kind.ASK)
+    to_other(talk, b".")  # its record never comes
+    for _ in range(70):  # thousands, which is more than a home can keep track of
+        received = bed.heartbeat["received"]
+        for tag in to_other(talk, *[b"."] * 1000):
+            bed.other.forward(talk.slot, tag, "UNJUDGED")
+        bed.until(lambda received=received: bed.heartbeat["received"] >= received + 1000)
+    bystander = Tcp(bed).open()
+    bystander.send(CLIENT, b"WATCH")
+    bed.catch_up(bystander.slot)
+    assert (bystander.slot.missing, talk.slot.missing != []) == ([], True)
+    bed.trust(SERVER)
+    bed.settle()
+
+
 def test_a_new_home_releases_nothing_until_the_helpers_have_cancelled_old_orders(bed, talk):
     bed.other.ignores.add(Kind.ASK)
     talk.slot.session_flags += ONE_ADOPTION

@@ -167,6 +167,16 @@ def test_a_new_controller_disturbs_no_working_helper(cluster):
     assert cluster.agents == before
 
 
+def test_a_new_controller_fences_a_helper_whose_worker_had_stalled(cluster):
+    cluster.agents[2]["stalled"] = 1
+    cluster.start_controller()
+    cluster.rounds(3)
+    assert cluster.trusted == ALL - {2}
+    cluster.agents[2]["stalled"] = 0
+    cluster.rounds(3)
+    assert cluster.trusted == ALL
+
+
 def test_a_new_controller_makes_a_fenced_helper_discard_its_stripes(cluster):
     old = cluster.agents[2]["helper_term"]
     freeze(cluster, 2)

@@ -134,11 +134,13 @@ static bool nap(struct xdp_sender *sender)
     return true;
 }
 
-/* Makes these the frames that the kernel takes next, which it does only during a sendto. */
-static void offer(struct xdp_sender *sender, const struct iovec *frames, uint32_t count)
+/* Lengthens the queue by `added`, and makes these frames its last. The kernel reads the queue only
+ * during a sendto, so frames that it has yet to take may be moved. */
+static void offer(struct xdp_sender *sender, const struct iovec *frames, uint32_t count,
+                  uint32_t added)
 {
     struct xdp_desc *descriptors = sender->outgoing.entries;
-    uint32_t first = __atomic_load_n(sender->outgoing.consumer, __ATOMIC_ACQUIRE);
+    uint32_t first = *sender->outgoing.producer + added - count;
     for (uint32_t i = 0; i < count; i++)
         descriptors[(first + i) % XDP_MOST_FRAMES] = (struct xdp_desc){
             .addr = (uint64_t)((const uint8_t *)frames[i].iov_base - sender->memory),
@@ -149,16 +151,15 @@ static void offer(struct xdp_sender *sender, const struct iovec *frames, uint32_
 
 uint32_t xdp_send(struct xdp_sender *sender, const struct iovec *frames, uint32_t count)
 {
-    offer(sender, frames, count);
+    offer(sender, frames, count, count);
 
     /* Each sendto stops after 32 frames, or after a frame that was dropped. */
     uint32_t dropped = 0;
     for (uint32_t calls = 0; calls <= count && untaken(sender) > 0; calls++) {
         if (sendto(sender->socket, NULL, 0, MSG_DONTWAIT, NULL, 0) >= 0 || errno != EBUSY)
             continue;
-        uint32_t rest = untaken(sender) + 1;
-        if (rest <= count && nap(sender)) {
-            offer(sender, frames + count - rest, rest);
+        if (nap(sender)) {
+            offer(sender, frames, count, 1); /* so the dropped frame is the next again */
             calls--;
         } else {
             dropped++;

@@ -34,7 +34,8 @@ class Health:
         beat = self.heartbeat
         if not beat or self.liveness.is_stalled:
             return self.trusted and not self.liveness.is_stalled
-        return (beat["server"], beat["helper_term"]) == (self.server.id, self.helper_term)
+        is_current = (beat["server"], beat["helper_term"]) == (self.server.id, self.helper_term)
+        return is_current and not beat["stalled"]
 
 
 def ids(servers: Iterable[Health]) -> frozenset[int]:

@@ -102,6 +102,15 @@ static bool may_have_moved(const struct home *home, const uint8_t *shim)
     return home->wary_ticks > 0 && !find_current(home, shim);
 }
 
+/* A session with a gap in its tags must not fill the home with later ones. A record that finds no
+ * room is not lost: its helper repeats it when asked about the gap. */
+static bool has_room(const struct home *home, const struct session *session, uint32_t tag)
+{
+    return !session->striping || session->held < pool_spare(&home->packets) ||
+           (pool_spare(&home->packets) > 0 &&
+            tag - session->striping->merge.expected < STRIPE_PACKETS);
+}
+
 static void take_packet(struct home *home, struct arrival *arrival)
 {
     const uint8_t *shim = arrival->frame + SHIM_AT;
@@ -112,7 +121,8 @@ static void take_packet(struct home *home, struct arrival *arrival)
     if (session && session->striping)
         striping_refresh(home, session);
     bool is_expected = session && expects(home, session, shim, shim_tag(shim), arrival->direct);
-    struct held *held = is_expected ? held_new(home, session, shim_tag(shim)) : NULL;
+    bool fits = is_expected && has_room(home, session, shim_tag(shim));
+    struct held *held = fits ? held_new(home, session, shim_tag(shim)) : NULL;
     home->server->counters.received++;
     if (!held) {
         enum cause otherwise = is_expected || arrival->direct ? CAUSE_SERVER_FULL : CAUSE_STALE;
@@ -195,14 +205,6 @@ static struct segment segment_of(const struct session *session, const uint8_t *r
         .flags = session_is_tcp(session) ? FLAG_ACK : 0,
         .has_timestamp = record_has_timestamp(record),
     };
-}
-
-/* A record that finds no room is not lost: its helper repeats it when asked about the gap. */
-static bool has_room(const struct home *home, const struct session *session, uint32_t tag)
-{
-    return session->held < pool_spare(&home->packets) ||
-           (pool_spare(&home->packets) > 0 &&
-            tag - session->striping->merge.expected < STRIPE_PACKETS);
 }
 
 static void take_records(struct home *home, const uint8_t *shim, const uint8_t *body, size_t length)

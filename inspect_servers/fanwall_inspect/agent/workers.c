@@ -65,10 +65,10 @@ static void add(uint8_t *sum, const struct beat *beat, uint64_t now)
         set_heartbeat_server(sum, 0);
     if ((int8_t)(heartbeat_term(body) - heartbeat_term(sum)) < 0)
         set_heartbeat_term(sum, heartbeat_term(body));
-    /* The controller trusts a helper only while it reports the current term. */
-    uint8_t helper_term = heartbeat_helper_term(body) - (now > beat->time + STALLED);
-    if ((int8_t)(helper_term - heartbeat_helper_term(sum)) < 0)
-        set_heartbeat_helper_term(sum, helper_term);
+    if ((int8_t)(heartbeat_helper_term(body) - heartbeat_helper_term(sum)) < 0)
+        set_heartbeat_helper_term(sum, heartbeat_helper_term(body));
+    if (now > beat->time + STALLED)
+        set_heartbeat_stalled(sum, 1);
     if (!heartbeat_ready(body) || now > beat->time + STALE)
         set_heartbeat_ready(sum, 0);
     set_heartbeat_boot(sum, heartbeat_boot(sum) + heartbeat_boot(body));

@@ -13,7 +13,8 @@ static bool is_current(const struct health *health)
 static bool deserves_trust(const struct health *health, uint8_t server)
 {
     return health->silence <= STALL_ROUNDS && heartbeat_server(health->heartbeat) == server &&
-           heartbeat_helper_term(health->heartbeat) == health->helper_term;
+           heartbeat_helper_term(health->heartbeat) == health->helper_term &&
+           !heartbeat_stalled(health->heartbeat);
 }
 
 static uint32_t trusted_servers(const struct controller *controller)
