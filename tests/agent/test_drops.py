@@ -17,6 +17,7 @@ from tests.agent.bed import MTU, running_bed
 from tests.agent.talk import ACK, CLIENT, FILLER, FIN, SERVER, SYN, Tcp, Udp
 
 ONE_ADOPTION = 1 << 10
+WARY_SECONDS = 2  # a home that was given up adopts no session from helpers for 1.5 s
 SIP_HEADERS = b"Via: SIP/2.0/UDP a.example\r\nCall-ID: 1\r\nContent-Length: 0\r\n\r\n"
 REGISTER = b"REGISTER sip:a.example SIP/2.0\r\n" + SIP_HEADERS
 INVITE = b"INVITE sip:phone@a.example SIP/2.0\r\n" + SIP_HEADERS
@@ -351,6 +352,7 @@ def test_what_was_given_up_is_never_released(bed):
                 talk.send(CLIENT, FILLER)
             bed.await_receipt()  # the packets reach their home only by way of the helper
             bed.give_up()
+        time.sleep(WARY_SECONDS)
         talk.slot.session_flags += ONE_ADOPTION
         talk.send(CLIENT, b"later")
     assert causes(gained) == bed.report(talk.slot).drops == {"stale": 300}
