@@ -21,8 +21,9 @@ build-test: packages-test .venv/installed-test
 demo: build
 	@$(AS_ROOT) $(BIN)/fanwall lab demo $(if $(SWITCH),--switch "$(SWITCH)")
 
-test: build-test lint
-	$(PYTEST)
+# The tests mostly wait, so the linters run beside them. Either failing fails the target.
+test: build-test
+	nice $(MAKE) --no-print-directory lint & $(PYTEST); tested=$$?; wait $$! && exit $$tested
 
 # Needs no root, so it installs no Debian package. It does need gcc, python3-dev and python3-venv.
 test-quick: .venv/installed-quick
