@@ -10,6 +10,7 @@ from tests.agent.bed import DEPTH
 CLIENT, SERVER = 0, 1
 FIN, SYN, RST, ACK, URG = 0x01, 0x02, 0x04, 0x10, 0x20
 FILLER = b"." * 1000
+ONE_ADOPTION = 1 << 10  # what a change of home adds to a session's flags
 _MACS = (bytes.fromhex("020000000001"), bytes.fromhex("020000000002"))
 _ADDRESSES = {
     4: [socket.inet_pton(socket.AF_INET, each) for each in ("10.0.0.2", "198.51.100.2")],

@@ -14,9 +14,8 @@ from scapy.layers.snmp import SNMP, SNMPget
 from fanwall.headers import CONSTANTS, Spread
 from fanwall_controller.inspection.server_reports import CAUSES
 from tests.agent.bed import MTU, running_bed
-from tests.agent.talk import ACK, CLIENT, FILLER, FIN, SERVER, SYN, Tcp, Udp
+from tests.agent.talk import ACK, CLIENT, FILLER, FIN, ONE_ADOPTION, SERVER, SYN, Tcp, Udp
 
-ONE_ADOPTION = 1 << 10
 WARY_SECONDS = 2  # a home that was given up adopts no session from helpers for 1.5 s
 SIP_HEADERS = b"Via: SIP/2.0/UDP a.example\r\nCall-ID: 1\r\nContent-Length: 0\r\n\r\n"
 REGISTER = b"REGISTER sip:a.example SIP/2.0\r\n" + SIP_HEADERS

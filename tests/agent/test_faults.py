@@ -6,9 +6,7 @@ import signal
 import pytest
 
 from fanwall.headers import Spread
-from tests.agent.talk import ACK, CLIENT, FILLER, SERVER, SYN, Tcp, Udp
-
-ONE_ADOPTION = 1 << 10
+from tests.agent.talk import ACK, CLIENT, FILLER, ONE_ADOPTION, SERVER, SYN, Tcp, Udp
 
 
 def test_sessions_outlive_their_home(bed):

@@ -7,10 +7,9 @@ import pytest
 from fanwall.headers import CONSTANTS, Kind, Spread
 from tests.agent.bed import running_bed
 from tests.agent.peer import OTHER, SERVER, STRIPE, tags_at
-from tests.agent.talk import CLIENT, FILLER, Tcp, Udp
+from tests.agent.talk import CLIENT, FILLER, ONE_ADOPTION, Tcp, Udp
 
 UNFILTERED = CONSTANTS["SESSION_UNFILTERED"]
-ONE_ADOPTION = 1 << 10
 BLAME_SECONDS = 2  # for so long after a fence, a home blames the helper for any gap
 
 
