@@ -10,15 +10,18 @@ from collections.abc import Iterator, Mapping
 from fanwall.flows import ICMP6
 from fanwall.headers import MACS
 from fanwall.packets import discovery
-from fanwall.packets.parsing import TYPE_VLAN, Drop, Packet, parse_leniently, type_position
+from fanwall.packets.parsing import TYPE_VLAN, Drop, Packet, type_position
 from fanwall.policy.model import Interface, Policy
 from fanwall_replay.capture import HOST_MAC
+from fanwall_replay.parsing import parse
 
 _SOL_PACKET, _PACKET_AUXDATA = 263, 8
 _AUXDATA = struct.Struct("=I12xHH")
 _AUXDATA_SPACE = socket.CMSG_SPACE(_AUXDATA.size)
 _VLAN_VALID = 0x10
 _LONGEST_FRAME = 0xFFFF
+_ETHERNET_HEADER = MACS + 2
+_BURST = 64
 _DISCOVERY = range(133, 138)  # the ICMPv6 types of neighbour discovery
 
 
@@ -38,6 +41,8 @@ class Cables:
         self._interfaces = {(each.port, each.vlan): each for each in policy.interfaces.values()}
         self._sockets = {port: ports[port] for port, _ in self._interfaces}
         self._ports = {cable.fileno(): port for port, cable in self._sockets.items()}
+        self._queued: list[tuple[socket.socket, bytes]] = []
+        self._mtus = policy.port_mtus
         self._poll = select.poll()
         self._poll.register(wake, select.POLLIN)
         for cable in self._sockets.values():
@@ -46,6 +51,7 @@ class Cables:
 
     def send(self, port: int, frame: bytes) -> bool:
         """Returns False if the frame exceeds the port's MTU."""
+        self.flush()
         try:
             self._sockets[port].send(frame)
         except OSError as error:
@@ -54,8 +60,23 @@ class Cables:
             return False
         return True
 
+    def queue(self, port: int, frame: bytes) -> bool:
+        """Like send(), but in bursts, so that the firewall's parts wake once for many frames."""
+        if len(frame) > self._mtus[port] + _ETHERNET_HEADER:
+            return self.send(port, frame)
+        self._queued.append((self._sockets[port], frame))
+        if len(self._queued) >= _BURST:
+            self.flush()
+        return True
+
+    def flush(self) -> None:
+        for cable, frame in self._queued:
+            cable.send(frame)
+        self._queued.clear()
+
     def receive(self, timeout: float) -> Iterator[tuple[Interface, bytes, Packet | None]]:
         """Yields the frames that have left the firewall, except its own ARP and ND."""
+        self.flush()
         for descriptor, _ in self._poll.poll(timeout * 1000):
             if descriptor == self._wake:
                 os.eventfd_read(descriptor)
@@ -63,7 +84,7 @@ class Cables:
             port = self._ports[descriptor]
             for vlan, frame in _drain(self._sockets[port]):
                 interface = self._interfaces.get((port, vlan)) or self._interfaces[port, None]
-                packet = parse_leniently(frame)
+                packet = parse(frame)
                 if interface.wire_to or (packet and not _is_discovery(packet)):
                     yield interface, frame, packet
                 elif answer := answer_neighbour_request(frame):

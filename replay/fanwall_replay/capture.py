@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
+from fanwall.flows import maker
 from fanwall.headers import MACS
-from fanwall.packets.parsing import TYPE_IPV4, TYPE_IPV6, Packet, parse_leniently, type_position
+from fanwall.packets.parsing import TYPE_IPV4, TYPE_IPV6, Packet, type_position
 from fanwall_replay.offload import Checksums
+from fanwall_replay.parsing import parse
 from fanwall_replay.pcap import ETHERNET, CaptureFile, describe_link_type
 
 HOST_MAC = bytes.fromhex("02fa00000001")  # used for every host whose real MAC is unknown
@@ -19,6 +21,9 @@ class Captured(NamedTuple):
     time: int  # in microseconds
     frame: bytes
     packet: Packet | None
+
+
+_make_captured = maker(Captured)
 
 
 def _from_ip(data: bytes) -> bytes:
@@ -42,16 +47,16 @@ _TO_ETHERNET: dict[int, Callable[[bytes], bytes]] = {
 
 def ethernet_frames(file: CaptureFile) -> Iterator[tuple[int, Captured]]:
     """Yields the number of bytes that the snapshot length cut off each frame, and the frame."""
-    for record in file:
-        to_ethernet = _TO_ETHERNET.get(record.link_type)
+    for time, link_type, data, length in file:
+        to_ethernet = _TO_ETHERNET.get(link_type)
         if not to_ethernet:
             raise FanwallError(
-                f"{file.name}: its link type is {describe_link_type(record.link_type)}; "
+                f"{file.name}: its link type is {describe_link_type(link_type)}; "
                 "use Ethernet, Linux cooked, loopback or raw IP"
             )
-        frame = to_ethernet(record.data).ljust(MACS + 2, b"\0")
-        missing = max(record.length - len(record.data), 0)
-        yield missing, Captured(record.time, frame, parse_leniently(frame))
+        frame = to_ethernet(data).ljust(MACS + 2, b"\0")
+        missing = length - len(data) if length > len(data) else 0
+        yield missing, _make_captured((time, frame, parse(frame)))
 
 
 def _lacks_only_trailer(missing: int, frame: bytes, packet: Packet | None) -> bool:
@@ -64,7 +69,10 @@ def _lacks_only_trailer(missing: int, frame: bytes, packet: Packet | None) -> bo
 class Capture:
     """The constructor reads the whole file, so a bad one is refused before a firewall starts."""
 
-    def __init__(self, file: CaptureFile) -> None:
+    def __init__(
+        self, file: CaptureFile, survey: Callable[[int, Packet], None] | None = None
+    ) -> None:
+        """`survey` gets each IP packet of that reading, with its number from 0."""
         self._file = file
         self._checksums = Checksums()
         self.packets = 0
@@ -78,11 +86,18 @@ class Capture:
                 )
             if packet:
                 self._checksums.survey(packet)
+                if survey:
+                    survey(self.packets - 1, packet)
+
+    def complete(self, packet: Packet) -> Packet:
+        """A surveyed packet, as iterating yields it."""
+        return self._checksums.complete(packet)
 
     def __iter__(self) -> Iterator[Captured]:
-        for _, (time, frame, packet) in ethernet_frames(self._file):
+        for _, captured in ethernet_frames(self._file):
+            time, _frame, packet = captured
             if packet and (complete := self._checksums.complete(packet)) is not packet:
                 self.completed += 1
                 yield Captured(time, complete.frame, complete)
             else:
-                yield Captured(time, frame, packet)
+                yield captured

@@ -22,6 +22,8 @@ class Leg:
     enters_as: Ends
     leaves_as: Ends | None  # after NAT; None until a packet of this leg has left the firewall
     opened: bool = False  # the policy has permitted a first packet, in either direction
+    has_sent: bool = False  # a packet, since it was opened
+    awaits_first: bool = False  # the first packet of either direction must leave before the next
     opposite: "Leg" = field(init=False, repr=False)
 
 
@@ -38,6 +40,8 @@ class Conversations:
         if not packet:
             destination, source = divmod(int.from_bytes(frame[:MACS]), 1 << 48)
             return self._leg(Ends(0, _NOT_IP, source, destination))
+        if packet.tcp_flags and not packet.fragment:  # the usual case, in fewer steps
+            return self._legs.get(packet.flow) or self._leg(packet.flow)
         ends = ends_of(packet)
         if packet.fragment_offset:
             # Only the first fragment has the ports, and it may not have come yet.
@@ -52,8 +56,6 @@ class Conversations:
 
     def translated(self, packet: Packet, leg: Leg) -> Packet:
         """The packet that its sender would have sent, had it seen the firewall's translation."""
-        if not self.translates:
-            return packet
         ends = leg.enters_as
         if (quote := quoted(packet)) and (about := self._legs.get(ends_of(quote))):
             if packet.flow.source != quote.flow.destination:  # the error is from a router

@@ -43,43 +43,41 @@ class Checksums:
 
     def complete(self, packet: Packet) -> Packet:
         """The packet as the card would have sent it, or the same object if nothing changes."""
-        version = packet.flow.version
+        version, saved = packet.flow.version, packet.ip
         length_at, uncounted = _LENGTH_FIELDS[version]
-        needs_ip = version == 4 and _word(packet, IPV4_CHECKSUM_AT) == 0
-        needs_length = _word(packet, length_at) == 0 < len(packet.ip) - uncounted <= _LONGEST_PACKET
+        needs_ip = version == 4 and not (saved[IPV4_CHECKSUM_AT] or saved[IPV4_CHECKSUM_AT + 1])
+        has_length = saved[length_at] or saved[length_at + 1]
+        needs_length = not has_length and 0 < len(saved) - uncounted <= _LONGEST_PACKET
         needs_transport = self._was_offloaded(packet)
         if not (needs_ip or needs_length or needs_transport):
             return packet
-        ip = bytearray(packet.ip)
+        ip = bytearray(saved)
         if needs_length:
             _set_length(ip, version)
         elif needs_ip:
             seal_ipv4(ip)
         if needs_transport:
             seal_transport(ip, packet.flow, packet.transport)
-        return packet if ip == packet.ip else replace(packet, ip=bytes(ip))
+        return packet if ip == saved else replace(packet, ip=bytes(ip))
 
     def _was_offloaded(self, packet: Packet) -> bool:
         if not _has_checksum(packet):
             return False
         if packet.flow[:3] not in self._checksumming_senders:
             return True
-        flow, length = packet.flow, len(packet.ip) - packet.transport
-        partial = (0, pseudo_header_sum(flow, length), pseudo_header_sum(flow, 0))
+        addresses, length = pseudo_header_sum(packet.flow, 0), len(packet.ip) - packet.transport
+        partial = (0, addresses, (addresses + length) % 0xFFFF)
         return _checksum(packet) % 0xFFFF in partial
 
 
-def _word(packet: Packet, at: int) -> int:
-    return int.from_bytes(packet.ip[at : at + 2])
-
-
 def _checksum(packet: Packet) -> int:
-    return _word(packet, packet.transport + CHECKSUM_AT[packet.flow.protocol])
+    at = packet.transport + CHECKSUM_AT[packet.flow.protocol]
+    return packet.ip[at] << 8 | packet.ip[at + 1]
 
 
 def _has_checksum(packet: Packet) -> bool:
     protocol = packet.flow.protocol
-    if protocol not in (TCP, UDP) or packet.is_fragment or not packet.payload:
+    if protocol not in (TCP, UDP) or not packet.payload or (packet.fragment and packet.is_fragment):
         return False
     return protocol == TCP or _checksum(packet) != 0
 

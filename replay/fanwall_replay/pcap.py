@@ -7,9 +7,9 @@ import shutil
 import struct
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from ctypes import POINTER, byref, c_char_p, c_int, c_long, c_uint32, c_void_p
+from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_long, c_uint32, c_void_p
 from ctypes.util import find_library
 from dataclasses import dataclass
 from functools import cache
@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from fanwall.errors import FanwallError
+from fanwall.flows import maker
 
 ETHERNET = 1  # libpcap's link type DLT_EN10MB
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ERROR_BYTES = 256
 _END_OF_FILE = -2
+_WRITE_BUFFER = 1 << 18
 _MICROSECONDS = 1_000_000
 _FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 262144, ETHERNET)
 _RECORD_HEADER = struct.Struct("<IIII")
@@ -33,6 +35,9 @@ class Record(NamedTuple):
     link_type: int
     data: bytes
     length: int  # of the original packet, before the snapshot length cut it
+
+
+_make_record = maker(Record)
 
 
 class _PacketHeader(ctypes.Structure):
@@ -52,7 +57,6 @@ def _libpcap() -> ctypes.CDLL:
     library = ctypes.CDLL(name)
     library.pcap_open_offline.argtypes = (c_char_p, c_char_p)
     library.pcap_open_offline.restype = c_void_p
-    library.pcap_next_ex.argtypes = (c_void_p, POINTER(POINTER(_PacketHeader)), POINTER(c_void_p))
     library.pcap_datalink.argtypes = library.pcap_close.argtypes = (c_void_p,)
     library.pcap_geterr.argtypes = (c_void_p,)
     library.pcap_geterr.restype = c_char_p
@@ -81,14 +85,14 @@ class CaptureFile:
             raise self._unreadable(error.value, 0)
         try:
             link_type = library.pcap_datalink(handle)
-            header, data = POINTER(_PacketHeader)(), c_void_p()
+            header, data = POINTER(_PacketHeader)(), POINTER(c_char)()
+            # Typed here and not by `argtypes`, whose conversions would take most of each call.
+            read, arguments = library.pcap_next_ex, (c_void_p(handle), byref(header), byref(data))
             whole = 0
-            while (result := library.pcap_next_ex(handle, byref(header), byref(data))) > 0:
-                fields = header.contents
+            while (result := read(*arguments)) > 0:
+                fields = header[0]
                 time = fields.seconds * _MICROSECONDS + fields.microseconds
-                yield Record(
-                    time, link_type, ctypes.string_at(data, fields.captured), fields.length
-                )
+                yield _make_record((time, link_type, data[: fields.captured], fields.length))
                 whole += 1
             if result != _END_OF_FILE:
                 raise self._unreadable(library.pcap_geterr(handle), whole)
@@ -132,7 +136,7 @@ class PcapWriter:
     """Writes Ethernet frames to a pcap file, with times in microseconds."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("wb")
+        self._file = path.open("wb", buffering=_WRITE_BUFFER)
         self._file.write(_FILE_HEADER)
 
     def __enter__(self) -> Self:
@@ -142,6 +146,10 @@ class PcapWriter:
         self._file.close()
 
     def write(self, time: int, frame: bytes) -> None:
-        seconds, microseconds = divmod(time, _MICROSECONDS)
-        header = _RECORD_HEADER.pack(seconds % 2**32, microseconds, len(frame), len(frame))
-        self._file.write(header + frame)
+        self.write_all([(time, frame)])
+
+    def write_all(self, records: Iterable[tuple[int, bytes]]) -> None:
+        write, pack = self._file.write, _RECORD_HEADER.pack
+        for time, frame in records:
+            write(pack(time // _MICROSECONDS % 2**32, time % _MICROSECONDS, len(frame), len(frame)))
+            write(frame)

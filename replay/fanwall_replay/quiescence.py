@@ -4,10 +4,12 @@ A dropped frame looks like a slow one from outside, so only the firewall's count
 """
 
 import os
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from fanwall import headers
+from fanwall.headers import Reason
 from fanwall.policy.model import Interface
 from fanwall_lab.firewall import Firewall
 from fanwall_replay.cables import framed_for
@@ -15,6 +17,11 @@ from fanwall_replay.cables import framed_for
 Status = dict[str, Any]
 
 BARRIER_REASON = "forged_shim"
+
+
+class Answer(NamedTuple):
+    status: Status
+    is_empty: bool  # every frame sent before the query has left or been dropped
 
 
 def barrier(interface: Interface) -> bytes:
@@ -38,7 +45,7 @@ class Quiescence:
         self._thread = ThreadPoolExecutor(1)
         self.answered = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable on an answer
         self.barriers = 0  # sent so far
-        self._query: Future[Status | None] | None = None
+        self._query: Future[Answer | None] | None = None
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -53,16 +60,16 @@ class Quiescence:
         return self._query is not None and self._query.done()
 
     def ask(self, *, controller_too: bool) -> None:
-        self._query = self._thread.submit(self._status_if_empty, self.barriers, controller_too)
+        self._query = self._thread.submit(self._answer, self.barriers, controller_too)
         self._query.add_done_callback(lambda _: os.eventfd_write(self.answered, 1))
 
-    def take_answer(self) -> Status | None:
-        """The status if every frame sent before ask() has left or been dropped, or else None."""
+    def take_answer(self) -> Answer | None:
+        """None if the switch had not yet read every frame that was sent before ask()."""
         query, self._query = self._query, None
         assert query
         return query.result()
 
-    def _status_if_empty(self, barriers: int, controller_too: bool) -> Status | None:
+    def _answer(self, barriers: int, controller_too: bool) -> Answer | None:
         """Checks in the order that frames travel: the switch, the controller, the servers."""
         status = self._firewall.status()
         if _barriers_read(status) < barriers:
@@ -72,11 +79,21 @@ class Quiescence:
             # A slow-path packet returns to the controller after a server has released it.
             if _servers_are_done(status):
                 status = self._firewall.call("sync")
-        return status if _servers_are_done(status) else None
+        return Answer(status, _servers_are_done(status))
 
 
 def server_total(status: Status, counter: str) -> int:
     return sum(server.get(counter, 0) for server in status["servers"].values())
+
+
+def counted_drops(status: Status) -> Counter[str]:
+    """The drops of the switch and the servers, by reason."""
+    packets = status["packets"]
+    reasons = (name for name in packets if getattr(Reason, name.upper()) >= Reason.POLICY)
+    drops = Counter({name: packets[name] for name in reasons if name != BARRIER_REASON})
+    drops["policy"] += packets.get("report", 0)
+    drops["inspection"] = server_total(status, "dropped")
+    return drops
 
 
 def _servers_are_done(status: Status) -> bool:

@@ -6,34 +6,33 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.headers import Reason
+from fanwall.garbage import collector_paused
 from fanwall_controller.telemetry import server_report
 from fanwall_controller.telemetry.alert_view import is_blocked
 from fanwall_controller.telemetry.monitoring import as_monitored
 from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind
-from fanwall_replay.capture import Capture, Captured
+from fanwall_replay.capture import Capture
 from fanwall_replay.pcap import open_capture
-from fanwall_replay.player import OUTPUTS, Player
-from fanwall_replay.quiescence import Status, server_total
+from fanwall_replay.player import OUTPUTS, Player, Progress
+from fanwall_replay.primers import PRIMER_MAC, Primers
+from fanwall_replay.quiescence import Status, counted_drops, server_total
 
 # The most packets in flight that cannot overflow a queue. A home server holds 512 packets.
 # BMv2 queues only 64 frames for a port, and the servers' messages share those with the packets.
 WIDEST_WINDOW = {SwitchKind.EMBEDDED: 128, SwitchKind.BMV2: 16}
 
 _ARRIVAL_ORDER = "--arrival-order"
+_IGNORE_PRIMERS = f"--ignore-packet-outs-from={PRIMER_MAC.hex(':')}"
 _EVE, _SUMMARY, _LOGS = "eve.json", "summary.json", "logs"
 _OVERLOAD_REASONS = ("punt_rate", "dead_server")
-_PROGRESS_STEP = 1024
-
-Progress = Callable[[int, int], None]  # takes the packets played so far, and their total
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def settings_for(
         servers=servers,
         signatures=signatures[0],
         spread=spread,
-        switch_options=(_ARRIVAL_ORDER,) if switch is SwitchKind.EMBEDDED else (),
+        switch_options=(_ARRIVAL_ORDER, _IGNORE_PRIMERS) if switch is SwitchKind.EMBEDDED else (),
         controller_options=("--replay",),
         server_options=(
             *(f"--signatures={more}" for more in signatures[1:]),
@@ -92,20 +91,24 @@ def replay(
     out: Path,
     *,
     window: int | None = None,
-    progress: Progress = lambda played, packets: None,
+    progress: Progress = lambda stage, done, total: None,
 ) -> Summary:
     widest = WIDEST_WINDOW[settings.switch]
     if window is not None and not 1 <= window <= widest:
         raise FanwallError(f"the window must be 1 to {widest} on the {settings.switch} switch")
     ordered = _ARRIVAL_ORDER in settings.switch_options
-    _ = settings.policy  # a bad policy is refused before the capture is read
+    primers = Primers(settings.policy)  # a bad policy is refused before the capture is read
+    survey = primers.survey if _IGNORE_PRIMERS in settings.switch_options else None
 
     with ExitStack() as stack:
-        capture = Capture(stack.enter_context(open_capture(capture_path)))
+        stack.enter_context(collector_paused())
+        progress("reading the capture", 0, None)
+        capture = Capture(stack.enter_context(open_capture(capture_path)), survey)
         _clear(out, capture_path)
         # Not under `out`, since the path of a Unix socket must be short.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fanwall-")))
         stack.callback(_keep_logs, directory, out / _LOGS)
+        progress("starting the firewall", 0, None)
         try:
             with (
                 rig(settings, directory) as running,
@@ -113,9 +116,10 @@ def replay(
             ):
                 _deal_homes(running.firewall)
                 start = time.monotonic()
-                status = player.play(_reporting(capture, progress))
+                status = player.play(capture, primers.batches, progress)
                 seconds = time.monotonic() - start
                 monitored = _monitored_now(running.firewall)
+                progress("stopping the firewall", 0, None)
             # Suricata logs its last alerts as it stops, so read the logs only now.
             monitored |= _monitored_earlier(running.firewall)
             alerts = _merge_events(running.firewall, out / _EVE, monitored)
@@ -154,13 +158,6 @@ def _deal_homes(firewall: Firewall) -> None:
     for name in others:
         firewall.call("undrain", server=name)
         firewall.wait_ready()
-
-
-def _reporting(capture: Capture, progress: Progress) -> Iterator[Captured]:
-    for played, captured in enumerate(capture):
-        if played % _PROGRESS_STEP == 0:
-            progress(played, capture.packets)
-        yield captured
 
 
 def _keep_logs(directory: Path, logs: Path) -> None:
@@ -229,15 +226,7 @@ def _summarise(
     seconds: float,
 ) -> Summary:
     counts = player.counts
-    drops = player.unsent + Counter(
-        {
-            name: count
-            for name, count in status["packets"].items()
-            if getattr(Reason, name.upper()) >= Reason.POLICY
-        }
-    )
-    drops["policy"] += status["packets"].get("report", 0)
-    drops["inspection"] = server_total(status, "dropped")
+    drops = player.unsent + counted_drops(status)
     drops["controller"] = counts["dropped"] - drops.total()
     return Summary(
         packets=counts["packets"],

@@ -5,6 +5,7 @@ import asyncio
 import ipaddress
 import json
 import logging
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -47,6 +48,12 @@ def loopback_address(text: str) -> tuple[str, int]:
     return host, number_between(port, 1, 65535)
 
 
+def mac_address(text: str) -> bytes:
+    if not re.fullmatch(r"[0-9a-fA-F]{2}(:[0-9a-fA-F]{2}){5}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a MAC address")
+    return bytes.fromhex(text.replace(":", ""))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m fanwall_softswitch", description=__doc__)
     add = parser.add_argument
@@ -61,6 +68,7 @@ def parse_arguments() -> argparse.Namespace:
         help="frames that can wait at each interface",
     )
     add("--arrival-order", action="store_true", help="keep frames in order across interfaces")
+    add("--ignore-packet-outs-from", type=mac_address, metavar="MAC", help="for fanwall replay")
     add("--xdp", action="store_true", help="send faster on veths, unseen by tcpdump on this end")
     add("--stratum-subset", action="store_true", help="refuse the P4Runtime that Stratum lacks")
     add("--behave-as", choices=SERVERS, help="behave as this server on a Tofino does")
@@ -86,6 +94,7 @@ async def serve(ports: Ports, arguments: argparse.Namespace) -> None:
         arguments.behave_as, StratumSubset if arguments.stratum_subset else Plain
     )()
     service = Service(ports, arguments.device_id, imitation)
+    service.cpu_port.ignored_source = arguments.ignore_packet_outs_from
     handlers = service.handlers() | (Gnmi(ports).handlers() if imitation.has_gnmi else {})
     async with serving(handlers, *arguments.grpc):
         while not stopping.is_set():

@@ -18,6 +18,7 @@ LENGTH = struct.Struct("=I")  # precedes each frame on the socket to runtime/por
 MESSAGE_BYTES = LENGTH.size + MAX_FRAME_BYTES
 PACKET_INS_PER_TURN = 256
 MAX_BACKLOG_BYTES = 16 << 20
+SOURCE_MAC = slice(6, 12)
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class CpuPort:
 
     def __init__(self, cpu: socket.socket, arbitration: Arbitration, imitation: Plain) -> None:
         self.undelivered = 0  # packet-ins dropped: no controller, or one too far behind
+        self.ignored_source: bytes | None = None  # packet-outs from this MAC address are discarded
         self._socket = cpu
         self._arbitration = arbitration
         self._longest_in = imitation.longest_packet_in
@@ -84,6 +86,8 @@ class CpuPort:
     async def packets_out(self, packets: Iterable[p4r.PacketOut]) -> None:
         message = bytearray()
         for packet in packets:
+            if self.ignored_source and packet.payload[SOURCE_MAC] == self.ignored_source:
+                continue
             try:
                 frame = self._out_header.frame(packet, self._longest_out)
             except Refused as refusal:

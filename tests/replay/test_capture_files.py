@@ -17,6 +17,7 @@ from scapy.utils import wrpcap, wrpcapng
 from fanwall.errors import FanwallError
 from fanwall.packets.parsing import parse_leniently as parse
 from fanwall.packets.rewriting import pseudo_header_sum, translated, with_translated_quote
+from fanwall_replay import parsing
 from fanwall_replay.capture import Capture
 from fanwall_replay.ends import ends_of, flow_with, quoted, swapped
 from fanwall_replay.offload import Checksums, Cutter
@@ -236,6 +237,7 @@ def edits(reach):
 
 
 def use_as_replay_does(frame):
+    assert parsing.parse(frame) == parse(frame)
     if not (packet := parse(frame)):
         return
     packet = Checksums().complete(packet)
@@ -251,6 +253,15 @@ def use_as_replay_does(frame):
 @given(st.sampled_from(SAMPLES), edits(90), st.none() | st.integers(14, 100))
 def test_fuzzed_frames_raise_nothing(frame, changes, keep):
     use_as_replay_does(damage(frame, changes, keep))
+
+
+def test_the_parsing_shortcut_agrees_whatever_one_byte_is():
+    frame = FRAMES[0] + b"padding"
+    for place in range(len(frame)):
+        assert parsing.parse(frame[:place]) == parse(frame[:place])
+        for value in range(256):
+            changed = damage(frame, [(place, value)], None)
+            assert parsing.parse(changed) == parse(changed)
 
 
 @pytest.mark.long

@@ -107,7 +107,7 @@ def office(tmp_path_factory, rules, switch_kind):
     capture = write_capture(directory / "a [b] c.pcap", frames)
     options = "--out", directory / "out", "--servers", 2, "--signatures", rules
     done = fanwall_replay(OFFICE, capture, *options, "--switch", switch_kind)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
     return Results(directory / "out", done.stdout)
 
 

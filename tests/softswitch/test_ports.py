@@ -169,6 +169,7 @@ def test_jumbo_frames_pass_where_xdp_cannot_take_them(program, tmp_path):
         (["-i", "1@no-such-link"], "cannot open interface 'no-such-link'"),
         (["-i", "511@lo"], "not a number from 0 to 510"),
         (["-i", "510@lo"], "510 is given twice"),
+        (["--ignore-packet-outs-from", "02:00"], "not a MAC address"),
     ],
 )
 def test_bad_command_line_names_its_cause(arguments, cause):

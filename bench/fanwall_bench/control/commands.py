@@ -12,7 +12,7 @@ from fanwall_bench.control.callers import NETWORK
 from fanwall_bench.control.capture import write_capture
 from fanwall_bench.control.site import OUTBOUND, Run, Site, site
 from fanwall_bench.figures import Figure, Machine
-from fanwall_bench.report import Report
+from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import Progress, run_rounds
 from fanwall_inspect.reference import reference_command
 from fanwall_lab.firewall import LAB_RULES
@@ -28,6 +28,7 @@ rules: [{name: everything, action: inspect}]
 inspection: {servers: {ids1: {port: 11}}}
 """
 
+_LARGE_CAPTURE, _REPLAY_AIM = 250_000, 10  # packets, and the seconds that their replay may take
 
 _Trial = Callable[[], tuple[Run, float]]  # returns fanwall's run, and the peer's seconds
 
@@ -39,7 +40,7 @@ class Sizes:
     short_list: int = 1000
     added_list: int = 100_000
     longest_list: int = 1_000_000  # loaded only once, since that is slow
-    captures: tuple[int, ...] = (500, 25_000)  # packets
+    captures: tuple[int, ...] = (500, _LARGE_CAPTURE)  # packets
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,18 @@ class Commands(Report):
                 ),
             }
             for row in self.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        return [
+            Target(
+                f"Replay of {row.input}",
+                f"{_REPLAY_AIM} s",
+                f"{row.seconds.median:.1f} s; `{row.peer}` takes {row.peer_seconds.median:.1f} s",
+                row.seconds.median <= _REPLAY_AIM,
+            )
+            for row in self.rows
+            if (row.command, row.input) == ("replay", f"{_LARGE_CAPTURE:,} packets")
         ]
 
 

@@ -1,5 +1,6 @@
 """`fanwall replay`: what a policy and a rule set would do to a capture."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -56,11 +57,14 @@ def replay(
     )
     unwind_on_signals()
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting the firewall", total=None)
+    with Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
 
-        def show(played: int, packets: int) -> None:
-            bar.update(task, description="replaying", completed=played, total=packets)
+        def show(stage: str, done: int, total: int | None) -> None:
+            if [task.description for task in bar.tasks] != [stage]:
+                for earlier in bar.task_ids:
+                    bar.remove_task(earlier)
+                bar.add_task(stage, total=total)
+            bar.update(bar.task_ids[0], completed=done)
 
         summary = run.replay(settings, capture, out, window=window, progress=show)
     _describe(summary, out)
