@@ -57,3 +57,7 @@ def run(*command: str | float | Path, stdin: str = "", timeout: float | None = N
     if done.returncode:
         raise FanwallError(f"{' '.join(words)}: {(done.stderr or done.stdout).strip()}")
     return done.stdout
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

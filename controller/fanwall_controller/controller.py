@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
-from itertools import chain
 from typing import Any
 
-from fanwall.garbage import collector_paused
 from fanwall.headers import ENUMS, Reason
 from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network
 from fanwall.policy.plan import Plan
-from fanwall.program.pipeline import DELETE
+from fanwall_controller.adopting import Adoption
 from fanwall_controller.config.installer import Installer
 from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.inspection.servers import Servers
@@ -28,8 +26,6 @@ from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.restoring import LINK_SECONDS, Restorer, SavedSessions
 from fanwall_controller.sessions import review
 from fanwall_controller.sessions.expiry import Expiry
-from fanwall_controller.sessions.recovery import recover
-from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable, in_quanta
 from fanwall_controller.slow_path.first_packets import FirstPackets
@@ -62,6 +58,7 @@ class Controller:
         self.installer = Installer(context, self.neighbours)
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
         self._restorer = Restorer(context, table, barrier, saved)
+        self.adoption = Adoption(context, table, self._follow_adopted)
         opener = Opener(context, table, self._limits, expiry, self._dispatch)
         self._holds = Holds(context, table, self.neighbours)
         forwarder = Forwarder(context, SlowTcp(table, expiry))
@@ -78,12 +75,15 @@ class Controller:
         """Takes over the switch, and runs until the connection fails."""
         switch = self.context.switch
         async with AsyncExitStack() as leaving, asyncio.TaskGroup() as tasks:
+            leaving.callback(self.table.ledger.close)
+            leaving.callback(self.adoption.abandon)
             # Receive punts from the start, because BMv2 stalls if they back up.
             tasks.create_task(switch.keep_receiving(self.punts.on_punt))
             is_open = await self._take_over(drafted, blocked)
             self._saved.release()
             leaving.callback(self._saved.keep, self.table, self.servers)
             for job in (
+                self.adoption.finish,
                 self.table.keep_writing,
                 self.punts.queue.keep_serving,
                 partial(self._holds.keep_releasing, self.barrier, self.punts.queue.after),
@@ -111,7 +111,11 @@ class Controller:
         await self.installer.adopt()
         is_open = self.installer.is_open
         restores = not is_open and bool(self._saved.dispatch)
-        await self._adopt_sessions(keep=not restores)
+        if not restores:
+            self._saved.forget_sessions()
+        if self._saved.lost_at:
+            gc.collect()  # free an earlier connection's sessions; full collections are days apart
+        await self.adoption.start(is_open=is_open, keep=not restores)
         if restores:
             await self._restorer.restore()
         await self.neighbours.adopt()
@@ -119,9 +123,8 @@ class Controller:
         self.blocks.check_room(blocked)
         if not is_open:
             await self.blocks.become(blocked)
-        await self._switch_to(
-            policy, await self.installer.prepare(policy, drafted), judged=not restores
-        )
+        plan = await self.installer.prepare(policy, drafted)
+        await self._switch_to(policy, plan, judged=not restores)
         if not is_open:
             await self.servers.forget_early_signals()
         now = time.monotonic()
@@ -129,33 +132,13 @@ class Controller:
             self.expiry.watch(session, now)
         return is_open
 
-    async def _adopt_sessions(self, *, keep: bool) -> None:
-        """Reads the switch's sessions into the table if `keep`, and deletes all other entries."""
-        switch = self.context.switch
-        if keep:
-            self._saved.sessions = []
-        gc.collect()  # free an earlier connection's sessions; full collections are days apart
-        with collector_paused():
-            sessions, strays = await recover(switch, self.context.policy)
-            if keep:
-                self.table.adopt(sessions)
-            else:
-                strays += [row for s in sessions for row in chain.from_iterable(rows_of(s))]
-                sessions = []
-        if sessions:
-            gc.collect()  # move the sessions to the oldest generation, which is seldom scanned
-        for last in (False, True):  # delete translations only after the matches that use them
-            rows = (row for row in strays if (row[0].table == "destination_nat") == last)
-            await switch.write(switch.pipeline.row_updates(DELETE, rows))
-        if sessions or strays:
-            log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))
-        handed_over = [s for s in sessions if s.home_bucket is None and s.rule.express_after]
-        await self.table.counters.read(handed_over)
-        for session in handed_over:
-            session.handed_over = True
+    def _follow_adopted(self, session: Session) -> None:
+        self._follow_rule(session)
+        self.expiry.watch(session, session.last_active)
 
     async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
         """Puts a policy in force and returns the sessions ended. On Refused the old one stays."""
+        await self.adoption.wait()
         before = self.context.policy
         try:
             return await self._switch_to(policy, await self.installer.prepare(policy, drafted))
@@ -180,6 +163,8 @@ class Controller:
         await self.ports.follow_policy()
         await self.servers.follow_policy()
         if reroutes:
+            if self.table.backlog:
+                await self.adoption.finish()
             ended = await self._review_sessions(timeouts_changed, judged)
             await self.installer.flip(plan)
         else:
@@ -220,6 +205,8 @@ class Controller:
         grew = not networks <= self.blocks.networks
         await self.blocks.become(networks)
         ended = 0
+        if grew:
+            await self.adoption.wait()
         async for session in in_quanta(self.table if grew else ()):
             if self.blocks.stops(session.client.inside) is not None:
                 self.table.end(session, "blocked")
@@ -263,6 +250,7 @@ class Controller:
         }
         return {
             "sessions": len(self.table),
+            "unadopted": self.table.backlog.count if self.table.backlog else 0,
             "capacity": self.table.capacity,
             "blocked": len(self.blocks.networks),
             "servers": self.servers.status(),
@@ -270,7 +258,7 @@ class Controller:
             "packets": packets,
             "zones": {
                 zone: {
-                    "sessions": self.table.in_zone(zones[zone]),
+                    "sessions": self.table.tally.in_zone(zones[zone]),
                     "overload": self.punts.queue.shed[zones[zone]],
                     "packets": {name: count for name, count in counts.items() if count},
                 }

@@ -6,10 +6,6 @@ from typing import TypeVar
 _K = TypeVar("_K")
 
 
-def count_up(counter: dict[_K, int], key: _K) -> None:
-    counter[key] = counter.get(key, 0) + 1
-
-
 def count_down(counter: dict[_K, int], key: _K) -> int:
     """Returns the key's new count, and deletes the key when that reaches zero."""
     left = counter.get(key, 0) - 1

@@ -106,6 +106,8 @@ class Daemon:
                 # An error while running means our copy of the tables is wrong: take over again.
                 if not self.ready and not self.in_force.fall_back(error):
                     raise error from None
+                if self._controller:
+                    self._controller.table.ledger.discard()
                 self._report(str(error))
             finally:
                 self._controller = None

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterable
 
+from fanwall.clock import steady
 from fanwall.flows import TCP
 from fanwall.headers import CONSTANTS, Kind
 from fanwall.program.entries import Entry
@@ -12,7 +14,8 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.replication import write_groups
 from fanwall_controller.sessions.expiry import ANSWERED, HANDSHAKE_DONE
-from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, Session
+from fanwall_controller.sessions.recovery import permitted
+from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, Record, Session
 from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable
 
 LINK_SECONDS = 10  # how long a server's link may take to come up after the switch's restart
@@ -29,17 +32,23 @@ class SavedSessions:
 
     def __init__(self) -> None:
         self.sessions: list[Session] = []
+        self.unadopted: Iterable[Record] = ()  # if it was lost soon after a restart
         self.dispatch: list[Entry] = []  # the entries that give sessions their homes
         self.blocked: set[tuple[int, int]] = set()  # slots and epochs that Suricata has blocked
         self.lost_at = 0.0  # monotonic
 
     def release(self) -> None:
         """Frees the saved copy, once a new connection's session table has replaced it."""
-        self.sessions, self.dispatch = [], []
+        self.forget_sessions()
+        self.dispatch = []
+
+    def forget_sessions(self) -> None:
+        self.sessions, self.unadopted = [], ()
 
     def keep(self, table: SessionTable, servers: Servers) -> None:
         self.blocked = {at for at in (*self.blocked, *servers.reports.blocked()) if table.at(*at)}
         self.sessions = [session for session in table if session.installed]
+        self.unadopted = iter(table.backlog.take_next, None) if table.backlog else ()
         self.dispatch, self.lost_at = servers.placement.entries, time.monotonic()
 
 
@@ -70,6 +79,9 @@ class Restorer:
     async def restore(self) -> None:
         """The caller must then check the sessions against the policy, which may have changed."""
         context, saved, now = self._context, self._saved, time.monotonic()
+        began = steady()
+        found = (permitted(context.policy, record, began, now) for record in saved.unadopted)
+        saved.sessions += filter(None, found)
         sessions = [session for session in saved.sessions if not session.ended]
         self._table.adopt(sessions)
         outage, timeouts = now - saved.lost_at, context.policy.timeouts

@@ -13,6 +13,7 @@ from fanwall.program.pipeline import DELETE, Pipeline
 from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.inspection.servers import Servers
 from fanwall_controller.p4runtime.context import Context, Options
+from fanwall_controller.sessions.tally import Tally
 
 PIPELINE = Pipeline.load()
 _HEARTBEAT, _ROSTER = HEADERS["heartbeat_h"], HEADERS["roster_h"]
@@ -114,7 +115,7 @@ class Cluster:
 
     def start_controller(self, grace=0):
         self.context = Context(self.switch, self.policy, Options(cpu_port=510, session_rate=1))
-        self.table = SimpleNamespace(capacity=1024, writing=asyncio.Lock(), by_home_bucket={})
+        self.table = SimpleNamespace(capacity=1024, writing=asyncio.Lock(), tally=Tally({}))
         self.servers = Servers(self.context, self.table, Dispatch(), self.switch, self.drained)
         self.servers._site_sync.is_in_force = lambda _: True
         self.run(self.servers.placement.adopt(grace))

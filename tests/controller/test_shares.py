@@ -114,7 +114,7 @@ def test_with_the_default_ports_a_host_that_asks_without_end_leaves_some():
         reserved = reserved_ports(inside, choice, held, len(taken))
         outside = mappings.choose(inside, choice, lambda flow: flow not in taken, reserved)
         if outside:
-            mappings.hold(inside, outside)
+            mappings.hold(*inside[1:3], inside.source_port, outside.source, outside.source_port)
             taken.add(outside)
         return outside is not None
 

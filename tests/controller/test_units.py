@@ -172,7 +172,8 @@ def test_senders_share_a_port_only_once_nearly_all_are_taken():
     for sender in range(70_000):
         inside = Flow(4, UDP, 100 + sender, sender, 5000, 53)
         outsides.append(mappings.choose(inside, choice, lambda flow: True))
-        mappings.hold(inside, outsides[-1])
+        outside = outsides[-1]
+        mappings.hold(*inside[1:3], inside.source_port, outside.source, outside.source_port)
     # While a fifth are free, 128 draws all miss them with a chance of 4 in 10**13.
     ports = DEFAULT_PORTS[1] - DEFAULT_PORTS[0] + 1
     roomy = ports * 4 // 5
@@ -181,7 +182,7 @@ def test_senders_share_a_port_only_once_nearly_all_are_taken():
     # and over 10 in 100 of the senders are to spare.
     assert len({flow.source_port for flow in outsides}) >= ports * 31 // 32
     for outside in outsides:
-        mappings.release(outside)
+        mappings.release(outside.protocol, outside.source, outside.source_port)
     assert vars(mappings) == vars(Mappings())
 
 

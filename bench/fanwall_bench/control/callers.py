@@ -10,7 +10,7 @@ from ipaddress import IPv4Address
 from itertools import count, islice
 
 from fanwall.errors import FanwallError
-from fanwall.flows import TCP, Flow
+from fanwall.flows import TCP, UDP, Flow
 from fanwall.packets.parsing import ACK, RST, SYN
 from fanwall.policy.model import Policy
 from fanwall_bench.forwarding import workload
@@ -35,6 +35,8 @@ _FIRST_CLIENT, _CLIENT_COUNT = int(IPv4Address("10.1.0.0")), 4096
 _FIRST_SERVER, _SERVER_COUNT = int(IPv4Address("100.64.0.0")), 20_000
 _EPHEMERAL_PORTS = range(32768, 61000)  # Linux's default range
 _WAIT_SECONDS = 60
+_KNOCKED_PORT, _KNOCK_INTERVAL, _KNOCKING_SECONDS = 443, 0.01, 300
+_SILENT_SECONDS = 0.2
 _IPV4 = b"\x08\0"
 _PROTOCOL_AT, _FLAGS_AT = 23, 47
 
@@ -65,6 +67,7 @@ class Callers:
         self._inside, outside = policy.interfaces[CLIENT], policy.interfaces[SERVER]
         self._near, self._far = ports[self._inside.port], ports[outside.port]
         self._interfaces = {self._near: self._inside, self._far: outside}
+        self._handlers = {self._near: self._as_client, self._far: self._as_server}
         self._window = window
         self._ends = _ends()
         self._completed = 0
@@ -78,7 +81,6 @@ class Callers:
     def call(self, first_packets: Sequence[bytes], *, reset: bool = False) -> float:
         """Makes the calls and returns the seconds taken. With `reset`, each ends with a RST."""
         self._completed, self._resets = 0, reset
-        handlers = {self._near: self._as_client, self._far: self._as_server}
         sent, began = 0, time.perf_counter()
         deadline = began + _WAIT_SECONDS
         while self._completed < len(first_packets):
@@ -86,11 +88,9 @@ class Callers:
                 for frame in more:
                     self._near.send(frame)
                 sent, deadline = sent + len(more), time.perf_counter() + _WAIT_SECONDS
-            ready, _, _ = select.select(handlers, (), (), 1)
+            self._serve(1)
             if time.perf_counter() > deadline:
                 raise FanwallError(f"only {self._completed:,} of {sent:,} calls got through")
-            for cable in ready:
-                self._drain(cable, handlers[cable])
         return time.perf_counter() - began
 
     def delay_ms(self, protocol: int, port: int) -> float:
@@ -99,6 +99,27 @@ class Callers:
         began = time.perf_counter()
         self.call(first)
         return 1000 * (self.first_arrival - began)
+
+    def knock(self) -> None:
+        """Starts a new call every few milliseconds, until one of them gets through."""
+        self._completed, deadline = 0, time.perf_counter() + _KNOCKING_SECONDS
+        while not self._completed:
+            if time.perf_counter() > deadline:
+                raise FanwallError("no call got through")
+            self._near.send(*self.first_packets(1, UDP, _KNOCKED_PORT))
+            self._serve(_KNOCK_INTERVAL)
+
+    def finish_calls(self) -> None:
+        """Answers calls until the cables fall silent."""
+        while self._serve(_SILENT_SECONDS):
+            pass
+
+    def _serve(self, timeout: float) -> bool:
+        """Handles the frames that have come, and returns whether any came within the timeout."""
+        ready, _, _ = select.select(self._handlers, (), (), timeout)
+        for cable in ready:
+            self._drain(cable, self._handlers[cable])
+        return bool(ready)
 
     def send_acks(self, syns: Sequence[bytes]) -> None:
         """Sends a bare ACK on each connection, which passes only if its session still exists."""

@@ -81,6 +81,7 @@ def run(
     from fanwall.errors import FanwallError
     from fanwall.headers import Spread
     from fanwall.p4c.device_config import for_imitation, load_tofino
+    from fanwall.paths import run_dir
     from fanwall.program.pipeline import STRATUM, Pipeline
     from fanwall_controller.p4runtime.context import REPLAY, Options, Timing
     from fanwall_controller.p4runtime.endpoint import make_endpoint
@@ -101,6 +102,7 @@ def run(
         servers=servers,
         spread=getattr(Spread, spread.upper()),
         timing=REPLAY if replay else Timing(),
+        ledger=None if replay else run_dir() / "sessions.ledger",
     )
     outputs = Outputs()
     if not replay:

@@ -60,7 +60,8 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     if status.get("metrics"):
         yield f"metrics     {status['metrics']}"
     if status["ready"]:
-        yield f"sessions    {status['sessions']:,} of {status['capacity']:,}"
+        left = f"; {n:,} still to be adopted" if (n := status.get("unadopted")) else ""
+        yield f"sessions    {status['sessions']:,} of {status['capacity']:,}{left}"
         yield f"blocked     {status['blocked']:,} networks"
         packets = status["packets"]
         ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]

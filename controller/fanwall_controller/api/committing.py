@@ -106,6 +106,7 @@ class Committing(Operations):
                 *feeds.warnings(),
             ],
         }
+        await controller.adoption.wait()
         stop_if_withdrawn(f"Nothing was changed: revision {before.revision.number} is in force.")
         if dry_run:
             ending = [

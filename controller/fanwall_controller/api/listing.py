@@ -43,6 +43,7 @@ def describe_ending(ending: Ending) -> dict[str, Any]:
 
 
 async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]:
+    await controller.adoption.wait()
     if not tests:
         return list(controller.table)
     home_of = controller.servers.home_of
@@ -139,7 +140,7 @@ class Listing(Operations):
         then = 0.0
         while True:
             controller, began = self._daemon.controller, time.monotonic()
-            sessions = list(controller.table)
+            sessions = await select(controller, ())
             await controller.table.counters.read(sessions)
             totals = {session: _octets(session) async for session in in_quanta(sessions)}
             gained = {

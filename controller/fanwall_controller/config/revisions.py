@@ -13,6 +13,7 @@ from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.port_config import port_conflicts
 from fanwall.program.pipeline import Pipeline
+from fanwall.system import boot_id
 from fanwall_controller.config.store import Revision
 from fanwall_controller.p4runtime.context import Options
 
@@ -32,7 +33,7 @@ class Draft:
     def to_confirm_within(self, seconds: float) -> "Draft":
         now, deadline = time.time(), time.monotonic() + seconds
         revision = replace(
-            self.revision, time=now, confirm_by=now + seconds, boot=_boot_id(), deadline=deadline
+            self.revision, time=now, confirm_by=now + seconds, boot=boot_id(), deadline=deadline
         )
         return replace(self, revision=revision, deadline=deadline)
 
@@ -40,14 +41,10 @@ class Draft:
         return replace(self, revision=replace(self.revision, confirm_by=None), deadline=None)
 
 
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 def _deadline(revision: Revision) -> float | None:
     if revision.confirm_by is None:
         return None
-    if revision.boot == _boot_id():
+    if revision.boot == boot_id():
         return revision.deadline
     # After a reboot only the wall clock is left. If it went back, wait no longer than was asked.
     return time.monotonic() + revision.confirm_by - max(time.time(), revision.time)

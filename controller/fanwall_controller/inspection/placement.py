@@ -132,7 +132,7 @@ class Placement:
         # First refuse the old home's releases, which would leave out of order with the new home's.
         await self._signals.become(self._signal_entries(ids(keeping), trusted))
         async with self._table.writing:  # no session may start on a home bucket while it moves
-            self._dispatch.place_homes(ids(working), ids(keeping), self._table.by_home_bucket)
+            self._dispatch.place_homes(ids(working), ids(keeping), self._table.tally.by_home_bucket)
             await self._home_buckets.become(self._dispatch.home_bucket_entries(policy.on_failure))
         # Advance terms last, so that a server learns its new term after every packet sent to it.
         for health in self._keeping:

@@ -140,7 +140,9 @@ class Servers:
 
     def sessions_at(self, server_id: int) -> int:
         homes = self._dispatch.homes
-        return sum(n for at, n in self._table.by_home_bucket.items() if homes[at] == server_id)
+        return sum(
+            n for at, n in self._table.tally.by_home_bucket.items() if homes[at] == server_id
+        )
 
     def status(self) -> dict[str, dict[str, Any]]:
         return {

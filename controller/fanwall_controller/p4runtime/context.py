@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from math import inf
+from pathlib import Path
 
 from fanwall import headers
 from fanwall.headers import CONSTANTS, SHIM, SHIM_TYPE, Kind, Spread, with_shim
@@ -50,6 +51,7 @@ class Options:
     spread: int = Spread.AUTO
     embedded: bool = False  # whether the switch is fanwall's own software switch
     timing: Timing = Timing()
+    ledger: Path | None = None  # where to record the sessions, for a quick restart
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Context:
     options: Options
     events: Counter[str] = field(default_factory=Counter)
     started: float = 0  # Unix time
+    mark: int = 0  # the number that this controller keeps in the switch; see `mark`
 
     def picks_up(self, policy: Policy, now: float) -> bool:
         """Whether connections that were already running may still get a session."""

@@ -12,6 +12,7 @@ Key = bytes
 # Zone, protocol, ports and addresses. The VLAN ids follow, unless both are 0.
 _IPV4, _IPV6 = Struct("!BBHHII"), Struct("!BBHH16s16s")
 _UNTAGGED = (_IPV4.size, _IPV6.size)
+KEY_LENGTHS = (*_UNTAGGED, *(length + 3 for length in _UNTAGGED))
 
 
 def make_key(zone: int, vlan: int, flow: Flow) -> Key:

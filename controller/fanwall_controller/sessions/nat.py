@@ -99,18 +99,20 @@ class Mappings:
                     return outside
         return None
 
-    def hold(self, inside: Flow, outside: Flow) -> None:
-        _, protocol, address, _, port, _ = outside
-        uses = self._uses.setdefault((protocol, address), {})
-        sessions = uses[port] = uses.get(port, 0) + 1
-        if sessions == 1:
-            sender = protocol, inside.source, inside.source_port
-            endpoint = protocol, address, port
+    def hold(
+        self, protocol: int, source: int, source_port: int, address: int, port: int, count: int = 1
+    ) -> None:
+        """Counts sessions that are translated to an address and port."""
+        uses = self._uses.get((protocol, address))
+        if uses is None:
+            uses = self._uses[protocol, address] = {}
+        sessions = uses[port] = uses.get(port, 0) + count
+        if sessions == count:
+            sender, endpoint = (protocol, source, source_port), (protocol, address, port)
             if self._mapped.setdefault(sender, endpoint) is endpoint:
                 self._owners[endpoint] = sender
 
-    def release(self, outside: Flow) -> None:
-        _, protocol, address, _, port, _ = outside
+    def release(self, protocol: int, address: int, port: int) -> None:
         uses = self._uses[protocol, address]
         if count_down(uses, port):
             return

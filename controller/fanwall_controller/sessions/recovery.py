@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 from finsy.proto import p4r
 
@@ -14,9 +15,10 @@ from fanwall.policy.model import Interface, Policy
 from fanwall.program.entries import Entry, Row
 from fanwall_controller.p4runtime.switch import Switch
 from fanwall_controller.sessions.columns import rows_in
+from fanwall_controller.sessions.keys import make_key
 from fanwall_controller.sessions.review import judge
 from fanwall_controller.sessions.rows import SESSION_TABLES, rows_of
-from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, Views
+from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Record, Session
 
 _VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
 _KEY_LENGTH = 8  # key fields in a sessions4 or sessions6 row; slot, epoch and reply follow
@@ -66,23 +68,29 @@ class Recovery:
         vlan = inner << VLAN_BITS | outer
         arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
         slot, epoch, _, inspect, monitor, home_bucket = client[_KEY_LENGTH:]
-        views = Views.between(arrives, answers)
-        for ingress in _ingress_candidates(self._policy, zone, arrives):
-            if found := judge(self._policy, ingress, views, server[0], time.time()):
-                rule, egress = found
-                state = OPENING if arrives.protocol == TCP else ESTABLISHED
-                session = Session(
-                    *(ingress, egress, vlan, views, rule, self._began, self._now, state),
-                    slot=slot,
-                    epoch=epoch,
-                    home_bucket=home_bucket if inspect else None,
-                    monitored=bool(monitor),
-                    limit=rows[0][1][-1],
-                )
-                matches, leaving, destinations = rows_of(session)
-                session.mark_installed()
-                return session if {*matches, *leaving, *destinations} == set(rows) else None
-        return None
+        record = Record(
+            *(make_key(zone, vlan, arrives), make_key(server[0], vlan, answers), slot, epoch),
+            *(home_bucket if inspect else None, bool(monitor), rows[0][1][-1]),
+        )
+        if set(chain(*rows_of(record))) != set(rows):
+            return None
+        return permitted(self._policy, record, self._began, self._now)
+
+
+def permitted(policy: Policy, record: Record, began: float, now: float) -> Session | None:
+    """The session that the switch carries by a record, unless the policy forbids it."""
+    views = record.client
+    for ingress in _ingress_candidates(policy, record.client_key[0], views.arrives):
+        if found := judge(policy, ingress, views, record.server_key[0], time.time()):
+            rule, egress = found
+            state = OPENING if views.arrives.protocol == TCP else ESTABLISHED
+            session = Session(
+                *(ingress, egress, record.vlan, views, rule, began, now, state, record.slot),
+                *(record.epoch, record.home_bucket, record.monitored, record.limit),
+            )
+            session.mark_installed()
+            return session
+    return None
 
 
 def _ingress_candidates(policy: Policy, zone: int, flow: Flow) -> list[Interface]:

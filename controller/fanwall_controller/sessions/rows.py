@@ -10,7 +10,7 @@ from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.program.entries import Row, Shape
 from fanwall.program.pipeline import MODIFY, Pipeline, serialise
-from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.session import Record, Session
 
 SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
 
@@ -53,15 +53,15 @@ class Rows(NamedTuple):
 _make_rows = maker(Rows)
 
 
-def rows_of(session: Session) -> Rows:
+def rows_of(session: Record) -> Rows:
     arrives, inside, leaves = session.client
     slot, epoch, vlan, limit = session.slot, session.epoch, session.vlan, session.limit
     outer, inner = vlan & VLAN_MASK, vlan >> VLAN_BITS
     shape, answers = _MATCHES[arrives.version], reverse(leaves)
     inspection = (session.home_bucket is not None, session.monitored, session.home_bucket or 0)
     matches: list[Row] = [
-        (shape, (session.egress.zone.id, outer, inner, *answers[1:], slot, epoch, 1, *inspection)),
-        (shape, (session.ingress.zone.id, outer, inner, *arrives[1:], slot, epoch, 0, *inspection)),
+        (shape, (session.server_key[0], outer, inner, *answers[1:], slot, epoch, 1, *inspection)),
+        (shape, (session.client_key[0], outer, inner, *arrives[1:], slot, epoch, 0, *inspection)),
     ]
     egress: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
     destinations: list[Row] = []

@@ -7,7 +7,7 @@ from fanwall.flows import Flow, maker
 from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import Interface, Rule
-from fanwall_controller.sessions.keys import flow_in, make_key, service_in, vlan_in
+from fanwall_controller.sessions.keys import Key, flow_in, make_key, service_in, vlan_in
 
 
 class State(StrEnum):
@@ -66,48 +66,31 @@ def _unpacked(counts: int) -> Traffic:
     return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
 
 
-class Session:
+class Record:
+    """What the switch's entries say of a session. A key's first byte is its zone."""
+
     __slots__ = (
-        *("ingress", "egress", "rule", "client_key", "server_key", "began", "last_active"),
-        *("state", "slot", "epoch", "home_bucket", "monitored", "handed_over", "spread", "limit"),
-        *("installed", "ended", "_traffic", "_base", "_client"),
+        *("client_key", "server_key", "slot", "epoch", "home_bucket", "monitored", "limit"),
+        *("installed", "_client"),
     )
 
     def __init__(
         self,
-        ingress: Interface,
-        egress: Interface,
-        vlan: int,
-        client: Views,
-        rule: Rule,
-        began: float,
-        last_active: float,
-        state: State,
-        slot: int = 0,
-        epoch: int = 0,
-        *,
-        home_bucket: int | None = None,
-        monitored: bool = False,
-        limit: int = 0,
+        client_key: Key,
+        server_key: Key,
+        slot: int,
+        epoch: int,
+        home_bucket: int | None,
+        monitored: bool,
+        limit: int,
     ) -> None:
-        self.ingress, self.egress, self.rule = ingress, egress, rule
-        self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
-        self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
-        self.began = began  # Unix time
-        self.last_active = last_active  # monotonic time; never earlier than its last packet
-        self.state, self.slot, self.epoch = state, slot, epoch
+        self.client_key, self.server_key = client_key, server_key
+        self.slot, self.epoch = slot, epoch
         self.home_bucket = home_bucket  # None if the session is not inspected
         self.monitored = monitored  # its home gets only copies, and cannot drop
-        self.handed_over = False  # inspection has stopped, after its rule's express_after bytes
-        self.spread = False  # whether it was using helpers, when the switch was last asked
         self.limit = limit  # its cell of the `rate_limits` meter
-        self.installed = self.ended = False
-        self._traffic = 0
-        self._base = 0  # traffic that the switch's counters lack: before a restart, or slow path
-        self._client: Views | None = client  # a cache, dropped once the session is installed
-
-    def mark_installed(self) -> None:
-        self.installed, self._client = True, None
+        self.installed = True
+        self._client: Views | None = None  # a cache, held while the session opens or ends
 
     @property
     def service(self) -> tuple[int, int]:
@@ -130,6 +113,45 @@ class Session:
 
     def views(self, reply: bool) -> Views:
         return self.client.reversed() if reply else self.client
+
+
+class Session(Record):
+    __slots__ = (
+        *("ingress", "egress", "rule", "began", "last_active", "state", "handed_over", "spread"),
+        *("ended", "_traffic", "_base"),
+    )
+
+    def __init__(
+        self,
+        ingress: Interface,
+        egress: Interface,
+        vlan: int,
+        client: Views,
+        rule: Rule,
+        began: float,
+        last_active: float,
+        state: State,
+        slot: int = 0,
+        epoch: int = 0,
+        home_bucket: int | None = None,
+        monitored: bool = False,
+        limit: int = 0,
+    ) -> None:
+        self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
+        self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
+        self.slot, self.epoch, self._client = slot, epoch, client
+        self.home_bucket, self.monitored, self.limit = home_bucket, monitored, limit
+        self.ingress, self.egress, self.rule, self.state = ingress, egress, rule, state
+        self.began = began  # Unix time
+        self.last_active = last_active  # monotonic time; never earlier than its last packet
+        self.handed_over = False  # inspection has stopped, after its rule's express_after bytes
+        self.spread = False  # whether it was using helpers, when the switch was last asked
+        self.installed = self.ended = False
+        self._traffic = 0
+        self._base = 0  # traffic that the switch's counters lack: before a restart, or slow path
+
+    def mark_installed(self) -> None:
+        self.installed, self._client = True, None
 
     @property
     def traffic(self) -> Traffic:

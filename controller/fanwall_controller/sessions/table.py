@@ -2,23 +2,32 @@
 
 import asyncio
 import secrets
-from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import chain, compress, islice
+from operator import not_
+from typing import TYPE_CHECKING, TypeVar
 
+from fanwall.clock import steady
 from fanwall.flows import TCP, Flow
 from fanwall.headers import CONSTANTS
 from fanwall.packets.parsing import Drop
 from fanwall.program.entries import Row
 from fanwall.program.pipeline import DELETE, INSERT, MODIFY, UpdateType
-from fanwall_controller.counting import count_down, count_up
+from fanwall_controller.counting import count_down
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.counters import Counters
 from fanwall_controller.sessions.keys import Key
-from fanwall_controller.sessions.nat import Mappings
+from fanwall_controller.sessions.ledger import FREE, REMOVING, WHOLE, WRITING, Ledger
+from fanwall_controller.sessions.recovery import permitted
 from fanwall_controller.sessions.rows import SESSION_TABLES, egress_with_counts, rows_of
-from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.session import Record, Session
+from fanwall_controller.sessions.tally import Tally
+
+if TYPE_CHECKING:
+    from fanwall_controller.sessions.backlog import Backlog
 
 MAX_HELD = 16384  # packets that may wait in the controller for their sessions
 EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
@@ -27,28 +36,33 @@ _ROUND = 256  # sessions written together; the next round's packets come in mean
 _SLOTS_HELD_DOWN = 4096  # a freed slot is reused once this many are waiting, or no other is left
 _EPOCHS = EPOCH_HELD - 1  # epochs number a slot's uses from 1; a shim with 0 has no session
 
-_Changes = tuple[UpdateType, list[Session], list[list[Row]]]  # with the rows of each session
+_Changes = tuple[UpdateType, Sequence[Record], list[list[Row]]]  # with the rows of each session
+_R = TypeVar("_R", bound=Record)
 
 
 class SessionTable:
-    """Changes take effect here at once, and reach the switch in rounds of two writes."""
+    """Changes take effect here at once, and reach the switch in rounds of two writes.
+
+    After a restart, sessions wait in a backlog. They count from the start, and find() and at()
+    adopt the one that they are asked for. Iteration and in_slot() see only the adopted ones.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         pipeline = context.switch.pipeline
         self.capacity = pipeline.size("egress_sessions") // 2
         self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
-        self._room = dict(self.capacities)
-        self.mappings = Mappings()
-        self.by_zone: dict[tuple[int, int], int] = {}  # session counts, by zone and IP version
-        self.by_source: dict[tuple[int, int], int] = {}
-        self.by_home_bucket: Counter[int] = Counter()
+        self.tally = Tally(self.capacities)
+        self.ledger = Ledger(context.options.ledger, self.capacity)
+        self.backlog: Backlog | None = None
+        self._adopted: list[Session] = []  # from the backlog, since the last adopt_more()
+        self._adopted_at = 0.0, 0.0  # Unix and monotonic time
         self.on_installed: list[Callable[[list[Session]], None]] = []
         self.on_end: list[Callable[[Session, str], None]] = []
         # Called when a session gets a home bucket, or changes between inspection and monitoring.
         self.on_inspected: list[Callable[[Session], None]] = []
         # Awaited while the ended sessions' entries are still in the switch.
-        self.before_removal: list[Callable[[list[Session]], Awaitable[None]]] = []
+        self.before_removal: list[Callable[[list[Record]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held while sessions' entries are being written
         self.counters = Counters(context.switch, self.__len__, self.in_slot, self.writing)
         self.paused = False  # while true, ended sessions are removed but new ones not written
@@ -64,25 +78,31 @@ class SessionTable:
         self._opening: list[Session] = []
         self._changing: list[Session] = []
         self._new_limits: set[Session] = set()
-        self._ending: list[Session] = []
+        self._unsettled: list[Session] = []  # changed, and not yet WHOLE again in the ledger
+        self._ending: list[Record] = []
         self._lately_ended: deque[Session] = deque(maxlen=1024)
         self._has_work = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._by_key) // 2
+        return len(self._by_key) // 2 + (self.backlog.count if self.backlog else 0)
 
     def __iter__(self) -> Iterator[Session]:
         """Iterates over a snapshot, oldest session first."""
         return iter(list(islice(self._by_key.values(), 0, None, 2)))
 
     def find(self, key: Key) -> Session | None:
-        return self._by_key.get(key)
+        session = self._by_key.get(key)
+        if session is None and self.backlog:
+            return self._adopt(self.backlog.take_by_key(key))
+        return session
 
     def in_slot(self, slot: int) -> Session | None:
         return self._by_slot[slot] if slot < self.capacity else None
 
     def at(self, slot: int, epoch: int) -> Session | None:
         session = self.in_slot(slot)
+        if session is None and self.backlog:
+            session = self._adopt(self.backlog.take(slot))
         return session if session and session.epoch == epoch else None
 
     def lately_ended(self, slot: int, epoch: int) -> Session | None:
@@ -90,27 +110,60 @@ class SessionTable:
         ended = reversed(self._lately_ended)
         return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
 
-    def in_zone(self, zone_id: int) -> int:
-        return self.by_zone.get((zone_id, 4), 0) + self.by_zone.get((zone_id, 6), 0)
-
     def add(self, session: Session) -> None:
-        if session.server_key == session.client_key or session.server_key in self._by_key:
+        if session.server_key == session.client_key or self.find(session.server_key):
             raise Drop("session_clash")
-        if not self._room[session.client.arrives.version]:
+        if not self.tally.room[session.client.arrives.version]:
             raise Drop("table_full")
         session.slot, session.epoch = self._take_slot()
         if session.client.arrives.protocol != TCP:
             session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
+        self.tally.add(session)
         self._opening.append(session)
         self._has_work.set()
 
-    def adopt(self, sessions: Iterable[Session]) -> None:
+    def adopt(self, sessions: Sequence[Session]) -> None:
         """Takes over sessions that the switch already carries, before any other is added."""
         for session in sessions:
             self._index(session)
+            self.tally.add(session)
             session.mark_installed()
-        self._fresh_slots = compress(range(self.capacity), [not s for s in self._by_slot])
+        self.ledger.write(sessions, WHOLE)
+        self._use_slots_but(bytes(map(bool, self._by_slot if sessions else ())))
+
+    def adopt_later(self, backlog: "Backlog") -> None:
+        """Like adopt(), for the sessions of this table's ledger."""
+        self.backlog = backlog
+        backlog.count_into(self.tally)
+        self._use_slots_but(bytes(backlog.waiting))
+
+    def _use_slots_but(self, taken: bytes) -> None:
+        gaps = compress(range(len(taken)), map(not_, taken))
+        self._fresh_slots = chain(gaps, range(len(taken), self.capacity))
+
+    def adopt_more(self, most: int) -> list[Session] | None:
+        """Returns the open sessions adopted since the last call, or None if no more will come."""
+        if not (backlog := self.backlog):
+            return None
+        self._adopted_at = steady(), time.monotonic()
+        for _ in range(min(most, backlog.count)):
+            self._adopt(backlog.take_next(), is_timed=True)
+        if not backlog.count:
+            self.backlog = None
+        adopted, self._adopted = self._adopted, []
+        return [session for session in adopted if not session.ended]
+
+    def _adopt(self, record: Record | None, *, is_timed: bool = False) -> Session | None:
+        if record is None:
+            return None
+        times = self._adopted_at if is_timed else (steady(), time.monotonic())
+        if session := permitted(self._context.policy, record, *times):
+            self._index(session)
+            self._adopted.append(session)
+        else:
+            self._remove(record, "policy")
+        return session
 
     async def reinstall(self, sessions: list[Session]) -> None:
         """Writes all entries of adopted sessions, for a switch that has lost them."""
@@ -127,18 +180,11 @@ class SessionTable:
         return slot, (epoch & ~EPOCH_HELD) % _EPOCHS + 1
 
     def _index(self, session: Session) -> None:
-        arrives, inside, leaves = session.client
         self._by_key[session.client_key] = self._by_key[session.server_key] = session
         self._by_slot[session.slot] = session
-        self._room[arrives.version] -= 1
-        count_up(self.by_zone, (session.ingress.zone.id, arrives.version))
-        count_up(self.by_source, source_key(arrives))
         if session.home_bucket is not None:
-            self.by_home_bucket[session.home_bucket] += 1
             for listener in self.on_inspected:
                 listener(session)
-        if inside != leaves:
-            self.mappings.hold(inside, leaves)
 
     def change(
         self, session: Session, home_bucket: int | None, monitored: bool, limit: int
@@ -147,9 +193,9 @@ class SessionTable:
         if (home_bucket, monitored, limit) == before:
             return
         if session.home_bucket is not None:
-            count_down(self.by_home_bucket, session.home_bucket)
+            count_down(self.tally.by_home_bucket, session.home_bucket)
         if home_bucket is not None:
-            self.by_home_bucket[home_bucket] += 1
+            self.tally.by_home_bucket[home_bucket] += 1
         if limit != session.limit:
             self._new_limits.add(session)
         session.home_bucket, session.monitored, session.limit = home_bucket, monitored, limit
@@ -162,22 +208,18 @@ class SessionTable:
         if session.ended:
             return
         session.ended = True
-        arrives, inside, leaves = session.client
         del self._by_key[session.client_key], self._by_key[session.server_key]
         self._by_slot[session.slot] = None
-        self._room[arrives.version] += 1
-        count_down(self.by_zone, (session.ingress.zone.id, arrives.version))
-        count_down(self.by_source, source_key(arrives))
-        if session.home_bucket is not None:
-            count_down(self.by_home_bucket, session.home_bucket)
-        if inside != leaves:
-            self.mappings.release(leaves)
-        self._ending.append(session)
+        self._remove(session, cause)
         self._lately_ended.append(session)
-        self._has_work.set()
-        self._context.events[f"ended_{cause}"] += 1
         for listener in self.on_end:
             listener(session, cause)
+
+    def _remove(self, record: Record, cause: str) -> None:
+        self.tally.remove(record)
+        self._ending.append(record)
+        self._has_work.set()
+        self._context.events[f"ended_{cause}"] += 1
 
     def resume(self) -> None:
         self.paused = False
@@ -204,26 +246,39 @@ class SessionTable:
                 if not opening and not changing:
                     break
             await self._write_limits()
+            if self._unsettled and not self._changing and not self._new_limits:
+                self.ledger.set_state([s for s in self._unsettled if not s.ended], WHOLE)
+                self._unsettled = []
 
     async def _round(
-        self, opening: list[Session], changing: list[Session], ending: list[Session]
+        self, opening: list[Session], changing: list[Session], ending: list[Record]
     ) -> None:
         for read in self.before_removal if ending else ():
             await read(ending)
         opening = [session for session in opening if not session.ended]
+        changing = [session for session in changing if session.installed and not session.ended]
+        self.ledger.set_state([record for record in ending if record.installed], REMOVING)
+        self.ledger.write(opening, WRITING)
+        self._unsettle(changing)
         await self._write_round(opening, changing, ending)
-        self._freed.extend([(session.slot, session.epoch) for session in ending])
+        self.ledger.set_state(ending, FREE)
+        self.ledger.set_state([session for session in opening if not session.ended], WHOLE)
+        self._freed.extend([(record.slot, record.epoch) for record in ending])
         for session in opening:
             session.mark_installed()
         for listener in self.on_installed:
             listener(opening)
 
+    def _unsettle(self, changed: list[Session]) -> None:
+        self.ledger.set_state(changed, WRITING)
+        self.ledger.write(changed, WRITING)
+        self._unsettled += changed
+
     async def _write_round(
-        self, opening: list[Session], changing: list[Session], ending: list[Session]
+        self, opening: list[Session], changed: list[Session], ending: list[Record]
     ) -> None:
         # A write is unordered, so it takes two: translations go in before matches, and out after.
         old = [s for s in ending if s.installed]
-        changed = [s for s in changing if s.installed and not s.ended]
         old_rows, new_rows = list(map(rows_of, old)), list(map(rows_of, opening))
         await self._write(
             (DELETE, old, [rows.egress + rows.matches for rows in old_rows]),
@@ -241,6 +296,7 @@ class SessionTable:
         self._new_limits.clear()
         if not sessions:
             return
+        self._unsettle(sessions)
         switch = self._context.switch
         change = MODIFY, sessions, [rows_of(session).egress for session in sessions]
         if not switch.traits.modify_clears_counters:
@@ -271,10 +327,11 @@ class SessionTable:
                 for _ in its_rows
             ]
             for index in refusal.updates:
-                self.end(owners[index], "refused_by_switch")
+                if isinstance(owner := owners[index], Session):
+                    self.end(owner, "refused_by_switch")
 
 
-def _take(sessions: list[Session]) -> list[Session]:
+def _take(sessions: list[_R]) -> list[_R]:
     first = sessions[:_ROUND]
     del sessions[:_ROUND]
     return first

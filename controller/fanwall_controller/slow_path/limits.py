@@ -12,6 +12,7 @@ from fanwall.program.entries import Entry, entry
 from fanwall_controller.counting import TokenBucket
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
+from fanwall_controller.p4runtime.mark import mark_entry
 from fanwall_controller.p4runtime.meters import outcome_index, set_meter
 from fanwall_controller.sessions.table import SessionTable, source_key
 from fanwall_controller.slow_path.fair_queue import FairQueue
@@ -55,6 +56,7 @@ class Limits:
         self._throttled: dict[
             _Source, int
         ] = {}  # the sources that the switch meters, and their rates
+        self._most_throttled = context.switch.pipeline.size("throttled6") - 1  # one is the mark
         self._throttled_arrivals: Counter[_Source] = Counter()
         self._has_new_throttles = asyncio.Event()
 
@@ -116,15 +118,16 @@ class Limits:
         `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
         """
         table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
+        tally = table.tally
         self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
             raise Drop("zone_rate")
-        of_source = table.by_source.get(source, 0)
+        of_source = tally.by_source.get(source, 0)
         if of_source >= quota.sessions_per_source:
             raise Drop("source_sessions")
         # The default is a share of each IP version's table. A stated limit is for both together.
         stated = zone.limits.sessions
-        held = table.in_zone(zone.id) if stated else table.by_zone.get((zone.id, flow.version), 0)
+        held = tally.in_zone(zone.id) if stated else tally.by_zone.get((zone.id, flow.version), 0)
         # Default shares shrink as others fill the table, so that no two can take it all.
         share = quota.sessions
         if not stated and len(table) >= share and (free := self._free(flow.version)):
@@ -136,8 +139,7 @@ class Limits:
 
     def _free(self, version: int) -> int:
         table = self._table
-        used = sum(count for (_, each), count in table.by_zone.items() if each == version)
-        return min(table.capacities[version] - used, table.capacity - len(table))
+        return min(table.tally.room[version], table.capacity - len(table))
 
     def charge(self, zone: Zone, source: _Source, now: float) -> None:
         """Counts a first packet against its source's rate, whether or not it opens a session."""
@@ -150,7 +152,7 @@ class Limits:
         within = bucket.take(now)
         if source in self._throttled:
             self._throttled_arrivals[source] += 1
-        elif not within and len(self._throttled) < self._context.switch.pipeline.size("throttled4"):
+        elif not within and len(self._throttled) < self._most_throttled:
             self._throttled[source] = rate
             self._has_new_throttles.set()
         if not within:
@@ -181,7 +183,8 @@ class Limits:
     async def _write_throttles(self, before: dict[_Source, int]) -> dict[_Source, int]:
         switch = self._context.switch
         cells = {source: cell for source, cell in before.items() if source in self._throttled}
-        await self._throttles.become(map(_throttle_entry, cells, cells.values()))
+        kept = map(_throttle_entry, cells, cells.values())
+        await self._throttles.become([*kept, mark_entry(self._context.mark)])
         added = {source: rate for source, rate in self._throttled.items() if source not in cells}
         taken = set(cells.values())
         free = (cell for cell in range(switch.pipeline.size("throttled4")) if cell not in taken)

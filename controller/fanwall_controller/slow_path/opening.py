@@ -102,9 +102,12 @@ class Opener:
             key = make_key(zone, 0, reverse(outside))
             return not (table.find(key) or self._hold_down.is_held_down(key, inside, now))
 
-        of_source = table.by_source.get((4, inside.source), 0)
-        of_zone = table.by_zone.get((ingress.zone.id, 4), 0)
-        reserved, choose = reserved_ports(inside, choice, of_source, of_zone), table.mappings.choose
+        of_source = table.tally.by_source.get((4, inside.source), 0)
+        of_zone = table.tally.by_zone.get((ingress.zone.id, 4), 0)
+        reserved, choose = (
+            reserved_ports(inside, choice, of_source, of_zone),
+            table.tally.mappings.choose,
+        )
         asking = inside.source, inside.protocol, inside.destination, inside.destination_port
         if now >= self._search_again:
             self._without_ports.clear()

@@ -20,7 +20,7 @@ from fanwall.policy.model import Action, Interface
 from fanwall_controller.controller import Controller
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.p4runtime.switch import Refused
-from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.session import Record, Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_view import is_blocked
 from fanwall_controller.telemetry.eve import TIMEOUTS, Denial, Ending, drop_record, flow_record
@@ -69,7 +69,7 @@ class Journal:
         if cause in TIMEOUTS or not session.installed:  # expiry has just read the final counters
             self._finish([session])
 
-    async def _read_final_counters(self, sessions: Sequence[Session]) -> None:
+    async def _read_final_counters(self, sessions: Sequence[Record]) -> None:
         if not any(session in self._unread for session in sessions):
             return
         unread = list(self._unread)  # all of them, since one whole-table read may cover them
