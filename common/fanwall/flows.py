@@ -12,6 +12,7 @@ ICMP, TCP, UDP, ICMP6 = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("ICMP", "TCP
 DCCP, SCTP, UDP_LITE = (CONSTANTS[f"PROTOCOL_{name}"] for name in ("DCCP", "SCTP", "UDP_LITE"))
 WITH_PORTS = frozenset({TCP, UDP, DCCP, SCTP, UDP_LITE})  # protocols that have port numbers
 
+Fields = tuple[int, int, int, int, int, int]  # a Flow, or a plain tuple, which unpacks faster
 _Named = TypeVar("_Named", bound=tuple[object, ...])
 
 

@@ -30,7 +30,7 @@ from fanwall_controller.sessions.keys import flow_in, make_key, vlan_in
 from fanwall_controller.sessions.nat import DEFAULT_PORTS, Mappings
 from fanwall_controller.sessions.recovery import Recovery
 from fanwall_controller.sessions.rows import rows_of
-from fanwall_controller.sessions.session import Session, State, Traffic, Views
+from fanwall_controller.sessions.session import Session, State, Traffic, Views, keys_of
 from tests.controller.harness import policy
 
 PIPELINE = Pipeline.load()
@@ -40,7 +40,9 @@ weights = st.dictionaries(st.integers(1, 32), st.integers(1, 10**6), min_size=1)
 
 def session_of(views, slot=0, epoch=1):
     lan, wan = POLICY.interfaces["lan"], POLICY.interfaces["wan"]
-    return Session(lan, wan, 0, views, POLICY.rules[-1], 0, 0, State.OPENING, slot, epoch)
+    return Session(
+        keys_of(lan, wan, 0, views), lan, wan, POLICY.rules[-1], 0, 0, State.OPENING, slot, epoch
+    )
 
 
 def translated_session(slot, port=40000, epoch=1):
@@ -103,7 +105,7 @@ def test_only_growing_counters_are_activity():
 
 @pytest.mark.parametrize("ended", [0, 1, HOLD_DOWN_SECONDS - 1])
 def test_a_port_is_held_down_for_a_whole_time_wait_and_not_for_ever(ended):
-    hold_down, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    hold_down, old, new = HoldDown(), 1 << 16 | 5000, 2 << 16 | 5000
     hold_down.add(b"earlier", old, 0)
     hold_down.add(b"key", old, ended)
     assert not hold_down.is_held_down(b"key", old, ended)
@@ -112,7 +114,7 @@ def test_a_port_is_held_down_for_a_whole_time_wait_and_not_for_ever(ended):
 
 
 def test_held_down_ports_are_bounded():
-    hold_down, old, new = HoldDown(), Flow(4, TCP, 1, 9, 5000, 80), Flow(4, TCP, 2, 9, 5000, 80)
+    hold_down, old, new = HoldDown(), 1 << 16 | 5000, 2 << 16 | 5000
     for key in range(2 * MOST_IN_A_PERIOD + 1):
         hold_down.add(key, old, 0)
     assert [hold_down.is_held_down(key, new, 0) for key in (0, MOST_IN_A_PERIOD)] == [False, True]

@@ -8,7 +8,7 @@ from fanwall.packets.parsing import parse_frame
 from fanwall.policy import parse_policy
 from fanwall_controller.sessions.recovery import Recovery
 from fanwall_controller.sessions.rows import rows_of
-from fanwall_controller.sessions.session import ESTABLISHED, Session, Views
+from fanwall_controller.sessions.session import ESTABLISHED, Session, Views, keys_of
 from tests.controller.harness import HOST_MAC, C, S, Talk, ip, policy, tcp
 from tests.controller.test_tcp_cases import wait_for_alert
 
@@ -90,7 +90,8 @@ def test_a_new_controller_finds_both_tags_in_the_switchs_entries():
         )
     )
     views = Views(packet.flow, packet.flow, packet.flow)
-    session = Session(left, right, packet.vlan, views, network.rules[-1], 0, 0, ESTABLISHED, 1, 1)
+    keys = keys_of(left, right, packet.vlan, views)
+    session = Session(keys, left, right, network.rules[-1], 0, 0, ESTABLISHED, 1, 1)
     matches, egress, _ = rows_of(session)
     recovery = Recovery(network)
     recovery.add(egress + matches)

@@ -106,7 +106,7 @@ class Callers:
         while not self._completed:
             if time.perf_counter() > deadline:
                 raise FanwallError("no call got through")
-            self._near.send(*self.first_packets(1, UDP, _KNOCKED_PORT))
+            self._near.send(self.first_packets(1, UDP, _KNOCKED_PORT)[0])
             self._serve(_KNOCK_INTERVAL)
 
     def finish_calls(self) -> None:

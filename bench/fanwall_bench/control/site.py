@@ -20,7 +20,7 @@ from fanwall_lab.switches import SwitchKind
 
 PORT = 443
 OUTBOUND = "  - {name: outbound, from: inside, to: outside, action: allow}\n"
-WINDOWS = {SwitchKind.EMBEDDED: 2048, SwitchKind.BMV2: 24}  # BMv2 queues only 64 packets
+WINDOWS = {SwitchKind.EMBEDDED: 1024, SwitchKind.BMV2: 24}  # BMv2 queues only 64 packets
 
 _PROBE_INTERVAL = 0.01
 

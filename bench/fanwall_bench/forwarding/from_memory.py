@@ -24,7 +24,7 @@ from fanwall_bench.forwarding import workload
 from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import Progress, measure_rounds, run_rounds
 from fanwall_controller.sessions.rows import rows_of
-from fanwall_controller.sessions.session import Session, State, Views
+from fanwall_controller.sessions.session import Session, State, Views, keys_of
 from fanwall_controller.sessions.table import EPOCH_HELD
 from fanwall_lab.switches import CPU_PORT
 from fanwall_softswitch.pipeline import CompiledPipeline, Frame
@@ -125,7 +125,8 @@ class _Firewall:
         replies = []
         for slot, flow in enumerate(flows):
             views = Views(flow, flow, flow._replace(source=outside))
-            session = Session(self._client, self._server, 0, views, rule, 0, 0, state, slot, epoch)
+            keys = keys_of(self._client, self._server, 0, views)
+            session = Session(keys, self._client, self._server, rule, 0, 0, state, slot, epoch)
             updates += self._program.row_updates(INSERT, chain(*rows_of(session)))
             replies.append(reverse(views.leaves))
         self._write(updates)

@@ -4,7 +4,7 @@ from binascii import b2a_base64
 from hashlib import sha1
 from struct import Struct
 
-from fanwall.flows import ICMP, ICMP6, Flow
+from fanwall.flows import ICMP, ICMP6, Fields
 
 _LAYOUTS = {4: (4, Struct("!2x4s4sBxHH")), 6: (16, Struct("!2x16s16sBxHH"))}
 # ICMP request and reply types. Suricata pairs any other type with 0.
@@ -21,7 +21,7 @@ _COUNTERPARTS = {
 }
 
 
-def community_id(flow: Flow) -> str:
+def community_id(flow: Fields) -> str:
     version, protocol, source, destination, source_port, destination_port = flow
     if protocol in _COUNTERPARTS:
         source_port = destination_port >> 8

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from fanwall.clock import steady
 from fanwall.flows import TCP
 from fanwall.headers import CONSTANTS
+from fanwall.policy.model import Timeouts
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.counters import KEYED_BATCH
-from fanwall_controller.sessions.keys import flow_in
+from fanwall_controller.sessions.keys import flow_in, service_in
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
 from fanwall_controller.sessions.table import SessionTable
 
@@ -28,6 +29,7 @@ _FIRST_QUERY_CHECK = 1  # seconds until a DNS or NTP query is first checked for 
 _MOST_ANSWERS = 4
 _ASKED_AT_ONCE = 32  # state queries in one batch, since BMv2 queues only 64 answers
 _LARGEST_BATCH = 4096
+_MOST_SERVICES = 4096
 
 
 def _server_has_sent_data(session: Session) -> bool:
@@ -51,21 +53,23 @@ class Expiry:
         self._due: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
         self._next_checks = array("Q", [0]) * table.capacity  # ticks, by slot
         self._tick = int(time.monotonic() / _TICK)
+        self._timeouts = context.policy.timeouts
+        self._by_service: dict[tuple[int, int], tuple[float, bool]] = {}  # a cache of those
         self._unanswered: dict[int, set[Session]] = {}  # a set for each running ask_states()
 
     def _timing(self, session: Session) -> tuple[float, float]:
         """The session's idle timeout, and the seconds between checks of its counters."""
         timeouts = self._context.policy.timeouts
-        service = session.service
         if session.state is CLOSING:
-            timeout = shortest = timeouts.tcp_closing
+            timeout, is_query = timeouts.tcp_closing, False
         else:
-            timeout = shortest = timeouts.idle(*service)
+            timeout, is_query = self._idle_timeout(timeouts, session)
+        shortest = timeout
         if session.state is OPENING:  # it may be established by now, with a shorter timeout
             timeout = timeouts.tcp_opening
             shortest = min(shortest, timeout)
         interval = shortest / _CHECKS_IN_A_TIMEOUT
-        if service in timeouts.queries and _is_query(session):
+        if is_query and _is_query(session):
             packets, _, answers, _ = session.traffic
             if answers and answers >= packets:
                 timeout = interval = min(timeout, timeouts.udp_answered)
@@ -75,6 +79,16 @@ class Expiry:
             idle = time.monotonic() - session.last_active
             interval = min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
         return timeout, interval
+
+    def _idle_timeout(self, timeouts: Timeouts, session: Session) -> tuple[float, bool]:
+        """Its service's timeout, and whether `udp_answered` may apply to that service."""
+        if timeouts is not self._timeouts or len(self._by_service) > _MOST_SERVICES:
+            self._timeouts, self._by_service = timeouts, {}
+        service = service_in(session.client_key, session.server_key)
+        found = self._by_service.get(service)
+        if found is None:
+            found = self._by_service[service] = timeouts.idle(*service), service in timeouts.queries
+        return found
 
     def watch(self, session: Session, now: float) -> None:
         """Schedules a session's next check. Call it again when its state or timeout changes."""
@@ -197,6 +211,6 @@ class Expiry:
             if state is OPENING:
                 if session.is_answered or idle >= timeout:
                     unsure.append(session)
-            elif state is ESTABLISHED and session.service[0] == TCP:
+            elif state is ESTABLISHED and session.client_key[1] == TCP:
                 unsure.append(session)
         return unsure

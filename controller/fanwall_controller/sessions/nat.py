@@ -1,7 +1,8 @@
 """Chooses a session's source NAT address and port, in Mappings.choose."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 
 from fanwall.flows import ICMP, TCP, UDP, Flow, make_flow
 from fanwall.policy.decision import SourceChoice
@@ -19,6 +20,8 @@ _LEAST_SHARED_RANGE = 16  # a range of fewer ports has no reserve
 _FEW_FOR_A_ZONE = 256  # a zone with fewer sessions does not count as busy
 
 _Endpoint = tuple[int, int, int]  # protocol, address, port
+# Random numbers, fetched from the system a thousand at a time.
+_DRAWS = chain.from_iterable(memoryview(os.urandom(4096)).cast("I") for _ in repeat(None))
 
 
 def _nth(ranges: Ranges, index: int) -> int:
@@ -73,8 +76,9 @@ class Mappings:
     def choose(
         self, inside: Flow, choice: SourceChoice, is_free: Callable[[Flow], bool], reserved: int = 0
     ) -> Flow | None:
-        """The translated flow, if any. `is_free` says that no other session gets its replies.
+        """The translated flow, if any: the last that `is_free` was asked about.
 
+        `is_free` says that no other session gets its replies.
         The lowest `reserved` ports are given only to a sender that is mapped to one already.
         """
         version, protocol, source, destination, source_port, destination_port = inside
@@ -90,11 +94,13 @@ class Mappings:
             if (_PORTS - len(taken)) * _CROWDED <= last - first:
                 taken = ()
             if first <= source_port <= last and source_port not in taken:
-                kept = make_flow((version, protocol, address, *inside[3:]))
+                port = source_port
+                kept = make_flow((version, protocol, address, destination, port, destination_port))
                 if is_free(kept):
                     return kept
             for port in _other_ports(source_port, first, last, taken):
-                outside = Flow(version, protocol, address, destination, port, destination_port)
+                fields = version, protocol, address, destination, port, destination_port
+                outside = make_flow(fields)
                 if is_free(outside):
                     return outside
         return None
@@ -133,9 +139,10 @@ def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -
     """Random unused ports, and then ports to share with other senders, `original` first."""
     count = last - first + 1
     # Use real randomness, because a predictable port helps an attacker to forge replies.
-    draws: Sequence[int] = memoryview(os.urandom(4 * _PORT_TRIES)).cast("I")
+    draws: Iterable[int] = islice(_DRAWS, _PORT_TRIES)
     if count <= _PORT_TRIES:
-        draws = range(draws[0], draws[0] + count)
+        start = next(_DRAWS)
+        draws = range(start, start + count)
     shared = [original] if first <= original <= last and original in taken else []
     for draw in draws:
         port = first + draw % count

@@ -85,10 +85,10 @@ def permitted(policy: Policy, record: Record, began: float, now: float) -> Sessi
             rule, egress = found
             state = OPENING if views.arrives.protocol == TCP else ESTABLISHED
             session = Session(
-                *(ingress, egress, record.vlan, views, rule, began, now, state, record.slot),
-                *(record.epoch, record.home_bucket, record.monitored, record.limit),
+                *((record.client_key, record.server_key), ingress, egress, rule, began, now, state),
+                *(record.slot, record.epoch, record.home_bucket, record.monitored, record.limit),
             )
-            session.mark_installed()
+            session.installed = True
             return session
     return None
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from finsy.proto import p4r
 
-from fanwall.flows import ICMP, TCP, UDP, Flow, maker
-from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
-from fanwall.packets.rewriting import reverse
+from fanwall.flows import ICMP, TCP, UDP, maker
+from fanwall.packets.parsing import ICMP_OF, VLAN_BITS
 from fanwall.program.entries import Row, Shape
 from fanwall.program.pipeline import MODIFY, Pipeline, serialise
+from fanwall_controller.sessions.keys import ends_in, flow_in, vlan_in
 from fanwall_controller.sessions.session import Record, Session
 
 SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
@@ -25,6 +25,7 @@ _MATCHES = {
 }
 _AS_IS = Shape("egress_sessions", "slot epoch reply", "as_is", "limit")
 _REWRITTEN = {"port": "address port", "echo": "address id", "address": "address"}
+_KINDS = {TCP: "port", UDP: "port", ICMP: "echo"}  # other protocols have only addresses rewritten
 _SOURCES = {
     kind: Shape("egress_sessions", "slot epoch reply", f"from_{kind}", f"{params} limit")
     for kind, params in _REWRITTEN.items()
@@ -53,29 +54,52 @@ class Rows(NamedTuple):
 _make_rows = maker(Rows)
 
 
-def rows_of(session: Record) -> Rows:
-    arrives, inside, leaves = session.client
-    slot, epoch, vlan, limit = session.slot, session.epoch, session.vlan, session.limit
-    outer, inner = vlan & VLAN_MASK, vlan >> VLAN_BITS
-    shape, answers = _MATCHES[arrives.version], reverse(leaves)
-    inspection = (session.home_bucket is not None, session.monitored, session.home_bucket or 0)
-    matches: list[Row] = [
-        (shape, (session.server_key[0], outer, inner, *answers[1:], slot, epoch, 1, *inspection)),
-        (shape, (session.client_key[0], outer, inner, *arrives[1:], slot, epoch, 0, *inspection)),
-    ]
+def rows_of(record: Record) -> Rows:
+    client_key, server_key = record.client_key, record.server_key
+    arrives, leaves = ends_in(client_key, server_key)
+    version, protocol, source, destination, source_port, destination_port = arrives
+    _, _, outside, server, outside_port, server_port = leaves
+    slot, epoch, limit, home = record.slot, record.epoch, record.limit, record.home_bucket
+    inner, outer = divmod(vlan_in(client_key), 1 << VLAN_BITS)
+    inspected, monitored, home = home is not None, record.monitored, home or 0
+    first, second = server_port, outside_port
+    if protocol == ICMP_OF[version]:
+        first, second = flow_in(server_key)[4:]
+    # These are spelt out, since joining shorter tuples takes twice as long.
+    replies = (
+        server_key[0], outer, inner, protocol, server, outside, first, second,
+        slot, epoch, 1, inspected, monitored, home,
+    )  # fmt: skip
+    requests = (
+        client_key[0], outer, inner, protocol, source, destination, source_port, destination_port,
+        slot, epoch, 0, inspected, monitored, home,
+    )  # fmt: skip
+    shape = _MATCHES[version]
     egress: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
     destinations: list[Row] = []
-    if inside != leaves:
-        kind, values = _rewriting(leaves, leaves.source, leaves.source_port)
-        egress[0] = _SOURCES[kind], (slot, epoch, 0, *values, limit)
-        kind, values = _rewriting(inside, inside.source, inside.source_port)
-        destinations.append((_DESTINATIONS[kind], (slot, 1, *values)))
-    if arrives != inside:
-        kind, values = _rewriting(inside, inside.destination, inside.destination_port)
-        destinations.append((_DESTINATIONS[kind], (slot, 0, *values)))
-        kind, values = _rewriting(arrives, arrives.destination, arrives.destination_port)
-        egress[1] = _SOURCES[kind], (slot, epoch, 1, *values, limit)
-    return _make_rows((matches, egress, destinations))
+    kind = _KINDS.get(protocol, "address")
+    if source != outside or source_port != outside_port:
+        egress[0] = _source_row(kind, slot, epoch, 0, outside, outside_port, limit)
+        destinations.append(_destination_row(kind, slot, 1, source, source_port))
+    if destination != server or destination_port != server_port:
+        if protocol == ICMP:  # destination NAT keeps the id
+            server_port = destination_port = source_port
+        destinations.append(_destination_row(kind, slot, 0, server, server_port))
+        egress[1] = _source_row(kind, slot, epoch, 1, destination, destination_port, limit)
+    return _make_rows(([(shape, replies), (shape, requests)], egress, destinations))
+
+
+def _source_row(
+    kind: str, slot: int, epoch: int, reply: int, address: int, port: int, limit: int
+) -> Row:
+    if kind == "address":
+        return _SOURCES[kind], (slot, epoch, reply, address, limit)
+    return _SOURCES[kind], (slot, epoch, reply, address, port, limit)
+
+
+def _destination_row(kind: str, slot: int, reply: int, address: int, port: int) -> Row:
+    values = (slot, reply, address) if kind == "address" else (slot, reply, address, port)
+    return _DESTINATIONS[kind], values
 
 
 def egress_with_counts(pipeline: Pipeline, session: Session) -> Iterator[bytes]:
@@ -87,11 +111,3 @@ def egress_with_counts(pipeline: Pipeline, session: Session) -> Iterator[bytes]:
         entry = pipeline.encode(shape.entry(values))
         entry.counter_data.packet_count, entry.counter_data.byte_count = packets, octets
         yield serialise(MODIFY, p4r.Entity(table_entry=entry))
-
-
-def _rewriting(flow: Flow, address: int, port: int) -> tuple[str, tuple[int, ...]]:
-    if flow.protocol in (TCP, UDP):
-        return "port", (address, port)
-    if flow.protocol == ICMP:
-        return "echo", (address, flow.source_port)
-    return "address", (address,)

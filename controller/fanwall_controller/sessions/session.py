@@ -3,11 +3,11 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from fanwall.flows import Flow, maker
+from fanwall.flows import Flow, make_flow, maker
 from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import Interface, Rule
-from fanwall_controller.sessions.keys import Key, flow_in, make_key, service_in, vlan_in
+from fanwall_controller.sessions.keys import Key, ends_in, make_key, reply_key, service_in, vlan_in
 
 
 class State(StrEnum):
@@ -27,17 +27,6 @@ class Views(NamedTuple):
     inside: Flow  # after destination NAT: what rules and servers see
     leaves: Flow
 
-    @classmethod
-    def between(cls, arrives: Flow, answers: Flow) -> "Views":
-        """Derives the views from this direction's flow and the opposite one, both on arrival."""
-        leaves = reverse(answers)
-        if (
-            leaves.destination == arrives.destination
-            and leaves.destination_port == arrives.destination_port
-        ):
-            return make_views((arrives, arrives, leaves))
-        return cls(arrives, arrives.to(leaves.destination, leaves.destination_port), leaves)
-
     def reversed(self) -> "Views":
         arrives, inside, leaves = self
         answers = reverse(leaves)
@@ -50,6 +39,13 @@ class Views(NamedTuple):
 make_views = maker(Views)
 
 
+def keys_of(ingress: Interface, egress: Interface, vlan: int, client: Views) -> tuple[Key, Key]:
+    return (
+        make_key(ingress.zone.id, vlan, client.arrives),
+        reply_key(egress.zone.id, vlan, client.leaves),
+    )
+
+
 class Traffic(NamedTuple):
     packets: int = 0
     bytes: int = 0
@@ -59,11 +55,12 @@ class Traffic(NamedTuple):
 
 # A session packs its four 64-bit counts into one integer, with the replies' in the upper half.
 _COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
+_make_traffic = maker(Traffic)
 
 
 def _unpacked(counts: int) -> Traffic:
     sent, answered = counts & _ONE_WAY, counts >> 128
-    return Traffic(sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT)
+    return _make_traffic((sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT))
 
 
 class Record:
@@ -71,7 +68,7 @@ class Record:
 
     __slots__ = (
         *("client_key", "server_key", "slot", "epoch", "home_bucket", "monitored", "limit"),
-        *("installed", "_client"),
+        "installed",
     )
 
     def __init__(
@@ -90,7 +87,6 @@ class Record:
         self.monitored = monitored  # its home gets only copies, and cannot drop
         self.limit = limit  # its cell of the `rate_limits` meter
         self.installed = True
-        self._client: Views | None = None  # a cache, held while the session opens or ends
 
     @property
     def service(self) -> tuple[int, int]:
@@ -109,7 +105,11 @@ class Record:
 
     @property
     def client(self) -> Views:
-        return self._client or Views.between(flow_in(self.client_key), flow_in(self.server_key))
+        first, last = ends_in(self.client_key, self.server_key)
+        arrives, leaves = make_flow(first), make_flow(last)
+        if first[3] == last[3] and first[5] == last[5]:
+            return make_views((arrives, arrives, leaves))
+        return Views(arrives, arrives.to(leaves.destination, leaves.destination_port), leaves)
 
     def views(self, reply: bool) -> Views:
         return self.client.reversed() if reply else self.client
@@ -123,10 +123,9 @@ class Session(Record):
 
     def __init__(
         self,
+        keys: tuple[Key, Key],
         ingress: Interface,
         egress: Interface,
-        vlan: int,
-        client: Views,
         rule: Rule,
         began: float,
         last_active: float,
@@ -137,9 +136,8 @@ class Session(Record):
         monitored: bool = False,
         limit: int = 0,
     ) -> None:
-        self.client_key = make_key(ingress.zone.id, vlan, client.arrives)
-        self.server_key = make_key(egress.zone.id, vlan, reverse(client.leaves))
-        self.slot, self.epoch, self._client = slot, epoch, client
+        self.client_key, self.server_key = keys
+        self.slot, self.epoch = slot, epoch
         self.home_bucket, self.monitored, self.limit = home_bucket, monitored, limit
         self.ingress, self.egress, self.rule, self.state = ingress, egress, rule, state
         self.began = began  # Unix time
@@ -149,9 +147,6 @@ class Session(Record):
         self.installed = self.ended = False
         self._traffic = 0
         self._base = 0  # traffic that the switch's counters lack: before a restart, or slow path
-
-    def mark_installed(self) -> None:
-        self.installed, self._client = True, None
 
     @property
     def traffic(self) -> Traffic:

@@ -110,25 +110,26 @@ class SessionTable:
         ended = reversed(self._lately_ended)
         return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
 
-    def add(self, session: Session) -> None:
+    def add(self, session: Session, version: int) -> None:
         if session.server_key == session.client_key or self.find(session.server_key):
             raise Drop("session_clash")
-        if not self.tally.room[session.client.arrives.version]:
+        if not self.tally.room[version]:
             raise Drop("table_full")
         session.slot, session.epoch = self._take_slot()
-        if session.client.arrives.protocol != TCP:
+        if session.client_key[1] != TCP:
             session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
         self.tally.add(session)
+        if not self._opening:
+            self._has_work.set()
         self._opening.append(session)
-        self._has_work.set()
 
     def adopt(self, sessions: Sequence[Session]) -> None:
         """Takes over sessions that the switch already carries, before any other is added."""
         for session in sessions:
             self._index(session)
             self.tally.add(session)
-            session.mark_installed()
+            session.installed = True
         self.ledger.write(sessions, WHOLE)
         self._use_slots_but(bytes(map(bool, self._by_slot if sessions else ())))
 
@@ -217,8 +218,9 @@ class SessionTable:
 
     def _remove(self, record: Record, cause: str) -> None:
         self.tally.remove(record)
+        if not self._ending:
+            self._has_work.set()
         self._ending.append(record)
-        self._has_work.set()
         self._context.events[f"ended_{cause}"] += 1
 
     def resume(self) -> None:
@@ -265,7 +267,7 @@ class SessionTable:
         self.ledger.set_state([session for session in opening if not session.ended], WHOLE)
         self._freed.extend([(record.slot, record.epoch) for record in ending])
         for session in opening:
-            session.mark_installed()
+            session.installed = True
         for listener in self.on_installed:
             listener(opening)
 

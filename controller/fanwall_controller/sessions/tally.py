@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fanwall_controller.counting import count_down
+from fanwall_controller.sessions.keys import ends_in
 from fanwall_controller.sessions.nat import Mappings
 from fanwall_controller.sessions.session import Record
 
@@ -17,7 +18,8 @@ class Tally:
         self.by_home_bucket: Counter[int] = Counter()
 
     def add(self, record: Record) -> None:
-        (version, protocol, source, _, port, _), _, leaves = record.client
+        arrives, leaves = ends_in(record.client_key, record.server_key)
+        version, protocol, source, _, port, _ = arrives
         self.room[version] -= 1
         zone, sender = (record.client_key[0], version), (version, source)
         self.by_zone[zone] = self.by_zone.get(zone, 0) + 1
@@ -29,7 +31,8 @@ class Tally:
             self.mappings.hold(protocol, source, port, address, outside_port)
 
     def remove(self, record: Record) -> None:
-        (version, protocol, source, _, port, _), _, leaves = record.client
+        arrives, leaves = ends_in(record.client_key, record.server_key)
+        version, protocol, source, _, port, _ = arrives
         self.room[version] += 1
         count_down(self.by_zone, (record.client_key[0], version))
         count_down(self.by_source, (version, source))

@@ -14,6 +14,7 @@ from time import monotonic
 from fanwall.headers import Reason, without_shim
 from fanwall.packets.parsing import claimed_source
 from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.keys import ends_in
 from fanwall_controller.sessions.session import Session
 
 _OPENING = (Reason.NEW_SESSION, Reason.REOPEN, Reason.HELD)
@@ -50,7 +51,8 @@ class _Window:
         self._full_since: float | None = None  # when its oldest unwritten session was opened
 
     def add(self, session: Session) -> None:
-        self._count()
+        if len(self._unwritten) % _LEAST_WINDOW == 0:
+            self._count()
         self._unwritten.append(session)
 
     def _count(self) -> int:
@@ -82,10 +84,11 @@ class _Queue:
         self._round_robin: deque[_Source] = deque()
 
     def put(self, source: _Source, waiting: _Waiting) -> None:
-        if source not in self.by_source:
-            self.by_source[source] = deque()
+        if line := self.by_source.get(source):
+            line.append(waiting)
+        else:
+            self.by_source[source] = deque((waiting,))
             self._round_robin.append(source)
-        self.by_source[source].append(waiting)
         self.length += 1
 
     def take(self) -> _Waiting:
@@ -101,8 +104,8 @@ class _Queue:
 
 
 class FairQueue:
-    def __init__(self, context: Context, handle: Callable[[bytes], None]) -> None:
-        """`handle` is given each punt that has waited."""
+    def __init__(self, context: Context, handle: Callable[[bytes, bool], None]) -> None:
+        """`handle` is given each punt that has waited, and True to say so."""
         self._context = context
         self._handle = handle
         self._opens = _OPENS if context.options.timing.limits_load else {}  # which punts may wait
@@ -136,7 +139,7 @@ class FairQueue:
         if not queue.length:
             self._waiting.append(queue)
             self._has_work.set()
-        queue.put(claimed_source(without_shim(punted)), (now, partial(self._handle, punted)))
+        queue.put(claimed_source(without_shim(punted)), (now, partial(self._handle, punted, True)))
         return True
 
     def _end_slice(self) -> None:
@@ -168,17 +171,13 @@ class FairQueue:
         if not self._waiting:
             then()
             return
-        arrives, _, leaves = session.client
-        server = session.egress.zone.id, (leaves.version, leaves.destination)
-        client = session.ingress.zone.id, (arrives.version, arrives.source)
-        self._after_source(*client, partial(self._after_source, *server, then))
-
-    def _after_source(self, zone_id: int, source: _Source, then: Callable[[], None]) -> None:
-        queue = self._queue(zone_id, True)
-        if source in queue.by_source:
-            queue.put(source, (None, then))
+        arrives, leaves = ends_in(session.client_key, session.server_key)
+        queue, client = self._queue(session.ingress.zone.id, True), (arrives[0], arrives[2])
+        server = self._queue(session.egress.zone.id, True), (leaves[0], leaves[3])
+        if client in queue.by_source:
+            queue.put(client, (None, partial(_after_source, *server, then)))
         else:
-            then()
+            _after_source(*server, then)
 
     async def catch_up(self) -> None:
         """Returns once every punt that is now queued has been handled or shed."""
@@ -219,3 +218,10 @@ class FairQueue:
                 work()
             now, served = monotonic(), True
         return served
+
+
+def _after_source(queue: _Queue, source: _Source, then: Callable[[], None]) -> None:
+    if source in queue.by_source:
+        queue.put(source, (None, then))
+    else:
+        then()

@@ -10,12 +10,13 @@ from fanwall.packets.fragments import Datagram
 from fanwall.packets.parsing import SYN, Drop, Packet
 from fanwall.packets.rewriting import quote, reverse, transport_is_intact
 from fanwall.policy import Decision, decide, spoofed
+from fanwall.policy.decision import inside_flow
 from fanwall.policy.model import Action, Interface
 from fanwall_controller.p4runtime.blocks import Blocks
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.keys import make_key
 from fanwall_controller.sessions.session import CLOSING
-from fanwall_controller.sessions.table import SessionTable, source_key
+from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable, source_key
 from fanwall_controller.slow_path.forwarding import Forwarder
 from fanwall_controller.slow_path.holds import Holds
 from fanwall_controller.slow_path.limits import Limits
@@ -57,13 +58,15 @@ class FirstPackets:
             if not self._needs_session(interface, datagram, decision):
                 return
             try:
-                session = self.opener.open(interface, packet, decision, metered=frame is not None)
+                session = self.opener.open(
+                    interface, packet, key, decision, metered=frame is not None
+                )
             except Drop as drop:
                 for listener in self.on_denied:
                     listener(interface, packet.flow, decision, str(drop))
                 raise
-            if packet.ttl > 1:
-                self.holds.wait_for_next_hop(session)
+            if session.epoch & EPOCH_HELD and packet.ttl > 1:
+                self.holds.wait_for_next_hop(session, inside_flow(packet.flow, decision.path))
         if frame is None:
             reply = key == session.server_key
             send = partial(self.forwarder.carry, session, reply, interface, datagram)

@@ -10,9 +10,9 @@ such a session starts in a hold (see hold.p4), which ends when all of these have
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
+from fanwall.flows import Flow
 from fanwall.packets.parsing import Drop
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
@@ -28,13 +28,15 @@ _CROWDED = MAX_HELD // 4
 Send = Callable[[], None]
 
 
-@dataclass(slots=True)
 class _Hold:
-    missed: list[Send] = field(default_factory=list)  # punted before its entries were installed
-    later: list[Send] = field(default_factory=list)  # punted since, by the switch's hold
-    credit: int = 0  # from the shim of the last packet in `later`
-    is_complete: bool = False  # its entries are in, and every packet punted earlier has arrived
-    neighbour_timer: asyncio.TimerHandle | None = None  # while its next hop is unknown
+    __slots__ = ("credit", "is_complete", "later", "missed", "neighbour_timer")
+
+    def __init__(self, neighbour_timer: asyncio.TimerHandle | None = None) -> None:
+        self.missed: list[Send] = []  # punted before its entries were installed
+        self.later: list[Send] = []  # punted since, by the switch's hold
+        self.credit = 0  # from the shim of the last packet in `later`
+        self.is_complete = False  # its entries are in, and every packet punted earlier has arrived
+        self.neighbour_timer = neighbour_timer  # while its next hop is unknown
 
 
 class Holds:
@@ -77,12 +79,12 @@ class Holds:
         if hold.neighbour_timer and self._packets >= _CROWDED:
             self._stop_waiting(session)
 
-    def wait_for_next_hop(self, session: Session) -> None:
+    def wait_for_next_hop(self, session: Session, inside: Flow) -> None:
         """Extends the hold until ARP or ND is answered, since packets can reorder in that wait."""
-        if not session.epoch & EPOCH_HELD or session.ingress.wire_to:
+        if session.ingress.wire_to:
             return
         stop = partial(self._stop_waiting, session)
-        if self._neighbours.notify_if_unresolved(session.client.inside, stop):
+        if self._neighbours.notify_if_unresolved(inside, stop):
             timer = asyncio.get_running_loop().call_later(_NEIGHBOUR_SECONDS, stop)
             self._holds[session] = _Hold(neighbour_timer=timer)
 
@@ -97,9 +99,10 @@ class Holds:
         for session in sessions:
             if session.epoch & EPOCH_HELD:
                 self._written.append(session)
-                self._has_work.set()
             else:
                 self._complete(session)
+        if self._written:
+            self._has_work.set()
 
     async def keep_releasing(
         self, barrier: Barrier, after_queued: Callable[[Session, Callable[[], None]], None]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fanwall.clock import STEADY_OFFSET
 from fanwall.flows import TCP, Flow
 from fanwall.packets.parsing import ACK, SYN, Drop, Packet, is_icmp
-from fanwall.packets.rewriting import ICMP_REPLIES, reverse
+from fanwall.packets.rewriting import ICMP_REPLIES
 from fanwall.policy.decision import Decision, Path, inside_flow
 from fanwall.policy.model import Interface
 from fanwall.policy.nat_protocols import nat_obstacle
@@ -14,9 +14,9 @@ from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall_controller.sessions.hold_down import HoldDown
-from fanwall_controller.sessions.keys import make_key
+from fanwall_controller.sessions.keys import Key, ends_in, reply_key
 from fanwall_controller.sessions.nat import reserved_ports
-from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, make_views
+from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session
 from fanwall_controller.sessions.table import SessionTable
 from fanwall_controller.slow_path.limits import Limits
 
@@ -48,7 +48,7 @@ class Opener:
         table.on_end.append(self._hold_port_down)
 
     def open(
-        self, interface: Interface, packet: Packet, decision: Decision, *, metered: bool
+        self, interface: Interface, packet: Packet, key: Key, decision: Decision, *, metered: bool
     ) -> Session:
         (rule, action, path), flow = decision, packet.flow
         assert rule and path.egress
@@ -59,20 +59,18 @@ class Opener:
         if nat_obstacle(flow, path):
             raise Drop("nat_protocol")
         inside = inside_flow(flow, path)
-        session = Session(
-            interface,
-            path.egress,
-            vlan_of(interface, packet),
-            make_views((flow, inside, self._outside_flow(interface, inside, path, now))),
-            rule,
-            began,
-            now,
-            OPENING if packet.tcp_flags == SYN else ESTABLISHED,
-            home_bucket=self._dispatch.home_bucket(inside) if action.inspects else None,
-            monitored=action.monitors,
-            limit=self._limits.bandwidth_cell(rule) if rule.rate_limit else 0,
-        )
-        self._table.add(session)
+        if path.source:
+            server_key = self._translate(interface, inside, path, now)
+        else:
+            server_key = reply_key(path.egress.zone.id, vlan_of(interface, packet), inside)
+        state = OPENING if packet.tcp_flags == SYN else ESTABLISHED
+        session = Session((key, server_key), interface, path.egress, rule, began, now, state)
+        if action.inspects:
+            session.home_bucket = self._dispatch.home_bucket(inside)
+            session.monitored = action.monitors
+        if rule.rate_limit:
+            session.limit = self._limits.bandwidth_cell(rule)
+        self._table.add(session, flow.version)
         self._expiry.watch(session, now)
         if picked_up:
             self._expiry.ask_state(session, adding=HANDSHAKE_DONE)
@@ -92,38 +90,40 @@ class Opener:
             raise Drop("no_session")
         return False
 
-    def _outside_flow(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Flow:
-        if path.source is None:
-            return inside
-        assert path.egress
-        zone, table, choice = path.egress.zone.id, self._table, path.source
+    def _translate(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Key:
+        """Picks the source NAT address and port, and returns the key of the replies to them."""
+        assert path.egress and path.source
+        zone, find, choice = path.egress.zone.id, self._table.find, path.source
+        _, protocol, source, destination, source_port, destination_port = inside
+        sender, tally, key, spares_ports = source << 16 | source_port, self._table.tally, b"", True
 
-        def is_available(outside: Flow) -> bool:
-            key = make_key(zone, 0, reverse(outside))
-            return not (table.find(key) or self._hold_down.is_held_down(key, inside, now))
+        def is_free(outside: Flow) -> bool:
+            nonlocal key
+            key = reply_key(zone, 0, outside)
+            return not (
+                find(key) or (spares_ports and self._hold_down.is_held_down(key, sender, now))
+            )
 
-        of_source = table.tally.by_source.get((4, inside.source), 0)
-        of_zone = table.tally.by_zone.get((ingress.zone.id, 4), 0)
-        reserved, choose = (
-            reserved_ports(inside, choice, of_source, of_zone),
-            table.tally.mappings.choose,
-        )
-        asking = inside.source, inside.protocol, inside.destination, inside.destination_port
+        of_source = tally.by_source.get((4, source), 0)
+        of_zone = tally.by_zone.get((ingress.zone.id, 4), 0)
+        reserved = reserved_ports(inside, choice, of_source, of_zone)
+        asking = source, protocol, destination, destination_port
         if now >= self._search_again:
             self._without_ports.clear()
             self._search_again = now + self._context.options.timing.nat_retry_seconds
         if reserved and asking in self._without_ports:
             raise Drop("source_ports")
-        # A held-down port is better than none.
-        outside = choose(inside, choice, is_available, reserved) or choose(
-            inside, choice, lambda flow: not table.find(make_key(zone, 0, reverse(flow))), reserved
-        )
-        if outside is None:
-            self._without_ports.add(asking)
-            raise Drop("source_ports" if reserved else "nat_exhausted")
-        return outside
+        if tally.mappings.choose(inside, choice, is_free, reserved):
+            return key
+        spares_ports = False  # a held-down port is better than none
+        if tally.mappings.choose(inside, choice, is_free, reserved):
+            return key
+        self._without_ports.add(asking)
+        raise Drop("source_ports" if reserved else "nat_exhausted")
 
-    def _hold_port_down(self, session: Session, _: str) -> None:
-        _arrives, inside, leaves = session.client
-        if inside.protocol == TCP and inside != leaves and session.state is not OPENING:
-            self._hold_down.add(session.server_key, inside, time.monotonic())
+    def _hold_port_down(self, session: Session, _cause: str) -> None:
+        if session.client_key[1] == TCP and session.state is not OPENING:
+            arrives, leaves = ends_in(session.client_key, session.server_key)
+            _, _, source, _, port, _ = arrives
+            if source != leaves[2] or port != leaves[4]:
+                self._hold_down.add(session.server_key, source << 16 | port, time.monotonic())

@@ -52,7 +52,7 @@ class Punts:
         self._servers, self._expiry, self._neighbours = servers, expiry, neighbours
         self._first_packets, self._on_restored = first_packets, on_restored
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
-        self.queue = FairQueue(context, partial(self.on_punt, has_waited=True))
+        self.queue = FairQueue(context, self.on_punt)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
         self._early: list[bytes] | None = []  # the punts that came before start()
         longest = context.switch.traits.longest_frame

@@ -1,17 +1,26 @@
-"""Sessions and denials as EVE records. They carry the inside addresses, as Suricata's do."""
+"""Sessions and denials as EVE records. They carry the inside addresses, as Suricata's do.
+
+Each line is formatted directly, in half the time that building and serialising a dict takes. Any
+text that comes from the policy goes through _quoted().
+"""
 
 import time
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from pydantic_core import to_json
 
 from fanwall.clock import unix_time
-from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow
+from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Fields, Flow
 from fanwall.packets.community_id import community_id
 from fanwall.policy.model import Interface
+from fanwall_controller.sessions.keys import ends_in, vlan_in
 from fanwall_controller.sessions.session import Session, State
 from fanwall_controller.telemetry.describing import address_text
 
-_PROTOCOLS = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP", 47: "GRE", 50: "ESP", ICMP6: "IPv6-ICMP"}
+_NAMES = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP", 47: "GRE", 50: "ESP", ICMP6: "IPv6-ICMP"}
+_PROTOCOLS = [_NAMES.get(number, f"{number:03}") for number in range(256)]
 _STATES = {State.OPENING: "new", State.ESTABLISHED: "established", State.CLOSING: "closed"}
 TIMEOUTS = ("idle", "closed", "half_open")
 
@@ -38,76 +47,77 @@ def _to_the_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def timestamp(moment: float) -> str:
+def _timestamp(moment: float) -> str:
     seconds, microseconds = divmod(round(moment * 1e6), 1_000_000)
     return f"{_to_the_second(seconds)}.{microseconds:06}+0000"
 
 
-def _ends(flow: Flow) -> dict[str, Any]:
+@lru_cache(maxsize=16384)
+def _quoted(name: str | None) -> str:
+    return to_json(name).decode()
+
+
+def _ends(flow: Fields) -> str:
     version, protocol, source, destination, source_port, destination_port = flow
-    ends: dict[str, Any] = {
-        "src_ip": address_text(version, source),
-        "dest_ip": address_text(version, destination),
-    }
+    sender, receiver = address_text(version, source), address_text(version, destination)
     if protocol in WITH_PORTS:
-        ends["src_port"], ends["dest_port"] = source_port, destination_port
-    return ends
+        return (
+            f'"src_ip":"{sender}","dest_ip":"{receiver}",'
+            f'"src_port":{source_port},"dest_port":{destination_port}'
+        )
+    return f'"src_ip":"{sender}","dest_ip":"{receiver}"'
 
 
-def _record(kind: str, moment: float, interface: Interface, flow: Flow) -> dict[str, Any]:
-    record = {
-        "timestamp": timestamp(unix_time(moment)),
-        "event_type": kind,
-        "in_iface": interface.name,
-        **_ends(flow),
-        "proto": _PROTOCOLS.get(flow.protocol) or f"{flow.protocol:03}",
-        "community_id": community_id(flow),
-    }
-    if flow.protocol in (ICMP, ICMP6):
-        record["icmp_type"], record["icmp_code"] = divmod(flow.destination_port, 256)
-    return record
+def _start(kind: str, stamp: str, interface: Interface, flow: Fields, ends: str) -> str:
+    """The fields that every record begins with."""
+    protocol = flow[1]
+    start = (
+        f'{{"timestamp":"{stamp}","event_type":"{kind}","in_iface":{_quoted(interface.name)},'
+        f'{ends},"proto":"{_PROTOCOLS[protocol]}","community_id":"{community_id(flow)}"'
+    )
+    if protocol in (ICMP, ICMP6):
+        icmp_type, code = divmod(flow[5], 256)
+        return f'{start},"icmp_type":{icmp_type},"icmp_code":{code}'
+    return start
 
 
-def flow_record(ending: Ending) -> dict[str, Any]:
-    session = ending.session
-    arrives, inside, leaves = session.client
-    record = _record("flow", ending.time, session.ingress, inside)
-    if session.vlans:
-        record["vlan"] = session.vlans
-    packets, octets, reply_packets, reply_octets = session.traffic
-    record["flow"] = {
-        "pkts_toserver": packets,
-        "pkts_toclient": reply_packets,
-        "bytes_toserver": octets,
-        "bytes_toclient": reply_octets,
-        "start": timestamp(unix_time(session.began)),
-        "end": record["timestamp"],
-        "age": int(ending.time - session.began),
-        "state": _STATES[session.state],
-        "reason": "timeout" if ending.cause in TIMEOUTS else "forced",
-    }
-    record["fanwall"] = {
-        "id": session.slot,
-        "ended": ending.cause,
-        "rule": session.rule.name,
-        "action": session.rule.action,
-        "from": session.ingress.zone.name,
-        "to": session.egress.zone.name,
-        "home": ending.home,
-    }
-    if arrives != leaves:
-        record["fanwall"].update(before_nat=_ends(arrives), after_nat=_ends(leaves))
-    return record
+def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
+    lines, clock_step = [], unix_time(0)
+    for session, cause, moment, home in endings:
+        arrives, leaves = ends_in(session.client_key, session.server_key)
+        version, protocol, source, destination, source_port, destination_port = inside = arrives
+        before = ends = _ends(arrives)
+        if destination != leaves[3] or destination_port != leaves[5]:
+            inside = version, protocol, source, leaves[3], source_port, leaves[5]
+            ends = _ends(inside)
+        nat = ""
+        if arrives != leaves:
+            nat = f',"before_nat":{{{before}}},"after_nat":{{{_ends(leaves)}}}'
+        vlan = ""
+        if vlan_in(session.client_key):
+            vlan = f',"vlan":{to_json(session.vlans).decode()}'
+        stamp, began, rule = _timestamp(moment + clock_step), session.began, session.rule
+        packets, octets, reply_packets, reply_octets = session.traffic
+        line = (
+            f'{_start("flow", stamp, session.ingress, inside, ends)}{vlan},"flow":{{'
+            f'"pkts_toserver":{packets},"pkts_toclient":{reply_packets},'
+            f'"bytes_toserver":{octets},"bytes_toclient":{reply_octets},'
+            f'"start":"{_timestamp(began + clock_step)}","end":"{stamp}",'
+            f'"age":{int(moment - began)},"state":"{_STATES[session.state]}",'
+            f'"reason":"{"timeout" if cause in TIMEOUTS else "forced"}"}},'
+            f'"fanwall":{{"id":{session.slot},"ended":"{cause}","rule":{_quoted(rule.name)},'
+            f'"action":{_quoted(rule.action)},"from":{_quoted(session.ingress.zone.name)},'
+            f'"to":{_quoted(session.egress.zone.name)},"home":{_quoted(home)}{nat}}}}}\n'
+        )
+        lines.append(line.encode())
+    return lines
 
 
-def drop_record(denial: Denial) -> dict[str, Any]:
-    record = _record("drop", denial.time, denial.interface, denial.inside)
-    record["drop"] = {"reason": denial.reason}
-    record["fanwall"] = {
-        "rule": denial.rule,
-        "action": denial.action,
-        "from": denial.interface.zone.name,
-    }
-    if denial.arrives != denial.inside:
-        record["fanwall"]["before_nat"] = _ends(denial.arrives)
-    return record
+def drop_line(denial: Denial) -> bytes:
+    moment, interface, arrives, inside, reason, action, rule = denial
+    start = _start("drop", _timestamp(unix_time(moment)), interface, inside, _ends(inside))
+    nat = "" if arrives == inside else f',"before_nat":{{{_ends(arrives)}}}'
+    return (
+        f'{start},"drop":{{"reason":{_quoted(reason)}}},"fanwall":{{"rule":{_quoted(rule)},'
+        f'"action":{_quoted(action)},"from":{_quoted(interface.zone.name)}{nat}}}}}\n'
+    ).encode()

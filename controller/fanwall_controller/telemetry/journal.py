@@ -8,10 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from pydantic_core import to_json
-
 from fanwall.clock import steady
-from fanwall.flows import Flow
+from fanwall.flows import Flow, maker
 from fanwall.headers import Kind
 from fanwall.log_file import LogFile
 from fanwall.policy import Decision
@@ -23,12 +21,13 @@ from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.session import Record, Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_view import is_blocked
-from fanwall_controller.telemetry.eve import TIMEOUTS, Denial, Ending, drop_record, flow_record
+from fanwall_controller.telemetry.eve import TIMEOUTS, Denial, Ending, drop_line, flow_lines
 from fanwall_controller.telemetry.monitoring import MonitoredSessions, as_monitored
 
 KEPT = 10_000  # endings, denials and alerts that stay in memory: this many of each
 _KEPT_ALERT_BYTES = 32 << 20
-_RECORDS_AT_ONCE = 256
+_FEWEST, _MOST = 256, 1024  # records that are logged at once
+_make_ending = maker(Ending)
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -64,13 +63,15 @@ class Journal:
         controller.punts.on_alerts.append(self.gathering.on_part)
 
     def _on_end(self, session: Session, cause: str) -> None:
-        ending = Ending(session, cause, steady(), self._controller.servers.home_of(session))
-        self._unread[session] = ending
+        home = None if session.home_bucket is None else self._controller.servers.home_of(session)
+        ending = _make_ending((session, cause, steady(), home))
         if cause in TIMEOUTS or not session.installed:  # expiry has just read the final counters
-            self._finish([session])
+            self._record(ending)
+        else:
+            self._unread[session] = ending
 
     async def _read_final_counters(self, sessions: Sequence[Record]) -> None:
-        if not any(session in self._unread for session in sessions):
+        if self._unread.keys().isdisjoint(sessions):
             return
         unread = list(self._unread)  # all of them, since one whole-table read may cover them
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
@@ -80,11 +81,14 @@ class Journal:
 
     def _finish(self, sessions: Sequence[Session]) -> None:
         for session in sessions:
-            ending = self._unread.pop(session)
-            self.endings.append(ending)
-            if self.log and (self._all_sessions or session.rule.log):
-                self._unlogged.append(ending)
+            self._record(self._unread.pop(session))
+
+    def _record(self, ending: Ending) -> None:
+        self.endings.append(ending)
+        if self.log and (self._all_sessions or ending.session.rule.log):
+            if not self._unlogged:
                 self._has_unlogged.set()
+            self._unlogged.append(ending)
 
     async def keep_logging(self) -> None:
         """Logs ended sessions a few at a time, since a commit can end a million at once."""
@@ -92,7 +96,8 @@ class Journal:
             while await self._has_unlogged.wait():
                 self._has_unlogged.clear()
                 while self._unlogged:
-                    self._log_endings(_RECORDS_AT_ONCE)
+                    # Batches grow with the queue, so that the log keeps up with a busy controller.
+                    self._log_endings(min(max(len(self._unlogged) // 4, _FEWEST), _MOST))
                     await asyncio.sleep(0.002)
         finally:
             self._log_endings(len(self._unlogged))
@@ -100,7 +105,7 @@ class Journal:
     def _log_endings(self, most: int) -> None:
         endings = [self._unlogged.popleft() for _ in range(min(most, len(self._unlogged)))]
         if self.log:
-            self.log.add(*[to_json(flow_record(ending)) + b"\n" for ending in endings])
+            self.log.add(*flow_lines(endings))
 
     def _on_denied(self, interface: Interface, flow: Flow, decision: Decision, cause: str) -> None:
         name = decision.rule.name if decision.rule else None
@@ -109,7 +114,7 @@ class Journal:
         denial = Denial(steady(), interface, flow, inside, cause, action, name)
         self.denials.append(denial)
         if self.log:
-            self.log.add(to_json(drop_record(denial)) + b"\n")
+            self.log.add(drop_line(denial))
 
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
         names = {server.id: server.name for server in self._daemon.policy.servers}
