@@ -12,7 +12,9 @@ def test_opening_has_a_figure_for_each_device_and_claims_no_million():
     report = opening.measure(SwitchKind.EMBEDDED, 500, 1, print)
     assert report.per_second["TCP"].keys() == {"fanwall", "nftables"}
     assert len(report.filling.per_second.runs) == 10
-    *_, million = report.targets()
+    *_, restart, _, million = report.targets()
+    assert report.sustained.keys() == {"TCP", "UDP"}
+    assert restart.measured.endswith("with 500") and not restart.met
     assert million.measured.startswith("500, at") and not million.met
 
 

@@ -4,6 +4,7 @@ import pytest
 from scapy.layers.inet import ICMP, UDP
 
 from fanwall.program.pipeline import Pipeline
+from fanwall_controller.slow_path.session_rate import SessionRate
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import C6, S6, D, Talk, ip, policy
 
@@ -84,3 +85,17 @@ def test_a_rules_rate_limit_spares_other_rules(wall):
     assert len(wall.strays()) <= 6
     for _ in range(20):
         free.client_says(UDP() / bytes(8000))
+
+
+def test_the_default_rate_follows_the_cost_of_sessions_and_never_falls_below_its_start():
+    estimate = SessionRate(4000, 4000)
+
+    def after(opened, cpu_seconds, overloaded=False):
+        estimate.observe(opened, cpu_seconds, 1, overloaded=overloaded)
+        return estimate.rate
+
+    assert after(10, 0.0001) == 4000  # too few to judge by
+    assert [after(1500, 0.125) for _ in range(3)] == [8000, 12_000, 12_000]
+    assert after(0, 0.01) == 12_000
+    assert after(7000, 0.5, overloaded=True) == 7000  # it got only half a core
+    assert after(0, 1, overloaded=True) == 4000

@@ -9,7 +9,7 @@ app = typer.Typer()
 
 _SOFTWARE_CPU_PORT = 510
 _SESSION_RATE = 2000  # new sessions a second; low, as BMv2 is slow and no Tofino has been tried
-_EMBEDDED_SESSION_RATE = 4000  # leaves the controller time to end and log sessions as well
+_EMBEDDED_SESSION_RATE = 4000  # to start with; it rises to what the machine can do
 
 
 def _tls_file(text: str) -> Any:
@@ -53,7 +53,7 @@ def run(
         typer.Option(
             min=1,
             help="New sessions a second to take on, over all zones.",
-            show_default=f"{_SESSION_RATE}; {_EMBEDDED_SESSION_RATE} with --profile large",
+            show_default=f"{_SESSION_RATE}; with --profile large, what the machine can do",
         ),
     ] = None,
     log_dir: Annotated[
@@ -98,6 +98,7 @@ def run(
     options = Options(
         cpu_port=_SOFTWARE_CPU_PORT if cpu_port is None else cpu_port,
         session_rate=session_rate or (_EMBEDDED_SESSION_RATE if embedded else _SESSION_RATE),
+        follows_machine=embedded and not session_rate and not replay,
         embedded=embedded,
         servers=servers,
         spread=getattr(Spread, spread.upper()),

@@ -141,7 +141,8 @@ def _choose_source(
         return prepared.choices[key]
     nat = policy.source_nats[position]
     choice = _choice_by(nat, egress, gateway, flow)
-    if gateway and nat.kind is not SourceNatKind.ONE_TO_ONE:  # the same for every flow
+    is_one_for_all = gateway or len(egress.addresses) == 1
+    if is_one_for_all and nat.kind is not SourceNatKind.ONE_TO_ONE:
         prepared.choices[key] = choice
     return choice
 

@@ -47,6 +47,7 @@ REPLAY = Timing(
 class Options:
     cpu_port: int
     session_rate: int  # new sessions a second, shared out among the zones
+    follows_machine: bool = False  # whether that rate rises to what the controller can do
     servers: int | None = None  # overrides the policy's list
     spread: int = Spread.AUTO
     embedded: bool = False  # whether the switch is fanwall's own software switch

@@ -18,7 +18,7 @@ from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.traits import traits_of
 
 _SERVICE = "/p4.v1.P4Runtime/"
-_BATCH = 1024  # updates in one request, which keeps it far below gRPC's default of 4 MB
+_BATCH = 2560  # updates in one request, which keeps it far below gRPC's default of 4 MB
 _CALL_SECONDS = 120
 _GNMI_SECONDS = 10
 _MAX_UNSENT_BYTES = 16 << 20

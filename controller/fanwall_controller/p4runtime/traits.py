@@ -20,6 +20,9 @@ class Traits:
     share_read_by_key: float = 0.5
     seconds_between_reads: float = 0
     restored_at_once: int = 16  # sessions; restoring one takes up to three packets
+    asked_at_once: int = 32  # state queries in a batch
+    least_window: int = 32  # a zone's sessions that may always await their entries
+    writes_in_order: bool = False  # P4Runtime lets a switch reorder the updates of one write
     query_growth: int = 0  # extra state queries in a batch, for each session that opened meanwhile
 
 
@@ -40,4 +43,8 @@ _BY_SERVER = {
 def traits_of(server: str | None, embedded: bool) -> Traits:
     """`server` is a Tofino's P4Runtime server. The `embedded` switch has long packet queues."""
     traits = _BY_SERVER[server]
-    return replace(traits, restored_at_once=1024, query_growth=2) if embedded else traits
+    if embedded:
+        traits = replace(traits, restored_at_once=1024, asked_at_once=256, query_growth=2)
+    if embedded and server is None:
+        traits = replace(traits, least_window=256, writes_in_order=True)
+    return traits

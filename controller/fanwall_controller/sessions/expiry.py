@@ -27,7 +27,6 @@ _CHECKS_IN_A_TIMEOUT = 4  # so a session outlives its timeout by at most a quart
 _LONGEST_BYTE_CHECK = 8  # seconds between checks of a session whose rule has express_after
 _FIRST_QUERY_CHECK = 1  # seconds until a DNS or NTP query is first checked for its answer
 _MOST_ANSWERS = 4
-_ASKED_AT_ONCE = 32  # state queries in one batch, since BMv2 queues only 64 answers
 _LARGEST_BATCH = 4096
 _MOST_SERVICES = 4096
 
@@ -108,8 +107,8 @@ class Expiry:
     async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
         """Queries the sessions' TCP states, waits, and returns those whose answer was lost."""
         lost = []
-        growth = self._context.switch.traits.query_growth
-        for batch in self._batches(sessions, _ASKED_AT_ONCE, growth):
+        traits = self._context.switch.traits
+        for batch in self._batches(sessions, traits.asked_at_once, traits.query_growth):
             # A query about an ended session would reset the state of the next one in its slot.
             asked = [session for session in batch if not session.ended]
             unanswered = set(asked)

@@ -33,6 +33,8 @@ MAX_HELD = 16384  # packets that may wait in the controller for their sessions
 EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
 _QUANTUM = 500  # sessions to visit before other tasks run
 _ROUND = 256  # sessions written together; the next round's packets come in meanwhile
+_WORTH_A_ROUND = 64
+_LONGEST_GATHERING = 0.004  # seconds
 _SLOTS_HELD_DOWN = 4096  # a freed slot is reused once this many are waiting, or no other is left
 _EPOCHS = EPOCH_HELD - 1  # epochs number a slot's uses from 1; a shim with 0 has no session
 
@@ -41,7 +43,7 @@ _R = TypeVar("_R", bound=Record)
 
 
 class SessionTable:
-    """Changes take effect here at once, and reach the switch in rounds of two writes.
+    """Changes take effect here at once, and reach the switch in rounds of writes.
 
     After a restart, sessions wait in a backlog. They count from the start, and find() and at()
     adopt the one that they are asked for. Iteration and in_slot() see only the adopted ones.
@@ -229,7 +231,12 @@ class SessionTable:
 
     async def keep_writing(self) -> None:
         while await self._has_work.wait():
+            began = time.monotonic()
             await self.flush()
+            # A round costs as much as a dozen sessions. If more came during this one, others are
+            # likely to follow, so let them gather. A lone session never waits.
+            if 0 < len(self._opening) < _WORTH_A_ROUND:
+                await asyncio.sleep(min(2 * (time.monotonic() - began), _LONGEST_GATHERING))
 
     async def flush(self) -> None:
         """Returns once the switch has every change made so far."""
@@ -279,17 +286,22 @@ class SessionTable:
     async def _write_round(
         self, opening: list[Session], changed: list[Session], ending: list[Record]
     ) -> None:
-        # A write is unordered, so it takes two: translations go in before matches, and out after.
+        # Translations go in before matches, and out after. Most switches need two writes for that.
         old = [s for s in ending if s.installed]
         old_rows, new_rows = list(map(rows_of, old)), list(map(rows_of, opening))
-        await self._write(
+        changes: list[_Changes] = [
             (DELETE, old, [rows.egress + rows.matches for rows in old_rows]),
             (INSERT, opening, [rows.egress + rows.destinations for rows in new_rows]),
             (MODIFY, changed, [rows.matches for rows in map(rows_of, changed)]),
-        )
+        ]
+        if not self._context.switch.traits.writes_in_order:
+            await self._write(*changes)
+            changes = []
         matches = [[] if s.ended else r.matches for s, r in zip(opening, new_rows, strict=True)]
         await self._write(
-            (DELETE, old, [rows.destinations for rows in old_rows]), (INSERT, opening, matches)
+            *changes,
+            (DELETE, old, [rows.destinations for rows in old_rows]),
+            (INSERT, opening, matches),
         )
 
     async def _write_limits(self) -> None:

@@ -33,7 +33,8 @@ _LONGEST_QUEUE = 16384
 _POLL_SECONDS = 0.002
 
 _WRITE_SECONDS = 0.1  # how long a new session should wait for its entries
-_LEAST_WINDOW, _FIRST_WINDOW, _LARGEST_WINDOW = 32, 256, 2048
+_FIRST_WINDOW, _LARGEST_WINDOW = 256, 2048
+_COUNTED_EVERY = 32
 
 _Source = tuple[int, int]  # IP version and address
 _Waiting = tuple[float | None, Callable[[], None]]  # arrival time (None: never drop), and work
@@ -45,13 +46,14 @@ class _Window:
     The limit adapts so that a session waits about _WRITE_SECONDS.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least: int) -> None:
+        self._least = least
         self._unwritten: deque[Session] = deque()
         self._size = _FIRST_WINDOW
         self._full_since: float | None = None  # when its oldest unwritten session was opened
 
     def add(self, session: Session) -> None:
-        if len(self._unwritten) % _LEAST_WINDOW == 0:
+        if len(self._unwritten) % _COUNTED_EVERY == 0:
             self._count()
         self._unwritten.append(session)
 
@@ -67,7 +69,7 @@ class _Window:
             return False
         if self._full_since:
             growth = _WRITE_SECONDS / max(now - self._full_since, _WRITE_SECONDS / 2)
-            self._size = min(max(int(self._size * growth), _LEAST_WINDOW), _LARGEST_WINDOW)
+            self._size = min(max(int(self._size * growth), self._least), _LARGEST_WINDOW)
             self._full_since = None
         return True
 
@@ -75,9 +77,9 @@ class _Window:
 class _Queue:
     """Serves its source addresses round robin. Each source's packets keep their order."""
 
-    def __init__(self, zone_id: int) -> None:
+    def __init__(self, zone_id: int, window: _Window) -> None:
         self.zone_id = zone_id
-        self.window = _Window()  # stays empty unless this is a queue of first packets
+        self.window = window  # stays empty unless this is a queue of first packets
         self.length = 0
         self.served = self.shed = 0  # punts since the last collect_floods()
         self.by_source: dict[_Source, deque[_Waiting]] = {}
@@ -118,7 +120,8 @@ class FairQueue:
     def _queue(self, zone_id: int, opens: bool) -> _Queue:
         queue = self._queues.get((zone_id, opens))
         if queue is None:
-            queue = self._queues[zone_id, opens] = _Queue(zone_id)
+            window = _Window(self._context.switch.traits.least_window)
+            queue = self._queues[zone_id, opens] = _Queue(zone_id, window)
         return queue
 
     def defers(self, reason: int, interface_id: int, punted: bytes) -> bool:

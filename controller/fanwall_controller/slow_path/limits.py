@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from operator import sub
 
 from fanwall.flows import Flow
 from fanwall.headers import Reason
@@ -16,6 +17,7 @@ from fanwall_controller.p4runtime.mark import mark_entry
 from fanwall_controller.p4runtime.meters import outcome_index, set_meter
 from fanwall_controller.sessions.table import SessionTable, source_key
 from fanwall_controller.slow_path.fair_queue import FairQueue
+from fanwall_controller.slow_path.session_rate import SessionRate
 
 # Packets a second that each zone may send the controller, other than to open sessions.
 PUNT_RATES = {
@@ -32,6 +34,7 @@ _LEAST_BURST = 64
 _REVIEW_SECONDS = 2
 _MOST_SOURCES = 65536
 _PACING_SECONDS = 1
+_FOLLOWING_SECONDS = 0.5
 _HEADROOM = 1.25  # a flooded zone's meter passes this much more than the controller served
 _LEAST_PACE = 32
 
@@ -47,35 +50,23 @@ class Limits:
     def __init__(self, context: Context, table: SessionTable) -> None:
         self._context = context
         self._table = table
+        self._policy = context.policy  # the one last configured
+        self.session_rate = SessionRate(context.options.session_rate, context.options.session_rate)
         self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
         self._slow_buckets: dict[int, TokenBucket] = {}
         self._paces: dict[tuple[int, Reason], int] = {}  # lowered punt rates, by zone and reason
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
-        self._throttled: dict[
-            _Source, int
-        ] = {}  # the sources that the switch meters, and their rates
+        self._throttled: dict[_Source, int] = {}  # the sources to meter, and their rates
+        self._metered: dict[_Source, int] = {}  # the same, as the switch has them
         self._most_throttled = context.switch.pipeline.size("throttled6") - 1  # one is the mark
         self._throttled_arrivals: Counter[_Source] = Counter()
         self._has_new_throttles = asyncio.Event()
 
     async def configure(self, policy: Policy) -> None:
         """Sets the switch's meters."""
-        options, pipeline = self._context.options, self._context.switch.pipeline
-        self._quotas |= {
-            (zone.id, version): zone.limits.within(options.session_rate, room, len(policy.zones))
-            for zone in policy.zones.values()
-            for version, room in self._table.capacities.items()
-        }
-        self._source_buckets.clear()  # the buckets have the old policy's rates
-        updates = []
-        for zone in policy.zones.values():
-            opening = self._quotas[zone.id, 4].new_sessions
-            self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
-            for reason, rate in self._punt_rates(zone.id).items():
-                index = outcome_index(reason, zone.id)
-                updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
+        pipeline, updates = self._context.switch.pipeline, self._share_out(policy)
         limited = [rule for rule in policy.rules if rule.rate_limit]
         self._bandwidth_cells = {rule.name: cell for cell, rule in enumerate(limited, 1)}
         for cell, rule in enumerate(limited, 1):
@@ -83,6 +74,39 @@ class Limits:
             burst = max(int(rule.rate_limit * _BURST_SECONDS), 4 * policy.mtu)
             updates.append(set_meter(pipeline, "rate_limits", cell, rule.rate_limit, burst))
         await self._context.switch.write(updates)
+
+    def _share_out(self, policy: Policy) -> list[bytes]:
+        """Sets each zone's quotas, and returns the updates for its meters."""
+        self._policy, rate = policy, self.session_rate.rate
+        self._quotas |= {
+            (zone.id, version): zone.limits.within(rate, room, len(policy.zones))
+            for zone in policy.zones.values()
+            for version, room in self._table.capacities.items()
+        }
+        self._source_buckets.clear()  # the buckets have the old rates
+        updates = []
+        for zone in policy.zones.values():
+            opening = self._quotas[zone.id, 4].new_sessions
+            self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
+            for reason, ceiling in self._punt_rates(zone.id).items():
+                rate = min(self._paces.get((zone.id, reason), ceiling), ceiling)
+                index, pipeline = outcome_index(reason, zone.id), self._context.switch.pipeline
+                updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
+        return updates
+
+    async def keep_following_machine(self) -> None:
+        """Moves the default rates with what sessions cost."""
+        events = self._context.events
+
+        def readings() -> tuple[int, int, float, float]:
+            return events["opened"], events["overload"], time.process_time(), time.monotonic()
+
+        while self._context.options.follows_machine:
+            before = readings()
+            await asyncio.sleep(_FOLLOWING_SECONDS)
+            opened, shed, cpu, seconds = map(sub, readings(), before)
+            if self.session_rate.observe(opened, cpu, seconds, overloaded=shed > 0):
+                await self._context.switch.write(self._share_out(self._policy))
 
     def _punt_rates(self, zone_id: int) -> dict[Reason, int]:
         opening = self._quotas[zone_id, 4].new_sessions
@@ -152,6 +176,9 @@ class Limits:
         within = bucket.take(now)
         if source in self._throttled:
             self._throttled_arrivals[source] += 1
+            if self._throttled[source] != rate:
+                self._throttled[source] = rate
+                self._has_new_throttles.set()
         elif not within and len(self._throttled) < self._most_throttled:
             self._throttled[source] = rate
             self._has_new_throttles.set()
@@ -185,13 +212,15 @@ class Limits:
         cells = {source: cell for source, cell in before.items() if source in self._throttled}
         kept = map(_throttle_entry, cells, cells.values())
         await self._throttles.become([*kept, mark_entry(self._context.mark)])
-        added = {source: rate for source, rate in self._throttled.items() if source not in cells}
+        added = [source for source in self._throttled if source not in cells]
         taken = set(cells.values())
         free = (cell for cell in range(switch.pipeline.size("throttled4")) if cell not in taken)
         cells |= zip(added, free, strict=False)
+        metered, self._metered = self._metered, {each: self._throttled[each] for each in cells}
         await switch.write(
             set_meter(switch.pipeline, "source_limits", cells[source], rate, _burst(rate))
-            for source, rate in added.items()
+            for source, rate in self._metered.items()
+            if rate != metered.get(source)
         )
         await self._throttles.put(_throttle_entry(source, cells[source]) for source in added)
         return cells

@@ -132,6 +132,8 @@ class Punts:
     def _as_arrived(self, frame: bytes, session: Session, shim: Shim) -> Datagram:
         """Undoes the destination NAT that the switch applied before it punted the packet."""
         datagram, arrives = self._parse(frame), session.views(bool(shim["reply"])).arrives
+        if arrives == datagram.packet.flow:
+            return datagram
         return replace(datagram, packet=translated(datagram.packet, arrives))
 
     def _on_first_packet(self, interface: Interface, frame: bytes) -> None:
