@@ -25,11 +25,12 @@ from fanwall_controller.config.store import Revision, Store
 from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, apportion
 from fanwall_controller.p4runtime.endpoint import make_endpoint
 from fanwall_controller.sessions.columns import rows_in
+from fanwall_controller.sessions.columns import cells_in
 from fanwall_controller.sessions.hold_down import HOLD_DOWN_SECONDS, MOST_IN_A_PERIOD, HoldDown
 from fanwall_controller.sessions.keys import flow_in, make_key, vlan_in
 from fanwall_controller.sessions.nat import DEFAULT_PORTS, Mappings
 from fanwall_controller.sessions.recovery import Recovery
-from fanwall_controller.sessions.rows import rows_of
+from fanwall_controller.sessions.rows import EGRESS_KEYS, rows_of
 from fanwall_controller.sessions.session import Session, State, Traffic, Views, keys_of
 from tests.controller.harness import policy
 
@@ -247,3 +248,15 @@ def test_a_store_from_a_later_release_is_refused(tmp_path):
 def test_an_unsafe_or_mistyped_switch_address_is_refused(address, cause):
     with pytest.raises(FanwallError, match=cause):
         make_endpoint(address, 1, (None, None, None), clear_text=False)
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 1 << 40])] * 2)))
+def test_counts_stay_with_their_entries_though_protobuf_omits_zeros(counts):
+    response = p4r.ReadResponse()
+    for slot, (packets, octets) in enumerate(counts):
+        cell = response.entities.add().direct_counter_entry
+        cell.table_entry.CopyFrom(PIPELINE.encode(EGRESS_KEYS.entry((slot, 7, 1))))
+        cell.data.CopyFrom(p4r.CounterData(packet_count=packets, byte_count=octets))
+    assert list(cells_in(PIPELINE, response.SerializeToString())) == [
+        ((slot, 7, 1), *pair) for slot, pair in enumerate(counts) if any(pair)
+    ]

@@ -72,9 +72,10 @@ class Call:
     def send(self, message: bytes) -> None:
         """Queues a message. This never fails: receive() reports a failed call."""
         if not self._finished:
-            self._outgoing += _PREFIX.pack(False, len(message))
-            self._outgoing += message
-            self._connection.flush_soon(self)
+            if not (outgoing := self._outgoing):  # otherwise it is listed for sending already
+                self._connection.flush_soon(self)
+            outgoing += _PREFIX.pack(False, len(message))
+            outgoing += message
 
     def finish(self, trailers: Headers = ()) -> None:
         if not self._finished:
@@ -137,7 +138,7 @@ class Call:
             if room <= 0:
                 return False
             last = room >= len(self._outgoing) and self._trailers == ()
-            http.send_data(self._id, bytes(self._outgoing[:room]), end_stream=last)
+            http.send_data(self._id, bytes(memoryview(self._outgoing)[:room]), end_stream=last)
             del self._outgoing[:room]
             self._writable.set()
             if last:

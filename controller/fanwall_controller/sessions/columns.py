@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -21,11 +22,11 @@ message_type { name: "Entity"
     field { name: "cells" number: 8 type_name: "Cell" } }
 message_type { name: "Cell"
     field { name: "entries" number: 1 type_name: "Entry" }
-    field { name: "counts" number: 2 type_name: "Count" label: LABEL_REPEATED } }
+    field { name: "counts" number: 2 type: TYPE_BYTES label: LABEL_REPEATED } }
 message_type { name: "Entry"
     field { name: "matches" number: 2 type_name: "Match" }
     field { name: "choice" number: 3 type_name: "Choice" }
-    field { name: "counts" number: 7 type_name: "Count" label: LABEL_REPEATED } }
+    field { name: "counts" number: 7 type: TYPE_BYTES label: LABEL_REPEATED } }
 message_type { name: "Match"
     field { name: "ids" number: 1 type: TYPE_UINT32 label: LABEL_REPEATED }
     field { name: "exact" number: 2 type_name: "Exact" } }
@@ -38,24 +39,32 @@ message_type { name: "Action"
 message_type { name: "Param"
     field { name: "ids" number: 2 type: TYPE_UINT32 label: LABEL_REPEATED }
     field { name: "values" number: 3 type: TYPE_BYTES label: LABEL_REPEATED } }
-message_type { name: "Count"
-    field { name: "bytes" number: 1 type: TYPE_UINT64 }
-    field { name: "packets" number: 2 type: TYPE_UINT64 } }
+message_type { name: "Counts"
+    field { name: "bytes" number: 1 type: TYPE_UINT64 label: LABEL_REPEATED }
+    field { name: "packets" number: 2 type: TYPE_UINT64 label: LABEL_REPEATED } }
 """
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Response: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Response"))
+_Counts: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Counts"))
 
 
-def cells_in(pipeline: Pipeline, response: bytes) -> Iterator[tuple[Any, ...]]:
-    """The slot, epoch, direction and counts of each `egress_sessions` entry in a response."""
+def cells_in(pipeline: Pipeline, response: bytes) -> Iterator[tuple[tuple[int, ...], int, int]]:
+    """The key, packets and bytes of the `egress_sessions` entries that have counted anything."""
     entities = _Response.FromString(response).entities
     keyed = entities.HasField("cells")
     matches = (entities.cells if keyed else entities).entries.matches
-    counts = (entities.cells if keyed else entities.entries).counts
-    return zip(
-        *_keys(pipeline, "egress_sessions", EGRESS_KEYS.keys, matches), counts[:], strict=True
-    )
+    encoded = (entities.cells if keyed else entities.entries).counts[:]
+    keys = zip(*_keys(pipeline, "egress_sessions", EGRESS_KEYS.keys, matches), strict=True)
+    if len(encoded) * len(EGRESS_KEYS.keys) != len(matches.ids):
+        raise ValueError("the switch has left out an entry's counters")
+    counted = list(filter(None, encoded))
+    columns = _Counts.FromString(b"".join(counted))
+    packets, octets = columns.packets[:], columns.bytes[:]
+    if not len(packets) == len(octets) == len(counted):  # protobuf omits a zero, so realign them
+        cells = list(map(_Counts.FromString, counted))
+        packets, octets = [sum(c.packets) for c in cells], [sum(c.bytes) for c in cells]
+    return zip(compress(keys, encoded), packets, octets, strict=True)
 
 
 def rows_in(pipeline: Pipeline, table: str, response: bytes) -> Iterator[Row]:

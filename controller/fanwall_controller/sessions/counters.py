@@ -74,10 +74,10 @@ class Counters:
                 if next(chunks):
                     await yield_to_loop()
                 now = time.monotonic()
-                for slot, epoch, reply, counts in chunk:
+                for (slot, epoch, reply), packets, octets in chunk:
                     session = in_slot(slot)
                     if session and session.epoch == epoch:
-                        session.count(reply, counts.packets, counts.bytes, now)
+                        session.count(reply, packets, octets, now)
 
 
 def _present(sessions: Sequence[Session]) -> list[Session]:

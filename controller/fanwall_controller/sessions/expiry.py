@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from fanwall.clock import steady
 from fanwall.flows import TCP
 from fanwall.headers import CONSTANTS
-from fanwall.policy.model import Timeouts
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.counters import KEYED_BATCH
@@ -62,7 +61,10 @@ class Expiry:
         if session.state is CLOSING:
             timeout, is_query = timeouts.tcp_closing, False
         else:
-            timeout, is_query = self._idle_timeout(timeouts, session)
+            if timeouts is not self._timeouts or len(self._by_service) > _MOST_SERVICES:
+                self._timeouts, self._by_service = timeouts, {}
+            service = service_in(session.client_key, session.server_key)
+            timeout, is_query = self._by_service.get(service) or self._look_up(service)
         shortest = timeout
         if session.state is OPENING:  # it may be established by now, with a shorter timeout
             timeout = timeouts.tcp_opening
@@ -79,14 +81,10 @@ class Expiry:
             interval = min(interval, max(idle / 2, 2 * _TICK), _LONGEST_BYTE_CHECK)
         return timeout, interval
 
-    def _idle_timeout(self, timeouts: Timeouts, session: Session) -> tuple[float, bool]:
-        """Its service's timeout, and whether `udp_answered` may apply to that service."""
-        if timeouts is not self._timeouts or len(self._by_service) > _MOST_SERVICES:
-            self._timeouts, self._by_service = timeouts, {}
-        service = service_in(session.client_key, session.server_key)
-        found = self._by_service.get(service)
-        if found is None:
-            found = self._by_service[service] = timeouts.idle(*service), service in timeouts.queries
+    def _look_up(self, service: tuple[int, int]) -> tuple[float, bool]:
+        """Its idle timeout, and whether `udp_answered` may apply to it."""
+        timeouts = self._timeouts
+        found = self._by_service[service] = timeouts.idle(*service), service in timeouts.queries
         return found
 
     def watch(self, session: Session, now: float) -> None:
