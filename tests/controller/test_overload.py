@@ -71,8 +71,12 @@ def test_a_first_packet_does_not_wait_behind_the_backlog_of_others(wall, name, f
         counts = wall.counts() - before
         return counts["new_session"] == counts["opened"] + counts["overload"] and counts
 
-    punted = wait_until(handled)["new_session"]
-    left = [frame[SOURCE_PORT.stop : SOURCE_PORT.stop + 2] for _, frame in wall.drain()]
+    counts = wait_until(handled)
+    punted, frames = (
+        counts["new_session"],
+        wall.collect(counts["opened"] - counts["shed_unresolved"]),
+    )
+    left = [frame[SOURCE_PORT.stop : SOURCE_PORT.stop + 2] for _, frame in frames]
     # First come, first served would make it the last of all.
     assert left.index(latecomer.port.to_bytes(2)) < punted / 2
 

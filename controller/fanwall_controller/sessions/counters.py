@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from itertools import count, islice
+from itertools import islice
 
 from finsy.proto import p4r
 
 from fanwall.program.entries import Entry
 from fanwall_controller.p4runtime.switch import Refused, Switch
-from fanwall_controller.quantum import yield_to_loop
+from fanwall_controller.quantum import EqualShare
 from fanwall_controller.sessions.columns import cells_in
 from fanwall_controller.sessions.rows import EGRESS_KEYS
 from fanwall_controller.sessions.session import Session
@@ -67,12 +67,13 @@ class Counters:
         await self._record(self._switch.read_encoded([p4r.Entity(table_entry=every)]), in_slot)
 
     async def _record(self, responses: AsyncIterator[bytes], in_slot: _InSlot) -> None:
-        chunks = count()
+        share, is_first = EqualShare(), True
         async for response in responses:
             cells = cells_in(self._switch.pipeline, response)
             while chunk := list(islice(cells, _QUANTUM)):  # BMv2 sends a table as one message
-                if next(chunks):
-                    await yield_to_loop()
+                if not is_first:
+                    await share.yield_if_due()
+                is_first = False
                 now = time.monotonic()
                 for (slot, epoch, reply), packets, octets in chunk:
                     session = in_slot(slot)
