@@ -24,8 +24,7 @@ from fanwall.rpc import headers
 from fanwall_controller.config.store import Revision, Store
 from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, apportion
 from fanwall_controller.p4runtime.endpoint import make_endpoint
-from fanwall_controller.sessions.columns import rows_in
-from fanwall_controller.sessions.columns import cells_in
+from fanwall_controller.sessions.columns import cells_in, rows_in
 from fanwall_controller.sessions.hold_down import HOLD_DOWN_SECONDS, MOST_IN_A_PERIOD, HoldDown
 from fanwall_controller.sessions.keys import flow_in, make_key, vlan_in
 from fanwall_controller.sessions.nat import DEFAULT_PORTS, Mappings
