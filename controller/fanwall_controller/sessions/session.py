@@ -54,6 +54,10 @@ class Traffic(NamedTuple):
 
 
 # A session packs its four 64-bit counts into one integer, with the replies' in the upper half.
+# Above those from the switch are four more, of the traffic that its counters lack: that from before
+# its restart, and from the slow path.
+_BASE_BITS = 256
+_COUNTERS = (1 << _BASE_BITS) - 1
 _COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
 _make_traffic = maker(Traffic)
 
@@ -118,7 +122,7 @@ class Record:
 class Session(Record):
     __slots__ = (
         *("ingress", "egress", "rule", "began", "last_active", "state", "handed_over", "spread"),
-        *("ended", "_traffic", "_base"),
+        *("ended", "_counts"),
     )
 
     def __init__(
@@ -145,41 +149,42 @@ class Session(Record):
         self.handed_over = False  # inspection has stopped, after its rule's express_after bytes
         self.spread = False  # whether it was using helpers, when the switch was last asked
         self.installed = self.ended = False
-        self._traffic = 0
-        self._base = 0  # traffic that the switch's counters lack: before a restart, or slow path
+        self._counts = 0
 
     @property
     def traffic(self) -> Traffic:
         """The session's totals, as of the last read of the switch's counters."""
-        return _unpacked(self._traffic)
+        return _unpacked(self._total())
 
     @property
     def counters(self) -> Traffic:
         """The switch's counters as last read. Unlike `traffic`, they restart with the switch."""
-        return _unpacked(self._traffic - self._base)
+        return _unpacked(self._counts & _COUNTERS)
 
     def rebase(self) -> None:
         """Keeps the totals so far, when the switch's counters are about to restart from zero."""
-        self._base = self._traffic
+        self._counts = self._total() << _BASE_BITS
+
+    def _total(self) -> int:
+        counts = self._counts
+        return counts if counts <= _COUNTERS else (counts & _COUNTERS) + (counts >> _BASE_BITS)
 
     @property
     def is_answered(self) -> bool:
-        return self._traffic > _ONE_WAY
+        return self._total() > _ONE_WAY
 
     def count(self, reply: int, packets: int, octets: int, now: float) -> None:
         """Records one direction's counters, as read from the switch."""
         shift = 128 * reply
-        gain = (packets << 64 | octets) - (self._traffic - self._base >> shift & _ONE_WAY)
+        gain = (packets << 64 | octets) - (self._counts >> shift & _ONE_WAY)
         # Reads can overtake each other, and an older one must not look like activity.
         if gain > 0:
-            self._traffic += gain << shift
+            self._counts += gain << shift
             self.last_active = now
 
     def count_slow(self, reply: bool, octets: int) -> None:
         """Records a packet that the controller has forwarded, which the switch does not count."""
-        gain = (1 << 64 | octets) << 128 * reply
-        self._traffic += gain
-        self._base += gain
+        self._counts += (1 << 64 | octets) << 128 * reply + _BASE_BITS
 
     def has_earned_express(self) -> bool:
         after = self.rule.express_after
