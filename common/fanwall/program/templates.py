@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from itertools import chain
-from operator import itemgetter
 from struct import Struct
 
 from finsy.proto import p4r
@@ -44,9 +43,11 @@ def _filled(entry: p4r.TableEntry, byte: bytes) -> p4r.TableEntry:
 
 
 def _by_struct(fixed: tuple[bytes, ...], widths: list[int]) -> Filler:
-    layout, places = f"!{len(fixed[0])}s", [0]
-    for number, width in enumerate(widths):
-        layout += f"{STRUCT_CODES[width]}{len(fixed[number + 1])}s"
-        places += len(fixed) + number, number + 1
-    pack, interleave = Struct(layout).pack, itemgetter(*places)
-    return lambda values: pack(*interleave(fixed + values))
+    """Compiles one call of Struct.pack, as collections.namedtuple compiles its constructor."""
+    layout, arguments = f"!{len(fixed[0])}s", [repr(fixed[0])]
+    for number, (width, after) in enumerate(zip(widths, fixed[1:], strict=True)):
+        layout += f"{STRUCT_CODES[width]}{len(after)}s"
+        arguments += f"values[{number}]", repr(after)
+    source = f"lambda values: pack({', '.join(arguments)})"
+    filler: Filler = eval(source, {"pack": Struct(layout).pack})
+    return filler

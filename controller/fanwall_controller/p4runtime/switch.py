@@ -215,11 +215,18 @@ class Switch:
 
     async def keep_receiving(self, handle: Callable[[bytes], None]) -> None:
         unread, parse = self._unread, p4r.StreamMessageResponse.FromString
+        starts: dict[int, bytes] = {}  # what precedes the frame in a packet-in, by its whole length
         while True:
             await self._wait_for_messages()
             for _ in range(min(len(unread), _QUANTUM)):
-                message = parse(unread.popleft())
+                encoded = unread.popleft()
+                if (start := starts.get(len(encoded))) and encoded.startswith(start):
+                    handle(encoded[len(start) :])
+                    continue
+                message = parse(encoded)
                 if frame := message.packet.payload:
+                    if not message.packet.metadata and encoded.endswith(frame):
+                        starts[len(encoded)] = encoded[: -len(frame)]
                     handle(frame)
                 elif message.arbitration.status.code != rpc_code.OK:
                     raise SwitchLost("another controller has taken over the switch")

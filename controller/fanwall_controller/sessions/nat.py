@@ -19,7 +19,7 @@ _CROWDED = 32  # once at most one port in this many is unused, share ports rathe
 _LEAST_SHARED_RANGE = 16  # a range of fewer ports has no reserve
 _FEW_FOR_A_ZONE = 256  # a zone with fewer sessions does not count as busy
 
-_Endpoint = tuple[int, int, int]  # protocol, address, port
+_Endpoint = int  # protocol << 48 | address << 16 | port
 # Random numbers, fetched from the system a thousand at a time.
 _DRAWS = chain.from_iterable(memoryview(os.urandom(4096)).cast("I") for _ in repeat(None))
 
@@ -83,8 +83,8 @@ class Mappings:
         """
         version, protocol, source, destination, source_port, destination_port = inside
         first, last = _port_range(inside, choice)
-        if mapped := self._mapped.get((protocol, source, source_port)):
-            _, address, port = mapped
+        if mapped := self._mapped.get(protocol << 48 | source << 16 | source_port):
+            address, port = mapped >> 16 & 0xFFFFFFFF, mapped & 0xFFFF
             outside = make_flow((version, protocol, address, destination, port, destination_port))
             if contains(choice.addresses, address) and first <= port <= last and is_free(outside):
                 return outside
@@ -114,8 +114,9 @@ class Mappings:
             uses = self._uses[protocol, address] = {}
         sessions = uses[port] = uses.get(port, 0) + count
         if sessions == count:
-            sender, endpoint = (protocol, source, source_port), (protocol, address, port)
-            if self._mapped.setdefault(sender, endpoint) is endpoint:
+            sender = protocol << 48 | source << 16 | source_port
+            if sender not in self._mapped:
+                endpoint = self._mapped[sender] = protocol << 48 | address << 16 | port
                 self._owners[endpoint] = sender
 
     def release(self, protocol: int, address: int, port: int) -> None:
@@ -124,7 +125,7 @@ class Mappings:
             return
         if not uses:
             del self._uses[protocol, address]
-        if sender := self._owners.pop((protocol, address, port), None):
+        if (sender := self._owners.pop(protocol << 48 | address << 16 | port, None)) is not None:
             del self._mapped[sender]
 
 
