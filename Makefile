@@ -21,9 +21,14 @@ build-test: packages-test .venv/installed-test
 demo: build
 	@$(AS_ROOT) $(BIN)/fanwall lab demo $(if $(SWITCH),--switch "$(SWITCH)")
 
-# The tests mostly wait, so the linters run beside them. Either failing fails the target.
+# Most tests wait more than they compute, so they run in parallel, with the linters beside them.
+# All three parts run, and any that fails fails the target. WORKERS=0 runs one test at a time.
+WORKERS ?= auto
 test: build-test
-	nice $(MAKE) --no-print-directory lint & $(PYTEST); tested=$$?; wait $$! && exit $$tested
+	$(PYTEST) -m "alone and not long" || failed=1; \
+	nice $(MAKE) --no-print-directory lint & \
+	$(PYTEST) -m "not alone and not long" -n $(WORKERS) --maxprocesses 4 || failed=1; \
+	wait $$! && test -z "$$failed"
 
 # Needs no root, so it installs no Debian package. It does need gcc, python3-dev and python3-venv.
 test-quick: .venv/installed-quick

@@ -8,7 +8,7 @@ from fanwall.errors import FanwallError
 from fanwall_lab.switches import BMV2_PROGRAM, SwitchKind, choose_switch, has_bmv2
 from tests.support.shared import unpack_et_open
 
-pytest_plugins = ["tests.support.seeds", "tests.support.quick"]
+pytest_plugins = ["tests.support.seeds", "tests.support.quick", "tests.support.parallel"]
 
 
 def pytest_configure(config):
