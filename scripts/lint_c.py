@@ -12,6 +12,8 @@ from pathlib import Path
 
 from fanwall import native
 from fanwall.program.pipeline import Pipeline
+from fanwall_inspect import prefilter
+from fanwall_inspect.agent import build
 from fanwall_inspect.agent.header import c_header
 from fanwall_softswitch.library import RUNTIME
 from fanwall_softswitch.translate import translate
@@ -24,7 +26,8 @@ GENERATED_OPTIONS = ("--checks=-clang-analyzer-*", '--line-filter=[{"name": "v1m
 
 def lint(file: Path, generated: Path) -> str:
     is_generated = file.parent == generated
-    includes = (generated, native.DIRECTORY, RUNTIME if is_generated else file.parent)
+    includes = [generated, native.DIRECTORY, RUNTIME if is_generated else file.parent]
+    includes += [build.DIRECTORY, prefilter.SOURCES[0].parent]
     command = [
         *("clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"),
         *(GENERATED_OPTIONS if is_generated else ()),
@@ -38,7 +41,8 @@ def main() -> int:
     files = [Path(name) for name in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(os.cpu_count()) as pool:
         generated = Path(name)
-        (generated / "headers.h").write_text(c_header())
+        for header, text in {"headers.h": c_header(), **prefilter.generated()}.items():
+            (generated / header).write_text(text)
         if not files:
             firewall = Pipeline.load()
             program = generated / "program.c"

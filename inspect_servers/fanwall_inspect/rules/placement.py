@@ -10,6 +10,8 @@ from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.payload import Payload, is_literal, payload_of
 from fanwall_inspect.rules.syntax import Header, Option, Rule
 
+FTP_REASON = "reads FTP commands"
+
 _FLOWINT_TESTS = frozenset({"<", "<=", "==", "!=", ">=", ">", "isset", "notset", "isnotset"})
 _NONZERO_SIZE = re.compile(r"(>=?\s*)?0*[1-9]\d*|>\s*\d+|\d+\s*<>\s*\d+")
 _ANCHORS = frozenset({"depth", "startswith", "endswith", "dsize"})
@@ -27,6 +29,7 @@ class Place(StrEnum):
 class Match:
     header: Header
     options: tuple[Option, ...] = ()
+    is_conditional: bool = False  # its rule also needs a protocol or state, which few sessions have
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,9 @@ def _on_helpers(
         if "tcp" not in transports:
             return Placement(Place.HEAD, "matches only UDP of a known protocol, which stays home")
         transports = ("tcp",)
+    if rule.header.protocol == "ftp" and can_pin:
+        # FTP's commands are common words in any text, and its files go by other sessions.
+        return Placement(Place.HOME, FTP_REASON, pins=_pins(rule))
     options = (*rule.all("dsize")[:1], *payload.options)  # Suricata allows only one dsize
     slow = not _is_selective(options)
     needs_flowbit = any(option.arguments[0] == "isset" for option in rule.all("flowbits"))
@@ -105,12 +111,8 @@ def _on_helpers(
         # Few sessions have the flowbit, whereas every session would pay for the filter.
         return Placement(Place.HOME, "has little to match on but a flowbit", pins=_pins(rule))
 
-    # Give an empty filter a condition, or Suricata would run it only once per session.
-    options = options or (Option("dsize", ">0"),)
-    filters = tuple(
-        Match(rule.header.over("tcp-pkt" if transport == "tcp" else transport), options)
-        for transport in transports
-    )
+    is_conditional = needs_flowbit or reach.names_application(rule)
+    filters = tuple(Match(header, options, is_conditional) for header in _headers(rule, transports))
     reason = "has no distinctive content" if slow else "matches on payload"
     if payload.widened_by:
         reason += f', once widened around "{payload.widened_by}"'

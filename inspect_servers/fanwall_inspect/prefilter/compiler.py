@@ -1,0 +1,163 @@
+"""Compiles filter rules into the file that prefilter.c runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from ctypes import Structure, sizeof
+from dataclasses import dataclass
+
+from fanwall_inspect.prefilter import hyperscan, layout, rarity
+from fanwall_inspect.prefilter.clauses import LONGEST_PAYLOAD, payload_test
+from fanwall_inspect.prefilter.ends import Ends, HeaderReader, Set, ranges
+from fanwall_inspect.prefilter.layout import Op, Span
+from fanwall_inspect.prefilter.rarity import Trigger
+from fanwall_inspect.prefilter.steps import Step
+from fanwall_inspect.rules.placement import Match
+from fanwall_inspect.rules.syntax import Header
+from fanwall_inspect.suricata.settings import Settings
+
+_FEW_PORTS = 256  # a rule for no more than these is scanned for only on them
+_FEW_RULES = 3  # these are quicker to run than to scan for
+_NEAR = 128  # triggers that end by here are mostly short, so the rest of a payload is spared them
+
+
+@dataclass(frozen=True, eq=False)
+class _Rule:
+    packed: bytes
+    trigger: Trigger | None
+    ends: Ends
+
+
+def compile_prefilter(
+    filters: Sequence[Match],
+    stay_home: Sequence[Header],
+    pins: Sequence[Header],
+    settings: Settings,
+    digest: int,
+) -> bytes:
+    file = _File(HeaderReader(settings))
+    program = layout.Program(digest=digest)
+    for name in ("tcp", "udp"):
+        transport = getattr(program, name)
+        rules = [
+            rule
+            for number, match in enumerate(filters)
+            if _is_for(name, match.header)
+            for rule in file.rules(number, match)
+        ]
+        sides = [_narrow_side(rule.ends) for rule in rules]
+        by_side = defaultdict(list)
+        for side, rule in zip(sides, rules, strict=True):
+            by_side[side].append(rule)
+        transport.scanners = file.scanners(by_side[None])
+        transport.by_port[:] = [file.port_map(by_side[side], side) for side in (0, 1)]
+        transport.stay_home = file.headers(each for each in stay_home if _is_for(name, each))
+        transport.pins = file.headers(each for each in pins if _is_for(name, each))
+    return file.finish(program)
+
+
+def _is_for(transport: str, header: Header) -> bool:
+    return header.protocol.startswith((transport, "ip"))
+
+
+def _narrow_side(ends: Ends) -> int | None:
+    counts = [sum(end - start for start, end in ranges(ports)) for ports in ends.ports]
+    return counts.index(min(counts)) if min(counts) <= _FEW_PORTS else None
+
+
+class _File:
+    def __init__(self, headers: HeaderReader) -> None:
+        self._headers = headers
+        self._bytes = bytearray(sizeof(layout.Program))
+        self._places: dict[bytes, int] = {}
+        self._ends: dict[Ends, layout.Ends] = {}
+        self._scanners: dict[tuple[_Rule, ...], layout.Scanner] = {}
+        self._regexes: dict[tuple[bytes, int], int] = {}
+
+    def finish(self, program: layout.Program) -> bytes:
+        program.bytes = len(self._bytes)
+        program.scanners, program.regexes = len(self._scanners), len(self._regexes)
+        self._bytes[: sizeof(program)] = bytes(program)
+        return bytes(self._bytes)
+
+    def rules(self, number: int, match: Match) -> list[_Rule]:
+        """A rule for each direction."""
+        test = payload_test(match.options)
+        trigger = rarity.trigger_of(test)
+        clauses = sorted(test.clauses, key=rarity.cost_order)
+        rule = layout.Rule(
+            steps=self._array([self._step(step) for clause in clauses for step in clause]),
+            number=number,
+            shortest=test.shortest,
+            longest=test.longest,
+            trigger_end=trigger.end if trigger else LONGEST_PAYLOAD,
+            is_conditional=match.is_conditional,
+        )
+        rules = []
+        for ends in self._headers.directions(match.header):
+            rule.ends = self._array([self._header(ends)]).at
+            rules.append(_Rule(bytes(rule), trigger, ends))
+        return rules
+
+    def headers(self, headers: Iterable[Header]) -> Span:
+        every = {ends for header in headers for ends in self._headers.directions(header)}
+        return self._array([self._header(ends) for ends in every])
+
+    def port_map(self, rules: Sequence[_Rule], side: int) -> layout.PortMap:
+        by_port = defaultdict(list)
+        for rule in rules:
+            for start, end in ranges(rule.ends.ports[side]):
+                for port in range(start, end):
+                    by_port[port].append(rule)
+        edges = {0, *by_port, *(port + 1 for port in by_port)}
+        starts = sorted(port for port in edges if by_port[port] != by_port[port - 1])
+        scanners = [Span(), *(self.scanners(by_port[port]) for port in starts)]
+        return layout.PortMap(self._set(starts, layout.PORT_KEY_BYTES), self._array(scanners))
+
+    def scanners(self, rules: Sequence[_Rule]) -> Span:
+        near = [rule for rule in rules if rule.trigger and rule.trigger.end <= _NEAR]
+        far = [rule for rule in rules if rule.trigger and rule.trigger.end > _NEAR]
+        always = [rule for rule in rules if not rule.trigger]
+        return self._array([self._scanner(tuple(some)) for some in (near, far, always) if some])
+
+    def _scanner(self, rules: tuple[_Rule, ...]) -> layout.Scanner:
+        if rules not in self._scanners:
+            scanner = layout.Scanner(number=len(self._scanners))
+            by_literal = defaultdict(list)
+            for rule in rules:
+                trigger = rule.trigger if len(rules) > _FEW_RULES else None
+                by_literal[trigger and (trigger.text, trigger.nocase)].append(rule.packed)
+                scanner.reach = max(scanner.reach, trigger.end if trigger else 0)
+            if literals := [literal for literal in by_literal if literal]:
+                scanner.database = self._text(hyperscan.compile_literals(literals))
+            scanner.triggers = self._array([self._array(some) for some in by_literal.values()])
+            self._scanners[rules] = scanner
+        return self._scanners[rules]
+
+    def _step(self, step: Step) -> layout.Step:
+        packed = layout.Step(**{**vars(step), "text": self._text(step.text)})
+        if step.op is Op.CONTENT:
+            packed.rare[:] = rarity.rarest_places(step.text)
+        elif step.op is Op.PCRE:
+            packed.regex = self._regexes.setdefault((step.text, step.value), len(self._regexes))
+        return packed
+
+    def _header(self, ends: Ends) -> layout.Ends:
+        if ends not in self._ends:
+            self._ends[ends] = layout.Ends(
+                tuple(self._set(ports, layout.PORT_KEY_BYTES) for ports in ends.ports),
+                tuple(self._set(some, layout.ADDRESS_KEY_BYTES) for some in ends.addresses),
+            )
+        return self._ends[ends]
+
+    def _set(self, members: Set | list[int], width: int) -> Span:
+        return self._array([member.to_bytes(width) for member in members])
+
+    def _array(self, items: Sequence[Structure | bytes]) -> Span:
+        return Span(self._text(b"".join(map(bytes, items))).at, len(items))
+
+    def _text(self, text: bytes) -> Span:
+        if text not in self._places:
+            self._bytes += bytes(-len(self._bytes) % 8)
+            self._places[text] = len(self._bytes)
+            self._bytes += text
+        return Span(self._places[text], len(text))

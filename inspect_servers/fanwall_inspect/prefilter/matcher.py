@@ -1,0 +1,95 @@
+"""The agent's prefilter, called from Python."""
+
+import ctypes
+import os
+from ctypes import c_bool, c_char_p, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+from socket import AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, inet_pton
+from typing import NamedTuple, Self
+
+from fanwall import native
+from fanwall.errors import FanwallError
+from fanwall_inspect import prefilter
+from fanwall_inspect.agent import header
+from fanwall_inspect.prefilter.layout import Program
+
+_AGENT_HEADERS = [Path(header.__file__).with_name(name) for name in ("packet.h", "bytes.h")]
+
+
+class Tuple(ctypes.Structure):
+    """The agent's struct tuple."""
+
+    _fields_ = (
+        ("address", c_uint8 * 16 * 2),
+        ("port", c_uint16 * 2),
+        ("version", c_uint8),
+        ("protocol", c_uint8),
+    )
+
+    @classmethod
+    def of(cls, transport: str, sender: tuple[str, int], receiver: tuple[str, int]) -> Self:
+        is_ipv6 = ":" in sender[0]
+        protocol = IPPROTO_TCP if transport == "tcp" else IPPROTO_UDP
+        result = cls(port=(sender[1], receiver[1]), version=6 if is_ipv6 else 4, protocol=protocol)
+        for end, (address, _) in enumerate((sender, receiver)):
+            packed = inet_pton(AF_INET6 if is_ipv6 else AF_INET, address)
+            result.address[end][: len(packed)] = packed
+        return result
+
+
+class _Suspicion(ctypes.Structure):
+    _fields_ = (("rule", c_uint32), ("undecided", c_bool))
+
+
+class Suspicion(NamedTuple):
+    rule: int  # its place among the filter rules
+    undecided: bool
+
+
+class Matcher:
+    def __init__(self, program: bytes) -> None:
+        self._library = _library()
+        with os.fdopen(os.memfd_create("prefilter"), "wb") as file:
+            file.write(program)
+            file.flush()
+            digest = c_uint64(Program.from_buffer_copy(program).digest)
+            self._handle = c_void_p(self._library.prefilter_open(file.fileno(), digest))
+        if not self._handle:
+            raise FanwallError("no memory for the prefilter")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._library.prefilter_close(self._handle)
+
+    def suspects(self, ends: Tuple, payload: bytes) -> Suspicion | None:
+        if self._library.prefilter_clears(self._handle, ctypes.byref(ends), payload, len(payload)):
+            return None
+        found = self._library.prefilter_suspicion(self._handle)
+        return Suspicion(found.rule, found.undecided)
+
+    def keeps_home(self, ends: Tuple) -> bool:
+        return bool(self._library.prefilter_keeps_home(self._handle, ctypes.byref(ends)))
+
+    def may_pin(self, ends: Tuple) -> bool:
+        return bool(self._library.prefilter_may_pin(self._handle, ctypes.byref(ends)))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    path = native.build(
+        "fanwall-prefilter",
+        [*prefilter.SOURCES, *_AGENT_HEADERS],
+        generated={"headers.h": header.c_header(), **prefilter.generated()},
+        shared=True,
+        flags=prefilter.LIBRARIES,
+    )
+    library = ctypes.CDLL(str(path))
+    library.prefilter_open.restype = c_void_p
+    library.prefilter_clears.argtypes = (c_void_p, c_void_p, c_char_p, c_size_t)
+    library.prefilter_suspicion.restype = _Suspicion
+    for test in (library.prefilter_clears, library.prefilter_keeps_home, library.prefilter_may_pin):
+        test.restype = c_bool
+    return library
