@@ -60,7 +60,8 @@ enum bit<8> stay_t {
     IRREGULAR = 9,   // TCP that the agent's shadow state cannot follow
     ENCRYPTED = 10,  // it needs no inspection, and its home keeps up with releasing it
     RELOADING = 11,
-    BLOCKED = 12
+    BLOCKED = 12,
+    SUSPECTS = 13    // the prefilter suspects too many of its packets
 }
 
 // The first byte of a HEARTBEAT's body.
@@ -77,7 +78,7 @@ header heartbeat_h {
     bit<32> boot;      // changes whenever the server forgets its sessions
     bit<32> capacity;  // packets a second that it could carry as a helper; 0 until measured
     bit<8> server;     // its id from the last roster; 0 if it has none, or is stopping
-    bit<8> ready;      // 1: its Suricatas answer, and it can be a home
+    bit<8> ready;      // 1: its Suricata answers, and it can be a home
     affinity_t affinity;
     bit<8> term;       // from the last roster
     bit<8> helper_term;  // from the last roster
@@ -91,14 +92,15 @@ header heartbeat_h {
     bit<64> spread;    // data that skipped the home Suricata by way of a helper
     bit<64> helped;    // judged as a helper
     bit<64> adopted;   // sessions taken over midstream, without their old home's memory
-    bit<64> suspect;   // sent to the home Suricata by a helper's verdict
-    bit<64> late;      // sent to the home Suricata because its helper's filter did not judge it
+    bit<64> suspect;   // sent to the home Suricata by a prefilter's verdict
+    bit<64> late;      // sent to the home Suricata because no prefilter judged it
     bit<64> offloaded; // of `released`, those that another server held and sent
     bit<64> carried;   // received as a helper
     bit<64> carrying;  // of those, the ones that it still holds
     bit<64> abandoned; // of those, the ones that it discarded because no home wanted them
     bit<64> overruns;  // frames that the link's ring had no room for, and so never received
     bit<64> unsent;    // frames of any kind that the link refused to send
+    bit<64> cleared;   // data that skipped the home Suricata by a prefilter's verdict
 }
 
 header cause_count_h {
@@ -135,12 +137,12 @@ header roster_h {
 // The messages between servers follow. Each is about the session in its shim's `slot` and `epoch`.
 // In those to a helper, the shim's `tag` is in the stripe concerned, and so picks the worker.
 
-// What a helper's filter made of a packet.
+// What a prefilter made of a packet.
 enum bit<8> verdict_t {
     NONE = 0,     // it was not asked, as for an empty ACK or an encrypted session
     CLEAN = 1,
     SUSPECT = 2,
-    UNJUDGED = 3  // the filter was busy, stalled or reloading
+    UNJUDGED = 3  // the helper had no room or time for it, or was reloading
 }
 
 // RECORDS describes packets that the helper holds. `count` record_h headers follow. The shim's

@@ -1,1 +1,1 @@
-"""An inspection server: the agent, and the Suricatas beside it."""
+"""An inspection server: the agent, and the Suricata beside it."""

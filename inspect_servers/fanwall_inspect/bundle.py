@@ -1,4 +1,4 @@
-"""The files that a server's Suricatas load."""
+"""The files that a server's Suricata and agent load."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,15 @@ from pathlib import Path
 
 from fanwall.site import Site
 from fanwall_inspect.agent import probes
+from fanwall_inspect.prefilter.compiler import compile_prefilter
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import PlacedRule, Rejection, RuleSet
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines
-from fanwall_inspect.suricata.roles import Role
 from fanwall_inspect.suricata.settings import Settings
 from fanwall_inspect.suricata.site_settings import SiteSettings, machine_memory
 
+CONFIG_FILE, _RULES_FILE, _PROBES_FILE = "home.yaml", "home.rules", "home-probes.rules"
 _STOCK_DATA_DIR = "/var/lib/suricata/data"
 # Where no rule reads the stream, Suricata stops reassembling it early and never reports reaching
 # the depth, which is how the agent learns of a tail. This rule reads every stream and does nothing.
@@ -23,10 +24,6 @@ _REASSEMBLE = (
     f"noalert; sid:{probes.FIRST_SID + 90_000_000};)"
 )
 Rejected = Mapping[tuple[str, int], str]  # causes, by file name and line
-
-
-def config_name(role: Role) -> str:
-    return f"{role}.yaml"
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Bundle:
         return self.ruleset.settings.updated(self.site_settings.variables)
 
     def files(self, data_dir: str) -> dict[str, bytes]:
-        """`data_dir` is where to save datasets if the settings' own directory does not exist."""
+        """What Suricata loads. It saves datasets in `data_dir` if its own directory is missing."""
         ruleset = self.ruleset
         pins = [probes.Pin(str(pin.header), join(pin.options)) for pin in ruleset.pins]
         home = roles.home_settings(self._settings).updated(self.site_settings.limits)
@@ -63,48 +60,43 @@ class Bundle:
         watches = "pass-packet" not in home.values.values()
         sip = roles.parses_sip_over_tcp(home)
         asked = probes.home_rules(self.secret, pins, watches=watches, sip=sip)
+        home = home.updated(self._caching(f"{data_dir}/cache-home"))
+        loading = {"rule-files.0": _RULES_FILE, "rule-files.1": _PROBES_FILE}
+        config = roles.capturing(home, self.mtu, self.workers).updated(loading)
         return {
             **ruleset.files,
-            roles.EMPTY_FILE: b"",
-            **self._role_files(
-                Role.HOME,
-                home.updated(self._caching(f"{data_dir}/cache-home")),
-                [self._at_home(rule) for rule in ruleset.rules],
-                [*asked, *self._reassembly()],
-            ),
-            **self._role_files(
-                Role.FILTER,
-                roles.filter_settings(self._settings).updated(
-                    self._caching(f"{data_dir}/cache-filter")
-                ),
-                [text for _, text in ruleset.filters],
-                probes.filter_rules(self.secret, map(str, ruleset.stay_home), pins),
-            ),
+            CONFIG_FILE: config.to_yaml().encode(),
+            _RULES_FILE: encode_lines(self._at_home(rule) for rule in ruleset.rules),
+            _PROBES_FILE: encode_lines([*asked, *self._reassembly()]),
         }
 
-    def rejections(self, home: Rejected) -> list[Rejection]:
+    def prefilter(self) -> bytes:
+        """What the agent loads. It takes seconds to compile for a large rule set."""
+        ruleset = self.ruleset
+        pins = [pin.header for pin in ruleset.pins]
+        return compile_prefilter(
+            ruleset.filters, ruleset.stay_home, pins, self._settings, self.digest
+        )
+
+    def rejections(self, rejected: Rejected) -> list[Rejection]:
         """The user's rules that are not running."""
         return [
             *self.ruleset.rejected,
             *(
                 Rejection(self.ruleset.rules[line - 1].signature, cause)
-                for (name, line), cause in home.items()
-                if name == _rules_name(Role.HOME)
+                for (name, line), cause in rejected.items()
+                if name == _RULES_FILE
             ),
         ]
 
-    def failed_filters(self, home: Rejected, filter: Rejected) -> list[str]:
-        """Filter and probe rules that failed to load. If there are any, no session may spread."""
-        idle = {id(rejection.signature) for rejection in self.rejections(home)}
-        found = []
-        for (name, line), cause in {**home, **filter}.items():
-            if name == _rules_name(Role.FILTER):
-                signature = self.ruleset.filters[line - 1][0].signature
-                if id(signature) not in idle:
-                    found.append(f"Suricata rejects the filter for {signature.place}: {cause}")
-            elif name != _rules_name(Role.HOME):
-                found.append(f"Suricata rejects line {line} of {name}: {cause}")
-        return found
+    @staticmethod
+    def failed_probes(rejected: Rejected) -> list[str]:
+        """Probe rules that failed to load. If there are any, no packet may skip Suricata."""
+        return [
+            f"Suricata rejects line {line} of {name}: {cause}"
+            for (name, line), cause in rejected.items()
+            if name != _RULES_FILE
+        ]
 
     def _caching(self, directory: str) -> dict[str, str]:
         """Points Suricata 8's cache of compiled patterns at a directory that it may write."""
@@ -122,19 +114,3 @@ class Bundle:
         rules = (rule.signature.rule for rule in self.ruleset.rules)
         noticed = any(rule.all("stream-event", "engine-event") for rule in rules if rule)
         return [] if noticed else [_REASSEMBLE]
-
-    def _role_files(
-        self, role: Role, settings: Settings, rules: list[str], added: list[str]
-    ) -> dict[str, bytes]:
-        probes_name = f"{role}-probes.rules"
-        loading = {"rule-files.0": _rules_name(role), "rule-files.1": probes_name}
-        config = roles.capturing(settings, role, self.mtu, self.workers).updated(loading)
-        return {
-            config_name(role): config.to_yaml().encode(),
-            _rules_name(role): encode_lines(rules),
-            probes_name: encode_lines(added),
-        }
-
-
-def _rules_name(role: Role) -> str:
-    return f"{role}.rules"

@@ -1,4 +1,4 @@
-"""A server's network: its interface to the switch, and the private links to its Suricatas."""
+"""A server's network: its interface to the switch, and the private links to its Suricata."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ from fanwall.errors import FanwallError
 from fanwall.headers import SHIM_TYPE
 from fanwall.isolation import isolate
 from fanwall.system import find_program, run
-from fanwall_inspect.suricata.roles import LINK_OVERHEAD, Links, Role
+from fanwall_inspect.suricata.roles import LINK_OVERHEAD, Links
 
 _CLONE_NEWNET = 0x4000_0000
 _OFFLOADS = ("rx", "tx", "sg", "tso", "gso", "gro", "rxvlan", "txvlan")
@@ -57,7 +57,7 @@ def _create(mtu: int, workers: int) -> int:
 
     pairs = [
         pair
-        for links in (Links.of(role, worker) for role in Role for worker in range(workers))
+        for links in map(Links.of, range(workers))
         for pair in ((links.feed, links.capture), (links.copy, links.back))
     ]
     ends = [end for pair in pairs for end in pair]

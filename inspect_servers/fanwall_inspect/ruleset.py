@@ -76,13 +76,9 @@ class RuleSet:
     assigned: Collection[str] = ()  # the settings that --set named
 
     @cached_property
-    def filters(self) -> list[tuple[PlacedRule, str]]:
-        """The filter Suricata's rules, each with the rule that it stands for."""
-        pairs = [(rule, match) for rule in self.rules for match in rule.placement.filters]
-        return [
-            (rule, f"drop {match.header} ({join(match.options)} noalert; sid:{sid};)")
-            for sid, (rule, match) in enumerate(pairs, 1)
-        ]
+    def filters(self) -> list[Match]:
+        """The packets that the prefilter must not clear."""
+        return [match for rule in self.rules for match in rule.placement.filters]
 
     @property
     def stay_home(self) -> list[Header]:
@@ -133,7 +129,8 @@ class RuleSet:
         matching = self.settings.only("vars", "pcre", "detect", "datasets")
         # Sorted, because a reload changes the order of the settings.
         lines = [suricata()[1], *sorted(f"{key}={value}" for key, value in matching.values.items())]
-        lines += [rule.text for rule in self.rules] + [text for _, text in self.filters]
+        lines += [rule.text for rule in self.rules]
+        lines += [f"{match.header} ({join(match.options)})" for match in self.filters]
         lines += map(str, self.stay_home)
         return int.from_bytes(hashlib.sha256(encode_lines(lines)).digest()[:8]) or 1
 

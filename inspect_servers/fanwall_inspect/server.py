@@ -1,4 +1,4 @@
-"""`fanwall serve`: keeps the agent and its two Suricatas running, on the user's latest rules."""
+"""`fanwall serve`: keeps the agent and its Suricata running, on the user's latest rules."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,7 @@ from fanwall.log_file import rotate
 from fanwall.site import Report, Site
 from fanwall.system import Account
 from fanwall_inspect.agent import probes
+from fanwall_inspect.agent.header import PREFILTER_FILE
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.network import Namespace, prepare_interface
 from fanwall_inspect.outbox import AlertPipe, Outbox
@@ -92,7 +93,9 @@ class _Server:
         self._secret = probes.new_secret()
         self._supervisor = Supervisor(setup, self._secret, self._wake, uplink.say_not_ready)
         self._bundle: Bundle  # what is installed, once the rules have been read
-        self._is_enforced = False  # the Suricatas have loaded the bundle, and it is in force
+        self._compiling: asyncio.Task[bytes] | None = None  # the prefilter, until it is in force
+        self._is_enforced = False  # Suricata has loaded the bundle, and it is in force
+        self._has_failures = False  # for which the rules in force have no digest
         self._may_have_sessions = False  # the controller may have sent it sessions
         self._report = Report(suricata()[1])
         self._reload_asked = False
@@ -111,6 +114,7 @@ class _Server:
             tasks.create_task(self._uplink.run())
             self._publish()  # the controller answers a report with the site
             self._install(await self._first_bundle())
+            self._compile()
             log.info("loading %d rules", len(self._bundle.ruleset.rules))
             tasks.create_task(self._supervisor.run())
             tasks.create_task(self._keep_watching_disk())
@@ -119,9 +123,9 @@ class _Server:
                 site, is_loaded = self._uplink.site, self._supervisor.is_loaded
                 if site and site != self._bundle.site:
                     await self._apply_site(site)
-                elif is_loaded and not self._is_enforced:
-                    self._enforce()
-                elif is_loaded and self._reload_asked:
+                elif is_loaded and self._compiling and self._compiling.done():
+                    self._enforce(self._compiling)
+                elif is_loaded and self._is_enforced and self._reload_asked:
                     await self._reload()
                 else:
                     self._publish()
@@ -148,6 +152,14 @@ class _Server:
         if bundle.site == self._uplink.site:
             self._workspace.remember(bundle.site)
 
+    def _compile(self) -> None:
+        """Compiles the installed bundle's prefilter, while Suricata loads its rules."""
+        self._is_enforced = False
+        if self._compiling:
+            self._compiling.cancel()
+        self._compiling = asyncio.create_task(asyncio.to_thread(self._bundle.prefilter))
+        self._compiling.add_done_callback(lambda _: self._woken.set())
+
     async def _apply_site(self, site: Site) -> None:
         """Applies a new site. New limits need a restart, so they wait if sessions may be open."""
         old, new = self._bundle.site_settings, replace(self._bundle, site=site)
@@ -158,7 +170,7 @@ class _Server:
             if may_restart and (has_new_variables or new.site_settings.limits != old.limits):
                 log.info("loading the rules again, with the site's settings")
                 self._install(new)
-                self._is_enforced = False
+                self._compile()
                 self._supervisor.restart()
             elif has_new_variables:
                 log.info("loading the rules again, for the site's new networks")
@@ -175,28 +187,30 @@ class _Server:
     async def _load(self, bundle: Bundle) -> None:
         def install() -> None:
             self._install(bundle)
-            self._is_enforced = False
+            self._compile()
 
         await self._supervisor.reload(install)
 
-    def _enforce(self) -> None:
-        """Reports on the rules that both Suricatas have just loaded, and puts them in force."""
+    def _enforce(self, compiled: asyncio.Task[bytes]) -> None:
+        """Reports on the rules that Suricata has just loaded, and puts them in force."""
         bundle, ruleset = self._bundle, self._bundle.ruleset
-        home, filter = self._supervisor.rejected
-        rejections = bundle.rejections(home)
+        rejections = bundle.rejections(self._supervisor.rejected)
         running = len(ruleset.rules) + len(ruleset.rejected) - len(rejections)
         if rejections and not running:
             raise FanwallError(f"Suricata accepts none of the rules. {rejections[0]}")
-        failed_filters = [
-            f"no session spreads: {cause}" for cause in bundle.failed_filters(home, filter)
-        ]
+        failures = bundle.failed_probes(self._supervisor.rejected)
+        try:
+            self._workspace.write({PREFILTER_FILE: compiled.result()})
+        except FanwallError as error:
+            failures.append(f"there is no prefilter: {error}")
+        self._has_failures = bool(failures)
         self._report = report = replace(
             self._report,
             home_net=bundle.site_settings.home_net,
             rules=running,
             skipped=len(rejections),
             skipped_rules=_first_few(rejections),
-            no_spreading=_first_few([*ruleset.no_spreading, *failed_filters]),
+            no_spreading=_first_few([*ruleset.no_spreading, *map(_no_spreading, failures)]),
         )
         for rejection in report.skipped_rules:
             log.warning("%s (rule skipped)", rejection)
@@ -206,19 +220,20 @@ class _Server:
             log.warning("%s", note)
         if homebound := sum(bool(rule.placement.stay_home) for rule in ruleset.rules):
             log.info("%d rules keep sessions at home; see `fanwall signatures audit`", homebound)
-        self._is_enforced = True
-        self._supervisor.enforce(0 if failed_filters else bundle.digest, ruleset.affinity[0])
+        self._is_enforced, self._compiling = True, None
+        self._supervisor.enforce(0 if failures else bundle.digest, ruleset.affinity[0])
 
     async def _reload(self) -> None:
         self._reload_asked, self._reload_error = False, None
         try:
             self._reopen_logs()  # logrotate may have moved the log files
-            skipped = self._bundle.rejections(self._supervisor.rejected[0])
+            skipped = self._bundle.rejections(self._supervisor.rejected)
             ruleset = await asyncio.to_thread(
                 reloaded_ruleset, self._bundle.ruleset, skipped, self._sources, self._setup.account
             )
             bundle, data_dir = replace(self._bundle, ruleset=ruleset), self._workspace.output_path
-            if bundle.files(data_dir) == self._bundle.files(data_dir):
+            is_sound = not self._has_failures and not self._supervisor.prefilter_error
+            if is_sound and bundle.files(data_dir) == self._bundle.files(data_dir):
                 log.info("the rules have not changed")
             else:
                 await self._load(bundle)
@@ -258,6 +273,8 @@ class _Server:
             log_error=self._outbox.error or self._disk_error,
             alerts_lost=self._outbox.lost,
         )
+        if error := self._supervisor.prefilter_error:
+            report = replace(report, no_spreading=(_no_spreading(error),))
         if limits := self._supervisor.started_with:
             report = replace(
                 report,
@@ -276,6 +293,10 @@ class _Server:
         }
         with contextlib.suppress(OSError):  # a full disk stops no traffic
             self._workspace.publish(state)
+
+
+def _no_spreading(cause: str) -> str:
+    return f"no session spreads: {cause}"
 
 
 def _first_few(causes: Sequence[object]) -> tuple[str, ...]:

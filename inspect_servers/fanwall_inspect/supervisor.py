@@ -1,4 +1,4 @@
-"""A server's agent and its two Suricatas, each restarted when it dies or hangs."""
+"""A server's agent and its Suricata, each restarted when it dies or hangs."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.system import Account
 from fanwall_inspect.agent import build
-from fanwall_inspect.bundle import Rejected, config_name
+from fanwall_inspect.bundle import CONFIG_FILE, Rejected
 from fanwall_inspect.child import Child
 from fanwall_inspect.network import Namespace
 from fanwall_inspect.rules.affinity import Affinity
 from fanwall_inspect.suricata.program import LoadLog, series, suricata
-from fanwall_inspect.suricata.roles import Links, Role
+from fanwall_inspect.suricata.roles import Links
 from fanwall_inspect.suricata.site_settings import SiteSettings
 from fanwall_inspect.workspace import Workspace
 
@@ -62,16 +62,18 @@ class Supervisor:
         on_agent_end: Callable[[], None],
     ) -> None:
         self.installed: SiteSettings | None = None  # the settings in the installed files
-        self.started_with: SiteSettings | None = None  # what the home Suricata started with
+        self.started_with: SiteSettings | None = None  # what Suricata started with
+        self.prefilter_error: str | None = None  # why the agent cannot use the installed one
         self._setup = setup
         self._secret = secret
         self._on_change = on_change
         self._on_agent_end = on_agent_end
         self._restarts = 0  # counts calls of restart()
-        self._engines = {role: _Engine() for role in Role}
+        self._engine = _Engine()
         self._agents: list[Child] = []  # one process for each worker
         self._unanswered = 0  # `rules` lines that the agents have yet to acknowledge
         self._in_force: tuple[int, Affinity] | None = None
+        self._is_loading = True  # new rules have yet to be put in force
         self._ready: set[Child] = set()
         self._has_served = False
         self._capped = False
@@ -81,68 +83,66 @@ class Supervisor:
         """Raises if a part fails before the server has first been ready."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_running("the agent", self._run_agent))
-            tasks.create_task(self._keep_running("the home Suricata", lambda: self._run(Role.HOME)))
-            tasks.create_task(
-                self._keep_running("the filter Suricata", lambda: self._run(Role.FILTER))
-            )
+            tasks.create_task(self._keep_running("the home Suricata", self._run_suricata))
             tasks.create_task(self._kill_hung())
 
     @property
     def is_loaded(self) -> bool:
-        return all(
-            engine.running and not engine.reloading and engine.restarts == self._restarts
-            for engine in self._engines.values()
-        )
+        engine = self._engine
+        return engine.running and not engine.reloading and engine.restarts == self._restarts
 
     @property
-    def rejected(self) -> tuple[Rejected, Rejected]:
-        return self._engines[Role.HOME].log.rejected, self._engines[Role.FILTER].log.rejected
+    def rejected(self) -> Rejected:
+        return self._engine.log.rejected
 
     def state(self) -> dict[str, object]:
-        engines = self._engines.values()
+        engine = self._engine
         return {
-            "ready": self._is_ready() and all(engine.running for engine in engines),
+            "ready": self._is_ready() and engine.running,
             "digest": f"{self._in_force[0] if self._in_force else 0:016x}",
             "agents": [agent.pid for agent in self._agents],
-            "suricata": [engine.child.pid for engine in engines if engine.child and engine.running],
+            "suricata": [engine.child.pid] if engine.child and engine.running else [],
         }
 
     def enforce(self, digest: int, affinity: Affinity) -> None:
-        """With a digest of 0 the agent inspects everything at home, and helps no other server."""
-        self._in_force = digest, affinity
-        self._send_rules()
-        self._notify()
+        """The agent loads the installed prefilter, which must have that digest.
+
+        With a digest of 0 it sends every packet to Suricata, and helps no other server.
+        """
+        self._is_loading, self.prefilter_error = False, None
+        self._set_rules(digest, affinity)
 
     def reopen_logs(self) -> None:
-        home = self._engines[Role.HOME]
-        if home.child and home.running:
-            home.child.signal(signal.SIGHUP)
+        if self._engine.running:
+            self._signal(signal.SIGHUP)
 
     async def reload(self, install: Callable[[], None]) -> None:
-        """Reloads both Suricatas. The digest stays 0 until `enforce`, as their rules may differ."""
+        """The digest stays 0 until `enforce`, as Suricata's rules and the prefilter's may differ."""
         digest, affinity = self._in_force or (0, Affinity.PAIR)
-        self.enforce(0, affinity)
+        self._is_loading = True
+        self._set_rules(0, affinity)
         await self._until(lambda: not self._unanswered and self.is_loaded)
         try:
             install()
         except FanwallError:
-            self.enforce(digest, affinity)
+            self._is_loading = False
+            self._set_rules(digest, affinity)
             raise
-        for engine in self._engines.values():
-            engine.log, engine.reloading = LoadLog(), True
-            if engine.child:
-                engine.child.signal(signal.SIGUSR2)
+        self._engine.log, self._engine.reloading = LoadLog(), True
+        self._signal(signal.SIGUSR2)
         self._notify()
         if not await self._within(_RELOAD_SECONDS, lambda: self.is_loaded):
-            self._kill(*(role for role, engine in self._engines.items() if engine.reloading))
+            if self._engine.reloading:
+                self._signal(signal.SIGKILL)
             await self._until(lambda: self.is_loaded)
 
     def restart(self) -> None:
-        """Restarts both Suricatas on the installed files. The digest stays 0 until `enforce`."""
+        """Restarts Suricata on the installed files. The digest stays 0 until `enforce`."""
         self._restarts += 1
+        self._is_loading = True
         if self._in_force:
-            self.enforce(0, self._in_force[1])
-        self._kill(*Role)
+            self._set_rules(0, self._in_force[1])
+        self._signal(signal.SIGKILL)
 
     async def _keep_running(self, name: str, run_once: Callable[[], Awaitable[str | None]]) -> None:
         """Restarts a process with backoff. `run_once` returns why it ended, or None if asked to."""
@@ -161,16 +161,15 @@ class Supervisor:
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.1, _LONGEST_PAUSE)
 
-    async def _run(self, role: Role) -> str | None:
+    async def _run_suricata(self) -> str | None:
         setup, workspace = self._setup, self._setup.workspace
         command = [*setup.namespace.prefix(), *setup.account.prefix("net_raw"), suricata()[0]]
-        command += ["-c", config_name(role), "-l", workspace.output_path, "--af-packet"]
-        command += ["--reject-dev", Links.of(role, 0).capture]
+        command += ["-c", CONFIG_FILE, "-l", workspace.output_path, "--af-packet"]
+        command += ["--reject-dev", Links.of(0).capture]
         restarts = self._restarts
-        if role is Role.HOME:
-            self.started_with = self.installed
+        self.started_with = self.installed
         child = await Child.start(command, cwd=workspace.config, descriptors=[workspace.output])
-        engine = self._engines[role] = _Engine(child, restarts)
+        engine = self._engine = _Engine(child, restarts)
         try:
             if restarts != self._restarts:
                 return None
@@ -187,8 +186,8 @@ class Supervisor:
             status = await child.wait()
             return engine.log.why(status) if restarts == self._restarts else None
         finally:
-            self._send(f"forget {role}")
-            if role is Role.FILTER or not engine.running:
+            self._send("forget home")
+            if not engine.running:
                 child.signal(signal.SIGKILL)  # it has nothing to save, and may ignore SIGTERM
             engine.running = False
             self._update_cgroup()
@@ -199,12 +198,13 @@ class Supervisor:
 
         A CPU cap slows both badly, so that an agent with large buffers to clear would seem to hang.
         """
-        capped = bool(self._agents) and self.is_loaded and (self._capped or self._is_ready())
+        has_rules = self.is_loaded and not self._is_loading
+        capped = bool(self._agents) and has_rules and (self._capped or self._is_ready())
         if not self._setup.cgroup or capped == self._capped:
             return
         self._capped = capped
         group = self._setup.cgroup if capped else self._setup.cgroup.parent
-        children = [*self._agents, *(engine.child for engine in self._engines.values())]
+        children = [*self._agents, self._engine.child]
         for pid in [*(child.pid for child in children if child and child.is_running), os.getpid()]:
             try:
                 (group / "cgroup.procs").write_text(str(pid))
@@ -216,17 +216,18 @@ class Supervisor:
     async def _run_agent(self) -> str:
         """Runs one agent process for each worker, and stops them all once any has ended."""
         if self._has_served:
-            # Restart the home Suricata too: its old flows would clash with the new agent's.
-            stale = self._engines[Role.HOME]
-            self._kill(Role.HOME)
-            await self._until(lambda: self._engines[Role.HOME] is not stale)
+            # Restart Suricata too: its old flows would clash with the new agent's.
+            stale = self._engine
+            self._signal(signal.SIGKILL)
+            await self._until(lambda: self._engine is not stale)
+        workspace = self._setup.workspace
         agents: list[Child] = []
         listeners: list[asyncio.Task[str]] = []
         shared_file = os.memfd_create("fanwall-workers")
         try:
             for worker in range(self._setup.workers):
                 command = await asyncio.to_thread(self._agent_command, worker, shared_file)
-                descriptors = [shared_file, self._setup.workspace.drop_pipe]
+                descriptors = [shared_file, workspace.drop_pipe, workspace.config_descriptor]
                 agents.append(await Child.start(command, descriptors=descriptors))
             self._agents = agents
             self._update_cgroup()
@@ -246,16 +247,14 @@ class Supervisor:
 
     def _agent_command(self, worker: int, shared_file: int) -> list[str]:
         """agent/options.h describes the options. The first call compiles the agent."""
-        setup = self._setup
-        home, filter = Links.of(Role.HOME, worker), Links.of(Role.FILTER, worker)
+        setup, home = self._setup, Links.of(worker)
         options = {
             "link": setup.interface,
             "home-feed": home.feed,
             "home-back": home.back,
-            "filter-feed": filter.feed,
-            "filter-back": filter.back,
-            "rejects": Links.of(Role.HOME, 0).feed,  # all workers share Suricata's --reject-dev
+            "rejects": Links.of(0).feed,  # all workers share Suricata's --reject-dev
             "drop-log": setup.workspace.drop_pipe,
+            "config": setup.workspace.config_descriptor,
             "mtu": setup.mtu,
             "namespace": setup.namespace.path,
             "uid": setup.account.uid,
@@ -278,16 +277,23 @@ class Supervisor:
                     if self._is_ready():
                         log.info("ready")
                         self._has_served = True
-                        for engine in self._engines.values():
-                            engine.hung = False
+                        self._engine.hung = False
                 case ["unready"]:
                     self._ready.discard(agent)
-                case ["hung", "home" | "filter" as role]:
-                    self._engines[Role(role)].hung = True
+                case ["hung"]:
+                    self._engine.hung = True
+                case ["unusable", *why] if not self._is_loading:
+                    self._distrust_prefilter(" ".join(why))
                 case _:
                     output.errors = [line]
             self._notify()
         return output.why(await agent.wait())
+
+    def _distrust_prefilter(self, why: str) -> None:
+        if self._in_force and not self.prefilter_error:
+            self.prefilter_error = f"the agent cannot load its prefilter: {why}"
+            log.error("every packet goes to Suricata: %s", self.prefilter_error)
+            self._set_rules(0, self._in_force[1])
 
     async def _kill_hung(self) -> None:
         """Kills an agent or a Suricata that hangs, so that `_keep_running` restarts it."""
@@ -298,20 +304,22 @@ class Supervisor:
                 log.error("the agent hangs")
                 for agent in self._agents:
                     agent.signal(signal.SIGKILL)
-            if not await self._within(HUNG_SECONDS, lambda: not self._hung()):
-                log.error("the %s Suricata hangs", " and ".join(self._hung()))
-                self._kill(*self._hung())
+            if not await self._within(HUNG_SECONDS, lambda: not self._suricata_hangs()):
+                log.error("the home Suricata hangs")
+                self._signal(signal.SIGKILL)
 
-    def _hung(self) -> list[Role]:
-        """The Suricatas that hang. None counts while either is loading and so cannot answer."""
-        if self._in_force is None or not all(engine.running for engine in self._engines.values()):
-            return []
-        return [role for role, engine in self._engines.items() if engine.hung]
+    def _suricata_hangs(self) -> bool:
+        """One that is still loading cannot answer, and does not count."""
+        return self._in_force is not None and self._engine.running and self._engine.hung
 
-    def _kill(self, *roles: Role) -> None:
-        for role in roles:
-            if child := self._engines[role].child:
-                child.signal(signal.SIGKILL)
+    def _signal(self, number: signal.Signals) -> None:
+        if self._engine.child:
+            self._engine.child.signal(number)
+
+    def _set_rules(self, digest: int, affinity: Affinity) -> None:
+        self._in_force = digest, affinity
+        self._send_rules()
+        self._notify()
 
     def _send(self, line: str) -> None:
         for agent in self._agents:

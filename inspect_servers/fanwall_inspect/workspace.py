@@ -1,4 +1,4 @@
-"""A server's log directory, and the files in it from which its Suricatas load."""
+"""A server's log directory, and the files in it from which its Suricata and agent load."""
 
 import errno
 import fcntl
@@ -35,7 +35,7 @@ class Workspace:
             directory.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(directory, os.O_DIRECTORY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.close(self._own(self.config, os.geteuid()))
+            self.config_descriptor = self._own(self.config, os.geteuid())
             self.output = self._own(directory / "suricata", account.uid)
         except BlockingIOError:
             raise FanwallError(
@@ -53,6 +53,13 @@ class Workspace:
         return f"/proc/self/fd/{self.output}"
 
     def install(self, files: Mapping[str, bytes]) -> None:
+        """Writes all of a bundle's files, and removes the copies that only earlier rules named."""
+        self.write(files)
+        for copy in self.config.glob("file-" + "[0-9a-f]" * 32):
+            if copy.name not in files:
+                copy.unlink()
+
+    def write(self, files: Mapping[str, bytes]) -> None:
         """If the disk is full, none of the files is replaced."""
         drafts = {name: self.config / f"{name}.new" for name in files}
         try:
@@ -64,9 +71,6 @@ class Workspace:
             raise FanwallError(f"cannot write to {self.config}: {error.strerror}") from error
         for name, draft in drafts.items():
             draft.replace(self.config / name)
-        for copy in self.config.glob("file-" + "[0-9a-f]" * 32):
-            if copy.name not in files:
-                copy.unlink()
 
     def share_alert_log(self) -> None:
         """Hard-links the log directory's eve.json into the directory that Suricata may write."""
@@ -123,7 +127,8 @@ class Workspace:
         (self.directory / STATE_FILE).unlink(missing_ok=True)
         for name in (ALERT_PIPE, DROP_PIPE):
             (self.directory / "suricata" / name).unlink(missing_ok=True)
-        for descriptor in (self.alert_pipe, self.drop_pipe, self.output, self._lock):
+        directories = self.config_descriptor, self.output, self._lock
+        for descriptor in (self.alert_pipe, self.drop_pipe, *directories):
             os.close(descriptor)
 
     def _own(self, path: Path, uid: int) -> int:

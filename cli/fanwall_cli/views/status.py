@@ -25,7 +25,7 @@ FORWARDED = {
 }
 _SERVER_COUNTS = (
     *("sessions", "held", "received", "spread", "helped", "dropped", "shed"),
-    *("offloaded", "carried", "carrying"),
+    *("offloaded", "carried", "carrying", "cleared", "suspect"),
 )
 
 

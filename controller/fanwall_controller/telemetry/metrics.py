@@ -31,7 +31,7 @@ _SERVER_GAUGES = {
 }
 _SERVER_COUNTS = (
     *("received", "released", "dropped", "shed", "inspected", "spread", "helped"),
-    *("suspect", "late", "offloaded", "carried"),
+    *("cleared", "suspect", "late", "offloaded", "carried"),
 )
 
 

@@ -13,8 +13,9 @@ enum {
     /* Enough to keep Suricata busy through a burst of its CPU quota. Any more would only delay the
      * next short session, which has to wait behind them. */
     HOME_BACKLOG = 128,
-    QUANTUM = 4,       /* packets that a session may send to Suricata in its turn */
-    ALWAYS_HELD = 512, /* a home sheds nothing while it holds fewer packets than this */
+    QUANTUM = 4,            /* packets that a session may send to Suricata in its turn */
+    PREFILTER_QUANTUM = 16, /* and to the prefilter */
+    ALWAYS_HELD = 512,      /* a home sheds nothing while it holds fewer packets than this */
 };
 #define LEAST_TARGET (20 * MILLISECOND)
 #define GREATEST_TARGET SECOND
@@ -29,7 +30,7 @@ static bool must_shed(struct home *home, struct session *session, const struct h
     bool is_heavy = (uint64_t)session->held * home->holding * 2 >= home->held;
     uint64_t delay = home->held >= ALWAYS_HELD && is_heavy ? now - arrived : 0;
     /* Under a CPU cap servers work in bursts, and the queue has to bridge their pauses. */
-    uint64_t pause = larger(home->suricata->pause, home->helper_pause);
+    uint64_t pause = larger(home->suricata->pause, larger(home->agent_pause, home->helper_pause));
     uint64_t target = smaller(LEAST_TARGET + 2 * pause, GREATEST_TARGET);
     return shedder_drops(&session->shedder, now, delay, target);
 }
@@ -56,25 +57,39 @@ void advance_add(struct home *home, struct held *held)
         enqueue(home, held->session, held);
 }
 
-static void advance(struct home *home, struct session *session, unsigned quantum)
+static void wait_for(struct home *home, struct session *session, enum resource resource)
+{
+    struct waiting_list *list = &home->waiting[resource];
+    session->waits[resource] = true;
+    session->next_waiting[resource] = NULL;
+    *(list->first ? &list->last->next_waiting[resource] : &list->first) = session;
+    list->last = session;
+}
+
+static struct session *next_in_turn(struct home *home, enum resource resource)
+{
+    struct session *session = home->waiting[resource].first;
+    home->waiting[resource].first = session->next_waiting[resource];
+    session->waits[resource] = false;
+    return session;
+}
+
+static void advance(struct home *home, struct session *session, struct turn *turn)
 {
     if (session->striping) {
         striping_refresh(home, session);
         for (struct held *held = NULL; (held = merge_next(home, session));)
             enqueue(home, session, held);
     }
-    if (route_packets(home, session, quantum) && !session->runnable) {
-        session->runnable = true;
-        session->next_runnable = NULL;
-        *(home->first_runnable ? &home->last_runnable->next_runnable : &home->first_runnable) =
-            session;
-        home->last_runnable = session;
-    }
+    route_packets(home, session, turn);
+    for (enum resource resource = 0; resource < RESOURCES; resource++)
+        if (turn->starved[resource] && !session->waits[resource])
+            wait_for(home, session, resource);
     release_packets(home, session);
     if (session->striping)
         striping_refresh(home, session);
     if (session->tenure != TENURE_CURRENT && !session->held && !session->open_tickets &&
-        !session->runnable)
+        !session->waits[RESOURCE_SURICATA] && !session->waits[RESOURCE_PREFILTER])
         pool_give(&home->sessions, session);
 }
 
@@ -83,18 +98,35 @@ static bool has_room(const struct home *home)
     return suricata_backlog(home->suricata) < HOME_BACKLOG;
 }
 
+/* A session need not wait for its turn at Suricata if no other does. */
+static struct turn out_of_turn(const struct home *home)
+{
+    bool is_free = !home->waiting[RESOURCE_SURICATA].first && has_room(home);
+    return (struct turn){.quota[RESOURCE_SURICATA] = is_free ? QUANTUM : 0};
+}
+
 void advance_session(struct home *home, struct session *session)
 {
-    advance(home, session, !home->first_runnable && has_room(home) ? QUANTUM : 0);
+    struct turn turn = out_of_turn(home);
+    advance(home, session, &turn);
 }
 
 void advance_waiting(struct home *home)
 {
-    while (home->first_runnable && has_room(home)) {
-        struct session *session = home->first_runnable;
-        home->first_runnable = session->next_runnable;
-        session->runnable = false;
-        advance(home, session, QUANTUM);
+    while (home->waiting[RESOURCE_SURICATA].first && has_room(home))
+        advance(home, next_in_turn(home, RESOURCE_SURICATA),
+                &(struct turn){.quota[RESOURCE_SURICATA] = QUANTUM});
+}
+
+void advance_prefilter(struct home *home, unsigned most)
+{
+    while (most > 0 && home->waiting[RESOURCE_PREFILTER].first) {
+        unsigned quota = (unsigned)smaller(most, PREFILTER_QUANTUM);
+        struct turn turn = out_of_turn(home);
+        turn.quota[RESOURCE_PREFILTER] = quota;
+        advance(home, next_in_turn(home, RESOURCE_PREFILTER), &turn);
+        most -= quota - turn.quota[RESOURCE_PREFILTER];
+        advance_waiting(home); /* or each suspect might end its session's part in this slice */
     }
 }
 

@@ -10,6 +10,7 @@
 #define SWEEP (10 * MILLISECOND) /* between checks of the sessions that wait for helpers */
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
 enum { REPORT_FRAMES = 8 }; /* in a tick; few enough that they crowd out no heartbeat */
+enum { SLICE = STRIPE_PACKETS }; /* packets that each role may prefilter after a batch */
 
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
 {
@@ -23,18 +24,15 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->workers = settings->workers;
     agent->boot = settings->boot;
 
-    agent->suricata.server = agent->filter.server = server;
+    agent->suricata.server = server;
     /* Serial numbers start at random, so that an answer meant for an earlier agent or for another
      * worker matches no open ticket. */
     agent->suricata.oldest = agent->suricata.next = settings->boot;
-    agent->filter.oldest = agent->filter.next = settings->boot;
     agent->suricata.feed = settings->home_feed;
     agent->drops = settings->drops;
     agent->suricata.drops = &agent->drops;
-    agent->filter.feed = settings->filter_feed;
     agent->home.server = agent->helper.server = agent->helper.stripes.server = server;
     agent->home.suricata = &agent->suricata;
-    agent->home.filter = agent->helper.filter = &agent->filter;
     agent->helper.records_due = NEVER;
     if (!home_open(&agent->home, settings->buffers) ||
         !stripes_open(&agent->helper.stripes, settings->buffers)) {
@@ -48,13 +46,16 @@ void agent_close(struct agent *agent)
 {
     home_close(&agent->home);
     stripes_close(&agent->helper.stripes);
+    prefilter_close(agent->server.prefilter);
     free(agent);
 }
 
-void agent_count_link_wait(struct agent *agent, uint64_t wait)
+void agent_count_wait(struct agent *agent, uint64_t wait)
 {
-    agent->link_wait += smaller(wait, agent->server.now - agent->link_read);
-    agent->link_read = agent->server.now;
+    wait = smaller(wait, agent->server.now - agent->counted);
+    agent->busy += wait;
+    agent->counted = agent->server.now;
+    agent->home.agent_pause = larger(agent->home.agent_pause, wait);
 }
 
 static void take_roster(struct agent *agent, uint8_t id, const uint8_t *body)
@@ -119,16 +120,6 @@ void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length)
         advance_take_answer(&agent->home, &answer, frame, length);
 }
 
-void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length)
-{
-    struct answer answer = {0};
-    while (suricata_take_answer(&agent->filter, frame, length, &answer))
-        if (answer.ticket.purpose == FOR_VERDICT)
-            helper_take_answer(&agent->helper, &answer);
-        else
-            advance_take_answer(&agent->home, &answer, frame, length);
-}
-
 void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
 {
     drop_take_reject(&agent->home, frame, length);
@@ -136,8 +127,7 @@ void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
 
 bool agent_is_ready(const struct agent *agent)
 {
-    return agent->has_rules && agent->suricata.up && !suricata_is_hung(&agent->suricata) &&
-           agent->filter.up && !suricata_is_hung(&agent->filter);
+    return agent->has_rules && agent->suricata.up && !suricata_is_hung(&agent->suricata);
 }
 
 /* Reports go first, so that a controller that sees a drop counted also knows its session. */
@@ -171,6 +161,7 @@ static void send_heartbeat(struct agent *agent, unsigned report_frames)
     set_heartbeat_helped(body, counters->helped);
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
+    set_heartbeat_cleared(body, counters->cleared);
     set_heartbeat_late(body, counters->late);
     set_heartbeat_offloaded(body, counters->offloaded);
     set_heartbeat_carried(body, counters->carried);
@@ -209,20 +200,35 @@ static void tick(struct agent *agent)
     uint64_t elapsed = agent->server.now - agent->ticked;
     agent->ticked = agent->server.now;
     uint64_t offered = agent->server.counters.received - agent->home.received;
-    home_tick(&agent->home, suricata_tick(&agent->suricata), agent->link_wait, elapsed);
-    /* A helper is busy while packets wait for it, be it on its link or inside its filter. */
-    struct workload work = suricata_tick(&agent->filter);
-    work.answered = agent->helper.finished;
-    if (work.answered > 0)
-        work.busy = larger(work.busy, agent->link_wait);
-    else if (agent->helper.stripes.packets.used == 0)
-        work.busy = 0; /* a filter that is only loading its rules says nothing of its speed */
-    capacity_observe(&agent->capacity, work, offered, elapsed);
-    agent->link_wait = agent->helper.finished = 0;
+    suricata_tick(&agent->suricata);
+    home_tick(&agent->home, agent->busy, elapsed);
+    uint32_t finished = agent->helper.finished;
+    capacity_observe(&agent->capacity, (struct workload){finished ? agent->busy : 0, finished},
+                     offered, elapsed);
+    agent->busy = agent->helper.finished = 0;
     stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
     helper_remind_homes(&agent->helper);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
     send_heartbeat(agent, REPORT_FRAMES);
+}
+
+static bool awaits_prefilter(const struct agent *agent)
+{
+    return helper_awaits_prefilter(&agent->helper) || agent->home.waiting[RESOURCE_PREFILTER].first;
+}
+
+bool agent_prefilter(struct agent *agent)
+{
+    if (agent->has_backlog)
+        agent_count_wait(agent, NEVER);
+    bool has_work = awaits_prefilter(agent);
+    /* Other servers may be waiting for what the batch has sent. A lone home saves the call. */
+    if (has_work && (agent->helper.stripes.packets.used > 0 || !LIST_EMPTY(&agent->home.busy)))
+        ring_flush(agent->server.link);
+    helper_prefilter(&agent->helper, SLICE);
+    advance_prefilter(&agent->home, SLICE);
+    agent->has_backlog = has_work && awaits_prefilter(agent);
+    return has_work;
 }
 
 uint64_t agent_end_batch(struct agent *agent)
@@ -240,11 +246,12 @@ uint64_t agent_end_batch(struct agent *agent)
         send_heartbeat(agent, 1);
 
     uint64_t due = smaller(agent->ticked + TICK, next_heartbeat(agent));
-    due = smaller(due, smaller(suricata_fence(&agent->suricata), suricata_fence(&agent->filter)));
+    due = smaller(due, suricata_fence(&agent->suricata));
     due = smaller(due, agent->helper.records_due);
-    ring_flush(agent->server.link); /* first, as the Suricatas may use up a capped server's CPU */
+    ring_flush(agent->server.link); /* first, as Suricata may use up a capped server's CPU */
     ring_flush(agent->suricata.feed);
-    ring_flush(agent->filter.feed);
+    if (awaits_prefilter(agent))
+        return now;
     return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, agent->swept + SWEEP);
 }
 
@@ -253,14 +260,17 @@ bool agent_can_defer(const struct agent *agent)
     return agent->helper.records_due != NEVER || home_awaits_done(&agent->home);
 }
 
-void agent_set_rules(struct agent *agent, uint64_t digest)
+void agent_set_rules(struct agent *agent, uint64_t digest, struct prefilter *prefilter)
 {
+    struct server *server = &agent->server;
     agent->has_rules = true;
-    if (digest == agent->server.digest)
+    if (!prefilter && !server->prefilter)
         return;
     helper_forget_verdicts(&agent->helper);
-    agent->server.digest = digest;
-    agent->server.generation++;
+    prefilter_close(server->prefilter);
+    server->prefilter = prefilter;
+    server->digest = prefilter ? digest : 0;
+    server->generation++;
 }
 
 void agent_forget_home(struct agent *agent)
@@ -268,17 +278,4 @@ void agent_forget_home(struct agent *agent)
     home_forget(&agent->home);
     suricata_forget(&agent->suricata);
     agent->boot++;
-}
-
-void agent_forget_filter(struct agent *agent)
-{
-    struct suricata *filter = &agent->filter;
-    filter->up = false; /* so that the calls below send it no new work */
-    helper_bypass_filter(&agent->helper);
-    for (uint32_t i = 0; i < suricata_backlog(filter); i++) {
-        struct answer void_answer = {.ticket = *suricata_ticket(filter, i)};
-        void_answer.ticket.generation = agent->server.generation - 1;
-        advance_take_answer(&agent->home, &void_answer, NULL, 0);
-    }
-    suricata_forget(filter);
 }

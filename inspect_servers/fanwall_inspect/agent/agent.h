@@ -10,7 +10,6 @@
 struct agent_settings {
     struct ring *link;
     struct ring *home_feed;
-    struct ring *filter_feed;
     struct drop_reader drops;
     uint32_t mtu; /* of the data ports */
     uint32_t buffers;
@@ -20,8 +19,7 @@ struct agent_settings {
 
 struct agent {
     struct server server;
-    struct suricata suricata; /* the home Suricata */
-    struct suricata filter;
+    struct suricata suricata;
     struct home home;
     struct helper helper;
     struct capacity capacity;
@@ -32,8 +30,9 @@ struct agent {
     bool has_rules;
     uint64_t ticked;
     uint64_t swept;
-    uint64_t link_wait; /* in this tick: the time for which frames from the switch lay unread */
-    uint64_t link_read; /* when that was last added to */
+    uint64_t busy;    /* in this tick: the time with packets waiting, unread or for the prefilter */
+    uint64_t counted; /* when that was last added to */
+    bool has_backlog; /* the last slice left packets waiting for the prefilter */
     uint64_t last_heartbeat;
     uint64_t reported_dropped; /* the drop count in the last heartbeat */
     bool reported_ready;
@@ -49,15 +48,18 @@ static inline void agent_set_time(struct agent *agent, uint64_t now)
     agent->server.now = now;
 }
 
-/* Tells how long the next frame from the switch has lain unread, which shows the agent's load. */
-void agent_count_link_wait(struct agent *agent, uint64_t wait);
+/* Tells for how long packets have been waiting for the agent, which shows its load. */
+void agent_count_wait(struct agent *agent, uint64_t wait);
 
 void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length);
 void agent_from_home(struct agent *agent, const uint8_t *frame, size_t length);
-void agent_from_filter(struct agent *agent, const uint8_t *frame, size_t length);
 
 /* Takes a packet that a `reject` rule made. Call it before the offending packet's answer. */
 void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length);
+
+/* Runs the prefilter on a slice of the packets that wait for it, and returns whether any did. Call
+ * it after each batch. A slice is short, so that messages and other sessions do not wait long. */
+bool agent_prefilter(struct agent *agent);
 
 /* Ends a batch: does what is due, flushes the rings, and returns when it must next be called. */
 uint64_t agent_end_batch(struct agent *agent);
@@ -65,11 +67,11 @@ uint64_t agent_end_batch(struct agent *agent);
 /* Whether frames that do not ring the doorbell (see link_filter.h) can wait until that call. */
 bool agent_can_defer(const struct agent *agent);
 
-/* With a digest of 0, as in a reload, the agent spreads nothing and helps no other server. */
-void agent_set_rules(struct agent *agent, uint64_t digest);
+/* Takes over the prefilter of rules with a new digest. With NULL, as in a reload, the digest is 0:
+ * every packet goes to Suricata, and the agent helps no other server. */
+void agent_set_rules(struct agent *agent, uint64_t digest, struct prefilter *prefilter);
 
 void agent_forget_home(struct agent *agent);
-void agent_forget_filter(struct agent *agent);
 
 /* Sends a last "not ready" heartbeat, so that the controller need not wait for a timeout. */
 void agent_announce_exit(struct agent *agent);

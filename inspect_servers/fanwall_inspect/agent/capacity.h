@@ -1,8 +1,13 @@
-/* How many packets a second the filter could judge. */
+/* How many packets a second the server could carry as a helper. */
 #ifndef FANWALL_CAPACITY_H
 #define FANWALL_CAPACITY_H
 
-#include "suricata.h"
+#include "server.h"
+
+struct workload {
+    uint64_t busy; /* time with packets waiting */
+    uint32_t finished;
+};
 
 struct capacity {
     double estimate; /* 0 until measured */

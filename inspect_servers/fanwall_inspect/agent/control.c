@@ -1,6 +1,8 @@
 #include "control.h"
 
 #include <err.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -20,13 +22,29 @@ static bool parse_hex(const char *text, uint8_t *bytes, size_t count)
     return true;
 }
 
-static bool set_rules(struct agent *agent, const char *text)
+/* Returns NULL, and tells the supervisor why, if the file is of no use. */
+static struct prefilter *open_prefilter(const struct control *control, uint64_t digest)
+{
+    int file = openat(control->config, PREFILTER_FILE, O_RDONLY | O_CLOEXEC);
+    const char *why = file < 0 ? strerror(errno) : "it is damaged, or is for other rules";
+    struct prefilter *prefilter = NULL;
+    if (file >= 0) {
+        prefilter = prefilter_open(file, digest);
+        close(file);
+    }
+    if (!prefilter && printf("unusable %s\n", why) < 0)
+        err(1, "cannot report to the supervisor");
+    return prefilter;
+}
+
+static bool set_rules(const struct control *control, struct agent *agent, const char *text)
 {
     char *end = NULL;
     uint64_t digest = strtoull(text, &end, 16);
     if (end == text || *end)
         return false;
-    agent_set_rules(agent, digest);
+    if (digest == 0 || digest != agent->server.digest)
+        agent_set_rules(agent, digest, digest ? open_prefilter(control, digest) : NULL);
     say("ok");
     return true;
 }
@@ -44,17 +62,12 @@ static bool execute(struct control *control, struct agent *agent, const char *ve
     if (strcmp(verb, "secret") == 0)
         return control->has_secret = parse_hex(arg, agent->server.secret, SECRET_BYTES);
     if (strcmp(verb, "rules") == 0)
-        return control->has_secret && set_rules(agent, arg);
+        return control->has_secret && set_rules(control, agent, arg);
     if (strcmp(verb, "affinity") == 0)
         return set_affinity(agent, arg);
-    if (strcmp(verb, "forget") != 0)
+    if (strcmp(verb, "forget") != 0 || strcmp(arg, "home") != 0)
         return false;
-    if (strcmp(arg, "home") == 0)
-        agent_forget_home(agent);
-    else if (strcmp(arg, "filter") == 0)
-        agent_forget_filter(agent);
-    else
-        return false;
+    agent_forget_home(agent);
     return true;
 }
 
@@ -78,20 +91,14 @@ bool control_read(struct control *control, struct agent *agent)
     return count > 0;
 }
 
-static void report_hang(bool *reported, const struct suricata *suricata, const char *line)
-{
-    bool hung = suricata_is_hung(suricata);
-    if (hung && !*reported)
-        say(line);
-    *reported = hung;
-}
-
 void control_report(struct control *control, const struct agent *agent)
 {
     if (control->ready != agent_is_ready(agent)) {
         control->ready = !control->ready;
         say(control->ready ? "ready" : "unready");
     }
-    report_hang(&control->home_hung, &agent->suricata, "hung home");
-    report_hang(&control->filter_hung, &agent->filter, "hung filter");
+    bool hung = suricata_is_hung(&agent->suricata);
+    if (hung && !control->hung)
+        say("hung");
+    control->hung = hung;
 }

@@ -5,12 +5,12 @@
 #include "agent.h"
 
 struct control {
+    int config; /* the directory that has the prefilter's file */
     char line[128];
     size_t length;
     bool has_secret;
     bool ready;
-    bool home_hung;
-    bool filter_hung;
+    bool hung;
 };
 
 /* Reads once and obeys each whole line. Returns false at the end of the input. */

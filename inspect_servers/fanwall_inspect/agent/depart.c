@@ -18,8 +18,11 @@ static void count_release(struct home *home, const struct held *held)
     home->held--;
     counters->released++;
     counters->offloaded += held->helper != 0 && held->helper != home->server->id;
-    counters->spread += held->state == STATE_SKIPPED && held->segment.length > 0 &&
-                        (held->helper != 0 || held->verdict == VERDICT_CLEAN);
+    if (held->state != STATE_SKIPPED || held->segment.length == 0)
+        return;
+    bool is_clean = held->verdict == VERDICT_CLEAN;
+    counters->cleared += is_clean;
+    counters->spread += held->helper != 0 || (is_clean && !held->judged_here);
 }
 
 static void send_from_here(struct home *home, struct held *held)

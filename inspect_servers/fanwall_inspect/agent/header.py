@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from fanwall import headers
 from fanwall_inspect.agent import probes
 
+PREFILTER_FILE = "prefilter"  # in the directory that the agent gets as --config
+
 
 def c_header() -> str:
     return "\n".join(_lines()) + "\n"
@@ -16,6 +18,7 @@ def _lines() -> Iterator[str]:
     counts = {"SECRET_BYTES": probes.SECRET_BYTES, "CAUSES": len(headers.ENUMS["cause_t"])}
     yield from _enum("", {**headers.CONSTANTS, **counts})
     yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
+    yield f'#define PREFILTER_FILE "{PREFILTER_FILE}"'
     yield from _enum("probe", {probe.name: probe.value for probe in probes.Probe})
     for name, members in headers.ENUMS.items():
         yield from _enum(name.removesuffix("_t"), members)

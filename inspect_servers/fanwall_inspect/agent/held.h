@@ -32,16 +32,18 @@ struct held {
     uint64_t arrived;
     struct segment segment;
     uint32_t tag;
-    uint32_t generation; /* of the rule set under which it came */
+    uint32_t generation; /* of the rule set under which it came, or got its verdict */
     uint32_t fragment_id;
     uint16_t length;
+    uint16_t payload_at;
     uint8_t state;
     uint8_t cause;     /* once this is set, the packet never leaves */
-    uint8_t verdict;   /* of a helper's filter */
+    uint8_t verdict;   /* of a prefilter: a helper's, or the home's own */
     uint8_t helper;    /* the server that keeps its bytes, or 0 */
     uint8_t from;
     uint8_t term;      /* under which it came */
     uint8_t tag_bytes; /* of its VLAN tags */
+    bool judged_here;  /* the verdict is the home's own */
     bool recalled;     /* the helper has been asked for its bytes */
     bool copy;         /* it is monitored, and the original has already left */
     bool retried;      /* Suricata has dropped it once, without running the rules */

@@ -3,6 +3,7 @@
 /* A message costs the home as much as dozens of records, so an unfinished stripe waits for more. */
 #define RECORDS_DELAY (2 * MILLISECOND)
 #define REMINDER_DELAY (500 * MILLISECOND)
+#define LONGEST_WAIT SECOND /* for the prefilter; the home then gets the packet unjudged */
 
 static void forward_frame(struct server *server, const uint8_t *frame, size_t length,
                           enum verdict verdict, bool recalled)
@@ -97,16 +98,15 @@ void helper_remind_homes(struct helper *helper)
     }
 }
 
-/* The home can use no record that lies beyond a packet that is still inside the filter. */
+/* The home can use no record that lies beyond a packet that still waits for the prefilter. */
 static uint64_t ready_records(const struct stripe *stripe)
 {
-    return stripe->unrecorded & (stripe->filtering - 1) & ~stripe->filtering;
+    return stripe->unrecorded & (stripe->waiting - 1) & ~stripe->waiting;
 }
 
 static void finish_packet(struct helper *helper, struct stripe *stripe)
 {
-    helper->finished++;
-    if (stripe->is_complete && !stripe->filtering)
+    if (stripe->is_complete && !stripe->waiting)
         helper_send_records(helper, stripe, stripe->unrecorded);
     else if (helper->records_due == NEVER)
         helper->records_due = helper->server->now + RECORDS_DELAY;
@@ -124,52 +124,45 @@ void helper_receive(struct helper *helper, const uint8_t *frame, size_t length)
         forward_frame(server, frame, length, VERDICT_NONE, false);
         return;
     }
-    bool needs_filter =
+    bool needs_verdict =
         packet.segment.length > 0 && !(shim_session_flags(shim) & SESSION_UNFILTERED);
-    bool can_filter = server->digest && suricata_has_room(helper->filter);
-    struct stripe *stripe =
-        needs_filter && !can_filter ? NULL : stripes_keep(&helper->stripes, frame, length, &packet);
+    struct stripe *stripe = stripes_keep(&helper->stripes, frame, length, &packet);
     if (!stripe) {
-        forward_frame(server, frame, length, needs_filter ? VERDICT_UNJUDGED : VERDICT_NONE, false);
-        return;
-    }
-    if (!needs_filter) {
+        forward_frame(server, frame, length, needs_verdict ? VERDICT_UNJUDGED : VERDICT_NONE,
+                      false);
+    } else if (needs_verdict) {
+        stripe_set_waiting(&helper->stripes, stripe, stripe->waiting | place_bit(shim_tag(shim)));
+    } else {
+        helper->finished++;
         finish_packet(helper, stripe);
-        return;
     }
-    struct ticket ticket = {
-        .purpose = FOR_VERDICT,
-        .home = shim_home(shim),
-        .slot = shim_slot(shim),
-        .epoch = shim_epoch(shim),
-        .tag = shim_tag(shim),
-        .generation = server->generation,
-    };
-    stripe->filtering |= place_bit(ticket.tag);
-    stripe->packets[ticket.tag % STRIPE_PACKETS]->serial = helper->filter->next;
-    helper->has_filter_work = true;
-    suricata_submit(helper->filter, ticket, frame + PACKET_AT, length - PACKET_AT);
 }
 
-void helper_take_answer(struct helper *helper, const struct answer *answer)
+static enum verdict judge(struct helper *helper, const struct stripe *stripe,
+                          const struct kept *kept)
 {
-    const struct ticket *ticket = &answer->ticket;
-    struct stripe_name name = {ticket->slot, stripe_start(ticket->tag), ticket->epoch,
-                               ticket->home};
-    struct stripe *stripe = stripes_find(&helper->stripes, name);
-    uint64_t place = place_bit(ticket->tag);
-    if (!stripe || !(stripe->filtering & place) ||
-        stripe->packets[ticket->tag % STRIPE_PACKETS]->serial != answer->serial)
-        return;
-    bool is_current = ticket->generation == helper->server->generation;
-    helper->server->counters.helped += is_current;
-    stripe->filtering &= ~place;
-    if (is_current && answer->passed)
-        stripe->clean |= place;
-    else
-        helper_forward(helper, stripe, place, is_current ? VERDICT_SUSPECT : VERDICT_UNJUDGED,
-                       false);
-    finish_packet(helper, stripe);
+    struct server *server = helper->server;
+    if (!server->prefilter || server->now > kept->arrived + LONGEST_WAIT)
+        return VERDICT_UNJUDGED;
+    server->counters.helped++;
+    helper->finished++;
+    return server_prefilter(server, &stripe->tuple, shim_reply(kept->frame + SHIM_AT),
+                            kept->frame + kept->payload_at, kept->segment.length);
+}
+
+void helper_prefilter(struct helper *helper, unsigned most)
+{
+    for (; most > 0 && helper_awaits_prefilter(helper); most--) {
+        struct stripe *stripe = TAILQ_FIRST(&helper->stripes.waiting);
+        uint32_t place = (uint32_t)__builtin_ctzll(stripe->waiting);
+        stripe_set_waiting(&helper->stripes, stripe, stripe->waiting & ~place_bit(place));
+        enum verdict verdict = judge(helper, stripe, stripe->packets[place]);
+        if (verdict == VERDICT_CLEAN)
+            stripe->clean |= place_bit(place);
+        else
+            helper_forward(helper, stripe, place_bit(place), verdict, false);
+        finish_packet(helper, stripe);
+    }
 }
 
 static void send_ready_records(struct helper *helper)
@@ -179,20 +172,8 @@ static void send_ready_records(struct helper *helper)
         helper_send_records(helper, stripe, ready_records(stripe));
 }
 
-void helper_bypass_filter(struct helper *helper)
-{
-    helper->has_filter_work = false;
-    EACH_STRIPE(stripe, &helper->stripes) {
-        helper_forward(helper, stripe, stripe->filtering, VERDICT_UNJUDGED, false);
-        stripe_tidy(&helper->stripes, stripe);
-    }
-    send_ready_records(helper);
-}
-
 void helper_settle(struct helper *helper)
 {
-    if (helper->has_filter_work && suricata_is_stalled(helper->filter))
-        helper_bypass_filter(helper);
     if (helper->server->now >= helper->records_due)
         send_ready_records(helper);
 }

@@ -44,15 +44,14 @@ bool home_has_help(const struct home *home)
     return home->server->helpers > 1 || home->server->workers.others > 0;
 }
 
-bool home_wants_spreading(const struct home *home, bool encrypted)
+bool home_wants_spreading(const struct home *home, const struct session *session)
 {
     /* The switch would go on sending stripes to a helper that only this home has given up. */
     if (home->server->trusted & home->given_up)
         return false;
     if (home->server->spread != SPREAD_AUTO)
         return home->server->spread == SPREAD_ALWAYS;
-    return home_has_help(home) && (home->agent_overload.ticks_left > 0 ||
-                                   (!encrypted && home->suricata_overload.ticks_left > 0));
+    return home_has_help(home) && home->overload.ticks_left > 0 && !home_finds_dense(home, session);
 }
 
 bool home_awaits_done(const struct home *home)
@@ -87,27 +86,26 @@ void home_count_drops(struct home *home, uint32_t slot, uint16_t epoch, enum cau
 }
 
 /* Spreading empties the backlog, so the backlog cannot say when to stop. The offered load can. */
-static void weigh(struct overload *overload, struct workload work, uint64_t offered,
-                  uint64_t elapsed)
+static void weigh(struct overload *overload, uint64_t busy, uint64_t offered, uint64_t elapsed)
 {
-    bool behind = work.answered >= OVERLOAD_PACKETS && work.busy >= elapsed / 4 * 3;
+    bool behind = offered >= OVERLOAD_PACKETS && busy >= elapsed / 4 * 3;
     /* An average, since one tick after a pause can show far more than the server sustains. */
-    uint64_t earlier_limit = overload->ticks_left ? overload->limit : work.answered;
+    uint64_t earlier_limit = overload->ticks_left ? overload->limit : offered;
     if (behind)
-        overload->limit = (uint32_t)((3 * earlier_limit + work.answered) / 4);
+        overload->limit = (uint32_t)((3 * earlier_limit + offered) / 4);
     if (behind || (overload->ticks_left > 0 && offered >= overload->limit / 2))
         overload->ticks_left = OVERLOAD_TICKS;
     else if (overload->ticks_left > 0)
         overload->ticks_left--;
 }
 
-void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint64_t elapsed)
+void home_tick(struct home *home, uint64_t busy, uint64_t elapsed)
 {
     uint64_t offered = home->server->counters.received - home->received;
     home->received += offered;
-    weigh(&home->suricata_overload, work, offered, elapsed);
-    weigh(&home->agent_overload, (struct workload){link_wait, (uint32_t)offered}, offered, elapsed);
+    weigh(&home->overload, busy, offered, elapsed);
     home->wary_ticks -= home->wary_ticks > 0;
+    home->agent_pause = decayed(home->agent_pause);
     home->helper_pause = decayed(home->helper_pause);
     home->given_up &=
         home->server->now < home->given_up_at + GIVE_UP_TIME ? home->server->trusted : 0;
@@ -127,15 +125,16 @@ void home_forget(struct home *home)
 {
     for (uint32_t i = 0; i < suricata_backlog(home->suricata); i++)
         report_loss(home, suricata_ticket(home->suricata, i)->session);
-    for (struct session *session = home->first_runnable; session; session = session->next_runnable)
-        report_loss(home, session);
+    for (enum resource resource = 0; resource < RESOURCES; resource++) {
+        struct session **first = &home->waiting[resource].first;
+        for (; *first; *first = (*first)->next_waiting[resource])
+            report_loss(home, *first);
+    }
     for (struct striping *each = LIST_FIRST(&home->busy); each; each = LIST_NEXT(each, among_busy))
         report_loss(home, each->session);
     home->server->counters.shed += home->held;
     home->server->counters.causes[CAUSE_SERVER_RESTART] += home->held;
 
-    for (uint32_t i = 0; i < suricata_backlog(home->filter); i++)
-        suricata_ticket(home->filter, i)->session = NULL;
     memory_clear((void *)home->slots, SLOTS_BYTES);
     memset((void *)home->index, 0, sizeof home->index);
     pool_give_all(&home->packets);
@@ -144,5 +143,4 @@ void home_forget(struct home *home)
     pool_give_all(&home->stripings);
     LIST_INIT(&home->busy);
     home->held = home->holding = 0;
-    home->first_runnable = NULL;
 }

@@ -3,8 +3,8 @@
  *
  * intake    takes packets, and the records of those that helpers hold
  * slots     finds or opens their session
- * advance   takes a session as far as it can go after each event, and shares out Suricata's time
- * route     sends each packet to the home Suricata, or lets it skip
+ * advance   takes a session as far as it can go after each event, and lets sessions take turns
+ * route     sends each packet to the home Suricata, or prefilters it and lets it skip
  * release   settles the fate of judged packets, and keeps the session's flags in the switch
  * stay      reports why a session is not spread
  * striping  starts and ends the time in which helpers hold a session's packets
@@ -31,16 +31,20 @@ struct ban {
     uint64_t until;
 };
 
-/* Whether a part of the server has lately had more to do than it could do alone. */
+/* Whether the agent has lately had more to do than it could do alone. */
 struct overload {
     unsigned ticks_left;
     uint32_t limit; /* packets a tick, when it fell behind */
 };
 
+struct waiting_list {
+    struct session *first;
+    struct session *last;
+};
+
 struct home {
     struct server *server;
     struct suricata *suricata;
-    struct suricata *filter;
 
     struct pool packets; /* of struct held */
     struct pool buffers; /* for their bytes */
@@ -52,13 +56,12 @@ struct home {
     uint32_t held;    /* packets from the switch that are neither released nor dropped */
     uint32_t holding; /* sessions with any */
 
-    struct session *first_runnable; /* of those that wait for room at the home Suricata */
-    struct session *last_runnable;
+    struct waiting_list waiting[RESOURCES];
     LIST_HEAD(, striping) busy; /* those with packets, which may be waiting for a helper */
 
     uint64_t received; /* the counter, at the last tick */
-    struct overload suricata_overload;
-    struct overload agent_overload;
+    struct overload overload;
+    uint64_t agent_pause;  /* the longest that the agent has lately left packets waiting */
     uint64_t helper_pause; /* the longest that a session has lately waited for records */
     uint32_t given_up;     /* a server_bit for each helper that stopped answering unfenced */
     uint64_t given_up_at;
@@ -71,8 +74,8 @@ struct home {
 bool home_open(struct home *home, uint32_t buffers);
 void home_close(struct home *home);
 
-/* `link_wait` is for how much of `elapsed` frames from the switch waited to be read. */
-void home_tick(struct home *home, struct workload work, uint64_t link_wait, uint64_t elapsed);
+/* `busy` is for how much of `elapsed` packets waited for the agent. */
+void home_tick(struct home *home, uint64_t busy, uint64_t elapsed);
 
 /* The home Suricata has exited. Its sessions are adopted again as their packets come. */
 void home_forget(struct home *home);
@@ -82,8 +85,14 @@ void home_notice_new_term(struct home *home);
 
 bool home_has_help(const struct home *home);
 
-/* An encrypted session costs Suricata nothing, so it spreads only to relieve the agent. */
-bool home_wants_spreading(const struct home *home, bool encrypted);
+/* Spreading relieves only the agent: what Suricata must see of a tail, it must see either way. */
+bool home_wants_spreading(const struct home *home, const struct session *session);
+
+/* Whether the session has too many suspects to gain by skipping Suricata. */
+static inline bool home_finds_dense(const struct home *home, const struct session *session)
+{
+    return home->server->spread == SPREAD_AUTO && session->density.is_dense;
+}
 
 /* The helpers that may still hold and release packets, by server_bit. */
 static inline uint32_t home_helpers(const struct home *home)

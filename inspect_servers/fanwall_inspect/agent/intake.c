@@ -55,6 +55,7 @@ static bool store(struct home *home, struct held *held, const struct arrival *ar
     memcpy(held->frame + PACKET_AT, arrival->bytes, arrival->length);
     bool same_vlan = packet->vlan == held->session->vlan;
     held->length = (uint16_t)(PACKET_AT + arrival->length);
+    held->payload_at = PACKET_AT + packet_payload_at(packet);
     held->segment = packet->segment;
     held->fragment_id = packet->fragment_id;
     held->from = shim_reply(shim);

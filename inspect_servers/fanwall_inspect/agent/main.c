@@ -19,8 +19,7 @@ enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, DOORBELL = PORTS, RINGS, CO
 
 /* A ring that Suricata answers on must fit all open tickets: a lost answer would read as a drop. */
 static const uint32_t RING_SLOTS[PORTS] = {
-    [LINK] = 4096,     [HOME_FEED] = 1,         [HOME_BACK] = 512,
-    [FILTER_FEED] = 1, [FILTER_BACK] = TICKETS, [REJECTS] = 512,
+    [LINK] = 4096, [HOME_FEED] = 1, [HOME_BACK] = 512, [REJECTS] = 512,
 };
 
 typedef void frame_handler(struct agent *agent, const uint8_t *frame, size_t length);
@@ -51,7 +50,7 @@ static void open_rings(const struct options *options, struct ring **rings)
         errno = ring_open(interface, RING_SLOTS[port], &rings[port]);
         if (errno != 0)
             err(1, "cannot open %s", interface);
-        if (port == LINK || port == HOME_FEED || port == FILTER_FEED)
+        if (port == LINK || port == HOME_FEED)
             ring_use_xdp(rings[port]);
         uint32_t needed = options->mtu + SHIM_BYTES + MOST_TAG_BYTES;
         uint32_t framing = ETHERNET_BYTES + TYPE_BYTES + 2 * VLAN_BYTES;
@@ -74,8 +73,7 @@ static void handle(struct agent *agent, frame_handler *handler, const struct rin
                    size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        /* Only the MAC addresses of the filter's frames are read. */
-        if (i + 2 < count && handler != agent_from_filter)
+        if (i + 2 < count)
             memory_prefetch(frames[i + 2].data, frames[i + 2].length);
         handler(agent, frames[i].data, frames[i].length);
     }
@@ -102,10 +100,9 @@ static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbe
     handle(agent, agent_from_home, answers, most);
     ring_release(rings[HOME_BACK]);
 
-    most = larger(most, drain(agent, agent_from_filter, rings[FILTER_BACK]));
     uint64_t arrival = ring_next_arrival(rings[by_doorbell ? DOORBELL : LINK]);
     if (arrival != 0)
-        agent_count_link_wait(agent, larger(clock_now(CLOCK_REALTIME), arrival) - arrival);
+        agent_count_wait(agent, larger(clock_now(CLOCK_REALTIME), arrival) - arrival);
     if (by_doorbell) {
         ring_receive(rings[DOORBELL], answers, BATCH);
         ring_release(rings[DOORBELL]);
@@ -114,36 +111,40 @@ static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbe
     return most == BATCH;
 }
 
-/* Waking the agent costs Suricata about as much as inspecting a packet. So while it has `burst`
- * packets or more, collect its answers on a timer and not by poll. Returns the timer's deadline. */
-static uint64_t await_answers(struct pollfd *back, const struct suricata *suricata, uint32_t burst)
+/* Waking the agent costs Suricata about as much as inspecting a packet. So while it has a burst
+ * of packets, collect its answers on a timer and not by poll. Returns the timer's deadline. */
+static uint64_t await_answers(struct pollfd *back, const struct suricata *suricata)
 {
     uint64_t due = suricata->progressed + COLLECTION_DELAY;
-    bool is_working = suricata_backlog(suricata) >= burst && suricata->server->now < due;
+    bool is_working = suricata_backlog(suricata) >= HOME_BURST && suricata->server->now < due;
     back->events = is_working ? 0 : POLLIN;
     return is_working ? due : NEVER;
 }
 
-static void run(struct agent *agent, struct ring **rings)
+static void run(struct agent *agent, struct ring **rings, int config)
 {
-    struct control control = {0};
+    struct control control = {.config = config};
     struct pollfd sources[RINGS + 1];
     for (int port = 0; port < RINGS; port++) {
-        bool wakes = port == LINK || port == HOME_BACK || port == FILTER_BACK;
+        bool wakes = port == LINK || port == HOME_BACK;
         sources[port] = (struct pollfd){.fd = ring_fd(rings[port]), .events = wakes ? POLLIN : 0};
     }
     sources[CONTROL] = (struct pollfd){.fd = STDIN_FILENO, .events = POLLIN};
 
     for (;;) {
-        agent_set_time(agent, clock_now(CLOCK_MONOTONIC));
+        uint64_t began = clock_now(CLOCK_MONOTONIC);
+        agent_set_time(agent, began);
         bool more = take_frames(agent, rings, sources[DOORBELL].events);
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
+        if (agent_prefilter(agent)) {
+            agent_set_time(agent, clock_now(CLOCK_MONOTONIC));
+            agent_count_wait(agent, agent->server.now - began);
+        }
         uint64_t due = agent_end_batch(agent);
         control_report(&control, agent);
 
-        due = smaller(due, await_answers(&sources[HOME_BACK], &agent->suricata, HOME_BURST));
-        due = smaller(due, await_answers(&sources[FILTER_BACK], &agent->filter, 1));
+        due = smaller(due, await_answers(&sources[HOME_BACK], &agent->suricata));
         bool can_defer = agent_can_defer(agent);
         sources[LINK].events = can_defer ? 0 : POLLIN;
         sources[DOORBELL].events = can_defer ? POLLIN : 0;
@@ -179,7 +180,6 @@ int main(int argc, char **argv)
     struct agent_settings settings = {
         .link = rings[LINK],
         .home_feed = rings[HOME_FEED],
-        .filter_feed = rings[FILTER_FEED],
         .drops = drops,
         .mtu = options.mtu,
         .buffers = BUFFERS,
@@ -191,7 +191,7 @@ int main(int argc, char **argv)
     if (!agent)
         errx(1, "cannot reserve memory for %d packets of %u bytes", BUFFERS, options.mtu);
 
-    run(agent, rings);
+    run(agent, rings, options.config);
     agent_announce_exit(agent);
     agent_close(agent);
     for (int port = 0; port < RINGS; port++)

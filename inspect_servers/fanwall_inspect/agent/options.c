@@ -4,15 +4,13 @@
 #include <getopt.h>
 #include <stdlib.h>
 
-enum { MTU = PORTS, NAMESPACE, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES, DROP_LOG };
+enum { MTU = PORTS, NAMESPACE, UID, GID, WORKERS, WORKER, SHARED_FILE, SERIES, DROP_LOG, CONFIG };
 enum { SMALLEST_MTU = 576, LARGEST_MTU = 65000 };
 
 static const struct option KNOWN[] = {
     {"link", required_argument, NULL, LINK},
     {"home-feed", required_argument, NULL, HOME_FEED},
     {"home-back", required_argument, NULL, HOME_BACK},
-    {"filter-feed", required_argument, NULL, FILTER_FEED},
-    {"filter-back", required_argument, NULL, FILTER_BACK},
     {"rejects", required_argument, NULL, REJECTS},
     {"mtu", required_argument, NULL, MTU},
     {"namespace", required_argument, NULL, NAMESPACE},
@@ -23,6 +21,7 @@ static const struct option KNOWN[] = {
     {"shared-file", required_argument, NULL, SHARED_FILE},
     {"suricata", required_argument, NULL, SERIES},
     {"drop-log", required_argument, NULL, DROP_LOG},
+    {"config", required_argument, NULL, CONFIG},
     {0},
 };
 
@@ -37,7 +36,7 @@ static uint32_t number(int option, uint32_t least, uint32_t most)
 
 struct options options_parse(int argc, char **argv)
 {
-    struct options options = {.mtu = 1500, .drop_log = -1};
+    struct options options = {.mtu = 1500, .drop_log = -1, .config = -1};
     for (int option = 0; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
         if (option < PORTS)
             options.interfaces[option] = optarg;
@@ -59,13 +58,15 @@ struct options options_parse(int argc, char **argv)
             options.series = number(SERIES, 7, 8);
         else if (option == DROP_LOG)
             options.drop_log = (int)number(DROP_LOG, 0, INT32_MAX);
+        else if (option == CONFIG)
+            options.config = (int)number(CONFIG, 0, INT32_MAX);
         else
             exit(1); /* getopt has said why */
     }
     for (int port = 0; port < PORTS; port++)
         if (!options.interfaces[port])
             errx(1, "--%s is required", KNOWN[port].name);
-    if (options.drop_log < 0)
-        errx(1, "--drop-log is required");
+    if (options.drop_log < 0 || options.config < 0)
+        errx(1, "--drop-log and --config are required");
     return options;
 }

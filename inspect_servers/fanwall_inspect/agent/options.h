@@ -6,7 +6,7 @@
 
 #include "workers.h"
 
-enum port { LINK, HOME_FEED, HOME_BACK, FILTER_FEED, FILTER_BACK, REJECTS, PORTS };
+enum port { LINK, HOME_FEED, HOME_BACK, REJECTS, PORTS };
 
 struct options {
     const char *interfaces[PORTS];
@@ -15,6 +15,7 @@ struct options {
     uint32_t series; /* Suricata's major version */
     struct workers workers;
     int drop_log;    /* the inherited pipe on which the home Suricata logs its drops */
+    int config;      /* the inherited directory in which the prefilter is installed */
     int shared_file; /* an inherited, empty file that all workers map */
     uid_t uid;       /* the user to become once the interfaces are open */
     gid_t gid;

@@ -27,7 +27,7 @@ static void obey(struct helper *helper, struct stripe *stripe)
     stripe->turn = order->last + 1;
     uint64_t settled = stripe_places_before(stripe, stripe->turn);
     stripe_abandon(&helper->stripes, stripe, stripe_places_before(stripe, order->first));
-    EACH_PLACE(place, order->release & settled & stripe->held & ~stripe->filtering)
+    EACH_PLACE(place, order->release & settled & stripe->held & ~stripe->waiting)
         release(server, stripe->packets[place]);
     stripe_free_packets(&helper->stripes, stripe, settled);
 
@@ -120,7 +120,7 @@ static void take_ask(struct helper *helper, const uint8_t *shim, const uint8_t *
         } else if (stripe->name.home == home) {
             uint64_t in_gap = stripe->held & stripe_places_before(stripe, shim_tag(shim)) &
                               ~stripe_places_before(stripe, ask_first(body));
-            helper_send_records(helper, stripe, in_gap & ~stripe->filtering);
+            helper_send_records(helper, stripe, in_gap & ~stripe->waiting);
             is_final &= !in_gap;
         }
     }

@@ -77,6 +77,11 @@ bool packet_parse(const uint8_t *bytes, size_t length, struct packet *out);
 
 bool packet_checksums_hold(const uint8_t *bytes, const struct packet *packet);
 
+static inline uint16_t packet_payload_at(const struct packet *packet)
+{
+    return packet->end - packet->segment.length;
+}
+
 bool is_vlan_tag(const uint8_t *bytes);
 struct tuple tuple_reversed(const struct tuple *tuple);
 

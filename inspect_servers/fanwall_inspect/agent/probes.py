@@ -1,4 +1,4 @@
-"""The rules through which the agent asks its Suricatas about a session.
+"""The rules through which the agent asks its Suricata about a session.
 
 A probe is an empty packet of the session that carries a mark: this server's secret, then the
 question. If Suricata passes it, the answer is yes. The mark follows the options of a TCP header, or
@@ -28,7 +28,6 @@ _Rule = tuple[str, str]  # header and options
 
 
 class Probe(IntEnum):
-    # To the home Suricata
     ALIVE = 1  # passes unless the session is dropped or forgotten
     CONTROL = 2  # is dropped unless a rule of the user's passes the session
     CLEAR = 3  # as ALIVE, and no pin holds this direction
@@ -39,9 +38,6 @@ class Probe(IntEnum):
     UNREAD = 10  # passes if that bit is still set
     LATCH_SSH = 11  # starts both tails, if the session is SSH and that bit is still set
     NOT_SIP = 12  # passes unless the session is SIP over TCP
-    # To the filter
-    FREE = 7  # passes unless the session must stay home
-    UNPINNED = 8  # passes unless a pin could ever hold the session
 
 
 @dataclass(frozen=True)
@@ -103,20 +99,6 @@ def _watching(secret: bytes, tcp: str) -> list[_Rule]:
         latches = " ".join(f"flowbits:set,{bit};" for bit in _TAIL_BITS.values())
         rules += _marked(secret, Probe.LATCH_SSH, "alert", tcp, f"{is_ssh} {latches}")
     return rules
-
-
-def filter_rules(secret: bytes, stay_home: Iterable[str], pins: Iterable[Pin] = ()) -> list[str]:
-    """What the filter Suricata loads beside the filter rules.
-
-    `stay_home` holds rule headers without the action, such as "udp $HOME_NET any -> any 69".
-    A session that one of them matches, in either direction, is never spread or probed.
-    """
-    rules: list[_Rule] = []
-    for header in dict.fromkeys(stay_home):
-        rules += _marked(secret, Probe.FREE, "drop", header)
-    for header in dict.fromkeys(pin.header for pin in pins):
-        rules += _marked(secret, Probe.UNPINNED, "drop", header)
-    return _numbered(rules)
 
 
 def _marked(

@@ -5,9 +5,9 @@
 enum {
     MOST_UPDATES = 64,
     FIRST_DEPTH_PROBE = 4, /* a side's data packets before its first depth probe */
-    AUTO_PROBE_GAP = 64,
+    OVERLOAD_PROBE_GAP = 64,
     LONGEST_PROBE_GAP = 128,
-    IDLE_PROBE_GAP = 512,
+    WATCH_GAP = 512,
     SIP_LINE = 256, /* bytes of a first payload to search for the SIP version */
 };
 
@@ -30,8 +30,7 @@ void probing_send(struct home *home, struct session *session, struct ticket tick
     ticket.session = session;
     ticket.generation = session->probing.generation;
     session->open_tickets++;
-    bool to_filter = question == PROBE_FREE || question == PROBE_UNPINNED;
-    suricata_submit(to_filter ? home->filter : home->suricata, ticket, bytes, length);
+    suricata_submit(home->suricata, ticket, bytes, length);
 }
 
 /* What was learnt before this moment no longer shows that packets may skip. */
@@ -49,12 +48,6 @@ static void lose_tails(struct session *session)
     doubt(&session->probing);
 }
 
-static bool is_checking_eligibility(const struct session *session)
-{
-    uint8_t eligibility = session->probing.eligibility;
-    return eligibility == ELIGIBILITY_ASKED || eligibility == ELIGIBILITY_REFUSING;
-}
-
 void probing_refresh(struct home *home, struct session *session)
 {
     if (session->probing.generation == home->server->generation)
@@ -62,8 +55,7 @@ void probing_refresh(struct home *home, struct session *session)
     session->probing.generation = home->server->generation;
     session->probing.unlatched = true;
     doubt(&session->probing);
-    if (!is_checking_eligibility(session))
-        session->probing.eligibility = ELIGIBILITY_DUE;
+    session->probing.eligibility = ELIGIBILITY_DUE;
 }
 
 void probing_forget(struct session *session)
@@ -103,25 +95,25 @@ bool probing_needs_test_packet(const struct home *home, const struct session *se
     return is_watchable(home, session) && session->probing.encryption <= ENCRYPTION_WATCHED;
 }
 
-bool probing_spares_helpers(const struct home *home, const struct session *session)
+bool probing_is_encrypted(const struct home *home, const struct session *session)
 {
     return is_watchable(home, session) && session->probing.encryption == ENCRYPTION_FOUND;
 }
 
-/* Starts the eligibility check if it is due. Returns whether the session has passed it. */
-static bool is_eligible(struct home *home, struct session *session)
+/* Only for a session that can be probed. */
+static bool is_eligible(const struct home *home, struct session *session)
 {
-    if (session->probing.eligibility == ELIGIBILITY_DUE && suricata_has_room(home->filter)) {
-        session->probing.eligibility = ELIGIBILITY_ASKED;
-        session->probing.pinnable &= session->probing.barriers > 0;
-        for (enum side side = CLIENT; side <= SERVER; side++) {
-            struct ticket unpinned = {.purpose = FOR_UNPINNED, .from = side};
-            struct ticket free = {.purpose = FOR_FREE, .from = side, .last = side == SERVER};
-            probing_send(home, session, unpinned, PROBE_UNPINNED, NULL);
-            probing_send(home, session, free, PROBE_FREE, NULL);
-        }
+    const struct prefilter *prefilter = home->server->prefilter;
+    struct probing *probing = &session->probing;
+    if (probing->eligibility == ELIGIBILITY_DUE) {
+        /* A pin of the earlier rules may still fail an open barrier. */
+        probing->pinnable = (probing->pinnable && probing->barriers > 0) ||
+                            prefilter_may_pin(prefilter, &session->tuple);
+        probing->eligibility = prefilter_keeps_home(prefilter, &session->tuple)
+                                   ? ELIGIBILITY_STAYS_HOME
+                                   : ELIGIBILITY_FREE;
     }
-    return session->probing.eligibility == ELIGIBILITY_FREE;
+    return probing->eligibility == ELIGIBILITY_FREE;
 }
 
 void probing_catch_up(struct home *home, struct session *session)
@@ -176,13 +168,11 @@ void probing_send_barrier(struct home *home, struct session *session, struct hel
     session->flow.contacted = home->server->now;
 }
 
-/* A home that need not spread still probes the depth now and then, because a reload erases
- * Suricata's record of tails and the agent can restore only those that it knows. */
 static bool is_depth_probe_due(const struct home *home, uint32_t packets)
 {
     if (home->server->spread != SPREAD_AUTO)
-        return home_wants_spreading(home, false) && packets >= FIRST_DEPTH_PROBE;
-    return packets % (home_wants_spreading(home, false) ? AUTO_PROBE_GAP : IDLE_PROBE_GAP) == 0;
+        return home->server->spread == SPREAD_ALWAYS && packets >= FIRST_DEPTH_PROBE;
+    return packets % (home->overload.ticks_left ? OVERLOAD_PROBE_GAP : LONGEST_PROBE_GAP) == 0;
 }
 
 /* Tests for encryption in two steps. One data packet is followed by a probe that sets a flowbit.
@@ -191,7 +181,7 @@ static void watch(struct home *home, struct session *session, uint8_t from)
 {
     enum encryption state = session->probing.encryption;
     bool is_due = state == ENCRYPTION_UNKNOWN && session->sides[from].tail;
-    bool recurs = session->sides[from].inspected % IDLE_PROBE_GAP == 0 &&
+    bool recurs = session->sides[from].inspected % WATCH_GAP == 0 &&
                   (state == ENCRYPTION_UNKNOWN || state == ENCRYPTION_NONE);
     bool is_test_packet = state == ENCRYPTION_WATCHED;
     if (!is_watchable(home, session) || !(is_due || recurs || is_test_packet) ||
@@ -207,7 +197,7 @@ static void watch(struct home *home, struct session *session, uint8_t from)
 static void ask_if_sip(struct home *home, struct session *session, const struct held *held)
 {
     static const char version[] = " SIP/2.0\r\n";
-    const uint8_t *payload = held->frame + held->length - held->segment.length;
+    const uint8_t *payload = held->frame + held->payload_at;
     if (memmem(payload, smaller(held->segment.length, SIP_LINE), version, sizeof version - 1))
         probing_send(home, session, (struct ticket){.purpose = FOR_SIP, .from = held->from},
                      PROBE_NOT_SIP, NULL);
@@ -251,7 +241,7 @@ void probing_confirm_block(struct home *home, struct session *session)
     if (can_ask && is_eligible(home, session))
         probing_send(home, session, (struct ticket){.purpose = FOR_ALIVE, .from = from},
                      PROBE_ALIVE, NULL);
-    session->probing.block_unconfirmed = can_ask && is_checking_eligibility(session);
+    session->probing.block_unconfirmed = false;
 }
 
 /* Sends the packets that skipped behind a failed barrier to Suricata after all. */
@@ -278,20 +268,6 @@ static void take_barrier_answer(struct session *session, const struct answer *an
     }
 }
 
-static void take_eligibility_answer(struct probing *probing, const struct answer *answer)
-{
-    if (!answer->passed)
-        probing->eligibility = ELIGIBILITY_REFUSING;
-    if (!answer->ticket.last)
-        return;
-    if (answer->ticket.generation != probing->generation)
-        probing->eligibility = ELIGIBILITY_DUE;
-    else if (probing->eligibility == ELIGIBILITY_REFUSING)
-        probing->eligibility = ELIGIBILITY_STAYS_HOME;
-    else
-        probing->eligibility = ELIGIBILITY_FREE;
-}
-
 static void take_depth_answer(struct session *session, const struct answer *answer)
 {
     struct probing *probing = &session->probing;
@@ -314,9 +290,6 @@ void probing_take_answer(struct session *session, const struct answer *answer)
 {
     const struct ticket *ticket = &answer->ticket;
     switch (ticket->purpose) {
-    case FOR_NOTHING:
-    case FOR_CLOSING:
-        break;
     case FOR_BARRIER:
         take_barrier_answer(session, answer);
         break;
@@ -341,10 +314,7 @@ void probing_take_answer(struct session *session, const struct answer *answer)
         if (!answer->passed)
             session->flow.real.phase = session->flow.seen.phase = PHASE_UNTRACKED;
         break;
-    case FOR_UNPINNED:
-        session->probing.pinnable |= !answer->passed;
-        break;
     default:
-        take_eligibility_answer(&session->probing, answer);
+        break;
     }
 }

@@ -1,10 +1,10 @@
 /* Probes decide when a session's packets may skip the home Suricata.
  *
- * The eligibility check asks the filter whether the rules let the session spread at all.
+ * The eligibility check asks the prefilter whether the rules let the session spread at all.
  * A depth probe asks the home Suricata, now and then, whether a side has reached its tail.
  * A barrier asks again after a packet that Suricata inspected, which may have dropped the session
  * or triggered a pin (see probes.py). No packet behind a barrier leaves until it has passed.
- * The encryption test shows whether Suricata still reads payloads. If not, no helper is needed. */
+ * The encryption test shows whether Suricata still reads payloads. If not, no verdict is needed. */
 #ifndef FANWALL_PROBING_H
 #define FANWALL_PROBING_H
 
@@ -34,7 +34,7 @@ bool probing_allows_skipping(const struct home *home, const struct session *sess
 /* Whether the session's data must go to Suricata for now, to show whether Suricata reads it. */
 bool probing_needs_test_packet(const struct home *home, const struct session *session);
 
-/* Whether the session is encrypted, so that no rule could match its data and it needs no filter. */
-bool probing_spares_helpers(const struct home *home, const struct session *session);
+/* Whether the session is encrypted, so that no rule could match its data and it needs no verdict. */
+bool probing_is_encrypted(const struct home *home, const struct session *session);
 
 #endif

@@ -13,13 +13,12 @@ enum { URGENT_FLAGS = SESSION_BLOCKED | SESSION_SPREAD | SESSION_STRIPED | SESSI
 static void update_flags(struct home *home, struct session *session)
 {
     struct session_flags *flags = &session->flags;
-    bool encrypted = probing_spares_helpers(home, session);
     flags->blocked |= session->fate != FATE_OPEN;
     flags->spread = !flags->blocked && session->tenure == TENURE_CURRENT &&
-                    probing_allows_skipping(home, session) && home_wants_spreading(home, encrypted);
+                    probing_allows_skipping(home, session) && home_wants_spreading(home, session);
     if (flags->spread && !session->striping)
         striping_start(home, session, true);
-    flags->unfiltered = flags->spread && encrypted;
+    flags->unfiltered = flags->spread && probing_is_encrypted(home, session);
     flags->striped = session->striping != NULL;
 }
 

@@ -9,7 +9,7 @@
 
 enum { RECALL_AHEAD = 256 }; /* packets that are checked, once one has to be recalled */
 
-/* `shadow` is the TCP state just before the packet. */
+/* Whether the packet may skip if no rule matches it. `shadow` is the TCP state just before it. */
 static bool may_skip(const struct home *home, const struct session *session,
                      const struct tcp_shadow *shadow, const struct held *held)
 {
@@ -17,10 +17,7 @@ static bool may_skip(const struct home *home, const struct session *session,
     if (held->state == STATE_RETRY || !held->ordinary || !probing_allows_skipping(home, session))
         return false;
     if (segment->length > 0) {
-        bool is_clean =
-            held->verdict == VERDICT_CLEAN && held->generation == home->server->generation;
-        if (!session->sides[held->from].tail || probing_needs_test_packet(home, session) ||
-            !(is_clean || probing_spares_helpers(home, session)))
+        if (!session->sides[held->from].tail || probing_needs_test_packet(home, session))
             return false;
     } else if (!session->probing.cleared && held->frame) {
         return false; /* inspecting an empty ACK that is here costs less than a new barrier */
@@ -31,6 +28,36 @@ static bool may_skip(const struct home *home, const struct session *session,
     bool moves_head =
         !session->sides[!held->from].tail && segment->ack != shadow->streams[!held->from].last_ack;
     return !moves_head && shadow_accepts(shadow, held->from, segment);
+}
+
+static enum verdict current_verdict(const struct home *home, const struct held *held)
+{
+    return held->generation == home->server->generation ? held->verdict : VERDICT_UNJUDGED;
+}
+
+static bool no_rule_matches(const struct home *home, const struct held *held)
+{
+    return held->segment.length == 0 || current_verdict(home, held) == VERDICT_CLEAN ||
+           probing_is_encrypted(home, held->session);
+}
+
+/* For a packet that may skip, but that is not known to match no rule. */
+static bool wants_prefilter(const struct home *home, const struct held *held)
+{
+    enum spread spread = home->server->spread;
+    return held->frame && current_verdict(home, held) != VERDICT_SUSPECT &&
+           spread != SPREAD_NEVER &&
+           !(spread == SPREAD_AUTO && density_bypasses_prefilter(&held->session->density));
+}
+
+static void prefilter(const struct home *home, struct held *held)
+{
+    if (held->next && held->next->frame)
+        memory_prefetch(held->next->frame, held->next->length);
+    held->verdict = server_prefilter(home->server, &held->session->tuple, held->from,
+                                     held->frame + held->payload_at, held->segment.length);
+    held->generation = home->server->generation;
+    held->judged_here = true;
 }
 
 static bool barrier_holds(const struct home *home, const struct session *session)
@@ -53,9 +80,17 @@ static void track(struct tcp_shadow *shadow, const struct session *session, cons
         shadow_track(shadow, held->from, &held->segment);
 }
 
-static void skip(struct session *session, struct held *held, enum state state)
+/* Comes once for each packet, when its route is first chosen. */
+static void count_routed(struct session *session, const struct held *held)
 {
     track(&session->flow.real, session, held);
+    if (held->segment.length > 0 && session->sides[held->from].tail)
+        density_count(&session->density, held->verdict == VERDICT_SUSPECT);
+}
+
+static void skip(struct session *session, struct held *held, enum state state)
+{
+    count_routed(session, held);
     session->flow.lagging = true;
     held->state = state;
 }
@@ -69,7 +104,8 @@ static void recall_from(struct home *home, struct session *session, struct held 
     for (unsigned count = 0; held && count < RECALL_AHEAD; count++, held = held->next) {
         if (!needs_route(held))
             continue;
-        if (held->helper && !held->recalled && !may_skip(home, session, &shadow, held))
+        if (held->helper && !held->recalled &&
+            !(may_skip(home, session, &shadow, held) && no_rule_matches(home, held)))
             recall_add(home, &recall, held);
         if (held->state == STATE_QUEUED)
             track(&shadow, session, held);
@@ -128,7 +164,7 @@ static void send_home(struct home *home, struct session *session, struct held *h
     if (session->flow.record != FLOW_OPEN && held->own)
         adopt_session(home, session, held);
     probing_catch_up(home, session);
-    track(&session->flow.real, session, held);
+    count_routed(session, held);
     if (session->flow.record == FLOW_OPEN)
         session->flow.seen = session->flow.real;
     record_syn(&session->flags, held);
@@ -144,9 +180,15 @@ static enum cause why_doomed(const struct home *home, const struct held *held)
     return held->term != home->server->term ? CAUSE_STALE : held->cause;
 }
 
+static bool has_quota(struct turn *turn, enum resource resource)
+{
+    turn->starved[resource] = turn->quota[resource] == 0;
+    return !turn->starved[resource];
+}
+
 /* Returns whether the packet is now routed. */
 static bool route_packet(struct home *home, struct session *session, struct held *held,
-                         unsigned *quantum, bool *starved)
+                         struct turn *turn)
 {
     held->cause = why_doomed(home, held);
     if (held->cause != CAUSE_NONE) {
@@ -158,6 +200,15 @@ static bool route_packet(struct home *home, struct session *session, struct held
     if (held->recalled)
         return false;
     bool skips = may_skip(home, session, &session->flow.real, held);
+    if (skips && !no_rule_matches(home, held)) {
+        if (wants_prefilter(home, held)) {
+            if (!has_quota(turn, RESOURCE_PREFILTER))
+                return false;
+            turn->quota[RESOURCE_PREFILTER]--;
+            prefilter(home, held);
+        }
+        skips = current_verdict(home, held) == VERDICT_CLEAN;
+    }
     if (skips && barrier_holds(home, session)) {
         skip(session, held, STATE_SKIPPED);
         return true;
@@ -169,10 +220,9 @@ static bool route_packet(struct home *home, struct session *session, struct held
     /* A pin may fail the open barrier, and Suricata must then get the packets behind it first. */
     if (session->probing.pinnable && session->probing.barriers > 0)
         return false;
-    *starved = *quantum == 0;
-    if (*starved)
+    if (!has_quota(turn, RESOURCE_SURICATA))
         return false;
-    --*quantum;
+    turn->quota[RESOURCE_SURICATA]--;
     if (skips) {
         probing_send_barrier(home, session, held);
         skip(session, held, STATE_BARRIER);
@@ -182,31 +232,29 @@ static bool route_packet(struct home *home, struct session *session, struct held
     return true;
 }
 
-bool route_packets(struct home *home, struct session *session, unsigned quantum)
+void route_packets(struct home *home, struct session *session, struct turn *turn)
 {
     probing_refresh(home, session);
     if (session->tenure == TENURE_CLOSING && !session->queue.first) {
-        if (quantum == 0)
-            return true;
+        if (!has_quota(turn, RESOURCE_SURICATA))
+            return;
         session->tenure = TENURE_RETIRED;
         adopt_close_flow(home, session);
     }
     if (session->flow.record == FLOW_FORGOTTEN) {
         if (session->open_tickets > 0)
-            return false;
+            return;
         adopt_again(session);
     }
     if (session->probing.block_unconfirmed) {
-        if (quantum == 0)
-            return true;
+        if (!has_quota(turn, RESOURCE_SURICATA))
+            return;
         probing_confirm_block(home, session);
     }
-    bool starved = false;
     for (; session->cursor; session->cursor = session->cursor->next) {
         struct held *held = session->cursor;
         __builtin_prefetch(held->next);
-        if (needs_route(held) && !route_packet(home, session, held, &quantum, &starved))
+        if (needs_route(held) && !route_packet(home, session, held, turn))
             break;
     }
-    return starved;
 }

@@ -4,8 +4,12 @@
 
 #include "home.h"
 
-/* Routes queued packets, using the home Suricata for at most `quantum` of them. Returns whether
- * the session stopped for want of another turn. */
-bool route_packets(struct home *home, struct session *session, unsigned quantum);
+struct turn {
+    unsigned quota[RESOURCES]; /* for how many more packets the session may use each */
+    bool starved[RESOURCES];   /* it stopped for want of more */
+};
+
+/* Routes queued packets, as far as the turn allows. */
+void route_packets(struct home *home, struct session *session, struct turn *turn);
 
 #endif

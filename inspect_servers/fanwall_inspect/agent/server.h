@@ -3,8 +3,10 @@
 #define FANWALL_SERVER_H
 
 #include "packet.h"
+#include "prefilter.h"
 #include "ring.h"
 #include "headers.h"
+#include "tcp_shadow.h"
 #include "workers.h"
 
 #define MICROSECOND UINT64_C(1000)
@@ -27,7 +29,7 @@ enum {
 /* heartbeat_h in messages.p4 describes these. */
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
-    uint64_t offloaded, carried, abandoned;
+    uint64_t cleared, offloaded, carried, abandoned;
     uint64_t causes[CAUSES];
 };
 
@@ -38,8 +40,9 @@ struct server {
     struct workers workers;
     uint8_t secret[SECRET_BYTES];
 
-    uint64_t digest;     /* 0 while the rules are changing */
-    uint32_t generation; /* of the rule set: counts changes of the digest */
+    uint64_t digest;             /* 0 while the rules are changing */
+    struct prefilter *prefilter; /* of those rules; NULL while the digest is 0 */
+    uint32_t generation;         /* of the rule set: counts changes of the digest */
 
     uint8_t id; /* 0 until the controller's first roster assigns one */
     uint8_t helpers;
@@ -72,6 +75,10 @@ static inline uint64_t place_bit(uint32_t tag)
 /* Parses a packet from its VLAN tag or type on. Returns why it is unfit to inspect, if it is. */
 enum cause server_parse(const struct server *server, const uint8_t *bytes, size_t length,
                         struct packet *out);
+
+/* The prefilter's verdict on a payload that side `from` of a session sent. */
+enum verdict server_prefilter(const struct server *server, const struct tuple *session,
+                              enum side from, const uint8_t *payload, size_t length);
 
 /* Starts a frame for the switch, zeroed up to `body_bytes` of body, and returns its shim. */
 static inline uint8_t *message_begin(struct server *server, enum kind kind, size_t body_bytes)

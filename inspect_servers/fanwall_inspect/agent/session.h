@@ -4,6 +4,7 @@
 
 #include <sys/queue.h>
 
+#include "density.h"
 #include "held.h"
 #include "retry.h"
 #include "session_flags.h"
@@ -33,9 +34,7 @@ enum flow_record {
 
 /* Whether the rules let the session spread. A reload makes it DUE again. */
 enum eligibility {
-    ELIGIBILITY_DUE,      /* -> ASKED, when the answer is first needed */
-    ELIGIBILITY_ASKED,    /* -> FREE if every probe passes, or else REFUSING */
-    ELIGIBILITY_REFUSING, /* -> STAYS_HOME, at the last probe's answer */
+    ELIGIBILITY_DUE, /* -> either of the others, when the answer is first needed */
     ELIGIBILITY_FREE,
     ELIGIBILITY_STAYS_HOME,
 };
@@ -72,6 +71,9 @@ enum merge_state {
     MERGE_ASKING,   /* -> IN_ORDER if the gap fills, or SKIPPING once every helper has answered */
     MERGE_SKIPPING, /* what is still missing of the gap is lost -> IN_ORDER, or ASKING again */
 };
+
+/* What sessions take turns at. */
+enum resource { RESOURCE_SURICATA, RESOURCE_PREFILTER, RESOURCES };
 
 struct side_state {
     uint32_t inspected;        /* data packets that went to the home Suricata */
@@ -157,8 +159,8 @@ struct session {
 
     struct queue queue;  /* packets that are not judged yet, and those behind them */
     struct held *cursor; /* the first packet that needs a route, or one before it */
-    struct session *next_runnable;
-    bool runnable;  /* it waits for room at the home Suricata */
+    struct session *next_waiting[RESOURCES];
+    bool waits[RESOURCES]; /* it is on the home's waiting list for that resource */
     uint32_t held; /* packets, wherever they wait */
     uint32_t buffers;
     uint32_t open_tickets;
@@ -174,6 +176,7 @@ struct session {
     struct side_state sides[2];
     struct flow_shadow flow;
     struct probing probing;
+    struct density density;
     struct striping *striping; /* NULL unless helpers may hold some of its packets */
 };
 

@@ -38,9 +38,11 @@ static enum stay why_home(const struct home *home, const struct session *session
         return STAY_IRREGULAR;
     if (!has_tail)
         return why_no_tail(session);
-    if (probing_spares_helpers(home, session))
+    if (probing_is_encrypted(home, session))
         return STAY_ENCRYPTED;
-    if (home_wants_spreading(home, false))
+    if (home_finds_dense(home, session))
+        return STAY_SUSPECTS;
+    if (home_wants_spreading(home, session))
         return STAY_SPREADING; /* it will spread once its TCP shadow state is steady */
     return home_has_help(home) ? STAY_KEEPS_UP : STAY_ALONE;
 }

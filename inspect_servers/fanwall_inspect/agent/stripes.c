@@ -3,6 +3,7 @@
 bool stripes_open(struct stripes *stripes, uint32_t packets)
 {
     TAILQ_INIT(&stripes->all);
+    TAILQ_INIT(&stripes->waiting);
     size_t packet_bytes = sizeof(struct kept) + stripes->server->longest_frame;
     return pool_open(&stripes->stripes, packets, sizeof(struct stripe), false) &&
            pool_open(&stripes->packets, packets, packet_bytes, false);
@@ -64,7 +65,8 @@ struct stripe *stripes_keep(struct stripes *stripes, const uint8_t *frame, size_
     struct kept *kept = stripe->packets[tag % STRIPE_PACKETS] = pool_take(&stripes->packets);
     if (stripes->packets.spare)
         memory_prefetch(stripes->packets.spare, sizeof *kept + length);
-    *kept = (struct kept){stripes->server->now, packet->segment, .length = (uint16_t)length};
+    *kept = (struct kept){stripes->server->now, packet->segment, (uint16_t)length,
+                          PACKET_AT + packet_payload_at(packet)};
     memcpy(kept->frame, frame, length);
     stripe->held |= place_bit(tag);
     stripe->unrecorded |= place_bit(tag);
@@ -80,12 +82,21 @@ uint64_t stripe_places_before(const struct stripe *stripe, uint32_t tag)
     return tag - stripe->name.start < STRIPE_PACKETS ? place_bit(tag) - 1 : UINT64_MAX;
 }
 
+void stripe_set_waiting(struct stripes *stripes, struct stripe *stripe, uint64_t places)
+{
+    if (places && !stripe->waiting)
+        TAILQ_INSERT_TAIL(&stripes->waiting, stripe, among_waiting);
+    else if (!places && stripe->waiting)
+        TAILQ_REMOVE(&stripes->waiting, stripe, among_waiting);
+    stripe->waiting = places;
+}
+
 void stripe_free_packets(struct stripes *stripes, struct stripe *stripe, uint64_t places)
 {
     EACH_PLACE(place, places & stripe->held)
         pool_give(&stripes->packets, stripe->packets[place]);
     stripe->held &= ~places;
-    stripe->filtering &= ~places;
+    stripe_set_waiting(stripes, stripe, stripe->waiting & ~places);
     stripe->clean &= ~places;
     stripe->unrecorded &= ~places;
 }

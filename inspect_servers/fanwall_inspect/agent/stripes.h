@@ -12,8 +12,8 @@ enum { STRIPE_CELLS = 1 << 12 };
 struct kept {
     uint64_t arrived;
     struct segment segment;
-    uint32_t serial; /* of its ticket at the filter */
     uint16_t length;
+    uint16_t payload_at;
     uint8_t frame[];
 };
 
@@ -37,6 +37,7 @@ struct stripe_name {
 
 struct stripe {
     TAILQ_ENTRY(stripe) among_all;
+    TAILQ_ENTRY(stripe) among_waiting;
     struct stripe *next_alike;
     struct stripe_name name;
     struct tuple tuple; /* with the client first */
@@ -47,7 +48,7 @@ struct stripe {
 
     /* These have a bit for each place in the stripe. */
     uint64_t held;
-    uint64_t filtering;
+    uint64_t waiting; /* for the prefilter */
     uint64_t clean;
     uint64_t unrecorded; /* the home has yet to be told of them */
 
@@ -60,7 +61,8 @@ struct stripes {
     struct server *server;
     struct pool stripes;
     struct pool packets;
-    TAILQ_HEAD(, stripe) all; /* the oldest first */
+    TAILQ_HEAD(, stripe) all;     /* the oldest first */
+    TAILQ_HEAD(, stripe) waiting; /* those with packets for the prefilter, likewise */
     struct stripe *cells[STRIPE_CELLS];
 };
 
@@ -88,6 +90,9 @@ struct stripe *stripes_keep(struct stripes *stripes, const uint8_t *frame, size_
 
 /* The places in a stripe whose tags are before `tag`. */
 uint64_t stripe_places_before(const struct stripe *stripe, uint32_t tag);
+
+/* Sets which of a stripe's packets wait for the prefilter. */
+void stripe_set_waiting(struct stripes *stripes, struct stripe *stripe, uint64_t places);
 
 /* Frees the packets at those places, but not the stripe. */
 void stripe_free_packets(struct stripes *stripes, struct stripe *stripe, uint64_t places);

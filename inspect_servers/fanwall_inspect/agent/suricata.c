@@ -3,8 +3,7 @@
 /* Each MAC address is a marker byte, a zero and the serial number. `reject` may swap the two. */
 enum { MAC_BYTES = ETHERNET_BYTES / 2, SERIAL_AT = 2, LETTER_TO = 0x02, LETTER_FROM = 0x06 };
 
-enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64, FILTER_BACKLOG = 3 * TICKETS / 4 };
-#define LONGEST_DELAY SECOND
+enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64 };
 
 /* This reserved VLAN id gives a datagram a twin flow, since Suricata keeps flows apart by VLAN. */
 enum { UNPARSED_VLAN = 4095 };
@@ -17,19 +16,11 @@ struct ticket *suricata_ticket(struct suricata *suricata, uint32_t index)
     return &suricata->tickets[(suricata->oldest + index) % TICKETS];
 }
 
-static void count_time(struct suricata *suricata)
-{
-    if (suricata_backlog(suricata) > 0)
-        suricata->work.busy += suricata->server->now - suricata->counted;
-    suricata->counted = suricata->server->now;
-}
-
 void suricata_submit(struct suricata *suricata, struct ticket ticket, const uint8_t *bytes,
                      size_t length)
 {
     if (suricata_backlog(suricata) == 0)
-        suricata->progressed = suricata->counted = suricata->server->now;
-    ticket.submitted = suricata->server->now;
+        suricata->progressed = suricata->server->now;
     uint32_t serial = suricata->next++;
     suricata->tickets[serial % TICKETS] = ticket;
 
@@ -78,18 +69,14 @@ bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_
     suricata->progressed = now;
     suricata->idle_ticks = 0;
     suricata->up = true;
-    count_time(suricata);
 
     out->ticket = *suricata_ticket(suricata, 0);
-    out->serial = suricata->oldest;
     out->passed = suricata->oldest == serial;
-    if (!out->passed && suricata->drops)
+    if (!out->passed)
         out->drop = drop_log_find(suricata->drops, suricata->oldest);
     suricata->oldest++;
     if (out->ticket.purpose == FOR_FENCE)
         suricata->fences--;
-    else
-        suricata->work.answered++;
     return true;
 }
 
@@ -123,11 +110,8 @@ uint64_t suricata_fence(struct suricata *suricata)
     return NEVER;
 }
 
-struct workload suricata_tick(struct suricata *suricata)
+void suricata_tick(struct suricata *suricata)
 {
-    count_time(suricata);
-    struct workload work = suricata->work;
-    suricata->work = (struct workload){0};
     suricata->pause = decayed(suricata->pause);
 
     /* Fences sent before Suricata listens are lost, so discard their tickets and keep trying. */
@@ -137,22 +121,6 @@ struct workload suricata_tick(struct suricata *suricata)
         send_fence(suricata);
     if (suricata->idle_ticks < HUNG_TICKS)
         suricata->idle_ticks++;
-    return work;
-}
-
-bool suricata_is_stalled(const struct suricata *suricata)
-{
-    uint64_t patience = smaller(TICK + 2 * suricata->pause, LONGEST_DELAY);
-    return suricata_backlog(suricata) > 0 &&
-           suricata->server->now > suricata->progressed + patience;
-}
-
-bool suricata_has_room(struct suricata *filter)
-{
-    uint32_t backlog = suricata_backlog(filter);
-    return filter->up && backlog < FILTER_BACKLOG && !suricata_is_stalled(filter) &&
-           (backlog == 0 ||
-            filter->server->now - suricata_ticket(filter, 0)->submitted < LONGEST_DELAY);
 }
 
 bool suricata_is_hung(const struct suricata *suricata)

@@ -22,9 +22,6 @@ enum purpose {
     FOR_ALIVE,      /* whether a drop took the whole session with it */
     FOR_SIP,        /* whether the SIP parser has the session */
     FOR_HANDSHAKE,  /* whether Suricata took up an adopted session */
-    FOR_FREE,       /* the filter: whether the session may spread */
-    FOR_UNPINNED,   /* the filter: whether no pin can ever hold it */
-    FOR_VERDICT,    /* the filter: a verdict for the server `home` */
 };
 
 struct ticket {
@@ -32,33 +29,21 @@ struct ticket {
     uint8_t from;
     bool last;     /* this is the last of the probes that make up one question */
     bool unparsed; /* the frame goes to a twin of its flow, in which no parser runs */
-    uint8_t home;
-    uint16_t epoch;
-    uint32_t slot;
-    uint32_t tag;
     uint32_t generation;
     struct session *session;
     struct held *held;
-    uint64_t submitted;
 };
 
 struct answer {
     struct ticket ticket;
-    uint32_t serial;
     bool passed;
-    struct drop_record drop; /* if the home Suricata did not pass it */
-};
-
-/* A Suricata's work in one interval. */
-struct workload {
-    uint64_t busy; /* time with something unanswered */
-    uint32_t answered;
+    struct drop_record drop; /* if it did not pass */
 };
 
 struct suricata {
     const struct server *server;
     struct ring *feed;
-    const struct drop_reader *drops; /* NULL for the filter */
+    const struct drop_reader *drops;
     struct ticket tickets[TICKETS];
     uint32_t oldest; /* the serial number of the oldest open ticket */
     uint32_t next;
@@ -68,8 +53,6 @@ struct suricata {
     unsigned idle_ticks; /* ticks since Suricata's last answer */
     uint64_t progressed; /* when it last answered, or got work while it had none */
     uint64_t pause;      /* the longest that it has lately kept an answer waiting */
-    uint64_t counted;    /* `work.busy` is complete up to this time */
-    struct workload work;
 };
 
 static inline uint32_t suricata_backlog(const struct suricata *suricata)
@@ -95,14 +78,8 @@ struct ticket *suricata_ticket(struct suricata *suricata, uint32_t index);
 /* Sends a fence if one is due, and returns when to call again. */
 uint64_t suricata_fence(struct suricata *suricata);
 
-/* Sends an idle Suricata a fence as a health check, and returns its work since the last tick. */
-struct workload suricata_tick(struct suricata *suricata);
-
-/* Whether it has kept an answer waiting for much longer than it usually does. */
-bool suricata_is_stalled(const struct suricata *suricata);
-
-/* Whether the filter can take more work without overflowing its ring or answering too late. */
-bool suricata_has_room(struct suricata *filter);
+/* Sends an idle Suricata a fence, as a health check. */
+void suricata_tick(struct suricata *suricata);
 
 bool suricata_is_hung(const struct suricata *suricata);
 

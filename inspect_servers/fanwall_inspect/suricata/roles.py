@@ -1,8 +1,7 @@
-"""The settings of a server's two Suricatas: the user's, with the overrides that the agent needs."""
+"""The settings of a server's Suricata: the user's, with the overrides that the agent needs."""
 
 import re
 from dataclasses import dataclass
-from enum import StrEnum
 
 from fanwall.errors import FanwallError
 from fanwall_inspect.suricata.encryption import bypass_overrides
@@ -10,17 +9,11 @@ from fanwall_inspect.suricata.program import LOG_FORMAT, series
 from fanwall_inspect.suricata.settings import Settings
 
 EVE_FILE = "eve.json"
-EMPTY_FILE = "empty"
 ALERT_PIPE = "alerts.pipe"
 # The home Suricata tells the agent here why it dropped each packet. A pipe loses nothing, unlike
 # Suricata's socket outputs, and needs no room on a disk.
 DROP_PIPE = "drops.pipe"
 LINK_OVERHEAD = 64  # bytes that a server's links carry beyond the data ports' MTU
-
-
-class Role(StrEnum):
-    HOME = "home"
-    FILTER = "filter"
 
 
 @dataclass(frozen=True)
@@ -33,11 +26,11 @@ class Links:
     back: str
 
     @staticmethod
-    def of(role: Role, worker: int) -> "Links":
-        return Links(*(f"{role}{worker}-{end}" for end in ("feed", "in", "out", "back")))
+    def of(worker: int) -> "Links":
+        return Links(*(f"home{worker}-{end}" for end in ("feed", "in", "out", "back")))
 
 
-_RING_FRAMES = {Role.HOME: 1024, Role.FILTER: 4096}
+_RING_FRAMES = 1024
 # These settings say how the process runs, which `fanwall serve` decides.
 _REPLACED = (
     "af-packet",
@@ -87,30 +80,6 @@ _DROP_LOG = {
     "types.0.drop.alerts": "yes",
     "types.0.drop.flows": "all",
 }
-_APPLICATIONS = """
-    bittorrent-dht dcerpc dhcp dnp3 dns doh2 enip ftp http http2 ike imap krb5 ldap mdns modbus mqtt
-    nfs ntp pgsql pop3 quic rdp rfb sip smb smtp snmp ssh telnet tftp tls websocket
-"""
-_STATELESS = {
-    "classification-file": EMPTY_FILE,
-    "reference-config-file": EMPTY_FILE,
-    "threshold-file": EMPTY_FILE,
-    "exception-policy": "ignore",  # run the rules even when a flow hits a memcap
-    "stats.enabled": "no",
-    "stream.checksum-validation": "no",
-    "stream.drop-invalid": "no",
-    "stream.midstream": "no",
-    "stream.midstream-policy": "ignore",
-    "stream.prealloc-sessions": "16",
-    "stream.reassembly.segment-prealloc": "16",
-    "defrag.hash-size": "64",
-    "defrag.prealloc": "no",
-    "flow.hash-size": "4096",
-    "flow.prealloc": "1000",
-    "security.limit-noproc": "yes",
-    **{f"decoder.{tunnel}.enabled": "no" for tunnel in ("geneve", "teredo", "vxlan")},
-    **{f"app-layer.protocols.{name}.enabled": "no" for name in _APPLICATIONS.split()},
-}
 
 
 def quieted(stock: Settings) -> Settings:
@@ -159,17 +128,12 @@ def parses_sip_over_tcp(settings: Settings) -> bool:
     return series() >= 8 and all(settings.is_on(key, default=True) for key in keys)
 
 
-def filter_settings(user: Settings) -> Settings:
-    matching = user.only("vars", "pcre", "detect", "mpm-algo", "spm-algo")
-    return matching.updated(_REQUIRED).updated(_STATELESS)
-
-
-def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Settings:
+def capturing(settings: Settings, mtu: int, workers: int) -> Settings:
     """Adds the capture settings: a pair of links and a Suricata thread for each agent worker."""
     sides = []
     for worker in range(workers):
-        links = Links.of(role, worker)
-        sides += [(links.capture, links.copy, _RING_FRAMES[role]), (links.copy, links.capture, 32)]
+        links = Links.of(worker)
+        sides += [(links.capture, links.copy, _RING_FRAMES), (links.copy, links.capture, 32)]
     changes = {
         "runmode": "workers",
         "capture.disable-offloading": "no",
@@ -182,18 +146,16 @@ def capturing(settings: Settings, role: Role, mtu: int, workers: int) -> Setting
             "copy-iface": peer,
             "copy-mode": "ips",
             "threads": "1",
-            "cluster-id": str(len(sides) * list(Role).index(role) + index + 1),
+            "cluster-id": str(index + 1),
             "bpf-filter": "inbound",  # capture the agent's frames, not Suricata's own rejects
             "ring-size": str(frames),
             "use-mmap": "yes",
             "tpacket-v3": "no",
-            "checksum-checks": "yes" if role is Role.HOME else "no",
+            "checksum-checks": "yes",
             "defrag": "no",
         }
         changes |= {f"af-packet.{index}.{key}": value for key, value in side.items()}
-    if role is Role.HOME:
-        settings = settings.updated(_drop_settings(settings))
-    return settings.updated(changes)
+    return settings.updated(_drop_settings(settings)).updated(changes)
 
 
 def _drop_settings(settings: Settings) -> dict[str, str]:

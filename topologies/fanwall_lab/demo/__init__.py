@@ -108,7 +108,7 @@ def _settings(screen: Screen, switch: SwitchKind, rules: Path) -> LabSettings:
         screen.say(f"Four servers share this machine's cores, so expect no gain ({error}).")
         return settings
     screen.say(f"Four servers hang off the switch, each capped at {_SERVER_CPU:.0%} of a core.")
-    screen.say("A cap covers the whole server: its Suricatas, its agent and their supervisor.")
+    screen.say("A cap covers the whole server: its Suricata, its agent and their supervisor.")
     screen.say("The cap and those rules are chosen to make the servers slower than even BMv2.")
     return replace(settings, server_cpu=_SERVER_CPU, threaded_receiving=True)
 
