@@ -117,7 +117,7 @@ class Supervisor:
             self._signal(signal.SIGHUP)
 
     async def reload(self, install: Callable[[], None]) -> None:
-        """The digest stays 0 until `enforce`, as Suricata's rules and the prefilter's may differ."""
+        """The digest stays 0 until `enforce`, as Suricata and the prefilter may disagree."""
         digest, affinity = self._in_force or (0, Affinity.PAIR)
         self._is_loading = True
         self._set_rules(0, affinity)

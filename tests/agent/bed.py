@@ -78,10 +78,10 @@ class Bed:
         self._slots[slot.number] = slot
         return slot
 
-    def set_spread(self, spread):
+    def set_spread(self, spread, helpers=2):
         self._spread = spread
         roster = HEADERS["roster_h"].pack(
-            helpers=2,
+            helpers=helpers,
             spread=spread,
             term=self._term,
             helper_term=self._helper_term,
@@ -215,19 +215,27 @@ class Bed:
             and port in (event.get("src_port"), event.get("dest_port"))
         ]
 
-    def suricata(self, role):
-        def find():
-            for pid in json.loads((self.directory / "serve.json").read_text())["suricata"]:
-                with suppress(OSError):
-                    if f"{role}.yaml" in Path(f"/proc/{pid}/cmdline").read_text():
-                        return pid
-            return None
+    def pid(self, part):
+        """Of "suricata", or of the first of the "agents"."""
+        state = self.directory / "serve.json"
+        return wait_until(lambda: json.loads(state.read_text())[part], PATIENCE, part)[0]
 
-        return wait_until(find, PATIENCE, f"the {role} Suricata")
+    def add_rule(self, rule, meanwhile):
+        """Reloads with one more rule, and calls `meanwhile` until it is in force."""
+        old = self.heartbeat["digest"]
+        with self.rules.open("a") as rules:
+            rules.write(f"{rule}\n")
+        os.kill(self.process.pid, signal.SIGHUP)
+
+        def is_in_force():
+            meanwhile()
+            return self.heartbeat["digest"] not in (0, old)
+
+        self.until(is_in_force)
 
     @contextmanager
-    def frozen(self, role):
-        pid = self.suricata(role)
+    def frozen(self, part):
+        pid = self.pid(part)
         os.kill(pid, signal.SIGSTOP)
         try:
             threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
@@ -240,7 +248,7 @@ class Bed:
     def crash_home(self):
         """Returns once a new home Suricata serves."""
         boot = self.heartbeat["boot"]
-        os.kill(self.suricata("home"), signal.SIGKILL)
+        os.kill(self.pid("suricata"), signal.SIGKILL)
         self.until(lambda: self.heartbeat["boot"] != boot and self.heartbeat["ready"])
 
 

@@ -26,6 +26,9 @@ static void print_totals(const struct totals *totals)
     PRINT(totals->counters, spread);
     PRINT(totals->counters, adopted);
     PRINT(totals->counters, suspect);
+    PRINT(totals->counters, cleared);
+    PRINT(*totals, cleared_at_home);
+    PRINT(*totals, dense);
     PRINT(totals->counters, late);
     PRINT(totals->counters, offloaded);
     PRINT(totals->counters, abandoned);

@@ -10,6 +10,7 @@ from tests.agent.bed import DEPTH
 CLIENT, SERVER = 0, 1
 FIN, SYN, RST, ACK, URG = 0x01, 0x02, 0x04, 0x10, 0x20
 FILLER = b"." * 1000
+DEPTH_PROBE_GAP = 128  # data packets, as probing.c has it for a home that keeps up
 ONE_ADOPTION = 1 << 10  # what a change of home adds to a session's flags
 _MACS = (bytes.fromhex("020000000001"), bytes.fromhex("020000000002"))
 _ADDRESSES = {
@@ -62,6 +63,13 @@ class Talk:
                 self.exchange(side)  # so that no barrier is due at the test's first packet
                 self.bed.catch_up(self.slot)
                 break
+        return self
+
+    def reach_unspread_tail(self, side=CLIENT):
+        """Under `--spread auto`, sends until a depth probe and the encryption test are over."""
+        for _ in range(DEPTH_PROBE_GAP + 8):
+            self.exchange(side)
+            self.bed.catch_up(self.slot)
         return self
 
     def exchange(self, side=CLIENT, payload=FILLER, **fields):

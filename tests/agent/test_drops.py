@@ -173,7 +173,7 @@ def test_a_datagram_that_no_parser_takes_meets_the_ip_only_rules(bed):
 def test_a_malformed_request_resets_its_connection_and_switches_off_no_rule(bed, in_fragments):
     talk = Tcp(bed, port=80).open()
     start = list(talk.next)
-    with bed.frozen("home"):  # so that the request is already on its way to Suricata
+    with bed.frozen("suricata"):  # so that the request is already on its way to Suricata
         for piece in fragment(Ether(talk.segment(CLIENT, BAD_CHUNK)), 48 if in_fragments else 999):
             talk.dispatch(CLIENT, bytes(piece), slow=int(in_fragments))
         talk.next[CLIENT] += len(BAD_CHUNK)
@@ -345,7 +345,7 @@ def test_what_was_given_up_is_never_released(bed):
     talk = Udp(bed).reach_tail()
     bed.settle()
     with bed.counting() as gained:
-        with bed.frozen("home"):
+        with bed.frozen("suricata"):
             for _ in range(150):
                 talk.send(CLIENT, b"WATCH")
                 talk.send(CLIENT, FILLER)
@@ -360,7 +360,7 @@ def test_what_was_given_up_is_never_released(bed):
 
 def test_what_a_dead_suricata_held_is_named(bed):
     talk = Udp(bed)
-    with bed.counting() as gained, bed.frozen("home") as pid:
+    with bed.counting() as gained, bed.frozen("suricata") as pid:
         talk.send(CLIENT, FILLER)
         bed.await_receipt()
         os.kill(pid, signal.SIGKILL)

@@ -1,8 +1,5 @@
 """Homes that lose their memory, Suricatas that stop, and rules that change."""
 
-import os
-import signal
-
 import pytest
 
 from fanwall.headers import Spread
@@ -74,7 +71,7 @@ def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
 def test_a_hung_home_is_not_ready_and_releases_nothing(bed):
     talk = Tcp(bed).open()
     bed.settle()
-    with bed.frozen("home"):
+    with bed.frozen("suricata"):
         talk.exchange(CLIENT, b"WATCH")
         bed.until(lambda: not bed.heartbeat["ready"])
         assert len(talk.slot.missing) == 2
@@ -82,34 +79,24 @@ def test_a_hung_home_is_not_ready_and_releases_nothing(bed):
     assert (talk.alerts, talk.slot.missing) == ([1], [])
 
 
-def test_a_filter_that_dies_loses_no_packet(bed):
+def test_a_frozen_agent_loses_no_packet(bed):
     talk = Tcp(bed).open().reach_tail()
-    with bed.counting() as gained:
-        with bed.frozen("filter") as pid:
-            for payload in (FILLER, b"WATCH", FILLER):
-                talk.exchange(CLIENT, payload)
-            os.kill(pid, signal.SIGKILL)
-        bed.until(lambda: not bed.heartbeat["ready"])
-    assert (talk.alerts, talk.slot.missing, gained["late"]) == ([1], [], 3)
+    with bed.counting() as gained, bed.frozen("agents"):
+        for payload in (*[FILLER] * 200, b"WATCH", FILLER):  # several slices of prefiltering
+            talk.exchange(CLIENT, payload)
+    assert (talk.alerts, talk.slot.missing) == ([1], [])
+    assert (gained["helped"], gained["suspect"]) == (202, 1)
 
 
 def test_a_tail_spreads_under_new_rules_though_it_had_no_need_to_before(bed):
     bed.set_spread(Spread.AUTO)
-    talk = Tcp(bed).open()
-    for _ in range(1030):
-        talk.exchange()
-        bed.catch_up(talk.slot)
-    old = bed.heartbeat["digest"]
-    with bed.rules.open("a") as rules:
-        rules.write('alert tcp any any -> any any (content:"NOVEL"; sid:99;)\n')
-    os.kill(bed.process.pid, signal.SIGHUP)
+    talk = Tcp(bed).open().reach_unspread_tail()
 
-    def reloaded():
+    def watch():
         talk.exchange(CLIENT, b"WATCH")
         bed.settle()
-        return bed.heartbeat["digest"] not in (0, old)
 
-    bed.until(reloaded)
+    bed.add_rule('alert tcp any any -> any any (content:"NOVEL"; sid:99;)', watch)
     watched = sum(frame.endswith(b"WATCH") for _, frame in talk.slot.sent)
     bed.set_spread(Spread.ALWAYS)
     talk.reach_tail()

@@ -1,7 +1,5 @@
 """The real agent as a helper. The test plays the home."""
 
-import os
-import signal
 import time
 from contextlib import contextmanager
 
@@ -244,29 +242,21 @@ def test_a_fenced_helper_discards_what_it_held_and_then_works_again(bed, home):
     assert left(talk) == new
 
 
-@pytest.mark.parametrize("dies", [False, True])
-def test_what_a_stopped_filter_has_not_judged_goes_home(bed, home, dies):
-    talk = spreading(bed)
-    [judged] = held(talk, 1)
-    with bed.frozen("filter") as pid:
-        tags = send(talk, FILLER, b"WATCH")
-        home.order(talk.slot, [judged], go=1)
-        if dies:
-            home.flush()
-            os.kill(pid, signal.SIGKILL)
-        forwarded(talk, 2)
-        tags += send(talk, FILLER)
-        assert forwarded(talk, 3) == dict.fromkeys(tags, "UNJUDGED")
-    if dies:
-        bed.until(lambda: not bed.heartbeat["ready"])
-    assert (left(talk), list(home.records(talk.slot))) == ([judged], [judged])
+def test_an_order_is_obeyed_before_a_backlog_is_prefiltered(bed, home):
+    talk, backlog = spreading(bed), spreading(bed)
+    judged = held(talk, 1)
+    with bed.frozen("agents"):
+        send(backlog, *[FILLER] * 2 * STRIPE)
+        home.order(talk.slot, judged, go=1)
+    bed.until(lambda: talk.slot.released)
+    assert home.records(backlog.slot) == {}
 
 
-def test_no_order_releases_a_packet_that_is_still_in_the_filter(bed, home):
+def test_no_order_releases_a_packet_that_still_waits_for_the_prefilter(bed, home):
     talk = spreading(bed)
-    with bed.frozen("filter"):
+    with bed.frozen("agents"):
         home.order(talk.slot, send(talk, b"WATCH"), go=1)
-        home.wait(talk.slot, Kind.DONE)
+    home.wait(talk.slot, Kind.DONE)
     assert left(talk) == []
 
 

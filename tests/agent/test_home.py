@@ -120,7 +120,7 @@ def test_a_slot_used_again_starts_afresh(bed, epochs):
 
 def test_a_flood_is_shed_and_a_short_session_overtakes_it(bed):
     flood, short = Udp(bed), Udp(bed)
-    with bed.counting() as gained, bed.frozen("home"):
+    with bed.counting() as gained, bed.frozen("suricata"):
         datagram = flood.frame(CLIENT, b"\0\x09\0\0.")
         for _ in range(10):
             for _ in range(1000):

@@ -139,7 +139,7 @@ def test_a_packet_dropped_alone_neither_blocks_nor_stops_spreading(bed):
 def test_dropping_the_session_voids_the_clean_verdicts_behind_it(bed):
     talk = Tcp(bed).open().reach_tail(SERVER)
     passed = len(talk.slot.sent)
-    with bed.frozen("home"):
+    with bed.frozen("suricata"):
         talk.send(CLIENT, b"FATAL")
         bulk(talk, SERVER)
     bed.settle()
@@ -163,7 +163,7 @@ def test_a_session_that_a_rule_matches_without_content_stays_home_unprobed(bed):
 def test_a_pin_that_is_set_off_in_a_tail_sees_every_later_packet(bed):
     talk = Tcp(bed, port=82).open().reach_tail()
     assert talk.slot.spreads
-    with bed.frozen("home"):
+    with bed.frozen("suricata"):
         talk.exchange(CLIENT, b"ARM")
         bulk(talk, packets=20)
         talk.exchange(CLIENT, b"WATCH")

@@ -78,7 +78,7 @@ def test_a_verdict_under_other_rules_causes_a_recall(bed, talk):
         tags = to_other(talk, FILLER, b"WATCH")
         bed.other.record(talk, tags, digest=bed.heartbeat["digest"] ^ 1)
     assert (recalled(talk), talk.alerts, talk.slot.missing) == (tags, [1], [])
-    assert (gained["late"], gained["spread"]) == (2, 0)
+    assert (gained["cleared"], gained["suspect"], gained["spread"]) == (1, 1, 0)
 
 
 @pytest.mark.parametrize("helper", [OTHER, SERVER], ids=["scripted", "real"])
@@ -89,7 +89,7 @@ def test_packets_that_a_stale_flag_left_unfiltered_are_recalled(bed, talk, helpe
         if helper == OTHER:
             bed.other.record(talk, tags, clean=0)
     assert (talk.alerts, talk.slot.missing) == ([1], [])
-    assert (gained["inspected"], gained["helped"]) == (2, 0)
+    assert (gained["cleared"], gained["suspect"], gained["helped"]) == (1, 1, 0)
     assert not talk.slot.session_flags & UNFILTERED
 
 
@@ -170,7 +170,7 @@ def test_a_gap_is_skipped_only_once_every_worker_of_every_helper_has_answered(be
 @pytest.mark.parametrize("kind", [Kind.ORDER, Kind.GO, Kind.RECALL], ids=lambda kind: kind.name)
 def test_a_lost_message_is_made_good(bed, talk, kind):
     bed.other.ignores.add(kind)
-    with bed.frozen("home"):  # so that both stripes are ordered together
+    with bed.frozen("suricata"):  # so that both stripes are ordered together
         talk.send(CLIENT, FILLER, slow=1)
         for _ in range(STRIPE - 1):
             talk.send(CLIENT, b"data")

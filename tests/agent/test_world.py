@@ -1,5 +1,5 @@
-"""The agent's logic under ASan and UBSan, with the hosts, switch, controller and Suricatas as
-models."""
+"""The agent's logic under ASan and UBSan, with the hosts, switch, controller, Suricatas and
+prefilters as models."""
 
 import graphlib
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from fanwall import native
+from fanwall_inspect import prefilter
 from fanwall_inspect.agent.build import DIRECTORY, logic_sources
 from fanwall_inspect.agent.header import c_header
 
@@ -21,9 +22,10 @@ SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"
 
 def build(entry, *flags, compiler=None):
     world = sorted((HERE / "world").glob("*.[ch]"))
+    modelled = native.DIRECTORY / "ring.h", Path(prefilter.__file__).with_name("prefilter.h")
     return native.build(
         f"agent-{entry}",
-        [native.DIRECTORY / "ring.h", *logic_sources(), *world, HERE / f"{entry}.c"],
+        [*modelled, *logic_sources(), *world, HERE / f"{entry}.c"],
         generated={"headers.h": c_header()},
         flags=[*SANITIZERS, "-DWAITS=8", *flags],
         compiler=compiler,

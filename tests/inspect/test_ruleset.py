@@ -140,12 +140,10 @@ def test_a_rule_is_not_rejected_for_a_dataset_that_another_declares(tmp_path):
     assert load(tmp_path, declares, names).rejected == []
 
 
-def test_a_filter_that_fails_to_load_is_reported_unless_its_rule_failed_too(tmp_path):
-    bundle = Bundle(load(tmp_path, RULE), bytes(14), 1500)
-    failed = {("filter.rules", 1): "why"}
+def test_a_probe_rule_that_fails_to_load_is_reported_apart_from_the_users():
+    rejected = {("home.rules", 1): "a user's", ("home-probes.rules", 2): "why"}
 
-    assert "user.rules:1: why" in bundle.failed_filters({}, failed)[0]
-    assert bundle.failed_filters({("home.rules", 1): "why"}, failed) == []
+    assert Bundle.failed_probes(rejected) == ["Suricata rejects line 2 of home-probes.rules: why"]
 
 
 @pytest.mark.not_quick

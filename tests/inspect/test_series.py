@@ -32,19 +32,6 @@ def test_every_keyword_that_suricata_lists_is_classified():
     assert listed - keywords.KNOWN == set()
 
 
-def test_the_filter_runs_no_parser(tmp_path):
-    def parsers(settings):
-        (config := tmp_path / "suricata.yaml").write_text(settings.to_yaml())
-        listing = ask("-c", str(config), "--list-app-layer-protos")
-        return re.findall(r"^[a-z][\w-]+$", listing, re.MULTILINE)
-
-    stock = read_settings(None)
-
-    assert "dns" in parsers(roles.home_settings(stock))
-    # Suricata 7 lists imap even when it is off.
-    assert parsers(roles.filter_settings(stock)) == (["imap"] if series() == 7 else [])
-
-
 @pytest.mark.parametrize(
     ("version", "accepted"),
     [

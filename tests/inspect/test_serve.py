@@ -123,7 +123,7 @@ def test_nothing_that_reads_packets_keeps_root_or_sees_the_machines_network(serv
     state = server.state()
     raw_sockets = 1 << 13
 
-    for pid, capabilities in zip(children(state), (0, raw_sockets, raw_sockets), strict=True):
+    for pid, capabilities in zip(children(state), (0, raw_sockets), strict=True):
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         status = dict(line.split(":", 1) for line in lines)
         assert "0" not in status["Uid"].split() + status["Gid"].split()
@@ -175,6 +175,20 @@ def test_a_broken_file_leaves_the_old_rules_running_and_says_why(server, rules, 
     assert not server.passes(b"evil")
 
 
+def test_without_a_sound_prefilter_suricata_gets_everything_until_a_reload(server):
+    before, installed = server.state(), server.logs / "config" / "prefilter"
+    installed.unlink()  # the agent has it mapped
+    installed.write_bytes(b"damaged" * 1000)
+
+    os.kill(before["agents"][0], signal.SIGKILL)
+    server.wait_for(lambda state: int(state["digest"], 16) == 0)
+
+    assert "cannot load its prefilter: it is damaged" in server.process.output()
+    assert (server.passes(b"good"), server.passes(b"evil")) == (True, False)
+    server.reload(server.original)
+    server.wait_for(lambda state: state["digest"] == before["digest"])
+
+
 def test_alerts_follow_a_rotated_log(server):
     (server.logs / "eve.json").rename(server.logs / "eve.json.1")
     server.reload(server.original)
@@ -196,8 +210,8 @@ def test_a_full_log_is_rotated(server):
 
 @pytest.mark.parametrize(
     ("victim", "blow"),
-    [(0, signal.SIGKILL), (1, signal.SIGKILL), (2, signal.SIGSTOP)],
-    ids=("agent dies", "home dies", "filter hangs"),
+    [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)],
+    ids=("agent dies", "suricata dies", "suricata hangs"),
 )
 def test_a_part_that_fails_is_replaced_and_runs_the_rules_in_force(server, victim, blow):
     pid = children(server.state())[victim]
@@ -211,9 +225,8 @@ def test_a_part_that_fails_is_replaced_and_runs_the_rules_in_force(server, victi
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", [0, 1], ids=("agent", "home"))
-def test_any_other_part_that_hangs_is_replaced(server, victim):
-    pid = children(server.state())[victim]
+def test_an_agent_that_hangs_is_replaced(server):
+    [pid] = server.state()["agents"]
 
     os.kill(pid, signal.SIGSTOP)
     server.wait_for(lambda state: pid not in children(state))

@@ -32,19 +32,19 @@ def states(lab):
     return [json.loads((directory / "serve.json").read_text()) for directory in directories]
 
 
-def fed(lab, role):
-    """The packets that each worker of each server has given to that Suricata."""
+def fed(lab):
+    """The packets that each worker of each server has given to Suricata."""
     counts = []
     for state in states(lab):
         lines = Path(f"/proc/{state['agents'][0]}/net/dev").read_text().splitlines()
         received = {fields[0]: fields[2] for fields in map(str.split, lines[2:])}
-        counts += [int(received[f"{role}{worker}-in:"]) for worker in range(WORKERS)]
+        counts += [int(received[f"home{worker}-in:"]) for worker in range(WORKERS)]
     return counts
 
 
-def test_one_download_is_inspected_by_every_worker_and_raises_every_alert(lab):
+def test_one_download_is_spread_over_servers_with_workers_and_raises_every_alert(lab):
     page = Page(WEBSITE, 10 * MB, dict.fromkeys(range(MB // 2, 10 * MB, MB // 2), WATCHED))
-    tally, before = Tally(lab), fed(lab, "filter")
+    tally = Tally(lab)
 
     with checking_order(lab.hosts["lan"]) as order:
         assert download(lab.hosts["lan"], page).sha256 == page.sha256()
@@ -52,7 +52,7 @@ def test_one_download_is_inspected_by_every_worker_and_raises_every_alert(lab):
     assert order.out_of_order == 0
     wait_until(lambda: len(alerts(lab, WATCH_SID)) >= len(page.plants))
     wait_until(lambda: tally.total("spread") > page.size / 1500 / 2)
-    assert all(now - then > 100 for now, then in zip(fed(lab, "filter"), before, strict=True))
+    assert all(helped > 100 * WORKERS for helped in tally.by_server("helped").values())
 
 
 def test_a_frozen_helper_is_fenced_and_the_operator_is_told_what_it_cost(lab):
@@ -93,7 +93,7 @@ def test_a_frozen_helper_is_fenced_and_the_operator_is_told_what_it_cost(lab):
 
 @pytest.mark.long
 def test_every_worker_is_a_home_that_drops_in_a_tail(lab):
-    before = fed(lab, "home")
+    before = fed(lab)
 
     for _ in range(WORKERS):
         got = download(
@@ -101,7 +101,7 @@ def test_every_worker_is_a_home_that_drops_in_a_tail(lab):
         )
         assert MB < got.size < 2 * MB + len(DROPPED)
 
-    heads = [now - then > MB / 1500 for now, then in zip(fed(lab, "home"), before, strict=True)]
+    heads = [now - then > MB / 1500 for now, then in zip(fed(lab), before, strict=True)]
     assert sum(heads) == WORKERS
 
 

@@ -3,7 +3,7 @@
 #include "probe.h"
 #include "world.h"
 
-enum { LONGEST_PAYLOAD = 1380, SHORTEST_PAYLOAD = 5 };
+enum { LONGEST_PAYLOAD = 1380 };
 
 /* A probe with its mark wiped is an ordinary empty packet, to which a payload can be added. */
 static size_t build(uint8_t *out, const struct flow *flow, enum side from, struct segment segment,
@@ -21,6 +21,7 @@ static size_t build(uint8_t *out, const struct flow *flow, enum side from, struc
     if (segment.length > 0) {
         memset(out + length, (int)flow->tag, segment.length);
         out[length] = (uint8_t)content;
+        store_bytes(out + length + 1, sizeof flow->tag, flow->tag);
         length += segment.length;
     }
     size_t transport = (size_t)(out + length - ports);
@@ -72,6 +73,7 @@ void hosts_open(struct world *world, unsigned index)
     flow->home = choose_server(world, world->controller.keeping);
     flow->timestamps = choose(world, 2);
     flow->clear_packets = choose(world, 4) ? UINT32_MAX : choose(world, 64);
+    flow->is_suspicious = choose(world, 8) == 7;
     flow->clock = 1;
     flow->exact = true;
     flow->reference = (struct flow_state){0};
@@ -139,6 +141,7 @@ void hosts_send(struct world *world, unsigned index)
     uint32_t length = is_receiver ? 0 : SHORTEST_PAYLOAD + choose(world, 256) * 5;
     if (flow->tuple.protocol == PROTOCOL_TCP)
         length = (uint32_t)smaller(length, flow->edge[from] - flow->next[from]);
+    length = length < SHORTEST_PAYLOAD ? 0 : length;
     flow->acked[!from] += (flow->next[!from] - flow->acked[!from]) >> (habit % 3 == 0);
     struct segment segment = {
         .seq = flow->next[from],
@@ -155,7 +158,7 @@ void hosts_send(struct world *world, unsigned index)
         flow->edge[!from] =
             later(flow->edge[!from], segment.ack + ((uint32_t)segment.window << flow->scale[from]));
     }
-    enum content content = luck >= 500 ? ALERTS : PLAIN;
+    enum content content = luck >= (flow->is_suspicious ? 256 : 500) ? ALERTS : PLAIN;
     if (luck == 499)
         content = choose(world, ENCRYPTED);
     if (flow->clear_packets == 0)

@@ -25,13 +25,12 @@ static struct workers join_workers(uint32_t index, bool afresh)
 
 void machine_open(struct world *world, struct machine *machine)
 {
-    static struct frame frames[SECOND_WORKER + 1][PARTS][RING_FRAMES];
+    static struct frame frames[SECOND_WORKER + 1][LINK + 1][RING_FRAMES];
     uint32_t number = (uint32_t)(machine - world->machines);
     *machine = (struct machine){
         .link = {.frames = frames[number][LINK], .capacity = RING_FRAMES},
         .inbox = {.frames = frames[number][INBOX], .capacity = RING_FRAMES},
         .home_feed = {.frames = frames[number][HOME], .capacity = HOME_RING},
-        .filter_feed = {.frames = frames[number][FILTER], .capacity = RING_FRAMES},
         .drop_log = calloc(1, sizeof(struct drop_log)),
         .digest = FIRST_DIGEST,
         .server = (uint8_t)smaller(number, SERVERS),
@@ -39,7 +38,6 @@ void machine_open(struct world *world, struct machine *machine)
     struct agent_settings settings = {
         .link = &machine->link,
         .home_feed = &machine->home_feed,
-        .filter_feed = &machine->filter_feed,
         .drops = {.log = machine->drop_log, .pipe = -1},
         .mtu = MTU,
         .boot = 0U - number * 100U, /* the serial numbers soon wrap */
@@ -50,7 +48,7 @@ void machine_open(struct world *world, struct machine *machine)
     machine->agent = agent_open(&settings, world->now);
     CHECK(machine->agent);
     memcpy(machine->agent->server.secret, SECRET, SECRET_BYTES);
-    agent_set_rules(machine->agent, machine->digest);
+    agent_set_rules(machine->agent, machine->digest, prefilter_model(world, machine->digest));
 }
 
 void machine_close(struct world *world, struct machine *machine)
@@ -81,6 +79,9 @@ static void check_accounts(struct world *world, struct machine *machine)
         explained += counters->causes[cause];
     CHECK(explained == counters->dropped + counters->shed);
 
+    for (unsigned index = 0; index < FLOWS; index++)
+        world->totals->dense +=
+            agent->home.slots[index] && home_finds_dense(&agent->home, agent->home.slots[index]);
     bool has_given_up = agent->home.given_up_at == agent->server.now;
     world->totals->give_ups += has_given_up;
     if (counters->shed != machine->shed || agent->home.given_up)
@@ -162,7 +163,7 @@ static void read_inbox(struct world *world, struct machine *machine, const struc
     if (!machine->agent->server.id && shim_kind(shim) != KIND_ROSTER)
         world->flows[shim_slot(shim) % FLOWS].exact = false; /* the agent ignores the frame */
     if (world->agents_are_behind)
-        agent_count_link_wait(machine->agent, TICK);
+        agent_count_wait(machine->agent, TICK);
     agent_from_switch(machine->agent, bytes, frame->length);
     merge = merge_of(machine, frame);
     if (merge) {
@@ -198,24 +199,18 @@ static void run_home_suricata(struct world *world, struct machine *machine,
         agent_from_home(machine->agent, bytes, frame->length);
 }
 
-void machine_work(struct world *world, struct machine *machine, enum part part, uint32_t frames)
+static void read_frames(struct world *world, struct machine *machine, enum part part,
+                        uint32_t frames)
 {
-    if (machine->agent && (part == LINK || ring_count(&machine->link) > RING_FRAMES / 4))
-        cross_link(world, machine, part == LINK ? frames : RING_FRAMES);
-    if (!machine_runs(machine) || part == LINK)
-        return;
-    struct ring *rings[] = {&machine->inbox, &machine->home_feed, &machine->filter_feed};
-    agent_set_time(machine->agent, world->now);
-    for (const struct frame *next = NULL; frames-- > 0 && (next = ring_pop(rings[part]));) {
+    struct ring *ring = part == INBOX ? &machine->inbox : &machine->home_feed;
+    for (const struct frame *next = NULL; frames-- > 0 && (next = ring_pop(ring));) {
         struct frame frame = *next;
         /* Copy the frame to a block of its exact size, so that ASan sees a read past its end. */
         uint8_t *bytes = memcpy(malloc(frame.length + !frame.length), frame.bytes, frame.length);
         if (part == INBOX)
             read_inbox(world, machine, &frame, bytes);
-        else if (part == HOME)
+        else
             run_home_suricata(world, machine, &frame, bytes);
-        else if (filter_passes(world, machine, &frame))
-            agent_from_filter(machine->agent, bytes, frame.length);
         free(bytes);
         if (!machine_runs(machine))
             break; /* what it meant to send stays in its ring */
@@ -224,6 +219,27 @@ void machine_work(struct world *world, struct machine *machine, enum part part, 
             cross_link(world, machine, RING_FRAMES);
         }
     }
+}
+
+static void run_prefilter(struct machine *machine, uint32_t packets)
+{
+    uint32_t slices = 1 + packets / STRIPE_PACKETS / 4;
+    while (slices-- > 0 && agent_prefilter(machine->agent))
+        continue;
+}
+
+void machine_work(struct world *world, struct machine *machine, enum part part, uint32_t frames)
+{
+    if (machine->agent && (part == LINK || ring_count(&machine->link) > RING_FRAMES / 4))
+        cross_link(world, machine, part == LINK ? frames : RING_FRAMES);
+    if (!machine_runs(machine) || part == LINK)
+        return;
+    agent_set_time(machine->agent, world->now);
+    /* A real agent prefilters after every batch. Here it may wait, as behind a backlog. */
+    if (part == PREFILTER)
+        run_prefilter(machine, frames);
+    else
+        read_frames(world, machine, part, frames);
     if (machine_runs(machine))
         agent_end_batch(machine->agent);
     if (machine->agent)

@@ -1,16 +1,6 @@
 /* A model of Suricata: a head of DEPTH bytes each way, and one rule for each kind of content. */
 #include "world.h"
 
-bool flow_is_pinnable(unsigned index)
-{
-    return index == 1;
-}
-
-bool flow_stays_home(unsigned index)
-{
-    return index == 2;
-}
-
 bool flow_inspect(struct flow_state *state, enum side from, const struct packet *packet,
                   enum content content)
 {
@@ -140,18 +130,4 @@ bool home_passes(struct world *world, struct machine *machine, const struct fram
     if (!passes)
         log_drop(machine, frame, "wire/pcap", reason, 0);
     return passes;
-}
-
-bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame)
-{
-    struct observation seen;
-    if (!recognise(world, frame, &seen))
-        return true;
-    if (seen.probe)
-        return seen.probe == PROBE_FREE ? !flow_stays_home(seen.index)
-                                        : !flow_is_pinnable(seen.index);
-    bool is_clean = seen.content == PLAIN || seen.content == ENCRYPTED;
-    if (is_clean)
-        seen.fate->filtered_by = machine->digest;
-    return is_clean;
 }

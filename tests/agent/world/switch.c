@@ -99,6 +99,7 @@ static void foresee(struct world *world, unsigned index, enum side from, const u
     *fate = (struct destiny){
         .before = reference->shadow,
         .content = has_data ? bytes[length - packet.segment.length] : PLAIN,
+        .from = from,
         .in_head = is_tcp && has_data && !reference->dropped && reference->bytes[from] < DEPTH,
         .must_go_home = is_tcp && ((reference->pinned && flow_is_pinnable(index)) ||
                                    !shadow_accepts(&reference->shadow, from, &packet.segment)),
@@ -168,6 +169,8 @@ static void check_release(struct world *world, const struct machine *sender,
         CHECK(fate->content == ENCRYPTED || (fate->filtered_by != 0 && fate->content == PLAIN));
         world->totals->spared += fate->filtered_by == 0;
         world->totals->unfiltered += fate->filtered_by == 0 && by_helper;
+        world->totals->cleared_at_home += fate->filtered_by != 0 &&
+                                          fate->filtered_by != UINT64_MAX && !by_helper;
         CHECK(!fate->in_head && !flow_stays_home(shim_slot(shim)));
         CHECK(!flow->exact || !fate->must_go_home);
     }

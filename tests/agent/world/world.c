@@ -24,9 +24,12 @@ uint8_t choose_server(struct world *world, uint32_t servers)
 static void work_everywhere(struct world *world, uint64_t pause)
 {
     world->now += pause;
-    EACH_MACHINE(machine, world)
-        for (unsigned part = INBOX; part < PARTS; part++)
-            machine_work(world, machine, part, part == INBOX ? BATCH : RING_FRAMES);
+    EACH_MACHINE(machine, world) {
+        machine_work(world, machine, INBOX, BATCH);
+        machine_work(world, machine, PREFILTER, RING_FRAMES);
+        machine_work(world, machine, HOME, RING_FRAMES);
+        machine_work(world, machine, LINK, RING_FRAMES);
+    }
     for (unsigned step = 0; step < APPLY_STEPS; step++)
         controller_step(world);
 }
@@ -65,7 +68,7 @@ static void reload(struct world *world, struct machine *machine)
     if (!machine->digest) /* loading outlasts the probes that were sent */
         machine_work(world, machine, HOME, RING_FRAMES);
     machine->digest = machine->digest ? 0 : FIRST_DIGEST + (choose(world, 8) == 7);
-    agent_set_rules(machine->agent, machine->digest);
+    agent_set_rules(machine->agent, machine->digest, prefilter_model(world, machine->digest));
     for (unsigned index = 0; index < FLOWS && machine->digest; index++) {
         struct flow_state *state = &machine->flows[index];
         state->latched[CLIENT] = state->latched[SERVER] = state->watched = false;
@@ -92,17 +95,14 @@ static void idle(struct world *world)
 
 static void disturb_harmlessly(struct world *world, struct machine *machine, unsigned index)
 {
-    uint32_t kind = choose(world, 4);
+    uint32_t kind = choose(world, 3);
     if (kind == 0) {
         drain(world, false);
         hosts_open(world, index);
     } else if (kind == 1) {
         stall(world);
-    } else if (kind == 2 && machine_runs(machine)) {
-        reload(world, machine);
     } else if (machine_runs(machine)) {
-        ring_empty(&machine->filter_feed);
-        agent_forget_filter(machine->agent);
+        reload(world, machine);
     }
 }
 

@@ -1,6 +1,6 @@
-/* Agents in a world of models, all in memory: hosts, a switch, a controller and Suricatas. Each
- * step is chosen by bytes from a seed or from the fuzzer, and every release is checked against one
- * Suricata. */
+/* Agents in a world of models, all in memory: hosts, a switch, a controller, Suricatas and
+ * prefilters. Each step is chosen by bytes from a seed or from the fuzzer, and every release is
+ * checked against one Suricata. */
 #ifndef WORLD_H
 #define WORLD_H
 
@@ -22,7 +22,7 @@ enum { FIRST_DIGEST = 0xd1 };
 enum { SERVERS = 3, FLOWS = 4, MTU = 1500, FRAME_BYTES = 1600, RING_FRAMES = 4096, DEPTH = 6000 };
 enum { FIRST_PORT = 1000, BUCKETS = 8, KINDS = KIND_ASK + 1, MERGE_STATES = MERGE_SKIPPING + 1 };
 
-/* A machine is one agent with its Suricatas. Machines 1 to SERVERS are the servers with those ids.
+/* A machine is one agent with its Suricata. Machines 1 to SERVERS are the servers with those ids.
  * In some runs the last server has a second worker, which is one more machine. */
 enum { SECOND_WORKER = SERVERS + 1 };
 
@@ -34,6 +34,7 @@ enum { SECOND_WORKER = SERVERS + 1 };
 
 /* A payload starts with one of these, then the packet's number in its flow. */
 enum content { PLAIN, ALERTS, IS_DROPPED, DROPS_FLOW, SETS_PIN, ENCRYPTED, CONTENTS };
+enum { SHORTEST_PAYLOAD = 1 + sizeof(uint32_t) };
 
 struct frame {
     uint32_t length;
@@ -72,9 +73,9 @@ enum { REMEMBERED = 1 << 13 };
 /* What should become of a packet, and what has so far. */
 struct destiny {
     struct tcp_shadow before; /* the TCP state of a Suricata that sees every packet */
-    uint8_t content;
+    uint8_t content, from;
     bool in_head, must_go_home, passes, seen_at_home, has_left;
-    uint64_t filtered_by; /* the digest of a filter that passed it */
+    uint64_t filtered_by; /* the digest of a prefilter that cleared it */
     uint16_t sum;
 };
 
@@ -86,18 +87,19 @@ struct flow {
     uint8_t scale[2];
     uint32_t next[2], acked[2], edge[2], clock; /* the hosts' TCP state */
     bool timestamps;
+    bool is_suspicious;     /* half of its data raises an alert */
     uint32_t clear_packets; /* packets still to be sent before all its data is encrypted */
     bool exact; /* so far its home has got every packet, and kept its memory */
     struct flow_state reference;
     struct destiny fates[REMEMBERED];
 };
 
-enum part { INBOX, HOME, FILTER, LINK, PARTS };
+enum part { INBOX, HOME, LINK, PREFILTER, PARTS };
 
 struct machine {
     struct agent *agent; /* NULL while it is dead */
     struct drop_log *drop_log;
-    struct ring link, inbox, home_feed, filter_feed;
+    struct ring link, inbox, home_feed;
     struct flow_state flows[FLOWS];
     uint64_t digest;
     uint8_t server;
@@ -149,8 +151,9 @@ struct trap {
 /* How often each course of events was taken, in all runs. */
 struct totals {
     struct counters counters;
-    uint64_t spared;     /* packets that neither a home nor a helper has judged */
+    uint64_t spared;     /* packets that neither Suricata nor a prefilter has judged */
     uint64_t unfiltered; /* of those, the ones that a helper held */
+    uint64_t cleared_at_home, dense;
     uint64_t fences, moves, give_ups, second_worker_releases;
     uint64_t sent[KINDS], lost[KINDS], doubled[KINDS], trapped[KINDS];
     uint64_t merge_states[MERGE_STATES];
@@ -222,7 +225,9 @@ bool flow_inspect(struct flow_state *state, enum side from, const struct packet 
                   enum content content);
 bool home_passes(struct world *world, struct machine *machine, const struct frame *frame);
 void home_drops_at_random(struct world *world, struct machine *machine, const struct frame *frame);
-bool filter_passes(struct world *world, struct machine *machine, const struct frame *frame);
+
+/* NULL for a digest of 0. */
+struct prefilter *prefilter_model(struct world *world, uint64_t digest);
 bool flow_is_pinnable(unsigned index);
 bool flow_stays_home(unsigned index);
 
