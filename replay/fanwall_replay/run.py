@@ -41,6 +41,7 @@ class Summary:
     forwarded: int
     dropped: int
     spread: int
+    cleared: int
     offloaded: int
     inspected: int
     generated: int
@@ -233,6 +234,7 @@ def _summarise(
         forwarded=counts["forwarded"],
         dropped=counts["dropped"],
         spread=server_total(status, "spread"),
+        cleared=server_total(status, "cleared"),
         offloaded=server_total(status, "offloaded"),
         inspected=server_total(status, "inspected"),
         generated=counts["generated"],

@@ -6,6 +6,7 @@ import pytest
 from scapy.layers.inet import ICMP, IP, TCP, fragment
 from scapy.layers.l2 import Ether
 
+from fanwall.headers import Spread
 from tests.agent.talk import CLIENT, FILLER, SERVER, Tcp, Udp
 
 
@@ -119,6 +120,7 @@ def test_a_slot_used_again_starts_afresh(bed, epochs):
 
 
 def test_a_flood_is_shed_and_a_short_session_overtakes_it(bed):
+    bed.set_spread(Spread.NEVER)  # so that the flood stays in the queue for Suricata
     flood, short = Udp(bed), Udp(bed)
     with bed.counting() as gained, bed.frozen("suricata"):
         datagram = flood.frame(CLIENT, b"\0\x09\0\0.")

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from socket import IPPROTO_UDP
 
 from fanwall.flows import ip
 from fanwall.packets.parsing import parse_leniently
@@ -126,6 +127,20 @@ def assert_offloaded(summary, tail_packets):
     """Agreement shows little about stripes unless most of the tails never came to their home."""
     print(f"{summary.offloaded} of {tail_packets} tail packets were held by another server")
     assert summary.offloaded >= tail_packets / 2 > 0
+
+
+def tail_packets(frames, depth):
+    """TCP data past the depth, the empty segments of a session that has any, and all UDP."""
+    sent, count = Counter(), 0
+    for packet in map(parse_leniently, frames):
+        flow, length = packet.flow, len(packet.ip) - packet.payload
+        ends = (flow.source, flow.source_port), (flow.destination, flow.destination_port)
+        if packet.is_tcp:
+            count += sent[ends] >= depth or (not length and sent[ends[::-1]] >= depth)
+            sent[ends] += length
+        else:
+            count += flow.protocol == IPPROTO_UDP
+    return count
 
 
 def without_unparsable_udp(frames, outcome):

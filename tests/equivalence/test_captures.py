@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 
+from fanwall.packets.parsing import parse_leniently
 from fanwall.packets.rewriting import translated
 from fanwall_lab.firewall import FANWALL
 from fanwall_replay.capture import Capture
@@ -16,7 +17,8 @@ from tests.support.shared import shared
 from tests.support.traffic import read_frames
 
 CAPTURES = sorted(shared("captures").glob("*.pcap"))
-SHALLOW = ("stream.reassembly.depth=256",)
+SHALLOW_DEPTH = 256
+SHALLOW = (f"stream.reassembly.depth={SHALLOW_DEPTH}",)
 
 
 def frames_apart(path, number):
@@ -57,8 +59,9 @@ def test_captures_that_spread_under_a_shallow_depth_raise_the_same_alerts(togeth
     found, summary = compare.fanwall(frames, rules, tmp_path / "fanwall", SHALLOW, window=1)
     compare.assert_same(frames, expected, found)
     assert summary.spread >= 20
-    # Most of these sessions end before a probe can find their tail, so only the others' count.
-    compare.assert_offloaded(summary, summary.packets - summary.inspected)
+    # Suricata knows the protocol of every UDP flow here, so none of those has a tail.
+    segments = [frame for frame in frames if parse_leniently(frame).is_tcp]
+    compare.assert_offloaded(summary, compare.tail_packets(segments, SHALLOW_DEPTH))
 
 
 @pytest.mark.long

@@ -28,7 +28,7 @@ def replay(request, tmp_path):
 
 
 def run_both(dialogue, *settings, directory, spread, extra_rules="", packets=BULK_PACKETS):
-    """Returns how many packets were dropped, and the share that reached a Suricata."""
+    """Returns how many packets were dropped, and the share that Suricata or a prefilter judged."""
     rng = random.Random(1)
 
     def bulk(share=1):
@@ -51,13 +51,13 @@ def run_both(dialogue, *settings, directory, spread, extra_rules="", packets=BUL
     assert 4 in found.sids
     if spread:
         compare.assert_offloaded(summary, len(frames) - 2 * DEPTH // SEGMENT)
-    judged = summary.inspected + sum(summary.helped.values())
+    judged = summary.inspected + summary.cleared
     return len(frames) - len(found.forwarded), judged / packets
 
 
 @pytest.mark.parametrize("dialogue", [protocols.tls, protocols.ssh])
-def test_an_encrypted_tail_needs_no_suricata(dialogue, tmp_path):
-    # An idle home probes every 512 packets, and needs about 3,000 to find SSH's encrypted tail.
+def test_an_encrypted_tail_needs_no_verdict(dialogue, tmp_path):
+    # A home tests for encryption every 512 packets of a head, and SSH's tail is found only then.
     # The exact number depends on how many packets pass while a probe waits for its answer.
     dropped, judged = run_both(dialogue, directory=tmp_path, spread=False, packets=3 * BULK_PACKETS)
     assert dropped == 0

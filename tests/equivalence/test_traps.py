@@ -61,5 +61,5 @@ def test_where_fanwall_differs_it_lets_nothing_through(run, name):
 
 def test_the_traps_were_spread(run):
     assert run.summary.spread > 0.25 * run.summary.packets
-    # Many traps have a rule that keeps their whole tail at home, so only the others' tails count.
-    compare.assert_offloaded(run.summary, run.summary.packets - run.summary.inspected)
+    frames = [frame for frames in run.scenes.values() for frame in frames]
+    compare.assert_offloaded(run.summary, compare.tail_packets(frames, stories.DEPTH))

@@ -67,7 +67,7 @@ class Scene:
     def tail(self, tcp=None, **options):
         """A download that is being spread."""
         tcp = tcp or Connection(*self.ends(), mss=1000, **options).open().send(CLIENT, b"\0ask")
-        return self.clean(tcp, packets=DEPTH // 1000 + 24)
+        return self.clean(tcp, packets=DEPTH // 1000 + 64)
 
     def datagrams(self, **ends):
         udp = Datagrams(*self.ends(**ends))

@@ -96,7 +96,7 @@ class SiteSettings:
 
     @property
     def variables(self) -> dict[str, str]:
-        """The rule variables for both Suricatas, which a rule reload can change."""
+        """The rule variables for Suricata and the prefilter, which a rule reload can change."""
         return {HOME_NET: self.home_net.value}
 
     @cached_property
