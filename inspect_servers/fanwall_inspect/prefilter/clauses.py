@@ -101,7 +101,9 @@ def _chain(test: Test, options: Sequence[Option]) -> Iterator[Step]:
                 if after_negation and not negates:
                     raise Unread
                 step = _content(test, option, modifiers, variables, knows_cursor=knows_cursor)
-            elif option.name in steps.READERS and not (after_negation and _may_mean_endswith(option)):
+            elif option.name in steps.READERS and not (
+                after_negation and _may_mean_endswith(option)
+            ):
                 step = steps.READERS[option.name](option, variables)
             else:
                 raise Unread

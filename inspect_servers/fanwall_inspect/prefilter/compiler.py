@@ -17,7 +17,8 @@ from fanwall_inspect.suricata.settings import Settings
 
 _FEW_PORTS = 256  # a rule for no more than these is scanned for only on them
 _FEW_RULES = 3  # these are quicker to run than to scan for
-_NEAR = 128  # triggers that end by here are mostly short, so the rest of a payload is spared them
+# Triggers near a payload's start are mostly short, so a scanner of their own spares the rest of it.
+_NEAR = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +115,10 @@ class _File:
         return layout.PortMap(self._set(starts, layout.PORT_KEY_BYTES), self._array(scanners))
 
     def scanners(self, rules: Sequence[_Rule]) -> Span:
-        near = [rule for rule in rules if rule.trigger and rule.trigger.end <= _NEAR]
-        far = [rule for rule in rules if rule.trigger and rule.trigger.end > _NEAR]
-        always = [rule for rule in rules if not rule.trigger]
-        return self._array([self._scanner(tuple(some)) for some in (near, far, always) if some])
+        by_reach = defaultdict(list)
+        for rule in rules:
+            by_reach[rule.trigger and rule.trigger.end <= _NEAR].append(rule)
+        return self._array([self._scanner(tuple(some)) for some in by_reach.values()])
 
     def _scanner(self, rules: tuple[_Rule, ...]) -> layout.Scanner:
         if rules not in self._scanners:

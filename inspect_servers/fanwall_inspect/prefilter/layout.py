@@ -49,7 +49,7 @@ class Operator(IntEnum):
 
 
 class Span(Structure):
-    """An array in the file. A set is a span of keys, at which membership starts and ends by turns."""
+    """An array in the file. A set is the keys at which membership starts and ends, by turns."""
 
     _fields_ = (("at", c_uint32), ("count", c_uint32))
 

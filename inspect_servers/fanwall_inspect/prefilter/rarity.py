@@ -56,13 +56,17 @@ def _is_literal(step: Step) -> bool:
 
 
 def _trigger(step: Step, longest: int) -> Trigger:
-    text = step.text
+    # Hyperscan looks first at a literal's end, so one that ends in padding makes padding slow.
+    text = step.text.rstrip(b"\0 ") or step.text
     repeats = zip(text, (None, *text), strict=False)
     sums = [0, *accumulate(_REPEAT_BITS if now == last else _BITS[now] for now, last in repeats)]
     size = min(len(text), _TRIGGER_BYTES)
-    start = max(range(len(text) - size + 1), key=lambda at: sums[at + size] - sums[at])
+    start = max(
+        range(len(text) - size + 1),
+        key=lambda at: sums[at + size] - sums[at] + 4 * _BITS[text[at + size - 1]],
+    )
     is_anchored = not (step.has(Is.RELATIVE) or step.uses_variables)
     end = min(longest, max(step.offset, 0) + step.value if is_anchored else longest)
-    places = max(min(end, _TYPICAL_PAYLOAD) - len(text) + 1, 1)
+    places = max(min(end, _TYPICAL_PAYLOAD) - len(step.text) + 1, 1)
     bits = sums[start + size] - sums[start] - math.log2(places)
     return Trigger(text[start : start + size], step.has(Is.NOCASE), end, bits)

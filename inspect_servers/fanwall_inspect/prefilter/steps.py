@@ -108,12 +108,11 @@ def confine(step: Step, modifiers: Sequence[Option], variables: Variables) -> No
     if len(relative) > 1 or len(limits) > 1:
         raise Unread
     offset, offset_variable = _operand(next(iter(given.values()), "0"), variables, hexadecimal=True)
-    limit, limit_variable = (
-        _operand(*limits.values(), variables, hexadecimal=True) if limits else (UNBOUNDED, 0)
-    )
+    size = next(iter(limits.values()), str(UNBOUNDED))
+    limit, limit_variable = _operand(size, variables, hexadecimal=True)
     # Beside most variables Suricata looks further than the rule says, and 7 and 8 differ.
-    is_loose = offset_variable or (limit_variable and "within" not in limits)
-    is_loose = is_loose or (limits and abs(offset) + limit > _LONGEST_WINDOW)
+    is_loose = bool(offset_variable or (limit_variable and "within" not in limits))
+    is_loose |= bool(limits) and abs(offset) + limit > _LONGEST_WINDOW
     if limit < 0 or abs(offset) > UNBOUNDED or (step.has(Is.NEGATED) and is_loose):
         raise Unread
     step.offset, step.offset_variable = offset, offset_variable
