@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fanwall import api, native
 from fanwall.errors import FanwallError
 from fanwall.system import Account
+from fanwall_inspect.prefilter import hyperscan, matcher
 from fanwall_inspect.suricata.program import series, suricata
 from fanwall_lab.caps import Caps
 from fanwall_lab.namespaces import Namespace, add_veth
@@ -41,6 +42,16 @@ def _compiler() -> str:
     """Builds the ring library, which needs the same system headers as the rest of the C."""
     native.build("doctor", native.RING, shared=True)
     return f"builds into {native.cache_dir()}"
+
+
+def _prefilter() -> str:
+    try:
+        matcher.library()
+    except FanwallError as error:
+        raise FanwallError(
+            "does not build; install libhyperscan-dev (on Arm, libvectorscan-dev) and libpcre2-dev"
+        ) from error
+    return f"Hyperscan {hyperscan.version()} and PCRE2"
 
 
 def _suricata() -> str:
@@ -107,6 +118,7 @@ _ALL = "serve, lab, replay"
 _CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
     ("root", _ALL, True, _root),
     ("C compiler", _ALL, True, _compiler),
+    ("prefilter", _ALL, True, _prefilter),
     ("Suricata", _ALL, True, _suricata),
     ("account", _ALL, True, _account),
     ("network tools", _ALL, True, _programs("ip", "ethtool", "nsenter", "setpriv")),

@@ -1,4 +1,4 @@
-"""Runs a server's Suricatas on a capture, to see which rules match which packets."""
+"""Runs a server's Suricata and prefilter on a capture, to see which rules match which packets."""
 
 import json
 import subprocess
@@ -9,7 +9,10 @@ from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
+from fanwall.packets.parsing import parse_leniently
 from fanwall.system import Account
+from fanwall_inspect.prefilter.compiler import compile_prefilter
+from fanwall_inspect.prefilter.matcher import Matcher, Tuple
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.check import encode_lines
 from fanwall_inspect.suricata.program import LoadLog, suricata
@@ -31,12 +34,17 @@ def load(tmp_path, *rules, config=None, settings=()):
     return load_ruleset(Sources([path], config, settings), Account.unprivileged())
 
 
+def matcher_of(ruleset, filters, stay_home=(), pins=()):
+    return Matcher(compile_prefilter(filters, stay_home, pins, ruleset.settings, 1))
+
+
 @dataclass(frozen=True)
 class Sent:
     frame: bytes
     session: int
     skips: bool  # the agent may let it pass without the home Suricata
-    empty: bool
+    ends: Tuple
+    payload: bytes
 
 
 class Session:
@@ -76,7 +84,9 @@ class Session:
         (source, transport.sport), (destination, transport.dport) = self.ends[:: 1 - 2 * side]
         network = (IPv6 if ":" in source else IP)(src=source, dst=destination)
         frame = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / network / transport
-        self.packets.append(Sent(bytes(frame / payload), self.number, skips, not payload))
+        frame = bytes(frame / payload)
+        ends = Tuple.of(parse_leniently(frame).flow)
+        self.packets.append(Sent(frame, self.number, skips, ends, payload))
 
 
 def run(directory, settings, rules, files, *arguments):

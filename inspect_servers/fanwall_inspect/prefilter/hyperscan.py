@@ -15,7 +15,12 @@ def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libhs.so.5")
     except OSError:
-        raise FanwallError("Hyperscan is missing; install the package libhyperscan-dev") from None
+        raise FanwallError("Hyperscan is missing; `fanwall doctor` names its package") from None
+
+
+def version() -> str:
+    library().hs_version.restype = c_char_p
+    return str(library().hs_version().decode().split()[0])
 
 
 def compile_literals(literals: Sequence[tuple[bytes, bool]]) -> bytes:

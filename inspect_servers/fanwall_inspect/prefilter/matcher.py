@@ -5,11 +5,11 @@ import os
 from ctypes import c_bool, c_char_p, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
-from socket import AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, inet_pton
 from typing import NamedTuple, Self
 
 from fanwall import native
 from fanwall.errors import FanwallError
+from fanwall.flows import ADDRESS_BITS, Flow
 from fanwall_inspect import prefilter
 from fanwall_inspect.agent import header
 from fanwall_inspect.prefilter.layout import Program
@@ -28,13 +28,12 @@ class Tuple(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, transport: str, sender: tuple[str, int], receiver: tuple[str, int]) -> Self:
-        is_ipv6 = ":" in sender[0]
-        protocol = IPPROTO_TCP if transport == "tcp" else IPPROTO_UDP
-        result = cls(port=(sender[1], receiver[1]), version=6 if is_ipv6 else 4, protocol=protocol)
-        for end, (address, _) in enumerate((sender, receiver)):
-            packed = inet_pton(AF_INET6 if is_ipv6 else AF_INET, address)
-            result.address[end][: len(packed)] = packed
+    def of(cls, flow: Flow) -> Self:
+        ports = (flow.source_port, flow.destination_port)
+        result = cls(port=ports, version=flow.version, protocol=flow.protocol)
+        size = ADDRESS_BITS[flow.version] // 8
+        result.address[0][:size] = flow.source.to_bytes(size)
+        result.address[1][:size] = flow.destination.to_bytes(size)
         return result
 
 
@@ -49,7 +48,7 @@ class Suspicion(NamedTuple):
 
 class Matcher:
     def __init__(self, program: bytes) -> None:
-        self._library = _library()
+        self._library = library()
         with os.fdopen(os.memfd_create("prefilter"), "wb") as file:
             file.write(program)
             file.flush()
@@ -78,7 +77,7 @@ class Matcher:
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     path = native.build(
         "fanwall-prefilter",
         [*prefilter.SOURCES, *_AGENT_HEADERS],
@@ -86,10 +85,10 @@ def _library() -> ctypes.CDLL:
         shared=True,
         flags=prefilter.LIBRARIES,
     )
-    library = ctypes.CDLL(str(path))
-    library.prefilter_open.restype = c_void_p
-    library.prefilter_clears.argtypes = (c_void_p, c_void_p, c_char_p, c_size_t)
-    library.prefilter_suspicion.restype = _Suspicion
-    for test in (library.prefilter_clears, library.prefilter_keeps_home, library.prefilter_may_pin):
+    loaded = ctypes.CDLL(str(path))
+    loaded.prefilter_open.restype = c_void_p
+    loaded.prefilter_clears.argtypes = (c_void_p, c_void_p, c_char_p, c_size_t)
+    loaded.prefilter_suspicion.restype = _Suspicion
+    for test in (loaded.prefilter_clears, loaded.prefilter_keeps_home, loaded.prefilter_may_pin):
         test.restype = c_bool
-    return library
+    return loaded

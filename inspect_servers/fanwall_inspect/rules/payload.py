@@ -1,4 +1,4 @@
-"""The part of a rule that a helper can test on a packet's payload."""
+"""The part of a rule that the prefilter can test on a packet's payload."""
 
 from dataclasses import dataclass
 

@@ -21,7 +21,7 @@ _HEX_RUN = re.compile(r"\|([^|]*)\|")
 
 class Place(StrEnum):
     HEAD = "head"  # cannot match a packet that skips home
-    TAIL = "tail"  # helpers look for the packets that it could match
+    TAIL = "tail"  # the prefilter looks for the packets that it could match
     HOME = "home"  # the sessions that it could match are not spread
 
 
@@ -36,11 +36,12 @@ class Match:
 class Placement:
     place: Place
     reason: str
-    filters: tuple[Match, ...] = ()  # packets that helpers must send home
+    filters: tuple[Match, ...] = ()  # packets that must go to Suricata
     stay_home: tuple[Header, ...] = ()  # sessions that never spread
     pins: tuple[Match, ...] = ()  # TCP sessions that stay home while their state matches
     guard: bool = False  # the rule must be kept from matching probes
     slow: bool = False  # the filters match much of ordinary traffic
+    widened_by: str = ""  # the keyword that left only the rule's literals to the filters
 
 
 def place_rule(
@@ -78,7 +79,7 @@ def place_rule(
     sizes = rule.all("dsize")
     can_pin = flowbits.allow_buffer(rule)
     if payload.required or any(_NONZERO_SIZE.fullmatch(size.value) for size in sizes):
-        return _on_helpers(rule, transports, payload, can_pin=can_pin)
+        return _in_prefilter(rule, transports, payload, can_pin=can_pin)
     return _at_home(rule, transports, can_pin=can_pin)
 
 
@@ -94,7 +95,7 @@ def _before_side_effects(rule: Rule) -> Rule:
     return rule
 
 
-def _on_helpers(
+def _in_prefilter(
     rule: Rule, transports: tuple[str, ...], payload: Payload, *, can_pin: bool
 ) -> Placement:
     if reach.names_application(rule):
@@ -116,11 +117,11 @@ def _on_helpers(
     reason = "has no distinctive content" if slow else "matches on payload"
     if payload.widened_by:
         reason += f', once widened around "{payload.widened_by}"'
-    return Placement(Place.TAIL, reason, filters=filters, slow=slow)
+    return Placement(Place.TAIL, reason, filters=filters, slow=slow, widened_by=payload.widened_by)
 
 
 def _at_home(rule: Rule, transports: tuple[str, ...], *, can_pin: bool) -> Placement:
-    """Places a rule that can match an empty packet, which no helper would ever see."""
+    """Places a rule that can match an empty packet, which the prefilter never sees."""
     reason = "can match a packet without payload"
     has_state = any(map(_reads_session_state, rule.options))
     if reach.names_application(rule) and reach.decides_whole_session(rule):
