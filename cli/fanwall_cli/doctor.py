@@ -10,7 +10,8 @@ from typing import NamedTuple
 from fanwall import api, native
 from fanwall.errors import FanwallError
 from fanwall.system import Account
-from fanwall_inspect.prefilter import hyperscan, matcher
+from fanwall_inspect.agent import matcher
+from fanwall_inspect.prefilter import hyperscan
 from fanwall_inspect.suricata.program import series, suricata
 from fanwall_lab.caps import Caps
 from fanwall_lab.namespaces import Namespace, add_veth

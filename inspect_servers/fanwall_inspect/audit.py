@@ -103,7 +103,9 @@ def audit(
                 ruleset.rejected, key=lambda each: (each.signature.path, each.signature.line)
             )
         ],
-        capture=_summary(ruleset, forecast(ruleset, capture, packets, account)) if capture else None,
+        capture=_summary(ruleset, forecast(ruleset, capture, packets, account))
+        if capture
+        else None,
     )
 
 
@@ -113,6 +115,8 @@ def _left_out(placement: Placement) -> str:
 
 
 def _summary(ruleset: RuleSet, found: Forecast) -> CaptureAudit:
+    owners = [rule for rule in ruleset.rules for _ in rule.placement.filters]
+
     def why(number: int) -> str:
         undecided = found.undecided[number]
         gave_up = f", {undecided:,} of them by taking too much work" if undecided else ""
@@ -123,9 +127,9 @@ def _summary(ruleset: RuleSet, found: Forecast) -> CaptureAudit:
         to_suricata=sum(count for way, count in found.ways.items() if way.reaches_suricata),
         ways={way.name.lower(): found.ways[way] for way in Way},
         suspecting=[
-            _listed(ruleset.filters[number][0], why(number))
+            _listed(owners[number], why(number))
             for number, _ in found.suspects.most_common(_MOST_SUSPECTING)
-            if number < len(ruleset.filters)
+            if number < len(owners)
         ],
     )
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.flows import TCP, UDP, Flow
 from fanwall.packets.parsing import ACK, Packet
+from fanwall.packets.rewriting import reverse
 from fanwall.system import Account
+from fanwall_inspect.agent.matcher import Matcher, Tuple
 from fanwall_inspect.prefilter.compiler import compile_prefilter
-from fanwall_inspect.prefilter.matcher import Matcher, Tuple
 from fanwall_inspect.ruleset import RuleSet
 from fanwall_inspect.suricata.check import run_once, scratch_directory
 from fanwall_inspect.suricata.roles import home_settings
@@ -58,7 +59,6 @@ def forecast(
     settings = ruleset.settings
     depth = parse_size(settings.get("stream.reassembly.depth", "0")) or float("inf")
     reads_tls = settings.get("app-layer.protocols.tls.encryption-handling") == "full"
-    filters = [match for _, match in ruleset.filters]
     pins = [pin.header for pin in ruleset.pins]
     result, sent = Forecast(), Counter[Flow]()
 
@@ -69,10 +69,12 @@ def forecast(
             return Way.UNUSUAL
         ends, protocol = Tuple.of(flow), protocols.get(flow, "failed")
         is_pinned = protocol == "ftp" and matcher.may_pin(ends)
-        if matcher.keeps_home(ends) or (protocol != "failed" if flow.protocol == UDP else is_pinned):
+        if matcher.keeps_home(ends) or (
+            protocol != "failed" if flow.protocol == UDP else is_pinned
+        ):
             return Way.HOME
         sent[flow] += len(data)
-        if flow.protocol == TCP and sent[flow if data else _reversed(flow)] - len(data) <= depth:
+        if flow.protocol == TCP and sent[flow if data else reverse(flow)] - len(data) <= depth:
             return Way.HEAD
         if not data:
             return Way.EMPTY
@@ -84,7 +86,9 @@ def forecast(
         result.undecided[suspicion.rule] += suspicion.undecided
         return Way.SUSPECT
 
-    with Matcher(compile_prefilter(filters, ruleset.stay_home, pins, settings, 1)) as matcher:
+    with Matcher(
+        compile_prefilter(ruleset.filters, ruleset.stay_home, pins, settings, 1)
+    ) as matcher:
         result.ways.update(way_of(packet, matcher) for packet in packets if packet)
     return result
 
@@ -107,10 +111,5 @@ def _protocols(ruleset: RuleSet, capture: Path, account: Account) -> dict[Flow, 
                         *(source.version, TCP if event["proto"] == "TCP" else UDP),
                         *(int(source), int(destination), event["src_port"], event["dest_port"]),
                     )
-                    protocols[flow] = protocols[_reversed(flow)] = event["app_proto"]
+                    protocols[flow] = protocols[reverse(flow)] = event["app_proto"]
     return protocols
-
-
-def _reversed(flow: Flow) -> Flow:
-    version, protocol, source, destination, source_port, destination_port = flow
-    return Flow(version, protocol, destination, source, destination_port, source_port)

@@ -11,8 +11,8 @@ from scapy.layers.l2 import Ether
 
 from fanwall.packets.parsing import parse_leniently
 from fanwall.system import Account
+from fanwall_inspect.agent.matcher import Matcher, Tuple
 from fanwall_inspect.prefilter.compiler import compile_prefilter
-from fanwall_inspect.prefilter.matcher import Matcher, Tuple
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.check import encode_lines
 from fanwall_inspect.suricata.program import LoadLog, suricata

@@ -28,10 +28,10 @@ def place(*arguments):
             'content:"a"; nocase;',
         ),
         ('content:"evil"; lua:a.lua; content:"later"; dsize:9;', 'content:"evil"; nocase;'),
-        ('pcre:"/(a)/,flow:name";', "dsize:>0;"),
+        ('pcre:"/(a)/,flow:name";', ""),
     ],
 )
-def test_a_filter_keeps_only_what_a_helper_can_test(options, kept):
+def test_a_filter_keeps_only_what_the_prefilter_can_test(options, kept):
     assert [join(match.options) for match in place(options).filters] == [kept]
 
 
@@ -186,7 +186,7 @@ def test_a_rule_of_suricata_8_that_needs_every_packet_keeps_its_sessions_at_home
 def test_a_filter_has_no_hook_and_keeps_entropy():
     (match,) = place("entropy:value >7;", "drop:flow tcp:all any any -> any 80").filters
 
-    assert f"{match.header} {join(match.options)}" == "tcp-pkt any any -> any 80 entropy:value >7;"
+    assert f"{match.header} {join(match.options)}" == "tcp any any -> any 80 entropy:value >7;"
 
 
 def test_a_scope_does_not_hide_an_action():

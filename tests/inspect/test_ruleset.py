@@ -200,6 +200,6 @@ def test_emerging_threats_keeps_no_ordinary_session_at_home(et_open):
     ruleset = load_ruleset(Sources([et_open]), Account.unprivileged())
 
     assert len(ruleset.rules) > 30_000
-    assert ruleset.pins == []
+    assert all(("app-layer-protocol", "ftp") in pin.options for pin in ruleset.pins)
     tcp = [header for header in ruleset.stay_home if header.protocol != "udp"]
     assert {header.destination for header in tcp} == {"[82.163.143.135,82.163.142.137]"}

@@ -1,4 +1,4 @@
-"""Whatever a rule matches in a tail, its filter matches too, or the session stays home."""
+"""Whatever a rule matches in a tail, the prefilter suspects, or the session stays home."""
 
 import random
 import re
@@ -14,9 +14,9 @@ from fanwall_inspect.rules.placement import Place
 from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.program import series
-from fanwall_inspect.suricata.roles import filter_settings, home_settings
+from fanwall_inspect.suricata.roles import home_settings
 from tests.equivalence import protocols
-from tests.inspect.offline import DEPTH, Session, load, matches, rule_types
+from tests.inspect.offline import DEPTH, Session, load, matcher_of, matches, rule_types
 from tests.support.traffic import write_capture
 
 WORDS = ["ab", "AB", "cde", "f", "12", "YWI=", "\x01", "\x00\x02"]
@@ -150,14 +150,11 @@ def missed_alerts(tmp_path, ruleset, packets):
     capture = tmp_path / "traffic.pcap"
     write_capture(capture, [packet.frame for packet in packets])
 
-    # Each header or pin that keeps sessions at home becomes a rule that says where it applies.
+    # Each pin becomes a rule that says where it applies.
     keepers = [
-        (rule, f"alert {header} ({conditions} ttl:>0; sid:SID;)")
+        (rule, f"alert {pin.header} ({join(pin.options)} ttl:>0; sid:SID;)")
         for rule in ruleset.rules
-        for header, conditions in (
-            *((header, "") for header in rule.placement.stay_home),
-            *((pin.header, join(pin.options)) for pin in rule.placement.pins),
-        )
+        for pin in rule.placement.pins
     ]
     first = 1_000_000
     texts = [rule.text for rule in ruleset.rules]
@@ -165,38 +162,40 @@ def missed_alerts(tmp_path, ruleset, packets):
     home, rejected = matches(
         tmp_path / "home", home_settings(ruleset.settings), texts, ruleset.files, capture
     )
-    loud = [text.replace("noalert; ", "") for _, text in ruleset.filters]
-    spread = [index for index, packet in enumerate(packets) if packet.skips and not packet.empty]
-    share = write_capture(tmp_path / "spread.pcap", [packets[index].frame for index in spread])
-    verdicts, unloaded = matches(
-        tmp_path / "filter", filter_settings(ruleset.settings), loud, {}, share
-    )
-    helper = {index: verdicts[position] for position, index in enumerate(spread)}
-    idle = {texts[index] for index in rejected}
-    assert {
-        loud[i]: why for i, why in unloaded.items() if ruleset.filters[i][0].text not in idle
-    } == {}
     assert [index for index in rejected if index >= len(ruleset.rules)] == []
 
-    kept = {
+    pinned = {
         (packets[index].session, keepers[sid - first][0].text)
         for index, sids in home.items()
         for sid in sids
         if sid >= first
     }
-    by_sid = {int(rule.signature.rule.first("sid")): rule for rule in ruleset.rules}
-    missed, caught = [], Counter()
+    alerts = defaultdict(list)
     for index, packet in enumerate(packets):
-        suspect = {ruleset.filters[sid - 1][0].text for sid in helper.get(index, ())}
-        matched = [by_sid[sid] for sid in home[index] if packet.skips and sid < first]
-        # A probe tests a pin between packets, but its stand-in here runs after a packet's toggles.
-        toggled = any("flowbits:toggle" in rule.text for rule in matched)
-        for rule in matched:
-            is_kept = (packet.session, rule.text) in kept or (toggled and rule.placement.pins)
-            if rule.text in suspect or is_kept:
-                caught[rule.placement.place] += 1
-            else:
-                missed.append((index, rule.text))
+        for sid in home[index] if packet.skips else ():
+            alerts[sid].append(index)
+    by_sid = {int(rule.sid): rule for rule in ruleset.rules}
+    # A probe tests a pin between packets, but its stand-in here runs after a packet's toggles.
+    toggled = {
+        i for sid in alerts.keys() & by_sid if "toggle" in by_sid[sid].text for i in alerts[sid]
+    }
+    missed, caught = [], Counter()
+    for sid in alerts.keys() & by_sid:
+        # Each rule gets a prefilter of its own, so that no other can make up for it.
+        rule, placement = by_sid[sid], by_sid[sid].placement
+        pins = [pin.header for pin in placement.pins]
+        with matcher_of(ruleset, placement.filters, placement.stay_home, pins) as matcher:
+            for index in alerts[sid]:
+                packet = packets[index]
+                is_pinned = (packet.session, rule.text) in pinned or index in toggled
+                if (
+                    (packet.payload and matcher.suspects(packet.ends, packet.payload))
+                    or matcher.keeps_home(packet.ends)
+                    or (is_pinned and matcher.may_pin(packet.ends))
+                ):
+                    caught[placement.place] += 1
+                else:
+                    missed.append((index, rule.text))
     return missed, caught
 
 
@@ -213,7 +212,7 @@ def random_case(tmp_path, seed, count):
 @pytest.mark.parametrize(
     "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 40))]
 )
-def test_no_alert_on_a_tail_escapes_the_filter(tmp_path, seed):
+def test_no_alert_on_a_tail_escapes_the_prefilter(tmp_path, seed):
     missed, caught = missed_alerts(tmp_path, *random_case(tmp_path, seed, 700))
 
     assert {text: index for index, text in missed} == {}
@@ -246,7 +245,7 @@ def test_what_fanwall_adds_to_the_rules_changes_no_alert(tmp_path, seed):
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 20))]
 )
-def test_no_rule_that_helpers_run_matches_once_a_session_is_encrypted(tmp_path, seed, protocol):
+def test_no_filter_rule_matches_once_a_session_is_encrypted(tmp_path, seed, protocol):
     ruleset, _ = random_case(tmp_path, seed, 700)
     rng, packets = random.Random(seed), []
     session = Session(0, packets, "10.0.0.1", "192.0.2.1", 80)
@@ -269,14 +268,15 @@ def test_no_rule_that_helpers_run_matches_once_a_session_is_encrypted(tmp_path, 
     assert {index: sids for index, sids in found.items() if index >= first + 100 and sids} == {}
 
 
-def test_a_filter_that_keeps_the_flow_condition_is_found_out(tmp_path):
+def test_a_filter_that_asks_for_too_much_is_found_out(tmp_path):
     ruleset = load(
         tmp_path,
-        'alert tcp any any -> any any (flow:established; content:"ab"; sid:1;)',
+        'alert tcp any any -> any any (flow:established; content:"ab"; nocase; sid:1;)',
         settings=[f"stream.reassembly.depth={DEPTH}"],
     )
     (rule,) = ruleset.rules
-    naive = replace(rule.placement.filters[0], options=rule.signature.rule.options[:2])
+    (match,) = rule.placement.filters
+    naive = replace(match, options=match.options[:1])
     rule = replace(rule, placement=replace(rule.placement, filters=(naive,)))
 
     missed, _ = missed_alerts(
@@ -284,6 +284,26 @@ def test_a_filter_that_keeps_the_flow_condition_is_found_out(tmp_path):
     )
 
     assert len(missed) > 20
+
+
+def test_a_rule_for_ftp_keeps_only_ftp_at_home(tmp_path):
+    ruleset = load(
+        tmp_path,
+        'alert ftp any any -> any any (flow:established; content:"ab"; sid:1;)',
+        settings=[f"stream.reassembly.depth={DEPTH}"],
+    )
+    packets = []
+    session = Session(0, packets, "10.0.0.1", "192.0.2.1", 21)
+    session.open()
+    session.tcp(1, b"220 ready\r\n")
+    for _ in range(60):
+        session.tcp(0, b"USER about\r\n")
+        session.tcp(1, b"331 and the password?\r\n")
+
+    missed, caught = missed_alerts(tmp_path, ruleset, packets)
+
+    assert (ruleset.filters, missed) == ([], [])
+    assert caught[Place.HOME] > 20
 
 
 def disagreements(tmp_path, ruleset):

@@ -113,4 +113,5 @@ def _math(rng, names):
 
 
 def _entropy(rng, _):
-    return f"entropy:value {rng.choice('<>')}2"
+    value = f"value {rng.choice(('<', '>', '<=', '>=', '!='))}{rng.choice((0, 1, 2, 2.5, 1.585))}"
+    return f"entropy:{', '.join([*_some(rng, 'offset 1|offset 4', 'bytes 2|bytes 4'), value])}"

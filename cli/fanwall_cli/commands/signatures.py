@@ -18,7 +18,8 @@ def audit(
     config: Config = None,
     assignments: Assignments = None,
     capture: Annotated[
-        Path | None, typer.Option(help="Also count this capture's packets that would reach Suricata.")
+        Path | None,
+        typer.Option(help="Also count this capture's packets that would reach Suricata."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from fanwall_inspect.prefilter import layout
 
 SOURCES = tuple(sorted(Path(__file__).parent.glob("*.[ch]")))
-LIBRARIES = ("-lhs", "-lpcre2-8")
+LIBRARIES = ("-lhs", "-lpcre2-8", "-lm")
 
 
 def generated() -> dict[str, str]:

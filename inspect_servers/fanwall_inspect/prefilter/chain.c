@@ -1,6 +1,7 @@
 #include "chain.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "bytes.h"
@@ -14,7 +15,8 @@ enum {
     REGEX_WORK = 50,
     SEARCHED_PER_WORK = 32, /* bytes */
     MATCHED_PER_WORK = 4,   /* bytes, by a regular expression */
-    FREE_REGEXES = 4,
+    ENTROPY_WORK = 1000,
+    FREE_STEPS = 4,
 };
 
 /* Suricata's casts and pointers wrap for offsets far beyond this. */
@@ -33,6 +35,14 @@ static bool give_up(struct subject *subject)
 {
     subject->gave_up = true;
     return true;
+}
+
+static void charge_costly(struct subject *subject, int64_t work)
+{
+    if (subject->free_steps > 0)
+        subject->free_steps--;
+    else
+        subject->work_left -= work;
 }
 
 /* The bit to set in a payload's byte before comparing it with this one of a content. */
@@ -143,6 +153,22 @@ static uint64_t operate(uint8_t operator, uint64_t left, uint64_t right)
     }
 }
 
+static bool has_entropy(struct subject *subject, const struct step *step)
+{
+    int64_t count = step->value ? (int64_t)step->value : subject->length - step->offset;
+    if (count < 0 || step->offset + count > subject->length)
+        return false;
+    charge_costly(subject, ENTROPY_WORK + count);
+    uint32_t times[UINT8_MAX + 1] = {0};
+    for (int64_t i = 0; i < count; i++)
+        times[subject->bytes[step->offset + i]]++;
+    double bits = 0;
+    for (int byte = 0; byte <= UINT8_MAX; byte++)
+        if (times[byte])
+            bits += times[byte] * log2((double)count / times[byte]) / (double)count;
+    return operate(step->operator, (uint64_t)(1000 * bits), step->millibits);
+}
+
 /* NOLINTBEGIN(misc-no-recursion): each call is for a later step of one clause */
 static bool run(struct subject *subject, const struct step *step, int64_t cursor);
 
@@ -180,10 +206,7 @@ static bool run_pcre(struct subject *subject, const struct step *step, int64_t c
     const uint8_t *pattern = program_at(subject->program, step->text.at);
     size_t length = subject->length - from;
     for (size_t start = 0; start <= length;) {
-        if (subject->free_regexes > 0)
-            subject->free_regexes--;
-        else
-            subject->work_left -= REGEX_WORK + (int64_t)(length - start) / MATCHED_PER_WORK;
+        charge_costly(subject, REGEX_WORK + (int64_t)(length - start) / MATCHED_PER_WORK);
         struct extent found = {start, length};
         enum search result =
             subject->work_left > 0
@@ -250,6 +273,8 @@ static bool run(struct subject *subject, const struct step *step, int64_t cursor
         bool is_data = value_of(subject, step) < (uint64_t)(subject->length - from + is_relative);
         return is_data != !!(step->flags & IS_NEGATED) && run_rest(subject, step, cursor);
     }
+    case OP_ENTROPY:
+        return has_entropy(subject, step) && run_rest(subject, step, cursor);
     default:
         return run_byte_keyword(subject, step, cursor, from);
     }
@@ -258,9 +283,9 @@ static bool run(struct subject *subject, const struct step *step, int64_t cursor
 
 bool chain_could_match(struct subject *subject, const struct rule *rule)
 {
-    /* A rule's regular expressions run last, once its contents are found. Suricata would then run
+    /* A rule's pcre and entropy tests run last, once its contents are found. Suricata would then run
      * them too, unless the rule has conditions that the prefilter cannot test. */
-    subject->free_regexes = rule->is_conditional ? 0 : FREE_REGEXES;
+    subject->free_steps = rule->is_conditional ? 0 : FREE_STEPS;
     const struct step *steps = program_at(subject->program, rule->steps.at);
     for (uint32_t i = 0; i < rule->steps.count; i++)
         if ((i == 0 || steps[i - 1].flags & IS_LAST) && !run(subject, &steps[i], 0))

@@ -11,8 +11,8 @@ struct subject {
     struct regexes *regexes;
     const uint8_t *bytes;
     int64_t length;
-    int64_t work_left;     /* for all rules together */
-    uint32_t free_regexes; /* searches that the present rule may make at no charge */
+    int64_t work_left;   /* for all rules together */
+    uint32_t free_steps; /* pcre and entropy tests that the present rule may make at no charge */
     bool gave_up;
     uint64_t variables[VARIABLES];
 };

@@ -16,7 +16,6 @@ LONGEST_PAYLOAD = 65535
 _SIZE = re.compile(r"([<>]=?|)\s*(0|[1-9][0-9]{0,4})|([0-9]{1,5})\s*<>\s*([1-9][0-9]{0,4})")
 _ABOVE_ONE = re.compile(r"[2-9]|1[0-9]")
 _SETTERS = ("byte_extract", "byte_math")
-_LEAVE_CURSOR = ("isdataat", "byte_test", "entropy")
 
 
 @dataclass
@@ -111,7 +110,7 @@ def _chain(test: Test, options: Sequence[Option]) -> Iterator[Step]:
                 raise Unread
         except Unread:
             test.left_out.append(option)
-            knows_cursor &= option.name in _LEAVE_CURSOR or option.value.startswith("!")
+            knows_cursor &= option.name in steps.LEAVE_CURSOR or option.value.startswith("!")
             continue
         if option.name in _SETTERS and (name := steps.result_name(option)) in usable:
             step.result_variable = variables[name] = len(variables) + 1

@@ -18,6 +18,7 @@ class Op(IntEnum):
     BYTE_JUMP = 4
     BYTE_EXTRACT = 5
     BYTE_MATH = 6
+    ENTROPY = 7
 
 
 class Is(IntFlag):
@@ -58,6 +59,7 @@ class Step(Structure):
     _fields_ = (
         ("offset", c_int64),  # or a content's distance
         ("value", c_uint64),  # a content's depth or within, a pcre's options, or an operand
+        ("millibits", c_uint64),  # what an entropy is compared with
         ("text", Span),  # a content, in lower case if NOCASE; or a pcre
         ("mask", c_uint32),
         ("multiplier", c_uint32),

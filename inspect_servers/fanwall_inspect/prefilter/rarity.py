@@ -48,7 +48,7 @@ def cost_order(clause: list[Step]) -> tuple[bool, bool, float]:
     first = clause[0]
     searches = first.op is Op.CONTENT and first.value > 4 * _TRIGGER_BYTES
     bits = sum(_BITS[byte] for step in clause if _is_literal(step) for byte in step.text[:32])
-    return any(step.op is Op.PCRE for step in clause), searches, -bits
+    return any(step.op in (Op.PCRE, Op.ENTROPY) for step in clause), searches, -bits
 
 
 def _is_literal(step: Step) -> bool:

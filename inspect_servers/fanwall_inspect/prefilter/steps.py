@@ -11,6 +11,9 @@ from typing import TypeVar
 from fanwall_inspect.prefilter.layout import UNBOUNDED, Is, Op, Operator
 from fanwall_inspect.rules.syntax import Option
 
+LEAVE_CURSOR = ("isdataat", "byte_test", "entropy")
+
+_ENTROPY = re.compile(r"([<>])=?\s*([0-9](?:\.[0-9]+)?)")
 _QUOTED = re.compile(r'(!?)[ \t]*"(.+)"', re.DOTALL)
 _PIECE = re.compile(rb'\|((?:[ ,]*[0-9a-fA-F]){2,})[ ,]*\||\\([:;\\"])|([^|\\"]+)|(.)', re.DOTALL)
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]*")
@@ -62,6 +65,7 @@ class Step:
     flags: int = 0
     offset: int = 0
     value: int = 0
+    millibits: int = 0
     text: bytes = b""
     mask: int = 0
     multiplier: int = 1
@@ -79,7 +83,7 @@ class Step:
 
     @property
     def moves_cursor(self) -> bool:
-        return self.op not in (Op.ISDATAAT, Op.BYTE_TEST) and not self.has(Is.NEGATED)
+        return self.op.name.lower() not in LEAVE_CURSOR and not self.has(Is.NEGATED)
 
     @property
     def uses_variables(self) -> bool:
@@ -193,6 +197,18 @@ def byte_math(option: Option, variables: Variables) -> Step:
     return step
 
 
+def entropy(option: Option, variables: Variables) -> Step:
+    named = _named(option.arguments)
+    test = _ENTROPY.fullmatch(named.pop("value", ""))
+    offset, size = (_small(named.pop(name, "0")) for name in ("offset", "bytes"))
+    if not test or named:
+        raise Unread
+    # The margin covers any difference in rounding.
+    millibits = max(round(1000 * float(test[2])) + (2 if test[1] == "<" else -2), 0)
+    operator = _TESTS[f"{test[1]}="]
+    return Step(Op.ENTROPY, offset=offset, value=size, millibits=millibits, operator=operator)
+
+
 def result_name(option: Option) -> str:
     """The variable that a keyword sets, if any."""
     if option.name == "byte_extract":
@@ -203,7 +219,7 @@ def result_name(option: Option) -> str:
 
 READERS = {
     reader.__name__: reader
-    for reader in (pcre, isdataat, byte_test, byte_jump, byte_extract, byte_math)
+    for reader in (pcre, isdataat, byte_test, byte_jump, byte_extract, byte_math, entropy)
 }
 
 

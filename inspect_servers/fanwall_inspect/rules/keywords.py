@@ -35,7 +35,7 @@ TRANSFORMS = _names(
     """
 )
 
-# Keywords that may read the current buffer, or move in it, in ways that the prefilter cannot repeat.
+# Keywords that may read the current buffer, or move in it, as the prefilter cannot.
 OPAQUE = _names("absent base64_decode bsize datarep dataset lua luajit")
 SCRIPTS = _names("lua luajit luaxform")
 

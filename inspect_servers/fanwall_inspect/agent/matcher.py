@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from fanwall_inspect import prefilter
 from fanwall_inspect.agent import header
 from fanwall_inspect.prefilter.layout import Program
 
-_AGENT_HEADERS = [Path(header.__file__).with_name(name) for name in ("packet.h", "bytes.h")]
+_AGENT_HEADERS = [Path(__file__).with_name(name) for name in ("packet.h", "bytes.h")]
 
 
 class Tuple(ctypes.Structure):
@@ -76,16 +77,23 @@ class Matcher:
         return bool(self._library.prefilter_may_pin(self._handle, ctypes.byref(ends)))
 
 
+def build(
+    program: Sequence[Path] = (), *, flags: Sequence[str] = (), compiler: str | None = None
+) -> Path:
+    """The prefilter as a shared library, or linked into `program`."""
+    return native.build(
+        "fanwall-prefilter",
+        [*prefilter.SOURCES, *_AGENT_HEADERS, *program],
+        generated={"headers.h": header.c_header(), **prefilter.generated()},
+        shared=not program,
+        flags=[*flags, *prefilter.LIBRARIES],
+        compiler=compiler,
+    )
+
+
 @cache
 def library() -> ctypes.CDLL:
-    path = native.build(
-        "fanwall-prefilter",
-        [*prefilter.SOURCES, *_AGENT_HEADERS],
-        generated={"headers.h": header.c_header(), **prefilter.generated()},
-        shared=True,
-        flags=prefilter.LIBRARIES,
-    )
-    loaded = ctypes.CDLL(str(path))
+    loaded = ctypes.CDLL(str(build()))
     loaded.prefilter_open.restype = c_void_p
     loaded.prefilter_clears.argtypes = (c_void_p, c_void_p, c_char_p, c_size_t)
     loaded.prefilter_suspicion.restype = _Suspicion
