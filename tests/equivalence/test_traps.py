@@ -37,7 +37,8 @@ def run(tmp_path_factory):
     frames = [frame for frames in scenes.values() for frame in frames]
     settings = (*stories.SETTINGS, *SETTINGS)
     expected = compare.one_suricata(frames, [rules], directory / "one", settings)
-    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, window=8)
+    options = {"window": 8, "servers": 6}
+    found, summary = compare.fanwall(frames, [rules], directory / "fanwall", settings, **options)
     return SimpleNamespace(
         scenes=scenes, expected=by_scene(expected), found=by_scene(found), summary=summary
     )
