@@ -34,7 +34,7 @@ bool probing_allows_skipping(const struct home *home, const struct session *sess
 /* Whether the session's data must go to Suricata for now, to show whether Suricata reads it. */
 bool probing_needs_test_packet(const struct home *home, const struct session *session);
 
-/* Whether the session is encrypted, so that no rule could match its data and it needs no verdict. */
+/* Whether the session is encrypted, so that no rule can match its data and it needs no verdict. */
 bool probing_is_encrypted(const struct home *home, const struct session *session);
 
 #endif
