@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 
 MOST_FILE_BYTES = 1 << 30
 MOST_MEMORY_BYTES = 64 << 20
+# A batch costs as much as dozens of alerts, so the pipe is left to fill for a while after each.
+# Not in a storm of alerts, though, since a full pipe would stop Suricata.
+_PAUSE_SECONDS = 0.2
+_STORM_BYTES_PER_SECOND = 200_000
 _MARK = b'"event_type":"alert"'
 
 
@@ -100,14 +104,34 @@ class AlertPipe:
         self._descriptor = descriptor
         self._outbox = outbox
         self._unfinished = b""
-        asyncio.get_running_loop().add_reader(descriptor, self._read)
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._calm_at = 0.0  # when a flow at the storm's rate would have brought what was read
+        self._listen()
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._descriptor)
+        if self._pause:
+            self._pause.cancel()
+        self._loop.remove_reader(self._descriptor)
         self._read()
 
-    def _read(self) -> None:
-        with suppress(BlockingIOError):
-            *lines, rest = (self._unfinished + os.read(self._descriptor, PIPE_BYTES)).split(b"\n")
-            self._unfinished = rest[:MAX_RECORD_BYTES]  # a cut line is still too long for put()
-            self._outbox.put([line + b"\n" for line in lines if _MARK in line])
+    def _listen(self) -> None:
+        self._loop.add_reader(self._descriptor, self._take_batch)
+
+    def _take_batch(self) -> None:
+        now = self._loop.time()
+        calm_at = max(self._calm_at, now) + self._read() / _STORM_BYTES_PER_SECOND
+        self._calm_at = min(calm_at, now + 1)
+        if self._calm_at < now + _PAUSE_SECONDS:
+            self._loop.remove_reader(self._descriptor)
+            self._pause = self._loop.call_later(_PAUSE_SECONDS, self._listen)
+
+    def _read(self) -> int:
+        try:
+            data = os.read(self._descriptor, PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        *lines, rest = (self._unfinished + data).split(b"\n")
+        self._unfinished = rest[:MAX_RECORD_BYTES]  # a cut line is still too long for put()
+        self._outbox.put([line + b"\n" for line in lines if _MARK in line])
+        return len(data)
