@@ -2,27 +2,29 @@
 
 enum { LONGEST_CHAIN = 32 }; /* runs */
 
-struct run {
-    const struct held *first;
-    const struct held *after;
-    uint32_t last;
-    uint32_t packets;
-    uint64_t release;
-};
-
-static void count_release(struct home *home, const struct held *held)
+static void run_add(struct run *run, const struct held *held)
 {
-    struct counters *counters = &home->server->counters;
-    if (held->state == STATE_REJECT)
+    run->last = held->tag;
+    if (held->state == STATE_DISCARDED || held->state == STATE_REJECT)
         return;
-    home->held--;
-    counters->released++;
-    counters->offloaded += held->helper != 0 && held->helper != home->server->id;
+    run->release |= place_bit(held->tag);
     if (held->state != STATE_SKIPPED || held->segment.length == 0)
         return;
     bool is_clean = held->verdict == VERDICT_CLEAN;
-    counters->cleared += is_clean;
-    counters->spread += held->helper != 0 || (is_clean && !held->judged_here);
+    run->cleared += is_clean;
+    run->spread += held->helper != 0 || (is_clean && !held->judged_here);
+}
+
+static void count_release(struct home *home, struct held *first)
+{
+    struct counters *counters = &home->server->counters;
+    uint32_t packets = (uint32_t)__builtin_popcountll(first->run.release);
+    home->held -= packets;
+    counters->released += packets;
+    counters->offloaded += first->helper != 0 && first->helper != home->server->id ? packets : 0;
+    counters->cleared += first->run.cleared;
+    counters->spread += first->run.spread;
+    held_free(home, first);
 }
 
 static void send_from_here(struct home *home, struct held *held)
@@ -33,25 +35,40 @@ static void send_from_here(struct home *home, struct held *held)
     set_shim_session_flags(held->frame + SHIM_AT, session->stored_flags);
     ring_send(home->server->link, held->frame, held->length);
     count_release(home, held);
-    held_free(home, held);
+}
+
+static bool extends(const struct held *first, const struct held *held)
+{
+    return held->helper && held->helper == first->helper && !first->run.is_ordered &&
+           held->copy == first->copy && stripe_start(held->tag) == stripe_start(first->tag);
 }
 
 void depart_add(struct home *home, struct held *held)
 {
     struct striping *striping = held->session->striping;
-    if (held->state == STATE_DISCARDED && !held->helper)
+    struct held *last = striping && striping->departures.first ? striping->departures.last : NULL;
+    if (held->state == STATE_DISCARDED && !held->helper) {
         held_free(home, held);
-    else if (striping)
-        queue_push(&striping->departures, held);
-    else
-        send_from_here(home, held);
+    } else if (last && extends(last, held)) {
+        run_add(&last->run, held);
+        held_follow(home, last, held);
+    } else {
+        run_add(&held->run, held);
+        if (striping)
+            queue_push(&striping->departures, held);
+        else
+            send_from_here(home, held);
+    }
 }
 
-static void lose(struct home *home, struct held *held, enum cause cause)
+static void lose(struct home *home, struct held *first, enum cause cause)
 {
-    if (held->state != STATE_DISCARDED)
-        held_discard(home, held, cause);
-    held_free(home, held);
+    const struct session *session = first->session;
+    uint32_t packets = (uint32_t)__builtin_popcountll(first->run.release);
+    if (packets > 0)
+        home_count_drops(home, session->slot, session->epoch, cause, first->copy, packets);
+    home->held -= packets;
+    held_free(home, first);
 }
 
 static bool has_helper(const struct home *home, const struct held *held)
@@ -59,44 +76,31 @@ static bool has_helper(const struct home *home, const struct held *held)
     return home_helpers(home) & server_bit(held->helper);
 }
 
-static struct run run_from(const struct held *first, uint32_t most)
+static uint8_t *begin_order(struct home *home, const struct held *first)
 {
-    struct run run = {.first = first, .after = first};
-    while (run.after && run.packets < most && run.after->helper == first->helper &&
-           stripe_start(run.after->tag) == stripe_start(first->tag)) {
-        run.last = run.after->tag;
-        run.packets++;
-        run.release |= run.after->state == STATE_DISCARDED ? 0 : place_bit(run.last);
-        run.after = run.after->next;
-    }
-    return run;
-}
-
-static uint8_t *begin_order(struct home *home, const struct run *run)
-{
-    const struct held *first = run->first;
     uint8_t *order = home_message(home, first->session, KIND_ORDER, first->helper, first->tag);
-    set_order_release(order, run->release);
-    set_order_last(order, run->last);
+    set_order_release(order, first->run.release);
+    set_order_last(order, first->run.last);
     return order;
 }
 
 static void order_chain(struct home *home, struct striping *striping)
 {
-    const struct held *next = striping->departures.first;
-    for (unsigned runs = 1; next; runs++) {
-        struct run run = run_from(next, STRIPE_PACKETS);
-        next = run.after;
+    struct held *next = striping->departures.first;
+    while (next) {
+        struct held *first = next;
+        first->run.is_ordered = true;
+        striping->ordered++;
+        next = first->next;
         /* A helper keeps only one order for each stripe. */
-        if (next && (runs == LONGEST_CHAIN || !has_helper(home, next) ||
-                     stripe_start(next->tag) == stripe_start(run.last)))
+        if (next && (striping->ordered == LONGEST_CHAIN || !has_helper(home, next) ||
+                     stripe_start(next->tag) == stripe_start(first->tag)))
             next = NULL;
-        uint8_t *order = begin_order(home, &run);
-        set_order_go(order, runs == 1);
+        uint8_t *order = begin_order(home, first);
+        set_order_go(order, striping->ordered == 1);
         set_order_next_helper(order, next ? next->helper : 0);
         set_order_next_tag(order, next ? next->tag : 0);
         message_send(home->server, ORDER_BYTES);
-        striping->ordered += run.packets;
     }
     striping->order = home_retry(home);
 }
@@ -123,8 +127,7 @@ static void repeat_first_run(struct home *home, struct striping *striping)
         lose(home, queue_pop(departures), CAUSE_HELPER_LOST);
     if (striping->ordered == 0)
         return;
-    struct run run = run_from(departures->first, striping->ordered);
-    uint8_t *order = begin_order(home, &run);
+    uint8_t *order = begin_order(home, departures->first);
     set_order_go(order, 1);
     set_order_repeat(order, 1);
     message_send(home->server, ORDER_BYTES);
@@ -134,13 +137,9 @@ void depart_take_done(struct home *home, struct session *session, uint32_t turn)
 {
     struct striping *striping = session->striping;
     uint32_t ordered = striping->ordered;
-    for (; striping->ordered > 0 && before(striping->departures.first->tag, turn);
-         striping->ordered--) {
-        struct held *held = queue_pop(&striping->departures);
-        if (held->state != STATE_DISCARDED)
-            count_release(home, held);
-        held_free(home, held);
-    }
+    for (; striping->ordered > 0 && before(striping->departures.first->run.last, turn);
+         striping->ordered--)
+        count_release(home, queue_pop(&striping->departures));
     if (striping->ordered != ordered) {
         striping->order = home_retry(home);
         repeat_first_run(home, striping);

@@ -41,7 +41,14 @@ void held_free(struct home *home, struct held *held)
 {
     held_detach(home, held);
     give_buffer(home, held);
-    home->holding -= --held->session->held == 0;
+    held->session->held -= 1 + held->run.followers;
+    home->holding -= held->session->held == 0;
+    pool_give(&home->packets, held);
+}
+
+void held_follow(struct home *home, struct held *first, struct held *held)
+{
+    first->run.followers++;
     pool_give(&home->packets, held);
 }
 

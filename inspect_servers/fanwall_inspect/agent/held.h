@@ -24,6 +24,17 @@ enum state {
     STATE_DISCARDED, /* dropped and counted. It keeps its place so that no tag seems missing */
 };
 
+/* Judged packets of one stripe that one helper keeps. The first one's record stands for them all,
+ * since the others would have left the CPU's cache by the time that the helper has sent them. */
+struct run {
+    uint64_t release; /* a place_bit for each that is to leave */
+    uint32_t last;    /* tag */
+    uint8_t followers;
+    uint8_t spread; /* as for the counters */
+    uint8_t cleared;
+    bool is_ordered;
+};
+
 struct held {
     struct held *next;       /* in its session's queue, or among the departures */
     struct held *next_alike; /* in the home's index, while it is early or recalled */
@@ -31,6 +42,7 @@ struct held {
     uint8_t *frame; /* from the MAC addresses on, or NULL if the bytes are not here */
     uint64_t arrived;
     struct segment segment;
+    struct run run; /* among the departures */
     uint32_t tag;
     uint32_t generation; /* of the rule set under which it came, or got its verdict */
     uint32_t fragment_id;
@@ -61,6 +73,9 @@ struct held *held_new(struct home *home, struct session *session, uint32_t tag);
 bool held_take_buffer(struct home *home, struct held *held);
 
 void held_free(struct home *home, struct held *held);
+
+/* Frees the record of a packet that still counts as held, as a follower of `first`. */
+void held_follow(struct home *home, struct held *first, struct held *held);
 
 /* The index finds a packet by its session and tag. */
 void held_index(struct home *home, struct held *held);

@@ -16,13 +16,14 @@ static void release(struct server *server, struct kept *kept)
     }
 }
 
-/* Carries out the stripe's order if its turn has come. The stripe may be gone afterwards. */
-static void obey(struct helper *helper, struct stripe *stripe)
+/* Carries out the stripe's order if its turn has come. The stripe may be gone afterwards. Returns
+ * the next stripe if this worker holds that too, and so need not tell itself through the switch. */
+static struct stripe *obey_one(struct helper *helper, struct stripe *stripe)
 {
     struct server *server = helper->server;
     struct order *order = &stripe->order;
     if (!order->is_pending || before(stripe->turn, order->first))
-        return;
+        return NULL;
     order->is_pending = false;
     stripe->turn = order->last + 1;
     uint64_t settled = stripe_places_before(stripe, stripe->turn);
@@ -33,7 +34,14 @@ static void obey(struct helper *helper, struct stripe *stripe)
 
     /* These follow the packets on the same link, so the switch queues the packets first. */
     struct stripe_name name = stripe->name;
-    if (order->next_helper) {
+    struct stripe_name next_name = name;
+    next_name.start = stripe_start(order->next_tag);
+    struct stripe *next = order->next_helper == server->id && next_name.start != name.start
+                              ? stripes_find(&helper->stripes, next_name)
+                              : NULL;
+    if (next) {
+        next->turn = later(next->turn, order->next_tag);
+    } else if (order->next_helper) {
         uint8_t *shim =
             message_to(server, KIND_GO, order->next_helper, name.slot, name.epoch, order->next_tag);
         set_go_home(message_body(shim), name.home);
@@ -42,6 +50,13 @@ static void obey(struct helper *helper, struct stripe *stripe)
     if (!order->next_helper || order->repeat)
         send_done(server, name, stripe->turn);
     stripe_tidy(&helper->stripes, stripe);
+    return next;
+}
+
+static void obey(struct helper *helper, struct stripe *stripe)
+{
+    while (stripe)
+        stripe = obey_one(helper, stripe);
 }
 
 static void take_order(struct helper *helper, const uint8_t *shim, const uint8_t *body)

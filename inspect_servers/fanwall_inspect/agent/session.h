@@ -138,7 +138,7 @@ struct striping {
     struct merge merge;
     struct retry recall;
     struct queue departures; /* judged packets that wait for their turn to leave */
-    uint32_t ordered;        /* how many of those, from the first, helpers have orders for */
+    uint32_t ordered;        /* how many of its runs, from the first, helpers have orders for */
     struct retry order;
 };
 
