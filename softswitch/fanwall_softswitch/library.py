@@ -25,6 +25,7 @@ MAX_FRAME_BYTES = 1 << 17
 RESPONSE_BYTES = 1 << 15
 FLAGS = ("-fno-strict-aliasing", "-g1")  # full debug information is slow to make
 PROGRAM_SOURCES = (
+    native.DIRECTORY / "clock.h",
     native.DIRECTORY / "ring.h",
     *sorted(path for path in RUNTIME.glob("*.[ch]") if path.name != "ports.c"),
 )

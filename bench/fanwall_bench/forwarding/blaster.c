@@ -1,15 +1,14 @@
 /* Sends prepared frames at a steady rate. */
-#include <time.h>
 
 #include "ring.h"
+
+#include "clock.h"
 
 enum { BURST = 32, LONGEST_CATCH_UP = 256, NANOSECONDS = 1000000000 };
 
 static double now(void)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / NANOSECONDS;
+    return (double)clock_now(CLOCK_MONOTONIC) / NANOSECONDS;
 }
 
 /* Sends the frames over and over, and returns how many it sent. Each frame follows its two-byte

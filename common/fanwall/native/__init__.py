@@ -13,7 +13,7 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 
 DIRECTORY = Path(__file__).parent
-RING = tuple(DIRECTORY / name for name in ("ring.c", "ring.h", "xdp_sender.c", "xdp_sender.h"))
+RING = tuple(sorted(DIRECTORY.glob("*.[ch]")))
 LANGUAGE_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra")
 
 

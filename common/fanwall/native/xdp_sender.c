@@ -6,8 +6,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "clock.h"
 
 enum {
     /* These limit the frames in flight. Both exceed the backlog of the veth's other end. */
@@ -124,9 +125,7 @@ bool xdp_sender_works(const struct xdp_sender *sender)
 
 static bool nap(struct xdp_sender *sender)
 {
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    uint64_t now = (uint64_t)clock.tv_sec * 1000000000 + (uint64_t)clock.tv_nsec;
+    uint64_t now = clock_now(CLOCK_MONOTONIC);
     if (sender->next_nap > now + (uint64_t)NAPS_AT_ONCE * NAP_INTERVAL)
         return false;
     sender->next_nap = (sender->next_nap > now ? sender->next_nap : now) + NAP_INTERVAL;

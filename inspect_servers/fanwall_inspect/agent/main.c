@@ -6,9 +6,9 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/random.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "control.h"
 #include "tcp_shadow.h"
 #include "link_filter.h"
@@ -23,13 +23,6 @@ static const uint32_t RING_SLOTS[PORTS] = {
 };
 
 typedef void frame_handler(struct agent *agent, const uint8_t *frame, size_t length);
-
-static uint64_t clock_now(clockid_t clock)
-{
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
-}
 
 static void enter_namespace(const char *path)
 {

@@ -1,15 +1,14 @@
 #include "pipeline.h"
 
 #include <stdlib.h>
-#include <time.h>
+
+#include "clock.h"
 
 enum { MILLION = 1000000 };
 
 static u64 microseconds(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (u64)now.tv_sec * MILLION + (u64)now.tv_nsec / 1000;
+    return clock_now(CLOCK_MONOTONIC) / 1000;
 }
 
 struct pipeline *pipeline_create(void)

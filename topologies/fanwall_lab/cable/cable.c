@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
+#include "clock.h"
 #include "ring.h"
 
 enum {
@@ -45,13 +45,6 @@ struct cable {
     size_t first, count;
     uint32_t capacity;
 };
-
-static uint64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return ((uint64_t)time.tv_sec * NANOSECONDS) + (uint64_t)time.tv_nsec;
-}
 
 static void add_tag(struct ring_frame *frame, unsigned vlan)
 {
@@ -100,7 +93,7 @@ static void take_frames(struct cable *cable, size_t from)
 {
     struct ring_frame frames[RING_BATCH];
     size_t count = ring_receive(cable->ports[from].ring, frames, RING_BATCH);
-    uint64_t due = now() + cable->delay;
+    uint64_t due = clock_now(CLOCK_MONOTONIC) + cable->delay;
     for (struct ring_frame *frame = frames; frame < frames + count; frame++) {
         struct ring *to = route(cable, from, frame);
         if (!to || frame->length > cable->capacity || cable->count == QUEUE_FRAMES ||
@@ -135,7 +128,7 @@ static int carry(struct cable *cable)
     for (size_t i = 0; i < cable->port_count; i++)
         waits[i] = (struct pollfd){.fd = ring_fd(cable->ports[i].ring), .events = POLLIN};
     for (;;) {
-        uint64_t time = now();
+        uint64_t time = clock_now(CLOCK_MONOTONIC);
         deliver(cable, time);
         uint64_t left = cable->queue[cable->first].due - time;
         struct timespec pause = {(time_t)(left / NANOSECONDS), (long)(left % NANOSECONDS)};
