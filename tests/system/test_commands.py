@@ -59,7 +59,7 @@ def test_a_lab_goes_up_is_used_and_leaves_nothing(terminal, up, switch_kind, tmp
     [server] = running(terminal, "fanwall_cli serve")
     assert capped == {server, *descendants(server)}
     names = [Path(f"/proc/{pid}/comm").read_text().strip() for pid in capped - {server}]
-    assert sorted(names) == ["Suricata-Main", "Suricata-Main", "fanwall-agent"]
+    assert sorted(names) == ["Suricata-Main", "fanwall-agent"]
 
     terminal.run("lab", "exec", "wan", "--", "sh", "-c", "setsid sleep 600 >/dev/null 2>&1 &")
     assert "down" in terminal.run("lab", "down")

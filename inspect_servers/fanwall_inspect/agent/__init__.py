@@ -1,1 +1,1 @@
-"""The agent: the C program between the switch and a server's two Suricatas."""
+"""The agent: the C program between the switch and a server's Suricata."""
