@@ -55,7 +55,8 @@ tofino: build
 performance: build
 	$(if $(SIGNATURES),,$(error name the rules: make performance SIGNATURES=et-open.rules))
 	@scripts/setup scripts/packages-bench.txt
-	$(AS_ROOT) $(BIN)/python -m fanwall_bench.page --signatures "$(SIGNATURES)" docs/performance.md $(ONLY)
+	$(AS_ROOT) $(BIN)/python -m fanwall_bench.page --signatures "$(SIGNATURES)" \
+		--readme README.md docs/performance.md $(ONLY)
 
 clean:
 	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

@@ -1,16 +1,16 @@
 """One TCP stream on several servers, beside the same stream through plain Suricata."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
 from fanwall_bench.agent_cost import HomeApart, home_apart, idle_cores
 from fanwall_bench.figures import Circumstances, Figure
-from fanwall_bench.payloads import TLS
+from fanwall_bench.payloads import CLEAR, TLS
 from fanwall_bench.peers import AF_PACKET, inline_suricata
-from fanwall_bench.report import Report, Target, show_shares
+from fanwall_bench.report import Report, Target, counted, show_shares
 from fanwall_bench.rounds import measure_rounds
 from fanwall_bench.runs import Runs
 from fanwall_bench.simulate.engine import simulate
@@ -23,6 +23,7 @@ from fanwall_lab.streams import shares
 
 _LINK_SHARE = 1.5  # the target for the busiest server link, in even shares of the stream
 _SIMULATION_ERROR = 0.15
+_SIMULATED_SERVERS = 2, 4, 8  # those that its target covers
 _LONG_PATH = 9000, 50  # the MTU and the round trip in ms that have a target of their own
 
 
@@ -56,9 +57,26 @@ class Elephant(Report):
     rows: list[Row]
 
     def title(self) -> str:
-        repeats = len(self.rows[0].gain.runs)
         way = "download" if self.download else "upload"
-        return f"One {way} in Mb/s, in {repeats} runs of {self.seconds} s, against {AF_PACKET}"
+        return f"One {way} in Mb/s, in {self._runs()}, against {AF_PACKET}"
+
+    def _runs(self) -> str:
+        return f"{counted(len(self.rows[0].gain.runs), 'run')} of {self.seconds} s"
+
+    def headline(self) -> str:
+        def gains(servers: int) -> str:
+            rows = (row for row in self.rows if row.servers == servers)
+            listed = ", ".join(f"{row.gain.median:.1f}x for {row.payload}" for row in rows)
+            return f"on {counted(servers, 'server')}, **{listed}**"
+
+        counts = sorted({1, max(row.servers for row in self.rows)})
+        return (
+            f"One stream's rate over plain Suricata's is, {'; and '.join(map(gains, counts))}. "
+            f"Of {sum(row.packets for row in self.rows):,} packets, "
+            f"{sum(row.out_of_order for row in self.rows):,} arrived out of order. "
+            f"Each figure is the median of {self._runs()}, with every whole server, and plain "
+            f"Suricata, {self.circumstances.cap()}."
+        )
 
     def table(self) -> list[dict[str, str]]:
         return [
@@ -81,54 +99,62 @@ class Elephant(Report):
         path = self.circumstances.mtu, round(self.circumstances.added_round_trip_ms)
         if path == _LONG_PATH:
             work = "MTU 9000 and a 50 ms round trip, 4 servers against 2"
-            return list(self._gain(work, 1.7, 4, against=2))
-        if not any(row.servers == 8 for row in self.rows):
-            return []
+            return list(self._gain(work, 1.7, CLEAR, 4, against=2))
+        others = [payload for payload in CLEAR if payload != "noise"]
         return [
-            *self._gain("One TLS stream, 8 servers against 1", 6.4, 8, against=1, tls=True),
-            *self._gain("One clear stream, 8 servers against 2", 3.4, 8, against=2),
-            *self._gain("One clear stream, 8 servers against plain Suricata", 3, 8),
-            self._link_target(),
+            *self._gain("One stream of noise, 1 server against plain Suricata", 2, ["noise"], 1),
+            *self._gain("Other clear streams, 1 server against plain Suricata", 1.2, others, 1),
+            *self._gain("Noise, 10 servers against plain Suricata", 16, ["noise"], 10),
+            *self._gain("Source code, 10 servers against plain Suricata", 10, ["source"], 10),
+            *self._gain("One clear stream, 8 servers against plain Suricata", 3, CLEAR, 8),
+            *self._gain("One clear stream, 8 servers against 2", 3.4, CLEAR, 8, against=2),
+            *self._gain("One TLS stream, 8 servers against 1", 6.4, [TLS], 8, against=1),
+            *self._link_target(),
             *self._simulation_target(),
         ]
 
     def _gain(
-        self, work: str, aim: float, servers: int, against: int | None = None, tls: bool = False
+        self, work: str, aim: float, payloads: Collection[str], servers: int, against: int = 0
     ) -> Iterator[Target]:
         """Yields nothing if the runs that the target needs were not made."""
         baselines = {
             row.payload: row.megabits_per_second if against else row.plain_megabits_per_second
             for row in self.rows
-            if row.servers == (against or servers) and (row.payload == TLS) == tls
+            if row.servers == (against or servers) and row.payload in payloads
         }
-        gains = [
-            row.megabits_per_second.over(baselines[row.payload]).median
+        gains = {
+            row.payload: row.megabits_per_second.over(baselines[row.payload]).median
             for row in self.rows
             if row.servers == servers and row.payload in baselines
-        ]
+        }
         if gains:
+            measured = ", ".join(
+                f"{gain:.2f}x" + (f" for {payload}" if len(payloads) > 1 else "")
+                for payload, gain in gains.items()
+            )
             work = f"{work}, {self.circumstances.cap()}"
-            yield Target(work, f"{aim:g}x", _span(gains, "{:.2f}x"), min(gains) >= aim)
+            yield Target(work, f"{aim:g}x", measured, min(gains.values()) >= aim)
 
-    def _link_target(self) -> Target:
-        loads = [row.link_share.median * row.servers for row in self.rows if row.servers > 1]
-        return Target(
-            "The busiest server link's share of the stream, on N servers",
-            f"{_LINK_SHARE}/N",
-            _span(loads, "{:.2f}/N"),
-            max(loads) <= _LINK_SHARE,
-        )
+    def _link_target(self) -> Iterator[Target]:
+        if loads := [row.link_share.median * row.servers for row in self.rows if row.servers > 1]:
+            yield Target(
+                "The busiest server link's share of the stream, on N servers",
+                f"{_LINK_SHARE}/N",
+                _span(loads, "{:.2f}/N"),
+                max(loads) <= _LINK_SHARE,
+            )
 
     def _simulation_target(self) -> Iterator[Target]:
-        errors = [row.simulation_error for row in self.rows if row.simulation_error is not None]
+        rows = [row for row in self.rows if row.servers in _SIMULATED_SERVERS]
+        errors = [row.simulation_error for row in rows if row.simulation_error is not None]
         close = sum(abs(error) <= _SIMULATION_ERROR for error in errors)
-        several = sum(row.servers > 1 for row in self.rows)
         if errors:
+            counts = ", ".join(map(str, sorted({row.servers for row in rows})))
             yield Target(
-                "The simulator on those streams, calibrated on other runs",
+                f"The simulator on {counts} servers, calibrated on other runs",
                 f"within {_SIMULATION_ERROR:.0%}",
-                f"{_span(errors, '{:+.0%}')}; {close} of {several} within",
-                close == several,
+                f"{_span(errors, '{:+.0%}')}; {close} of {len(rows)} within",
+                close == len(rows),
             )
 
 
@@ -180,12 +206,19 @@ def measure(
     repeats: int,
     download: bool = False,
     simulated: bool = False,
+    alone: Sequence[str] = (),
 ) -> Elephant:
-    """All runs share one lab. A run with fewer servers drains the others."""
-    counts = sorted({1, *servers}, reverse=True)
-    with inline_suricata(testbed) as peer, testbed.lab(counts[0]) as lab:
+    """All runs share one lab. A run with fewer servers drains the others.
+
+    The payloads in `alone` run on one server only.
+    """
+    every_count = sorted({1, *servers}, reverse=True)
+    plan = dict.fromkeys(payloads, every_count) | {
+        payload: [1] for payload in alone if payload not in payloads
+    }
+    with inline_suricata(testbed) as peer, testbed.lab(every_count[0]) as lab:
         plain = peer.ready()
-        calibrates = simulated and counts[0] > 1
+        calibrates = simulated and every_count[0] > 1
         idle = idle_cores(lab) if calibrates else 0
 
         def run(runs: Runs, count: int) -> float:
@@ -201,7 +234,7 @@ def measure(
         for network in (plain, lab.network):
             megabits(network, 1, download=download)
         rows = []
-        for payload in payloads:
+        for payload, counts in plan.items():
             runs = {count: Runs(lab, payload, download) for count in counts}
             apart: list[HomeApart] = []
             # The slowest labs run last, so that their backlog clears during the peer's next run.
@@ -209,7 +242,7 @@ def measure(
                 f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
                 **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts},
             }
-            if calibrates:
+            if calibrates and len(counts) > 1:
                 sides[f"{payload}, calibrating"] = partial(calibrate, payload, apart)
             plain_rate, *_ = measure_rounds(sides, repeats, testbed.progress).values()
             hardware = _calibrated(testbed, Figure.of(runs[1].rates), apart, idle)

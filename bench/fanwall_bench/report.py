@@ -14,6 +14,10 @@ from fanwall_bench.figures import Machine
 _LEAST_WIDTH = 120  # a wrapped figure is harder to read than a long line
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
 def show_shares(shares: Mapping[str, float]) -> str:
     return " ".join(f"{share * 100:.0f}" for share in shares.values())
 
@@ -46,12 +50,16 @@ class Report(ABC):
     def targets(self) -> list[Target]:
         return []
 
+    def headline(self) -> str:
+        """The result in a sentence or two, for the README."""
+        return ""
+
     def print(self, as_json: bool) -> None:
         rows = self.table()
         if as_json:
             shown = {"title": self.title(), "table": rows, "notes": self.circumstances.lines()}
-            targets = list(map(asdict, self.targets()))
-            print(json.dumps(asdict(self) | shown | {"targets": targets}, indent=2))
+            summary = {"targets": list(map(asdict, self.targets())), "headline": self.headline()}
+            print(json.dumps(asdict(self) | shown | summary, indent=2))
             return
         table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
         for row in rows:

@@ -1,6 +1,6 @@
 """One stream while its home, or one of its helpers, has a tenth of the others' cap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fanwall.errors import FanwallError
 from fanwall_bench.figures import Circumstances, Figure
@@ -84,13 +84,16 @@ def _equal(lab: Lab, seconds: int) -> tuple[float, str | None]:
         return receive(seconds), tally.home()
 
 
+def check_cap(cap: float, option: str) -> None:
+    if cap < _LEAST_CAP:
+        raise FanwallError(
+            f"a server must still run on a tenth of its cap; set {option} {_LEAST_CAP} or more"
+        )
+
+
 def measure(testbed: Testbed, servers: int, *, seconds: int) -> SlowServer:
     """Runs with equal servers alternate with the slow runs, and give each server's capacity."""
-    cap = testbed.server_cpu
-    if not cap or cap < _LEAST_CAP:
-        raise FanwallError(
-            f"a server must still run on a tenth of its cap; set --server-cpu {_LEAST_CAP} or more"
-        )
+    check_cap(cap := testbed.server_cpu or 0, "--server-cpu")
     with testbed.lab(servers) as lab:
         equal, uneven = [], []
         for as_home in (True, False):
@@ -115,4 +118,5 @@ def measure(testbed: Testbed, servers: int, *, seconds: int) -> SlowServer:
             )
             for name, runs in uneven
         ]
-        return SlowServer(Circumstances.of(lab.network.settings), servers, full, capacity, rows)
+        circumstances = replace(Circumstances.of(lab.network.settings), server_cpu=cap)
+        return SlowServer(circumstances, servers, full, capacity, rows)

@@ -6,6 +6,8 @@ take a turn of its own between the helpers' runs.
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -89,17 +91,26 @@ def _with_rule(signatures: Path, directory: Path) -> Path:
     return copy
 
 
-def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Suspects:
+@contextmanager
+def with_marking_rule(testbed: Testbed) -> Iterator[Testbed]:
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
-        marking = replace(testbed, signatures=_with_rule(testbed.signatures, Path(directory)))
-        with marking.lab(servers, "always") as lab:
-            runs = {spread: Runs(lab, MARKED, download=True) for spread in ("always", "never")}
+        yield replace(testbed, signatures=_with_rule(testbed.signatures, Path(directory)))
 
-            def run(spread: str) -> float:
-                set_spread(lab, spread)
-                return runs[spread].add(seconds)
 
-            sides = {spread: partial(run, spread) for spread in runs}
-            pinned = measure_rounds(sides, repeats, testbed.progress)["never"]
-            rows = [_row(spread, each, pinned) for spread, each in runs.items()]
-            return Suspects(Circumstances.of(lab.network.settings), servers, rows)
+def compare(marking: Testbed, servers: int, *, seconds: int, repeats: int) -> Suspects:
+    with marking.lab(servers, "always") as lab:
+        runs = {spread: Runs(lab, MARKED, download=True) for spread in ("always", "never")}
+
+        def run(spread: str) -> float:
+            set_spread(lab, spread)
+            return runs[spread].add(seconds)
+
+        sides = {spread: partial(run, spread) for spread in runs}
+        pinned = measure_rounds(sides, repeats, marking.progress)["never"]
+        rows = [_row(spread, each, pinned) for spread, each in runs.items()]
+        return Suspects(Circumstances.of(lab.network.settings), servers, rows)
+
+
+def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Suspects:
+    with with_marking_rule(testbed) as marking:
+        return compare(marking, servers, seconds=seconds, repeats=repeats)

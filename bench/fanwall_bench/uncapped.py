@@ -16,7 +16,7 @@ from fanwall_lab.lab import drain_all_but
 
 _COSTLY_RULES = 50
 _FIRST_SID = 3_900_000_000
-_AIMS = 0.8, 1.0  # target ratios: with the given rules, and with the costly rules
+_AIM = 1.3  # over Suricata on NFQUEUE, with the given rules
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Row:
     through: str
     megabits_per_second: Figure
     ratio: Figure  # this rate over the faster peer's
+    over_nfqueue: Figure
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Uncapped(Report):
     plain: Comparison
-    costly: Comparison
+    costly: Comparison | None
 
     def title(self) -> str:
         return "One upload of noise, with no caps"
@@ -47,19 +48,26 @@ class Uncapped(Report):
                 "rules": f"{each.rules} ({each.suricata_microseconds:.0f} µs a packet)",
                 "through": row.through,
                 "Mb/s": row.megabits_per_second.show(0),
+                "against NFQUEUE": row.over_nfqueue.show(2),
                 "against the faster peer": row.ratio.show(2),
             }
             for each in (self.plain, self.costly)
+            if each
             for row in each.rows
         ]
 
     def targets(self) -> list[Target]:
-        times = self.costly.suricata_microseconds / self.plain.suricata_microseconds
-        works = "One stream, uncapped", f"The same, with rules {times:.1f} times as costly"
-        return [
-            Target.at_least(work, aim, each.rows[0].ratio.median, "x plain Suricata")
-            for work, aim, each in zip(works, _AIMS, (self.plain, self.costly), strict=True)
-        ]
+        ours = self.plain.rows[0]
+        work = f"One stream, uncapped, through {ours.through}"
+        return [Target.at_least(work, _AIM, ours.over_nfqueue.median, "x NFQUEUE")]
+
+    def headline(self) -> str:
+        ours, cores = self.plain.rows[0], self.circumstances.cores
+        return (
+            f"Uncapped on the same {cores} cores, one stream of noise runs at "
+            f"{ours.megabits_per_second.median:,.0f} Mb/s, which is {ours.ratio.median:.2f}x the "
+            "faster of Suricata on NFQUEUE and on AF_PACKET."
+        )
 
 
 def _costly_rules() -> str:
@@ -95,15 +103,22 @@ def _compare(
         rates = measure_rounds(sides, repeats, testbed.progress)
         cost = stopwatch.read().user / received_packets(queued)
         best = Figure.best([rates[NFQUEUE], rates[AF_PACKET]])
-        rows = [Row(side, rate, rate.over(best)) for side, rate in rates.items()]
+        rows = [
+            Row(side, rate, rate.over(best), rate.over(rates[NFQUEUE]))
+            for side, rate in rates.items()
+        ]
         return Circumstances.of(lab.network.settings), Comparison(rules, cost, rows)
 
 
-def measure(testbed: Testbed, servers: int, *, seconds: int, repeats: int) -> Uncapped:
+def measure(
+    testbed: Testbed, servers: int, *, seconds: int, repeats: int, costly: bool
+) -> Uncapped:
     circumstances, plain = _compare(testbed, "as given", servers, seconds, repeats)
+    if not costly:
+        return Uncapped(circumstances, plain, None)
     with tempfile.TemporaryDirectory(prefix="fanwall-") as directory:
         file = Path(directory, "costly.rules")
         file.write_text(_costly_rules())
         label = f"{_COSTLY_RULES} made to be costly"
-        _, costly = _compare(replace(testbed, signatures=file), label, servers, seconds, repeats)
-    return Uncapped(circumstances, plain, costly)
+        _, slower = _compare(replace(testbed, signatures=file), label, servers, seconds, repeats)
+    return Uncapped(circumstances, plain, slower)

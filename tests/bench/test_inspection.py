@@ -1,6 +1,7 @@
 """Each benchmark of inspected traffic runs, and its peers carry traffic. No speed is asserted."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import zlib
 import pytest
 
 from fanwall_bench import peers
-from fanwall_bench.payloads import content
+from fanwall_bench.payloads import CLEAR, content
 from fanwall_bench.testbed import CLIENT, SERVER
 from fanwall_bench.testbed import Testbed as Bed
 from fanwall_lab.firewall import LAB_RULES
@@ -48,8 +49,11 @@ def test_a_peer_really_inspects(peer, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "rows", "targets"),
     [
-        (("mix", "--servers", 2, *BRIEF), 3, 4),
-        (("uncapped", *BRIEF), 8, 2),
+        (("mix", "--servers", 2, *BRIEF), 3, 2),
+        (("uncapped", *BRIEF), 8, 1),
+        (("hard-cases", "--servers", 2, *BRIEF), 6, 3),
+        (("prefilter", "--repeats", 1), 11, 1),
+        (("footprint", "--repeats", 1), 1, 0),
         (("agent", "--servers", 2, *BRIEF), 2, 1),
         (("suspects", "--servers", 2, *BRIEF), 2, 1),
         (("slow-server", "--servers", 2, "--seconds", 1), 2, 1),
@@ -73,19 +77,22 @@ def test_a_benchmark_reports_each_case_and_leaves_nothing(arguments, rows, targe
 @pytest.mark.long
 def test_one_command_fills_in_a_page_and_draws_its_plot(tmp_path):
     arguments = (
-        "elephant --servers 8 --payload tls --payload zeros --seconds 1 --repeats 1 "
+        "elephant --servers 8 --payload tls --payload zeros --alone logs --seconds 1 --repeats 1 "
         "--signatures RULES"
     )
     (page := tmp_path / "page.md").write_text(
         f"<!-- targets -->\n<!-- end -->\n<!-- elephant: {arguments} -->\n<!-- end -->\n"
     )
     command = [sys.executable, "-m", "fanwall_bench.page", "--signatures", LAB_RULES, page]
-    subprocess.run(command, check=True)
+    (readme := tmp_path / "README.md").write_text("<!-- elephant -->\n<!-- end -->\n")
+    subprocess.run([*command, "--readme", readme], check=True)
+    assert "x for logs" in " ".join(readme.read_text().split())
     for target in (
         "One TLS stream, 8 servers against 1, capped at 5% of a core | 6.4x",
         "One clear stream, 8 servers against plain Suricata, capped at 5% of a core | 3x",
         "The busiest server link's share of the stream, on N servers | 1.5/N",
-        "The simulator on those streams, calibrated on other runs | within 15%",
+        "The simulator on 8 servers, calibrated on other runs | within 15%",
+        "Other clear streams, 1 server against plain Suricata, capped at 5% of a core | 1.2x",
     ):
         assert f"| {target} |" in page.read_text()
     assert "capped at 5% of a core" in (tmp_path / "plots/elephant.svg").read_text()
@@ -110,3 +117,6 @@ def test_each_payload_is_of_its_kind():
     assert b"\0" not in source
     assert b"\0" in programs
     assert set(zeros) == {0}
+    assert {len(content(payload)) for payload in CLEAR} == {2 << 20}
+    assert json.loads(content("logs").partition(b"\n")[0])["path"].startswith("/api/")
+    assert all(map(math.isfinite, memoryview(content("floats")).cast("d")))

@@ -1,6 +1,7 @@
 """Writing a benchmark's result into the manual."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -69,5 +70,20 @@ def test_each_command_on_the_page_is_one_that_fanwall_takes(arguments):
     assert BENCH.commands[name].make_context(name, options).args == []
 
 
-def test_the_page_shows_every_benchmark():
-    assert {arguments.split()[0] for arguments in COMMANDS.values()} == set(BENCH.commands)
+@pytest.mark.parametrize("name", BENCH.commands)
+def test_the_manual_lists_every_benchmark(name):
+    assert f"`{name}`" in (ROOT / "docs/lab.md").read_text()
+
+
+def test_each_headline_in_the_readme_comes_from_a_block_of_the_page():
+    names = set(re.findall(r"<!-- (\S+) -->", (ROOT / "README.md").read_text())) - {"end"}
+    assert "elephant" in names
+    assert names <= set(COMMANDS)
+
+
+def test_a_headline_replaces_only_its_own_block():
+    readme = "Intro.\n<!-- first -->\nOld.\n<!-- end -->\nMore.\n"
+    assert blocks.fill_headline(readme, "first", {"headline": "New."}) == readme.replace(
+        "Old", "New"
+    )
+    assert blocks.fill_headline(readme, "second", {"headline": "New."}) == readme

@@ -16,7 +16,7 @@ from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import devices, workload
 from fanwall_bench.forwarding.devices import Device
 from fanwall_bench.forwarding.tester import MOST_LOSS, Tester, Traffic, throughput
-from fanwall_bench.report import Report, Target
+from fanwall_bench.report import Report, Target, counted
 from fanwall_bench.rounds import Progress, run_rounds
 from fanwall_lab.processes import threads
 from fanwall_lab.switches import SwitchKind, has_bmv2
@@ -62,7 +62,7 @@ class Express(Report):
     def title(self) -> str:
         return (
             f"UDP with NAT over veth, at under {MOST_LOSS:.3%} loss: the median and range of "
-            f"{len(self.rows[0].kpps.runs)} searches, with trials of {self.seconds:g} s"
+            f"{counted(len(self.rows[0].kpps.runs), 'search', 'searches')}, with trials of {self.seconds:g} s"
         )
 
     def table(self) -> list[dict[str, str]]:

@@ -21,7 +21,7 @@ from fanwall.program.entries import Match, entry
 from fanwall.program.pipeline import INSERT, Pipeline
 from fanwall_bench.figures import Figure, Machine
 from fanwall_bench.forwarding import workload
-from fanwall_bench.report import Report, Target
+from fanwall_bench.report import Report, Target, counted
 from fanwall_bench.rounds import Progress, measure_rounds, run_rounds
 from fanwall_controller.sessions.rows import rows_of
 from fanwall_controller.sessions.session import Session, State, Views, keys_of
@@ -53,7 +53,7 @@ class FromMemory(Report):
     def title(self) -> str:
         return (
             "The pipeline alone, on 64-byte frames from memory, by one thread's CPU time: "
-            f"the median and range of {len(self.rows[0].mpps.runs)} runs"
+            f"the median and range of {counted(len(self.rows[0].mpps.runs), 'run')}"
         )
 
     def table(self) -> list[dict[str, str]]:

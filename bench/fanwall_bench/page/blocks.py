@@ -1,11 +1,12 @@
-"""The generated parts of docs/performance.md.
+"""The generated parts of docs/performance.md and of the README.
 
 A block runs from `<!-- NAME: ARGUMENTS -->` to `<!-- end -->`. It holds what `fanwall bench
 ARGUMENTS` reports, with RULES standing for a rule file. The block `<!-- targets -->` has a row for
-each target in those reports.
+each target in those reports. In the README, a block `<!-- NAME -->` holds that report's headline.
 """
 
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ RULES = "RULES"
 _START = re.compile(r"^<!-- ([\w-]+): (.+) -->$", re.MULTILINE)
 _TARGETS = "<!-- targets -->"
 _END = "<!-- end -->"
+_ONLY_TARGETS = "long-path", "hard-cases"  # their rows of targets say enough
+_WIDTH = 100
 _TARGET_HEADINGS = ("Work", "Aim", "Measured", "Met", "From")
 
 
@@ -27,17 +30,19 @@ def commands(page: str) -> dict[str, str]:
 def fill(page: str, name: str, result: Result) -> str:
     """Returns the page with `result` in the named block and in the table of targets."""
     arguments = commands(page)[name]
-    lines = [
-        f'<a id="{name}"></a>`fanwall bench {arguments}`',
-        "",
-        f"{result['title'].removesuffix('.')}.",
-        "",
-        *_table(list(result["table"][0]), (row.values() for row in result["table"])),
-        "",
-        *result["notes"],
-    ]
+    caption = [f"{result['title'].removesuffix('.')}.", *result["notes"]]
+    lines = [f'<a id="{name}"></a>`fanwall bench {arguments}`. {" ".join(caption)}']
+    if name not in _ONLY_TARGETS:
+        lines += ["", *_table(list(result["table"][0]), (row.values() for row in result["table"]))]
     page = _replace(page, f"<!-- {name}: {arguments} -->", lines)
     return _replace(page, _TARGETS, _targets(page, name, result))
+
+
+def fill_headline(readme: str, name: str, result: Result) -> str:
+    """Returns the README with the result's headline, if it has a block for that."""
+    if (marker := f"<!-- {name} -->") not in readme:
+        return readme
+    return _replace(readme, marker, textwrap.wrap(result["headline"], _WIDTH))
 
 
 def _targets(page: str, name: str, result: Result) -> list[str]:
@@ -69,4 +74,4 @@ def _span(page: str, marker: str) -> slice:
 
 def _replace(page: str, marker: str, lines: Sequence[str]) -> str:
     span = _span(page, marker)
-    return "\n".join([page[: span.start], "", *lines, "", page[span.stop :]])
+    return "\n".join([page[: span.start], *lines, page[span.stop :]])

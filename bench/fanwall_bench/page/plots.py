@@ -32,7 +32,8 @@ def _scaling(axes: Axes, result: Result) -> None:
         gains, ranges = _medians([row["gain"] for row in rows])
         axes.errorbar(servers, gains, ranges, fmt="o-", capsize=3, label=payload)
     axes.axhline(1, color="black", linestyle="--", label=f"{AF_PACKET}, on one server")
-    axes.set(title=f"One TCP stream, {_cap(result)}", xlabel="fanwall's servers", xticks=servers)
+    axes.set(title=f"One TCP stream, {_cap(result)}", xlabel="fanwall's servers")
+    axes.set_xticks(sorted({row["servers"] for row in result["rows"]}))
     axes.set_ylabel("times plain Suricata's rate")
 
 
@@ -51,21 +52,9 @@ def _mix(axes: Axes, result: Result) -> None:
     axes.set_title(f"Downloads on {result['servers']} servers, {_cap(result)}")
 
 
-def _uncapped(axes: Axes, result: Result) -> None:
-    groups = {
-        f"rules {each['rules']}": {
-            row["through"]: row["megabits_per_second"] for row in each["rows"]
-        }
-        for each in (result["plain"], result["costly"])
-    }
-    _bars(axes, groups)
-    axes.set_title(f"One TCP stream, uncapped, on {result['circumstances']['cores']} cores")
-
-
 PLOTS: dict[str, Callable[[Axes, Result], None]] = {
     "elephant": _scaling,
     "mix": _mix,
-    "uncapped": _uncapped,
 }
 
 

@@ -22,6 +22,8 @@ class Payload(StrEnum):
     SOURCE = "source"
     PROGRAMS = "programs"
     ZEROS = "zeros"
+    LOGS = "logs"
+    FLOATS = "floats"
     TLS = "tls"
 
 
@@ -38,7 +40,10 @@ def elephant(
         list[int] | None, typer.Option(min=1, help="Besides one. Repeatable; 4 by default.")
     ] = None,
     payload: Annotated[
-        list[Payload] | None, typer.Option(help="Repeatable; by default, all.")
+        list[Payload] | None, typer.Option(help="Repeatable; by default, all the others.")
+    ] = None,
+    alone: Annotated[
+        list[Payload] | None, typer.Option(help="A further payload, on one server. Repeatable.")
     ] = None,
     seconds: Seconds = 5,
     repeats: Repeats = 3,
@@ -50,7 +55,10 @@ def elephant(
     """One TCP stream on one capped server and on several, against plain Suricata."""
     from fanwall_bench.elephant import measure
 
-    counts, payloads = servers or [4], payload or list(Payload)
+    counts, payloads = (
+        servers or [4],
+        payload or [each for each in Payload if each not in (alone or ())],
+    )
     return measure(
         testbed,
         counts,
@@ -59,6 +67,7 @@ def elephant(
         repeats=repeats,
         download=download,
         simulated=simulated,
+        alone=alone or (),
     )
 
 
@@ -101,6 +110,22 @@ def suspects(
 
 
 @benchmark(**_CAPPED)
+def hard_cases(
+    testbed: "Testbed",
+    servers: Servers = 4,
+    seconds: Seconds = 3,
+    repeats: Repeats = 2,
+    slow_server_cpu: Annotated[float, typer.Option(help="--server-cpu for slow-server.")] = 0.1,
+) -> "Report":
+    """The benchmarks agent, suspects and slow-server, in one lab."""
+    from fanwall_bench.hard_cases import measure
+
+    return measure(
+        testbed, servers, seconds=seconds, repeats=repeats, slow_server_cpu=slow_server_cpu
+    )
+
+
+@benchmark(**_CAPPED)
 def failover(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> "Report":
     """How long a download pauses when its home or a helper is killed or frozen."""
     from fanwall_bench.failover import measure
@@ -120,12 +145,16 @@ def mix(
 
 @benchmark(signatures=None, tcp="cubic")
 def uncapped(
-    testbed: "Testbed", servers: Servers = 2, seconds: Seconds = 3, repeats: Repeats = 3
+    testbed: "Testbed",
+    servers: Servers = 2,
+    seconds: Seconds = 3,
+    repeats: Repeats = 3,
+    costly: Annotated[bool, typer.Option(help="Also with rules made to be costly.")] = True,
 ) -> "Report":
     """One stream with no caps, against Suricata on NFQUEUE and on AF_PACKET."""
     from fanwall_bench.uncapped import measure
 
-    return measure(testbed, servers, seconds=seconds, repeats=repeats)
+    return measure(testbed, servers, seconds=seconds, repeats=repeats, costly=costly)
 
 
 @benchmark(server_cpu=0, signatures=None, tcp="cubic")
@@ -160,6 +189,26 @@ def startup(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> "
     from fanwall_bench.startup import measure
 
     return measure(testbed, servers, repeats=repeats)
+
+
+@benchmark(signatures=None)
+def footprint(testbed: "Testbed", repeats: Repeats = 3) -> "Report":
+    """How long one server takes to start, and the memory of all its processes."""
+    from fanwall_bench.footprint import measure
+
+    return measure(testbed, repeats=repeats)
+
+
+@benchmark(signatures=None)
+def prefilter(
+    testbed: "Testbed",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The sender's.")] = 80,
+    repeats: Repeats = 5,
+) -> "Report":
+    """The prefilter's CPU time on ordinary and hostile payloads, against `suricata -r`."""
+    from fanwall_bench.prefilter.cost import measure
+
+    return measure(testbed.signatures, port, repeats, testbed.progress)
 
 
 @benchmark()
