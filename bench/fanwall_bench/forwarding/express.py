@@ -60,9 +60,10 @@ class Express(Report):
     rows: list[Row]
 
     def title(self) -> str:
+        searches = counted(len(self.rows[0].kpps.runs), "search", "searches")
         return (
             f"UDP with NAT over veth, at under {MOST_LOSS:.3%} loss: the median and range of "
-            f"{counted(len(self.rows[0].kpps.runs), 'search', 'searches')}, with trials of {self.seconds:g} s"
+            f"{searches}, with trials of {self.seconds:g} s"
         )
 
     def table(self) -> list[dict[str, str]]:
