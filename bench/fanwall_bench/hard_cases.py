@@ -17,7 +17,7 @@ class HardCases(Report):
     parts: dict[str, Report]  # by the name of the benchmark
 
     def title(self) -> str:
-        return "The home's cost, a suspect in every stripe, and a slow server"
+        return "A suspect in every stripe, the home's cost, and a slow server"
 
     def table(self) -> list[dict[str, str]]:
         return [
@@ -53,9 +53,11 @@ def measure(
     slow_server.check_cap(slow_server_cpu, "--slow-server-cpu")
     with suspects.with_marking_rule(testbed) as marking, marking.lab(servers, "always") as lab:
         lender = _Lender(**vars(marking), running=lab)
+        # Each part leaves the helpers' shares uneven. `suspects` needs them even, so it is first.
+        # `agent` drains the home, and `slow-server` waits until they have evened out.
         parts = {
-            "agent": agent_cost.measure(lender, servers, seconds=seconds, repeats=repeats),
             "suspects": suspects.compare(lender, servers, seconds=seconds, repeats=repeats),
+            "agent": agent_cost.measure(lender, servers, seconds=seconds, repeats=repeats),
             # It runs each case only once, and so for longer.
             "slow-server": slow_server.measure(
                 replace(lender, server_cpu=slow_server_cpu), servers, seconds=seconds * repeats
