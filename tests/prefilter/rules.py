@@ -3,10 +3,10 @@
 from fanwall_inspect.suricata.program import series
 
 WORDS = [b"ab", b"AB", b"a", b"b", b"cde", b"12", b"3", b"\n", b" ", b"-1", b"0x", b"\xff\xfe"]
-WORDS += [b"\0", b"\0", b"\1", b"\2", b"\0\3", b"\5\0"]
+WORDS += [b"\0", b"\0", b"\1", b"\2", b"\0\3", b"\5\0", "É".encode()]
 REGEXES = r"""
     ab ^ab a.b b$ ^.{2}a (a|b)\1 (?<n>a)(b)\1 a\Kb [0-9]+ a*? \x00\x01 (?<=a)b \bab ^ c\sd a\/?b
-    (a+)+b \d{2}\n? .* a\#b b\\
+    (a+)+b \d{2}\n? .* a\#b b\\ É+ a\;?\"?b
 """
 
 
@@ -25,7 +25,11 @@ def keywords(rng):
     if rng.random() < 0.1:
         options.append(rng.choice(("nocase", "endswith", "within:4", "offset:1")))
     if rng.random() < 0.15:
-        options.insert(0, f"dsize:{rng.choice(('6', '<9', '>9', '<=9', '>=9', '4<>12', '!6'))}")
+        size = rng.choice(("6", "<9", ">9", "<=9", ">=9", "4<>12", "!6", "!0"))
+        options.insert(rng.randrange(len(options) + 1), f"dsize:{size}")
+    if rng.random() < 0.03:
+        options.insert(rng.randrange(len(options) + 1), "base64_decode")
+        options += ["base64_data", "isdataat:0", "pkt_data", _content(rng, names)]
     return "; ".join(options)
 
 
@@ -62,6 +66,7 @@ def _content(rng, names):
 
 def _pcre(rng, _):
     flags = "".join(rng.sample("RRRimsxAEGBO", rng.randrange(4)))
+    flags += rng.choice(('" content:"HTTP', ", alert:URI", ", flow:URI")) * (rng.random() < 0.05)
     return f'pcre:{rng.choice(("", "", "!"))}"/{rng.choice(REGEXES.split())}/{flags}"'
 
 

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fanwall.errors import FanwallError
 from fanwall.flows import TCP, Flow
 from fanwall_inspect.agent.matcher import Matcher, Suspicion, Tuple, build
 from fanwall_inspect.prefilter.compiler import compile_prefilter
+from fanwall_inspect.prefilter.layout import Program
 from fanwall_inspect.rules.placement import Match
 from fanwall_inspect.rules.syntax import Header, parse_rule
 from fanwall_inspect.suricata.settings import Settings
@@ -81,6 +83,24 @@ def test_an_address_that_it_cannot_read_stands_for_all(source):
 
     with Matcher(program) as matcher:
         assert matcher.suspects(ENDS, b"a") is not None
+
+
+def test_rules_with_many_different_port_lists_share_a_scanner():
+    rng = random.Random(1)
+    lists = [rng.sample(range(1, 2000), 200) for _ in range(100)]
+    headers = [Header("tcp", destination_port=str(ports)) for ports in lists]
+    program = compiled(*(match(f'content:"<{n}>"', each) for n, each in enumerate(headers)))
+
+    assert Program.from_buffer_copy(program).scanners == 1
+    with Matcher(program) as matcher:
+        for port in range(1, 2000):
+            suspicion = matcher.suspects(Tuple.of(Flow(4, TCP, 1, 2, 80, port)), b"<7>")
+            assert (suspicion is not None) == (port in lists[7])
+
+
+def test_a_fault_in_the_compiler_is_an_error_that_a_server_survives():
+    with pytest.raises(FanwallError, match="its compiler failed: UnicodeEncodeError"):
+        compiled(match('content:"\ud800"'))  # no rule file can hold this
 
 
 @settings(max_examples=300)

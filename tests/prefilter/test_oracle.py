@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from fanwall_inspect.prefilter.clauses import payload_test
+from fanwall_inspect.rules.placement import Place
 from fanwall_inspect.suricata.roles import home_settings
 from tests.inspect.offline import Session, load, matcher_of, matches
 from tests.prefilter import rules
@@ -28,6 +29,19 @@ ADDRESSES = """
     2001:db8::1 2001:db8::/48 2001:db8::2-2001:db9:: ::/0 0.0.0.0/0
 """
 PORTS = "any 80 81 8000 :80 8100: 80:8000 65535 1:300 $WEB $NOT_WEB"
+# Suricata takes these, and does not do what they seem to say.
+ODD_RULES = r"""
+    content:"ab"; base64_decode:relative; content:"3"; base64_data; content:"a"
+    content:"ab"; base64_decode:relative; base64_data; content:"a"; pkt_data; content:"3"
+    pcre:"/ab/i" content:"HTTP"
+    pcre:"/ab/" content:"\/HTTP"
+    pcre:"/ab/" #\/x"
+    pcre:"/(ab)/, alert:URI"
+    dsize:!0; content:"b"; depth:1; content:"a"; distance:-2
+    content:"b"; startswith; content:"a"; distance:-2; dsize:!=0
+    byte_extract:1,0,v w; byte_extract:1,1,v; byte_test:1,=,v,2
+    byte_extract:1,0,v:w; byte_extract:1,1,v; byte_test:1,=,v,2
+"""
 
 
 def compare(tmp_path, ruleset, packets):
@@ -37,11 +51,15 @@ def compare(tmp_path, ruleset, packets):
     found, rejected = matches(tmp_path / "run", home_settings(ruleset.settings), texts, {}, capture)
     missed, counts = {}, Counter()
     for index, rule in enumerate(ruleset.rules):
+        sid = int(rule.sid)
+        if rule.placement.place is Place.HEAD and any(sid in sids for sids in found.values()):
+            missed[rule.text] = rule.placement.reason
         if index in rejected or not rule.placement.filters:
             continue
         (match,) = rule.placement.filters
-        kind = "widened" if payload_test(match.options).left_out else "read"
-        sid, port = int(rule.sid), match.header.destination_port
+        is_widened = rule.placement.widened_by or payload_test(match.options).left_out
+        kind = "widened" if is_widened else "read"
+        port = match.header.destination_port
         # A few rules are simply run, and more go through Hyperscan.
         with matcher_of(ruleset, [match] * (1 if sid % 4 else 4)) as matcher:
             for number, packet in enumerate(packets):
@@ -76,8 +94,22 @@ def test_every_payload_keyword_is_read_as_suricata_reads_it(tmp_path, seed):
     assert counts["read", False, True] < counts["read", False, False] / 50, "it clears too little"
 
 
+def test_odd_rules_are_read_as_suricata_reads_them(tmp_path):
+    packets = []
+    session = Session(0, packets, "10.0.0.1", "192.0.2.1", 6000)
+    for payload in (b"abYWFh", b"aba"):
+        session.udp(0, payload)
+    odd = enumerate(ODD_RULES.strip().splitlines(), 1)
+    texts = [f"alert udp any any -> any any ({options}; sid:{sid};)" for sid, options in odd]
+
+    missed, counts = compare(tmp_path, load(tmp_path, *texts), packets)
+
+    assert missed == {}
+    assert counts["widened", True, True] >= 10
+
+
 def random_list(rng, atoms, depth=2):
-    negation = "!" * (rng.random() < 0.3)
+    negation = rng.choices(("", "!", "! ", "! !"), (70, 26, 2, 2))[0]
     if depth == 0 or rng.random() < 0.5:
         return negation + rng.choice(atoms.split())
     items = [random_list(rng, atoms, depth - 1) for _ in range(rng.randint(1, 3))]

@@ -33,6 +33,9 @@ def payload_test(options: Sequence[Option]) -> Test:
     for option in options:
         if option.name == "dsize":
             _read_size(test, option)
+    if test.left_out:
+        # Suricata gives every content the depth N under `dsize:!N`, and takes 0 for no depth.
+        options = [option for option in options if option.name not in ("depth", "startswith")]
     test.clauses = _split(list(_chain(test, options)))
     for clause in test.clauses:
         clause[-1].flags |= Is.LAST

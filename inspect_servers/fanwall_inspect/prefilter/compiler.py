@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from ctypes import Structure, sizeof
 from dataclasses import dataclass
 
+from fanwall.errors import FanwallError
 from fanwall_inspect.prefilter import hyperscan, layout, rarity
 from fanwall_inspect.prefilter.clauses import LONGEST_PAYLOAD, payload_test
 from fanwall_inspect.prefilter.ends import Ends, HeaderReader, Set, ranges
@@ -15,7 +16,10 @@ from fanwall_inspect.rules.placement import Match
 from fanwall_inspect.rules.syntax import Header
 from fanwall_inspect.suricata.settings import Settings
 
-_FEW_PORTS = 256  # a rule for no more than these is scanned for only on them
+# A rule for no more than these ports is scanned for only on them. Each distinct group of rules
+# needs its own database, so the compiler takes the first limit that keeps its work in bounds.
+_FEW_PORTS = (256, 32, 4, 1, 0)
+_SPARE_WORK, _DATABASE_WORK = 50_000, 100  # in rules
 _FEW_RULES = 3  # these are quicker to run than to scan for
 # Triggers near a payload's start are mostly short, so a scanner of their own spares the rest of it.
 _NEAR = 24
@@ -28,7 +32,26 @@ class _Rule:
     ends: Ends
 
 
+_PortMap = dict[int, tuple[_Rule, ...]]  # the rules from each of these ports until the next
+
+
 def compile_prefilter(
+    filters: Sequence[Match],
+    stay_home: Sequence[Header],
+    pins: Sequence[Header],
+    settings: Settings,
+    digest: int,
+) -> bytes:
+    """Raises only FanwallError, on which a server carries on without a prefilter."""
+    try:
+        return _compile(filters, stay_home, pins, settings, digest)
+    except FanwallError:
+        raise
+    except Exception as error:
+        raise FanwallError(f"its compiler failed: {error!r}") from error
+
+
+def _compile(
     filters: Sequence[Match],
     stay_home: Sequence[Header],
     pins: Sequence[Header],
@@ -45,12 +68,9 @@ def compile_prefilter(
             if _is_for(name, match.header)
             for rule in file.rules(number, match)
         ]
-        sides = [_narrow_side(rule.ends) for rule in rules]
-        by_side = defaultdict(list)
-        for side, rule in zip(sides, rules, strict=True):
-            by_side[side].append(rule)
-        transport.scanners = file.scanners(by_side[None])
-        transport.by_port[:] = [file.port_map(by_side[side], side) for side in (0, 1)]
+        anywhere, maps = _by_port(rules)
+        transport.scanners = file.scanners(anywhere)
+        transport.by_port[:] = [file.port_map(each) for each in maps]
         transport.stay_home = file.headers(each for each in stay_home if _is_for(name, each))
         transport.pins = file.headers(each for each in pins if _is_for(name, each))
     return file.finish(program)
@@ -60,9 +80,33 @@ def _is_for(transport: str, header: Header) -> bool:
     return header.protocol.startswith((transport, "ip"))
 
 
-def _narrow_side(ends: Ends) -> int | None:
-    counts = [sum(end - start for start, end in ranges(ports)) for ports in ends.ports]
-    return counts.index(min(counts)) if min(counts) <= _FEW_PORTS else None
+def _by_port(rules: Sequence[_Rule]) -> tuple[list[_Rule], list[_PortMap]]:
+    """The rules to scan for on every port, and the others by the sender's and receiver's port."""
+    for most in _FEW_PORTS:
+        by_side = defaultdict(list)
+        for rule in rules:
+            by_side[_narrow_side(rule.ends, most)].append(rule)
+        maps = [_port_map(by_side[side], side) for side in (0, 1)]
+        groups = {group for each in maps for group in each.values()}
+        work = sum(len(group) + _DATABASE_WORK * (len(group) > _FEW_RULES) for group in groups)
+        if work <= len(rules) + _SPARE_WORK:
+            break
+    return by_side[None], maps
+
+
+def _narrow_side(ends: Ends, most: int) -> int | None:
+    counts = [sum(ports[1::2]) - sum(ports[::2]) for ports in ends.ports]
+    return counts.index(min(counts)) if min(counts) <= most else None
+
+
+def _port_map(rules: Sequence[_Rule], side: int) -> _PortMap:
+    by_port = defaultdict(list)
+    for rule in rules:
+        for start, end in ranges(rule.ends.ports[side]):
+            for port in range(start, end):
+                by_port[port].append(rule)
+    edges = sorted({*by_port, *(port + 1 for port in by_port)})
+    return {port: tuple(by_port[port]) for port in edges if by_port[port] != by_port[port - 1]}
 
 
 class _File:
@@ -71,6 +115,7 @@ class _File:
         self._bytes = bytearray(sizeof(layout.Program))
         self._places: dict[bytes, int] = {}
         self._ends: dict[Ends, layout.Ends] = {}
+        self._sets: dict[tuple[Set, int], Span] = {}
         self._scanners: dict[tuple[_Rule, ...], layout.Scanner] = {}
         self._regexes: dict[tuple[bytes, int], int] = {}
 
@@ -103,16 +148,9 @@ class _File:
         every = {ends for header in headers for ends in self._headers.directions(header)}
         return self._array([self._header(ends) for ends in every])
 
-    def port_map(self, rules: Sequence[_Rule], side: int) -> layout.PortMap:
-        by_port = defaultdict(list)
-        for rule in rules:
-            for start, end in ranges(rule.ends.ports[side]):
-                for port in range(start, end):
-                    by_port[port].append(rule)
-        edges = {0, *by_port, *(port + 1 for port in by_port)}
-        starts = sorted(port for port in edges if by_port[port] != by_port[port - 1])
-        scanners = [Span(), *(self.scanners(by_port[port]) for port in starts)]
-        return layout.PortMap(self._set(starts, layout.PORT_KEY_BYTES), self._array(scanners))
+    def port_map(self, groups: _PortMap) -> layout.PortMap:
+        starts = self._set(tuple(groups), layout.PORT_KEY_BYTES)
+        return layout.PortMap(starts, self._array([Span(), *map(self.scanners, groups.values())]))
 
     def scanners(self, rules: Sequence[_Rule]) -> Span:
         by_reach = defaultdict(list)
@@ -150,8 +188,10 @@ class _File:
             )
         return self._ends[ends]
 
-    def _set(self, members: Set | list[int], width: int) -> Span:
-        return self._array([member.to_bytes(width) for member in members])
+    def _set(self, members: Set, width: int) -> Span:
+        if (key := (members, width)) not in self._sets:
+            self._sets[key] = self._array([member.to_bytes(width) for member in members])
+        return self._sets[key]
 
     def _array(self, items: Sequence[Structure | bytes]) -> Span:
         return Span(self._text(b"".join(map(bytes, items))).at, len(items))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ Range = tuple[int, int]  # from the first to before the second
 Set = tuple[int, ...]  # where membership starts and ends, by turns
 
 _PORT_RANGE = re.compile(r"([0-9]*)(:?)([0-9]*)")
+_NEGATED_TWICE = re.compile(r"!\s*!")  # Suricata reads one negation
 _PUNCTUATION = re.compile(r"[\[\],]")
 
 
@@ -26,7 +28,8 @@ class Ends(NamedTuple):
 class HeaderReader:
     def __init__(self, settings: Settings) -> None:
         families = [(version << 128, version + 1 << 128) for version in (4, 6)]
-        self._addresses = _Lists(settings.under("vars.address-groups"), families, _addresses)
+        addresses = cache(_addresses)  # a long variable may be in many different lists
+        self._addresses = _Lists(settings.under("vars.address-groups"), families, addresses)
         self._ports = _Lists(settings.under("vars.port-groups"), [(0, 1 << 16)], _ports)
 
     def directions(self, header: Header) -> set[Ends]:
@@ -77,7 +80,7 @@ class _Lists:
     def _collect(self, text: str, wanted: list[Range], unwanted: list[Range]) -> None:
         """Suricata flattens nested lists, so a negation anywhere applies to the whole."""
         for item in _items(text):
-            if item.startswith("!!"):
+            if _NEGATED_TWICE.match(item):
                 raise ValueError(item)
             if item.startswith("!"):
                 unwanted += ranges(self._evaluate(item[1:], negated=True))

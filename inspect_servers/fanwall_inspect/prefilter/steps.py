@@ -47,6 +47,7 @@ _PCRE_OPTIONS = {
     **{"A": 0x80000000, "E": 0x10, "G": 0x40000, "i": 0x8, "m": 0x400, "s": 0x20, "x": 0x80},
     **dict.fromkeys("BOR", 0),
 }
+_REGEX = re.compile(rb"/(.*)(?<!(?<!\\)\\)/([%b]*)" % "".join(_PCRE_OPTIONS).encode())
 _LONGEST_WINDOW = 65535  # Suricata's sum of an offset and a depth wraps past this
 
 Variables = Mapping[str, int]
@@ -126,14 +127,12 @@ def confine(step: Step, modifiers: Sequence[Option], variables: Variables) -> No
 
 def pcre(option: Option, variables: Variables) -> Step:
     negated, quoted = _unquoted(option)
-    body, _, letters = quoted.rpartition(b"/")
-    flags = letters.decode(errors="replace")
-    # Suricata 8 cuts the expression at "alert:", which names a capture.
-    if body[:1] != b"/" or b"alert:" in body or not _PCRE_OPTIONS.keys() >= set(flags):
+    if not (match := _REGEX.fullmatch(quoted)):
         raise Unread
+    flags = match[2].decode()
     options = sum(_PCRE_OPTIONS[flag] for flag in set(flags))
     relative = Is.RELATIVE if "R" in flags else 0
-    return Step(Op.PCRE, negated | relative, value=options, text=body[1:])
+    return Step(Op.PCRE, negated | relative, value=options, text=match[1])
 
 
 def isdataat(option: Option, variables: Variables) -> Step:
@@ -212,7 +211,7 @@ def entropy(option: Option, variables: Variables) -> Step:
 def result_name(option: Option) -> str:
     """The variable that a keyword sets, if any."""
     if option.name == "byte_extract":
-        return "".join(option.arguments[2:3])
+        return re.split(r"[\s:;]", "".join(option.arguments[2:3]))[0]  # as Suricata 8 cuts it
     words = (argument.split() for argument in option.arguments)
     return next((word[-1] for word in words if word[:1] == ["result"]), "")
 

@@ -1,9 +1,15 @@
 """The part of a rule that the prefilter can test on a packet's payload."""
 
+import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 from fanwall_inspect.rules import keywords
 from fanwall_inspect.rules.syntax import Option, Rule
+
+_IN_CHAIN = keywords.PAYLOAD_MATCHES | keywords.PAYLOAD_MODIFIERS | {"base64_decode"}
+# Suricata reads the flags from the last unescaped slash to the next quote, and ignores the rest.
+_PCRE_FLAGS = re.compile(r'.*(?<!(?<!\\)\\)/([^"]*)')
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,7 @@ def payload_of(rule: Rule) -> Payload:
             obstacle = obstacle or ("" if on_payload else option.name)
         elif _is_opaque(option):
             obstacle = obstacle or option.name
-        if on_payload and (
-            option.name in keywords.PAYLOAD_MATCHES or option.name in keywords.PAYLOAD_MODIFIERS
-        ):
+        if on_payload and option.name in _IN_CHAIN:
             chain.append(option)
 
     # With nothing before it on the payload, a relative match goes back to the last buffer.
@@ -38,7 +42,9 @@ def payload_of(rule: Rule) -> Payload:
     )
     if not obstacle:
         return Payload(tuple(chain), required)
-    literals = [option for option in chain if is_literal(option)]
+    # Once the decoded data matches, Suricata skips the rest of the payload's keywords.
+    tested = takewhile(lambda option: option.name != "base64_decode", chain)
+    literals = filter(is_literal, tested)
     options = tuple(option for literal in literals for option in (literal, Option("nocase")))
     return Payload(options, required, obstacle)
 
@@ -66,8 +72,8 @@ def _is_opaque(option: Option) -> bool:
 
 
 def _captures(pcre: Option) -> bool:
-    return "flow:" in pcre.value or "pkt:" in pcre.value
+    return any(kind in pcre.value for kind in ("flow:", "pkt:", "alert:"))
 
 
 def _flags(pcre: Option) -> str:
-    return pcre.value.rstrip('"').rpartition("/")[2]
+    return match[1] if (match := _PCRE_FLAGS.match(pcre.value)) else ""
