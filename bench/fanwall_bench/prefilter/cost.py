@@ -6,6 +6,7 @@ from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from fanwall import native
 from fanwall.errors import FanwallError
 from fanwall.flows import TCP, Flow
 from fanwall.system import Account, run
@@ -26,7 +27,7 @@ _PAST_THE_HEAD = 100  # segments; Suricata has by then inspected all that it rea
 _SERVER, _CLIENT = int(IPv4Address("198.51.100.2")), int(IPv4Address("10.0.1.2"))
 _FIRST_CLIENT_PORT = 40_000
 _DIGEST = 1
-_TIMER = Path(__file__).with_name("timer.c")
+_TIMER = Path(__file__).with_name("timer.c"), native.DIRECTORY / "clock.h"
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class _Comparison:
         # A hostile head could fail a parser, and Suricata would then drop the tail unread.
         head = download.carry(_segments(payloads.content("noise"), self.head_segments))
         self.peer.nanoseconds([*download.handshake(), *head])
-        timer = build([_TIMER]), self.program, _DIGEST, _SEGMENT_BYTES, file
+        timer = build(_TIMER), self.program, _DIGEST, _SEGMENT_BYTES, file
         ours, theirs = [], []
         for _ in range(self.repeats):
             nanoseconds, suspects = map(int, run(*timer, timeout=300).split())

@@ -1,21 +1,15 @@
 /* Times the prefilter with no Python in the loop: timer PROGRAM DIGEST SEGMENT_BYTES INPUT.
  * INPUT is a struct tuple and then the segments. Prints their CPU nanoseconds and their suspects. */
+#include "clock.h"
 #include "prefilter.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
-enum { DECIMAL = 10, NANOSECONDS = 1000000000, MOST_BYTES = 1 << 24 };
+enum { DECIMAL = 10, MOST_BYTES = 1 << 24 };
 enum { PROGRAM = 1, DIGEST, SEGMENT_BYTES, INPUT, ARGUMENTS };
-
-static long long cpu_nanoseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (long long)now.tv_sec * NANOSECONDS + now.tv_nsec;
-}
 
 int main(int count, char **arguments)
 {
@@ -32,15 +26,15 @@ int main(int count, char **arguments)
         return EXIT_FAILURE;
 
     /* The first pass unpacks the scanners and compiles the regular expressions that it needs. */
-    long long start = 0;
+    uint64_t start = 0;
     size_t suspects = 0;
     for (int pass = 0; pass < 2; pass++) {
-        start = cpu_nanoseconds();
+        start = clock_now(CLOCK_THREAD_CPUTIME_ID);
         suspects = 0;
         for (size_t at = 0; at + segment <= length; at += segment)
             suspects += !prefilter_clears(prefilter, &tuple, bytes + at, segment);
     }
-    printf("%lld %zu\n", cpu_nanoseconds() - start, suspects);
+    printf("%" PRIu64 " %zu\n", clock_now(CLOCK_THREAD_CPUTIME_ID) - start, suspects);
     prefilter_close(prefilter);
     return EXIT_SUCCESS;
 }
