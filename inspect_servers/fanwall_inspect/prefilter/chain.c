@@ -8,13 +8,15 @@
 
 /* Work is counted in units of about a nanosecond, so that a verdict does not depend on the clock. */
 enum {
-    LEAST_WORK = 4000,
-    WORK_PER_BYTE = 4,
+    LEAST_WORK = 1500,
+    WORK_PER_BYTE = 1,
     STEP_WORK = 10,
     COMPARE_WORK = 3,
-    REGEX_WORK = 50,
+    REGEX_WORK = 400,
     SEARCHED_PER_WORK = 32, /* bytes */
     MATCHED_PER_WORK = 4,   /* bytes, by a regular expression */
+    SURICATAS_MATCH_LIMIT = 3500,
+    BRIEF_MATCH_LIMIT = 100, /* which keeps a search to about what it is charged */
     ENTROPY_WORK = 1000,
     FREE_STEPS = 4,
 };
@@ -37,12 +39,13 @@ static bool give_up(struct subject *subject)
     return true;
 }
 
-static void charge_costly(struct subject *subject, int64_t work)
+/* Returns whether the step is free. */
+static bool charge_costly(struct subject *subject, int64_t work)
 {
-    if (subject->free_steps > 0)
-        subject->free_steps--;
-    else
-        subject->work_left -= work;
+    bool is_free = subject->free_steps > 0;
+    subject->free_steps -= is_free;
+    subject->work_left -= is_free ? 0 : work;
+    return is_free;
 }
 
 /* The bit to set in a payload's byte before comparing it with this one of a content. */
@@ -206,7 +209,9 @@ static bool run_pcre(struct subject *subject, const struct step *step, int64_t c
     const uint8_t *pattern = program_at(subject->program, step->text.at);
     size_t length = subject->length - from;
     for (size_t start = 0; start <= length;) {
-        charge_costly(subject, REGEX_WORK + (int64_t)(length - start) / MATCHED_PER_WORK);
+        int64_t work = REGEX_WORK + (int64_t)(length - start) / MATCHED_PER_WORK;
+        regexes_limit(subject->regexes,
+                      charge_costly(subject, work) ? SURICATAS_MATCH_LIMIT : BRIEF_MATCH_LIMIT);
         struct extent found = {start, length};
         enum search result =
             subject->work_left > 0

@@ -39,6 +39,10 @@ def payload_test(options: Sequence[Option]) -> Test:
     test.clauses = _split(list(_chain(test, options)))
     for clause in test.clauses:
         clause[-1].flags |= Is.LAST
+        sizes = (
+            step.value for step in clause if step.op is Op.ISDATAAT and not step.has(Is.NEGATED)
+        )
+        test.shortest = max(test.shortest, *sizes, 0)
         for step, following in pairwise(clause):
             # The first occurrence leaves the most room for a content that has only a distance.
             takes_first = following.op is Op.CONTENT and following.has(Is.RELATIVE)

@@ -21,8 +21,6 @@ from fanwall_inspect.suricata.settings import Settings
 _FEW_PORTS = (256, 32, 4, 1, 0)
 _SPARE_WORK, _DATABASE_WORK = 50_000, 100  # in rules
 _FEW_RULES = 3  # these are quicker to run than to scan for
-# Triggers near a payload's start are mostly short, so a scanner of their own spares the rest of it.
-_NEAR = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +127,8 @@ class _File:
         """A rule for each direction."""
         test = payload_test(match.options)
         trigger = rarity.trigger_of(test)
-        clauses = sorted(test.clauses, key=rarity.cost_order)
         rule = layout.Rule(
-            steps=self._array([self._step(step) for clause in clauses for step in clause]),
+            steps=self._array([self._step(step) for step in rarity.quickest_order(test)]),
             number=number,
             shortest=test.shortest,
             longest=test.longest,
@@ -155,7 +152,7 @@ class _File:
     def scanners(self, rules: Sequence[_Rule]) -> Span:
         by_reach = defaultdict(list)
         for rule in rules:
-            by_reach[rule.trigger and rule.trigger.end <= _NEAR].append(rule)
+            by_reach[rule.trigger and rule.trigger.end <= rarity.NEAR].append(rule)
         return self._array([self._scanner(tuple(some)) for some in by_reach.values()])
 
     def _scanner(self, rules: tuple[_Rule, ...]) -> layout.Scanner:

@@ -2,13 +2,16 @@
 
 import math
 import string
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
 from fanwall_inspect.prefilter.clauses import Test
-from fanwall_inspect.prefilter.layout import Is, Op
+from fanwall_inspect.prefilter.layout import UNBOUNDED, Is, Op
 from fanwall_inspect.prefilter.steps import Step
 
+# Triggers near a payload's start are mostly short, so a scanner of their own spares the rest of it.
+NEAR = 24
 _TRIGGER_BYTES = 16
 _TYPICAL_PAYLOAD = 1448
 _REPEAT_BITS = 0.3
@@ -34,7 +37,9 @@ class Trigger(NamedTuple):
 def trigger_of(test: Test) -> Trigger | None:
     contents = (step for clause in test.clauses for step in clause if _is_literal(step))
     triggers = (_trigger(step, test.longest) for step in contents)
-    return max(triggers, key=lambda trigger: trigger.bits, default=None)
+    # A run of one byte would make Hyperscan stop at every place in a longer run.
+    usable = (each for each in triggers if len(set(each.text)) > 1 or each.end <= NEAR)
+    return max(usable, key=lambda trigger: trigger.bits, default=None)
 
 
 def rarest_places(text: bytes) -> tuple[int, int]:
@@ -43,12 +48,28 @@ def rarest_places(text: bytes) -> tuple[int, int]:
     return order[0], other
 
 
-def cost_order(clause: list[Step]) -> tuple[bool, bool, float]:
-    """Sorts first the clauses that need no search, then those most likely to fail."""
-    first = clause[0]
-    searches = first.op is Op.CONTENT and first.value > 4 * _TRIGGER_BYTES
-    bits = sum(_BITS[byte] for step in clause if _is_literal(step) for byte in step.text[:32])
-    return any(step.op in (Op.PCRE, Op.ENTROPY) for step in clause), searches, -bits
+def quickest_order(test: Test) -> Iterator[Step]:
+    """First the clauses that need no search, then those most likely to fail."""
+    for clause in sorted(test.clauses, key=_cost):
+        rarest = max(filter(_is_literal, clause), key=_bits, default=clause[0])
+        if rarest is not clause[0] and clause[0].has(Is.RETRIED) and _searches(clause[0]):
+            # One search for this is quicker than a try at every place of a commoner content.
+            flags = rarest.flags & Is.NOCASE | Is.LAST
+            yield Step(Op.CONTENT, flags, value=UNBOUNDED, text=rarest.text)
+        yield from clause
+
+
+def _cost(clause: list[Step]) -> tuple[bool, bool, float]:
+    is_costly = any(step.op in (Op.PCRE, Op.ENTROPY) for step in clause)
+    return is_costly, _searches(clause[0]), -sum(map(_bits, filter(_is_literal, clause)))
+
+
+def _searches(step: Step) -> bool:
+    return step.op is Op.CONTENT and step.value > 4 * _TRIGGER_BYTES
+
+
+def _bits(step: Step) -> float:
+    return sum(_BITS[byte] for byte in step.text[:32])
 
 
 def _is_literal(step: Step) -> bool:

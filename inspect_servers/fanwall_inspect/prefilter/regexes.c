@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-enum { MATCH_LIMIT = 3500, DEPTH_LIMIT = 1500 }; /* Suricata's own */
+enum { DEPTH_LIMIT = 1500 }; /* Suricata's own */
 
 struct regex {
     pcre2_code *code;
@@ -31,7 +31,6 @@ struct regexes *regexes_open(uint32_t count)
         regexes_close(regexes);
         return NULL;
     }
-    pcre2_set_match_limit(regexes->limits, MATCH_LIMIT);
     pcre2_set_depth_limit(regexes->limits, DEPTH_LIMIT);
     return regexes;
 }
@@ -45,6 +44,11 @@ void regexes_close(struct regexes *regexes)
     pcre2_match_context_free(regexes->limits);
     pcre2_match_data_free(regexes->match);
     free(regexes);
+}
+
+void regexes_limit(struct regexes *regexes, uint32_t match_limit)
+{
+    pcre2_set_match_limit(regexes->limits, match_limit);
 }
 
 /* Like Suricata, this numbers plain groups only if the expression cannot do without. */
