@@ -41,7 +41,7 @@ def verdict(payload, *filters):
 @pytest.mark.parametrize(
     "options",
     [
-        'content:"a"; content:"a"; within:700; content:"a"; within:700; content:"b"; within:700',
+        'content:"a"; content:"a"; within:700; content:"a"; within:700; isdataat:!0,relative',
         r'pcre:"/^(a|a?)+[^a]/"',
         'pcre:"/a/"; pcre:"/a*[^a]/R"',
     ],
@@ -52,7 +52,7 @@ def test_a_payload_that_takes_too_much_work_is_a_suspect(options):
 
 
 def test_regular_expressions_are_free_only_where_suricata_would_run_them_too():
-    costly = [f'content:"a"; pcre:"/a{number}/"' for number in range(100)]
+    costly = [f'content:"a"; pcre:"/a{number}/"' for number in range(1000)]
 
     assert verdict(b"a" * 1448, *map(match, costly)) is None
     assert verdict(b"a" * 1448, *(match(each, is_conditional=True) for each in costly)).undecided

@@ -39,12 +39,12 @@ static bool give_up(struct subject *subject)
     return true;
 }
 
-/* Returns whether the step is free. */
+/* Returns whether the step is free, as the rule's work before it then is too. */
 static bool charge_costly(struct subject *subject, int64_t work)
 {
     bool is_free = subject->free_steps > 0;
     subject->free_steps -= is_free;
-    subject->work_left -= is_free ? 0 : work;
+    subject->work_left = is_free ? subject->work_before : subject->work_left - work;
     return is_free;
 }
 
@@ -291,6 +291,7 @@ bool chain_could_match(struct subject *subject, const struct rule *rule)
     /* A rule's pcre and entropy tests run last, once its contents are found. Suricata would then run
      * them too, unless the rule has conditions that the prefilter cannot test. */
     subject->free_steps = rule->is_conditional ? 0 : FREE_STEPS;
+    subject->work_before = subject->work_left;
     const struct step *steps = program_at(subject->program, rule->steps.at);
     for (uint32_t i = 0; i < rule->steps.count; i++)
         if ((i == 0 || steps[i - 1].flags & IS_LAST) && !run(subject, &steps[i], 0))

@@ -12,6 +12,7 @@ struct subject {
     const uint8_t *bytes;
     int64_t length;
     int64_t work_left;   /* for all rules together */
+    int64_t work_before; /* what was left before the present rule */
     uint32_t free_steps; /* pcre and entropy tests that the present rule may make at no charge */
     bool gave_up;
     uint64_t variables[VARIABLES];

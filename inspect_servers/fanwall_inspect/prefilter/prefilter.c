@@ -8,8 +8,6 @@
 
 #include "chain.h"
 
-enum { RULE_WORK = 5 }; /* see chain.c */
-
 struct prefilter {
     const struct program *program;
     hs_database_t **databases; /* by scanner; each is loaded when first needed */
@@ -114,7 +112,6 @@ static bool ends_match(const struct program *program, const struct ends *ends,
 static bool could_match(struct scan *scan, const struct rule *rule, uint64_t trigger_end)
 {
     const struct program *program = scan->subject.program;
-    scan->subject.work_left -= RULE_WORK;
     if (trigger_end > rule->trigger_end || scan->subject.length < rule->shortest ||
         scan->subject.length > rule->longest)
         return false;
