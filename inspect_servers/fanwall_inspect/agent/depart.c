@@ -46,12 +46,11 @@ static bool extends(const struct held *first, const struct held *held)
 void depart_add(struct home *home, struct held *held)
 {
     struct striping *striping = held->session->striping;
-    struct held *last = striping && striping->departures.first ? striping->departures.last : NULL;
     if (held->state == STATE_DISCARDED && !held->helper) {
         held_free(home, held);
-    } else if (last && extends(last, held)) {
-        run_add(&last->run, held);
-        held_follow(home, last, held);
+    } else if (striping && striping->departures.first && extends(striping->departures.last, held)) {
+        run_add(&striping->departures.last->run, held);
+        held_follow(home, striping->departures.last, held);
     } else {
         run_add(&held->run, held);
         if (striping)
