@@ -6,7 +6,13 @@ from itertools import accumulate
 
 import pytest
 
-from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, interleave, shares
+from fanwall_controller.inspection.homes_and_helpers import (
+    BUCKETS,
+    Dispatch,
+    interleave,
+    shares,
+    stripes_a_turn,
+)
 from tests.support.seeds import SEED
 
 
@@ -51,3 +57,11 @@ def test_noise_in_the_capacities_moves_no_bucket_and_a_real_change_does():
     assert Counter(dispatch.helpers) == {1: 192, 2: 64}
     dispatch.place_helpers({})
     assert dispatch.bucket_entries() == []
+
+
+def test_a_turn_is_two_stripes_unless_the_frames_are_jumbo():
+    dispatch = Dispatch()
+    dispatch.place_helpers({1: 1000, 2: 1000}, stripes_a_turn(1500))
+    assert dispatch.helpers == [1, 1, 2, 2] * 64
+    dispatch.place_helpers({1: 1000, 2: 1000}, stripes_a_turn(9000))
+    assert dispatch.helpers == [1, 2] * 128

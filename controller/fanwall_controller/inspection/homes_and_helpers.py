@@ -16,7 +16,16 @@ GROUPS = 128
 BUCKETS = 256
 NOBODY = 0
 _AFFINITY = ENUMS["affinity_t"]
-_TOLERANCE = 2  # buckets that a share may be off by, so that noise causes no writes
+_TOLERANCE = 2  # turns that a share may be off by, so that noise causes no writes
+_LONGEST_PAIRED_MTU = 3000
+
+
+def stripes_a_turn(mtu: float) -> int:
+    """A hand-over costs a helper as much as dozens of packets, so it gets two stripes in a row.
+
+    But a sender's window must hold a turn for each helper, and jumbo frames would overfill it.
+    """
+    return 2 if mtu <= _LONGEST_PAIRED_MTU else 1
 
 
 def shares(places: int, weights: Mapping[int, float]) -> dict[int, int]:
@@ -49,7 +58,7 @@ def apportion(owners: Sequence[int], weights: Mapping[int, float]) -> list[int]:
 def interleave(counts: Mapping[int, int]) -> list[int]:
     """Each server as often as its count, evenly spaced.
 
-    Packets leave in order, so a helper that got several stripes in a row would set the pace.
+    Packets leave in order, so a helper that got several turns in a row would set the pace.
     """
     turns = (
         ((turn + (rank + 0.5) / len(counts)) / count, server)
@@ -67,6 +76,7 @@ class Dispatch:
         self.affinity = _AFFINITY["PAIR"]
         self.homes = [NOBODY] * (2 * GROUPS)  # each home bucket's server id
         self.helpers = [NOBODY] * BUCKETS
+        self._stripes = 0  # in a turn, when `helpers` was last dealt
         self._open_home_buckets = list(range(GROUPS))  # where each group's new sessions go
 
     def home_bucket(self, flow: Flow) -> int:
@@ -102,13 +112,17 @@ class Dispatch:
             if self.homes[home_bucket] != home and self.homes[other] == home:
                 self._open_home_buckets[group] = other
 
-    def place_helpers(self, weights: Mapping[int, float]) -> None:
-        present, wanted = Counter(self.helpers), shares(BUCKETS, weights) if weights else {}
-        if present.keys() != wanted.keys() or any(
-            abs(present[server] - share) > min(_TOLERANCE, share // 8)
+    def place_helpers(self, weights: Mapping[int, float], stripes: int = 1) -> None:
+        """Each of a helper's turns is that many `stripes`."""
+        turns = self.helpers[::stripes]
+        present, wanted = Counter(turns), shares(len(turns), weights) if weights else {}
+        if (stripes, present.keys()) != (self._stripes, wanted.keys()) or any(
+            abs(present[server] - share) > min(_TOLERANCE // stripes, share // 8)
             for server, share in wanted.items()
         ):
-            self.helpers = interleave(wanted) or [NOBODY] * BUCKETS
+            turns = interleave(wanted) or [NOBODY] * len(turns)
+            self.helpers = [server for server in turns for _ in range(stripes)]
+            self._stripes = stripes
 
     def home_bucket_entries(self, on_failure: OnFailure) -> list[Entry]:
         return [

@@ -14,7 +14,7 @@ from fanwall.policy.model import Server
 from fanwall.program.entries import Entry
 from fanwall_controller.inspection.ejection import OutlierEjection
 from fanwall_controller.inspection.health import TERMS, Health, ids
-from fanwall_controller.inspection.homes_and_helpers import Dispatch
+from fanwall_controller.inspection.homes_and_helpers import Dispatch, stripes_a_turn
 from fanwall_controller.inspection.liveness import Liveness
 from fanwall_controller.inspection.rosters import Rosters
 from fanwall_controller.inspection.signals import controller_signals, helper_signals, home_signals
@@ -166,7 +166,8 @@ class Placement:
         carried = sum(health.heartbeat["carried"] for health in working)
         spreading, self._carried = carried != self._carried, carried
         self._dispatch.place_helpers(
-            self._ejection.weights(capacities, time.monotonic(), spreading=spreading)
+            self._ejection.weights(capacities, time.monotonic(), spreading=spreading),
+            stripes_a_turn(self._context.policy.mtu),
         )
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())

@@ -7,7 +7,8 @@
 #include "intake.h"
 #include "orders.h"
 
-#define SWEEP (10 * MILLISECOND) /* between checks of the sessions that wait for helpers */
+#define SHORTEST_SWEEP (10 * MILLISECOND)
+#define LONGEST_SWEEP (50 * MILLISECOND)
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
 enum { REPORT_FRAMES = 8 }; /* in a tick; few enough that they crowd out no heartbeat */
 enum { SLICE = STRIPE_PACKETS }; /* packets that each role may prefilter after a batch */
@@ -231,11 +232,17 @@ bool agent_prefilter(struct agent *agent)
     return has_work;
 }
 
+/* When to check the sessions that wait for helpers. Nothing is overdue within a helper's pause. */
+static uint64_t next_sweep(const struct agent *agent)
+{
+    return agent->swept + smaller(SHORTEST_SWEEP + agent->home.helper_pause, LONGEST_SWEEP);
+}
+
 uint64_t agent_end_batch(struct agent *agent)
 {
     uint64_t now = agent->server.now;
     helper_settle(&agent->helper);
-    if (now >= agent->swept + SWEEP) {
+    if (now >= next_sweep(agent)) {
         agent->swept = now;
         advance_chase(&agent->home);
     }
@@ -252,7 +259,7 @@ uint64_t agent_end_batch(struct agent *agent)
     ring_flush(agent->suricata.feed);
     if (awaits_prefilter(agent))
         return now;
-    return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, agent->swept + SWEEP);
+    return LIST_EMPTY(&agent->home.busy) ? due : smaller(due, next_sweep(agent));
 }
 
 bool agent_can_defer(const struct agent *agent)
