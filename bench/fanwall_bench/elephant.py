@@ -22,6 +22,7 @@ from fanwall_lab.lab import drain_all_but
 from fanwall_lab.streams import shares
 
 _LINK_SHARE = 1.5  # the target for the busiest server link, in even shares of the stream
+_CALIBRATING_HELPERS = 5  # a single one would pay for no hand-over
 _SIMULATION_ERROR = 0.15
 _SIMULATED_SERVERS = 2, 4, 8  # those that its target covers
 _LONG_PATH = 9000, 50  # the MTU and the round trip in ms that have a target of their own
@@ -159,9 +160,9 @@ class Elephant(Report):
 
 
 def _calibrated(
-    testbed: Testbed, alone: Figure, apart: Sequence[HomeApart], idle: float
+    testbed: Testbed, alone: Figure, apart: Sequence[HomeApart], helpers: int, idle: float
 ) -> Hardware | None:
-    """The simulator's inputs, from runs on one server and runs of a home with one helper."""
+    """The simulator's inputs, from runs on one server and runs of a home that only directs."""
     if not apart or not all(run.offloaded for run in apart):
         return None
     microseconds = median(run.microseconds(idle) for run in apart)
@@ -169,7 +170,7 @@ def _calibrated(
     return Hardware(
         server_speed=1e6 * alone.median,
         efficiency=1,
-        helper_speed=1e6 * median(run.megabits_per_second for run in apart),
+        helper_speed=1e6 * median(run.megabits_per_second for run in apart) / helpers,
         agent_speed=1e6 * home_bits / microseconds if microseconds > 0 else math.inf,
         suspect=median(run.suspect for run in apart),
         head=0,  # it passes during the warm-up
@@ -220,13 +221,14 @@ def measure(
         plain = peer.ready()
         calibrates = simulated and every_count[0] > 1
         idle = idle_cores(lab) if calibrates else 0
+        helpers = min(_CALIBRATING_HELPERS, every_count[0] - 1)
 
         def run(runs: Runs, count: int) -> float:
             drain_all_but(lab, count)
             return runs.add(seconds)
 
         def calibrate(payload: str, apart: list[HomeApart]) -> float:
-            drain_all_but(lab, 2)
+            drain_all_but(lab, 1 + helpers)
             apart.append(home_apart(lab, seconds, payload, download))
             return apart[-1].megabits_per_second
 
@@ -245,7 +247,7 @@ def measure(
             if calibrates and len(counts) > 1:
                 sides[f"{payload}, calibrating"] = partial(calibrate, payload, apart)
             plain_rate, *_ = measure_rounds(sides, repeats, testbed.progress).values()
-            hardware = _calibrated(testbed, Figure.of(runs[1].rates), apart, idle)
+            hardware = _calibrated(testbed, Figure.of(runs[1].rates), apart, helpers, idle)
             rows += [_row(runs[n], n, plain_rate, hardware, testbed.mtu) for n in counts[::-1]]
         circumstances = Circumstances.of(lab.network.settings)
         return Elephant(circumstances, seconds, download, rows[0].plain_megabits_per_second, rows)

@@ -30,7 +30,7 @@ def run_both(rules, directory, policy):
     compare.assert_same(frames, expected, found)
     print(
         f"{found.alerts.total()} alerts from {len(found.sids)} rules in {len(frames)} packets; "
-        f"{summary.spread} of {tail_frames} tail packets spread"
+        f"{summary.spread} of {tail_frames} tail packets spread, {summary.cleared} cleared"
     )
     # Agreement shows nothing unless rules matched in tails, and most of those tails were spread.
     times = Counter(sid for sid, *_ in found.alerts.elements())
@@ -38,7 +38,9 @@ def run_both(rules, directory, policy):
     assert sure
     assert {sid for sid in sure if times[sid] < TIMES_IN_A_TAIL} == set()
     assert summary.spread >= tail_frames / 2
+    assert summary.cleared >= tail_frames / 2
     compare.assert_offloaded(summary, tail_frames)
+    return found
 
 
 @each_policy
@@ -51,4 +53,7 @@ def test_a_sample_of_the_rules(et_open, tmp_path, policy):
 @pytest.mark.long
 @each_policy
 def test_the_whole_rule_set(et_open, tmp_path, policy):
-    run_both(et_open, tmp_path, policy)
+    found = run_both(et_open, tmp_path, policy)
+
+    assert found.alerts.total() >= 6000
+    assert len(found.sids) >= 2000
