@@ -22,7 +22,9 @@ from tests.support.traffic import SERVER, Connection
 
 ELEPHANT = load_traffic("elephant")
 STRIPE = 64 * 1500
-EXACT = Hardware(efficiency=1, agent_speed=math.inf, head=0, suspect=0, delay=1e-9, hop=0)
+TURN = 2 * STRIPE
+AS_PLAIN = Hardware(efficiency=1, head_efficiency=1)
+EXACT = replace(AS_PLAIN, agent_speed=math.inf, head=0, delay=1e-9, hop=0)
 
 
 def flows(tmp_path, text, encoding="utf-8"):
@@ -56,8 +58,17 @@ def test_a_head_takes_its_time_at_home():
     assert gigabits(ELEPHANT, replace(EXACT, head=0.25e9), "fanwall", 8) == approx(4)
 
 
-def test_suspects_are_inspected_twice():
-    assert gigabits(ELEPHANT, replace(EXACT, suspect=0.1), "fanwall", 4) == approx(4 / 1.1)
+def test_heads_and_tails_each_have_their_own_efficiency():
+    """A quarter of the flow at half of 1 Gb/s, and the rest at three times 1 Gb/s."""
+    hardware = replace(EXACT, head=0.25e9, head_efficiency=0.5, efficiency=3)
+    assert gigabits(ELEPHANT, hardware, "fanwall", 1) == approx(1 / (0.25 / 0.5 + 0.75 / 3))
+    assert gigabits(ELEPHANT, hardware, "pin-hash", 1) == approx(1)
+
+
+@pytest.mark.parametrize("servers", [1, 4])
+def test_a_suspect_costs_five_packets_of_plain_suricata_besides_the_prefilter(servers):
+    hardware = replace(EXACT, efficiency=2, suspect=0.01)
+    assert gigabits(ELEPHANT, hardware, "fanwall", servers) == approx(servers / (1 / 2 + 5 * 0.01))
 
 
 def test_slow_helpers_are_not_used():
@@ -70,7 +81,7 @@ def test_slow_helpers_are_not_used():
         ({"agent_speed": 3 * GIGA}, 3, "home"),
         ({"flow_limit": 2 * GIGA}, 2, "sender"),
         ({"link_speed": 5 * GIGA}, 5 * 1500 / 1520, "hand-over"),
-        ({"window": 3 * STRIPE}, 3, "window"),
+        ({"window": 3 * TURN}, 3, "window"),
         ({"switch_speed": 6 * GIGA}, 6, "switch"),
     ],
 )
@@ -84,22 +95,29 @@ def test_state_that_travels_with_each_packet_fills_the_backplane():
     assert gigabits(ELEPHANT, hardware, "paper-ideal", 8) == approx(1)
 
 
-@pytest.mark.parametrize(("server", "most"), [(0.02, 0.2), (0.5, 5), (10, 100)])
-def test_by_default_a_home_passes_the_records_of_ten_servers(server, most):
-    hardware = replace(EXACT, agent_speed=None, server_speed=server * GIGA)
-    assert simulate(ELEPHANT, hardware, "fanwall", 20).throughput / GIGA == approx(most)
+@pytest.mark.parametrize("speed", [0.02, 0.5, 10])
+def test_by_default_a_home_passes_the_records_of_thirty_plain_servers(speed):
+    hardware = replace(EXACT, agent_speed=None, server_speed=speed * GIGA, window=math.inf)
+    assert gigabits(ELEPHANT, hardware, "fanwall", 50) == approx(30 * speed)
 
 
-@pytest.mark.parametrize(("servers", "rate"), [(1, 0.4), (2, 0.764), (4, 1.53), (10, 3.82)])
-def test_by_default_fanwall_pays_for_its_agent_and_plain_suricata_does_not(servers, rate):
-    """A spread packet also costs its home 0.7% of an inspection, and 4% of one for its record."""
+@pytest.mark.parametrize(("preset", "share"), [(None, 0.5), ("mid-end", 1), ("high-end", 1)])
+def test_heads_run_at_half_speed_except_on_the_papers_cards(preset, share):
+    hardware = options.hardware(preset, {"server_speed": "1G"})
+    assert gigabits(load_traffic("uniform"), hardware, "fanwall", 1) == approx(share, rel=1e-3)
+
+
+@pytest.mark.parametrize("servers", [1, 2, 4, 8])
+def test_by_default_a_server_clears_a_tail_twice_as_fast_as_plain_suricata(servers):
+    """A spread packet also costs its home a thirtieth of an inspection, for its record."""
+    rate = servers / (1 / 2 + (1 / 30 if servers > 1 else 0))
     assert gigabits(ELEPHANT, Hardware(), "fanwall", servers) == approx(rate, rel=0.01)
     assert gigabits(ELEPHANT, Hardware(), "pin-hash", servers) == approx(1, rel=0.01)
 
 
-def test_the_reorder_buffer_holds_one_delay_of_traffic_and_a_stripe_for_each_helper():
+def test_the_reorder_buffer_holds_one_delay_of_traffic_and_a_turn_for_each_helper():
     result = simulate(ELEPHANT, replace(EXACT, delay=1e-3), "fanwall", 8)
-    assert result.reorder_buffer == approx(1e6 + 8 * STRIPE)
+    assert result.reorder_buffer == approx(1e6 + 8 * TURN)
 
 
 def test_no_link_carries_more_than_its_stripes_and_the_records(tmp_path):
@@ -116,12 +134,23 @@ def test_records_take_their_time_at_home():
 
 @pytest.mark.parametrize(
     ("suspect", "hops_a_stripe"),
-    [(0, 1 + 1 / 32), (1 / 64, (1 + 63 / 64) * (1 + 1 / 32) + 63 / 64)],
+    [(0, 1 / 2 + 1 / 32), (1 / 64, 1 / 2 + (1 + 63 / 64) / 32 + 2 * 63 / 64)],
 )
-def test_each_run_takes_a_hop_and_each_chain_or_suspect_one_more(suspect, hops_a_stripe):
+def test_a_turn_or_a_chain_takes_one_hop_and_a_suspect_two(suspect, hops_a_stripe):
+    """One suspect in 64 follows another, and so splits no further run."""
     result = simulate(ELEPHANT, replace(EXACT, hop=100e-6, suspect=suspect), "fanwall", 20)
     assert result.throughput == approx(8 * STRIPE / (100e-6 * hops_a_stripe))
     assert result.limit == "hand-over"
+
+
+@pytest.mark.parametrize(("mtu", "stripes"), [(3000, 2), (9000, 1)])
+def test_a_turn_of_jumbo_frames_is_one_stripe(mtu, stripes):
+    traffic, stripe = ELEPHANT.in_packets_of(mtu), 64 * mtu
+    windowed = replace(EXACT, window=6 * stripe)
+    assert gigabits(traffic, windowed, "fanwall", 8) == approx(6 / stripes)
+    hopping = replace(EXACT, window=math.inf, hop=1e-3)
+    seconds_a_stripe = 1e-3 * (1 / stripes + 1 / 32)
+    assert gigabits(traffic, hopping, "fanwall", 8) == approx(8 * stripe / seconds_a_stripe / GIGA)
 
 
 def test_a_flow_stays_home_if_handing_over_would_slow_it():
@@ -207,9 +236,7 @@ def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
         lines = ["start,duration,bytes", *(",".join(map(str, row)) for row in rows)]
         traffic = flows(tmp_path, "\n".join(lines))
         assert traffic.size.sum() == approx(sum(row[2] for row in rows))
-        speeds = {
-            name: gigabits(traffic, Hardware(efficiency=1), name, servers) for name in DESIGNS
-        }
+        speeds = {name: gigabits(traffic, AS_PLAIN, name, servers) for name in DESIGNS}
         del speeds["skip-large"]
         assert max(speeds.values()) <= speeds["paper-ideal"] * 1.000001 <= servers * 1.00001
         assert speeds["fanwall"] >= speeds["pin-hash"] * 0.999999
@@ -219,8 +246,10 @@ def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
 
 def test_the_command_prints_json_and_draws_a_plot(tmp_path):
     plot = tmp_path / "gain.svg"
-    arguments = "elephant", "--servers", "1,4", "--demand", "2.5G", "--json", "--plot", plot
-    printed = json.loads(subprocess.check_output([*FANWALL, "simulate", *arguments]))
+    arguments = "elephant", "--servers", "1,4", "--demand", "10G", "--json", "--plot", plot
+    ratios = "--efficiency", "3", "--head-efficiency", "0.8"
+    printed = json.loads(subprocess.check_output([*FANWALL, "simulate", *arguments, *ratios]))
+    assert printed["hardware"]["head_efficiency"] == 0.8
     assert len(printed["results"]) == 2 * len(DESIGNS)
-    assert printed["needed"]["fanwall"] == 7  # 2.5G, on servers that reach 0.4 of 1G
+    assert printed["needed"]["fanwall"] == math.ceil(10 * (1 / 3 + 1 / 30))  # prefilter, records
     assert "Reorder buffer" in plot.read_text()

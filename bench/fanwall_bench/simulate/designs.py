@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fanwall.headers import HEADERS, SHIM
-from fanwall_bench.simulate.hardware import LONGEST_CHAIN, STRIPE_PACKETS, Hardware
+from fanwall_bench.simulate.hardware import LONGEST_CHAIN, STRIPE_PACKETS, SUSPECT_COST, Hardware
 from fanwall_bench.simulate.traffic import Floats, Integers, Traffic
+from fanwall_controller.inspection.homes_and_helpers import stripes_a_turn
 
 _PIECES = 10  # split-large cuts a large flow into this many pieces in each moment
 _RECORD_BYTES = HEADERS["record_h"].size
@@ -36,11 +37,15 @@ def _hashed(keys: Integers, servers: int) -> Integers:
     return ((mixed >> np.uint64(32)) % np.uint64(servers)).astype(np.int64)
 
 
+def _head_work(traffic: Traffic, hardware: Hardware) -> Floats:
+    """The seconds that plain Suricata spends on each item's head."""
+    return 8 * traffic.within_head(hardware.head) / (hardware.head_speed or hardware.server_speed)
+
+
 def _work(traffic: Traffic, hardware: Hardware) -> Floats:
-    """The seconds that one Suricata spends on each item."""
-    head = traffic.within_head(hardware.head)
-    head_speed = hardware.head_speed or hardware.server_speed
-    return 8 * (head / head_speed + (traffic.size - head) / hardware.server_speed)
+    """The seconds that plain Suricata spends on each item."""
+    tail = traffic.size - traffic.within_head(hardware.head)
+    return _head_work(traffic, hardware) + 8 * tail / hardware.server_speed
 
 
 def _pinned(traffic: Traffic, work: Floats, size: Floats, server: Integers, servers: int) -> Load:
@@ -125,10 +130,11 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     spare, when that helps. Stripes are dealt in rotation, so each server gets its exact share."""
     home = _hashed(traffic.hosts, servers)
     carried = traffic.size + SHIM.size * traffic.packets
-    pinned = _pinned(
-        traffic, _work(traffic, hardware) / hardware.efficiency, carried, home, servers
-    )
     tail = traffic.size - traffic.within_head(hardware.head)
+    home_speed = hardware.efficiency * hardware.server_speed
+    in_suricata = _head_work(traffic, hardware) / hardware.head_efficiency
+    in_suricata += 8 * tail * hardware.suspect * SUSPECT_COST / hardware.server_speed
+    pinned = _pinned(traffic, in_suricata + 8 * tail / home_speed, carried, home, servers)
     in_tail = np.divide(tail, traffic.size, out=np.zeros_like(tail), where=tail > 0)
     tails, carried_tails, records = (
         traffic.per_server(each * in_tail, home, servers)
@@ -136,23 +142,24 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     )
     tail_bytes, clean = tails.sum(axis=1), 1 - hardware.suspect
 
-    home_speed = hardware.efficiency * hardware.server_speed
     helper_speed = hardware.helper_speed or home_speed
-    at_home = pinned.busy + 8 * tails * (1 / hardware.record_speed - clean / home_speed)
+    at_home = traffic.per_server(in_suricata, home, servers) + 8 * tails / hardware.record_speed
     helping = _fill(at_home, 8 * tail_bytes / helper_speed)
     share = helping * helper_speed / 8 / np.maximum(tail_bytes, 1)[:, None]
     link = pinned.link + clean * (_RECORD_BYTES * records - carried_tails)
     link += share * carried_tails.sum(axis=1, keepdims=True)
 
     flow_tail, flow_packets = tail / traffic.copies, traffic.packets * in_tail / traffic.copies
-    stripe = flow_tail * STRIPE_PACKETS / np.maximum(flow_packets, STRIPE_PACKETS)
-    filtering = 8 * np.minimum(stripe, hardware.window) / helper_speed
-    # A packet stays in flight while its helper filters its stripe, so a window keeps only as many
-    # helpers busy as it has stripes. The first stripe takes that long under any window.
+    turn_packets = STRIPE_PACKETS * stripes_a_turn(traffic.mtu)
+    turn = flow_tail * turn_packets / np.maximum(flow_packets, turn_packets)
+    filtering = 8 * np.minimum(turn, hardware.window) / helper_speed
+    # A packet stays in flight while its helper filters its turn, so a window keeps only as many
+    # helpers busy as it has turns. The first turn takes that long under any window.
     windows = np.maximum(flow_tail / hardware.window * (hardware.delay + filtering), filtering)
+    handing_over = _hand_over(flow_tail, flow_packets, turn_packets, hardware)
     serial = {
         "home": at_home.max(axis=1),
-        "hand-over": traffic.most_per_moment(_hand_over(flow_tail, flow_packets, hardware)),
+        "hand-over": traffic.most_per_moment(handing_over),
         "window": traffic.most_per_moment(windows),
     }
     slowest = np.max([(at_home + helping).max(axis=1), *serial.values()], axis=0)
@@ -167,18 +174,18 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     )
 
 
-def _hand_over(size: Floats, packets: Floats, hardware: Hardware) -> Floats:
+def _hand_over(size: Floats, packets: Floats, turn_packets: int, hardware: Hardware) -> Floats:
     """The seconds that a flow's holders take to release it, one after another.
 
-    Each run crosses its holder's link, and then a message takes one hop to the next holder. A
-    chain of runs takes one more hop, through the home. A suspect, or several in a row, both splits
-    a run and ends a chain, since the home sends it.
+    Each turn crosses its holder's link, and then a message takes one hop to the next holder. A
+    chain of runs, each at most a stripe, takes one more hop, through the home. A suspect, or
+    several in a row, both splits a run and ends a chain, since the home sends it.
     """
     breaks = packets * hardware.suspect * (1 - hardware.suspect)
     runs = packets / STRIPE_PACKETS + breaks
     chains = np.maximum(runs / LONGEST_CHAIN, size / hardware.window) + breaks
     sending = 8 * (size + SHIM.size * packets) / hardware.link_speed
-    seconds: Floats = sending + hardware.hop * (runs + chains)
+    seconds: Floats = sending + hardware.hop * (packets / turn_packets + breaks + chains)
     return seconds
 
 

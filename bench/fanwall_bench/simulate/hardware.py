@@ -8,13 +8,15 @@ from fanwall.headers import CONSTANTS
 GIGA = 1e9
 STRIPE_PACKETS = 1 << CONSTANTS["STRIPE_BITS"]
 LONGEST_CHAIN = 32  # runs that a home orders at once, as in the agent's depart.c
-_AGENT_OVER_SURICATA = 10  # a record costs about a tenth of what a packet costs plain Suricata
+SUSPECT_COST = 5  # packets that Suricata sees for each suspect, with the probes around it
+_AGENT_OVER_SURICATA = 30  # a record takes about 0.3 µs, where plain Suricata takes 10 for a packet
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     server_speed: float = 1 * GIGA  # of plain Suricata, on a tail
-    efficiency: float = 0.4  # one fanwall server's speed as a share of server_speed
+    efficiency: float = 2  # one fanwall server's speed on a clean tail, over server_speed
+    head_efficiency: float = 0.5  # its speed on a head, over plain Suricata's
     helper_speed: float | None = None  # of a server that only helps; None: as fast as a home
     head_speed: float | None = None  # of plain Suricata, on a head; None: server_speed
     agent_speed: float | None = None  # of the traffic whose records would fill a home
@@ -26,7 +28,7 @@ class Hardware:
     hop: float = 20e-6  # seconds for a message from one server to the next
     window: float = 4 << 20  # the most that a sender keeps in flight; Linux's default
     head: float = 1 << 20  # the reassembly depth
-    suspect: float = 0.007  # the share of a tail that the filter sends home
+    suspect: float = 0  # the share of a tail that the prefilter sends to the home's Suricata
     state: float = 8192  # the size of a session's state, in the designs that move it
 
     @property
@@ -38,6 +40,7 @@ def _paper(server_speed: float, flow_limit: float) -> Hardware:
     return Hardware(
         server_speed=server_speed,
         efficiency=1,
+        head_efficiency=1,
         flow_limit=flow_limit,
         backplane=19_200 * GIGA,
         switch_speed=4800 * GIGA,

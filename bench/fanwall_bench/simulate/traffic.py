@@ -34,6 +34,12 @@ class Traffic:
     def bits(self) -> float:
         return 8 * float(self.size.sum())
 
+    @cached_property
+    def mtu(self) -> int:
+        """An estimate: the largest mean packet of any item."""
+        sent = self.packets > 0
+        return round(float((self.size[sent] / self.packets[sent]).max(initial=0)))
+
     def in_packets_of(self, size: float) -> "Traffic":
         return replace(self, packets=self.size / size)
 

@@ -12,6 +12,10 @@ def _speed(meaning: str) -> Any:
     return typer.Option(metavar="SPEED", help=meaning)
 
 
+def _ratio(meaning: str) -> Any:
+    return typer.Option(min=0.01, max=1000, metavar="RATIO", help=meaning)
+
+
 @app.command()
 def simulate(
     traffic: Annotated[
@@ -23,8 +27,10 @@ def simulate(
     ] = None,
     server_speed: Annotated[str | None, _speed("Of plain Suricata; by default 1Gbit/s.")] = None,
     efficiency: Annotated[
-        float | None,
-        typer.Option(min=0.01, max=1, help="The share of that which one fanwall server reaches."),
+        float | None, _ratio("One fanwall server's speed on tails, over that; by default 2.")
+    ] = None,
+    head_efficiency: Annotated[
+        float | None, _ratio("Its speed on heads, over plain Suricata's; by default 0.5.")
     ] = None,
     helper_speed: Annotated[str | None, _speed("Of a server as a helper alone.")] = None,
     head_speed: Annotated[str | None, _speed("Of plain Suricata on the heads of sessions.")] = None,
@@ -77,6 +83,7 @@ def simulate(
         preset,
         speeds,
         efficiency=efficiency,
+        head_efficiency=head_efficiency,
         head=head,
         delay=delay and delay / 1e6,
         hop=hop and hop / 1e6,
