@@ -18,6 +18,8 @@ _ASKING_FOR_MORE = {
     "fanwall_lab.namespaces.Namespace.create": "root",
     "fanwall_lab.network.require_root": "root",
     "fanwall_inspect.suricata.program.find_program": "Suricata",
+    "fanwall_inspect.agent.matcher.library": "Hyperscan",
+    "fanwall_inspect.prefilter.hyperscan.library": "Hyperscan",
 }
 
 
