@@ -15,6 +15,10 @@ def control_socket() -> Path:
     return run_dir() / "control.sock"
 
 
+def session_ledger() -> Path:
+    return run_dir() / "sessions.ledger"
+
+
 def state_dir() -> Path:
     """Files that outlast a restart. If FANWALL_RUN_DIR is set, they default to inside it."""
     default = run_dir() / "state" if "FANWALL_RUN_DIR" in os.environ else "/var/lib/fanwall"

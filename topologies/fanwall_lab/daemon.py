@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from fanwall import api
 from fanwall.errors import FanwallError
-from fanwall.paths import control_socket, run_dir
+from fanwall.paths import control_socket, run_dir, session_ledger
 from fanwall_lab.caps import remove_group
 from fanwall_lab.interrupts import uninterrupted, unwind_on_signals
 from fanwall_lab.waiting import wait_until
@@ -156,11 +156,12 @@ def _remove_files() -> None:
 
 
 def tidy_run_dir() -> None:
-    """Removes the controller's socket and lock file, unless a controller is still running."""
+    """Removes the controller's socket, ledger and lock file, unless one is still running."""
     lock_file = control_socket().with_suffix(".lock")
     with suppress(FileNotFoundError, BlockingIOError), lock_file.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         control_socket().unlink(missing_ok=True)
+        session_ledger().unlink(missing_ok=True)
         lock_file.unlink()
     with suppress(OSError):  # the directory is not empty
         run_dir().rmdir()

@@ -81,7 +81,7 @@ def run(
     from fanwall.errors import FanwallError
     from fanwall.headers import Spread
     from fanwall.p4c.device_config import for_imitation, load_tofino
-    from fanwall.paths import run_dir
+    from fanwall.paths import session_ledger
     from fanwall.program.pipeline import STRATUM, Pipeline
     from fanwall_controller.p4runtime.context import REPLAY, Options, Timing
     from fanwall_controller.p4runtime.endpoint import make_endpoint
@@ -103,7 +103,7 @@ def run(
         servers=servers,
         spread=getattr(Spread, spread.upper()),
         timing=REPLAY if replay else Timing(),
-        ledger=None if replay else run_dir() / "sessions.ledger",
+        ledger=None if replay else session_ledger(),
     )
     outputs = Outputs()
     if not replay:

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
+from fanwall.headers import Spread
 from fanwall.policy.model import Server
 from fanwall.program.entries import Entry
 from fanwall_controller.inspection.ejection import OutlierEjection
@@ -165,9 +166,11 @@ class Placement:
         capacities = {h.server.id: h.heartbeat["capacity"] or mean for h in helpers}
         carried = sum(health.heartbeat["carried"] for health in working)
         spreading, self._carried = carried != self._carried, carried
+        # `--spread always` is for trying stripes out, often on sessions shorter than two.
+        is_auto = self._context.options.spread == Spread.AUTO
         self._dispatch.place_helpers(
             self._ejection.weights(capacities, time.monotonic(), spreading=spreading),
-            stripes_a_turn(self._context.policy.mtu),
+            stripes_a_turn(self._context.policy.mtu) if is_auto else 1,
         )
         if self._dispatch.helpers != before:
             await self._buckets.become(self._dispatch.bucket_entries())

@@ -12,6 +12,7 @@ from fanwall_controller.counting import count_down
 
 DEFAULT_PORTS: Range = (1024, 65535)
 _PORT_TRIES = 128
+_SEARCHED_WHOLE = 512  # ports; random tries would often miss the last free ones of so small a range
 _ADDRESS_TRIES = 4
 _ONE_TO_ONE = SourceNatKind.ONE_TO_ONE
 _PORTS = 1 << 16
@@ -141,7 +142,7 @@ def _other_ports(original: int, first: int, last: int, taken: Collection[int]) -
     count = last - first + 1
     # Use real randomness, because a predictable port helps an attacker to forge replies.
     draws: Iterable[int] = islice(_DRAWS, _PORT_TRIES)
-    if count <= _PORT_TRIES:
+    if count <= _SEARCHED_WHOLE:
         start = next(_DRAWS)
         draws = range(start, start + count)
     shared = [original] if first <= original <= last and original in taken else []
