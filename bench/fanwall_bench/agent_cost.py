@@ -102,9 +102,13 @@ def idle_cores(lab: Lab) -> float:
     return (run_seconds(pids) - before) / _IDLE_SECONDS / len(servers)
 
 
-def home_apart(lab: Lab, seconds: int, payload: str, download: bool = False) -> HomeApart:
+def home_apart(
+    lab: Lab, seconds: int, payload: str, download: bool = False, longer_warm_up: float = 0
+) -> HomeApart:
     tally = Tally(lab)
     with ThreadPoolExecutor(1) as thread, streaming(lab.network, payload, download) as receive:
+        if longer_warm_up:
+            receive(longer_warm_up)
         if not (home := tally.home()):
             raise FanwallError("no server has reported the stream")
         # The call returns only when `wait` is over, and then moves the session.

@@ -18,11 +18,15 @@ from fanwall_bench.simulate.hardware import Hardware
 from fanwall_bench.simulate.models import MODELS
 from fanwall_bench.testbed import Testbed
 from fanwall_bench.transfer import megabits
+from fanwall_lab.caps import longest_pause
 from fanwall_lab.lab import drain_all_but
 from fanwall_lab.streams import shares
 
 _LINK_SHARE = 1.5  # the target for the busiest server link, in even shares of the stream
 _CALIBRATING_HELPERS = 5  # a single one would pay for no hand-over
+# A capped home takes the usual warm-up to pass the head and start spreading. TCP's window and the
+# helpers' shares settle only after that.
+_SPREADING_SECONDS = 2
 _SIMULATION_ERROR = 0.15
 _SIMULATED_SERVERS = 2, 4, 8  # those that its target covers
 _LONG_PATH = 9000, 50  # the MTU and the round trip in ms that have a target of their own
@@ -174,7 +178,7 @@ def _calibrated(
         agent_speed=1e6 * home_bits / microseconds if microseconds > 0 else math.inf,
         suspect=median(run.suspect for run in apart),
         head=0,  # it passes during the warm-up
-        delay=Hardware.delay + testbed.round_trip,
+        delay=Hardware.delay + testbed.round_trip + longest_pause(testbed.server_cpu),
     )
 
 
@@ -225,11 +229,11 @@ def measure(
 
         def run(runs: Runs, count: int) -> float:
             drain_all_but(lab, count)
-            return runs.add(seconds)
+            return runs.add(seconds, _SPREADING_SECONDS if count > 1 else 0)
 
         def calibrate(payload: str, apart: list[HomeApart]) -> float:
             drain_all_but(lab, 1 + helpers)
-            apart.append(home_apart(lab, seconds, payload, download))
+            apart.append(home_apart(lab, seconds, payload, download, _SPREADING_SECONDS))
             return apart[-1].megabits_per_second
 
         testbed.progress("warming up")
