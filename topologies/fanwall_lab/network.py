@@ -65,10 +65,9 @@ class Network:
         for link in self.net.links:
             for end in (link.intf1, link.intf2):
                 end.node.namespace.bring_up(end.name, end.params["mtu"])
-            if link.intf2.node.name in self.hosts:
-                link.intf1.node.keep_order(link.intf1.name)
-                if self.settings.threaded_receiving:
-                    link.intf2.node.receive_in_thread(link.intf2.name)
+                end.node.keep_order(end.name)
+            if link.intf2.node.name in self.hosts and self.settings.threaded_receiving:
+                link.intf2.node.receive_in_thread(link.intf2.name)
 
     def _name_hosts(self) -> None:
         """Gives hosts an /etc/hosts with each other's names, and a resolver that fails at once."""

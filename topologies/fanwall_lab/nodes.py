@@ -60,13 +60,13 @@ class LabNode(Node):  # type: ignore[misc]
     def keep_order(self, interface: str) -> None:
         """Turns on receive packet steering, so that one CPU receives all of a flow's frames.
 
-        A veth delivers on the sending CPU, and TCP sends from several, which reorders frames.
+        A veth queues a frame on the sending CPU, so frames can overtake each other whenever the
+        sender moves to another CPU.
         """
-        steering = self._sysfs(interface) / "queues/rx-0/rps_cpus"
         cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
         words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
         with suppress(FileNotFoundError):  # a single-CPU kernel has no packet steering
-            steering.write_text(",".join(f"{word:x}" for word in reversed(words)))
+            self._steering(interface).write_text(",".join(f"{word:x}" for word in reversed(words)))
 
     def receive_in_thread(self, interface: str) -> None:
         """Moves the interface's receive processing into a kernel thread.
@@ -74,9 +74,14 @@ class LabNode(Node):  # type: ignore[misc]
         A veth normally receives on the sender's CPU time, which would count against a capped
         sender. A thread needs GRO on, and the GRO size limit keeps full frames from merging.
         """
+        with suppress(FileNotFoundError):  # the thread keeps the order itself
+            self._steering(interface).write_text("0")
         self.namespace.run("ip", "link", "set", "dev", interface, "gro_max_size", _UNMERGED_BYTES)
         self.namespace.run("ethtool", "-K", interface, "gro", "on")
         (self._sysfs(interface) / "threaded").write_text("1")
+
+    def _steering(self, interface: str) -> Path:
+        return self._sysfs(interface) / "queues/rx-0/rps_cpus"
 
     def _sysfs(self, interface: str) -> Path:
         return Path(f"/proc/{self.pid}/root/sys/class/net/{interface}")
