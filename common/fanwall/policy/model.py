@@ -147,6 +147,21 @@ class Zone:
     check_source: bool = True  # drop sources that don't route back by this zone; never on a wire
 
 
+SELF = Zone("self", 0)  # the firewall's own stack. A policy may have a zone of that name too
+
+
+@dataclass(frozen=True)
+class DhcpServer:
+    ranges: Ranges  # IPv4
+    dns: tuple[int, ...] = ()
+    lease: float = 43_200  # seconds
+
+
+@dataclass(frozen=True)
+class DhcpRelay:
+    servers: tuple[int, ...]  # IPv4
+
+
 @dataclass(frozen=True)
 class Interface:
     name: str
@@ -159,6 +174,9 @@ class Interface:
     mtu: int
     wire_to: str | None  # the interface at the wire's other end; set on both
     line: int = field(default=0, compare=False)
+    dhcp: DhcpServer | DhcpRelay | None = None
+    router_advertisements: bool = False
+    is_dhcp_client: bool = False  # `addresses` then has its IPv4 address only during a lease
 
     def address_for(self, version: int, peer: int) -> int | None:
         """Our address on the peer's network, or else our first of that IP version."""
@@ -185,6 +203,11 @@ class Route:
     length: int
     interface: Interface
     gateway: int | None  # None: the destination is on the link
+
+    @property
+    def hop(self) -> tuple[int, int, int]:
+        """The interface's id, the IP version, and the gateway or 0."""
+        return self.interface.id, self.version, self.gateway or 0
 
     @property
     def range(self) -> Range:
@@ -230,6 +253,19 @@ class RoutingTable:
         starts, routes = self._pieces[version]
         return routes[bisect_right(starts, address) - 1]
 
+    def best(self, version: int, address: int) -> tuple[Route, ...]:
+        """The equal routes that share the sessions to the address. `find` gives the first."""
+        route = self.find(version, address)
+        return (route,) if route else ()
+
+    def live(self, version: int, address: int) -> list[Route]:
+        """Every route that could carry a packet to the address now, from the best to the worst."""
+        return list(self.best(version, address))
+
+    def standing(self, version: int, address: int) -> list[Route]:
+        """As `live`, followed by the routes that are withdrawn."""
+        return self.live(version, address)
+
     def reached(self, zone: str | None, version: int) -> Ranges:
         return self.by_zone[zone].of(version) if zone in self.by_zone else ()
 
@@ -273,6 +309,7 @@ class Selector:
     destination: AddressSet = ANY_ADDRESS
     services: Ranges = ANY_SERVICE
     source_ports: Ranges = ANY_PORT  # if restricted, `services` has only TCP and UDP
+    to_self: bool = False  # `to` names the firewall's own stack, which `to_zones` leaves out
 
 
 @dataclass(frozen=True)
@@ -286,6 +323,7 @@ class Rule:
     rate_limit: int | None = None  # bytes a second, shared by all its sessions and both directions
     schedule: Schedule | None = None
     express_after: int | None = None  # bytes
+    via: tuple[str, ...] = ()  # the interfaces that its sessions leave by, in order of preference
     line: int = field(default=0, compare=False)
 
 
@@ -418,6 +456,7 @@ class Policy:
     on_failure: OnFailure
     ports: tuple[PanelPort, ...] = ()
     home_networks: AddressSet | None = None  # None: the policy does not name them
+    devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one
 
     @property
     def mtu(self) -> int:

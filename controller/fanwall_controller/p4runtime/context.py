@@ -63,6 +63,8 @@ class Context:
     events: Counter[str] = field(default_factory=Counter)
     started: float = 0  # Unix time
     mark: int = 0  # the number that this controller keeps in the switch; see `mark`
+    # The switch's id for each router, by interface id, IP version and address.
+    gateways: dict[tuple[int, int, int], int] = field(default_factory=dict)
 
     def picks_up(self, policy: Policy, now: float) -> bool:
         """Whether connections that were already running may still get a session."""
