@@ -58,18 +58,20 @@ def _wire_host(interface: Interface, number: int) -> HostPlan:
 
 
 def _routed_host(policy: Policy, interface: Interface) -> HostPlan:
-    routes = [route for route in policy.routes if route.interface.name == interface.name]
+    routes = [route for route in policy.routes if route.interface == interface]
     addresses = [host for own in interface.addresses for host in islice(_free(policy, own), 1)]
     addresses += [
         _gateway(interface, ip(route.version, route.gateway)) for route in routes if route.gateway
     ]
     routers = {own.version: own.ip for own in reversed(interface.addresses)}
     beyond = [address for route in routes if route.gateway for address in _beyond(policy, route)]
+    taken = {host.ip for host in addresses}
+    beyond += [address for address in _served(policy, interface) if address not in taken]
     return HostPlan(
         interface,
         tuple({host.ip: host for host in addresses}.values()),
         tuple(routers.values()),
-        tuple(beyond),
+        tuple(dict.fromkeys(beyond)),
     )
 
 
@@ -99,12 +101,29 @@ def _gateway(interface: Interface, gateway: Address) -> LinkAddress:
 
 
 def _beyond(policy: Policy, route: Route) -> list[Address]:
-    """A few addresses that the policy reaches by this route."""
+    """A few addresses that this route leads to, whatever its metric. Rival routes share them."""
     first, last = route.range
-    candidates = INTERNET if route.length == 0 else [ip(route.version, min(first + 1, last))]
+    candidates = [*INTERNET] if route.length == 0 else [ip(route.version, min(first + 1, last))]
+    candidates += [ip(each.version, probe) for each in policy.routes if (probe := _probe(each))]
+
+    def leads_to(address: Address) -> bool:
+        best = policy.route(address.version, int(address))
+        is_probe = _probe(route) == int(address) and not (best and best.gateway is None)
+        return address.version == route.version and (
+            is_probe or (best is not None and best.range == route.range)
+        )
+
+    return list(filter(leads_to, candidates))
+
+
+def _probe(route: Route) -> int | None:
+    return getattr(route, "probe", None)
+
+
+def _served(policy: Policy, interface: Interface) -> list[Address]:
+    """The published servers that the policy expects on this interface."""
     return [
-        address
-        for address in candidates
-        if policy.route(address.version, int(address)) == route
-        and int(address) not in policy.own_addresses[address.version]
+        ip(4, address)
+        for address in (forward.inside for forward in policy.forwards)
+        if (route := policy.route(4, address)) and route.interface == interface
     ]

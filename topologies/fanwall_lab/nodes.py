@@ -18,12 +18,25 @@ from fanwall_lab.processes import Command, Process, stop_all
 HOST_INTERFACE = "eth0"
 
 _UNMERGED_BYTES = 1500
+_DROP_ALL = "1,6 0 0 2"  # classic BPF that returns TC_ACT_SHOT
 _WITH_OWN_SYSFS = 'mount --make-rprivate /sys && mount -nt sysfs sysfs /sys; exec "$@"'
 
 
 def spare_host_sysctls() -> None:
     """Skips Mininet's initialisation, which permanently raises machine-wide sysctl limits."""
     Mininet.inited = True
+
+
+def set_silent(pid: int, silent: bool) -> None:
+    """Drops every frame at a host's interface, as a fault further up the line would, or stops."""
+    device = f"dev {HOST_INTERFACE}"
+    drop = f'pref 1 handle 1 bpf direct-action bytecode "{_DROP_ALL}"'
+    lines = [f"qdisc replace {device} clsact"]
+    if silent:
+        lines += [f"filter replace {device} {side} {drop}" for side in ("ingress", "egress")]
+    else:
+        lines.append(f"qdisc del {device} clsact")
+    run(*inside(pid, ["tc", "-batch", "-"]), stdin="\n".join(lines) + "\n")
 
 
 def _in_bare_chroot() -> bool:
@@ -143,6 +156,13 @@ class Host(LabNode):
         self.namespace.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
         ipv4 = (str(address.ip) for address in plan.addresses if address.version == 4)
         self.defaultIntf().ip = next(ipv4, None)
+
+    def go_silent(self) -> None:
+        """Stops all frames to and from this host, while its link stays up."""
+        set_silent(self.pid, True)
+
+    def come_back(self) -> None:
+        set_silent(self.pid, False)
 
     def replace_files(self, files: Mapping[str, Path]) -> None:
         """Bind-mounts each file over its target path, for this host alone."""

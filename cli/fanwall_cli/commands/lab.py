@@ -138,6 +138,24 @@ def exec_(
 
 
 @lab.command()
+def silence(
+    host: Annotated[str, typer.Argument(help="A host, such as an uplink's.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Bring it back.")] = False,
+) -> None:
+    """Make a host answer nothing, while its link stays up."""
+    from fanwall_lab.daemon import read_state
+    from fanwall_lab.entering import require_root
+    from fanwall_lab.nodes import set_silent
+
+    require_root()
+    hosts = read_state().hosts
+    if host not in hosts:
+        raise FanwallError(f'the lab has no host "{host}"; use one of {", ".join(hosts)}')
+    set_silent(hosts[host], not undo)
+    print(f"{host} answers again." if undo else f"{host} is silent. --undo brings it back.")
+
+
+@lab.command()
 def cli() -> None:
     """Open Mininet's prompt on the running lab."""
     from fanwall_lab.daemon import read_state
