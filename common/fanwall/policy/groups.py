@@ -1,7 +1,7 @@
 """Lists of members, with named groups and negation, flattened to ranges."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import chain
 
@@ -29,6 +29,7 @@ class Groups:
         everything: Ranges,
         definitions: Mapping[str, Node] | None = None,
         section: str = "",
+        built_in: Collection[str] = (),
     ) -> None:
         self._reader = reader
         self._kind = kind
@@ -36,6 +37,10 @@ class Groups:
         self._everything = everything
         self._definitions = definitions or {}
         self._section = section
+        self._built_in = built_in
+        self._hidden = {
+            name.lower(): name for name in self._definitions if name.lower() in built_in
+        }
         self._groups: dict[str, Ranges | None] = {}
         self._lists: dict[tuple[str, ...], Ranges] = {}
         self._open: list[str] = []
@@ -86,13 +91,16 @@ class Groups:
             return self._everything
         if word in self._definitions:
             return self._group(word)
+        own = self._hidden.get(word.lower())
+        if own and own not in self._open:  # a slip of case must not select the built-in
+            raise unknown(self._kind, word, [own], f"declare it under {self._section}")
         try:
             return self._literal(word)
         except Invalid:
             if not self._section or not _looks_like_a_name(word):
                 raise
         advice = f"declare it under {self._section}"
-        raise unknown(self._kind, word, self._definitions, advice)
+        raise unknown(self._kind, word, [*self._built_in, *self._definitions], advice)
 
     def _group(self, name: str) -> Ranges | None:
         if name in self._groups:

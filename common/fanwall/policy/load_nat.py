@@ -45,10 +45,15 @@ class Nat:
         self._shared: list[SourceNat] = []
         for node in reader.items(section, "nat", MAX_NAT_RULES):
             fields = reader.fields(node, "a NAT rule", schema.NAT)
+            lists = self.forwards, self._mappings, self._shared
+            if fields.get("disabled", values.switch, False):
+                # Read it into empty lists, so that it is checked but clashes with no other rule.
+                self.forwards, self._mappings, self._shared = [], [], []
             try:
                 self._read(fields)
             except Invalid as error:
                 reader.report(node.line, str(error))
+            self.forwards, self._mappings, self._shared = lists
 
     @property
     def source_nats(self) -> list[SourceNat]:
@@ -60,10 +65,11 @@ class Nat:
         if len(kinds) != 1:
             raise Invalid(f"a NAT rule needs exactly one of {', '.join(_KINDS)}")
         kind = kinds[0]
+        taken = {kind, "description", "disabled", *_KINDS[kind]}
         for key in fields:
-            if key in schema.NAT["properties"] and key not in {kind, "description", *_KINDS[kind]}:
+            if key in schema.NAT["properties"] and key not in taken:
                 fields.report(key, f"{kind} takes no {key}; narrow the traffic down under rules")
-        selector = self._selectors.read(fields)
+        selector = self._selectors.read(fields, is_nat=True)
         if selector is None:
             return
         if not (selector.source.v4 and selector.destination.v4):

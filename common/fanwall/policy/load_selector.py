@@ -9,12 +9,21 @@ from fanwall.policy.model import (
     ANY_PORT,
     ANY_SERVICE,
     IPV6_START,
+    SELF,
     TCP_AND_UDP,
     AddressSet,
     Selector,
 )
+from fanwall.policy.problems import Invalid, unknown
 from fanwall.policy.ranges import Ranges, contains, intersect
 from fanwall.policy.reader import Fields, Reader
+from fanwall.policy.service_names import SERVICE_NAMES
+
+ALWAYS_SELF = "(self)"  # names the stack even where a zone is called self. No zone can be so named
+
+_ANY_ZONE: Ranges = ((SELF.id, MAX_ZONES),)
+# Outside _ANY_ZONE, so that neither "any" nor a negation opens the stack.
+_NAMED_SELF = MAX_ZONES + 1
 
 
 def _address(text: str) -> Ranges:
@@ -44,23 +53,25 @@ class Selectors:
             everything=ANY_SERVICE,
             definitions=reader.named(top.node("services"), "services"),
             section="services",
+            built_in=SERVICE_NAMES,
         )
         self._ports = Groups(
             reader, "port", literal=lambda text: (values.port_range(text),), everything=ANY_PORT
         )
-        self._any_zone: Ranges = ((0, MAX_ZONES),)  # 0 is the firewall itself
-        self._zones = Groups(reader, "zone", literal=self._zone, everything=self._any_zone)
+        self._from = Groups(reader, "zone", literal=self._from_zone, everything=_ANY_ZONE)
+        self._to = Groups(reader, "zone", literal=self._to_zone, everything=_ANY_ZONE)
+        self._nat_zones = Groups(reader, "zone", literal=self._nat_zone, everything=_ANY_ZONE)
         # Keyed by id(), since hashing a large group for every rule that names it would be slow.
         self._address_sets: dict[int, AddressSet] = {id(_EVERY_ADDRESS): ANY_ADDRESS}
         self._zone_sets: dict[Ranges, frozenset[str]] = {}
 
-    def read(self, fields: Fields) -> Selector | None:
+    def read(self, fields: Fields, *, is_nat: bool = False) -> Selector | None:
         source = self.addresses(fields.node("source"), "source")
         destination = self.addresses(fields.node("destination"), "destination")
         services = self.services.read(fields.node("service"), "service")
         source_ports = self._ports.read(fields.node("source_port"), "source_port")
-        from_zones = self._zone_names(fields.node("from"), "from")
-        to_zones = self._zone_names(fields.node("to"), "to")
+        from_ids = (self._nat_zones if is_nat else self._from).read(fields.node("from"), "from")
+        to_ids = (self._nat_zones if is_nat else self._to).read(fields.node("to"), "to")
         if source is None or destination is None or services is None or source_ports is None:
             return None
         if source_ports != ANY_PORT:
@@ -69,7 +80,9 @@ class Selectors:
                 fields.report("source_port", "source_port needs a TCP or UDP service")
         if not (source.v4 and destination.v4) and not (source.v6 and destination.v6):
             fields.report("", "source and destination share no IP version, so nothing matches")
-        return Selector(from_zones, to_zones, source, destination, services, source_ports)
+        from_zones, to_zones = self._zone_names(from_ids), self._zone_names(to_ids)
+        to_self = contains(to_ids or (), _NAMED_SELF)
+        return Selector(from_zones, to_zones, source, destination, services, source_ports, to_self)
 
     def addresses(self, node: Node | None, what: str) -> AddressSet | None:
         ranges = self._addresses.read(node, what)
@@ -79,13 +92,39 @@ class Selectors:
             self._address_sets[id(ranges)] = AddressSet.from_line(ranges)
         return self._address_sets[id(ranges)]
 
+    def _is_self(self, name: str) -> bool:
+        return name == ALWAYS_SELF or (name == SELF.name and name not in self._network.zones)
+
     def _zone(self, name: str) -> Ranges:
         zone = self._network.zone(name)
         return ((zone.id, zone.id),)
 
-    def _zone_names(self, node: Node | None, what: str) -> frozenset[str] | None:
-        ids = self._zones.read(node, what)
-        if ids is None or ids == self._any_zone:
+    def _from_zone(self, name: str) -> Ranges:
+        if self._is_self(name):
+            raise Invalid(
+                "self goes only under to: what the firewall itself sends needs no rule; remove it"
+            )
+        return self._zone(name)
+
+    def _to_zone(self, name: str) -> Ranges:
+        if self._is_self(name):
+            return (SELF.id, SELF.id), (_NAMED_SELF, _NAMED_SELF)
+        if name not in self._network.zones:
+            raise unknown(
+                "zone", name, [SELF.name, *self._network.zones], "give it to an interface"
+            )
+        return self._zone(name)
+
+    def _nat_zone(self, name: str) -> Ranges:
+        if self._is_self(name):
+            raise Invalid(
+                "NAT takes no self: the firewall's own traffic is never translated; "
+                "name a zone, or forward one of its addresses with destination and forward_to"
+            )
+        return self._zone(name)
+
+    def _zone_names(self, ids: Ranges | None) -> frozenset[str] | None:
+        if ids is None or intersect(ids, _ANY_ZONE) == _ANY_ZONE:
             return None
         if ids not in self._zone_sets:
             zones = self._network.zones.values()

@@ -5,6 +5,7 @@ from pathlib import Path
 from fanwall.garbage import collector_paused
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node, parse_document
+from fanwall.policy.load_devices import read_devices
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
 from fanwall.policy.load_rules import read_rules
@@ -70,24 +71,30 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
     schedules = read_schedules(reader, top.node("schedules"))
     nat = Nat(reader, top.node("nat"), selectors, network)
     inspection = reader.fields(top.node("inspection"), "inspection", schema.INSPECTION)
+    servers = network.read_servers(inspection.node("servers"))
+    port_users = {
+        **reader.named(top.node("interfaces"), "interfaces"),
+        **reader.named(inspection.node("servers"), "servers"),
+    }
     home = top.node("home_networks")
     return Policy(
         name=reader.name,
         interfaces=network.interfaces,
         zones=network.zones,
         routes=network.routes,
-        rules=read_rules(reader, top.node("rules"), selectors, schedules),
+        rules=read_rules(reader, top.node("rules"), selectors, schedules, network),
         forwards=tuple(nat.forwards),
         source_nats=tuple(nat.source_nats),
         timeouts=_read_timeouts(reader, top.node("timeouts"), selectors),
         pickup=top.get("pickup", values.duration, 0.0),
         block_lists=_read_paths(reader, top.node("block_lists"), base_dir),
-        servers=network.read_servers(inspection.node("servers")),
+        servers=servers,
         on_failure=inspection.get(
             "on_failure", values.one_of(OnFailure, "on_failure"), OnFailure.DROP
         ),
         ports=tuple(network.panel.ports.values()),
         home_networks=selectors.addresses(home, "home_networks") if home else None,
+        devices=read_devices(reader, [*network.interfaces.values(), *servers], port_users),
     )
 
 

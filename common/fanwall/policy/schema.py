@@ -63,6 +63,7 @@ PORT = _fields(
 INTERFACE = _fields(
     {
         "port": _number("The switch's port number, or a name from ports."),
+        "device": _name("The NIC that is this port under `fanwall up`, such as eth1."),
         "zone": _name("The zone that it belongs to."),
         "addresses": _several("The firewall's addresses here, such as 10.0.1.1/24."),
         "vlan": _number("Its VLAN tag. Several interfaces on one port make a trunk."),
@@ -105,10 +106,10 @@ SCHEDULE = _fields(
 
 SELECTOR = {
     "from": _several("Zones that the first packet comes from."),
-    "to": _several("Zones that it is routed to."),
+    "to": _several("Zones that it is routed to. In a rule, self is the firewall's own stack."),
     "source": _several("Addresses, networks, ranges or groups."),
     "destination": _several("Addresses, networks, ranges or groups."),
-    "service": _several("Such as tcp/443, udp/5000-5100, ping, gre, or groups."),
+    "service": _several("Such as ssh, tcp/443, udp/5000-5100, ping, gre, or groups."),
     "source_port": _several("TCP or UDP source ports or ranges."),
 }
 
@@ -123,6 +124,8 @@ RULE = _fields(
         "rate_limit": _text("For all of its sessions together, such as 10Mbit/s."),
         "schedule": _name("The schedule during which the rule applies."),
         "express_after": _number("Stop inspecting a session after this much, such as 10MB."),
+        "via": _several("The interfaces that its sessions leave by, in order of preference."),
+        "disabled": _switch("Check this rule, but do not apply it."),
     },
     "action",
 )
@@ -145,6 +148,7 @@ NAT = _fields(
         "ports": _number("The source ports to use, such as 20000-29999."),
         "one_to_one": ONE_TO_ONE,
         "forward_to": _text("The inside ADDRESS or ADDRESS:PORT."),
+        "disabled": _switch("Check this rule, but do not apply it."),
     }
 )
 
@@ -161,7 +165,13 @@ TIMEOUTS = _fields(
     }
 )
 
-SERVER = _fields({"port": _number("The switch port that it is cabled to.")}, "port")
+SERVER = _fields(
+    {
+        "port": _number("The switch port that it is cabled to."),
+        "device": _name("The NIC that is this port under `fanwall up`, for another machine."),
+    },
+    "port",
+)
 
 INSPECTION = _fields(
     {

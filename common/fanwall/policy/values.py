@@ -10,11 +10,13 @@ from typing import TypeVar
 from fanwall.flows import ADDRESS_BITS, DCCP, ICMP, ICMP6, SCTP, TCP, UDP, UDP_LITE, ip
 from fanwall.policy.model import service_key
 from fanwall.policy.problems import Invalid, quote
-from fanwall.policy.ranges import Range, Ranges
+from fanwall.policy.ranges import Range, Ranges, merge
+from fanwall.policy.service_names import SERVICE_NAMES
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
 MAX_NAME = 128
+MAX_DEVICE_NAME = 15  # Linux's IFNAMSIZ, less the NUL
 MAX_DURATION = 30 * 86400
 
 PROTOCOLS = {
@@ -95,6 +97,15 @@ def identifier(text: str) -> str:
         raise Invalid(
             f'bad name {quote(text)}; use up to 63 letters, digits, "_", "." and "-", but not "any"'
         )
+    return text
+
+
+def device_name(text: str) -> str:
+    """A Linux network interface's name. One that starts with "-" would be read as an option."""
+    if not re.fullmatch(r"[^-/:%\s][^/:%\s]*", text) or text in (".", ".."):
+        raise Invalid(f"{quote(text)} is not a NIC's name; use one that `ip link` shows, like eth1")
+    if len(label(text).encode()) > MAX_DEVICE_NAME:
+        raise Invalid(f"{quote(text)} is too long: a NIC's name has up to {MAX_DEVICE_NAME} bytes")
     return text
 
 
@@ -268,8 +279,10 @@ def icmp_range(number: int, text: str) -> Range:
 
 
 def service(text: str) -> Ranges:
-    """Such as tcp/80, udp/5000-5100, tcp, gre, proto/47, icmp/13 or ping."""
+    """Such as tcp/80, udp/5000-5100, tcp, gre, proto/47, icmp/13, ping or ssh."""
     text = text.lower()
+    if text in SERVICE_NAMES:
+        return merge(run for member in SERVICE_NAMES[text].split() for run in service(member))
     if text == "ping":
         return service("icmp/echo-request") + service("icmp6/echo-request")
     name, slash, detail = (part.strip() for part in text.partition("/"))
