@@ -15,6 +15,10 @@ def control_socket() -> Path:
     return run_dir() / "control.sock"
 
 
+def stack_socket() -> Path:
+    return run_dir() / "stack.sock"
+
+
 def session_ledger() -> Path:
     return run_dir() / "sessions.ledger"
 

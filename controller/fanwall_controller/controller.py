@@ -36,6 +36,7 @@ from fanwall_controller.slow_path.neighbours import Neighbours
 from fanwall_controller.slow_path.opening import Opener
 from fanwall_controller.slow_path.punts import Punts
 from fanwall_controller.slow_path.tcp_state import SlowTcp
+from fanwall_controller.stack.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,15 @@ _DROPPED_IN_EGRESS = (Reason.NO_EXIT, Reason.RULE_RATE)
 
 
 class Controller:
-    def __init__(self, context: Context, drained: Mapping[str, bool], saved: SavedSessions) -> None:
+    def __init__(
+        self,
+        context: Context,
+        drained: Mapping[str, bool],
+        saved: SavedSessions,
+        stack: Stack | None,
+    ) -> None:
         self.context = context
+        self.stack = stack
         self._saved = saved
         self.table = table = SessionTable(context)
         self.barrier = barrier = Barrier(context)
@@ -54,7 +62,7 @@ class Controller:
         self.ports = PortStates(context)
         self._dispatch = Dispatch()
         self._limits = (Limits if context.options.timing.limits_load else NoLimits)(context, table)
-        self.neighbours = Neighbours(context)
+        self.neighbours = Neighbours(context, stack)
         self.installer = Installer(context, self.neighbours)
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
         self._restorer = Restorer(context, table, barrier, saved)
@@ -156,6 +164,8 @@ class Controller:
     ) -> list[Session]:
         """`judged` means that every session has already been checked against this policy."""
         await self._limits.configure(policy)
+        if self.stack:
+            await self.stack.follow(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
         # Routes change in place, so first end the sessions that they would misroute, and open none.
         reroutes = self.installer.reroutes(plan)

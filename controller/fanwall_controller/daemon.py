@@ -22,6 +22,7 @@ from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
 from fanwall_controller.restoring import SavedSessions
+from fanwall_controller.stack.stack import Stack, discard
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ class Daemon:
         self.drained: dict[str, bool] = {}
         self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
         self.on_start: list[Callable[[Controller], None]] = []  # called before each takeover
+        self.stack: Stack | None = None
+        self.why_no_stack = "a replay has none"
         self._controller: Controller | None = None
         self._saved = SavedSessions()
         self._stood_by = False
@@ -88,6 +91,13 @@ class Daemon:
             raise FanwallError(f"the controller is not in charge of the switch: {self.state}")
         return self._controller
 
+    def open_stack(self, keeper_socket: Path) -> None:
+        try:
+            self.stack = Stack(keeper_socket, self.events)
+        except (FanwallError, OSError) as error:
+            self.why_no_stack = str(error)
+            log.info("the firewall has no stack of its own: %s", error)
+
     def _report(self, state: str) -> None:
         if state != self.state:
             self.state = state
@@ -111,6 +121,8 @@ class Daemon:
                 self._report(str(error))
             finally:
                 self._controller = None
+                if self.stack:
+                    self.stack.on_frame = discard
                 await switch.close()
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -127,7 +139,7 @@ class Daemon:
             self.drained.update(self.store.drained())
             self.in_force.catch_up(stood_by)
         context = Context(switch, self.policy, self.options, self.events, self.started)
-        controller = Controller(context, self.drained, self._saved)
+        controller = Controller(context, self.drained, self._saved, self.stack)
         for listener in self.on_start:
             listener(controller)
 

@@ -29,7 +29,12 @@ from fanwall_controller.telemetry.outputs import Outputs
 
 
 def serve(
-    policy_file: Path, endpoint: Endpoint, pipeline: Pipeline, options: Options, outputs: Outputs
+    policy_file: Path,
+    endpoint: Endpoint,
+    pipeline: Pipeline,
+    options: Options,
+    outputs: Outputs,
+    keeper_socket: Path | None,
 ) -> None:
     """Runs until SIGTERM or Ctrl-C. The switch then keeps its entries, so open sessions go on."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
@@ -39,7 +44,7 @@ def serve(
     # While a thread compiles a policy, a first packet waits for the GIL about a dozen times.
     sys.setswitchinterval(0.0005)
     with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(daemon, outputs))
+        asyncio.run(_serve(daemon, outputs, keeper_socket))
 
 
 def _operations(*groups: object) -> dict[str, Operation]:
@@ -52,7 +57,7 @@ def _operations(*groups: object) -> dict[str, Operation]:
     }
 
 
-async def _serve(daemon: Daemon, outputs: Outputs) -> None:
+async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -> None:
     main = asyncio.current_task()
     assert main
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -66,6 +71,8 @@ async def _serve(daemon: Daemon, outputs: Outputs) -> None:
         others = [group(daemon, journal) for group in (Listing, Diagnosing, Draining, Blocking)]
         operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))
+        if keeper_socket:  # only now, as the control socket shows that no other controller has it
+            daemon.open_stack(keeper_socket)
         if outputs.metrics:
             url = stack.enter_context(serving_metrics(outputs.metrics, watching.status))
             watching.metrics_url = url

@@ -81,7 +81,7 @@ def run(
     from fanwall.errors import FanwallError
     from fanwall.headers import Spread
     from fanwall.p4c.device_config import for_imitation, load_tofino
-    from fanwall.paths import session_ledger
+    from fanwall.paths import session_ledger, stack_socket
     from fanwall.program.pipeline import STRATUM, Pipeline
     from fanwall_controller.p4runtime.context import REPLAY, Options, Timing
     from fanwall_controller.p4runtime.endpoint import make_endpoint
@@ -114,4 +114,4 @@ def run(
         pipeline = for_imitation(Pipeline.load(profile), tofino_server)
     else:
         pipeline = Pipeline.load(profile)
-    serve(policy, endpoint, pipeline, options, outputs)
+    serve(policy, endpoint, pipeline, options, outputs, None if replay else stack_socket())

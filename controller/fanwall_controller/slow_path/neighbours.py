@@ -16,6 +16,7 @@ from fanwall_controller.counting import count_down
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.switch import Refused
+from fanwall_controller.stack.stack import Stack
 
 _ASK_SECONDS, _PATIENT_ASK_SECONDS = 1, 10
 _ASKS = 3
@@ -40,8 +41,8 @@ class _Neighbour:
 
 
 class Neighbours:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, stack: Stack | None = None) -> None:
+        self._context, self._stack = context, stack
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # unresolved neighbours, by interface
         self._by_interface: Counter[int] = Counter()  # neighbours, resolved or not
@@ -114,9 +115,9 @@ class Neighbours:
             self._unwritten.add(hop)
             self._has_news.set()
 
-    def when_resolved(self, flow: Flow, send: Callable[[], None]) -> None:
+    def when_resolved(self, flow: Flow, send: Callable[[], None], hop: Hop | None = None) -> None:
         """Holds a packet until the switch knows the next hop to its destination."""
-        hop = self._hop_to(flow.version, flow.destination)
+        hop = self._hop_to(flow.version, flow.destination, hop)
         if hop is None:
             raise Drop("no_route")
         neighbour = self._known.get(hop) or self._seek(hop)
@@ -128,9 +129,11 @@ class Neighbours:
             self._unwritten.add(hop)
             self._has_news.set()
 
-    def notify_if_unresolved(self, flow: Flow, on_resolved: Callable[[], None]) -> bool:
+    def notify_if_unresolved(
+        self, flow: Flow, on_resolved: Callable[[], None], hop: Hop | None = None
+    ) -> bool:
         """Starts resolving the flow's next hop. Returns False if `on_resolved` will not run."""
-        hop = self._hop_to(flow.version, flow.destination)
+        hop = self._hop_to(flow.version, flow.destination, hop)
         if hop is None:
             return False
         try:
@@ -142,9 +145,9 @@ class Neighbours:
         neighbour.waiting.append(on_resolved)
         return True
 
-    def silent_hop(self, version: int, destination: int) -> int | None:
+    def silent_hop(self, version: int, destination: int, hop: Hop | None = None) -> int | None:
         """The address of the next hop to that destination, if it has left us unanswered."""
-        hop = self._hop_to(version, destination)
+        hop = self._hop_to(version, destination, hop)
         if hop is None:
             return None
         neighbour = self._known.get(hop)
@@ -152,7 +155,10 @@ class Neighbours:
         overdue = neighbour and neighbour.asks > (_ASKS if neighbour.mac else 1)
         return hop[2] if overdue or hop in self._silent else None
 
-    def _hop_to(self, version: int, destination: int) -> Hop | None:
+    def _hop_to(self, version: int, destination: int, pinned: Hop | None) -> Hop | None:
+        """`pinned` is a `Route.hop` to use instead of the best route's."""
+        if pinned:
+            return pinned[0], version, pinned[2] or destination
         route = self._context.policy.route(version, destination)
         return (route.interface.id, version, route.gateway or destination) if route else None
 
