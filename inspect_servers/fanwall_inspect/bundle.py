@@ -33,11 +33,13 @@ class Bundle:
     mtu: int
     workers: int = 1
     site: Site = field(default_factory=Site)
+    memory: int | None = None  # bytes that the memcaps are a share of; None for the machine's
 
     @cached_property
     def site_settings(self) -> SiteSettings:
         ruleset = self.ruleset
-        return SiteSettings(ruleset.settings, ruleset.assigned, self.site, machine_memory())
+        memory = self.memory or machine_memory()
+        return SiteSettings(ruleset.settings, ruleset.assigned, self.site, memory)
 
     @cached_property
     def digest(self) -> int:

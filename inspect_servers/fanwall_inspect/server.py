@@ -44,6 +44,7 @@ class Options:
     workers: int = 1
     user: str | None = None
     cgroup: Path | None = None
+    memory: int | None = None  # bytes
 
 
 def serve(options: Options) -> None:
@@ -78,14 +79,15 @@ async def _serve(options: Options, account: Account) -> None:
         setup = Setup(
             options.interface, mtu, workers, account, workspace, namespace, options.cgroup
         )
-        server = _Server(options.sources, setup, outbox, uplink)
+        server = _Server(options, setup, outbox, uplink)
         loop.add_signal_handler(signal.SIGHUP, server.ask_reload)
         await server.run()
 
 
 class _Server:
-    def __init__(self, sources: Sources, setup: Setup, outbox: Outbox, uplink: Uplink) -> None:
-        self._sources = sources
+    def __init__(self, options: Options, setup: Setup, outbox: Outbox, uplink: Uplink) -> None:
+        self._sources = options.sources
+        self._memory = options.memory
         self._setup = setup
         self._workspace = setup.workspace
         self._outbox = outbox
@@ -143,7 +145,7 @@ class _Server:
         except TimeoutError:
             log.info("no controller has answered yet")
             site = Site()
-        return Bundle(ruleset, self._secret, setup.mtu, setup.workers, site)
+        return Bundle(ruleset, self._secret, setup.mtu, setup.workers, site, self._memory)
 
     def _install(self, bundle: Bundle) -> None:
         self._workspace.install(bundle.files(self._workspace.output_path))

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,14 +24,42 @@ FANWALL = (sys.executable, "-m", "fanwall_cli")
 LAB_RULES = Path(__file__).with_name("lab.rules")
 SERVER_INTERFACE = "eth0"
 
+Word = str | int | float | Path
 Report = Callable[[list[str]], None]  # takes the names of the parts that are still starting
 
-_PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
+PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
 _READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
 
 
 def switch_interface(port: int) -> str:
     return f"sw{port}"
+
+
+def controller_command(policy_file: Path, switch: str, profile: str, *options: Word) -> Command:
+    return [*FANWALL, "run", policy_file, "--p4runtime", switch, "--profile", profile, *options]
+
+
+def server_command(
+    signatures: Iterable[Path], directory: Path, mtu: int, *options: Word
+) -> Command:
+    """For a namespace that has SERVER_INTERFACE."""
+    return [
+        *(*FANWALL, "serve", "--interface", SERVER_INTERFACE),
+        *(word for path in signatures for word in ("--signatures", path)),
+        *("--log-dir", directory, "--mtu", mtu),
+        *options,
+    ]
+
+
+def late_servers(socket: Path, names: Iterable[str]) -> list[str] | None:
+    """Those of the servers that are not live yet. None until the controller is in charge."""
+    try:
+        status = api.call("status", socket=socket)
+    except FanwallError:
+        return None
+    if not status["ready"]:
+        return None
+    return [name for name in names if not status["servers"][name]["live"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,15 +146,16 @@ class Firewall:
         if self.controller:
             self.controller.stop()
         settings = self.settings
-        profile = settings.profile or _PROFILES[settings.switch]
-        command: Command = [
-            *(*FANWALL, "run", settings.policy_file),
-            *("--p4runtime", self.switch.address),
-            *("--profile", profile, "--spread", settings.spread),
+        profile = settings.profile or PROFILES[settings.switch]
+        command = controller_command(
+            settings.policy_file,
+            self.switch.address,
+            profile,
+            *("--spread", settings.spread),
             *(() if settings.servers is None else ("--servers", settings.servers)),
             *("--log-dir", self.logs),
             *settings.controller_options,
-        ]
+        )
         self.controller = self.namespace.start(
             "the controller",
             command,
@@ -143,13 +172,13 @@ class Firewall:
         assert self.settings.signatures
         self.stop_server(name)
         directory = self.server_directory(name)
-        command: Command = [
-            *(*FANWALL, "serve", "--interface", SERVER_INTERFACE),
-            *("--signatures", self.settings.signatures),
-            *("--log-dir", directory, "--mtu", self.settings.policy.mtu),
+        command = server_command(
+            [self.settings.signatures],
+            directory,
+            self.settings.policy.mtu,
             *(("--cgroup", self.cgroups[name]) if name in self.cgroups else ()),
             *self.settings.server_options,
-        ]
+        )
         self.servers[name] = self.server_namespaces[name].start(
             f"server {name}", command, directory / "server.log", {"FANWALL_RUN_DIR": str(directory)}
         )
@@ -208,13 +237,8 @@ class Firewall:
 
     def _late_parts(self) -> list[Process]:
         assert self.controller
-        try:
-            status = self.status()
-        except FanwallError:
-            return [self.controller]
-        if not status["ready"]:
-            return [self.controller]
-        return [part for name, part in self.servers.items() if not status["servers"][name]["live"]]
+        late = late_servers(self.control_socket, self.servers)
+        return [self.controller] if late is None else [self.servers[name] for name in late]
 
     def stop(self) -> None:
         stop_all(self.parts)

@@ -20,6 +20,8 @@ from fanwall_lab.waiting import wait_until
 
 _CLONE_NEWNET = 0x40000000
 _THIS_THREAD = "/proc/thread-self/ns/net"
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # system calls, which glibc wraps only since 2.36
+_FSOPEN_CLOEXEC, _FSCONFIG_CMD_CREATE, _FSMOUNT_CLOEXEC = 1, 6, 1
 _ETH_P_ALL = 3
 _SO_RCVBUFFORCE = 33
 _SOCKET_BUFFER = 64 << 20
@@ -135,6 +137,33 @@ class Namespace:
             "ethtool", "-K", interface, *(word for name in _OFFLOADS for word in (name, "off"))
         )
         self.run("ip", "link", "set", "dev", interface, "mtu", mtu, "up")
+
+    def keep_order(self, interface: str) -> None:
+        """Turns on receive packet steering, so that one CPU receives all of a flow's frames.
+
+        A veth queues a frame on the sending CPU, so frames can overtake each other whenever the
+        sender moves to another CPU.
+        """
+        cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
+        words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
+        with self._sysfs() as root, suppress(FileNotFoundError):  # as on a single-CPU kernel
+            steering = root / "class/net" / interface / "queues/rx-0/rps_cpus"
+            steering.write_text(",".join(f"{word:x}" for word in reversed(words)))
+
+    @contextmanager
+    def _sysfs(self) -> Iterator[Path]:
+        """A sysfs that is mounted nowhere. /sys has the interfaces of whoever mounted it."""
+        with self.entered():
+            context = _libc.syscall(_FSOPEN, b"sysfs", _FSOPEN_CLOEXEC)
+        _check(context < 0)
+        with os.fdopen(context):
+            _check(_libc.syscall(_FSCONFIG, context, _FSCONFIG_CMD_CREATE, None, None, 0))
+            root = _libc.syscall(_FSMOUNT, context, _FSMOUNT_CLOEXEC, 0)
+            _check(root < 0)
+        try:
+            yield Path(f"/proc/self/fd/{root}")
+        finally:
+            os.close(root)
 
     def packet_socket(self, interface: str) -> socket.socket:
         """Sends raw frames, and receives those that arrive (less the outer VLAN tag, if any)."""

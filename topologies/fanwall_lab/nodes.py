@@ -1,6 +1,5 @@
 """Mininet's nodes as a lab needs them. Each has its own network namespace."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -71,15 +70,7 @@ class LabNode(Node):  # type: ignore[misc]
         return self._spawned[-1]
 
     def keep_order(self, interface: str) -> None:
-        """Turns on receive packet steering, so that one CPU receives all of a flow's frames.
-
-        A veth queues a frame on the sending CPU, so frames can overtake each other whenever the
-        sender moves to another CPU.
-        """
-        cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
-        words = [cpus >> shift & 0xFFFFFFFF for shift in range(0, cpus.bit_length(), 32)]
-        with suppress(FileNotFoundError):  # a single-CPU kernel has no packet steering
-            self._steering(interface).write_text(",".join(f"{word:x}" for word in reversed(words)))
+        self.namespace.keep_order(interface)
 
     def receive_in_thread(self, interface: str) -> None:
         """Moves the interface's receive processing into a kernel thread.

@@ -40,7 +40,15 @@ def choose_switch(wanted: str | None = None) -> SwitchKind:
     return SwitchKind(wanted)
 
 
-def _command(kind: SwitchKind, address: str, ports: Mapping[int, str], options: Command) -> Command:
+def free_address(port: int = 0) -> tuple[str, int]:
+    """A loopback address for P4Runtime, in this thread's namespace. Port 0 asks for any."""
+    with socket.create_server((_LOOPBACK, port)) as free:
+        return _LOOPBACK, free.getsockname()[1]
+
+
+def switch_command(
+    kind: SwitchKind, address: str, ports: Mapping[int, str], options: Command = ()
+) -> Command:
     common: Command = [
         *("--device-id", DEVICE_ID),
         *(word for port, name in ports.items() for word in ("-i", f"{port}@{name}")),
@@ -71,10 +79,9 @@ class Switch(Process):
         self.kind = kind
         self.namespace = namespace
         with namespace.entered():
-            with socket.create_server((_LOOPBACK, grpc_port)) as free:
-                self.grpc_port: int = free.getsockname()[1]
-            self.address = f"{_LOOPBACK}:{self.grpc_port}"
-            command = _command(kind, self.address, ports, options)
+            host, self.grpc_port = free_address(grpc_port)
+            self.address = f"{host}:{self.grpc_port}"
+            command = switch_command(kind, self.address, ports, options)
             super().__init__(f"the {kind} switch", command, log)
 
     def wait_listening(self) -> None:

@@ -39,6 +39,12 @@ def serve(
     cgroup: Annotated[
         Path | None, typer.Option(help="A control group for the whole server, once its rules load.")
     ] = None,
+    memory: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="MIB", help="Size Suricata's memcaps for this.", show_default="all"
+        ),
+    ] = None,
 ) -> None:
     """Run an inspection server. SIGHUP reloads its rules."""
     import logging
@@ -56,5 +62,6 @@ def serve(
             workers=workers,
             user=user,
             cgroup=cgroup,
+            memory=memory and memory << 20,
         )
     )
