@@ -7,7 +7,8 @@ import pytest
 from fanwall.policy.check import check, tables_of
 from fanwall.policy.fit import room_in
 from fanwall.policy.load_nat import MAX_NAT_RULES
-from fanwall.policy.load_network import MAX_INTERFACES, MAX_ROUTES, MAX_ZONES
+from fanwall.policy.load_network import MAX_INTERFACES, MAX_ZONES
+from fanwall.policy.load_routes import MAX_ROUTES
 from fanwall.policy.load_rules import MAX_RULES
 from fanwall.policy.plan_network import MAX_GATEWAYS
 from tests.policy.sample import ROUTES, SITE

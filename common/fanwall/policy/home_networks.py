@@ -3,8 +3,9 @@
 from ipaddress import IPv4Network, IPv6Network
 
 from fanwall.flows import ADDRESS_BITS
-from fanwall.policy.model import AddressSet, Policy, RoutingTable
+from fanwall.policy.model import AddressSet, Policy
 from fanwall.policy.ranges import Ranges, merge, prefixes
+from fanwall.policy.routing_table import RoutingTable
 
 # Suricata copies the list into every rule that names it, and searches it linearly.
 MOST_NETWORKS = 256  # of each IP version
@@ -25,7 +26,7 @@ def home_networks(policy: Policy) -> list[IPv4Network | IPv6Network]:
 def _routed_inside(policy: Policy) -> AddressSet:
     outside = {
         route.interface.zone.name
-        for route in policy.routes
+        for route in (*policy.routes, *policy.dhcp_routes)
         if route.length < _WIDEST_OWN[route.version]
     } or {zone for nat in policy.source_nats for zone in nat.selector.to_zones or ()}
     # Pass no interfaces, so that the firewall's own addresses count as part of their networks.

@@ -1,48 +1,33 @@
-"""The sections that describe the cabling: interfaces, zones, routes and servers."""
+"""The sections that describe the cabling: interfaces, zones and servers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from hashlib import sha256
 from ipaddress import IPv4Interface, IPv6Interface
-from typing import TypeVar
 
-from fanwall.flows import ADDRESS_BITS, ip
+from fanwall.flows import ADDRESS_BITS
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
 from fanwall.policy.ids import IdPool
 from fanwall.policy.load_ports import Panel
+from fanwall.policy.load_routes import Routes, is_unroutable
 from fanwall.policy.model import (
     MAX_SERVERS,
-    UNROUTABLE,
     Ids,
     Interface,
     Limits,
-    Route,
-    RoutingTable,
     Server,
     Zone,
 )
-from fanwall.policy.problems import Invalid, quote, unknown
+from fanwall.policy.problems import Invalid, one_named, quote
 from fanwall.policy.reader import Fields, Reader
-
-T = TypeVar("T")
 
 MAX_INTERFACES = 255
 MAX_ZONES = 63
-MAX_ROUTES = 65_536
 DEFAULT_MTU = 1500
 SMALLEST_IPV6_MTU = 1280
 
 _mtu = values.between(576, 9216, "an MTU")
 _count = values.between(1, 10**9)
-
-
-def one_named(kind: str, known: Mapping[str, T], advice: str) -> Callable[[str], T]:
-    def find(name: str) -> T:
-        if name not in known:
-            raise unknown(kind, name, known, advice)
-        return known[name]
-
-    return find
 
 
 class Network:
@@ -53,7 +38,7 @@ class Network:
         self._server_ids = IdPool("servers", MAX_SERVERS, ids.get("servers"))
         self.zones: dict[str, Zone] = {}
         self.interfaces: dict[str, Interface] = {}
-        self._routes: dict[tuple[int, int, int], Route] = {}
+        self.routes = Routes(reader, self.interfaces)
         self._zone_settings = reader.named(top.node("zones"), "zones")
         self._port_users: dict[int, list[Interface]] = {}
 
@@ -62,16 +47,10 @@ class Network:
         self._read_interfaces(top)
         # If an interface had errors, later checks are skipped, as they would only repeat them.
         self.complete = len(reader.problems) == problems_before and bool(self.interfaces)
-        self._connected = sorted(self._routes.values(), key=lambda route: -route.length)
         for name, node in self._zone_settings.items():
             reader.attempt(node.line, self.zone, name)
-        for node in reader.items(top.node("routes"), "routes", MAX_ROUTES):
-            self._read_route(reader.fields(node, "a route", schema.ROUTE))
-        self.routing_table = RoutingTable(self.routes, self.interfaces.values())
-
-    @property
-    def routes(self) -> tuple[Route, ...]:
-        return tuple(self._routes.values())
+        self.routes.read(top.node("routes"), has_interfaces=self.complete)
+        self.routing_table = self.routes.table()
 
     def zone(self, name: str) -> Zone:
         return one_named("zone", self.zones, "give it to an interface")(name)
@@ -127,7 +106,7 @@ class Network:
             self.interfaces[name] = interface
             _check_interface(interface, fields)
             self._claim_port(interface, fields)
-            self._connect(interface, fields)
+            self.routes.connect(interface, fields)
 
     def _declare_zone(self, name: str) -> Zone:
         if values.identifier(name) in self.zones:
@@ -166,65 +145,6 @@ class Network:
             elif interface.vlan == other.vlan:
                 fields.report("port", f"{taken}; use another, or give each its own vlan")
         sharing.append(interface)
-
-    def _connect(self, interface: Interface, fields: Fields) -> None:
-        for own in interface.addresses:
-            if own.version == 6 and own.is_link_local:
-                continue
-            key = own.version, int(own.network.network_address), own.network.prefixlen
-            other = self._routes.setdefault(key, Route(*key, interface, None)).interface
-            if other is not interface:
-                fields.report(
-                    "addresses", f"{own.network} is already on {quote(other.name)}; use another"
-                )
-
-    def _read_route(self, fields: Fields) -> None:
-        to = fields.get("to", _route_target)
-        via = fields.get("via", values.address)
-        if "via" not in fields and "interface" not in fields:
-            fields.report("", 'a route needs "via", the address of the next router')
-        if not self.complete:
-            return
-        interface = fields.get("interface", one_named("interface", self.interfaces, "declare it"))
-        if to is None or (via is None and ("via" in fields or interface is None)):
-            return
-        try:
-            self._add_route(to, via, interface)
-        except Invalid as error:
-            fields.report("", str(error))
-
-    def _add_route(
-        self, to: tuple[int, int, int], via: tuple[int, int] | None, interface: Interface | None
-    ) -> None:
-        version, network, length = to
-        target = f"{ip(version, network)}/{length}"
-        if to in self._routes:
-            other = self._routes[to].interface.name
-            raise Invalid(f"{target} is already reached by {quote(other)}; keep only one route")
-        if via is not None:
-            if via[0] != version:
-                raise Invalid(f"the route to {target} needs an IPv{version} router")
-            interface = self._interface_towards(*via, interface)
-        if interface is None or interface.address_for(version, network) is None:
-            raise Invalid(f"the route to {target} needs an interface with an IPv{version} address")
-        self._routes[to] = Route(*to, interface, via[1] if via else None)
-
-    def _interface_towards(self, version: int, gateway: int, named: Interface | None) -> Interface:
-        router = ip(version, gateway)
-        if version == 6 and router.is_link_local:
-            if named is None:
-                raise Invalid(f'{router} is link-local; add "interface" to say where it is')
-            return named
-        for route in self._connected:
-            first, last = route.range
-            if route.version != version or not first <= gateway <= last:
-                continue
-            if any(own.ip == router for own in route.interface.addresses):
-                raise Invalid(f"{router} is the firewall's own address; name the next router")
-            if named is None or named is route.interface:
-                return route.interface
-        where = f"the network of {quote(named.name)}" if named else "any interface's network"
-        raise Invalid(f"{router} is not on {where}; name a router that is")
 
 
 def _read_wires(sections: Mapping[str, Fields]) -> dict[str, str]:
@@ -266,22 +186,9 @@ def _own_address(text: str) -> IPv4Interface | IPv6Interface:
         edges.append(own.network.broadcast_address)
     is_edge = length < ADDRESS_BITS[version] - 1 and own.ip in edges
     is_link_local = version == 6 and own.is_link_local
-    if is_edge or (_is_unroutable(version, address, ADDRESS_BITS[version]) and not is_link_local):
+    if is_edge or (is_unroutable(version, address, ADDRESS_BITS[version]) and not is_link_local):
         raise Invalid(f"{own} is not a host's address; give the firewall's own, like 10.0.1.1/24")
     return own
-
-
-def _route_target(text: str) -> tuple[int, int, int]:
-    if text.lower() in ("default", "any"):
-        raise Invalid('write the default route as 0.0.0.0/0, or "::/0" for IPv6')
-    target = values.network(text)
-    if _is_unroutable(*target):
-        raise Invalid(f"{text} is never routed; remove this route")
-    return target
-
-
-def _is_unroutable(version: int, address: int, length: int) -> bool:
-    return any(ip(version, address) in hole and length >= hole.prefixlen for hole in UNROUTABLE)
 
 
 def _derived_mac(*identity: object) -> int:

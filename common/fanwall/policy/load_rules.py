@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
-from fanwall.policy.load_network import Network, one_named
+from fanwall.policy.load_network import Network
 from fanwall.policy.load_selector import Selectors
 from fanwall.policy.model import Action, Rule, Schedule
-from fanwall.policy.problems import quote
+from fanwall.policy.problems import one_named, quote
 from fanwall.policy.reader import Fields, Reader
 
 MAX_RULES = 32_000

@@ -1,38 +1,37 @@
 """A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
 
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from enum import StrEnum
 from functools import cached_property
-from ipaddress import IPv4Interface, IPv6Interface, ip_network
-from itertools import count, islice, pairwise
-from operator import itemgetter
+from itertools import count, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from fanwall.errors import FanwallError
 from fanwall.flows import ADDRESS_BITS, ICMP, ICMP6, TCP, UDP
 from fanwall.headers import CONSTANTS
+from fanwall.policy.address_sets import IPV6_START as IPV6_START
+from fanwall.policy.address_sets import UNROUTABLE as UNROUTABLE
+from fanwall.policy.address_sets import AddressSet as AddressSet
 from fanwall.policy.ids import IdPool
-from fanwall.policy.ranges import Prefix, Range, Ranges, contains, merge, reaching
+from fanwall.policy.interfaces import SELF as SELF
+from fanwall.policy.interfaces import DhcpRelay as DhcpRelay
+from fanwall.policy.interfaces import DhcpServer as DhcpServer
+from fanwall.policy.interfaces import Interface as Interface
+from fanwall.policy.interfaces import Limits as Limits
+from fanwall.policy.interfaces import Quota as Quota
+from fanwall.policy.interfaces import Zone as Zone
+from fanwall.policy.ranges import Range, Ranges, contains, merge
+from fanwall.policy.routes import Blackhole
+from fanwall.policy.routes import Route as Route
+from fanwall.policy.routing_table import RoutingTable
 
 MAX_SERVERS = CONSTANTS["MAX_SERVERS"]
 MAX_PORT = 509  # 510 is a software switch's CPU port, and 511 is v1model's drop port
 SHIM_ROOM = 64  # bytes that a server's link needs beyond the MTU of the traffic
 MINUTES_A_DAY = 24 * 60
 DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
-IPV6_START = 1 << 128  # added to IPv6 addresses, so that one Ranges can hold both versions
-
-# Never a source or a destination of routed traffic (RFC 1812, RFC 4291).
-UNROUTABLE = tuple(
-    ip_network(network)
-    for network in (
-        *("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/4", "255.255.255.255/32"),
-        *("::/127", "::ffff:0:0/96", "fe80::/10", "ff00::/8"),
-    )
-)
 
 Ids = Mapping[str, Mapping[str, int]]  # ids by name, under "zones", "interfaces" and "servers"
 
@@ -47,31 +46,6 @@ def service_key(protocol: int, destination_port: int) -> int:
 
 
 TCP_AND_UDP: Ranges = tuple((service_key(p, 0), service_key(p, 0xFFFF)) for p in (TCP, UDP))
-
-
-class AddressSet(NamedTuple):
-    v4: Ranges = ()
-    v6: Ranges = ()
-
-    def of(self, version: int) -> Ranges:
-        return self.v4 if version == 4 else self.v6
-
-    def holds(self, version: int, address: int) -> bool:
-        return contains(self.of(version), address)
-
-    def run_of(self, version: int, address: int) -> Range | None:
-        return next(iter(reaching(self.of(version), address, address)), None)
-
-    def line(self) -> Ranges:
-        """Both IP versions on one number line, with IPv6 from IPV6_START up."""
-        return self.v4 + tuple((low + IPV6_START, high + IPV6_START) for low, high in self.v6)
-
-    @classmethod
-    def from_line(cls, line: Ranges) -> "AddressSet":
-        v4 = tuple(run for run in line if run[0] < IPV6_START)
-        return cls(
-            v4, tuple((low - IPV6_START, high - IPV6_START) for low, high in line[len(v4) :])
-        )
 
 
 def address_set(version: int, ranges: Ranges) -> AddressSet:
@@ -105,180 +79,6 @@ class Action(StrEnum):
 class OnFailure(StrEnum):
     DROP = "drop"
     PASS = "pass"
-
-
-@dataclass(frozen=True)
-class Limits:
-    """A zone's session limits. None means a default share of the firewall's capacity."""
-
-    new_sessions: int | None = None  # per second
-    sessions: int | None = None
-    new_sessions_per_source: int | None = None
-    sessions_per_source: int | None = None
-
-    def within(self, rate: int, capacity: int, zones: int) -> "Quota":
-        """Fill in the defaults, for a controller that opens `rate` sessions a second.
-
-        By default a zone may take three quarters of the total, and a source half of its zone's.
-        """
-        quarters = 3 if zones > 1 else 4
-        new_sessions = self.new_sessions or max(rate * quarters // 4, 1)
-        sessions = self.sessions or max(capacity * quarters // 4, 1)
-        return Quota(
-            new_sessions,
-            sessions,
-            self.new_sessions_per_source or max(new_sessions // 2, 1),
-            self.sessions_per_source or max(sessions // 2, 1),
-        )
-
-
-class Quota(NamedTuple):
-    new_sessions: int
-    sessions: int
-    new_sessions_per_source: int
-    sessions_per_source: int
-
-
-@dataclass(frozen=True)
-class Zone:
-    name: str
-    id: int  # 1..63
-    limits: Limits = Limits()
-    check_source: bool = True  # drop sources that don't route back by this zone; never on a wire
-
-
-SELF = Zone("self", 0)  # the firewall's own stack. A policy may have a zone of that name too
-
-
-@dataclass(frozen=True)
-class DhcpServer:
-    ranges: Ranges  # IPv4
-    dns: tuple[int, ...] = ()
-    lease: float = 43_200  # seconds
-
-
-@dataclass(frozen=True)
-class DhcpRelay:
-    servers: tuple[int, ...]  # IPv4
-
-
-@dataclass(frozen=True)
-class Interface:
-    name: str
-    id: int  # 1..255
-    port: int
-    zone: Zone
-    addresses: tuple[IPv4Interface | IPv6Interface, ...]
-    mac: int
-    vlan: int | None  # None: untagged, or on a wire any tag
-    mtu: int
-    wire_to: str | None  # the interface at the wire's other end; set on both
-    line: int = field(default=0, compare=False)
-    dhcp: DhcpServer | DhcpRelay | None = None
-    router_advertisements: bool = False
-    is_dhcp_client: bool = False  # `addresses` then has its IPv4 address only during a lease
-
-    def address_for(self, version: int, peer: int) -> int | None:
-        """Our address on the peer's network, or else our first of that IP version."""
-        candidates = self._networks[version]
-        for address, mask in candidates:
-            if (address ^ peer) & mask == 0:
-                return address
-        return candidates[0][0] if candidates else None
-
-    @cached_property
-    def _networks(self) -> dict[int, list[tuple[int, int]]]:
-        return {
-            version: [
-                (int(own), int(own.netmask)) for own in self.addresses if own.version == version
-            ]
-            for version in ADDRESS_BITS
-        }
-
-
-@dataclass(frozen=True)
-class Route:
-    version: int
-    network: int
-    length: int
-    interface: Interface
-    gateway: int | None  # None: the destination is on the link
-
-    @property
-    def hop(self) -> tuple[int, int, int]:
-        """The interface's id, the IP version, and the gateway or 0."""
-        return self.interface.id, self.version, self.gateway or 0
-
-    @property
-    def range(self) -> Range:
-        return self.network, self.network | (1 << ADDRESS_BITS[self.version] - self.length) - 1
-
-
-class RoutingTable:
-    """The routes, with holes for the addresses that nothing is routed to."""
-
-    def __init__(self, routes: Iterable[Route], interfaces: Iterable[Interface]) -> None:
-        self.entries: dict[int, dict[Prefix, Route | None]] = {4: {}, 6: {}}
-        for route in routes:
-            self.entries[route.version][route.network, route.length] = route
-        holes = list(UNROUTABLE)
-        for own in (own for interface in interfaces for own in interface.addresses):
-            holes.append(ip_network(own.ip))
-            if own.version == 4 and own.network.prefixlen < 31:
-                holes.append(ip_network(own.network.broadcast_address))
-        for hole in holes:
-            self.entries[hole.version][int(hole.network_address), hole.prefixlen] = None
-        self._pieces = {version: self._cut(version) for version in self.entries}
-
-    def _cut(self, version: int) -> tuple[list[int], list[Route | None]]:
-        """Flattens the prefixes into ranges. Returns where each range starts, and its route."""
-        bits = ADDRESS_BITS[version]
-        changes: dict[int, Route | None] = {0: None}
-        around: list[tuple[int, Route | None]] = [(1 << bits, None)]  # the enclosing prefixes' ends
-
-        def leave_before(address: int) -> None:
-            while len(around) > 1 and around[-1][0] <= address:
-                end, _ = around.pop()
-                changes[end] = around[-1][1]
-
-        for (network, length), route in sorted(self.entries[version].items(), key=itemgetter(0)):
-            leave_before(network)
-            around.append((network + (1 << bits - length), route))
-            changes[network] = route
-        leave_before((1 << bits) - 1)
-        return list(changes), list(changes.values())
-
-    def find(self, version: int, address: int) -> Route | None:
-        """The route with the longest prefix that holds the address."""
-        starts, routes = self._pieces[version]
-        return routes[bisect_right(starts, address) - 1]
-
-    def best(self, version: int, address: int) -> tuple[Route, ...]:
-        """The equal routes that share the sessions to the address. `find` gives the first."""
-        route = self.find(version, address)
-        return (route,) if route else ()
-
-    def live(self, version: int, address: int) -> list[Route]:
-        """Every route that could carry a packet to the address now, from the best to the worst."""
-        return list(self.best(version, address))
-
-    def standing(self, version: int, address: int) -> list[Route]:
-        """As `live`, followed by the routes that are withdrawn."""
-        return self.live(version, address)
-
-    def reached(self, zone: str | None, version: int) -> Ranges:
-        return self.by_zone[zone].of(version) if zone in self.by_zone else ()
-
-    @cached_property
-    def by_zone(self) -> Mapping[str | None, AddressSet]:
-        """The addresses that are routed to each zone. Under None are those routed nowhere."""
-        runs: dict[str | None, dict[int, list[Range]]] = {}
-        for version, (starts, routes) in self._pieces.items():
-            edges = pairwise([*starts, 1 << ADDRESS_BITS[version]])
-            for (first, end), route in zip(edges, routes, strict=True):
-                zone = route.interface.zone.name if route else None
-                runs.setdefault(zone, {4: [], 6: []})[version].append((first, end - 1))
-        return {zone: AddressSet(merge(by[4]), merge(by[6])) for zone, by in runs.items()}
 
 
 @dataclass(frozen=True)
@@ -457,6 +257,10 @@ class Policy:
     ports: tuple[PanelPort, ...] = ()
     home_networks: AddressSet | None = None  # None: the policy does not name them
     devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one
+    blackholes: tuple[Blackhole, ...] = ()
+    # What waits for an interface's DHCP lease; see leases.py.
+    dhcp_routes: tuple[Route, ...] = ()  # with no gateway if the lease is to name it
+    dhcp_forwards: tuple[tuple[str, Forward], ...] = ()  # by interface, with no outside address
 
     @property
     def mtu(self) -> int:
@@ -508,7 +312,7 @@ class Policy:
 
     @cached_property
     def routing_table(self) -> RoutingTable:
-        return RoutingTable(self.routes, self.interfaces.values())
+        return RoutingTable(self.routes, self.interfaces.values(), self.blackholes)
 
     @cached_property
     def schedules(self) -> frozenset[Schedule]:

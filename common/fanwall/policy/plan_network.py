@@ -95,6 +95,9 @@ def _mtu_entries(routed: list[Interface]) -> Iterator[Entry]:
 
 
 def _route_entries(policy: Policy, gateways: IdPool[Gateway]) -> Iterator[Entry]:
+    for route in policy.routes:  # standby routers need their ids too
+        if route.gateway:
+            gateways.take(route.hop)
     for version in ADDRESS_BITS:
         for prefix, route in policy.routing_table.entries[version].items():
             table = f"routes{version}"

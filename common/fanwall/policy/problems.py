@@ -1,12 +1,14 @@
 """What is wrong with a file, and where."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fanwall.errors import FanwallError
 from fanwall.text import printable
+
+T = TypeVar("T")
 
 MAX_PROBLEMS = 50
 _LONGEST_QUOTE = 80
@@ -58,3 +60,12 @@ def unknown(kind: str, word: str, names: Iterable[str], otherwise: str) -> Inval
     guess = closest(word, names)
     advice = f"use {quote(guess)} or {otherwise}" if guess else otherwise
     return Invalid(f"unknown {kind} {quote(word)}; {advice}")
+
+
+def one_named(kind: str, known: Mapping[str, T], advice: str) -> Callable[[str], T]:
+    def find(name: str) -> T:
+        if name not in known:
+            raise unknown(kind, name, known, advice)
+        return known[name]
+
+    return find

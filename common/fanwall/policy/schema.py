@@ -88,8 +88,13 @@ ZONE = _fields(
 ROUTE = _fields(
     {
         "to": _text("A network, such as 0.0.0.0/0."),
-        "via": _text("The next router's address."),
-        "interface": _name("The way out, where via is absent or link-local."),
+        "via": _text("The next router's address, or dhcp for the one that a lease names."),
+        "interface": _name("The way out, where via does not show it."),
+        "onlink": _switch("The router is on the interface's link, but outside its networks."),
+        "metric": _number("The live route with the lowest wins. Equal ones share the sessions."),
+        "probe": _text("An address that must answer pings sent this way."),
+        "blackhole": _switch("Drop what takes this route."),
+        "disabled": _switch("Check this route, but do not use it."),
     },
     "to",
 )

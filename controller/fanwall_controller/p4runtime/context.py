@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fanwall import headers
 from fanwall.headers import CONSTANTS, SHIM, SHIM_TYPE, Kind, Spread, with_shim
+from fanwall.policy.cabling import Cabling
 from fanwall.policy.model import Policy
 from fanwall_controller.p4runtime.switch import Switch
 
@@ -53,6 +54,7 @@ class Options:
     embedded: bool = False  # whether the switch is fanwall's own software switch
     timing: Timing = Timing()
     ledger: Path | None = None  # where to record the sessions, for a quick restart
+    cabling: Cabling | None = None  # under `fanwall up`: the NICs and the local servers
 
 
 @dataclass
