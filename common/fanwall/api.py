@@ -5,6 +5,7 @@ A client that then sends the line `withdraw` cancels its change, if that has not
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -66,7 +67,9 @@ def stream(operation: str, /, socket: Path | None = None, **arguments: object) -
 
 
 def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Iterator[bytes]:
-    request = json.dumps({"operation": operation, "arguments": arguments}).encode()
+    request = json.dumps(
+        {"operation": operation, "arguments": arguments, "sudo_user": os.environ.get("SUDO_USER")}
+    ).encode()
     try:
         with Socket(AF_UNIX) as connection:
             with short_address(path) as address:

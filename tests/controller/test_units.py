@@ -21,6 +21,7 @@ from fanwall.policy.model import SourceNatKind
 from fanwall.program.entries import Entry
 from fanwall.program.pipeline import DELETE, INSERT, Pipeline, serialise
 from fanwall.rpc import headers
+from fanwall_controller.config.manual_blocks import ManualBlocks
 from fanwall_controller.config.store import Revision, Store
 from fanwall_controller.inspection.homes_and_helpers import BUCKETS, Dispatch, apportion
 from fanwall_controller.p4runtime.endpoint import make_endpoint
@@ -162,7 +163,7 @@ def test_ready_made_updates_hold_the_wider_slots_of_the_large_profile(slot):
 def test_blocks_are_stored_as_python_writes_them(tmp_path):
     networks = [ip_network(text) for text in ("192.0.2.0/25", "::ffff:1.2.3.4", "2001:db8::/32")]
     blocks = {(each.version, int(each.network_address), each.prefixlen) for each in networks}
-    Store(tmp_path).change_blocks(blocks, ())
+    Store(tmp_path).change_blocks(ManualBlocks(set(), {}), ManualBlocks(blocks, {}))
     with sqlite3.connect(tmp_path / "state.sqlite3") as database:
         assert set(database.execute("SELECT * FROM blocks")) == {(str(n),) for n in networks}
     assert Store(tmp_path).blocks() == blocks

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import fanwall_lab.firewall
 from fanwall.api import call
 from fanwall.errors import FanwallError
 from fanwall_cli import shell
+from fanwall_controller.config.store import Store
 from fanwall_lab.firewall import FANWALL, LAB_RULES, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
@@ -258,6 +260,37 @@ def test_the_clock_going_forward_ages_nothing(site):
     time.sleep(0.5)  # two looks at the deadline
     assert 0 < site.call("status")["confirm_by"] - (time.time() + HOUR) <= HOUR / 2
     site.denies_https()
+
+
+def test_timed_blocks_follow_no_clock_step_and_expire_across_a_restart(site):
+    brief, lasting = "192.0.2.7", "192.0.2.9"
+    site.call("block_add", v4=[(int(ip_address(lasting)),) * 2], seconds=HOUR / 2)
+    site.step_clock(HOUR)
+    site.call("block_add", v4=[(int(ip_address(brief)),) * 2], seconds=1)
+    site.firewall.controller.stop()
+    site.step_clock(-HOUR)
+    restart_controller(site)
+    wait_until(lambda: site.call("status")["blocked"] == 2)  # the other is the feed's
+    site.blocks(lasting)
+    Talk(site, server=brief).open()
+    (end,) = site.call("block_list")["expires"].values()
+    assert 0 < end - (time.time() - HOUR) <= HOUR / 2
+
+    def due_after_a_reboot():
+        return Store(site.directory / "state")._rows("SELECT due FROM timed_blocks")
+
+    wait_until(lambda: due_after_a_reboot() == [(pytest.approx(end, abs=60),)])
+    site.call("block_remove", v4=[(int(ip_address(lasting)),) * 2])
+
+
+def test_a_block_expires_on_a_full_disk(site):
+    site.call("block_add", v4=[(int(ip_address("192.0.2.7")),) * 2], seconds=1)
+    site.disk.fill()
+    try:
+        wait_until(lambda: site.call("status")["blocked"] == 1)
+        Talk(site, server="192.0.2.7").open()
+    finally:
+        site.disk.make_room()
 
 
 def test_a_shell_that_writes_outbids_the_controller_after_the_clock_went_back(site, monkeypatch):

@@ -1,7 +1,13 @@
 """The commands that look at a running firewall and change it."""
 
+import json
+import pwd
 import re
+import socket
+import struct
 from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from scapy.layers.inet import UDP
@@ -9,6 +15,7 @@ from scapy.layers.inet import UDP
 from fanwall.headers import ENUMS
 from fanwall_cli.views.status import status_lines
 from fanwall_cli.views.top import Sample, screen
+from fanwall_controller.api.callers import Caller
 from fanwall_controller.telemetry.drops import MEANINGS
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import (
@@ -94,6 +101,55 @@ def test_commit_shows_the_difference_and_the_sessions_that_it_ends(wall, fanwall
     assert "-rules: [{name: no-https" in fanwall("rollback")
     assert row(fanwall("history"), str(first + 2))[3] == "rollback"
     Talk(wall).open()
+
+
+def test_history_and_the_log_say_who_committed_and_why(wall, fanwall, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "ada")
+    near, far = socket.socketpair()
+    with near, far:
+        user = Caller.of(near, "ada").name()  # "ada", unless somebody logged in to run this
+    (new := tmp_path / "new.yaml").write_text(policy())
+    fanwall("commit", new, "-m", comment := "ticket 7\n\x1b[2J'é")
+    revision = fanwall.json("rollback", "--comment", "oops")["revision"]
+    assert [(each["user"], each["comment"]) for each in fanwall.json("history")[:2]] == [
+        *[(user, "oops"), (user, comment)]
+    ]
+    assert row(fanwall("history"), str(revision - 1))[5:] == [user, "ticket", r"7\n\x1b[2J'é"]
+
+    log = Path(fanwall.json("status")["log"]["path"])
+    wait_until(lambda: b'"comment":"oops"}}\n' in log.read_bytes())
+    records = [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]]
+    commits = [each["fanwall"] for each in records if each["event_type"] == "commit"]
+    assert commits[-2] == {
+        **{"revision": revision - 1, "cause": "commit", "path": str(new)},
+        **{"user": user, "comment": comment},
+    }
+    assert "shorten it" in fanwall.failure("commit", new, "-m", "x" * 1001)
+
+
+def test_only_root_is_believed_about_sudo_and_the_login_comes_first(monkeypatch):
+    def caller(uid, login):
+        monkeypatch.setattr(Path, "read_text", lambda _: str(login))
+        connection = SimpleNamespace(getsockopt=lambda *_: struct.pack("iII", 1, uid, 0))
+        return Caller.of(connection, "ada").name()
+
+    nobody, no_login = pwd.getpwnam("nobody").pw_uid, 2**32 - 1
+    assert caller(0, no_login) == caller(0, 0) == "ada"
+    assert caller(nobody, no_login) == caller(0, nobody) == "nobody"
+    assert caller(1234567, no_login) == "1234567"
+
+
+def test_a_block_expires_and_leaves_a_longer_one_inside_it(wall, fanwall, tmp_path):
+    assert "expires at" in fanwall("block", "add", "192.0.2.7", "--for", "1h")
+    report = fanwall.json("block", "add", S, "192.0.2.6/31", "--for", "1s")
+    assert report["warning"].startswith("192.0.2.7/32 is already blocked for longer")
+    wait_until(lambda: fanwall.json("status")["blocked"] == 1)
+    Talk(wall).open()
+    wall.drops("block_list", "lan", Talk(wall, server="192.0.2.7").from_client(UDP()))
+    listed = fanwall("block", "list")
+    assert re.fullmatch(r"192\.0\.2\.7/32  # expires in (59m..s|1h00m), at [-\d :]+\n", listed)
+    (file := tmp_path / "listed").write_text(listed)
+    assert fanwall.json("block", "remove", "--file", file)["blocked"] == 0
 
 
 def test_commit_warns_of_a_rule_that_can_never_match(fanwall, tmp_path):
@@ -217,6 +273,8 @@ def test_why_tells_a_silent_server_from_a_limit(wall, fanwall):
         (f"why tcp {C} {S}", "needs a port"),
         (f"why tcp {C} {S}:1 --from insde", 'use "inside"'),
         ("block add", "name an address"),
+        ("block add 192.0.2.1 --for 0", "1s or more"),
+        ("block add 192.0.2.1 --for 1week", "write 90s"),
         ("block add 0.0.0.0/0", "use a deny rule"),
         ("block add --file missing.txt", "missing.txt: cannot read it"),
         ("block remove 10.1.1.1", "see `fanwall block list`"),

@@ -4,15 +4,18 @@ import random
 import shlex
 import shutil
 import subprocess
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fanwall.errors import FanwallError
+from fanwall.policy.model import AddressSet
 from fanwall_controller.config.store import Feed, Revision, Store
 from tests.support.disks import SmallDisk
 
-# Written by release 0.1.0.
+# Written by release 0.1.0. state-2.sqlite3 is the same, as format 2 upgraded it.
 VERSION_1 = Path(__file__).with_name("data") / "state-1.sqlite3"
 POLICY = "interfaces:\n  lan: {port: 1, zone: inside, addresses: [192.0.2.1/24]}\n"
 IDS = {"zones": {"inside": 1}, "interfaces": {"lan": 1}, "servers": {}}
@@ -39,12 +42,21 @@ def state(tmp_path):
     return Path(shutil.copy(VERSION_1, tmp_path / "state.sqlite3"))
 
 
-def test_version_1_opens_whole_and_takes_changes(state):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_format_opens_whole_and_takes_changes(state, version):
+    shutil.copy(VERSION_1.with_name(f"state-{version}.sqlite3"), state)
     store = Store(state.parent)
     assert contents(store) == HELD
     store.confirm(2)
-    assert store.add_revision(HELD[0][1]).number == 3
-    assert [each.confirm_by for each in Store(state.parent).revisions()] == [None] * 3
+    assert store.add_revision(replace(HELD[0][1], user="ada", comment="café")).number == 3
+    before = store.manual_blocks()
+    store.change_blocks(before, after := before.adding(AddressSet(((1, 1),)), time.monotonic() + 9))
+
+    store = Store(state.parent)
+    assert [(each.confirm_by, each.user, each.comment) for each in store.revisions()] == [
+        *[(None, "ada", "café"), (None, None, None), (None, None, None)]
+    ]
+    assert store.manual_blocks() == after
 
 
 @pytest.mark.parametrize("fault", ["fill", "make_read_only"])

@@ -8,13 +8,15 @@ import typer
 
 from fanwall.api import call
 from fanwall.errors import FanwallError
-from fanwall.text import counted, print_json, print_lines, printable
+from fanwall.text import clock, counted, print_json, print_lines, printable, span
 from fanwall_cli.commands.policy import AsJson
 from fanwall_cli.interrupts import interruptible
 
 app = typer.Typer()
 block = typer.Typer(help="Block addresses both ways, with no commit.", no_args_is_help=True)
 app.add_typer(block, name="block")
+
+_MOST_DAYS = 3650
 
 Addresses = Annotated[
     list[str] | None,
@@ -28,9 +30,25 @@ Files = Annotated[
 
 @block.command()
 @interruptible("No block was changed.", "fanwall block list --all")
-def add(addresses: Addresses = None, files: Files = None, as_json: AsJson = False) -> None:
+def add(
+    addresses: Addresses = None,
+    files: Files = None,
+    period: Annotated[
+        str | None,
+        typer.Option("--for", metavar="TIME", help="Lift the block after, say, 90s, 1h or 7d."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Block addresses and end their sessions. They stay blocked after a restart."""
-    _report(call("block_add", **_runs(addresses or [], files or [])), as_json)
+    from fanwall.policy.values import duration
+
+    seconds = None if period is None else duration(period, _MOST_DAYS)
+    if seconds is not None and seconds < 1:
+        raise FanwallError("--for must leave time to block; give 1s or more, or leave it out")
+    report = call("block_add", seconds=seconds, **_runs(addresses or [], files or []))
+    _report(report, as_json)
+    if seconds and not as_json and not report["warning"]:
+        print(f"This block expires at {clock(report['expires'])}.")
 
 
 @block.command()
@@ -52,7 +70,12 @@ def list_(
     if as_json:
         print_json(report)
         return
-    print_lines(report["networks"] or ["# `fanwall block add` has blocked nothing"])
+    notes = {
+        network: f"  # expires in {span(round(end - report['time']))}, at {clock(end)}"
+        for network, end in report["expires"].items()
+    }
+    lines = [network + notes.get(network, "") for network in report["networks"]]
+    print_lines(lines or ["# `fanwall block add` has blocked nothing"])
     if report["files"] and not everything:
         files = printable(", ".join(report["files"]))
         print(f"# and {counted(report['from_files'], 'network')} from {files}; see --all")

@@ -18,6 +18,9 @@ app = typer.Typer()
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the difference and its effect, and change nothing.")
 ]
+Comment = Annotated[
+    str | None, typer.Option("--comment", "-m", help="Why; kept in the history and the log.")
+]
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _CAUSES = {"unconfirmed": "rollback (not confirmed)"}
@@ -33,6 +36,7 @@ def commit(
         str | None,
         typer.Option(metavar="TIME", help="Roll back unless confirmed within, say, 60 (s) or 5m."),
     ] = None,
+    comment: Comment = None,
     as_json: AsJson = False,
 ) -> None:
     """Put a policy in force. Sessions that it still allows go on."""
@@ -44,7 +48,12 @@ def commit(
         raise FanwallError("--confirm must leave time to confirm; give 1s or more")
     text = read_text(policy)
     report = call(
-        "commit", path=str(policy.absolute()), text=text, dry_run=dry_run, confirm=seconds
+        "commit",
+        path=str(policy.absolute()),
+        text=text,
+        dry_run=dry_run,
+        confirm=seconds,
+        comment=comment,
     )
     if as_json:
         print_json(report)
@@ -78,10 +87,11 @@ def rollback(
         ),
     ] = None,
     dry_run: DryRun = False,
+    comment: Comment = None,
     as_json: AsJson = False,
 ) -> None:
     """Commit an earlier policy again. No file is changed."""
-    report = call("rollback", revision=revision, dry_run=dry_run)
+    report = call("rollback", revision=revision, dry_run=dry_run, comment=comment)
     if as_json:
         print_json(report)
         return
@@ -107,8 +117,11 @@ def history(
         rows = []
         for each in revisions:
             cause = _CAUSES.get(each["cause"], each["cause"])
-            rows.append((str(each["revision"]), clock(each["time"]), cause, each["path"]))
-        print_lines(table((">REVISION", "TIME", "BY", "FILE"), rows))
+            who_and_why = each["user"] or "-", each["comment"] or ""
+            rows.append(
+                (str(each["revision"]), clock(each["time"]), cause, each["path"], *who_and_why)
+            )
+        print_lines(table((">REVISION", "TIME", "BY", "FILE", "USER", "COMMENT"), rows))
 
 
 def _print_change(report: dict[str, Any]) -> None:

@@ -17,7 +17,6 @@ Choice = TypeVar("Choice", bound=StrEnum)
 
 MAX_NAME = 128
 MAX_DEVICE_NAME = 15  # Linux's IFNAMSIZ, less the NUL
-MAX_DURATION = 30 * 86400
 
 PROTOCOLS = {
     "icmp": ICMP,
@@ -120,10 +119,12 @@ def _quantity(text: str, units: dict[str, int]) -> float | None:
     return float(match[1]) * units[match[2]] if match and match[2] in units else None
 
 
-def duration(text: str) -> float:
+def duration(text: str, most_days: int = 30) -> float:
     seconds = _quantity(text, _SECONDS)
-    if seconds is None or seconds > MAX_DURATION:
-        raise Invalid(f"{quote(text)} is not a time of up to 30 days; write 90s, 5m, 2h or 1d")
+    if seconds is None or seconds > most_days * _SECONDS["d"]:
+        raise Invalid(
+            f"{quote(text)} is not a time of up to {most_days} days; write 90s, 5m, 2h or 1d"
+        )
     return seconds
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from difflib import unified_diff
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from fanwall.errors import FanwallError
 from fanwall.policy.lint import warnings
 from fanwall.policy.networks import Network
+from fanwall.text import printable
+from fanwall_controller.api.callers import caller_name
 from fanwall_controller.api.listing import refresh
 from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
@@ -22,10 +25,12 @@ from fanwall_controller.sessions.review import judge_again
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import in_quanta
 from fanwall_controller.telemetry.describing import describe
+from fanwall_controller.telemetry.eve import revision_line
 
 log = logging.getLogger(__name__)
 
 _SESSIONS_SHOWN = 20
+_LONGEST_COMMENT = 1000
 
 
 def _difference(old: Revision, new: Revision) -> str:
@@ -42,9 +47,20 @@ def _describe_ending(sessions: list[Session], controller: Controller) -> dict[st
     }
 
 
+def _comment(text: str | None) -> str | None:
+    if text and len(text) > _LONGEST_COMMENT:
+        raise FanwallError(f"a comment has at most {_LONGEST_COMMENT:,} characters; shorten it")
+    return (text or "").encode(errors="replace").decode().strip() or None
+
+
 class Committing(Operations):
     async def commit(
-        self, path: str, text: str, dry_run: bool = False, confirm: float | None = None
+        self,
+        path: str,
+        text: str,
+        dry_run: bool = False,
+        confirm: float | None = None,
+        comment: str | None = None,
     ) -> dict[str, Any]:
         """With `confirm`, the commit is rolled back after that many seconds unless confirmed."""
         async with self._daemon.changing:
@@ -52,12 +68,15 @@ class Committing(Operations):
                 raise FanwallError(
                     "the last commit awaits `fanwall confirm`; confirm it or roll it back first"
                 )
-            return await self._change("commit", Path(path), text, dry_run, confirm)
+            wanted = await self._next_revision("commit", Path(path), text, comment)
+            return await self._change(wanted, dry_run, confirm)
 
-    async def rollback(self, revision: int | None = None, dry_run: bool = False) -> dict[str, Any]:
+    async def rollback(
+        self, revision: int | None = None, dry_run: bool = False, comment: str | None = None
+    ) -> dict[str, Any]:
         """Goes back to the given revision, or by default to the one before the current."""
         async with self._daemon.changing:
-            return await self._roll_back("rollback", revision, dry_run)
+            return await self._roll_back("rollback", revision, dry_run, comment)
 
     async def confirm(self) -> dict[str, Any]:
         daemon = self._daemon
@@ -67,36 +86,50 @@ class Committing(Operations):
                 raise FanwallError("no commit is waiting to be confirmed; see `fanwall history`")
             stop_if_withdrawn(f"Revision {revision.number} is still unconfirmed.")
             daemon.in_force.confirm()
+            log.info("revision %d is confirmed by %s", revision.number, await caller_name())
             return {"revision": revision.number}
 
     async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
         """Lists the revisions, latest first, or the given one together with its text."""
         store = self._daemon.store
         return [
-            {"revision": old.number, "time": old.time, "cause": old.cause, "path": str(old.path)}
-            | ({} if revision is None else {"text": old.text})
+            {"time": old.time, **old.summary()} | ({} if revision is None else {"text": old.text})
             for old in (store.revisions() if revision is None else [store.revision(revision)])
         ]
 
-    async def _roll_back(self, cause: str, number: int | None, dry_run: bool) -> dict[str, Any]:
+    async def _roll_back(
+        self, cause: str, number: int | None, dry_run: bool, comment: str | None = None
+    ) -> dict[str, Any]:
         if number is None:
             number = self._daemon.current.revision.number - 1
             if number < 1:
                 raise FanwallError("there is no earlier policy to roll back to")
         earlier = self._daemon.store.revision(number)
-        return await self._change(cause, earlier.path, earlier.text, dry_run, None)
+        wanted = await self._next_revision(cause, earlier.path, earlier.text, comment)
+        return await self._change(wanted, dry_run, None)
+
+    async def _next_revision(
+        self, cause: str, path: Path, text: str, comment: str | None
+    ) -> Revision:
+        before = self._daemon.current.revision
+        revision = Revision(before.number + 1, time.time(), cause, path, text, before.ids)
+        return replace(revision, user=await caller_name(), comment=_comment(comment))
+
+    def _log(self, revision: Revision) -> None:
+        by = f" by {revision.user}" if revision.user else ""
+        why = f": {printable(revision.comment)}" if revision.comment else ""
+        log.info("revision %d is in force (%s%s)%s", revision.number, revision.cause, by, why)
+        if self._journal.log:
+            self._journal.log.add(revision_line(revision))
 
     async def _change(
-        self, cause: str, path: Path, text: str, dry_run: bool, confirm: float | None
+        self, wanted: Revision, dry_run: bool, confirm: float | None
     ) -> dict[str, Any]:
         daemon = self._daemon
         controller, before = daemon.controller, daemon.current
-        wanted = Revision(
-            before.revision.number + 1, time.time(), cause, path, text, before.revision.ids
-        )
         spare = controller.installer.spare
         after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
-        if cause == "commit":
+        if wanted.cause == "commit":
             await controller.ports.check(after.policy)
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {
@@ -120,7 +153,7 @@ class Committing(Operations):
             after = after.to_confirm_within(confirm)
         report |= _describe_ending(await self._apply(after, feeds, controller), controller)
         number = daemon.current.revision.number
-        log.info("revision %d is in force (%s)", number, cause)
+        self._log(daemon.current.revision)
         try:
             await controller.block(blocked)
         except FanwallError as error:

@@ -15,6 +15,7 @@ from pydantic import ValidationError, validate_call
 from fanwall.api import PAGE_END, PAGE_START, WITHDRAW, Interrupted
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
+from fanwall_controller.api.callers import Caller, caller
 from fanwall_controller.api.withdrawal import withdrawn
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.quantum import yield_to_loop
@@ -105,6 +106,7 @@ async def _perform(
             f"bad request: send one line of JSON, under {MAX_REQUEST_BYTES >> 20} MiB, with"
             f' "arguments" and an "operation": {", ".join(operations)}'
         ) from None
+    caller.set(Caller.of(writer.get_extra_info("socket"), request.get("sudo_user")))
     withdrawn.set(asyncio.Event())
     listening = asyncio.create_task(_hear_withdrawal(reader))
     try:

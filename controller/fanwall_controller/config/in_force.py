@@ -94,7 +94,7 @@ class InForce:
 
     def adopt_blocks(self, in_switch: set[Network]) -> None:
         """Takes the switch's blocks from no known source as the unrecorded feeds' contents."""
-        left = sorted(in_switch - self.feeds.networks - self._store.blocks())
+        left = sorted(in_switch - self.feeds.networks - self._store.manual_blocks().networks)
         kept = Feed(len(left), "".join(f"{network_text(each)}\n" for each in left))
         last_good = {**self.feeds.contents, **dict.fromkeys(self.unrecorded_feeds(), kept)}
         self.set_feeds(read_feeds(self.current.policy, last_good.get))

@@ -13,7 +13,7 @@ from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.port_config import port_conflicts
 from fanwall.program.pipeline import Pipeline
-from fanwall.system import boot_id
+from fanwall_controller.config.deadlines import StoredDeadline, by_wall_clock
 from fanwall_controller.config.store import Revision
 from fanwall_controller.p4runtime.context import Options
 
@@ -28,13 +28,11 @@ class Draft:
     @property
     def confirm_by(self) -> float | None:
         """The deadline, by the wall clock as it is now set."""
-        return None if self.deadline is None else time.time() + self.deadline - time.monotonic()
+        return None if self.deadline is None else by_wall_clock(self.deadline)
 
     def to_confirm_within(self, seconds: float) -> "Draft":
-        now, deadline = time.time(), time.monotonic() + seconds
-        revision = replace(
-            self.revision, time=now, confirm_by=now + seconds, boot=boot_id(), deadline=deadline
-        )
+        now, due, boot, deadline = StoredDeadline.of(time.monotonic() + seconds)
+        revision = replace(self.revision, time=now, confirm_by=due, boot=boot, deadline=deadline)
         return replace(self, revision=revision, deadline=deadline)
 
     def confirmed(self) -> "Draft":
@@ -44,10 +42,8 @@ class Draft:
 def _deadline(revision: Revision) -> float | None:
     if revision.confirm_by is None:
         return None
-    if revision.boot == boot_id():
-        return revision.deadline
-    # After a reboot only the wall clock is left. If it went back, wait no longer than was asked.
-    return time.monotonic() + revision.confirm_by - max(time.time(), revision.time)
+    stored = StoredDeadline(revision.time, revision.confirm_by, revision.boot, revision.deadline)
+    return stored.monotonic()
 
 
 def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: int = 0) -> Draft:

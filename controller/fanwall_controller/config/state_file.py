@@ -32,16 +32,18 @@ _UPGRADES = (
             path BLOB PRIMARY KEY, checksum INTEGER, size INTEGER NOT NULL, text TEXT NOT NULL
         )""",
     ),
+    (
+        "ALTER TABLE revisions ADD user TEXT",
+        "ALTER TABLE revisions ADD comment TEXT",
+        "UPDATE revisions SET checksum = NULL",
+        """CREATE TABLE timed_blocks (
+            network TEXT PRIMARY KEY, written REAL NOT NULL, due REAL NOT NULL,
+            boot TEXT NOT NULL, deadline REAL NOT NULL, checksum INTEGER
+        )""",
+    ),
 )
 FORMAT_VERSION = len(_UPGRADES)
 
-REVISION_COLUMNS = "number, time, cause, path, text, ids, confirm_by, boot, deadline, file_stamp"
-# SQLite has no row checksums. `blocks` needs none: the integrity check compares it with its index.
-_CHECKSUMS = {
-    "revisions": f"crc({REVISION_COLUMNS})",
-    "drained": "crc(server, emptied)",
-    "feeds": "crc(path, size, text)",
-}
 _COLUMNS = """
     SELECT t.name, c.* FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.name NOT LIKE 'sqlite%' ORDER BY t.name, c.cid
@@ -66,9 +68,24 @@ def _version(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
+def _checksums(database: sqlite3.Connection) -> dict[str, str]:
+    """For each table that has a checksum, the expression for it: a CRC of its other columns.
+
+    SQLite has no row checksums. `blocks` needs none: the integrity check compares it to its index.
+    """
+    tables: dict[str, list[str]] = {}
+    for table, _, column, *_ in database.execute(_COLUMNS):
+        tables.setdefault(table, []).append(column)
+    return {
+        table: f"crc({', '.join(column for column in columns if column != 'checksum')})"
+        for table, columns in tables.items()
+        if "checksum" in columns
+    }
+
+
 def _seal(database: sqlite3.Connection) -> None:
     """Gives a checksum to each row that was written without one."""
-    for table, checksum in _CHECKSUMS.items():
+    for table, checksum in _checksums(database).items():
         database.execute(f"UPDATE {table} SET checksum = {checksum} WHERE checksum IS NULL")
 
 
@@ -95,10 +112,8 @@ def _verify(database: sqlite3.Connection) -> None:
         _upgrade(model, min(max(version, 1), FORMAT_VERSION))
         if version < 1 or list(model.execute(_COLUMNS)) != list(database.execute(_COLUMNS)):
             raise sqlite3.DatabaseError("its tables are not fanwall's")
-    faults = [("revisions", "NOT json_valid(ids)")]
-    if version > 1:
-        faults = [(table, f"checksum IS NOT {checksum}") for table, checksum in _CHECKSUMS.items()]
-    for table, fault in faults:
+    faults = [(table, f"checksum IS NOT {crc}") for table, crc in _checksums(database).items()]
+    for table, fault in faults or [("revisions", "NOT json_valid(ids)")]:  # format 1 has none
         if database.execute(f"SELECT 1 FROM {table} WHERE {fault}").fetchone():
             raise sqlite3.DatabaseError(f"a row of its {table} is corrupt")
 

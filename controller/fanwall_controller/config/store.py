@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntoa, inet_pton
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 from fanwall.errors import FanwallError
 from fanwall.flows import ip
 from fanwall.policy.networks import Network
-from fanwall_controller.config.state_file import REVISION_COLUMNS, StateFile
+from fanwall_controller.config.deadlines import StoredDeadline
+from fanwall_controller.config.manual_blocks import ManualBlocks
+from fanwall_controller.config.state_file import StateFile
 
 KEPT_REVISIONS = 200
 _KEPT_UNUSED_FEEDS = 16  # feeds of earlier policies, kept in case of a rollback
@@ -29,6 +32,21 @@ class Revision:
     boot: str | None = None  # the kernel's boot id, within which `deadline` means something
     deadline: float | None = None  # confirm_by, by the monotonic clock
     file_stamp: int | None = None  # the mtime of the file that the controller was started with
+    user: str | None = None  # who asked for it; None if the controller made it by itself
+    comment: str | None = None
+
+    def summary(self) -> dict[str, object]:
+        """What the history and the log say of it."""
+        return {
+            "revision": self.number,
+            "cause": self.cause,
+            "path": str(self.path),
+            "user": self.user,
+            "comment": self.comment,
+        }
+
+
+REVISION_COLUMNS = ", ".join(field.name for field in fields(Revision))
 
 
 class Feed(NamedTuple):
@@ -71,8 +89,8 @@ class Store:
 
     def _revisions(self, clause: str, value: int) -> list[Revision]:
         return [
-            Revision(number, time, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest)
-            for number, time, cause, path, text, ids, *rest in self._rows(
+            Revision(number, made, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest)
+            for number, made, cause, path, text, ids, *rest in self._rows(
                 f"SELECT {REVISION_COLUMNS} FROM revisions {clause}", value
             )
         ]
@@ -82,7 +100,7 @@ class Store:
         row = (
             *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
             *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
-            revision.file_stamp,
+            *(revision.file_stamp, revision.user, revision.comment),
         )
         with self.file.writing() as database:
             query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (NULL{', ?' * len(row)})"
@@ -99,15 +117,37 @@ class Store:
         )
 
     def blocks(self) -> set[Network]:
-        return {_network(text) for (text,) in self._rows("SELECT network FROM blocks")}
+        """The networks that are blocked by hand now."""
+        return self.manual_blocks().at(time.monotonic()).networks
 
-    def change_blocks(self, added: Iterable[Network], removed: Iterable[Network]) -> None:
+    def has_timed_blocks(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM timed_blocks LIMIT 1"))
+
+    def manual_blocks(self) -> ManualBlocks:
+        """Includes the blocks that have expired but are still stored, as on a full disk."""
+        timed = self._rows("SELECT network, written, due, boot, deadline FROM timed_blocks")
+        return ManualBlocks(
+            {_network(text) for (text,) in self._rows("SELECT network FROM blocks")},
+            {_network(text): StoredDeadline(*end).monotonic() for text, *end in timed},
+        )
+
+    def change_blocks(
+        self, before: ManualBlocks, after: ManualBlocks, *, restamp: bool = False
+    ) -> None:
+        """`restamp` writes every end again, by this boot and the wall clock as it is now set."""
+        timed = [
+            (network_text(network), *StoredDeadline.of(end))
+            for network, end in after.timed.items()
+            if restamp or before.timed.get(network) != end
+        ]
         with self.file.writing() as database:
             for query, networks in (
-                ("DELETE FROM blocks WHERE network = ?", removed),
-                ("INSERT OR IGNORE INTO blocks VALUES (?)", added),
+                ("DELETE FROM blocks WHERE network = ?", before.permanent - after.permanent),
+                ("INSERT OR IGNORE INTO blocks VALUES (?)", after.permanent - before.permanent),
+                ("DELETE FROM timed_blocks WHERE network = ?", before.timed.keys() - after.timed),
             ):
                 database.executemany(query, zip(sorted(map(network_text, networks))))
+            database.executemany("REPLACE INTO timed_blocks VALUES (?, ?, ?, ?, ?, NULL)", timed)
 
     def feed(self, path: Path) -> Feed | None:
         for row in self._rows("SELECT size, text FROM feeds WHERE path = ?", os.fsencode(path)):

@@ -1,9 +1,10 @@
-"""Sessions and denials as EVE records. They carry the inside addresses, as Suricata's do.
+"""Sessions, denials and commits as EVE records. They carry the inside addresses, as Suricata's do.
 
 Each line is formatted directly, in half the time that building and serialising a dict takes. Any
 text that comes from the policy goes through _quoted().
 """
 
+import json
 import time
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,6 +16,7 @@ from fanwall.clock import unix_time
 from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Fields, Flow
 from fanwall.packets.community_id import community_id
 from fanwall.policy.model import Interface
+from fanwall_controller.config.store import Revision
 from fanwall_controller.sessions.keys import ends_in, vlan_in
 from fanwall_controller.sessions.session import Session, State
 from fanwall_controller.telemetry.describing import address_text
@@ -111,6 +113,12 @@ def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
         )
         lines.append(line.encode())
     return lines
+
+
+def revision_line(revision: Revision) -> bytes:
+    stamp = _timestamp(revision.time)
+    record = {"timestamp": stamp, "event_type": "commit", "fanwall": revision.summary()}
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def drop_line(denial: Denial) -> bytes:
