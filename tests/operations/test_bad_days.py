@@ -271,6 +271,7 @@ def test_timed_blocks_follow_no_clock_step_and_expire_across_a_restart(site):
     site.step_clock(-HOUR)
     restart_controller(site)
     wait_until(lambda: site.call("status")["blocked"] == 2)  # the other is the feed's
+    site.call("block_reload")  # waits until the switch has been written to
     site.blocks(lasting)
     Talk(site, server=brief).open()
     (end,) = site.call("block_list")["expires"].values()
@@ -288,6 +289,7 @@ def test_a_block_expires_on_a_full_disk(site):
     site.disk.fill()
     try:
         wait_until(lambda: site.call("status")["blocked"] == 1)
+        site.call("block_reload")
         Talk(site, server="192.0.2.7").open()
     finally:
         site.disk.make_room()

@@ -144,6 +144,7 @@ def test_a_block_expires_and_leaves_a_longer_one_inside_it(wall, fanwall, tmp_pa
     report = fanwall.json("block", "add", S, "192.0.2.6/31", "--for", "1s")
     assert report["warning"].startswith("192.0.2.7/32 is already blocked for longer")
     wait_until(lambda: fanwall.json("status")["blocked"] == 1)
+    fanwall("block", "reload")  # waits until the switch has been written to
     Talk(wall).open()
     wall.drops("block_list", "lan", Talk(wall, server="192.0.2.7").from_client(UDP()))
     listed = fanwall("block", "list")

@@ -51,6 +51,8 @@ def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: 
     policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
     if options.servers is not None:
         policy = policy.with_servers(options.servers)
+    if options.cabling:
+        policy = options.cabling.fit(policy, revision.ids)
     problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
     plan = make_plan(policy, generation)
     if problems := problems + table_overflows(policy, plan, pipeline):
