@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fanwall.clock import steady
 from fanwall.errors import FanwallError
 from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network
+from fanwall.policy.problems import PolicyError, Problem
 from fanwall.program.pipeline import Pipeline
 from fanwall_controller.config.feeds import fit_feeds
 from fanwall_controller.config.in_force import InForce
@@ -22,6 +23,7 @@ from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
 from fanwall_controller.restoring import SavedSessions
+from fanwall_controller.stack.needs import unmet_needs
 from fanwall_controller.stack.stack import Stack, discard
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ class Daemon:
         self.changing = asyncio.Lock()  # held by whatever changes the policy or the block lists
         self.on_start: list[Callable[[Controller], None]] = []  # called before each takeover
         self.stack: Stack | None = None
-        self.why_no_stack = "a replay has none"
+        self.why_no_stack = ""  # stays empty in a replay, which wants none
         self._controller: Controller | None = None
         self._saved = SavedSessions()
         self._stood_by = False
@@ -97,6 +99,22 @@ class Daemon:
         except (FanwallError, OSError) as error:
             self.why_no_stack = str(error)
             log.info("the firewall has no stack of its own: %s", error)
+            for problem in self._unmet_needs(self.policy):
+                log.error("%s", problem)
+
+    def _unmet_needs(self, policy: Policy) -> list[Problem]:
+        return unmet_needs(policy, self.why_no_stack) if self.why_no_stack else []
+
+    def check_stack(self, policy: Policy) -> None:
+        """Refuses a policy that needs a stack, if there is none."""
+        if unmet := self._unmet_needs(policy):
+            raise PolicyError(*unmet)
+
+    def problems(self) -> Iterator[dict[str, str]]:
+        yield from self.in_force.problems()
+        for problem in [self.stack.problem] if self.stack else self._unmet_needs(self.policy):
+            if problem:
+                yield {"kind": "stack", "file": self.policy.name, "message": str(problem)}
 
     def _report(self, state: str) -> None:
         if state != self.state:
@@ -129,6 +147,8 @@ class Daemon:
     async def _lead(self, switch: Switch) -> None:
         def on_standby() -> None:
             self._stood_by = True
+            if self.stack:
+                self.stack.stand_by()
             self._report("standing by for another controller")
 
         await switch.become_primary(on_standby, _STANDBY_SECONDS if self._stood_by else 0)

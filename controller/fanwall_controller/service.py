@@ -6,6 +6,7 @@ import inspect
 import logging
 import signal
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def _operations(*groups: object) -> dict[str, Operation]:
     }
 
 
+def _jobs(*groups: object) -> list[Callable[[], Coroutine[None, None, None]]]:
+    """The groups' background tasks."""
+    members = (member for group in groups for member in inspect.getmembers(group))
+    return [method for name, method in members if name.startswith("keep_")]
+
+
 async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -> None:
     main = asyncio.current_task()
     assert main
@@ -79,7 +86,8 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
         async with asyncio.TaskGroup() as tasks:
             for job in (
                 *(daemon.keep_connected, daemon.keep_time, daemon.keep_saving),
-                committing.keep_deadline,
+                *_jobs(committing, *others),
+                *([daemon.stack.keep_following] if daemon.stack else []),
                 *(journal.keep_logging, journal.gathering.keep_gathering),
             ):
                 tasks.create_task(job())

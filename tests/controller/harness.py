@@ -62,12 +62,31 @@ def policy(*rules, nat=(MASQUERADE,), action="allow", more=""):
     return f"{NETWORK}rules: [{', '.join(rules)}]\nnat: [{', '.join(nat)}]\n{more}"
 
 
+def is_link_control(frame):
+    """Whether a frame may be ARP, ND, MLD or IGMP. Scapy is too slow to look at every frame."""
+    typed = frame[16:] if frame[12:14] == b"\x81\x00" else frame[12:]
+    is_nd = typed[:2] == b"\x86\xdd" and typed[8:10] == b"\x3a\xff"
+    return bool(frame[0] & 1) or typed[:2] == b"\x08\x06" or is_nd
+
+
+def is_announcement(frame):
+    """Whether Linux may send the frame unasked, about its own addresses and groups."""
+    if ARP in frame:
+        return frame.psrc == frame.pdst
+    if IPv6 not in frame:
+        return False
+    is_probe = ICMPv6ND_NS in frame and frame[IPv6].src == "::"
+    is_advertisement = ICMPv6ND_NA in frame and frame[IPv6].dst == "ff02::1"
+    return is_probe or is_advertisement or frame[IPv6].dst == "ff02::16"
+
+
 class Harness:
     def __init__(self, rig):
         self.firewall = rig.firewall
         self.policy = rig.firewall.settings.policy
         self.text = rig.firewall.settings.policy_file.read_text()
         self.answers_neighbours = True
+        self.announcements = []  # kept apart from the frames that a test receives
         self._ports = {each.port: rig.ports[each.port] for each in self.policy.interfaces.values()}
         self._frames = queue.SimpleQueue()
         self._stop = threading.Event()
@@ -120,16 +139,21 @@ class Harness:
         on_wire = any(
             each.port == port and each.wire_to for each in self.policy.interfaces.values()
         )
-        if not frame[0] & 1 or on_wire or not self.answers_neighbours:
+        if on_wire or not is_link_control(frame):
             return False
         asked = Ether(frame)
+        if is_announcement(asked):
+            self.announcements.append(asked)
+            return True
+        is_question = asked.op == 1 if ARP in asked else ICMPv6ND_NS in asked
+        # Only Linux asks by unicast, at times of its own, to see that a neighbour is still there.
+        if not is_question or (frame[0] & 1 and not self.answers_neighbours):
+            return False
         if ARP in asked:
             answer = ARP(op=2, hwsrc=HOST_MAC, psrc=asked.pdst, hwdst=asked.src, pdst=asked.psrc)
-        elif ICMPv6ND_NS in asked:
+        else:
             answer = ip(asked.tgt, asked[IPv6].src) / ICMPv6ND_NA(tgt=asked.tgt, R=0, S=1)
             answer /= ICMPv6NDOptDstLLAddr(lladdr=HOST_MAC)
-        else:
-            return False
         vlan = asked.vlan if Dot1Q in asked else None
         self._ports[port].send(ethernet(int.from_bytes(frame[6:12]), _HOST, vlan, answer))
         return True

@@ -1,4 +1,4 @@
-"""`fanwall run`."""
+"""`fanwall run` and `fanwall exec`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -76,12 +76,14 @@ def run(
     tls_key: TlsKey = None,
     clear_text: ClearText = False,
     replay: Annotated[bool, typer.Option("--replay", hidden=True)] = False,
+    cabling: Annotated[str | None, typer.Option(hidden=True)] = None,  # from `fanwall up`
 ) -> None:
     """Run the controller: program a switch with a policy, and open its sessions."""
     from fanwall.errors import FanwallError
     from fanwall.headers import Spread
     from fanwall.p4c.device_config import for_imitation, load_tofino
     from fanwall.paths import session_ledger, stack_socket
+    from fanwall.policy.cabling import Cabling
     from fanwall.program.pipeline import STRATUM, Pipeline
     from fanwall_controller.p4runtime.context import REPLAY, Options, Timing
     from fanwall_controller.p4runtime.endpoint import make_endpoint
@@ -104,6 +106,7 @@ def run(
         spread=getattr(Spread, spread.upper()),
         timing=REPLAY if replay else Timing(),
         ledger=None if replay else session_ledger(),
+        cabling=Cabling.decode(cabling) if cabling else None,
     )
     outputs = Outputs()
     if not replay:
@@ -115,3 +118,12 @@ def run(
     else:
         pipeline = Pipeline.load(profile)
     serve(policy, endpoint, pipeline, options, outputs, None if replay else stack_socket())
+
+
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def exec_(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command in the firewall's own stack, which has its interfaces and addresses."""
+    from fanwall.paths import stack_socket
+    from fanwall.stack.enter import enter
+
+    enter(stack_socket(), command, with_sys=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import threading
 from collections.abc import Sequence
@@ -22,22 +23,28 @@ class Keeper:
 
     def __init__(self, path: Path) -> None:
         self._turn = threading.Lock()
-        self.connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.connection.settimeout(_ANSWER_SECONDS)
+        self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._connection.settimeout(_ANSWER_SECONDS)
         try:
             with short_address(path) as address:
-                self.connection.connect(address)
+                self._connection.connect(address)
         except OSError:
             self.close()
             raise
 
     def close(self) -> None:
-        self.connection.close()
+        self._connection.close()
+
+    @property
+    def has_ended(self) -> bool:
+        poll = select.poll()
+        poll.register(self._connection, select.POLLHUP)
+        return bool(poll.poll(0))
 
     def _call(self, *request: object, files: Sequence[int] = ()) -> tuple[Any, list[int]]:
         with self._turn:
-            socket.send_fds(self.connection, [json.dumps(request).encode()], files)
-            message, received, _, _ = socket.recv_fds(self.connection, LONGEST_MESSAGE, 1)
+            socket.send_fds(self._connection, [json.dumps(request).encode()], files)
+            message, received, _, _ = socket.recv_fds(self._connection, LONGEST_MESSAGE, 1)
         for file in received:
             os.set_inheritable(file, False)
         if not message:

@@ -50,7 +50,7 @@ class _Keeper:
                 else:
                     self._answer(ready)
             if not self._clients and not self._is_wanted():
-                self._leave()
+                (self._end if self._owner else self._leave)()
 
     def _is_reachable(self) -> bool:
         try:
@@ -59,9 +59,9 @@ class _Keeper:
             return False
 
     def _is_wanted(self) -> bool:
-        if self._owner:
-            return True
-        return self._is_reachable() and (_has_sockets() or bool(namespaces.inhabitants()))
+        return self._is_reachable() and bool(
+            self._owner or _has_sockets() or namespaces.inhabitants()
+        )
 
     def _answer(self, client: socket.socket) -> None:
         files: list[int] = []

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 
 from fanwall.flows import Flow
 from fanwall.headers import Kind
@@ -26,6 +27,7 @@ _SHARE_OVER_FREE = 15  # an interface may hold 15 times the free room, so 1/16 s
 _MOST_SILENT = 512
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
+_LINK_LOCAL = 0xFE80 >> 6
 
 Hop = tuple[int, int, int]  # interface id, IP version, address
 
@@ -36,6 +38,7 @@ class _Neighbour:
     ask_at: float = 0
     asks: int = 0
     is_written: bool = False  # its MAC address has been written to the switch
+    is_unneeded: bool = False  # a router that is sought before any packet needs it
     held: list[Callable[[], None]] = field(default_factory=list)
     waiting: list[Callable[[], None]] = field(default_factory=list)  # callbacks that hold no packet
 
@@ -120,7 +123,7 @@ class Neighbours:
         hop = self._hop_to(flow.version, flow.destination, hop)
         if hop is None:
             raise Drop("no_route")
-        neighbour = self._known.get(hop) or self._seek(hop)
+        neighbour = self._needed(hop)
         if len(neighbour.held) >= _MOST_HELD_FOR_ONE or self._held >= _MOST_HELD:
             raise Drop("shed_unresolved")
         neighbour.held.append(send)
@@ -137,7 +140,7 @@ class Neighbours:
         if hop is None:
             return False
         try:
-            neighbour = self._known.get(hop) or self._seek(hop)
+            neighbour = self._needed(hop)
         except Drop:
             return False
         if neighbour.is_written or len(neighbour.waiting) >= _MOST_HELD_FOR_ONE:
@@ -167,6 +170,19 @@ class Neighbours:
         self._by_interface[hop[0]] += 1
         return neighbour
 
+    def _needed(self, hop: Hop) -> _Neighbour:
+        neighbour = self._known.get(hop) or self._seek(hop)
+        if neighbour.is_unneeded and neighbour.mac is None:  # don't wait for the next question
+            neighbour.is_unneeded, neighbour.asks = False, 0
+            self._ask(hop, neighbour)
+        return neighbour
+
+    def _seek_gateways(self) -> None:
+        """Keeps every router resolved, so that moving to a spare one waits for nothing."""
+        if self._context.options.timing.neighbour_seconds < inf:
+            for hop in self._gateway_ids.keys() - self._known.keys():
+                self._seek(hop).is_unneeded = True
+
     def _seek(self, hop: Hop) -> _Neighbour:
         most = _SHARE_OVER_FREE * (self._capacity - len(self._known))
         crowded = self._sought[hop[0]] >= _MOST_SOUGHT or self._by_interface[hop[0]] >= most
@@ -183,11 +199,14 @@ class Neighbours:
         interface = self._context.policy.interfaces_by_id.get(interface_id)
         if interface and not interface.wire_to:
             own = interface.address_for(version, address) or 0
+            if version == 6 and (not own or address >> 118 == _LINK_LOCAL):
+                own = link_local(interface.mac)
             frame = question(version, interface.mac, own, address)
             self._context.send(frame, Kind.EMIT, interface=interface_id)
 
     async def keep_fresh(self) -> None:
         while True:
+            self._seek_gateways()
             await asyncio.sleep(_ASK_SECONDS / 2)
             now = time.monotonic()
             for hop, neighbour in list(self._known.items()):

@@ -1,6 +1,7 @@
 """The controller's hold on the stack's namespace, which a keeper process carries over restarts."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from fanwall.stack.client import OWNER, Keeper
 from fanwall.system import find_program, run
 
 _PYTHON = (sys.executable, "-P", "-m")
+_IP_SECONDS = 30
 
 
 class Namespace:
@@ -54,7 +56,15 @@ class Namespace:
 
     def ip(self, *commands: str) -> str:
         """Runs commands of iproute2, and returns their output as JSON."""
-        return run(*self.command(self._ip, "-json", "-batch", "-"), stdin="\n".join(commands))
+        batch = self.command(self._ip, "-json", "-force", "-batch", "-")
+        try:
+            return run(*batch, stdin="\n".join(commands), timeout=_IP_SECONDS)
+        except FanwallError as error:
+            cause = str(error).removeprefix(f"{' '.join(batch)}: ")
+            cause = re.sub(
+                r"\nCommand failed -:(\d+)", lambda m: f" ({commands[int(m[1]) - 1]})", cause
+            )
+            raise FanwallError(cause.replace("\n", "; ")) from None
 
     def set(self, settings: Mapping[str, int]) -> None:
         """Writes files in /proc/sys/net, less those that this kernel lacks."""

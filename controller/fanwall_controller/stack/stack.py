@@ -1,18 +1,29 @@
 """Carries frames to and from the twins, and keeps them as the policy says."""
 
 import asyncio
+import logging
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
+from fanwall.errors import FanwallError
 from fanwall.policy.model import Interface, Policy
+from fanwall_controller.stack.addresses import Addresses, read_addresses
 from fanwall_controller.stack.namespace import Namespace
 from fanwall_controller.stack.twins import Twin, Twins, device_name
 
-_LONGEST_FRAME = 1 << 16
+log = logging.getLogger(__name__)
+
+_LONGEST_FRAME = 1 << 17
 _FRAMES_A_TURN = 16  # then the event loop serves others
+_LINK_AND_ADDRESS_GROUPS = 0x1 | 0x10 | 0x100
+_LOOK_SECONDS = 1
+_PAUSE_SECONDS = 0.1  # between readings, since one change makes many netlink messages
+_RETRY_SECONDS = 10  # until what failed is tried again, such as an address that another host had
 
 
 def discard(_interface: Interface, _frame: bytes) -> None:
@@ -24,55 +35,124 @@ class Stack:
         """Raises FanwallError or OSError if this process can have no stack."""
         self.on_frame: Callable[[Interface, bytes], None] = discard
         self.on_follow: list[Callable[[Policy], None]] = []  # called once the twins match it
+        self.on_addresses: list[Callable[[], None]] = []  # called when `added_addresses` changes
+        self.added_addresses: frozenset[tuple[int, int]] = (
+            frozenset()
+        )  # by daemons: version, address
+        self.problem: str | None = None
         self._events = events
         self._namespace = Namespace(keeper_socket)
         try:
             self._twins = Twins(self._namespace)
+            self._changes = self.open_socket(socket.AF_NETLINK, socket.SOCK_RAW)
         except BaseException:
             self._namespace.close()
             raise
+        self._changes.setblocking(False)
+        self._changes.bind((0, _LINK_AND_ADDRESS_GROUPS))
         self._interfaces: dict[str, Interface] | None = None  # by device name
         self._by_id: dict[int, Twin] = {}
         self._by_index: dict[int, Interface] = {}
+        self._addresses = Addresses()
         self._down_ports: Collection[int] = ()
+        self._stands_by = False
+        self._retry_at = 0.0
         self._changing = asyncio.Lock()
 
-    def close(self) -> None:
-        self._namespace.close()
-
     async def follow(self, policy: Policy) -> None:
+        """Never fails, since the switch forwards without the twins. See `problem`."""
         routed = (each for each in policy.interfaces.values() if not each.wire_to)
         wanted = {device_name(interface.name): interface for interface in routed}
         async with self._changing:
-            if wanted != self._interfaces:
-                await self._become(wanted)
+            if wanted != self._interfaces or self._stands_by:
+                self._interfaces, self._stands_by = wanted, False
+                await self._reconcile(wanted)
         for listener in self.on_follow:
             listener(policy)
 
-    async def _become(self, wanted: dict[str, Interface]) -> None:
-        loop = asyncio.get_running_loop()
-        for number, twin in list(self._by_id.items()):
-            if twin.name not in wanted:
-                loop.remove_reader(self._by_id.pop(number).tap)
-        await asyncio.to_thread(self._twins.become, wanted)
-        twins = [(self._twins.by_name[name], interface) for name, interface in wanted.items()]
-        self._interfaces = wanted
-        self._by_id = {interface.id: twin for twin, interface in twins}
-        self._by_index = {twin.index: interface for twin, interface in twins}
-        for twin, interface in twins:
-            loop.add_reader(twin.tap, self._read, twin, interface)
+    async def keep_following(self) -> None:
+        """Notices the addresses that daemons add, and repairs twins and the keeper."""
+        while True:
+            has_changed = await self._wait_for_change()
+            async with self._changing:
+                if self._interfaces is not None and (
+                    has_changed or self._is_retry_due or self._namespace.keeper.has_ended
+                ):
+                    await self._reconcile(self._interfaces)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    @property
+    def _is_retry_due(self) -> bool:
+        return self.problem is not None and time.monotonic() > self._retry_at
+
+    async def _wait_for_change(self) -> bool:
+        try:
+            async with asyncio.timeout(_LOOK_SECONDS):
+                await asyncio.get_running_loop().sock_recv(self._changes, 1)
+        except OSError as error:  # or more messages came than the socket could hold
+            return not isinstance(error, TimeoutError)
+        return True
+
+    async def _reconcile(self, wanted: dict[str, Interface]) -> None:
+        retries, fault = self._is_retry_due, None
+        _drain(self._changes.fileno())
+        try:
+            await asyncio.to_thread(self._read_links)
+            for twin in self._twins.unfit(wanted):
+                asyncio.get_running_loop().remove_reader(twin.tap)
+                self._by_id = {key: kept for key, kept in self._by_id.items() if kept is not twin}
+            await asyncio.to_thread(self._twins.become, wanted, retries_duplicates=retries)
+        except (FanwallError, OSError) as error:
+            fault = f"cannot set up the firewall's own stack: {error}"
+        self._connect(wanted)
+        self._addresses = read_addresses(self._twins, wanted)
+        if duplicates := ", ".join(self._addresses.duplicates):
+            fault = fault or f"another host has our address {duplicates}; take it from that host"
+        if retries or not self.problem:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        if fault and fault != self.problem:
+            log.warning("%s", fault)
+        self.problem = fault
+        if self._addresses.added != self.added_addresses:
+            self.added_addresses = frozenset(self._addresses.added)
+            for listener in self.on_addresses:
+                listener()
+
+    def _read_links(self) -> None:
+        if self._namespace.keeper.has_ended:
+            log.warning("the keeper of the stack has died; starting another")
+            self._namespace.start_keeper()
+            for twin in self._twins.by_name.values():
+                self._twins.hand_to_keeper(twin)
+        self._twins.read()
+
+    def _connect(self, wanted: dict[str, Interface]) -> None:
+        self._by_id, self._by_index = {}, {}
+        for name, interface in wanted.items():
+            if (twin := self._twins.by_name.get(name)) and (index := self.index(interface)):
+                self._by_id[interface.id], self._by_index[index] = twin, interface
+                asyncio.get_running_loop().add_reader(twin.tap, self._read, twin, interface)
         self._set_carriers()
 
     def follow_links(self, down_ports: Collection[int]) -> None:
         """Takes the carrier from the twins on those ports, and gives it to all others."""
         if down_ports != self._down_ports:
-            self._down_ports = down_ports
+            self._down_ports = frozenset(down_ports)
             self._set_carriers()
+
+    def stand_by(self) -> None:
+        """Takes every twin's carrier until the next `follow`, so that the daemons keep quiet."""
+        self._stands_by = True
+        for twin in list(self._twins.by_name.values()):
+            with suppress(OSError):
+                twin.set_carrier(False)
+            _drain(twin.tap)
 
     def _set_carriers(self) -> None:
         for interface in self._by_index.values():
-            if twin := self._by_id.get(interface.id):
-                twin.set_carrier(interface.port not in self._down_ports)
+            with suppress(KeyError, OSError):  # the twin has just been deleted
+                is_up = not self._stands_by and interface.port not in self._down_ports
+                self._by_id[interface.id].set_carrier(is_up)
 
     def deliver(self, interface: Interface, frame: bytes) -> None:
         """Hands Linux an untagged frame, as if it had arrived on the interface. Never waits."""
@@ -87,6 +167,9 @@ class Stack:
                 frame = os.read(twin.tap, _LONGEST_FRAME)
             except BlockingIOError:
                 return
+            except OSError:  # somebody has deleted the twin, and `keep_following` makes another
+                asyncio.get_running_loop().remove_reader(twin.tap)
+                return
             self.on_frame(interface, frame)
 
     def device(self, interface: Interface) -> str:
@@ -94,11 +177,15 @@ class Stack:
 
     def index(self, interface: Interface) -> int | None:
         """The ifindex of the interface's twin, if it has one."""
-        twin = self._by_id.get(interface.id)
-        return twin.index if twin else None
+        link = self._twins.links.get(device_name(interface.name))
+        return link["ifindex"] if link else None
 
     def interface_at(self, index: int) -> Interface | None:
         return self._by_index.get(index)
+
+    def holds(self, interface: Interface, version: int, address: int) -> bool:
+        """Whether the twin has that address, so that Linux answers ARP or ND for it."""
+        return (interface.id, version, address) in self._addresses.held
 
     def open_socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
         return self._namespace.keeper.open_socket(family, kind, protocol)
@@ -106,3 +193,9 @@ class Stack:
     def command(self, *words: str | Path) -> list[str]:
         """Wraps a command to run in the namespace, in the process that is started."""
         return self._namespace.command(*words)
+
+
+def _drain(file: int) -> None:
+    with suppress(OSError):
+        while os.read(file, _LONGEST_FRAME):
+            pass

@@ -5,11 +5,14 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from ipaddress import IPv4Interface, IPv6Interface
+from pathlib import Path
 from typing import Any
 
 from fanwall.errors import FanwallError
+from fanwall.packets.discovery import link_local
 from fanwall.policy.model import Interface
 from fanwall_controller.stack.namespace import Namespace
 
@@ -17,6 +20,7 @@ _TUN = "/dev/net/tun"
 _TUNSETIFF, _TUNSETCARRIER = 0x400454CA, 0x400454E2
 _TAP_WITHOUT_HEADER = 0x0002 | 0x1000
 _LONGEST_NAME = 15
+_LEAST_IPV6_MTU = 1280
 # Names that Linux refuses, or gives to devices that it may put in every namespace.
 _TAKEN = {"all", "default", "lo", "sit0", "tunl0", "gre0", "gretap0", "erspan0", "ip6tnl0"}
 _TAKEN |= {"ip6gre0", "ip_vti0", "ip6_vti0"}
@@ -40,10 +44,11 @@ _IPV6 = {
     "disable_ipv6": 0,
     "accept_ra": 0,
     "accept_redirects": 0,
-    "addr_gen_mode": 0,
+    "addr_gen_mode": 1,  # none: we add the link-local address, so that it follows the MAC address
     "ndisc_notify": 1,
     "keep_addr_on_down": 1,
-    "optimistic_dad": 1,
+    "optimistic_dad": 1,  # an address works at once, while Linux checks that it is no duplicate
+    "use_optimistic": 1,
 }
 _SETTINGS = {
     f"{family}/conf/{scope}/{name}": value
@@ -57,6 +62,8 @@ _SETTINGS = {
 }
 
 Link = Mapping[str, Any]  # as `ip -json address` shows it
+_NEW: Link = {"address": None, "mtu": None, "flags": (), "addr_info": ()}
+_HAS_IPV6 = Path("/proc/net/if_inet6").exists()
 
 
 def device_name(name: str) -> str:
@@ -71,20 +78,20 @@ def device_name(name: str) -> str:
 class Twin:
     name: str
     tap: int
-    addresses: list[str]  # those that the policy gave it; a daemon may have added others
-    index: int = 0
+    addresses: list[str] = field(default_factory=list)  # those that we gave it, and no daemon's
 
     def set_carrier(self, is_up: bool) -> None:
         fcntl.ioctl(self.tap, _TUNSETCARRIER, struct.pack("i", is_up))
 
 
 class Twins:
-    """Every method waits for Linux, so the event loop calls them in a thread."""
+    """Its methods wait for Linux, so the event loop calls them in a thread."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         held = namespace.keeper.held()
         self.by_name = {name: Twin(name, tap, note) for name, (tap, note) in held.items()}
+        self.links: dict[str, Link] = {}  # the twins, loopback, and any that a daemon made
         os.close(self._open_tun())
         if not held:
             namespace.set(_SETTINGS)
@@ -98,56 +105,84 @@ class Twins:
                 " controller read and write that file, as the current fanwall.service does"
             ) from None
 
-    def links(self) -> dict[str, Link]:
-        return {link["ifname"]: link for link in json.loads(self._namespace.ip("address show"))}
+    def _change(self, *commands: str) -> None:
+        shown = json.loads(self._namespace.ip(*commands, "address show"))
+        self.links = {link["ifname"]: link for link in shown}
 
-    def hand_to_keeper(self) -> None:
-        for twin in self.by_name.values():
-            self._namespace.keeper.hold(twin.name, twin.tap, twin.addresses)
+    def read(self) -> None:
+        self._change()
 
-    def remove(self, name: str) -> None:
-        os.close(self.by_name.pop(name).tap)
-        self._namespace.keeper.release(name)
+    def unfit(self, wanted: Collection[str]) -> list[Twin]:
+        """The twins that are not wanted, or that somebody has deleted or renamed."""
+        twins = self.by_name.values()
+        return [twin for twin in twins if twin.name not in wanted or twin.name not in self.links]
 
-    def become(self, wanted: Mapping[str, Interface]) -> None:
-        """Changes only what differs. `wanted` is by device name."""
-        for name in self.by_name.keys() - wanted.keys():
-            self.remove(name)
-        for name in wanted:
-            if name not in self.by_name:
-                self._add(name)
-        links, commands = self.links(), ["link set dev lo up"]
+    def become(self, wanted: Mapping[str, Interface], *, retries_duplicates: bool) -> None:
+        """Changes only what differs from the last reading. `wanted` is by device name."""
+        for twin in self.unfit(wanted):
+            os.close(self.by_name.pop(twin.name).tap)
+            self._namespace.keeper.release(twin.name)
+        commands = [] if "UP" in self.links["lo"]["flags"] else ["link set dev lo up"]
         for name, interface in wanted.items():
-            twin = self.by_name[name]
-            twin.index = links[name]["ifindex"]
-            commands += _changes(twin, links[name], interface)
-        self._namespace.ip(*commands)
+            twin = self.by_name.get(name) or self._add(name)
+            commands += _changes(twin, self.links.get(name, _NEW), interface, retries_duplicates)
+        if commands:
+            try:
+                self._change(*commands)
+            except FanwallError:
+                self.read()
+                raise
         for name, interface in wanted.items():
-            self.by_name[name].addresses = [str(own) for own in interface.addresses]
-        self.hand_to_keeper()
+            twin, addresses = self.by_name[name], list(_addresses(interface))
+            if twin.addresses != addresses:
+                twin.addresses = addresses
+                self.hand_to_keeper(twin)
 
-    def _add(self, name: str) -> None:
-        tap = self._open_tun()
+    def hand_to_keeper(self, twin: Twin) -> None:
+        self._namespace.keeper.hold(twin.name, twin.tap, twin.addresses)
+
+    def _add(self, name: str) -> Twin:
+        twin = Twin(name, self._open_tun())
+        request = struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER)
         try:
-            fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER))
+            fcntl.ioctl(twin.tap, _TUNSETIFF, request)
         except OSError as error:
-            os.close(tap)
+            os.close(twin.tap)
             raise FanwallError(f"cannot make the link {name}: {error.strerror}") from None
-        self.by_name[name] = Twin(name, tap, [])
+        self.by_name[name] = twin
+        for is_up in (False, True):  # until its carrier has changed, a link's state is "unknown"
+            twin.set_carrier(is_up)
+        self.hand_to_keeper(twin)
+        return twin
 
 
-def _changes(twin: Twin, link: Link, interface: Interface) -> Iterator[str]:
+def addresses_on(link: Link) -> dict[str, Mapping[str, Any]]:
+    """A link's addresses with their prefix lengths, and what Linux says of each."""
+    return {f"{each['local']}/{each['prefixlen']}": each for each in link["addr_info"]}
+
+
+def _addresses(interface: Interface) -> dict[str, IPv4Interface | IPv6Interface]:
+    has_ipv6 = _HAS_IPV6 and interface.mtu >= _LEAST_IPV6_MTU
+    every = (IPv6Interface((link_local(interface.mac), 64)), *interface.addresses)
+    return {str(own): own for own in every if own.version == 4 or has_ipv6}
+
+
+def _changes(twin: Twin, link: Link, interface: Interface, retries: bool) -> Iterator[str]:
     device, mac = f"dev {twin.name}", interface.mac.to_bytes(6).hex(":")
-    present = {f"{each['local']}/{each['prefixlen']}" for each in link["addr_info"]}
-    wanted = {str(own): own for own in interface.addresses}
+    present, wanted = addresses_on(link), _addresses(interface)
+    for address in twin.addresses:
+        if address in present and (
+            address not in wanted or (retries and present[address].get("dadfailed"))
+        ):
+            del present[address]
+            yield f"address delete {address} {device}"
     if link["address"] != mac:
         yield f"link set {device} address {mac}"
     if link["mtu"] != interface.mtu:
         yield f"link set {device} mtu {interface.mtu}"
-    for address in present.intersection(twin.addresses) - wanted.keys():
-        yield f"address delete {address} {device}"
     for address, own in wanted.items():
         if address not in present:
-            yield f"address add {address} {device} {'broadcast +' if own.version == 4 else ''}"
+            flags = "broadcast +" if own.version == 4 else "optimistic"
+            yield f"address add {address} {device} {flags}"
     if "UP" not in link["flags"]:
         yield f"link set {device} up"
