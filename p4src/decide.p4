@@ -42,6 +42,7 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         }
         actions = { set_reason; set_reason_and_copy; use_route_error; hold; }
         const entries = {
+            (_, reason_t.LOCAL, _, _, _, _, _) : REASON(LOCAL);
             (tcp_validity_t.INVALID, _, _, _, _, _, 0) : REASON(TCP_STATE);
             (_, reason_t.NONE, 0, _, _, _, 0) : REASON(EXPRESS);
             (_, reason_t.NONE, 1, 0, server_state_t.HOME, _, 0) : REASON(DISPATCHED);
@@ -61,6 +62,9 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         const default_action = hold;
     }
 
+// Matches `local` and `wired`. A wire carries what is for the firewall's addresses like any other.
+#define FOR_SELF 1, 0
+
     table by_policy {
         key = {
             meta.spoofed : ternary @name("spoofed");
@@ -71,19 +75,30 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.injected : ternary @name("injected");
             meta.source_color : ternary @name("source_color");
             meta.known : ternary @name("known");
+            meta.local : ternary @name("local");
+            meta.wired : ternary @name("wired");
+            meta.port_forward : ternary @name("port_forward");
         }
         actions = { set_reason; use_route_error; }
         const entries = {
-            (1, _, _, _, _, _, _, _) : REASON(SPOOFED);
-            (_, rule_verdict_t.DENY, _, _, _, _, _, _) : REASON(POLICY);
+            (_, _, reason_t.LOCAL, _, _, _, _, _, _, _, _) : REASON(LOCAL);
+            // The controller checks the source of these, since DHCP's, for one, has no route back.
+            (_, rule_verdict_t.DENY, _, _, _, _, _, 0, FOR_SELF, _) : REASON(POLICY);
+            (_, _, _, _, _, 0, _, 0, FOR_SELF, _) : REASON(NEW_LOCAL);
+            (1, _, _, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
+            (_, rule_verdict_t.DENY, _, _, _, _, _, _, _, _, _) : REASON(POLICY);
             // Stateless packets must not be translated, so they pass only with no session's NAT.
-            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0) : REASON(STATELESS);
-            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0) : use_route_error;
-            (_, _, _, 1, 0, _, _, _) : REASON(NO_SESSION);
-            (_, _, _, _, _, 1, _, _) : REASON(NO_SESSION);
-            (_, rule_verdict_t.REPORT, _, _, _, _, _, _) : REASON(REPORT);
-            (_, _, _, _, _, _, GREEN, 0) : REASON(NEW_SESSION);
-            (_, _, _, _, _, _, GREEN, 1) : REASON(REOPEN);
+            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0, _, _, _) :
+                REASON(STATELESS);
+            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0, _, _, _) : use_route_error;
+            // A forwarded port's first packet is not yet translated, so its route says nothing.
+            (_, rule_verdict_t.PERMIT, reason_t.BLACKHOLE, _, _, _, _, 0, _, _, 0) :
+                REASON(BLACKHOLE);
+            (_, _, _, 1, 0, _, _, _, _, _, _) : REASON(NO_SESSION);
+            (_, _, _, _, _, 1, _, _, _, _, _) : REASON(NO_SESSION);
+            (_, rule_verdict_t.REPORT, _, _, _, _, _, _, _, _, _) : REASON(REPORT);
+            (_, _, _, _, _, _, GREEN, 0, _, _, _) : REASON(NEW_SESSION);
+            (_, _, _, _, _, _, GREEN, 1, _, _, _) : REASON(REOPEN);
         }
         const default_action = REASON(SOURCE_LIMIT);
     }

@@ -106,6 +106,8 @@ enum bit<8> reason_t {
     CLOSED = 27,      // a copy of the segment that closed a session; not counted
     ALERTS = 28,
     HELD = 29,        // its session is in a hold, whose credit is in `session_flags`; see hold.p4
+    LOCAL = 30,       // its session leads to the firewall's own stack
+    NEW_LOCAL = 31,   // for the firewall itself, with no session, and no rule denies it
     // Dropped
     POLICY = 32,
     NO_INTERFACE = 33,
@@ -127,7 +129,8 @@ enum bit<8> reason_t {
     SPOOFED = 49,
     DEAD_SERVER = 50,
     SOURCE_LIMIT = 51,
-    ENCAPSULATED = 52 // may carry IP that the parser cannot reach
+    ENCAPSULATED = 52,  // may carry IP that the parser cannot reach
+    BLACKHOLE = 53
 }
 
 // The milestones of a TCP session. Once set, a bit stays set. A STATE punt reports them in
@@ -225,6 +228,26 @@ header tcp_h {
     bit<16> window;
     bit<16> checksum;
     bit<16> urgent;
+}
+
+// The TCP options that may come before the MSS, each padded to whole words.
+header short_option_h {
+    bit<32> bytes;
+}
+
+header timestamps_h {
+    bit<32> start;
+    bit<64> values;
+}
+
+header md5_signature_h {
+    bit<32> start;
+    bit<128> digest;
+}
+
+header mss_h {
+    bit<16> kind_and_length;
+    bit<16> value;
 }
 
 header udp_h {

@@ -1,9 +1,12 @@
-// Prepares a packet for a data port: source NAT, rate limits, the TTL and the Ethernet header.
+// Prepares a packet for a data port: source NAT, rate limits, the TTL, the MSS and the link header.
 #pragma once
 
 #include "metadata.p4"
+#include "mss.p4"
 
 control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
+    ClampMss() clamp_mss;
+
     DIRECT_COUNTER(traffic);
     // Indexed by reason. Ingress has already counted these packets as forwarded.
     COUNTER(egress_drops, 64, bit<8>);
@@ -93,6 +96,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
             } else if (hdr.ipv6.isValid() && meta.reason != reason_t.ORIGINATED) {
                 hdr.ipv6.ttl = hdr.ipv6.ttl - 1;
             }
+            clamp_mss.apply(hdr, meta);
         }
         if (!SESSIONLESS) {
             egress_sessions.apply();

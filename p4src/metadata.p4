@@ -41,6 +41,11 @@ enum bit<2> tcp_validity_t { VALID = 0, INVALID = 1, REOPENS = 2 }
 // Whether an inspected session has a live home, and if not, whether it may pass without one.
 enum bit<2> server_state_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
 
+// What a session has in place of the route lookup.
+enum bit<2> pin_t { NONE = 0, GATEWAY = 1, SELF = 2 }
+
+enum bit<2> route_t { NONE = 0, FOUND = 1, BLACKHOLE = 2 }
+
 // A register cell, stamped with the epoch of the session that wrote it. A session with another
 // epoch ignores the bits, so the controller need not clear a slot before reusing it.
 struct stamped_t {
@@ -59,6 +64,10 @@ struct headers_t {
     ipv6_h ipv6;
     ports_h ports;
     tcp_h tcp;
+    short_option_h short_option;
+    timestamps_h timestamps;
+    md5_signature_h md5_signature;
+    mss_h mss;
     udp_h udp;
     icmp_h icmp;
 }
@@ -114,6 +123,8 @@ struct meta_t {
     // Policy
     bit<16> src_class;
     bit<16> dst_class;
+    bit<1> local;         // the destination is the firewall's own address, or a link-scope group
+    bit<1> port_forward;  // a session would translate the destination
     bit<16> service;
     bit<8> src_port_class;
     zone_t source_zone;
@@ -157,7 +168,8 @@ struct meta_t {
 
     // Route
     KEPT_IN_COPY bit<1> translated;
-    bit<1> routed;
+    pin_t pin;
+    route_t route;
     bit<8> gateway;
     bit<1> resolved;
     bit<1> too_big;
@@ -176,6 +188,8 @@ struct meta_t {
     bit<16> replica;
     bit<8> limit;
     bit<1> session_gone;
+    bit<1> clamps;
+    bit<16> old_mss_complement;  // adding this to a checksum takes the old MSS out
 
     TARGET_METADATA
 }

@@ -12,6 +12,13 @@
     meta.src_port = hdr.icmp.id; \
     meta.dst_port = hdr.icmp.type_code;
 
+#define LEAVE_TCP \
+    transition select(hdr.tcp.offset, hdr.tcp.flags) { \
+        (5, _): flow; \
+        (_, SYN &&& SYN): SYN_OPTIONS; \
+        default: flow; \
+    }
+
 #define OUTER_TAGS \
     TYPE_VLAN: vlan; \
     TYPE_SERVICE_VLAN: service_vlan; \
@@ -154,7 +161,7 @@ state tcp4 {
     EXTRACT_PORTS
     pkt.extract(hdr.tcp);
     AFTER_TCP4
-    transition flow;
+    LEAVE_TCP
 }
 
 state udp4 {
@@ -213,7 +220,7 @@ state ipv6 {
 state tcp6 {
     EXTRACT_PORTS
     pkt.extract(hdr.tcp);
-    transition flow;
+    LEAVE_TCP
 }
 
 state udp6 {
@@ -233,6 +240,40 @@ state icmp6 {
         137: neighbour;
         default: flow;
     }
+}
+
+// Nearly every stack puts the MSS first. Solaris answers with its timestamps first, and Linux puts
+// an MD5 signature first. mss.p4 checks that the option lies inside the TCP header.
+state syn_options {
+    meta.packet_type = packet_type_t.FLOW;
+    transition select(pkt.lookahead<bit<32>>()) {
+        0x02040000 &&& 0xffff0000: mss;
+        0x01030300 &&& 0xffffff00: short_option;  // NOP, window scale
+        0x03030001 &&& 0xffff00ff: short_option;  // window scale, NOP
+        0x01010402: short_option;                 // NOP, NOP, SACK permitted
+        0x0101080a: timestamps;                   // after NOP, NOP
+        0x0402080a: timestamps;                   // after SACK permitted
+        0x01011312: md5_signature;                // after NOP, NOP
+        default: accept;
+    }
+}
+
+#define BEFORE_MSS(option) \
+    state option { \
+        pkt.extract(hdr.option); \
+        transition select(pkt.lookahead<bit<16>>()) { \
+            0x0204: mss; \
+            default: accept; \
+        } \
+    }
+
+BEFORE_MSS(short_option)
+BEFORE_MSS(timestamps)
+BEFORE_MSS(md5_signature)
+
+state mss {
+    pkt.extract(hdr.mss);
+    transition accept;
 }
 
 // The ports of DCCP, SCTP and UDP-Lite only identify the session. NAT never rewrites them.
@@ -277,3 +318,4 @@ state other {
 #undef AFTER_UDP4
 #undef AFTER_SUMMED_UDP4
 #undef AFTER_ICMP4
+#undef SYN_OPTIONS

@@ -12,8 +12,9 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         meta.source_zone = zone;
     }
 
-    action destination(bit<16> class_id) {
+    action destination(bit<16> class_id, bit<1> local) {
         meta.dst_class = class_id;
+        meta.local = local;
     }
 
 #define ADDRESS_CLASSES(classes, field, classify, entries) \
@@ -63,7 +64,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
     }
 
     action forward(bit<16> dst_class, bit<16> service_class) {
-        meta.dst_class = dst_class;
+        destination(dst_class, 0);
         meta.service = service_class;
     }
 
@@ -115,7 +116,9 @@ control Policy(in headers_t hdr, inout meta_t meta) {
             sources6.apply();
         }
         if (hdr.ipv4.isValid()) {
-            forwards.apply();
+            if (forwards.apply().hit) {
+                meta.port_forward = 1;
+            }
         }
         rules.apply();
         if (meta.source_zone != meta.zone) {

@@ -30,12 +30,47 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         size = SESSIONS;
     }
 
+    action use_gateway(bit<8> gateway) {
+        meta.pin = pin_t.GATEWAY;
+        meta.gateway = gateway;
+    }
+
+    action to_self() {
+        meta.pin = pin_t.SELF;
+    }
+
+    // The controller's choice of next hop for one direction of a session. The key is in every shim,
+    // so a packet that comes back from a server or the controller takes the same hop.
+    table session_routes {
+        key = {
+            meta.slot : exact @name("slot");
+            meta.epoch : exact @name("epoch");
+            meta.reply : exact @name("reply");
+        }
+        actions = { use_gateway; to_self; @defaultonly NoAction; }
+        const default_action = NoAction;
+        size = SESSION_ROUTES;
+    }
+
     // Gateway 0 means that the destination is on the link.
     action via(bit<8> interface, bit<9> port, bit<8> gateway) {
-        meta.routed = 1;
+        meta.route = route_t.FOUND;
         meta.out_interface = interface;
         meta.out_port = port;
         meta.gateway = gateway;
+    }
+
+    action blackhole() {
+        meta.route = route_t.BLACKHOLE;
+    }
+
+    // A miss must not fall back to the routes, or a session could leave by one uplink with the NAT
+    // address of another.
+    table gateway_links {
+        key = { meta.gateway : exact @name("gateway"); }
+        actions = { via; @defaultonly NoAction; }
+        const default_action = NoAction;
+        size = 256;
     }
 
     action address_to(bit<48> mac) {
@@ -46,7 +81,7 @@ control Route(inout headers_t hdr, inout meta_t meta) {
 #define ROUTES(routes, ip, entries) \
     table routes { \
         key = { ip.dst : lpm @name("address"); } \
-        actions = { via; NoAction; } \
+        actions = { via; blackhole; NoAction; } \
         const default_action = NoAction; \
         size = entries; \
     }
@@ -97,17 +132,20 @@ control Route(inout headers_t hdr, inout meta_t meta) {
     table route_errors {
         key = {
             meta.kind : ternary @name("kind");
-            meta.routed : ternary @name("routed");
+            meta.pin : ternary @name("pin");
+            meta.route : ternary @name("route");
             meta.ttl : ternary @name("ttl");
             meta.too_big : ternary @name("too_big");
             meta.resolved : ternary @name("resolved");
         }
         actions = { unroutable; NoAction; }
         const entries = {
-            (_, 0, _, _, _) : unroutable(reason_t.NO_ROUTE);
-            (kind_t.DATA, _, 0 &&& 0xfe, _, _) : unroutable(reason_t.TTL_EXPIRED);
-            (kind_t.DATA, _, _, 1, _) : unroutable(reason_t.TOO_BIG);
-            (_, _, _, _, 0) : unroutable(reason_t.UNRESOLVED);
+            (kind_t.DATA, pin_t.SELF, _, _, _, _) : unroutable(reason_t.LOCAL);
+            (_, _, route_t.NONE, _, _, _) : unroutable(reason_t.NO_ROUTE);
+            (_, _, route_t.BLACKHOLE, _, _, _) : unroutable(reason_t.BLACKHOLE);
+            (kind_t.DATA, _, _, 0 &&& 0xfe, _, _) : unroutable(reason_t.TTL_EXPIRED);
+            (kind_t.DATA, _, _, _, 1, _) : unroutable(reason_t.TOO_BIG);
+            (_, _, _, _, _, 0) : unroutable(reason_t.UNRESOLVED);
         }
         const default_action = NoAction;
     }
@@ -119,14 +157,19 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         if (meta.known == 1 && hdr.ipv4.isValid() && meta.reason == reason_t.NONE) {
             destination_nat.apply();
         }
+        if (WORTH(NEEDS_ROUTE)) {
+            session_routes.apply();
+        }
         if (NEEDS_ROUTE) {
-            if (hdr.ipv4.isValid()) {
+            if (meta.pin == pin_t.GATEWAY) {
+                gateway_links.apply();
+            } else if (meta.pin == pin_t.NONE && hdr.ipv4.isValid()) {
                 routes4.apply();
-            } else if (hdr.ipv6.isValid()) {
+            } else if (meta.pin == pin_t.NONE && hdr.ipv6.isValid()) {
                 routes6.apply();
             }
         }
-        if (meta.routed == 1) {
+        if (meta.route == route_t.FOUND) {
             if (meta.gateway != 0) {
                 gateways.apply();
             } else if (hdr.ipv4.isValid()) {

@@ -40,6 +40,7 @@
 // Only a hash unit can join two fields into an index.
 #define PAIRER(name) Hash<bit<12>>(HashAlgorithm_t.IDENTITY) name
 #define PAIR(name, high, low) name.get({ high, low })
+#define LESSER(a, b) min(a, b)
 
 #define INGRESS_PARAMS \
     inout ingress_intrinsic_metadata_for_deparser_t to_deparser, \
@@ -97,7 +98,9 @@ header bridge_h {
     to.reply = from.reply
 
 #define TARGET_HEADERS bridge_h bridge;
-#define TARGET_METADATA bit<16> residue; bool sum_ipv4; bool sum_tcp; bool sum_udp; bool sum_icmp;
+#define TARGET_METADATA \
+    bit<16> residue; bit<16> new_mss; \
+    bool sum_ipv4; bool sum_tcp; bool sum_tcp6; bool sum_udp; bool sum_icmp;
 
 #include "deliver.p4"
 #include "firewall.p4"
@@ -118,6 +121,8 @@ header bridge_h {
 #define AFTER_ICMP4 \
     icmp_sum.subtract({ hdr.icmp.checksum, hdr.icmp.id }); \
     icmp_sum.subtract_all_and_deposit(meta.residue);
+// Only egress needs the MSS.
+#define SYN_OPTIONS flow
 
 #include "tna_layout.p4"
 // Metadata starts at zero, as it does on v1model.
@@ -165,6 +170,7 @@ control InDeparse(packet_out pkt, inout headers_t hdr, in meta_t meta,
 #define AFTER_UDP4
 #define AFTER_SUMMED_UDP4 meta.sum_udp = true;
 #define AFTER_ICMP4 meta.sum_icmp = true;
+#define SYN_OPTIONS syn_options
 
 parser OutParse(packet_in pkt, out headers_t hdr, out meta_t meta,
                 out egress_intrinsic_metadata_t departure) {
@@ -190,15 +196,25 @@ control Out(inout headers_t hdr, inout meta_t meta, in egress_intrinsic_metadata
 
     apply {
         deliver.apply(hdr, meta, to_deparser);
+        if (meta.clamps == 1) {
+            meta.new_mss = hdr.mss.value;
+            if (hdr.ipv6.isValid()) {
+                meta.residue = ~hdr.tcp.checksum;
+                meta.sum_tcp6 = true;
+            }
+        }
     }
 }
 
-#define TRANSPORT_FIELDS { hdr.ipv4.src, hdr.ipv4.dst, hdr.ports.src, hdr.ports.dst, meta.residue }
+#define NAT_FIELDS hdr.ipv4.src, hdr.ipv4.dst, hdr.ports.src, hdr.ports.dst
+// Both are zero in a packet without an MSS.
+#define MSS_FIELDS meta.old_mss_complement, meta.new_mss
 
 control OutDeparse(packet_out pkt, inout headers_t hdr, in meta_t meta,
                    in egress_intrinsic_metadata_for_deparser_t to_deparser) {
     Checksum() ipv4_sum;
     Checksum() tcp_sum;
+    Checksum() tcp6_sum;
     Checksum() udp_sum;
     Checksum() icmp_sum;
 
@@ -207,10 +223,14 @@ control OutDeparse(packet_out pkt, inout headers_t hdr, in meta_t meta,
             hdr.ipv4.checksum = ipv4_sum.update(IPV4_FIELDS);
         }
         if (meta.sum_tcp) {
-            hdr.tcp.checksum = tcp_sum.update(TRANSPORT_FIELDS);
+            hdr.tcp.checksum = tcp_sum.update({ NAT_FIELDS, MSS_FIELDS, meta.residue });
+        }
+        if (meta.sum_tcp6) {
+            hdr.tcp.checksum = tcp6_sum.update({ MSS_FIELDS, meta.residue });
         }
         if (meta.sum_udp) {
-            hdr.udp.checksum = udp_sum.update(data = TRANSPORT_FIELDS, zeros_as_ones = true);
+            hdr.udp.checksum = udp_sum.update(
+                data = { NAT_FIELDS, meta.residue }, zeros_as_ones = true);
         }
         if (meta.sum_icmp) {
             hdr.icmp.checksum = icmp_sum.update({ hdr.icmp.id, meta.residue });

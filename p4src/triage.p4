@@ -53,6 +53,13 @@ control Triage(in headers_t hdr, inout meta_t meta) {
         const default_action = use_screen_error;
     }
 
+// On a routed interface, a group's frame can only be for the firewall's own stack, as DHCP, OSPF
+// and VRRP are. IGMP and MLD carry options, and so miss the policy here.
+#define TO_LINK_SCOPE(ipv6, address4, prefix6) \
+    (packet_type_t.FLOW, 0, MULTICAST, ipv6, _, _, _, address4, prefix6) : NoAction; \
+    (packet_type_t.SLOW, 0, MULTICAST, ipv6, _, _, _, address4, prefix6) : \
+        set_reason(reason_t.NEW_LOCAL);
+
     table packet_types {
         key = {
             meta.packet_type : ternary @name("packet_type");
@@ -62,26 +69,36 @@ control Triage(in headers_t hdr, inout meta_t meta) {
             meta.ttl : ternary @name("ttl");
             meta.service_tagged : ternary @name("service_tagged");
             hdr.inner_vlan.isValid() : ternary @name("two_tags");
+            meta.original_dst : ternary @name("address4");
+            hdr.ipv6.dst[127:112] : ternary @name("prefix6");
         }
         actions = { set_reason; NoAction; }
         const entries = {
             // A routed interface takes one 802.1Q tag at most. A second would allow VLAN hopping.
-            (_, 0, _, _, _, 1, _) : set_reason(reason_t.NO_INTERFACE);
-            (_, 0, _, _, _, _, true) : set_reason(reason_t.NO_INTERFACE);
-            (packet_type_t.FLOW, 0, MULTICAST, _, _, _, _) : set_reason(reason_t.NO_ROUTE);
-            (packet_type_t.SLOW, 0, MULTICAST, _, _, _, _) : set_reason(reason_t.NO_ROUTE);
-            (packet_type_t.FLOW, _, _, _, _, _, _) : NoAction;
-            (packet_type_t.SLOW, _, _, _, _, _, _) : set_reason(reason_t.SLOW);
+            (_, 0, _, _, _, 1, _, _, _) : set_reason(reason_t.NO_INTERFACE);
+            (_, 0, _, _, _, _, true, _, _) : set_reason(reason_t.NO_INTERFACE);
+            TO_LINK_SCOPE(false, 0xe0000000 &&& 0xffffff00, _)
+            TO_LINK_SCOPE(false, 0xffffffff, _)
+            TO_LINK_SCOPE(true, _, 0xff02)
+            (packet_type_t.FLOW, 0, MULTICAST, _, _, _, _, _, _) : set_reason(reason_t.NO_ROUTE);
+            (packet_type_t.SLOW, 0, MULTICAST, _, _, _, _, _, _) : set_reason(reason_t.NO_ROUTE);
+            (packet_type_t.FLOW, _, _, _, _, _, _, _, _) : NoAction;
+            (packet_type_t.SLOW, _, _, _, _, _, _, _, _) : set_reason(reason_t.SLOW);
             // ND with any other hop limit has crossed a router, and is forged.
-            (packet_type_t.NEIGHBOUR, 0, _, false, _, _, _) : set_reason(reason_t.NEIGHBOUR);
-            (packet_type_t.NEIGHBOUR, 0, _, true, 255, _, _) : set_reason(reason_t.NEIGHBOUR);
-            (packet_type_t.NEIGHBOUR, 1, _, false, _, _, _) : set_reason(reason_t.LINK_CONTROL);
-            (packet_type_t.NEIGHBOUR, 1, _, true, 255, _, _) : set_reason(reason_t.LINK_CONTROL);
-            (packet_type_t.LINK_CONTROL, _, ISL, _, _, _, _) : set_reason(reason_t.ENCAPSULATED);
-            (packet_type_t.LINK_CONTROL, 1, _, _, _, _, _) : set_reason(reason_t.LINK_CONTROL);
-            (packet_type_t.LINK_CONTROL, 0, _, _, _, _, _) : set_reason(reason_t.NOT_IP);
-            (packet_type_t.OTHER, _, _, _, _, _, _) : set_reason(reason_t.NOT_IP);
-            (packet_type_t.ENCAPSULATED, _, _, _, _, _, _) : set_reason(reason_t.ENCAPSULATED);
+            (packet_type_t.NEIGHBOUR, 0, _, false, _, _, _, _, _) : set_reason(reason_t.NEIGHBOUR);
+            (packet_type_t.NEIGHBOUR, 0, _, true, 255, _, _, _, _) : set_reason(reason_t.NEIGHBOUR);
+            (packet_type_t.NEIGHBOUR, 1, _, false, _, _, _, _, _) :
+                set_reason(reason_t.LINK_CONTROL);
+            (packet_type_t.NEIGHBOUR, 1, _, true, 255, _, _, _, _) :
+                set_reason(reason_t.LINK_CONTROL);
+            (packet_type_t.LINK_CONTROL, _, ISL, _, _, _, _, _, _) :
+                set_reason(reason_t.ENCAPSULATED);
+            (packet_type_t.LINK_CONTROL, 1, _, _, _, _, _, _, _) :
+                set_reason(reason_t.LINK_CONTROL);
+            (packet_type_t.LINK_CONTROL, 0, _, _, _, _, _, _, _) : set_reason(reason_t.NOT_IP);
+            (packet_type_t.OTHER, _, _, _, _, _, _, _, _) : set_reason(reason_t.NOT_IP);
+            (packet_type_t.ENCAPSULATED, _, _, _, _, _, _, _, _) :
+                set_reason(reason_t.ENCAPSULATED);
         }
         const default_action = set_reason(reason_t.MALFORMED);
     }

@@ -37,6 +37,7 @@
 #define GREEN 0
 #define PAIRER(name) const bit<1> name = 0
 #define PAIR(name, high, low) (high ++ low)
+#define LESSER(a, b) (a < b ? a : b)
 
 #define INGRESS_PARAMS inout standard_metadata_t standard
 #define INGRESS_ARGS standard
@@ -80,6 +81,7 @@
 #define AFTER_UDP4
 #define AFTER_SUMMED_UDP4
 #define AFTER_ICMP4
+#define SYN_OPTIONS syn_options
 
 #include "deliver.p4"
 #include "firewall.p4"
@@ -142,6 +144,10 @@ control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t st
             }
         }
         deliver.apply(hdr, meta, standard);
+        if (meta.clamps == 1) {
+            hash(hdr.tcp.checksum, HashAlgorithm.csum16, 16w0,
+                 { ~hdr.tcp.checksum, meta.old_mss_complement, hdr.mss.value }, 17w65536);
+        }
         if (meta.translated == 1) {
             if (hdr.tcp.isValid()) {
                 PATCH_CHECKSUM(hdr.tcp.checksum);

@@ -14,7 +14,7 @@ from fanwall.p4c.sources import QUIET, Profile, run_tool
 _SRAMS_PER_STAGE, _TCAMS_PER_STAGE = 80, 24
 _SIZES = (
     *("SESSIONS6=4096", "PREFIXES4=6144", "RULE_ENTRIES=5632"),
-    *("ROUTES4=2048", "ROUTES6=512", "INTERFACE_ENTRIES=1024"),
+    *("ROUTES4=2048", "ROUTES6=512", "INTERFACE_ENTRIES=1024", "SESSION_ROUTES=SESSIONS"),
 )
 _STAGE = re.compile(r"^stage (\d+) \w+:", re.MULTILINE)
 

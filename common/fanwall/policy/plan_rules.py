@@ -214,7 +214,7 @@ class RuleCompiler:
         candidates = self._address_prefixes(version, (sets[number] for number in named))
         for prefix, code in prefix_table(candidates, ADDRESS_BITS[version], classify):
             match: dict[str, Match] = {"generation": self._generation, "address": prefix}
-            yield entry(f"destinations{version}", match, "destination", class_id=code)
+            yield entry(f"destinations{version}", match, "destination", class_id=code, local=0)
 
     def _service_entries(self) -> Iterator[Entry]:
         for key, priority, code in _ternary_table(self._service_sets, self._services, SERVICE_BITS):
@@ -241,7 +241,7 @@ class RuleCompiler:
                 match: dict[str, Match] = {"generation": self._generation, **dict(ingress)}
                 match |= {"address": address, **_service_match(service)}
                 if service_class is None:
-                    action, params = "destination", {"class_id": destination}
+                    action, params = "destination", {"class_id": destination, "local": 0}
                 else:
                     action = "forward"
                     params = {"dst_class": destination, "service_class": service_class}
