@@ -158,6 +158,11 @@ class Neighbours:
         overdue = neighbour and neighbour.asks > (_ASKS if neighbour.mac else 1)
         return hop[2] if overdue or hop in self._silent else None
 
+    def mac_of(self, hop: Hop) -> int | None:
+        """The neighbour's last known MAC address. A router's is kept however long it is silent."""
+        neighbour = self._known.get(hop)
+        return neighbour.mac if neighbour else None
+
     def _hop_to(self, version: int, destination: int, pinned: Hop | None) -> Hop | None:
         """`pinned` is a `Route.hop` to use instead of the best route's."""
         if pinned:
