@@ -22,6 +22,7 @@ from fanwall_controller.sessions.table import SessionTable
 log = logging.getLogger(__name__)
 
 _QUANTUM = 256  # sessions to adopt before other tasks run
+_DELETED_LAST = ("destination_nat", "session_routes")
 
 
 class Adoption:
@@ -99,7 +100,7 @@ class Adoption:
         if sessions:
             gc.collect()  # move the sessions to the oldest generation, which is seldom scanned
         for last in (False, True):  # delete translations only after the matches that use them
-            rows = [row for row in strays if (row[0].table == "destination_nat") == last]
+            rows = [row for row in strays if (row[0].table in _DELETED_LAST) == last]
             await self._write(DELETE, rows)
         if sessions or strays:
             log.info("adopted %d sessions; removed %d other entries", len(sessions), len(strays))

@@ -28,8 +28,10 @@ from fanwall_controller.sessions import review
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable, in_quanta
+from fanwall_controller.sessions.uplinks import Uplinks
 from fanwall_controller.slow_path.first_packets import FirstPackets
 from fanwall_controller.slow_path.forwarding import Forwarder
+from fanwall_controller.slow_path.from_stack import FromStack
 from fanwall_controller.slow_path.holds import Holds
 from fanwall_controller.slow_path.limits import Limits, NoLimits
 from fanwall_controller.slow_path.neighbours import Neighbours
@@ -67,9 +69,10 @@ class Controller:
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
         self._restorer = Restorer(context, table, barrier, saved)
         self.adoption = Adoption(context, table, self._follow_adopted)
-        opener = Opener(context, table, self._limits, expiry, self._dispatch)
+        self.uplinks = Uplinks(context, table, expiry)
+        opener = Opener(context, table, self._limits, expiry, self._dispatch, self.uplinks)
         self._holds = Holds(context, table, self.neighbours)
-        forwarder = Forwarder(context, SlowTcp(table, expiry))
+        forwarder = Forwarder(context, SlowTcp(table, expiry), stack)
         self.first_packets = first = FirstPackets(
             context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
@@ -108,6 +111,8 @@ class Controller:
                 tasks.create_task(job())
             if is_open:  # the switch has block lists; check them without delaying new sessions
                 tasks.create_task(self.block(blocked))
+            if self.stack:
+                self.stack.on_frame = FromStack(self.first_packets).on_frame
             self.punts.start()
             on_ready()
 
@@ -198,6 +203,7 @@ class Controller:
             self._follow_rule(session)
             if timeouts_changed or session.rule.express_after:
                 self.expiry.watch(session, time.monotonic())
+        await self.uplinks.end_stranded()
         await self.table.flush()
         return ended
 
@@ -210,6 +216,7 @@ class Controller:
             home_bucket = self._dispatch.home_bucket(session.client.inside)
         monitored = home_bucket is not None and rule.action.monitors
         self.table.change(session, home_bucket, monitored, self._limits.bandwidth_cell(rule))
+        self.uplinks.follow(session)
 
     async def block(self, networks: set[Network]) -> int:
         """Blocks exactly these networks, and returns the number of sessions that this ended."""

@@ -1,23 +1,27 @@
 """What a policy does with a first packet. The switch's tables must agree with this."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import finalize
+from zlib import crc32
 
 from fanwall.flows import Flow, maker
-from fanwall.policy.matcher import Matcher, lowest
+from fanwall.policy.matcher import Matcher, lowest, positions
 from fanwall.policy.model import (
     Action,
     AddressSet,
     Forward,
     Interface,
     Policy,
+    Route,
     Rule,
     Selector,
     SourceNat,
     SourceNatKind,
 )
-from fanwall.policy.ranges import Range, Ranges
+from fanwall.policy.own_stack import implied_rules, is_dhcp_answer, is_ping, stack_addresses
+from fanwall.policy.ranges import Range, Ranges, contains, merge, subtract
 
 
 class SourceChoice(NamedTuple):
@@ -36,6 +40,8 @@ class Path(NamedTuple):
     destination_port: int
     forward: Forward | None
     source: SourceChoice | None
+    route: Route | None = None  # None on a wire too
+    has_choice: bool = False  # whether other next hops in that zone, live or not, lead there
 
 
 class Decision(NamedTuple):
@@ -49,66 +55,162 @@ class Matchers(NamedTuple):
     forwards: Matcher
     source_nats: Matcher
     choices: dict[tuple[int, int, int], SourceChoice | None]  # cached by NAT rule, egress, gateway
+    stack: AddressSet
+    implied_rules: tuple[Rule, ...]
+    implied: Matcher
 
 
 _make_path, _make_decision = maker(Path), maker(Decision)
 _matchers: dict[int, Matchers] = {}  # keyed by id(policy), and removed when the policy is freed
+_WIDEST_INSIDE_ROUTE = 8  # an interface with a wider route is an uplink
 
 
 def matchers(policy: Policy) -> Matchers:
     """A policy's lookup structures. Building them is slow, so call this before traffic comes."""
     found = _matchers.get(id(policy))
     if found is None:
+        implied = tuple(implied_rules(policy))
         found = _matchers[id(policy)] = Matchers(
             Matcher([rule.selector for rule in policy.rules], policy.zones),
             Matcher([forward.selector for forward in policy.forwards], policy.zones),
             Matcher([_translated_by(nat) for nat in policy.source_nats], policy.zones),
             {},
+            stack_addresses(policy),
+            implied,
+            Matcher([rule.selector for rule in implied], policy.zones),
         )
         finalize(policy, _matchers.pop, id(policy))
     return found
 
 
-def decide(policy: Policy, interface: Interface, flow: Flow, now: float) -> Decision:
-    path = translate(policy, interface, flow)
-    egress, local, destination, destination_port, forward, _ = path
-    if egress is None and not local:
-        return Decision(None, Action.DENY, path)
-    if forward:
-        flow = flow.to(destination, destination_port)
-    to_zone = egress.zone.name if egress else None
-    found = matchers(policy).rules.matching(interface.zone.name, to_zone, flow)
+def decide(
+    policy: Policy, interface: Interface, flow: Flow, now: float, route: Route | None = None
+) -> Decision:
+    """With `route`, judges a session that leaves that way. Without, also chooses the route."""
+    path = translate(policy, interface, flow, route)
+    egress, local, destination, destination_port, forward, _, _, has_choice = path
+    inside = flow.to(destination, destination_port) if forward else flow
+    if egress is None:
+        rule = _rule_for_stack(policy, interface, inside, now) if local else None
+        return Decision(rule, rule.action if rule else Action.DENY, path)
+    found = matchers(policy).rules.matching(interface.zone.name, egress.zone.name, inside)
     while found:
         rule = policy.rules[lowest(found)]
         if rule.schedule is None or rule.schedule.active(now):
+            if has_choice and route is None and rule.action.permits and not rule.stateless:
+                path = _choose_path(policy, interface, flow, path, rule)
             return _make_decision((rule, rule.action, path))
         found &= found - 1
     return Decision(None, Action.DENY, path)
 
 
-def translate(policy: Policy, interface: Interface, flow: Flow) -> Path:
-    """Finds the destination NAT, the route and the source NAT, whatever the rules say."""
+def reaches_stack(decision: Decision, flow: Flow) -> bool:
+    """A rule without `to` lets only ping in. What else it permits finds every port closed."""
+    rule, action, path = decision
+    return bool(rule and action.permits and path.local and (rule.selector.to_self or is_ping(flow)))
+
+
+def _rule_for_stack(policy: Policy, interface: Interface, flow: Flow, now: float) -> Rule | None:
+    prepared, zone = matchers(policy), interface.zone.name
+    if found := prepared.implied.matching(zone, None, flow):
+        return prepared.implied_rules[lowest(found)]
+    in_passing = None  # a rule that permits the packet, but opens no port for it
+    for position in positions(prepared.rules.matching(zone, None, flow)):
+        rule = policy.rules[position]
+        if rule.schedule and not rule.schedule.active(now):
+            continue
+        if rule.selector.to_self or (rule.action.permits and is_ping(flow)):
+            return rule
+        if not rule.action.permits:
+            return in_passing or rule
+        in_passing = in_passing or rule
+    return in_passing
+
+
+def translate(policy: Policy, interface: Interface, flow: Flow, route: Route | None = None) -> Path:
+    """Finds the destination NAT, the best route and the source NAT, whatever the rules say."""
     if interface.wire_to:
         far_end = policy.interfaces[interface.wire_to]
         return Path(far_end, False, flow.destination, flow.destination_port, None, None)
+    if interface.is_dhcp_client and is_dhcp_answer(interface, flow):
+        return Path(None, True, flow.destination, flow.destination_port, None, None)
 
-    dialled = flow.destination
+    dialled, table = flow.destination, policy.routing_table
     forward = _find_forward(policy, interface, flow) if policy.forwards else None
     if forward:
         flow = flow.to(forward.translate(dialled), forward.port or flow.destination_port)
-    route = policy.routing_table.find(flow.version, flow.destination)
-    if route is None:
-        local = flow.destination in policy.own_addresses[flow.version]
-        return Path(None, local, flow.destination, flow.destination_port, forward, None)
+    version, _, _, destination, _, port = flow
+    route = route or table.find(version, destination)
+    if route is None or destination == route.network:
+        local = matchers(policy).stack.holds(version, destination)
+        if local or route is None:
+            return Path(None, local, destination, port, forward, None)
 
+    standing = table.standing(version, destination)
     source: SourceChoice | None
     if forward and route.interface.id == interface.id:
         # Hairpin NAT: without it, the server would answer the client directly, bypassing the NAT.
         source = SourceChoice(SourceNatKind.HAIRPIN, ((dialled, dialled),), None, forward.line)
     else:
-        source = _choose_source(policy, interface, route.interface, route.gateway, flow)
-    fields = route.interface, False, flow.destination, flow.destination_port, forward, source
+        source = _choose_source(policy, interface, route, standing, flow)
+    has_choice = len(standing) > 1 and bool(route.gateway) and has_rival(route, standing)
+    fields = route.interface, False, destination, port, forward, source, route, has_choice
     return _make_path(fields)
+
+
+def has_rival(route: Route, routes: Iterable[Route]) -> bool:
+    """Whether any of the routes leads into the same zone by another next hop."""
+    zone, hop = route.interface.zone.id, route.hop
+    return any(other.interface.zone.id == zone and other.hop != hop for other in routes)
+
+
+def _choose_path(policy: Policy, interface: Interface, flow: Flow, best: Path, rule: Rule) -> Path:
+    """Picks a new session's route among the live ones into the zone that the rule has permitted."""
+    assert best.egress
+    table, zone = policy.routing_table, best.egress.zone.id
+    equals, live = (
+        [route for route in routes if route.gateway and route.interface.zone.id == zone]
+        for routes in (
+            table.best(flow.version, best.destination),
+            table.live(flow.version, best.destination),
+        )
+    )
+    if len(equals) > 1:
+        # By the sender's socket, so that all of its peers see it at one address (RFC 4787).
+        turn = crc32((flow.source << 16 | flow.source_port).to_bytes(18)) % len(equals)
+        equals = equals[turn:] + equals[:turn]
+    routes = [*equals, *live]
+    named = [route for name in rule.via for route in routes if route.interface.name == name]
+    if not named and (mapped := _mapped_address(policy, interface, flow, best)):
+        named = [route for route in routes if _is_on(route.interface, mapped)]
+    for route in (*named, *routes):
+        path = best if route is best.route else translate(policy, interface, flow, route)
+        if path.source is None or path.source.addresses:
+            return path
+    return best
+
+
+def _mapped_address(policy: Policy, ingress: Interface, flow: Flow, path: Path) -> int | None:
+    """The sender's outside address, if it has one of its own."""
+    assert path.egress
+    inside = inside_flow(flow, path)
+    found = matchers(policy).source_nats.matching(ingress.zone.name, path.egress.zone.name, inside)
+    if found and (nat := policy.source_nats[lowest(found)]).kind is SourceNatKind.ONE_TO_ONE:
+        return _mapping_of(nat, inside)
+    return None
+
+
+def _mapping_of(nat: SourceNat, flow: Flow) -> int:
+    return nat.addresses.v4[0][0] + flow.source - nat.selector.source.v4[0][0]
+
+
+def _networks_of(interface: Interface) -> Ranges:
+    networks = (own.network for own in interface.addresses if own.version == 4)
+    return merge((int(each.network_address), int(each.broadcast_address)) for each in networks)
+
+
+def _is_on(interface: Interface, address: int) -> bool:
+    return contains(_networks_of(interface), address)
 
 
 def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> bool:
@@ -127,24 +229,40 @@ def _find_forward(policy: Policy, interface: Interface, flow: Flow) -> Forward |
 
 
 def _choose_source(
-    policy: Policy, ingress: Interface, egress: Interface, gateway: int | None, flow: Flow
+    policy: Policy, ingress: Interface, route: Route, standing: Sequence[Route], flow: Flow
 ) -> SourceChoice | None:
+    """The first NAT rule with an address for this way out. A choice of none means a drop."""
     if not policy.source_nats:
         return None
-    prepared = matchers(policy)
+    prepared, egress, gateway = matchers(policy), route.interface, route.gateway
     found = prepared.source_nats.matching(ingress.zone.name, egress.zone.name, flow)
-    if not found:
-        return None
-    position = lowest(found)
-    key = position, egress.id, gateway or 0
-    if key in prepared.choices:
-        return prepared.choices[key]
-    nat = policy.source_nats[position]
-    choice = _choice_by(nat, egress, gateway, flow)
-    is_one_for_all = gateway or len(egress.addresses) == 1
-    if is_one_for_all and nat.kind is not SourceNatKind.ONE_TO_ONE:
-        prepared.choices[key] = choice
+    choice = None
+    while found:
+        position = lowest(found)
+        nat, key = policy.source_nats[position], (position, egress.id, gateway or 0)
+        if key in prepared.choices:
+            choice = prepared.choices[key]
+        else:
+            choice = _choice_by(nat, egress, gateway, flow)
+            is_one_for_all = gateway or len(egress.addresses) == 1
+            if is_one_for_all and nat.kind is not SourceNatKind.ONE_TO_ONE:
+                prepared.choices[key] = choice
+        if choice is None or not nat.addresses.v4 or len(standing) == 1:
+            return choice
+        choice = choice._replace(addresses=_usable_on(egress, standing, choice.addresses))
+        if choice.addresses:
+            return choice
+        found &= found - 1
     return choice
+
+
+def _usable_on(egress: Interface, standing: Sequence[Route], addresses: Ranges) -> Ranges:
+    """An address on one uplink's network is not used on another, whose provider would drop it."""
+    uplinks = {r.interface.id: r.interface for r in standing if r.length < _WIDEST_INSIDE_ROUTE}
+    if uplinks.pop(egress.id, None):
+        for other in uplinks.values():
+            addresses = subtract(addresses, _networks_of(other))
+    return addresses
 
 
 def _choice_by(
@@ -154,7 +272,7 @@ def _choice_by(
     if nat.kind is SourceNatKind.EXEMPT:
         return None
     if nat.kind is SourceNatKind.ONE_TO_ONE:
-        mapped = addresses[0][0] + flow.source - nat.selector.source.of(flow.version)[0][0]
+        mapped = _mapping_of(nat, flow)
         addresses = ((mapped, mapped),)
     elif nat.kind is SourceNatKind.MASQUERADE:
         own = egress.address_for(flow.version, gateway or flow.destination)

@@ -15,7 +15,7 @@ from fanwall.policy.ranges import Ranges
 MAX_AXIS_BYTES = 512 << 20
 
 
-def _positions(bits: int) -> Iterator[int]:
+def positions(bits: int) -> Iterator[int]:
     """The positions of the set bits, lowest first."""
     while bits:
         position = lowest(bits)
@@ -27,9 +27,9 @@ def lowest(bits: int) -> int:
     return (bits & -bits).bit_length() - 1
 
 
-def bits_at(positions: Iterable[int]) -> int:
+def bits_at(places: Iterable[int]) -> int:
     bits = 0
-    for position in positions:
+    for position in places:
         bits |= 1 << position
     return bits
 
@@ -43,8 +43,8 @@ class Axis:
         for position, ranges in enumerate(sets):
             users.setdefault(id(ranges), (ranges, []))[1].append(position)
         changes: defaultdict[int, list[int]] = defaultdict(list, {0: []})
-        for ranges, positions in users.values():
-            bits = bits_at(positions)
+        for ranges, places in users.values():
+            bits = bits_at(places)
             for first, last in ranges:
                 changes[first].append(bits)
                 changes[last + 1].append(bits)
@@ -92,6 +92,7 @@ class Matcher:
         names = [*zones, None]  # None is the firewall itself, or nowhere
         self.from_zones = _by_zone([each.from_zones for each in selectors], names)
         self.to_zones = _by_zone([each.to_zones for each in selectors], names)
+        self.to_zones[None] |= bits_at(n for n, each in enumerate(selectors) if each.to_self)
         # A field that no selector divides has one bit vector, and needs no search.
         self._whole_axes = dict.fromkeys(ADDRESS_BITS, -1)
         self._cut_axes: dict[int, list[tuple[int, list[int], list[int]]]] = {4: [], 6: []}
@@ -123,7 +124,7 @@ class Matcher:
         bits = self.from_zones[from_zone] & self.to_zones[to_zone]
         for axis, ranges in zip(self._axes(version), sets, strict=True):
             bits = bits and bits & axis.touching(ranges)
-        return _positions(bits)
+        return positions(bits)
 
 
 def _by_zone(

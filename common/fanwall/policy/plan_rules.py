@@ -8,7 +8,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from fanwall.flows import ADDRESS_BITS
+from fanwall.flows import ADDRESS_BITS, UDP
 from fanwall.policy.classes import Classes, Sets, Term, Ternary, ternaries
 from fanwall.policy.model import (
     ANY_ADDRESS,
@@ -24,7 +24,8 @@ from fanwall.policy.model import (
     Rule,
     service_key,
 )
-from fanwall.policy.plan_network import INTERFACE_BITS, cover_ids
+from fanwall.policy.own_stack import DHCP_CLIENT, implied_rules, link_group_rules, stack_addresses
+from fanwall.policy.plan_network import INTERFACE_BITS, cover_ids, exactly
 from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.policy.ranges import Prefix, Ranges, merge, prefixes
@@ -35,6 +36,7 @@ MAX_ENTRIES = 500_000  # in one table; far more than any switch holds
 DENY, PERMIT, REPORT, STATELESS = range(4)  # verdict_t in metadata.p4
 
 _ZONE_BITS = 6
+_BROADCAST = 0xFFFFFFFF
 _START = {4: 0, 6: IPV6_START}
 
 _Keys = tuple[tuple[str, Match], ...]
@@ -67,13 +69,17 @@ class RuleCompiler:
         self._policy = policy
         self._generation = generation
         self._lines: dict[int, Ranges] = {}  # keyed by id() of an AddressSet
-        self._routed_to: dict[frozenset[str], Ranges] = {}
+        self._routed_to: dict[tuple[frozenset[str], bool], Ranges] = {}
         self._ingresses: dict[object, tuple[list[_Keys], list[_Keys]]] = {}
         self._source_sets = Sets(ANY_ADDRESS.line())
         self._destination_sets = Sets(ANY_ADDRESS.line())
         self._service_sets = Sets(ANY_SERVICE)
         self._port_sets = Sets(ANY_PORT)
-        self._conditions = [self._require(rule) for rule in policy.rules]
+        self._stack, self._rules = AddressSet(), policy.rules
+        if not all(interface.wire_to for interface in policy.interfaces.values()):
+            self._stack = stack_addresses(policy)
+            self._rules = (*implied_rules(policy), *link_group_rules(policy), *policy.rules)
+        self._conditions = [self._require(rule) for rule in self._rules]
         self._sources = Classes(self._source_sets, 16, "source")
         self._destinations = Classes(self._destination_sets, 16, "destination")
         self._services = Classes(self._service_sets, 16, "service")
@@ -86,24 +92,28 @@ class RuleCompiler:
         yield from self._service_entries()
         yield from self._source_port_entries()
         yield from self._forward_entries()
+        yield from self._dhcp_answer_entries()
 
     def rule_entries(self, applies: Callable[[Rule], bool]) -> Iterator[Entry]:
-        rules = self._policy.rules
+        rules = self._rules
         generation = (("generation", self._generation),)
         total = 0
-        for rule, conditions in zip(rules, self._conditions, strict=True):
+        for place, (rule, conditions) in enumerate(zip(rules, self._conditions, strict=True)):
             if not applies(rule):
                 continue
-            params = (
-                ("counter_index", counter_index(rule, self._generation)),
-                ("verdict", verdict(rule)),
-            )
-            priority = len(rules) + 1 - rule.id
+            params = (("counter_index", self._cell(rule)), ("verdict", verdict(rule)))
+            priority = len(rules) - place
             for factors in self._factors(rule, conditions):
                 total += prod(map(len, factors))
                 self._check_count(total, rule.line, f"rule {quote(rule.name)}")
                 for parts in product(*factors):
                     yield Entry("rules", sum(parts, generation), "rule", params, priority)
+
+    def _cell(self, rule: Rule) -> int:
+        if rule.id:
+            return counter_index(rule, self._generation)
+        # What an implied rule permits is counted past the policy's cells, where nothing reads it.
+        return 2 * len(self._policy.rules) + 1 if rule.action.permits else 0
 
     def _check_count(self, total: int, line: int, culprit: str) -> None:
         if total > MAX_ENTRIES:
@@ -117,7 +127,7 @@ class RuleCompiler:
         selector = rule.selector
         to_zones: _Condition = ()
         if selector.to_zones is not None:
-            routed_to = self._addresses_in(selector.to_zones)
+            routed_to = self._addresses_in(selector.to_zones, selector.to_self)
             to_zones = self._destination_sets.require(routed_to, may_negate=False)
         return _Conditions(
             source=self._source_sets.require(self._line(selector.source)),
@@ -132,13 +142,12 @@ class RuleCompiler:
             self._lines[id(addresses)] = addresses.line()
         return self._lines[id(addresses)]
 
-    def _addresses_in(self, zones: frozenset[str]) -> Ranges:
-        if zones not in self._routed_to:
+    def _addresses_in(self, zones: frozenset[str], to_self: bool) -> Ranges:
+        if (zones, to_self) not in self._routed_to:
             reached = self._policy.routing_table.by_zone
-            self._routed_to[zones] = merge(
-                run for zone in zones if zone in reached for run in reached[zone].line()
-            )
-        return self._routed_to[zones]
+            sets = [reached[zone] for zone in zones if zone in reached] + [self._stack] * to_self
+            self._routed_to[zones, to_self] = merge(run for each in sets for run in each.line())
+        return self._routed_to[zones, to_self]
 
     def _factors(self, rule: Rule, conditions: _Conditions) -> Iterator[list[list[_Keys]]]:
         """Yields lists of alternatives by field. A rule's entries are their cross product."""
@@ -205,16 +214,21 @@ class RuleCompiler:
             yield entry(f"sources{version}", match, "source", class_id=code, zone=zone)
 
     def _destination_entries(self, version: int) -> Iterator[Entry]:
-        def classify(address: int) -> int:
-            return self._destinations.code(_START[version] + address)
+        def classify(address: int) -> tuple[int, bool]:
+            code = self._destinations.code(_START[version] + address)
+            return code, self._stack.holds(version, address)
 
         # Zones are delimited by the routes' prefixes, which are fewer than their ranges would give.
         named = {term.set for each in self._conditions for term in each.destination}
         sets = self._destination_sets.ranges
-        candidates = self._address_prefixes(version, (sets[number] for number in named))
-        for prefix, code in prefix_table(candidates, ADDRESS_BITS[version], classify):
+        candidates = self._address_prefixes(
+            version, (self._stack.line(), *(sets[number] for number in named))
+        )
+        for prefix, (code, local) in prefix_table(candidates, ADDRESS_BITS[version], classify):
             match: dict[str, Match] = {"generation": self._generation, "address": prefix}
-            yield entry(f"destinations{version}", match, "destination", class_id=code, local=0)
+            yield entry(
+                f"destinations{version}", match, "destination", class_id=code, local=int(local)
+            )
 
     def _service_entries(self) -> Iterator[Entry]:
         for key, priority, code in _ternary_table(self._service_sets, self._services, SERVICE_BITS):
@@ -246,6 +260,15 @@ class RuleCompiler:
                     action = "forward"
                     params = {"dst_class": destination, "service_class": service_class}
                 yield entry("forwards", match, action, len(forwards) - place, **params)
+
+    def _dhcp_answer_entries(self) -> Iterator[Entry]:
+        """A DHCP server may send its answer to the address on offer. Treats that as a broadcast."""
+        clients = [each for each in self._policy.interfaces.values() if each.is_dhcp_client]
+        service = _service_match(exactly(service_key(UDP, DHCP_CLIENT), SERVICE_BITS))
+        params = {"class_id": self._destinations.code(_BROADCAST), "local": 1}
+        for ingress in self._by_interface(clients) if clients else ():
+            match: dict[str, Match] = {"generation": self._generation, **dict(ingress), **service}
+            yield entry("forwards", match, "destination", len(self._policy.forwards) + 1, **params)
 
     def _forwarded_addresses(self, forward: Forward) -> Iterator[tuple[Ternary, int]]:
         """Outside addresses, with the classes of the inside addresses that they become."""

@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 FREE, WHOLE, WRITING, REMOVING = range(4)
 
 # The file has a header, and then a state, a head and a tail for each slot. A head has the starts of
-# both keys, the epoch, the limit, the home bucket and flags. Only IPv6 keys reach into the tail, so
-# the rest of the tails are holes.
+# both keys, the epoch, the limit, the gateways, the home bucket and flags. Only IPv6 keys reach
+# into the tail, so the rest of the tails are holes.
 KEY_HEAD, KEY_TAIL = 17, 24
-HEAD, TAIL = Struct(f"<{KEY_HEAD}s{KEY_HEAD}sHHBB"), Struct(f"{KEY_TAIL}s{KEY_TAIL}s")
+HEAD, TAIL = Struct(f"<{KEY_HEAD}s{KEY_HEAD}sHHHBB"), Struct(f"{KEY_TAIL}s{KEY_TAIL}s")
 KEY_LENGTH, INSPECTED, MONITORED = 0x3F, 0x40, 0x80  # the flags
-_FORMAT = b"fanwall ledger 1"
+_FORMAT = b"fanwall ledger 2"
 _HEADER = Struct("<16s36sIQ")  # the format, the boot id, the slots, and the switch's mark
 
 
@@ -38,15 +38,15 @@ class Contents(NamedTuple):
     tails: bytes  # ends with the last slot that has one
 
     def record(self, slot: int) -> Record:
-        client, server, epoch, limit, home, flags = HEAD.unpack_from(self.heads, slot * HEAD.size)
+        head = HEAD.unpack_from(self.heads, slot * HEAD.size)
+        client, server, epoch, limit, gateways, home, flags = head
         length = flags & KEY_LENGTH
         if length > KEY_HEAD:
             client_tail, server_tail = TAIL.unpack_from(self.tails, slot * TAIL.size)
             client, server = client + client_tail, server + server_tail
         home_bucket = home if flags & INSPECTED else None
-        return Record(
-            client[:length], server[:length], slot, epoch, home_bucket, flags >= MONITORED, limit
-        )
+        keys = client[:length], server[:length]
+        return Record(*keys, slot, epoch, home_bucket, flags >= MONITORED, limit, gateways)
 
 
 class Ledger:
@@ -134,7 +134,7 @@ class Ledger:
                 flags |= INSPECTED | record.monitored * MONITORED
             at = heads_at + slot * size
             mapped[at : at + size] = pack(
-                client, server, record.epoch, record.limit, home or 0, flags
+                client, server, record.epoch, record.limit, record.gateways, home or 0, flags
             )
             mapped[states_at + slot] = state
 

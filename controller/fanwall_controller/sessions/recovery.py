@@ -11,13 +11,14 @@ from finsy.proto import p4r
 from fanwall.clock import steady
 from fanwall.flows import TCP, Flow
 from fanwall.packets.parsing import VLAN_BITS
-from fanwall.policy.model import Interface, Policy
+from fanwall.policy.model import SELF, Interface, Policy
+from fanwall.policy.own_stack import STACK
 from fanwall.program.entries import Entry, Row
 from fanwall_controller.p4runtime.switch import Switch
 from fanwall_controller.sessions.columns import rows_in
 from fanwall_controller.sessions.keys import make_key
 from fanwall_controller.sessions.review import judge
-from fanwall_controller.sessions.rows import SESSION_TABLES, rows_of
+from fanwall_controller.sessions.rows import PINNED, SESSION_TABLES, rows_of
 from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Record, Session
 
 _VERSIONS = {table: version for version, table in SESSION_TABLES.items()}
@@ -27,7 +28,7 @@ _KEY_LENGTH = 8  # key fields in a sessions4 or sessions6 row; slot, epoch and r
 async def recover(switch: Switch, policy: Policy) -> tuple[list[Session], list[Row]]:
     """The complete sessions in the switch that the policy permits, and the entries left over."""
     recovery = Recovery(policy)
-    for table in ("egress_sessions", "destination_nat", *_VERSIONS):
+    for table in ("egress_sessions", "destination_nat", "session_routes", *_VERSIONS):
         every = p4r.Entity(table_entry=switch.pipeline.encode(Entry(table, (), "")))
         async for response in switch.read_encoded([every]):
             recovery.add(rows_in(switch.pipeline, table, response))
@@ -71,6 +72,7 @@ class Recovery:
         record = Record(
             *(make_key(zone, vlan, arrives), make_key(server[0], vlan, answers), slot, epoch),
             *(home_bucket if inspect else None, bool(monitor), rows[0][1][-1]),
+            sum(values[3] << 8 * values[2] for kind, values in rows if kind is PINNED),
         )
         if set(chain(*rows_of(record))) != set(rows):
             return None
@@ -87,6 +89,7 @@ def permitted(policy: Policy, record: Record, began: float, now: float) -> Sessi
             session = Session(
                 *((record.client_key, record.server_key), ingress, egress, rule, began, now, state),
                 *(record.slot, record.epoch, record.home_bucket, record.monitored, record.limit),
+                record.gateways,
             )
             session.installed = True
             return session
@@ -95,6 +98,8 @@ def permitted(policy: Policy, record: Record, began: float, now: float) -> Sessi
 
 def _ingress_candidates(policy: Policy, zone: int, flow: Flow) -> list[Interface]:
     """A session's possible ingress interfaces, likeliest first. Entries name only the zone."""
+    if zone == SELF.id:
+        return [STACK]
     in_zone = [interface for interface in policy.interfaces.values() if interface.zone.id == zone]
     if len(in_zone) > 1 and (route := policy.route(flow.version, flow.source)):
         in_zone.sort(key=lambda interface: interface is not route.interface)

@@ -34,6 +34,8 @@ _DESTINATIONS = {
     kind: Shape("destination_nat", "slot reply", f"to_{kind}", params)
     for kind, params in _REWRITTEN.items()
 }
+PINNED = Shape("session_routes", "slot epoch reply", "use_gateway", "gateway")
+_TO_SELF = Shape("session_routes", "slot epoch reply", "to_self")
 EGRESS_KEYS = Shape("egress_sessions", "slot epoch reply")
 SHAPES = {
     "egress_sessions": [_AS_IS, *_SOURCES.values()],
@@ -41,6 +43,7 @@ SHAPES = {
         *_DESTINATIONS.values(),
         Shape("destination_nat", "slot reply", "NoAction"),
     ],
+    "session_routes": [PINNED, _TO_SELF],
     **{shape.table: [shape] for shape in _MATCHES.values()},
 }
 
@@ -48,7 +51,7 @@ SHAPES = {
 class Rows(NamedTuple):
     matches: list[Row]  # let packets in; the reply's is first, so it is there before any reply
     egress: list[Row]  # let packets out, translate their source and count them
-    destinations: list[Row]  # translate their destination
+    destinations: list[Row]  # translate their destination, or fix their next hop
 
 
 _make_rows = maker(Rows)
@@ -86,7 +89,19 @@ def rows_of(record: Record) -> Rows:
             server_port = destination_port = source_port
         destinations.append(_destination_row(kind, slot, 0, server, server_port))
         egress[1] = _source_row(kind, slot, epoch, 1, destination, destination_port, limit)
+    if record.gateways:
+        destinations += gateway_rows(record)
+    elif not (client_key[0] and server_key[0]):
+        destinations.append((_TO_SELF, (slot, epoch, int(not client_key[0]))))
     return _make_rows(([(shape, replies), (shape, requests)], egress, destinations))
+
+
+def gateway_rows(record: Record) -> list[Row]:
+    return [
+        (PINNED, (record.slot, record.epoch, reply, gateway))
+        for reply in (0, 1)
+        if (gateway := record.gateway(reply))
+    ]
 
 
 def _source_row(

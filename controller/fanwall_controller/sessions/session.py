@@ -72,7 +72,7 @@ class Record:
 
     __slots__ = (
         *("client_key", "server_key", "slot", "epoch", "home_bucket", "monitored", "limit"),
-        "installed",
+        *("gateways", "installed"),
     )
 
     def __init__(
@@ -84,13 +84,24 @@ class Record:
         home_bucket: int | None,
         monitored: bool,
         limit: int,
+        gateways: int = 0,
     ) -> None:
         self.client_key, self.server_key = client_key, server_key
         self.slot, self.epoch = slot, epoch
         self.home_bucket = home_bucket  # None if the session is not inspected
         self.monitored = monitored  # its home gets only copies, and cannot drop
         self.limit = limit  # its cell of the `rate_limits` meter
+        self.gateways = gateways  # see gateway()
         self.installed = True
+
+    def gateway(self, reply: int) -> int:
+        """The id of the router that a direction is pinned to, or 0 if it follows the routes."""
+        return self.gateways >> 8 if reply else self.gateways & 0xFF
+
+    @property
+    def is_own(self) -> bool:
+        """Whether one end is the firewall's own stack, which is zone 0."""
+        return not (self.client_key[0] and self.server_key[0])
 
     @property
     def service(self) -> tuple[int, int]:
@@ -139,10 +150,12 @@ class Session(Record):
         home_bucket: int | None = None,
         monitored: bool = False,
         limit: int = 0,
+        gateways: int = 0,
     ) -> None:
         self.client_key, self.server_key = keys
         self.slot, self.epoch = slot, epoch
         self.home_bucket, self.monitored, self.limit = home_bucket, monitored, limit
+        self.gateways = gateways
         self.ingress, self.egress, self.rule, self.state = ingress, egress, rule, state
         self.began = began  # Unix time
         self.last_active = last_active  # monotonic time; never earlier than its last packet

@@ -22,7 +22,12 @@ from fanwall_controller.sessions.counters import Counters
 from fanwall_controller.sessions.keys import Key
 from fanwall_controller.sessions.ledger import FREE, REMOVING, WHOLE, WRITING, Ledger
 from fanwall_controller.sessions.recovery import permitted
-from fanwall_controller.sessions.rows import SESSION_TABLES, egress_with_counts, rows_of
+from fanwall_controller.sessions.rows import (
+    SESSION_TABLES,
+    egress_with_counts,
+    gateway_rows,
+    rows_of,
+)
 from fanwall_controller.sessions.session import Record, Session
 from fanwall_controller.sessions.tally import Tally
 
@@ -80,6 +85,7 @@ class SessionTable:
         self._opening: list[Session] = []
         self._changing: list[Session] = []
         self._new_limits: set[Session] = set()
+        self._new_gateways: dict[Session, int] = {}
         self._unsettled: list[Session] = []  # changed, and not yet WHOLE again in the ledger
         self._ending: list[Record] = []
         self._lately_ended: deque[Session] = deque(maxlen=1024)
@@ -118,7 +124,7 @@ class SessionTable:
         if not self.tally.room[version]:
             raise Drop("table_full")
         session.slot, session.epoch = self._take_slot()
-        if session.client_key[1] != TCP:
+        if session.client_key[1] != TCP and not session.is_own:
             session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
         self.tally.add(session)
@@ -207,6 +213,13 @@ class SessionTable:
         for listener in self.on_inspected if home_bucket is not None else ():
             listener(session)
 
+    def pin(self, session: Session, gateways: int) -> None:
+        """Changes the session's `gateways`, with the next round of writes."""
+        self._new_gateways.pop(session, None)
+        if gateways != session.gateways:
+            self._new_gateways[session] = gateways
+            self._has_work.set()
+
     def end(self, session: Session, cause: str) -> None:
         if session.ended:
             return
@@ -255,6 +268,8 @@ class SessionTable:
                 if not opening and not changing:
                     break
             await self._write_limits()
+            while self._new_gateways and await self._write_gateways():
+                pass
             if self._unsettled and not self._changing and not self._new_limits:
                 self.ledger.set_state([s for s in self._unsettled if not s.ended], WHOLE)
                 self._unsettled = []
@@ -319,6 +334,34 @@ class SessionTable:
         await self.counters.read_locked(sessions)
         updates = [update for s in sessions for update in egress_with_counts(switch.pipeline, s)]
         await self._send(updates, [change])
+
+    async def _write_gateways(self) -> bool:
+        """Writes a round of new pins, and returns whether any was ready."""
+        waiting = self._new_gateways
+        ready = list(islice((s for s in waiting if s.installed or s.ended), _ROUND))
+        wanted = {s: waiting.pop(s) for s in ready}
+        sessions = [session for session in ready if not session.ended]
+        # Delete while the ledger still names the old pins, so that a restart leaves none behind.
+        self._unsettle(sessions)
+        dropped = [
+            [row for row in gateway_rows(s) if not wanted[s] >> 8 * row[1][2] & 0xFF]
+            for s in sessions
+        ]
+        had = [[row[1][2] for row in gateway_rows(s)] for s in sessions]
+        await self._write((DELETE, sessions, dropped))
+        for session in sessions:
+            session.gateways = wanted[session]
+        self.ledger.write([session for session in sessions if not session.ended], WRITING)
+        rows = [[] if session.ended else gateway_rows(session) for session in sessions]
+        new, changed = (
+            [
+                [row for row in its_rows if (row[1][2] in directions) == exists]
+                for its_rows, directions in zip(rows, had, strict=True)
+            ]
+            for exists in (False, True)
+        )
+        await self._write((INSERT, sessions, new), (MODIFY, sessions, changed))
+        return bool(ready)
 
     async def _write(self, *changes: _Changes) -> None:
         pipeline, updates = self._context.switch.pipeline, []

@@ -22,8 +22,10 @@ _OTHER_WORK = (
     *(Reason.REPORT, Reason.NEIGHBOUR, Reason.SLOW),
     *(Reason.UNRESOLVED, Reason.TTL_EXPIRED, Reason.TOO_BIG),
 )
-# A zone's first packets queue apart, so that a flood of them holds up none of its ARP or errors.
-_OPENS: dict[int, bool] = dict.fromkeys(_OPENING, True) | dict.fromkeys(_OTHER_WORK, False)
+# A zone has a queue for each class of work, so that a flood of one holds up none of the others.
+_CLASSES: tuple[Sequence[Reason], ...] = (_OPENING, _OTHER_WORK, [Reason.NEW_LOCAL], [Reason.LOCAL])
+_CLASS_OF: dict[int, int] = {each: n for n, reasons in enumerate(_CLASSES) for each in reasons}
+_OPENS = _CLASSES.index(_OPENING)
 
 _SLICE_SECONDS = 0.005  # time spent on punts before the controller's other tasks run
 _QUANTUM_SECONDS = 0.001  # each queue's time in one round robin
@@ -110,27 +112,27 @@ class FairQueue:
         """`handle` is given each punt that has waited, and True to say so."""
         self._context = context
         self._handle = handle
-        self._opens = _OPENS if context.options.timing.limits_load else {}  # which punts may wait
+        self._classes = _CLASS_OF if context.options.timing.limits_load else {}  # these may wait
         self.shed: Counter[int] = Counter()  # punts dropped, by zone
-        self._queues: dict[tuple[int, bool], _Queue] = {}  # each zone has two: see _OPENS
+        self._queues: dict[tuple[int, int], _Queue] = {}  # by zone and class
         self._waiting: deque[_Queue] = deque()  # the non-empty queues, in round-robin order
         self._slice_ends = 0.0
         self._has_work = asyncio.Event()
 
-    def _queue(self, zone_id: int, opens: bool) -> _Queue:
-        queue = self._queues.get((zone_id, opens))
+    def _queue(self, zone_id: int, work: int) -> _Queue:
+        queue = self._queues.get((zone_id, work))
         if queue is None:
             window = _Window(self._context.switch.traits.least_window)
-            queue = self._queues[zone_id, opens] = _Queue(zone_id, window)
+            queue = self._queues[zone_id, work] = _Queue(zone_id, window)
         return queue
 
     def defers(self, reason: int, interface_id: int, punted: bytes) -> bool:
         """Queues or sheds the punt if the controller is behind. False means: handle it now."""
-        opens = self._opens.get(reason)
+        work = self._classes.get(reason)
         interface = self._context.policy.interfaces_by_id.get(interface_id)
-        if opens is None or interface is None:
+        if work is None or interface is None:
             return False
-        queue, now = self._queue(interface.zone.id, opens), monotonic()
+        queue, now = self._queue(interface.zone.id, work), monotonic()
         if not self._slice_ends:
             self._slice_ends = now + _SLICE_SECONDS
             asyncio.get_running_loop().call_soon(self._end_slice)
@@ -156,10 +158,10 @@ class FairQueue:
     def collect_floods(self) -> dict[tuple[int, Reason], int]:
         """Punts served since the last call, by zone and reason, for queues that had to shed."""
         floods: dict[tuple[int, Reason], int] = {}
-        for (zone_id, opens), queue in self._queues.items():
+        for (zone_id, work), queue in self._queues.items():
             if queue.shed:
-                reasons: Sequence[Reason] = _OPENING if opens else _OTHER_WORK
-                if opens and len(queue.by_source) <= queue.length // 2:
+                reasons = _CLASSES[work]
+                if work == _OPENS and len(queue.by_source) <= queue.length // 2:
                     # A few sources cause the flood, and the zone's meter would hit the others too.
                     reasons = (Reason.HELD,)
                 floods |= {(zone_id, reason): queue.served for reason in reasons}
@@ -167,7 +169,8 @@ class FairQueue:
         return floods
 
     def on_open(self, session: Session) -> None:
-        self._queue(session.ingress.zone.id, True).window.add(session)
+        if not session.is_own:
+            self._queue(session.ingress.zone.id, _OPENS).window.add(session)
 
     def after(self, session: Session, then: Callable[[], None]) -> None:
         """Calls `then` after the first packets now queued from the session's two hosts."""
@@ -175,8 +178,8 @@ class FairQueue:
             then()
             return
         arrives, leaves = ends_in(session.client_key, session.server_key)
-        queue, client = self._queue(session.ingress.zone.id, True), (arrives[0], arrives[2])
-        server = self._queue(session.egress.zone.id, True), (leaves[0], leaves[3])
+        queue, client = self._queue(session.ingress.zone.id, _OPENS), (arrives[0], arrives[2])
+        server = self._queue(session.egress.zone.id, _OPENS), (leaves[0], leaves[3])
         if client in queue.by_source:
             queue.put(client, (None, partial(_after_source, *server, then)))
         else:

@@ -10,8 +10,9 @@ from fanwall.packets.fragments import Datagram
 from fanwall.packets.parsing import SYN, Drop, Packet
 from fanwall.packets.rewriting import quote, reverse, transport_is_intact
 from fanwall.policy import Decision, decide, spoofed
-from fanwall.policy.decision import inside_flow
-from fanwall.policy.model import Action, Interface
+from fanwall.policy.decision import inside_flow, reaches_stack
+from fanwall.policy.model import Action, Interface, Rule
+from fanwall.policy.own_stack import LINK_GROUPS, has_link_source, is_forged_dhcp, is_ping
 from fanwall_controller.p4runtime.blocks import Blocks
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.keys import make_key
@@ -23,6 +24,15 @@ from fanwall_controller.slow_path.limits import Limits
 from fanwall_controller.slow_path.opening import Opener, vlan_of
 
 _ICMP4_FORWARDED_ERRORS = (3, 11, 12)  # not redirects, nor source quench (RFC 6633)
+
+
+def _is_conversation(rule: Rule, flow: Flow) -> bool:
+    """Whether a packet for the stack gets a session. An implied rule (id 0) gives none."""
+    return (
+        bool(rule.id)
+        and not is_ping(flow)
+        and not LINK_GROUPS.holds(flow.version, flow.destination)
+    )
 
 
 @dataclass
@@ -67,7 +77,7 @@ class FirstPackets:
                 raise
             if session.epoch & EPOCH_HELD and packet.ttl > 1:
                 self.holds.wait_for_next_hop(session, inside_flow(packet.flow, decision.path))
-        if frame is None:
+        if frame is None or session.is_own:
             reply = key == session.server_key
             send = partial(self.forwarder.carry, session, reply, interface, datagram)
         else:
@@ -79,12 +89,15 @@ class FirstPackets:
         policy, flow = self.context.policy, packet.flow
         if flow.source == flow.destination:
             raise Drop("land")
-        if spoofed(policy, interface, flow.version, flow.source):
-            raise Drop("spoofed")
         decision = decide(policy, interface, flow, time.time())
-        egress, local, destination, _, forward, _ = decision.path
+        egress, local, destination, _, forward, _, _, _ = decision.path
+        if spoofed(policy, interface, flow.version, flow.source) and not (
+            local and has_link_source(interface, flow)
+        ):
+            raise Drop("spoofed")
         if egress is None and not local:
-            raise Drop("no_route")
+            is_blackholed = policy.routing_table.is_blackholed(flow.version, destination)
+            raise Drop("blackhole" if is_blackholed else "no_route")
         if forward and self.blocks.blocked_range(flow.version, destination):
             raise Drop("block_list")
         return decision
@@ -99,8 +112,14 @@ class FirstPackets:
             if decision.action is Action.REJECT:
                 self.forwarder.reject(interface, packet)
         elif decision.path.local:
-            self.charge(interface, source_key(packet.flow))
-            self.forwarder.answer_locally(interface, datagram)
+            flow, is_let_in = packet.flow, reaches_stack(decision, packet.flow)
+            if is_let_in and self.forwarder.stack and _is_conversation(decision.rule, flow):
+                return True
+            self.charge(interface, source_key(flow))
+            if is_forged_dhcp(flow, packet.data):
+                raise Drop("malformed")
+            answer = self.forwarder.to_stack if is_let_in else self.forwarder.answer_locally
+            answer(interface, datagram)
         elif not decision.rule.stateless:
             return True
         elif self.forwarder.can_forward(interface, datagram, packet.flow.destination):

@@ -6,13 +6,18 @@ from dataclasses import replace
 from fanwall.flows import TCP, Flow
 from fanwall.headers import MACS, Kind
 from fanwall.packets.fragments import Datagram
-from fanwall.packets.making import ECHO_REQUEST, Error, echo_reply, error_about, reset
-from fanwall.packets.parsing import RST, Drop, Packet, is_icmp
+from fanwall.packets.making import Error, echo_reply, error_about, reset
+from fanwall.packets.parsing import RST, Drop, Packet
 from fanwall.packets.rewriting import translated, translated_error, ttl_decremented
 from fanwall.policy.model import Interface
+from fanwall.policy.own_stack import STACK, has_link_source, is_ping
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.uplinks import pinned_hop
 from fanwall_controller.slow_path.tcp_state import SlowTcp
+from fanwall_controller.stack.stack import Stack
+
+_Way = tuple[Session, bool]  # a direction of a session: true for its replies
 
 
 def _is_unicast(version: int, address: int) -> bool:
@@ -35,22 +40,34 @@ def refuse_partial(datagram: Datagram) -> None:
 
 
 class Forwarder:
-    def __init__(self, context: Context, tcp: SlowTcp) -> None:
+    def __init__(self, context: Context, tcp: SlowTcp, stack: Stack | None) -> None:
+        self.stack = stack
         self._context = context
         self._tcp = tcp
 
-    def can_forward(self, interface: Interface, datagram: Datagram, destination: int) -> bool:
+    def _egress(self, version: int, destination: int, way: _Way | None) -> Interface | None:
+        policy = self._context.policy
+        if hop := way and pinned_hop(self._context, *way):
+            return policy.interfaces_by_id.get(hop[0])
+        route = policy.route(version, destination)
+        return route.interface if route else None
+
+    def can_forward(
+        self, interface: Interface, datagram: Datagram, destination: int, way: _Way | None = None
+    ) -> bool:
         """Checks the route, TTL and MTU, and sends the sender an ICMP error if one fails."""
         packet = datagram.packet
         if interface.wire_to:
             return True
-        route = self._context.policy.route(packet.flow.version, destination)
-        if route is None:
+        egress = self._egress(packet.flow.version, destination, way)
+        if egress is None:
+            if self._context.policy.routing_table.is_blackholed(packet.flow.version, destination):
+                raise Drop("blackhole")
             self._send_error(interface, packet, Error.NO_ROUTE)
         elif packet.ttl <= 1:
             self._send_error(interface, packet, Error.TIME_EXCEEDED)
-        elif not packet.may_fragment and datagram.longest() > route.interface.mtu:
-            self._send_error(interface, packet, Error.TOO_BIG, route.interface.mtu)
+        elif not packet.may_fragment and datagram.longest() > egress.mtu:
+            self._send_error(interface, packet, Error.TOO_BIG, egress.mtu)
         else:
             return True
         return False
@@ -69,7 +86,9 @@ class Forwarder:
     ) -> None:
         packet = datagram.packet
         arrives, inside, _ = session.views(reply)
-        if not self.can_forward(interface, datagram, inside.destination):
+        is_own = session.is_own
+        way = session, reply
+        if not is_own and not self.can_forward(interface, datagram, inside.destination, way):
             return
         refuse_partial(datagram)
         if not packet.is_icmp_error:
@@ -99,28 +118,53 @@ class Forwarder:
     ) -> None:
         """Applies source NAT to a datagram that needs no more inspection, and forwards it."""
         _, inside, leaves = session.views(reply)
-        self.forward(interface, replace(datagram, packet=_as(datagram.packet, inside, leaves)))
+        if not session.is_own:
+            translation = replace(datagram, packet=_as(datagram.packet, inside, leaves))
+            self.forward(interface, translation, (session, reply))
+        elif (session.ingress if reply else session.egress) is STACK:
+            self.to_stack(interface, datagram)
+        else:
+            self.emit(interface, datagram)
         if not datagram.packet.is_icmp_error:  # an error must not pass for the peer's answer
             session.count_slow(reply, len(datagram.packet.frame))
 
-    def forward(self, interface: Interface, datagram: Datagram) -> None:
+    def forward(self, interface: Interface, datagram: Datagram, way: _Way | None = None) -> None:
         refuse_partial(datagram)
         mtu = None
         if not interface.wire_to:
             flow = datagram.packet.flow
-            route = self._context.policy.route(flow.version, flow.destination)
-            if route is None or datagram.packet.ttl <= 1:
+            egress = self._egress(flow.version, flow.destination, way)
+            if egress is None or datagram.packet.ttl <= 1:
                 raise Drop("no_route")
             datagram = replace(datagram, packet=ttl_decremented(datagram.packet))
-            mtu = route.interface.mtu
+            mtu = egress.mtu
+        shim = {"interface": interface.id, "slow": 1}
+        if way:  # so that the switch takes the session's next hop
+            shim |= {"slot": way[0].slot, "epoch": way[0].epoch, "reply": way[1]}
         for frame in datagram.frames(mtu):
-            self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
+            self._context.send(frame, Kind.SEND, **shim)
+
+    def emit(self, interface: Interface, datagram: Datagram) -> None:
+        for frame in datagram.frames():
+            self._context.send(frame, Kind.EMIT, interface=interface.id)
+
+    def to_stack(self, interface: Interface, datagram: Datagram) -> None:
+        refuse_partial(datagram)
+        if self.stack is None:
+            self.answer_locally(interface, datagram)
+            return
+        for frame in datagram.frames():
+            if not frame[0] & 1:  # a lookup in the switch may have rewritten the destination
+                frame = interface.mac.to_bytes(6) + frame[6:]
+            self.stack.deliver(interface, frame)
 
     def answer_locally(self, interface: Interface, datagram: Datagram) -> None:
-        """The firewall answers ping, and offers nothing else."""
+        """Answers as a host with every port closed."""
         packet = datagram.packet
         flow = packet.flow
-        if is_icmp(flow) and flow.destination_port == ECHO_REQUEST[flow.version]:
+        if not _may_answer(packet):
+            raise Drop("denied")
+        if is_ping(flow):
             refuse_partial(datagram)
             self._send_back(interface, packet, echo_reply(packet), datagram)
         else:
@@ -148,8 +192,18 @@ class Forwarder:
         frames = [link + ip] if cut_like is None else cut_like.answered_by(link, ip).frames()
         if interface.wire_to:  # a frame sent in at a wire's far end comes out at this end
             interface = self._context.policy.interfaces[interface.wire_to]
+        kind = Kind.EMIT if self._routes_elsewhere(interface, cause.flow) else Kind.SEND
         for frame in frames:
-            self._context.send(frame, Kind.SEND, interface=interface.id, slow=1)
+            self._context.send(frame, kind, interface=interface.id, slow=1)
+
+    def _routes_elsewhere(self, interface: Interface, flow: Flow) -> bool:
+        """Whether an answer must go to the packet's source MAC address, and not by a route."""
+        if interface.wire_to:
+            return False
+        egress = self._egress(flow.version, flow.source, None)
+        if egress is None:
+            return has_link_source(interface, flow)
+        return egress.id != interface.id and egress.zone.id == interface.zone.id
 
 
 def _may_answer(packet: Packet) -> bool:

@@ -18,6 +18,7 @@ from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import EPOCH_HELD, MAX_HELD, SessionTable
+from fanwall_controller.sessions.uplinks import pinned_hop
 from fanwall_controller.slow_path.neighbours import Neighbours
 
 MAX_HELD_BY_ONE = 256  # packets of one session, until its entries are written
@@ -83,8 +84,9 @@ class Holds:
         """Extends the hold until ARP or ND is answered, since packets can reorder in that wait."""
         if session.ingress.wire_to:
             return
+        hop = pinned_hop(self._context, session, reply=False)
         stop = partial(self._stop_waiting, session)
-        if self._neighbours.notify_if_unresolved(inside, stop):
+        if self._neighbours.notify_if_unresolved(inside, stop, hop):
             timer = asyncio.get_running_loop().call_later(_NEIGHBOUR_SECONDS, stop)
             self._holds[session] = _Hold(neighbour_timer=timer)
 

@@ -28,6 +28,8 @@ PUNT_RATES = {
     Reason.TTL_EXPIRED: 200,
     Reason.TOO_BIG: 500,
     Reason.HELD: 20_000,
+    Reason.NEW_LOCAL: 2000,
+    Reason.LOCAL: 5000,
 }
 _BURST_SECONDS = 0.25
 _LEAST_BURST = 64

@@ -8,8 +8,9 @@ from fanwall.flows import TCP, Flow
 from fanwall.packets.parsing import ACK, SYN, Drop, Packet, is_icmp
 from fanwall.packets.rewriting import ICMP_REPLIES
 from fanwall.policy.decision import Decision, Path, inside_flow
-from fanwall.policy.model import Interface
+from fanwall.policy.model import SELF, Interface
 from fanwall.policy.nat_protocols import nat_obstacle
+from fanwall.policy.own_stack import FROM_STACK, STACK
 from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expiry import HANDSHAKE_DONE, Expiry
@@ -18,7 +19,10 @@ from fanwall_controller.sessions.keys import Key, ends_in, reply_key
 from fanwall_controller.sessions.nat import reserved_ports
 from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session
 from fanwall_controller.sessions.table import SessionTable
+from fanwall_controller.sessions.uplinks import Uplinks
 from fanwall_controller.slow_path.limits import Limits
+
+_STACK_SHARE = 16  # the stack's own connections may fill one part in this many of the table
 
 
 def vlan_of(interface: Interface, packet: Packet) -> int:
@@ -34,12 +38,14 @@ class Opener:
         limits: Limits,
         expiry: Expiry,
         dispatch: Dispatch,
+        uplinks: Uplinks,
     ) -> None:
         self._context = context
         self._table = table
         self._limits = limits
         self._expiry = expiry
         self._dispatch = dispatch
+        self._uplinks = uplinks
         self._hold_down = HoldDown()
         # Senders that just found no NAT port. A failed search is slow, so it is not repeated soon.
         self._without_ports: set[tuple[int, ...]] = set()
@@ -51,7 +57,8 @@ class Opener:
         self, interface: Interface, packet: Packet, key: Key, decision: Decision, *, metered: bool
     ) -> Session:
         (rule, action, path), flow = decision, packet.flow
-        assert rule and path.egress
+        egress = path.egress or STACK
+        assert rule
         now = time.monotonic()
         began = now + STEADY_OFFSET
         self._limits.admit(interface.zone, flow, now, metered=metered)
@@ -62,9 +69,10 @@ class Opener:
         if path.source:
             server_key = self._translate(interface, inside, path, now)
         else:
-            server_key = reply_key(path.egress.zone.id, vlan_of(interface, packet), inside)
+            server_key = reply_key(egress.zone.id, vlan_of(interface, packet), inside)
         state = OPENING if packet.tcp_flags == SYN else ESTABLISHED
-        session = Session((key, server_key), interface, path.egress, rule, began, now, state)
+        session = Session((key, server_key), interface, egress, rule, began, now, state)
+        session.gateways = self._uplinks.choose(interface, flow, path)
         if action.inspects:
             session.home_bucket = self._dispatch.home_bucket(inside)
             session.monitored = action.monitors
@@ -74,6 +82,21 @@ class Opener:
         self._expiry.watch(session, now)
         if picked_up:
             self._expiry.ask_state(session, adding=HANDSHAKE_DONE)
+        self._context.events["opened"] += 1
+        for listener in self.on_open:
+            listener(session)
+        return session
+
+    def open_from_stack(self, egress: Interface, flow: Flow, key: Key) -> Session:
+        """The session keeps NAT off the stack's port, and lets the replies in."""
+        table, now = self._table, time.monotonic()
+        if table.tally.in_zone(SELF.id) >= table.capacity // _STACK_SHARE:
+            raise Drop("zone_sessions")
+        keys = key, reply_key(egress.zone.id, 0, flow)
+        state = OPENING if flow.protocol == TCP else ESTABLISHED
+        session = Session(keys, STACK, egress, FROM_STACK, now + STEADY_OFFSET, now, state)
+        table.add(session, flow.version)
+        self._expiry.watch(session, now)
         self._context.events["opened"] += 1
         for listener in self.on_open:
             listener(session)
@@ -93,6 +116,8 @@ class Opener:
     def _translate(self, ingress: Interface, inside: Flow, path: Path, now: float) -> Key:
         """Picks the source NAT address and port, and returns the key of the replies to them."""
         assert path.egress and path.source
+        if not path.source.addresses:
+            raise Drop("nat_uplink")
         zone, find, choice = path.egress.zone.id, self._table.find, path.source
         _, protocol, source, destination, source_port, destination_port = inside
         sender, tally, key, spares_ports = source << 16 | source_port, self._table.tally, b"", True

@@ -18,6 +18,7 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import MAX_HELD, SessionTable
+from fanwall_controller.sessions.uplinks import pinned_hop
 from fanwall_controller.slow_path.fair_queue import FairQueue
 from fanwall_controller.slow_path.first_packets import FirstPackets
 from fanwall_controller.slow_path.forwarding import refuse_partial
@@ -66,6 +67,8 @@ class Punts:
             Reason.REPORT: self._on_report,
             Reason.REOPEN: self._on_reopen,
             Reason.SLOW: self._on_slow,
+            Reason.LOCAL: self._on_slow,
+            Reason.NEW_LOCAL: self._on_slow,
             Reason.SLOW_RELEASED: self._on_slow_released,
             Reason.TTL_EXPIRED: self._on_route_error,
             Reason.TOO_BIG: self._on_route_error,
@@ -210,14 +213,16 @@ class Punts:
 
     def _on_unresolved(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         # Once the next hop is known, the packet re-enters the pipeline at the stage that it left.
-        kind = Kind.RELEASE if shim["epoch"] else Kind.SEND if shim["slow"] else Kind.INJECT
+        kind = Kind.SEND if shim["slow"] else Kind.RELEASE if shim["epoch"] else Kind.INJECT
         kept = {name: shim[name] for name in ("slot", "epoch", "reply", "slow", "interface")}
         send = partial(self._context.send, frame, kind, **kept)
         datagram = self._parse(frame)
+        flow, session = datagram.packet.flow, self._table.at(shim["slot"], shim["epoch"])
+        hop = pinned_hop(self._context, session, bool(shim["reply"])) if session else None
         if datagram.is_partial:  # a cut packet is lost, but resolve the hop for the next one
-            self._neighbours.notify_if_unresolved(datagram.packet.flow, lambda: None)
+            self._neighbours.notify_if_unresolved(flow, lambda: None, hop)
             refuse_partial(datagram)
-        self._neighbours.when_resolved(datagram.packet.flow, send)
+        self._neighbours.when_resolved(flow, send, hop)
 
     def _session(self, shim: Shim) -> Session:
         session = self._table.at(shim["slot"], shim["epoch"])

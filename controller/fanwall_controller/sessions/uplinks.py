@@ -1,0 +1,137 @@
+"""Pins each direction of a session to one router, where several routes lead its way.
+
+A translated session must keep to the uplink whose address it has, and replies must leave by the
+uplink that the session came in on. Every other session follows the switch's routes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from fanwall.flows import TCP, Flow
+from fanwall.policy.decision import Path, has_rival, translate
+from fanwall.policy.model import Interface, Policy, Route
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions import nat
+from fanwall_controller.sessions.expiry import Expiry
+from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, Views
+from fanwall_controller.sessions.table import SessionTable
+
+
+def pinned_hop(context: Context, session: Session, reply: bool) -> tuple[int, int, int] | None:
+    if gateway := session.gateway(reply):
+        return next((hop for hop, known in context.gateways.items() if known == gateway), None)
+    return None
+
+
+class Uplinks:
+    def __init__(self, context: Context, table: SessionTable, expiry: Expiry) -> None:
+        self._context, self._table, self._expiry = context, table, expiry
+        self._stranded: list[Session] = []  # their only way out is withdrawn
+        self._interfaces: object = None
+        self._forks: frozenset[int] = frozenset()
+
+    @property
+    def _forked(self) -> frozenset[int]:
+        """The zones with several interfaces, where a route may move to another at any time."""
+        interfaces = self._context.policy.interfaces
+        if interfaces is not self._interfaces:
+            zones = Counter(each.zone.id for each in interfaces.values() if not each.wire_to)
+            self._forks = frozenset(zone for zone, count in zones.items() if count > 1)
+            self._interfaces = interfaces
+        return self._forks
+
+    def choose(self, ingress: Interface, flow: Flow, path: Path) -> int:
+        """A new session's `gateways`."""
+        route, forked, gateways = path.route, self._forked, 0
+        if route and (path.has_choice or (path.source and route.interface.zone.id in forked)):
+            gateways = self._id(route)
+        if route and ingress.zone.id in forked:
+            routes = self._context.policy.routing_table.standing(flow.version, flow.source)
+            if path.forward or _has_other_way(ingress, routes):
+                gateways |= self._id(_first_by(ingress, routes)) << 8
+        return gateways
+
+    def _id(self, route: Route | None) -> int:
+        return self._context.gateways.get(route.hop, 0) if route and route.gateway else 0
+
+    def follow(self, session: Session) -> None:
+        """Renews the pins of a session that the policy permits, after the routes have changed."""
+        if session.is_own or session.ingress.wire_to:
+            return
+        if session.gateways or self._forked or len(self._context.gateways) > 1:
+            policy, client = self._context.policy, session.client
+            back = self._follow_back(policy, session, client)
+            self._table.pin(session, back << 8 | self._follow_out(policy, session, client))
+
+    def _follow_out(self, policy: Policy, session: Session, client: Views) -> int:
+        (arrives, inside, leaves), table = client, policy.routing_table
+        standing = table.standing(inside.version, inside.destination)
+        live = table.live(inside.version, inside.destination)
+        zone, pinned, named = session.egress.zone.id, session.gateway(False), session.rule.via
+        has_source_nat = inside != leaves
+        has_choice = bool(standing) and has_rival(standing[0], standing)
+        if not has_choice and not (has_source_nat and zone in self._forked):
+            return 0
+
+        def fits(route: Route) -> bool:
+            return route.interface.zone.id == zone and nat.permits(
+                inside, leaves, translate(policy, session.ingress, arrives, route).source
+            )
+
+        if live and not live[0].gateway and fits(live[0]):
+            return 0
+        # Without NAT or `via`, nothing holds a session on a route that is no longer the best.
+        best = table.best(inside.version, inside.destination)
+        may_stay = live if named or has_source_nat else best
+        choices = (
+            *(route for route in may_stay if self._id(route) == pinned),
+            *(route for name in named for route in live if route.interface.name == name),
+            *standing,
+        )
+        route = next((route for route in choices if route.gateway and fits(route)), None)
+        if route is None:
+            self._table.end(session, "no_route")
+            return pinned
+        session.egress = route.interface
+        if route not in live:
+            self._stranded.append(session)
+        return self._id(route)
+
+    def _follow_back(self, policy: Policy, session: Session, client: Views) -> int:
+        (arrives, inside, _), table = client, policy.routing_table
+        pinned, zone = session.gateway(True), session.ingress.zone.id
+        if zone not in self._forked:
+            return 0
+        standing = table.standing(arrives.version, arrives.source)
+        for route in standing:  # the switch's entries name only the zone that a session came from
+            if pinned and self._id(route) == pinned and route.interface.zone.id == zone:
+                session.ingress = route.interface
+        if arrives != inside:
+            return self._id(_first_by(session.ingress, standing))
+        # A reply that is not translated may take another route while its own is withdrawn.
+        live = table.live(arrives.version, arrives.source)
+        return (
+            self._id(_first_by(session.ingress, live))
+            if _has_other_way(session.ingress, live)
+            else 0
+        )
+
+    async def end_stranded(self) -> None:
+        """Ends sessions whose uplink is withdrawn, so that their next packet takes another.
+
+        A TCP connection cannot change its address, so it waits for the uplink to return.
+        """
+        stranded, self._stranded = self._stranded, []
+        await self._expiry.ask_states([each for each in stranded if each.state is OPENING])
+        for session in stranded:
+            if session.client_key[1] != TCP or session.state is not ESTABLISHED:
+                self._table.end(session, "no_route")
+
+
+def _has_other_way(ingress: Interface, routes: Iterable[Route]) -> bool:
+    others = (route.interface for route in routes if route.interface.id != ingress.id)
+    return any(other.zone.id == ingress.zone.id for other in others)
+
+
+def _first_by(interface: Interface, routes: Iterable[Route]) -> Route | None:
+    return next((route for route in routes if route.interface.id == interface.id), None)
