@@ -130,6 +130,7 @@ class Committing(Operations):
         spare = controller.installer.spare
         after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
         if wanted.cause == "commit":
+            daemon.check_stack(after.policy)
             await controller.ports.check(after.policy)
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from fanwall.clock import steady
+from fanwall.parts import part_problems
 from fanwall_controller.api.server import Operations
 
 _ALERTS_IN_A_PAGE = 200
@@ -36,7 +37,7 @@ class Watching(Operations):
             "policy": str(revision.path),
             "revision": revision.number,
             "confirm_by": daemon.current.confirm_by,
-            "problems": list(daemon.in_force.problems()),
+            "problems": [*daemon.problems(), *(part_problems() if daemon.options.cabling else ())],
             "log": log.status() if log else None,
             "metrics": self.metrics_url,
             "controller": dict(daemon.events),

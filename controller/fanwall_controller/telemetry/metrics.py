@@ -65,9 +65,9 @@ def families(status: Status) -> Iterator[Metric]:
     problems = Counter(problem["kind"] for problem in status["problems"])
     yield _gauges(
         "problems",
-        "Files that could not be used, so that older contents stay in force.",
+        "Faults to repair, which `fanwall status` names.",
         ("kind",),
-        ((kind, problems[kind]) for kind in ("policy", "block_list", "state")),
+        ((kind, problems[kind]) for kind in ("policy", "block_list", "state", "stack", "part")),
     )
     if file := status["log"]:
         yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
