@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 Shim = dict[str, int]
 
 # Looking up an enum's member is slow in Python, and every punt is compared with these.
-_NEW_SESSION, _CLOSED = Reason.NEW_SESSION, Reason.CLOSED
+_NEW_SESSION, _NEW_LOCAL, _CLOSED = Reason.NEW_SESSION, Reason.NEW_LOCAL, Reason.CLOSED
 _HEARTBEAT, _ALERTS = Reason.HEARTBEAT, Reason.ALERTS
 _FIELDS = SHIM.layout("reason", "slot", "epoch", "session_flags", "home", "helper", "interface")
 _NEIGHBOUR_DISCOVERY = range(133, 138)  # ICMPv6 types
@@ -55,6 +55,8 @@ class Punts:
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
         self.queue = FairQueue(context, self.on_punt)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
+        # Offered each new packet for the firewall, ahead of any queue. True means that it is taken.
+        self.takes_local: Callable[[bytes], bool] = lambda _: False
         self._early: list[bytes] | None = []  # the punts that came before start()
         longest = context.switch.traits.longest_frame
         self._cut_length = longest and longest - SHIM.size
@@ -100,7 +102,10 @@ class Punts:
                 if len(self._early) >= MAX_HELD:
                     raise Drop("shed_held")
                 self._early.append(punted)
-            elif not has_waited and self.queue.defers(reason, interface, punted):
+            elif not has_waited and (
+                (reason == _NEW_LOCAL and self.takes_local(without_shim(punted)))
+                or self.queue.defers(reason, interface, punted)
+            ):
                 return
             elif reason == _NEW_SESSION:
                 self._on_first_packet(self._interface(interface), without_shim(punted))
