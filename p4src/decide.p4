@@ -84,7 +84,8 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             (_, _, reason_t.LOCAL, _, _, _, _, _, _, _, _) : REASON(LOCAL);
             // The controller checks the source of these, since DHCP's, for one, has no route back.
             (_, rule_verdict_t.DENY, _, _, _, _, _, 0, FOR_SELF, _) : REASON(POLICY);
-            (_, _, _, _, _, 0, _, 0, FOR_SELF, _) : REASON(NEW_LOCAL);
+            (_, _, _, _, _, 0, GREEN, 0, FOR_SELF, _) : REASON(NEW_LOCAL);
+            (_, _, _, _, _, 0, _, 0, FOR_SELF, _) : REASON(SOURCE_LIMIT);
             (1, _, _, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
             (_, rule_verdict_t.DENY, _, _, _, _, _, _, _, _, _) : REASON(POLICY);
             // Stateless packets must not be translated, so they pass only with no session's NAT.

@@ -6,6 +6,7 @@
 
 typedef bit<SLOT_BITS> slot_t;
 typedef bit<6> zone_t;
+typedef bit<22> dst_class_t;  // the class of the zone that it is routed to, then the address's own
 
 // What the parser took the packet for.
 enum bit<3> packet_type_t {
@@ -122,7 +123,7 @@ struct meta_t {
 
     // Policy
     bit<16> src_class;
-    bit<16> dst_class;
+    dst_class_t dst_class;
     bit<1> local;         // the destination is the firewall's own address, or a link-scope group
     bit<1> port_forward;  // a session would translate the destination
     bit<16> service;

@@ -12,7 +12,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         meta.source_zone = zone;
     }
 
-    action destination(bit<16> class_id, bit<1> local) {
+    action destination(dst_class_t class_id, bit<1> local) {
         meta.dst_class = class_id;
         meta.local = local;
     }
@@ -63,7 +63,7 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         size = 512;
     }
 
-    action forward(bit<16> dst_class, bit<16> service_class) {
+    action forward(dst_class_t dst_class, bit<16> service_class) {
         destination(dst_class, 0);
         meta.service = service_class;
     }

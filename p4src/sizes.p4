@@ -11,11 +11,12 @@
 #ifndef RULE_ENTRIES
 #define RULE_ENTRIES 6144
 #endif
+// Each route may take a prefix too, for the zone that it leads to.
 #ifndef PREFIXES4
-#define PREFIXES4 12288
+#define PREFIXES4 278528
 #endif
 #ifndef PREFIXES6
-#define PREFIXES6 1024
+#define PREFIXES6 278528
 #endif
 #ifndef SERVICE_ENTRIES
 #define SERVICE_ENTRIES 5120
@@ -33,12 +34,12 @@
 #define RULE_COUNTERS 8192
 #endif
 
-// Room for 65,536 static routes, the connected networks and the addresses that are never routed.
+// Room for 131,072 routes, the connected networks and the addresses that are never routed.
 #ifndef ROUTES4
-#define ROUTES4 69632
+#define ROUTES4 139264
 #endif
 #ifndef ROUTES6
-#define ROUTES6 69632
+#define ROUTES6 139264
 #endif
 #ifndef INTERFACE_ENTRIES
 #define INTERFACE_ENTRIES 2048

@@ -8,6 +8,7 @@ from pathlib import Path
 from fanwall.p4c.sources import QUIET, Profile, run_tool
 
 MILLION = 1 << 20
+_ROUTES = MILLION + MILLION // 4  # the internet's whole table
 
 PROFILES = (
     Profile("standard", "v1model.p4"),
@@ -20,14 +21,14 @@ PROFILES = (
             f"BLOCKS4={MILLION}",
             f"BLOCKS6={MILLION}",
             f"RULE_ENTRIES={MILLION // 2}",
-            f"PREFIXES4={MILLION // 2}",
-            f"PREFIXES6={MILLION // 2}",
+            f"PREFIXES4={2 * _ROUTES}",
+            f"PREFIXES6={2 * _ROUTES}",
             f"SERVICE_ENTRIES={MILLION // 8}",
             "RULE_COUNTERS=65536",
             "FORWARD_ENTRIES=65536",
             "MTU_ENTRIES=8192",
-            "ROUTES4=139264",  # a commit adds its routes before it removes the old ones
-            "ROUTES6=139264",
+            f"ROUTES4={_ROUTES}",
+            f"ROUTES6={_ROUTES}",
         ),
     ),
 )
