@@ -5,7 +5,7 @@ from scapy.layers.l2 import ARP, Dot1Q
 
 from fanwall.headers import Kind, Reason, add_shim, message
 from fanwall_controller.inspection.signals import home_signals
-from harness.base import CPU, FirewallTest, released
+from harness.base import BROADCAST, CPU, FirewallTest, released
 from harness.network import (
     CLIENT,
     CLIENT6,
@@ -17,8 +17,6 @@ from harness.network import (
     ethernet,
 )
 from harness.packets import udp
-
-BROADCAST = (1 << 48) - 1
 
 
 class FrameForAnotherStationIsDropped(FirewallTest):

@@ -4,10 +4,8 @@ from fanwall.headers import Reason
 from fanwall.program.entries import entry
 from fanwall.program.pipeline import INSERT
 from harness.base import CPU, FirewallTest, released
-from harness.network import CLIENT, CLIENT6, SITE, SITE6, STATELESS_PORT, WEB
+from harness.network import CLIENT, CLIENT6, ENDS, SITE, SITE6, STATELESS_PORT, WEB
 from harness.packets import gre, number, ping, udp
-
-ENDS = ((CLIENT, SITE), (CLIENT6, SITE6))
 
 
 class SessionPassesBothWays(FirewallTest):

@@ -3,12 +3,9 @@
 from fanwall.headers import Reason
 from fanwall.program.entries import entry
 from fanwall_controller.p4runtime.meters import outcome_index
-from harness.base import FirewallTest
+from harness.base import BURST, FLOOD, MOSTLY_CUT, FirewallTest
 from harness.network import CLIENT, CLIENT6, GUEST, SITE, SITE6
 from harness.packets import number, tcp, udp
-
-BURST, FLOOD = 4, 40
-MOSTLY_CUT = range(1, FLOOD // 2)
 
 
 class FloodUsesUpOnlyItsOwnPunts(FirewallTest):

@@ -19,7 +19,10 @@ from harness.session import Direction, Session
 CPU = "the CPU port"
 STRIPE = 1 << CONSTANTS["STRIPE_BITS"]
 BUCKETS = 256
+BROADCAST = (1 << 48) - 1
 NO_LIMIT = 1_000_000_000
+BURST, FLOOD = 4, 40
+MOSTLY_CUT = range(1, FLOOD // 2)
 _SHORTEST_FRAME = 60
 _FENCE = bytes.fromhex("0a00000000ff0a00000000fe88b6").ljust(_SHORTEST_FRAME, b"\xfe")
 _FENCE_EPOCH = 0xFE7C
@@ -66,6 +69,11 @@ class FirewallTest(BaseTest):
         self.remove(*old)
         self.addCleanup(self.target.write, INSERT, old)
         self.install(*new)
+
+    def set_entry(self, new):
+        """Installs the entry, in place of any with the same match."""
+        present = self.target.run(self.target.switch.read_tables([new.table]))
+        self.replace([old for old in present if dict(old.match) == dict(new.match)], [new])
 
     def limit(self, meter, index, burst):
         """Sets a meter to pass `burst` packets or bytes, and then nearly nothing."""

@@ -22,6 +22,7 @@ CABLES = ("lan", "wan", "trunk", "near", "far", "first", "second")
 
 CLIENT, CLIENT6 = "10.0.1.2", "2001:db8:1::2"
 SITE, SITE6 = "198.51.100.10", "2001:db8:a::10"
+ENDS = ((CLIENT, SITE), (CLIENT6, SITE6))
 PUBLIC, WEB, GUEST = "192.0.2.1", "10.0.2.2", "10.0.3.2"
 STATELESS_PORT = 7000
 TO_HELPERS = (Kind.ORDER, Kind.RECALL, Kind.ASK)

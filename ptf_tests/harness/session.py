@@ -45,8 +45,14 @@ class Session:
             yield from self._destination_nat(reply)
             yield self._lookup(reply)
 
+    def route_entry(self, reply, action, **params):
+        return entry("session_routes", self._key(reply), action, **params)
+
+    def _key(self, reply):
+        return {"slot": self.slot, "epoch": self.epoch, "reply": reply}
+
     def egress_entry(self, reply):
-        key = {"slot": self.slot, "epoch": self.epoch, "reply": reply}
+        key = self._key(reply)
         way = self.direction(reply)
         if way.inside == way.leaving:
             return entry("egress_sessions", key, "as_is", limit=self.limit)
