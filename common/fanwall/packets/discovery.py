@@ -26,10 +26,18 @@ class Discovery(NamedTuple):
     sender: int  # IP address; 0 in a duplicate address probe
     mac: int  # of the sender
     sought: int | None  # the IP address that a request asks about; None in a reply
+    overrides: bool = True  # whether it may replace a known MAC address; a proxy's reply may not
 
 
 def link_local(mac: int) -> int:
     return 0xFE80 << 112 | (mac >> 24 ^ 0x020000) << 40 | 0xFFFE << 24 | mac & 0xFFFFFF
+
+
+def is_about_routers(frame: bytes) -> bool:
+    """Whether an ARP or ND frame is a router solicitation, an advertisement or a redirect."""
+    if frame[MACS : MACS + 2] == _ARP_TYPE:
+        return False
+    return parse_frame(frame).flow.destination_port >> 8 not in (_SOLICITATION, _ADVERTISEMENT)
 
 
 def parse_discovery(frame: bytes) -> Discovery:
@@ -65,12 +73,17 @@ def _parse_nd(frame: bytes) -> Discovery:
         options = options[options[1] * 8 :]
     if body[0] == _SOLICITATION:
         return Discovery(6, packet.flow.source, int.from_bytes(mac), target)
-    return Discovery(6, target, int.from_bytes(mac), None)
+    return Discovery(6, target, int.from_bytes(mac), None, bool(body[4] & _OVERRIDE))
 
 
-def question(version: int, own_mac: int, own_address: int, sought: int) -> bytes:
+def question(
+    version: int, own_mac: int, own_address: int, sought: int, mac: int | None = None
+) -> bytes:
+    """With `mac`, only the host that had the address is asked."""
     if version == 4:
-        return _arp(_ARP_REQUEST, own_mac, own_address, _BROADCAST, sought)
+        return _arp(_ARP_REQUEST, own_mac, own_address, mac or _BROADCAST, sought)
+    if mac:
+        return _nd(_SOLICITATION, 0, own_mac, own_address, mac, sought, sought)
     group = _SOLICITED_NODES | sought & 0xFFFFFF
     return _nd(_SOLICITATION, 0, own_mac, own_address, _group_mac(group), group, sought)
 
@@ -91,7 +104,7 @@ def _group_mac(group: int) -> int:
 
 
 def _arp(operation: int, own_mac: int, own_address: int, mac: int, address: int) -> bytes:
-    target_mac = (0 if mac == _BROADCAST else mac).to_bytes(6)
+    target_mac = (0 if operation == _ARP_REQUEST else mac).to_bytes(6)
     body = _ARP.pack(
         _ARP_FOR_IPV4, operation, own_mac.to_bytes(6), own_address, target_mac, address
     )

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
@@ -25,6 +26,7 @@ _PATIENT_ASKS = 60
 _MOST_SOUGHT = 512  # unresolved addresses on one interface, so a scan there spares the others
 _SHARE_OVER_FREE = 15  # an interface may hold 15 times the free room, so 1/16 stays for others
 _MOST_SILENT = 512
+_MOST_TOLD = 3  # senders who learn that a neighbour did not answer, each time that it is given up
 _MOST_HELD = 4096
 _MOST_HELD_FOR_ONE = 256
 _LINK_LOCAL = 0xFE80 >> 6
@@ -41,6 +43,7 @@ class _Neighbour:
     is_unneeded: bool = False  # a router that is sought before any packet needs it
     held: list[Callable[[], None]] = field(default_factory=list)
     waiting: list[Callable[[], None]] = field(default_factory=list)  # callbacks that hold no packet
+    on_silent: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Neighbours:
@@ -87,7 +90,9 @@ class Neighbours:
         hop = (interface.id, found.version, found.sender)
         # A host that asks for us will soon get packets, so learn it, in up to half of the table.
         expected = for_us and len(self._known) < self._capacity // 2 and self._is_on_link(hop)
-        if hop in self._known or expected:
+        if (hop in self._known or expected) and (
+            found.overrides or self.mac_of(hop) in (None, found.mac)
+        ):
             self._learn(hop, found.mac)
 
     def _owns(self, interface: Interface, version: int, address: int) -> bool:
@@ -113,17 +118,26 @@ class Neighbours:
         neighbour = self._known.get(hop) or self._add(hop, _Neighbour())
         neighbour.ask_at = time.monotonic() + self._context.options.timing.neighbour_seconds
         neighbour.asks = 0
+        neighbour.on_silent.clear()
         if neighbour.mac != mac:
             neighbour.mac = mac
             self._unwritten.add(hop)
             self._has_news.set()
 
-    def when_resolved(self, flow: Flow, send: Callable[[], None], hop: Hop | None = None) -> None:
-        """Holds a packet until the switch knows the next hop to its destination."""
+    def when_resolved(
+        self,
+        flow: Flow,
+        send: Callable[[], None],
+        hop: Hop | None = None,
+        on_silent: Callable[[], None] | None = None,
+    ) -> None:
+        """Holds a packet until the switch knows its next hop, or else may call `on_silent`."""
         hop = self._hop_to(flow.version, flow.destination, hop)
         if hop is None:
             raise Drop("no_route")
         neighbour = self._needed(hop)
+        if on_silent and len(neighbour.on_silent) < _MOST_TOLD:
+            neighbour.on_silent.append(on_silent)
         if len(neighbour.held) >= _MOST_HELD_FOR_ONE or self._held >= _MOST_HELD:
             raise Drop("shed_unresolved")
         neighbour.held.append(send)
@@ -206,7 +220,9 @@ class Neighbours:
             own = interface.address_for(version, address) or 0
             if version == 6 and (not own or address >> 118 == _LINK_LOCAL):
                 own = link_local(interface.mac)
-            frame = question(version, interface.mac, own, address)
+            # A known neighbour is first asked alone, which spares the link's other hosts.
+            mac = neighbour.mac if neighbour.asks == 1 else None
+            frame = question(version, interface.mac, own, address, mac)
             self._context.send(frame, Kind.EMIT, interface=interface_id)
 
     async def keep_fresh(self) -> None:
@@ -241,6 +257,9 @@ class Neighbours:
             self._context.events["neighbour_silent"] += len(neighbour.held)
         if neighbour.mac is None:
             count_down(self._sought, hop[0])
+            for tell in neighbour.on_silent:
+                with suppress(Drop):  # its packet is counted already
+                    tell()
         else:
             self._unwritten.add(hop)
             self._has_news.set()
