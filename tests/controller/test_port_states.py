@@ -125,9 +125,10 @@ def test_losses_are_counted_by_cause(wall):
     run(wall, "ethtool -K port1 tx on tso on")
     with wall.firewall.namespace.packet_socket("port1") as cable:
         cable.setsockopt(SOL_PACKET, PACKET_VNET_HDR, 1)
-        for gso_type, size in ((0, 100), (1, 5000)):  # none, then TCP over IPv4
+        # The switch can finish neither a checksum where SCTP has it, nor segments over its MTU.
+        for gso_type, size, checksum_at in ((0, 100, 8), (1, 5000, 16)):
             segment = talk.from_client(tcp("A") / bytes(size))
-            offloads = struct.pack("BBHHHH", 1, gso_type, 54, 1000 * gso_type, 34, 16)
+            offloads = struct.pack("BBHHHH", 1, gso_type, 54, 2000 * gso_type, 34, checksum_at)
             cable.send(offloads + wall.frame("left", segment))
     assert (lost(1, "unfinished_checksum"), lost(1, "merged")) == (1, 1)
 

@@ -16,6 +16,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "offload.h"
 #include "xdp_sender.h"
 
 enum {
@@ -25,6 +26,8 @@ enum {
     SLOT_HEADER_BYTES = 96, /* tpacket2_hdr, sockaddr_ll and the kernel's padding */
     BLOCK_BYTES = 1 << 17,
     SEND_BUFFER_BYTES = 1 << 23,
+    RECEIVE_BUFFER_BYTES = 1 << 23,       /* for frames that are longer than a slot */
+    LONGEST_GSO_BYTES = (1 << 16) + 1024, /* an IP packet, and link headers */
 };
 
 _Static_assert((int)RING_BATCH <= XDP_MOST_FRAMES, "a flush is one call of xdp_send");
@@ -43,6 +46,11 @@ struct ring {
     uint32_t next;     /* the slot to read next */
     uint32_t held;     /* slots before `next` that are not released yet */
     uint64_t released; /* stats.received at the last release */
+
+    struct segmenter segmenter; /* of the frame in slot `next`, which is not held until it is cut */
+    uint8_t *long_frame;        /* its bytes, if the slot is too short for them */
+    uint8_t *segments;          /* RING_BATCH places */
+    uint32_t segments_held;
 
     struct xdp_sender *xdp; /* or NULL */
     uint8_t *outgoing;
@@ -86,8 +94,11 @@ static int map_slots(struct ring *ring, uint32_t wanted)
         .tp_frame_size = (unsigned)slot_bytes,
         .tp_frame_nr = (unsigned)(blocks * per_block),
     };
+    /* Before each frame the kernel says what is left to an offload. Once read, that is headroom. */
+    int reserve = RING_HEADROOM + VLAN_BYTES - (int)sizeof(struct virtio_net_hdr);
     if (set_option(ring->receiver, SOL_PACKET, PACKET_VERSION, TPACKET_V2) ||
-        set_option(ring->receiver, SOL_PACKET, PACKET_RESERVE, RING_HEADROOM + VLAN_BYTES) ||
+        set_option(ring->receiver, SOL_PACKET, PACKET_VNET_HDR, 1) ||
+        set_option(ring->receiver, SOL_PACKET, PACKET_RESERVE, reserve) ||
         setsockopt(ring->receiver, SOL_PACKET, PACKET_RX_RING, &request, sizeof request))
         return -1;
 
@@ -106,10 +117,25 @@ static int map_slots(struct ring *ring, uint32_t wanted)
     return 0;
 }
 
+static size_t segment_place_bytes(const struct ring *ring)
+{
+    return round_up(RING_HEADROOM + VLAN_BYTES + ring->capacity, CACHE_LINE);
+}
+
+/* Has the kernel queue a whole copy of each frame that is longer than its slot. */
+static int accept_long_frames(struct ring *ring)
+{
+    ring->long_frame = malloc(sizeof(struct virtio_net_hdr) + LONGEST_GSO_BYTES);
+    ring->segments = malloc(RING_BATCH * segment_place_bytes(ring));
+    (void)set_option(ring->receiver, SOL_SOCKET, SO_RCVBUFFORCE, RECEIVE_BUFFER_BYTES);
+    return !ring->long_frame || !ring->segments ||
+           set_option(ring->receiver, SOL_PACKET, PACKET_COPY_THRESH, 1);
+}
+
 static int open_receiver(struct ring *ring, int index, uint32_t slots)
 {
     struct packet_mreq promiscuous = {.mr_ifindex = index, .mr_type = PACKET_MR_PROMISC};
-    return map_slots(ring, slots) ||
+    return map_slots(ring, slots) || accept_long_frames(ring) ||
            set_option(ring->receiver, SOL_PACKET, PACKET_IGNORE_OUTGOING, 1) ||
            setsockopt(ring->receiver, SOL_PACKET, PACKET_ADD_MEMBERSHIP, &promiscuous,
                       sizeof promiscuous) ||
@@ -180,6 +206,8 @@ void ring_close(struct ring *ring)
     if (ring->sender >= 0)
         close(ring->sender);
     free(ring->slots);
+    free(ring->long_frame);
+    free(ring->segments);
     free(ring->outgoing);
     free(ring);
 }
@@ -231,6 +259,61 @@ static void restore_vlan_tag(struct ring_frame *frame, const struct tpacket2_hdr
     memcpy(frame->data + MAC_BYTES, tag, sizeof tag);
 }
 
+static void hold_next_slot(struct ring *ring)
+{
+    ring->next = ring->next + 1 == ring->slot_count ? 0 : ring->next + 1;
+    ring->held++;
+    __builtin_prefetch(ring->slots[ring->next]);
+}
+
+/* Takes the queued copy of the slot's frame. Returns NULL if that is too long even for GSO. */
+static const uint8_t *receive_long_frame(struct ring *ring, const struct tpacket2_hdr *slot)
+{
+    size_t before = sizeof(struct virtio_net_hdr);
+    ssize_t size = 0;
+    do /* a socket reports that its link went down before it gives what is queued */
+        size = recv(ring->receiver, ring->long_frame, before + LONGEST_GSO_BYTES, MSG_DONTWAIT);
+    while (size < 0 && errno == ENETDOWN);
+    return size == (ssize_t)(before + slot->tp_len) ? ring->long_frame + before : NULL;
+}
+
+enum fate { WHOLE, IN_SEGMENTS, LOST };
+
+/* Deals with a frame that is longer than its slot, or whose sender left work to an offload. */
+static enum fate complete(struct ring *ring, struct tpacket2_hdr *slot, uint32_t status)
+{
+    uint8_t *in_slot = (uint8_t *)slot + slot->tp_mac;
+    const uint8_t *whole = slot->tp_snaplen == slot->tp_len ? in_slot : NULL;
+    if (status & TP_STATUS_COPY)
+        whole = receive_long_frame(ring, slot);
+    struct virtio_net_hdr undone;
+    memcpy(&undone, in_slot - sizeof undone, sizeof undone);
+
+    if (status & TP_STATUS_CSUMNOTREADY && undone.gso_type != VIRTIO_NET_HDR_GSO_NONE) {
+        if (!whole && !(status & TP_STATUS_COPY)) { /* the queue of copies was full */
+            ring->stats.overflowed++;
+            return LOST;
+        }
+        if (whole &&
+            segmenter_start(&ring->segmenter, whole, slot->tp_len, &undone, ring->capacity))
+            return IN_SEGMENTS;
+    } else if (whole == in_slot) {
+        if (!offload_finish_checksum(in_slot, slot->tp_len, &undone))
+            ring->stats.unfinished_checksum++;
+        return WHOLE;
+    }
+    ring->stats.oversized++;
+    return LOST;
+}
+
+static struct ring_frame next_segment(struct ring *ring)
+{
+    uint8_t *place = ring->segments + ring->segments_held++ * segment_place_bytes(ring);
+    struct ring_frame frame = {.data = place + RING_HEADROOM + VLAN_BYTES};
+    frame.length = segmenter_next(&ring->segmenter, frame.data);
+    return frame;
+}
+
 size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
 {
     size_t count = 0;
@@ -239,15 +322,21 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
         uint32_t status = __atomic_load_n(&slot->tp_status, __ATOMIC_ACQUIRE);
         if (!(status & TP_STATUS_USER))
             break;
-        ring->next = ring->next + 1 == ring->slot_count ? 0 : ring->next + 1;
-        ring->held++;
-        __builtin_prefetch(ring->slots[ring->next]);
+        struct ring_frame frame = {.data = (uint8_t *)slot + slot->tp_mac, .length = slot->tp_len};
+        enum fate fate = WHOLE;
+        if (__builtin_expect(status & (TP_STATUS_CSUMNOTREADY | TP_STATUS_COPY), 0))
+            fate = segmenter_has_more(&ring->segmenter) ? IN_SEGMENTS : complete(ring, slot, status);
+        if (fate == IN_SEGMENTS) {
+            if (ring->segments_held == RING_BATCH)
+                break;
+            frame = next_segment(ring);
+        }
+        /* A slot with segments left stays the next one, which keeps the descriptor readable. */
+        if (fate != IN_SEGMENTS || !segmenter_has_more(&ring->segmenter))
+            hold_next_slot(ring);
+        if (fate == LOST)
+            continue;
 
-        struct ring_frame frame = {
-            .data = (uint8_t *)slot + slot->tp_mac,
-            .length = slot->tp_len,
-            .checksum_pending = status & TP_STATUS_CSUMNOTREADY,
-        };
         __builtin_prefetch(frame.data);
         __builtin_prefetch(frame.data + CACHE_LINE);
         if (status & TP_STATUS_VLAN_VALID)
@@ -256,12 +345,11 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
             ring->stats.oversized++;
             continue;
         }
-        ring->stats.unfinished_checksum += frame.checksum_pending;
         frames[count++] = frame;
     }
     ring->stats.received += count;
     /* A caller with no frames does not release, so skipped oversized ones would keep waking it. */
-    if (count == 0 && ring->held > 0 && ring->stats.received == ring->released)
+    if (count == 0 && ring->stats.received == ring->released)
         ring_release(ring);
     return count;
 }
@@ -282,6 +370,7 @@ void ring_release(struct ring *ring)
                                                   : ring->next + ring->slot_count - ring->held;
         __atomic_store_n(&ring->slots[index]->tp_status, TP_STATUS_KERNEL, __ATOMIC_RELEASE);
     }
+    ring->segments_held = 0;
     ring->released = ring->stats.received;
 }
 

@@ -16,17 +16,16 @@ struct ring;
 struct ring_frame {
     uint8_t *data; /* the whole frame, VLAN tag included; writable */
     uint32_t length;
-    bool checksum_pending; /* a local sender left its TCP or UDP checksum to an offload */
 };
 
 struct ring_stats {
     uint64_t received;
     uint64_t sent;
     uint64_t overflowed; /* arrived while the ring was full */
-    uint64_t oversized;  /* arrived longer than the MTU allows: is segmentation offload on? */
+    uint64_t oversized;  /* arrived longer than the MTU allows, and could not be cut */
     uint64_t unsent;     /* too long, link down, or the device's queue was full */
     uint64_t too_long;   /* the part of `unsent` that was longer than the MTU */
-    uint64_t unfinished_checksum; /* received with checksum_pending */
+    uint64_t unfinished_checksum; /* left to an offload, and neither TCP's nor UDP's */
 };
 
 /* Opens the interface in promiscuous mode, with room for at least `slots` received frames of its
@@ -51,7 +50,8 @@ int ring_fd(const struct ring *ring);
 /* Clears and returns the pending errno, such as ENETDOWN. The ring resumes when the link does. */
 int ring_take_error(struct ring *ring);
 
-/* Takes up to `limit` frames, with no system call. They stay valid until ring_release. */
+/* Takes up to `limit` frames, which stay valid until ring_release. They are as on a cable, even if
+ * their sender left checksums and segmentation to an offload. Only cutting costs a system call. */
 size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit);
 
 /* When the next frame arrived, in nanoseconds of CLOCK_REALTIME, or 0 if there is none. */
