@@ -5,11 +5,17 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from fanwall import api, native
 from fanwall.errors import FanwallError
-from fanwall.system import Account
+from fanwall.isolation import isolate
+from fanwall.system import Account, find_program
+from fanwall.text import counted
+from fanwall_box.layout import DEFAULT_SIGNATURES
+from fanwall_box.links import list_nics, read_links
+from fanwall_box.sizing import default_servers
 from fanwall_inspect.agent import matcher
 from fanwall_inspect.prefilter import hyperscan
 from fanwall_inspect.suricata.program import series, suricata
@@ -95,6 +101,35 @@ def _namespaces() -> str:
     return "namespaces, veth and packet sockets work"
 
 
+def _isolation() -> str:
+    _root()
+    with Namespace.create() as namespace:
+        add_veth(namespace, "one", namespace, "other")
+        with namespace.entered():
+            isolate(["one"])
+    return "tc can keep the machine's own traffic off a port"
+
+
+def _tap() -> str:
+    _root()
+    with Namespace.create() as namespace:
+        try:
+            namespace.run("ip", "tuntap", "add", "mode", "tap")
+        except FanwallError as error:
+            raise FanwallError(f"{error}; load the module tun") from None
+    return "the firewall can have a stack of its own"
+
+
+def _signatures() -> str:
+    if not DEFAULT_SIGNATURES.exists():
+        raise FanwallError(f"no {DEFAULT_SIGNATURES}; run suricata-update, or give --signatures")
+    return str(DEFAULT_SIGNATURES)
+
+
+def _box() -> str:
+    return f"{list_nics(read_links())}, and room for {counted(default_servers(), 'local server')}"
+
+
 def _caps() -> str:
     _root()
     with Caps() as caps:
@@ -115,15 +150,26 @@ def _firewall() -> str:
     return f"running revision {status['revision']}"
 
 
-_ALL = "serve, lab, replay"
+_ALL = "up, serve, lab, replay"
 _CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
     ("root", _ALL, True, _root),
     ("C compiler", _ALL, True, _compiler),
     ("prefilter", _ALL, True, _prefilter),
     ("Suricata", _ALL, True, _suricata),
     ("account", _ALL, True, _account),
-    ("network tools", _ALL, True, _programs("ip", "ethtool", "nsenter", "setpriv")),
+    ("network tools", _ALL, True, _programs("ip", "ss", "ethtool", "nsenter", "setpriv")),
     ("kernel", _ALL, True, _namespaces),
+    ("isolation", _ALL, True, _isolation),
+    ("TAP", "exec, DHCP, to: self", False, _tap),
+    ("NICs", "up", False, _box),
+    ("signatures", "up", False, _signatures),
+    (
+        "DHCP server",
+        "dhcp, advertisements",
+        False,
+        partial(find_program, "dnsmasq", "dnsmasq-base"),
+    ),
+    ("DHCP client", "addresses: dhcp", False, partial(find_program, "busybox", "busybox")),
     ("Mininet", "lab", True, _programs("mnexec", "ifconfig")),
     ("CPU caps", "--server-cpu, bench", False, _caps),
     ("traffic tools", "demo, bench, --pcap", False, _programs("curl", "iperf3", "ping", "tcpdump")),

@@ -118,6 +118,8 @@ def test_doctor_passes_a_machine_that_runs_these_tests(fanwall):
     findings = {each["name"]: each for each in fanwall.json("doctor")}
     assert findings["Suricata"]["ok"]
     assert ("end of life" in findings["Suricata"]["detail"]) == (series() == 7)
+    assert findings["isolation"]["ok"]
+    assert findings["TAP"]["ok"]
     assert findings["firewall"]["detail"].startswith("running")
 
 
@@ -158,7 +160,7 @@ def test_systemd_finds_nothing_wrong_with_the_units(tmp_path):
 def test_the_units_use_commands_and_options_that_exist(offline, tmp_path):
     text = "".join(unit.read_text() for unit in installed_units(tmp_path))
     commands = re.findall(r"^Exec\w+=\S+/fanwall (.*)", text, re.MULTILINE)
-    assert len(commands) == 3
+    assert len(commands) == 5
     for command in commands:
         offline(*shlex.split(command.replace("$OPTIONS", "")), "--help")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fanwall.native import cache_dir
 from fanwall.paths import run_dir, state_dir
+from fanwall_box import box
 from fanwall_controller.telemetry.outputs import Outputs
 from fanwall_inspect import server
 from tests.support.shared import ROOT
@@ -29,10 +30,16 @@ def test_no_unit_writes_in_a_directory_of_another(offline, monkeypatch):
     for variable in ("FANWALL_RUN_DIR", "FANWALL_STATE_DIR"):
         monkeypatch.delenv(variable, raising=False)
     written["fanwall"] += [run_dir(), state_dir(), Outputs.chosen(None, 1, True, None).log]
+    monkeypatch.setattr(box, "up", lambda o: written["fanwall-up"].append(o.server_logs))
+    offline("up", "policy.yaml")
+
+    def conflicts(one, other):
+        return re.search(rf"^Conflicts=(.* )?{other}\.service", units[one], re.MULTILINE)
 
     assert [
         (path, directory)
         for one, other in permutations(units, 2)
+        if not conflicts(one, other) and not conflicts(other, one)
         for path in written[one]
         for directory in managed[other]
         if path.is_relative_to(directory)
