@@ -7,6 +7,7 @@ from scapy.layers.inet6 import (
     ICMPv6EchoRequest,
     ICMPv6ND_NA,
     ICMPv6ND_NS,
+    ICMPv6NDOptSrcLLAddr,
     ICMPv6PacketTooBig,
     IPv6,
     IPv6ExtHdrDestOpt,
@@ -116,10 +117,10 @@ def test_a_narrow_link_reports_its_mtu_or_fragments(wall, action):
 
 def test_the_firewall_answers_ping_where_the_policy_permits(wall):
     wall.send("lan", *fragment(ip(C, "10.0.0.1") / ICMP(id=7) / bytes(2000), 1480))
-    reply = ip("10.0.0.1", C, id=1) / ICMP(type=0, id=7) / bytes(2000)
-    assert b"".join(bytes(wall.receive("lan").payload) for _ in range(2)) == bytes(reply.payload)
+    assert bytes(wall.receive("lan").payload) == bytes(ICMP(type=0, id=7) / bytes(2000))
     wall.send("lan", ip(C6, "2001:db8:1::1") / ICMPv6EchoRequest(id=7))
-    wall.expect("lan", ip("2001:db8:1::1", C6) / ICMPv6EchoReply(id=7))
+    reply = ip("2001:db8:1::1", C6) / ICMPv6EchoReply(id=7)
+    assert bytes(wall.receive("lan"))[4:] == bytes(reply)[4:]  # but for its flow label
     wall.drops("policy", "wan", ip(S, N) / ICMP())
 
 
@@ -229,16 +230,13 @@ def test_unparsable_extension_headers_are_dropped(wall):
 
 def test_neighbour_discovery(wall):
     wall.commit(NETWORK)  # no rules, so everything is denied
-    wall.answers_neighbours = False
     link = Ether(src=HOST_MAC, dst="33:33:ff:00:00:01")
-    for source, answered_to in (("fe80::2", "fe80::2"), ("::", "ff02::1")):
-        asked = link / ip(source, "ff02::1:ff00:1", hlim=255) / ICMPv6ND_NS(tgt="2001:db8:1::1")
-        wall.send("lan", bytes(asked))
-        answer = Ether(wall.receive_frame("lan"))
-        assert (answer[IPv6].dst, answer.hlim) == (answered_to, 255)
-        assert (answer[ICMPv6ND_NA].tgt, answer.S) == ("2001:db8:1::1", source != "::")
-        assert answer.lladdr == mac_text(wall.policy.interfaces["lan"].mac)
-    wall.answers_neighbours = True  # the firewall may ask after an earlier test's hosts
+    asked = link / ip("fe80::2", "ff02::1:ff00:1", hlim=255) / ICMPv6ND_NS(tgt="2001:db8:1::1")
+    wall.send("lan", bytes(asked / ICMPv6NDOptSrcLLAddr(lladdr=HOST_MAC)))
+    answer = Ether(wall.receive_frame("lan"))
+    assert (answer[IPv6].dst, answer.hlim) == ("fe80::2", 255)
+    assert (answer[ICMPv6ND_NA].tgt, answer.S) == ("2001:db8:1::1", True)
+    assert answer.lladdr == mac_text(wall.policy.interfaces["lan"].mac)
     wall.drops("neighbour", "lan", ip(C6, S6, hlim=255) / ICMPv6ND_NA(tgt=C6))
     wall.drops("malformed", "lan", ip(C6, S6, hlim=64) / ICMPv6ND_NS(tgt=S6))
     assert wall.sessions() == []

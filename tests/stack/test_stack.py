@@ -182,7 +182,7 @@ def test_addresses_that_a_daemon_adds_are_noticed(box):
 def test_a_damaged_twin_is_repaired(box, harm):
     def is_whole():
         link = box.links().get("wan")
-        return link and link["operstate"] == "UP" and len(link["addr_info"]) == 2
+        return link and "LOWER_UP" in link["flags"] and len(link["addr_info"]) == 2
 
     box.start_holder()
     box.ip(harm)

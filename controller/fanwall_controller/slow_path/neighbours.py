@@ -1,4 +1,4 @@
-"""Answers ARP and ND, and finds the MAC addresses of next hops."""
+"""Finds the MAC addresses of next hops, by ARP and ND."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from math import inf
 
 from fanwall.flows import Flow
 from fanwall.headers import Kind
-from fanwall.packets.discovery import answer, link_local, parse_discovery, question
+from fanwall.packets.discovery import link_local, parse_discovery, question
 from fanwall.packets.parsing import Drop
 from fanwall.policy.model import Interface
 from fanwall.program.entries import Entry, entry
@@ -18,6 +18,7 @@ from fanwall_controller.counting import count_down
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.switch import Refused
+from fanwall_controller.slow_path.answering import Answerer
 from fanwall_controller.stack.stack import Stack
 
 _ASK_SECONDS, _PATIENT_ASK_SECONDS = 1, 10
@@ -48,7 +49,8 @@ class _Neighbour:
 
 class Neighbours:
     def __init__(self, context: Context, stack: Stack | None = None) -> None:
-        self._context, self._stack = context, stack
+        self._context = context
+        self._answerer = Answerer(context, stack, self._is_on_link)
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # unresolved neighbours, by interface
         self._by_interface: Counter[int] = Counter()  # neighbours, resolved or not
@@ -82,11 +84,10 @@ class Neighbours:
             await self._write_gateways()
 
     def on_discovery(self, interface: Interface, frame: bytes) -> None:
+        if self._answerer.passes_on(interface, frame):
+            return
         found = parse_discovery(frame)
-        for_us = found.sought is not None and self._owns(interface, found.version, found.sought)
-        # A host that announces our address is not asking for it, and answering would loop.
-        if for_us and found.sought != found.sender:
-            self._context.send(answer(found, interface.mac), Kind.EMIT, interface=interface.id)
+        for_us = self._answerer.take(interface, frame, found)
         hop = (interface.id, found.version, found.sender)
         # A host that asks for us will soon get packets, so learn it, in up to half of the table.
         expected = for_us and len(self._known) < self._capacity // 2 and self._is_on_link(hop)
@@ -94,14 +95,6 @@ class Neighbours:
             found.overrides or self.mac_of(hop) in (None, found.mac)
         ):
             self._learn(hop, found.mac)
-
-    def _owns(self, interface: Interface, version: int, address: int) -> bool:
-        if version == 6 and address == link_local(interface.mac):
-            return True
-        if any(own.version == version and int(own) == address for own in interface.addresses):
-            return True
-        is_nat = self._context.policy.nat_addresses.holds(version, address)
-        return is_nat and self._is_on_link((interface.id, version, address))
 
     def _is_on_link(self, hop: Hop) -> bool:
         policy = self._context.policy

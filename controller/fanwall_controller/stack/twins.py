@@ -150,8 +150,8 @@ class Twins:
             os.close(twin.tap)
             raise FanwallError(f"cannot make the link {name}: {error.strerror}") from None
         self.by_name[name] = twin
-        for is_up in (False, True):  # until its carrier has changed, a link's state is "unknown"
-            twin.set_carrier(is_up)
+        for is_router in (0, 1):  # Linux joins ff05::2 only when this changes
+            self._namespace.set({f"ipv6/conf/{name}/forwarding": is_router})
         self.hand_to_keeper(twin)
         return twin
 
@@ -180,9 +180,10 @@ def _changes(twin: Twin, link: Link, interface: Interface, retries: bool) -> Ite
         yield f"link set {device} address {mac}"
     if link["mtu"] != interface.mtu:
         yield f"link set {device} mtu {interface.mtu}"
-    for address, own in wanted.items():
-        if address not in present:
-            flags = "broadcast +" if own.version == 4 else "optimistic"
-            yield f"address add {address} {device} {flags}"
+    # Linux announces IPv4 addresses as the link comes up. An IPv6 address works at once only if it
+    # is added after that.
+    missing = [own for address, own in wanted.items() if address not in present]
+    yield from (f"address add {own} {device} broadcast +" for own in missing if own.version == 4)
     if "UP" not in link["flags"]:
         yield f"link set {device} up"
+    yield from (f"address add {own} {device} optimistic" for own in missing if own.version == 6)

@@ -1,0 +1,59 @@
+"""Has each ARP or ND question answered once: by the stack where it can, and otherwise here."""
+
+import time
+from collections.abc import Callable
+
+from fanwall.headers import Kind
+from fanwall.packets.discovery import Discovery, answer, is_about_routers, link_local
+from fanwall.policy.model import Interface
+from fanwall_controller.counting import TokenBucket
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.stack.stack import Stack
+
+# Linux keeps an entry for whoever asks, for up to 15 s if it is short of room. All namespaces share
+# one table of 1,024, so a flood of questions could cut off other zones, and the machine itself.
+_LINUX_RATE, _LINUX_BURST = 25, 200
+
+
+class Answerer:
+    def __init__(
+        self,
+        context: Context,
+        stack: Stack | None,
+        is_on_link: Callable[[tuple[int, int, int]], bool],
+    ) -> None:
+        self._context, self._stack, self._is_on_link = context, stack, is_on_link
+        self._for_linux = TokenBucket(_LINUX_RATE, _LINUX_BURST, time.monotonic())
+
+    def passes_on(self, interface: Interface, frame: bytes) -> bool:
+        """Gives the stack's daemons what is about routers. Returns whether the frame was that."""
+        if self._stack and is_about_routers(frame):
+            self._stack.deliver(interface, frame)
+            return True
+        return False
+
+    def take(self, interface: Interface, frame: bytes, found: Discovery) -> bool:
+        """Returns whether the frame asks for one of our addresses."""
+        stack, version, sought = self._stack, found.version, found.sought
+        # A host that announces our address is not asking for it, and answering would loop.
+        if sought is None or sought == found.sender:
+            is_held = is_ours = False
+        else:
+            is_held = stack is not None and stack.holds(interface, version, sought)
+            is_ours = is_held or self._owns(interface, version, sought)
+        if is_ours and not (is_held and self._linux_has_room(found)):
+            self._context.send(answer(found, interface.mac), Kind.EMIT, interface=interface.id)
+        elif stack:
+            stack.deliver(interface, frame)
+        return is_ours
+
+    def _linux_has_room(self, found: Discovery) -> bool:
+        return not found.sender or self._for_linux.take(time.monotonic())  # a probe takes no entry
+
+    def _owns(self, interface: Interface, version: int, address: int) -> bool:
+        if version == 6 and address == link_local(interface.mac):
+            return True
+        if any(own.version == version and int(own) == address for own in interface.addresses):
+            return True
+        is_nat = self._context.policy.nat_addresses.holds(version, address)
+        return is_nat and self._is_on_link((interface.id, version, address))
