@@ -9,6 +9,7 @@ from fanwall.policy.explain import find_ingress, parse_flow
 from tests.support.shared import ROOT
 
 OFFICE = ROOT / "examples/office.yaml"
+LINK_ENTRIES = 3  # what every routed policy's table of rules has for a link's broadcasts
 
 # It goes after a test's own lines, so that these count from 1.
 SITE = """

@@ -12,7 +12,7 @@ from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import contains, intersect, merge, prefixes, subtract
 from fanwall.program.pipeline import Pipeline
-from tests.policy.sample import OFFICE, site
+from tests.policy.sample import LINK_ENTRIES, OFFICE, site
 
 VALUES = range(64)
 EVERYTHING = ((0, 63),)
@@ -98,7 +98,7 @@ def test_large_groups_and_nested_networks_take_one_entry_a_rule():
     ]
     assert (
         len(rule_entries(site("\n".join([f"addresses: {{hosts: [{hosts}]}}", "rules:", *rules]))))
-        == 10
+        == 10 + LINK_ENTRIES
     )
 
 

@@ -43,7 +43,7 @@ def check(
     tables: Annotated[bool, typer.Option("--tables", help="Show how full each table is.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find a policy's errors, its shadowed rules, and what will not fit the switch."""
+    """Find a policy's errors, its rules that cannot work, and what will not fit the switch."""
     from fanwall.policy.check import check
 
     if chip and (profile or cpu_port is None):
@@ -61,6 +61,7 @@ def _report_as_json(report: "Report") -> dict[str, object]:
     return {
         "errors": [problem._asdict() for problem in report.errors],
         "warnings": [problem._asdict() for problem in report.warnings],
+        "notes": [problem._asdict() for problem in report.notes],
         "profile": report.profile,
         "tables": {table: used._asdict() for table, used in report.tables.items()},
     }
@@ -69,8 +70,9 @@ def _report_as_json(report: "Report") -> dict[str, object]:
 def _print_report(report: "Report", passed: bool, tables: bool) -> None:
     from fanwall.policy.problems import PolicyError
 
-    for problem in report.warnings:
-        print(problem._replace(cause=f"warning: {problem.cause}"), file=sys.stderr)
+    for kind, problems in (("note", report.notes), ("warning", report.warnings)):
+        for problem in problems:
+            print(problem._replace(cause=f"{kind}: {problem.cause}"), file=sys.stderr)
     if report.errors:
         print(PolicyError(*report.errors), file=sys.stderr)
     if tables:

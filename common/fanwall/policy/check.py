@@ -10,7 +10,7 @@ from fanwall.p4c.tofino import CHIPS
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.bogons import in_force
 from fanwall.policy.fit import Usage, table_overflows, usage
-from fanwall.policy.lint import list_warnings, warnings
+from fanwall.policy.lint import list_warnings, notes, warnings
 from fanwall.policy.loader import load_policy
 from fanwall.policy.model import AddressSet, Policy
 from fanwall.policy.plan import make_plan
@@ -28,6 +28,7 @@ class Report:
     policy: Policy | None = None
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
+    notes: list[Problem] = field(default_factory=list)
     tables: dict[str, Usage] = field(default_factory=dict)
 
 
@@ -43,6 +44,7 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
             blocked = _read_lists(policy, report)
             plan = make_plan(policy)
             report.warnings += warnings(policy)
+            report.notes += notes(policy)
     except PolicyError as error:
         report.errors += error.problems
         return report

@@ -1,19 +1,22 @@
-"""Warnings about a valid policy: shadowed or unreachable rules, and harmful block lists."""
+"""A valid policy's warnings: shadowed rules, those that cannot work, and harmful block lists."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fanwall.flows import ip
 from fanwall.policy.bogons import MULTICAST, PRIVATE, exemptions, in_force, listed_whole
 from fanwall.policy.decision import matchers
+from fanwall.policy.lint_rules import PING, Mistakes, forward_target
+from fanwall.policy.load_selector import ALWAYS_SELF
 from fanwall.policy.matcher import Matcher, bits_at
-from fanwall.policy.model import ANY_ADDRESS, AddressSet, Forward, Policy, Rule, Schedule, Selector
+from fanwall.policy.model import SELF, AddressSet, Forward, Policy, Rule, Schedule, Selector
 from fanwall.policy.networks import networks_of
 from fanwall.policy.overlap import Box, OutOfBudget, boxes, common, first_matches, sets_of
 from fanwall.policy.problems import Problem, quote
 from fanwall.policy.ranges import intersect, subtract
+from fanwall.policy.reach import Reach
 
 # How many ranges the searches for shadowed rules may visit in all, and the least that each may.
 _BUDGET = 2_000_000
@@ -21,10 +24,19 @@ _SMALLEST_BUDGET = 200
 _MOST_NAMED = 3
 
 
-def warnings(policy: Policy) -> list[Problem]:
-    analysis = _Analysis(policy)
+def warnings(policy: Policy, now: float | None = None) -> list[Problem]:
+    analysis = _Analysis(policy, time.time() if now is None else now)
     found = [*analysis.dead_rules(), *analysis.dead_nat(), *_missing_servers(policy)]
     return sorted({Problem(policy.name, line, cause) for line, cause in found})
+
+
+def notes(policy: Policy) -> Iterator[Problem]:
+    """What is worth knowing, but fails no strict check."""
+    for interface in policy.interfaces.values():
+        if interface.zone.name == SELF.name:
+            cause = f'"self" means your zone of that name; write {ALWAYS_SELF} for the firewall'
+            yield Problem(policy.name, interface.line, cause)
+            return
 
 
 def list_warnings(policy: Policy, path: Path, listed: AddressSet) -> Iterator[Problem]:
@@ -63,37 +75,72 @@ def _cut_off(policy: Policy, blocked: AddressSet) -> Iterator[str]:
 
 
 class _Analysis:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, now: float) -> None:
         self._policy = policy
+        self._reach = Reach(policy)
+        self._mistakes = Mistakes(self._reach, now)
         self._matchers = matchers(policy)
         self._selectors = [rule.selector for rule in policy.rules]
         self._always = _rules_where(policy, lambda rule: rule.schedule is None)
         self._denying = _rules_where(policy, lambda rule: not rule.action.permits)
+        self._opening = _rules_where(policy, lambda rule: rule.selector.to_self) & ~self._denying
         searches = len(policy.rules) + len(policy.forwards) + len(policy.source_nats)
         self._budget = max(_BUDGET // max(searches, 1), _SMALLEST_BUDGET)
 
     def dead_rules(self) -> Iterator[tuple[int, str]]:
-        rules = self._policy.rules
         passed: defaultdict[Schedule | None, int] = defaultdict(int)
-        for position, rule in enumerate(rules):
+        for position, rule in enumerate(self._policy.rules):
             # A rule with a schedule shadows only rules that have the same schedule.
             earlier = passed[None] | passed[rule.schedule]
             passed[rule.schedule] |= 1 << position
-            region = boxes(self._policy, rule.selector)
-            shadowing = self._shadowing(region, self._selectors, self._matchers.rules, earlier)
-            if shadowing:
-                names = [
-                    f"{quote(rules[each].name)} (line {rules[each].line})" for each in shadowing
-                ]
-                yield (
-                    rule.line,
-                    f"rule {quote(rule.name)} is shadowed by {_listed(names)}; "
-                    "move it up or remove it",
-                )
-            elif shadowing is not None:
-                yield rule.line, f"rule {quote(rule.name)} never matches: {self._unreached(rule)}"
-            elif advice := self._outside_address(rule):
-                yield rule.line, f"rule {quote(rule.name)} misses a forward: {advice}"
+            for fault in self._faults(position, earlier):
+                yield rule.line, f"rule {quote(rule.name)} {fault}"
+
+    def _faults(self, position: int, earlier: int) -> Iterator[str]:
+        rules, matcher = self._policy.rules, self._matchers.rules
+        rule = rules[position]
+        region = list(boxes(self._reach, rule.selector))
+        if fatal := self._mistakes.fatal(rule, region):
+            yield fatal
+        elif shadowing := self._shadowing_rules(position, region, earlier):
+            names = [f"{quote(rules[each].name)} (line {rules[each].line})" for each in shadowing]
+            yield f"is shadowed by {_listed(names)}; move it up or remove it"
+        else:
+            yield from self._mistakes.partial(rule, region)
+            for box in self._mistakes.untranslated(rule, region):
+                if self._shadowing([box], self._selectors, matcher, earlier) is None:
+                    yield (
+                        f"lets private addresses of {quote(box.from_zone)} out with no NAT, so no "
+                        f"answer comes back; add {{to: {box.to_zone}, masquerade: true}} under "
+                        "nat, or false if a router beyond does the NAT"
+                    )
+                    break
+
+    def _shadowing_rules(
+        self, position: int, region: Sequence[Box], earlier: int
+    ) -> list[int] | None:
+        """At the stack, a rule that permits without naming it decides only for ping."""
+        rule, matcher = self._policy.rules[position], self._matchers.rules
+        if rule.action.permits:
+            decides_ports = rule.selector.to_self
+        else:  # if no later rule opens a port, it is closed with or without this one
+            decides_ports = rule.selector.to_self or bool(self._opening >> position)
+        plain, ports = [], []
+        for box in region:
+            if box.to_zone or not (decides_ports or rule.action.permits):
+                plain.append(box)
+                continue
+            source, destination, services, source_ports = box.sets
+            if ping := intersect(services, PING):
+                plain.append(box._replace(sets=(source, destination, ping, source_ports)))
+            if decides_ports and (rest := subtract(services, PING)):
+                ports.append(box._replace(sets=(source, destination, rest, source_ports)))
+        found: set[int] = set()
+        for part, among in ((plain, earlier), (ports, earlier & (self._opening | self._denying))):
+            if (shadowing := self._shadowing(part, self._selectors, matcher, among)) is None:
+                return None
+            found.update(shadowing)
+        return sorted(found)
 
     def dead_nat(self) -> Iterator[tuple[int, str]]:
         policy = self._policy
@@ -101,7 +148,7 @@ class _Analysis:
         for position, nat in enumerate(policy.source_nats):
             region = (
                 box
-                for box in boxes(policy, nat.selector, wires=False)
+                for box in boxes(self._reach, nat.selector, wires=False)
                 if box.version == 4 and box.to_zone
             )
             earlier = (1 << position) - 1
@@ -123,7 +170,7 @@ class _Analysis:
             elif not self._is_permitted(forward):
                 yield (
                     forward.line,
-                    f"no rule permits this forward to {_target(forward)}; add one with that "
+                    f"no rule permits this forward to {forward_target(forward)}; add one with that "
                     "destination, since rules see the inside address and port",
                 )
 
@@ -146,7 +193,7 @@ class _Analysis:
         rules = self._policy.rules
         matcher = self._matchers.rules
         denying = self._always & self._denying
-        for box in boxes(self._policy, forward.translated, wires=False):
+        for box in boxes(self._reach, forward.translated, wires=False):
             for position in matcher.touching(box.from_zone, box.to_zone, 4, box.sets):
                 part = common(box, rules[position].selector)
                 if part and rules[position].action.permits:
@@ -154,34 +201,6 @@ class _Analysis:
                     if self._shadowing([part], self._selectors, matcher, earlier) is None:
                         return True
         return False
-
-    def _unreached(self, rule: Rule) -> str:
-        if advice := self._outside_address(rule):
-            return advice
-        if any(boxes(self._policy, replace(rule.selector, source=ANY_ADDRESS))):
-            return "its source does not route back by its from zones; check from and routes"
-        if rule.selector.to_zones:
-            zones = " or ".join(map(quote, sorted(rule.selector.to_zones)))
-            return f"no route or wire takes its destination to {zones}; check to and routes"
-        return "no route leads to its destination; check routes"
-
-    def _outside_address(self, rule: Rule) -> str | None:
-        """Advice for a rule that names a forward's outside address in place of the inside one."""
-        selector = rule.selector
-        if len(selector.destination.v4) != 1:
-            return None
-        first, last = selector.destination.v4[0]
-        if first != last or not self._policy.nat_addresses.holds(4, first):
-            return None
-        for forward in self._policy.forwards:
-            from_all = forward.from_zones is None or (
-                selector.from_zones is not None and selector.from_zones <= forward.from_zones
-            )
-            takes_all = intersect(selector.services, forward.services) == selector.services
-            if from_all and takes_all and forward.outside[0] <= first <= forward.outside[1]:
-                target = _target(replace(forward, inside=forward.translate(first)))
-                return f"rules see addresses after destination NAT; name {target} instead"
-        return None
 
 
 def _rules_where(policy: Policy, test: Callable[[Rule], bool]) -> int:
@@ -191,10 +210,6 @@ def _rules_where(policy: Policy, test: Callable[[Rule], bool]) -> int:
 def _arriving(policy: Policy, forward: Forward) -> Iterator[Box]:
     for zone in sorted(forward.from_zones or policy.zones):
         yield Box(zone, None, 4, sets_of(forward.selector, 4))
-
-
-def _target(forward: Forward) -> str:
-    return str(ip(4, forward.inside)) + (f" port {forward.port}" if forward.port else "")
 
 
 def _listed(names: list[str]) -> str:
@@ -209,9 +224,10 @@ def _shadowed_nat(lines: Iterable[int]) -> str:
 
 def _missing_servers(policy: Policy) -> Iterator[tuple[int, str]]:
     inspecting = next((rule for rule in policy.rules if rule.action.inspects), None)
-    if inspecting and not policy.servers:
+    # A policy that names NICs is for `fanwall up`, which adds servers of its own.
+    if inspecting and not policy.servers and not policy.devices:
         yield (
             inspecting.line,
             f"rule {quote(inspecting.name)} inspects, but there are no servers; "
-            "list them under inspection",
+            "list them under inspection, unless `fanwall up` is to start them",
         )

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from fanwall.flows import ADDRESS_BITS, Flow
 from fanwall.policy.matcher import Matcher, lowest
-from fanwall.policy.model import Policy, Selector
-from fanwall.policy.ranges import Ranges, intersect, subtract
+from fanwall.policy.model import Selector
+from fanwall.policy.ranges import Ranges, intersect, merge, subtract
+from fanwall.policy.reach import Reach
 
 
 class Box(NamedTuple):
     from_zone: str
-    to_zone: str | None
+    to_zone: str | None  # None: the firewall itself
     version: int
     sets: tuple[Ranges, ...]  # source, destination, service and source port
 
@@ -34,39 +35,38 @@ def sets_of(selector: Selector, version: int) -> tuple[Ranges, ...]:
     )
 
 
-def boxes(policy: Policy, selector: Selector, *, wires: bool = True) -> Iterator[Box]:
+def boxes(reach: Reach, selector: Selector, *, wires: bool = True) -> Iterator[Box]:
     """The flows that can reach a selector, given the routes, wires and reverse-path check."""
+    policy, to_zones = reach.policy, selector.to_zones
     crossings: dict[tuple[str, str | None], None] = {}
     for interface in policy.interfaces.values():
         if selector.from_zones is None or interface.zone.name in selector.from_zones:
             far_end = policy.interfaces.get(interface.wire_to or "")
             crossings[interface.zone.name, far_end.zone.name if far_end else None] = None
+    routed = {version: list(_routed(reach, selector, version)) for version in ADDRESS_BITS}
     for from_zone, wired_to in crossings:
         for version in ADDRESS_BITS:
             source, destination, *others = sets_of(selector, version)
-            if wired_to is None and policy.zones[from_zone].check_source:
-                source = intersect(source, policy.routing_table.reached(from_zone, version))
-            if not source or not destination:
+            if wired_to:
+                if wires and source and destination and (to_zones is None or wired_to in to_zones):
+                    yield Box(from_zone, wired_to, version, (source, destination, *others))
                 continue
-            if wired_to is None:
-                reached = _routed(policy, selector, version)
-            else:
-                applies = wires and (selector.to_zones is None or wired_to in selector.to_zones)
-                reached = iter([(wired_to, destination)] if applies else [])
-            for to_zone, addresses in reached:
-                yield Box(from_zone, to_zone, version, (source, addresses, *others))
+            on_link = intersect(source, reach.link_sources(selector, version))
+            if policy.zones[from_zone].check_source:
+                source = intersect(source, reach.zone(from_zone, version))
+            for to_zone, addresses in routed[version]:
+                if senders := merge(source + on_link) if on_link and not to_zone else source:
+                    yield Box(from_zone, to_zone, version, (senders, addresses, *others))
 
 
-def _routed(
-    policy: Policy, selector: Selector, version: int
-) -> Iterator[tuple[str | None, Ranges]]:
-    for zone in sorted(selector.to_zones) if selector.to_zones else (*policy.zones, None):
-        if zone is None:
-            reached = policy.own_ranges.of(version)
-        else:
-            reached = policy.routing_table.reached(zone, version)
-        if addresses := intersect(selector.destination.of(version), reached):
+def _routed(reach: Reach, selector: Selector, version: int) -> Iterator[tuple[str | None, Ranges]]:
+    destination, to_zones = selector.destination.of(version), selector.to_zones
+    for zone in reach.policy.zones if to_zones is None else sorted(to_zones):
+        if addresses := intersect(destination, reach.zone(zone, version)):
             yield zone, addresses
+    own = reach.own(selector, version) if to_zones is None or selector.to_self else ()
+    if addresses := intersect(destination, own):
+        yield None, addresses
 
 
 def first_matches(
@@ -111,7 +111,8 @@ def _remainder(sets: tuple[Ranges, ...], taken: tuple[Ranges, ...]) -> Iterator[
 
 def common(box: Box, selector: Selector) -> Box | None:
     """The part of a box that a selector matches."""
-    for zone, zones in ((box.from_zone, selector.from_zones), (box.to_zone, selector.to_zones)):
+    to_zones = None if selector.to_self and box.to_zone is None else selector.to_zones
+    for zone, zones in ((box.from_zone, selector.from_zones), (box.to_zone, to_zones)):
         if zones is not None and zone not in zones:
             return None
     sets = tuple(map(intersect, box.sets, sets_of(selector, box.version)))

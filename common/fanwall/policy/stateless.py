@@ -7,6 +7,7 @@ from fanwall.policy.matcher import Matcher
 from fanwall.policy.model import Policy, Rule, SourceNatKind
 from fanwall.policy.overlap import Box, OutOfBudget, boxes, common, first_matches
 from fanwall.policy.problems import quote
+from fanwall.policy.reach import Reach
 
 _BUDGET = 100_000
 
@@ -16,8 +17,9 @@ def stateless_conflicts(policy: Policy) -> Iterator[tuple[int, str]]:
     if not rules or not (policy.forwards or policy.source_nats):
         return
     targets = Matcher([forward.translated for forward in policy.forwards], policy.zones)
+    reach = Reach(policy)
     for rule in rules:
-        if line := _first_conflict(policy, rule, targets):
+        if line := _first_conflict(reach, rule, targets):
             yield (
                 rule.line,
                 f"stateless rule {quote(rule.name)} would let packets skip the NAT on line {line}; "
@@ -25,8 +27,9 @@ def stateless_conflicts(policy: Policy) -> Iterator[tuple[int, str]]:
             )
 
 
-def _first_conflict(policy: Policy, rule: Rule, targets: Matcher) -> int | None:
-    for box in boxes(policy, rule.selector, wires=False):
+def _first_conflict(reach: Reach, rule: Rule, targets: Matcher) -> int | None:
+    policy = reach.policy
+    for box in boxes(reach, rule.selector, wires=False):
         if box.version != 4:
             continue
         for position in targets.touching(box.from_zone, box.to_zone, 4, box.sets):
