@@ -67,6 +67,7 @@ def test_zone_named_self_keeps_its_meaning():
         ("rules: [{action: allow, to: dmx, disabled: true}]", 'use "dmz"'),
         ("rules: [{action: allow, disabled: maybe}]", "neither true nor false"),
         ("nat: [{pool: 10.1, disabled: true}]", "not an IP address"),
+        ("rules: [{action: allow, service: [ftp, not tcp]}]", "matches nothing"),
         ("rules: [{action: allow, service: htps}]", 'use "https"'),
         ("rules: [{action: allow, service: SSH}]\nservices: {ssh: tcp/2222}", 'use "ssh"'),
     ],
@@ -108,6 +109,25 @@ def test_own_service_names_win_over_the_built_in_ones():
     expected = {22: None, 2222: "admin", 3389: "admin", 80: "web", 8080: "web", 443: "web"}
     assert {n: rule_for(policy, f"tcp 10.0.1.2 10.0.2.2:{n}") for n in expected} == expected
     assert rule_for(policy, "udp 10.0.1.2 10.0.2.2:443") == "web"
+
+
+@pytest.mark.parametrize(
+    ("service", "groups", "has_ftp", "has_tftp"),
+    [
+        ("FTP", "", True, False),
+        ("[files, any]", "files: [ftp, tftp]", True, True),
+        ("[files, not tcp/21]", "files: [ftp, tftp]", False, True),
+        ("ftp", "ftp: [ftp, tcp/2121]", True, False),
+        ("ftp", "ftp: tcp/21", False, False),
+        ("[tcp/21, udp/69]", "", False, False),
+        ("any", "", False, False),
+        ("not ssh", "", False, False),
+    ],
+)
+def test_only_the_built_in_name_brings_an_alg(service, groups, has_ftp, has_tftp):
+    (rule,) = site(f"rules: [{{service: {service}, action: allow}}]\nservices: {{{groups}}}").rules
+    assert (rule.selector.has_alg(6, 21), rule.selector.has_alg(17, 69)) == (has_ftp, has_tftp)
+    assert rule.selector.services[-1][1] < 1 << 24
 
 
 def test_built_in_services_hide_no_older_word_and_are_in_the_reference():

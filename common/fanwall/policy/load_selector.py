@@ -10,6 +10,7 @@ from fanwall.policy.model import (
     ANY_SERVICE,
     IPV6_START,
     SELF,
+    SERVICE_BITS,
     TCP_AND_UDP,
     AddressSet,
     Selector,
@@ -17,13 +18,15 @@ from fanwall.policy.model import (
 from fanwall.policy.problems import Invalid, unknown
 from fanwall.policy.ranges import Ranges, contains, intersect
 from fanwall.policy.reader import Fields, Reader
-from fanwall.policy.service_names import SERVICE_NAMES
+from fanwall.policy.service_names import SERVICE_NAMES, WITH_ALG
 
 ALWAYS_SELF = "(self)"  # names the stack even where a zone is called self. No zone can be so named
 
 _ANY_ZONE: Ranges = ((SELF.id, MAX_ZONES),)
 # Outside _ANY_ZONE, so that neither "any" nor a negation opens the stack.
 _NAMED_SELF = MAX_ZONES + 1
+# Added to a service that was named with its ALG, likewise to stay outside "any".
+_NAMED_ALG = 1 << SERVICE_BITS
 
 
 def _address(text: str) -> Ranges:
@@ -32,11 +35,19 @@ def _address(text: str) -> Ranges:
     return ((start + first, start + last),)
 
 
+def _service(text: str) -> Ranges:
+    services = values.service(text)
+    if text.lower() not in WITH_ALG:
+        return services
+    return services + tuple((first + _NAMED_ALG, last + _NAMED_ALG) for first, last in services)
+
+
 _EVERY_ADDRESS = ANY_ADDRESS.line()
 
 
 class Selectors:
     def __init__(self, reader: Reader, top: Fields, network: Network) -> None:
+        self._reader = reader
         self._network = network
         self._addresses = Groups(
             reader,
@@ -46,10 +57,10 @@ class Selectors:
             definitions=reader.named(top.node("addresses"), "addresses"),
             section="addresses",
         )
-        self.services = Groups(
+        self._services = Groups(
             reader,
             "service",
-            literal=values.service,
+            literal=_service,
             everything=ANY_SERVICE,
             definitions=reader.named(top.node("services"), "services"),
             section="services",
@@ -68,7 +79,7 @@ class Selectors:
     def read(self, fields: Fields, *, is_nat: bool = False) -> Selector | None:
         source = self.addresses(fields.node("source"), "source")
         destination = self.addresses(fields.node("destination"), "destination")
-        services = self.services.read(fields.node("service"), "service")
+        services, algs = self.services(fields.node("service"))
         source_ports = self._ports.read(fields.node("source_port"), "source_port")
         from_ids = (self._nat_zones if is_nat else self._from).read(fields.node("from"), "from")
         to_ids = (self._nat_zones if is_nat else self._to).read(fields.node("to"), "to")
@@ -82,7 +93,20 @@ class Selectors:
             fields.report("", "source and destination share no IP version, so nothing matches")
         from_zones, to_zones = self._zone_names(from_ids), self._zone_names(to_ids)
         to_self = contains(to_ids or (), _NAMED_SELF)
-        return Selector(from_zones, to_zones, source, destination, services, source_ports, to_self)
+        return Selector(
+            from_zones, to_zones, source, destination, services, source_ports, to_self, algs
+        )
+
+    def services(self, node: Node | None) -> tuple[Ranges | None, Ranges]:
+        """A list's services, and those of them that have an ALG."""
+        listed = self._services.read(node, "service")
+        if node is None or listed is None or listed[-1][0] < _NAMED_ALG:
+            return listed, ()
+        services = intersect(listed, ANY_SERVICE)
+        if not services:
+            self._reader.report(node.line, 'service matches nothing; "not" takes away all of it')
+        named = tuple((a - _NAMED_ALG, b - _NAMED_ALG) for a, b in listed[len(services) :])
+        return services or None, intersect(services, named)
 
     def addresses(self, node: Node | None, what: str) -> AddressSet | None:
         ranges = self._addresses.read(node, what)

@@ -106,7 +106,7 @@ def _read_timeouts(reader: Reader, section: Node | None, selectors: Selectors) -
     for name, node in reader.named(
         fields.node("services"), "services", MAX_SERVICE_TIMEOUTS
     ).items():
-        services = selectors.services.read(Node(name, node.line), "service")
+        services, _ = selectors.services(Node(name, node.line))
         seconds = reader.value(node, f"the timeout of {quote(name)}", values.timeout)
         if services and seconds:
             by_service.append((services, seconds))

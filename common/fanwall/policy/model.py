@@ -110,6 +110,10 @@ class Selector:
     services: Ranges = ANY_SERVICE
     source_ports: Ranges = ANY_PORT  # if restricted, `services` has only TCP and UDP
     to_self: bool = False  # `to` names the firewall's own stack, which `to_zones` leaves out
+    algs: Ranges = ()  # the services named as ftp or tftp, whose data connections are expected
+
+    def has_alg(self, protocol: int, port: int) -> bool:
+        return contains(self.algs, service_key(protocol, port))
 
 
 @dataclass(frozen=True)

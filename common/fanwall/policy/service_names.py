@@ -1,5 +1,7 @@
 """The services that every policy may name. A policy's own group of the same name hides one."""
 
+WITH_ALG = ("ftp", "tftp")  # a rule that has one by name permits its data connections too
+
 SERVICE_NAMES = {
     "bfd": "udp/3784-3785 udp/4784",
     "bgp": "tcp/179",
