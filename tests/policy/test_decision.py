@@ -5,6 +5,7 @@ import pytest
 
 from fanwall.flows import ip
 from fanwall.policy import load_policy, spoofed
+from fanwall.policy.explain import explain, parse_flow
 from tests.policy.sample import OFFICE, decision, errors, rule_for, site
 
 
@@ -36,7 +37,8 @@ def test_special_addresses_are_neither_sources_nor_destinations(address):
     policy = site("rules: [{action: allow}]")
     special = ip_address(address)
     host = "10.0.1.2" if special.version == 4 else "2001:db8:1::2"
-    assert decision(policy, f"gre {host} {address}").action == "deny"
+    flow = parse_flow("gre", host, address)
+    assert explain(policy, policy.interfaces["lan"], flow, 0).action == "deny"
     for interface in policy.interfaces.values():
         assert spoofed(policy, interface, special.version, int(special))
 

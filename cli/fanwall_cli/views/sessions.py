@@ -27,6 +27,8 @@ def ends(protocol: int, flow: Described) -> tuple[str, str]:
 
 
 def path(session: Described) -> str:
+    if session["own"]:
+        return "stack"
     if not session["inspected"]:
         return "express"
     home: str = session["home"] or "no-server"

@@ -7,15 +7,30 @@ from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Flow, ip
 from fanwall.policy import values
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.bogons import blocked_address, in_force
-from fanwall.policy.decision import Path, SourceChoice, decide, spoofed
-from fanwall.policy.model import Action, Interface, Policy, Rule
+from fanwall.policy.decision import (
+    Decision,
+    Path,
+    SourceChoice,
+    decide,
+    matchers,
+    reaches_stack,
+    spoofed,
+)
+from fanwall.policy.model import Action, Interface, Policy, Route, Rule
 from fanwall.policy.nat_protocols import nat_obstacle
+from fanwall.policy.own_stack import FROM_STACK, STACK, has_link_source
 from fanwall.policy.problems import Invalid, quote, unknown
 from fanwall.policy.ranges import size
+from fanwall.policy.routes import prefix_text
+from fanwall.policy.routing_table import Fault
 from fanwall.text import endpoint
 
 _EPHEMERAL_PORT = 49152
 _ECHO_REQUEST = {ICMP: 8 << 8, ICMP6: 128 << 8}
+_ITSELF = "the firewall itself"
+_FAULTS = {Fault.PROBE: "its probe gets no answer", Fault.LINK: "its link is down"}
+
+_Refusal = tuple[str, str]  # a reason, and its explanation
 
 
 def parse_flow(service: str, source: str, destination: str) -> Flow:
@@ -44,6 +59,8 @@ def find_ingress(policy: Policy, place: str | None, flow: Flow) -> Interface:
     """The ingress for a zone's or an interface's name, or else the one the source routes to."""
     route = policy.route(flow.version, flow.source)
     if place is None:
+        if flow.source in policy.own_addresses[flow.version]:
+            return STACK
         if route is None:
             raise Invalid("no route leads back to the source; name its zone with --from")
         return route.interface
@@ -63,7 +80,7 @@ class Explanation:
     flow: Flow
     action: Action
     rule: Rule | None
-    reason: str  # rule, default, no_route, spoofed, land, block_list or nat_protocol
+    reason: str  # rule, default, closed, or the name under which the drop is counted
     detail: str
     path: Path
 
@@ -72,12 +89,15 @@ class Explanation:
         return {
             "action": self.action.value,
             "rule": self.rule.name if self.rule else None,
-            "line": self.rule.line if self.rule else None,
+            "line": (self.rule.line or None) if self.rule else None,
             "reason": self.reason,
             "from": self.ingress.zone.name,
             "to": egress.zone.name if egress else None,
+            "to_self": self.path.local,
             "in_interface": self.ingress.name,
             "out_interface": egress.name if egress else None,
+            "route": self.path.route and self._route_as_json(self.path.route),
+            "withdrawn": list(map(self._route_as_json, self._withdrawn())),
             "destination_nat": self.path.forward
             and {
                 "address": str(ip(self.flow.version, self.path.destination)),
@@ -97,15 +117,19 @@ class Explanation:
     def as_lines(self) -> Iterator[str]:
         flow, path, name = self.flow, self.path, self.policy.name
         yield f"action:      {self.action}"
-        if self.rule:
+        if self.rule and not self.rule.id:
+            yield f"rule:        {self.rule.name}, which is built in"
+        elif self.rule:
             yield f"rule:        {self.rule.name} ({name}:{self.rule.line})"
         else:
             yield f"rule:        none; {self.detail}"
         if path.egress:
             way_out = f"{path.egress.zone.name} ({path.egress.name})"
         else:
-            way_out = "the firewall itself" if path.local else "nowhere"
-        yield f"path:        {self.ingress.zone.name} ({self.ingress.name}) -> {way_out}"
+            way_out = _ITSELF if path.local else "nowhere"
+        way_in = f"{self.ingress.zone.name} ({self.ingress.name})"
+        yield f"path:        {_ITSELF if self.ingress is STACK else way_in} -> {way_out}"
+        yield from self._route_lines()
         line = f"source:      {self._endpoint(flow.source, flow.source_port)}"
         if source := self._source_nat:
             line += f" -> {', '.join(_ranges(source))}"
@@ -118,6 +142,53 @@ class Explanation:
             line += f" -> {self._endpoint(path.destination, path.destination_port)}"
             line += f" ({name}:{path.forward.line})"
         yield line
+        rule = self.rule if self.action.permits and path.route else None
+        if (
+            rule
+            and not rule.stateless
+            and rule.selector.has_alg(flow.protocol, path.destination_port)
+        ):
+            yield "also:        the data connections that it announces"
+
+    def _route_lines(self) -> Iterator[str]:
+        route, table = self.path.route, self.policy.routing_table
+        if route and route.gateway:
+            yield f"route:       {self._route_text(route)}"
+        if route and self.rule and self.action.permits:
+            via, equals = self.rule.via, table.best(route.version, self.path.destination)
+            if route.interface.name in via:
+                yield f"             chosen by the rule's via: {', '.join(via)}"
+            elif via:
+                yield f"             the rule's via ({', '.join(via)}) has no usable route"
+            if route.interface.name not in via and len(equals) > 1 and not self.rule.stateless:
+                yield f"             one of {len(equals)} equal routes, by source and port"
+        for each in self._withdrawn():
+            kept = ", but no other route is left" if each == route else ""
+            fault = _FAULTS[table.faults[each.watched]]
+            yield f"withdrawn:   {self._route_text(each)}: {fault}{kept}"
+
+    def _withdrawn(self) -> list[Route]:
+        """The failed routes to the destination. Only a running firewall has any."""
+        if self.path.local or self.ingress.wire_to:
+            return []
+        table = self.policy.routing_table
+        return list(filter(table.fault, table.standing(self.flow.version, self.path.destination)))
+
+    def _route_text(self, route: Route) -> str:
+        router = f" via {ip(route.version, route.gateway)}" if route.gateway else ""
+        origin = route.origin if route.is_learned else f"{self.policy.name}:{route.line}"
+        return f"{prefix_text(route.key)}{router} on {route.interface.name} ({origin})"
+
+    def _route_as_json(self, route: Route) -> dict[str, object]:
+        fault = self.policy.routing_table.fault(route)
+        return {
+            "to": prefix_text(route.key),
+            "via": str(ip(route.version, route.gateway)) if route.gateway else None,
+            "interface": route.interface.name,
+            "metric": route.metric,
+            "origin": str(route.origin),
+            "fault": fault.name.lower() if fault else None,
+        }
 
     @property
     def _source_nat(self) -> SourceChoice | None:
@@ -131,33 +202,65 @@ class Explanation:
         return endpoint(str(ip(self.flow.version, address)), self._port(port))
 
 
-def explain(policy: Policy, ingress: Interface, flow: Flow, now: float) -> Explanation:
-    rule, action, path = decide(policy, ingress, flow, now)
-    reason, detail = "rule", ""
-    if refusal := _screen(policy, ingress, flow):
-        rule, action = None, Action.DENY
-        reason, detail = refusal
-    elif path.egress is None and not path.local:
-        reason, detail = "no_route", f"no route leads to {ip(flow.version, path.destination)}"
-    elif rule is None:
-        reason, detail = "default", "what no rule matches is denied"
-    elif action.permits and path.egress and (obstacle := nat_obstacle(flow, path)):
-        rule, action, reason, detail = None, Action.DENY, "nat_protocol", obstacle
-    return Explanation(policy, ingress, flow, action, rule, reason, detail, path)
+def explain(
+    policy: Policy, ingress: Interface, flow: Flow, now: float, *, reads_lists: bool = True
+) -> Explanation:
+    decision = _from_stack(policy, flow) if ingress is STACK else decide(policy, ingress, flow, now)
+    rule, action, path = decision
+    refusal = _screen(policy, ingress, flow, path, reads_lists) or _obstacle(policy, flow, decision)
+    if refusal:
+        return Explanation(policy, ingress, flow, Action.DENY, None, *refusal, path)
+    return Explanation(policy, ingress, flow, action, rule, "rule", "", path)
 
 
-def _screen(policy: Policy, ingress: Interface, flow: Flow) -> tuple[str, str] | None:
-    """The reason and its explanation, if the packet is dropped before the rules see it."""
+def _from_stack(policy: Policy, flow: Flow) -> Decision:
+    route = policy.route(flow.version, flow.destination)
+    is_local = matchers(policy).stack.holds(flow.version, flow.destination)
+    egress = route.interface if route else None
+    path = Path(egress, is_local, flow.destination, flow.destination_port, None, None, route)
+    return Decision(FROM_STACK, Action.ALLOW, path)
+
+
+def _screen(
+    policy: Policy, ingress: Interface, flow: Flow, path: Path, reads_lists: bool
+) -> _Refusal | None:
+    """Why the packet is dropped before the rules see it."""
     if flow.source == flow.destination:
         return "land", "the source is the destination"
-    for path in policy.block_lists:
-        address = blocked_address(flow, in_force(policy, read_block_list(path)).run_of)
+    for file in policy.block_lists if reads_lists else ():
+        address = blocked_address(flow, in_force(policy, read_block_list(file)).run_of)
         if address is not None:
-            return "block_list", f"{ip(flow.version, address)} is blocked by {path}"
+            return "block_list", f"{ip(flow.version, address)} is blocked by {file}"
+    if ingress is STACK or (path.local and has_link_source(ingress, flow)):
+        return None
     if spoofed(policy, ingress, flow.version, flow.source):
         zone = quote(ingress.zone.name)
         return "spoofed", f"{ip(flow.version, flow.source)} does not route back by zone {zone}"
     return None
+
+
+def _obstacle(policy: Policy, flow: Flow, decision: Decision) -> _Refusal | None:
+    """Why no rule decides, or why the one that permits the packet does not get it through."""
+    rule, action, path = decision
+    if path.egress is None and not path.local:
+        destination = ip(flow.version, path.destination)
+        if policy.routing_table.is_blackholed(flow.version, path.destination):
+            return "blackhole", f"the route to {destination} is a blackhole"
+        return "no_route", f"no route leads to {destination}"
+    if rule is None:
+        advice = '; the firewall itself needs a rule with "to: self"' if path.local else ""
+        return "default", f"what no rule matches is denied{advice}"
+    if not action.permits:
+        return None
+    if path.egress is None:
+        if reaches_stack(decision, flow):
+            return None
+        return "closed", f'{quote(rule.name)} matches, but without "to: self" it lets only ping in'
+    if path.source and not path.source.addresses:
+        line = f"{policy.name}:{path.source.line}"
+        return "nat_uplink", f"the NAT at {line} has no address for {path.egress.name}"
+    obstacle = nat_obstacle(flow, path)
+    return ("nat_protocol", obstacle) if obstacle else None
 
 
 def _ranges(source: SourceChoice) -> list[str]:

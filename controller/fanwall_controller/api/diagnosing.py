@@ -15,10 +15,12 @@ from fanwall.policy import values
 from fanwall.policy.decision import inside_flow
 from fanwall.policy.explain import Explanation, explain, find_ingress, parse_flow
 from fanwall.policy.model import Action
+from fanwall.policy.own_stack import STACK, is_ping
 from fanwall.text import counted, span
 from fanwall_controller.api.listing import describe_ending, refresh, select
 from fanwall_controller.api.server import Operations
 from fanwall_controller.sessions.session import OPENING, Session
+from fanwall_controller.sessions.uplinks import pinned_hop
 from fanwall_controller.telemetry.alert_view import is_blocked, would_drop
 from fanwall_controller.telemetry.describing import describe
 from fanwall_controller.telemetry.drops import MEANINGS, SERVER_MEANINGS, zone_drops
@@ -29,6 +31,7 @@ _ENDINGS = {
     "policy": "a commit or a schedule ended it",
     "blocked": "an address of it was blocked",
     "killed": "it was ended with `fanwall sessions --kill`",
+    "no_route": "its route was withdrawn or removed",
     "idle": "it timed out, idle",
     "refused_by_switch": "the switch had no room for it",
 }
@@ -83,7 +86,7 @@ class Diagnosing(Operations):
                 findings += self._history(tries, explained=bool(_causes(findings)))
             if not _causes(findings):
                 findings += await self._zone_losses(explanation.ingress.zone.name)
-            if not findings and not explanation.path.local and not _is_stateless(explanation):
+            if not findings and _opens_session(explanation):
                 text = (
                     "No try has opened a session lately. If one was made, it did not get this far:"
                     " see the client's route, and the drops in `fanwall status`."
@@ -100,12 +103,13 @@ class Diagnosing(Operations):
         }
 
     async def _explain(self, flow: Flow, place: str | None) -> Explanation:
-        """Explains the verdict, using the blocks in force and not what their files say now."""
-        policy, blocks = self._daemon.policy, self._daemon.controller.blocks
-        if policy.block_lists:
-            policy = replace(policy, block_lists=())
+        """Explains the verdict, by the routes and blocks in force, whatever the files say now."""
+        controller = self._daemon.controller
+        policy, blocks = controller.context.policy, controller.blocks
         ingress = find_ingress(policy, place, flow)
-        found = await asyncio.to_thread(explain, policy, ingress, flow, time.time())
+        found = await asyncio.to_thread(
+            explain, policy, ingress, flow, time.time(), reads_lists=False
+        )
         for view in (flow, inside_flow(flow, found.path)):
             if (address := blocks.stops(view)) is not None:
                 detail = f"{ip(flow.version, address)} is blocked; see `fanwall block list --all`"
@@ -117,9 +121,15 @@ class Diagnosing(Operations):
     async def _obstacles(self, explanation: Explanation, last: _Try | None) -> list[Finding]:
         """Present faults on the connection's path: dead servers, bad ports and silent next hops."""
         controller, policy = self._daemon.controller, self._daemon.policy
-        flow, ingress, path = explanation.flow, explanation.ingress, explanation.path
-        ports = {ingress.port, path.egress.port} if path.egress else {ingress.port}
+        ingress, path = explanation.ingress, explanation.path
+        ends = [ingress, path.egress]
+        if last and not last.ending:  # it may have another uplink than a new one would get
+            ends += last.session.ingress, last.session.egress
+        ports = {each.port for each in ends if each and each is not STACK}
         findings = []
+        if path.local or ingress is STACK:
+            problems = self._daemon.problems()
+            findings += (Finding(p["message"]) for p in problems if p["kind"] == "stack")
         if explanation.action is Action.INSPECT:
             if not any(server["live"] for server in controller.servers.status().values()):
                 fate = policy.on_failure
@@ -131,12 +141,27 @@ class Diagnosing(Operations):
                 ports |= {server.port for server in policy.servers if server.name == home}
         for problem in await controller.ports.problems(ports):
             findings.append(Finding(f"On its way, {problem}.", "port"))
-        for address in (path.destination, flow.source) if not ingress.wire_to else ():
-            if hop := controller.neighbours.silent_hop(flow.version, address):
-                asked = "ARP" if flow.version == 4 else "ND"
-                text = f"The next hop {ip(flow.version, hop)} does not answer {asked}."
-                findings.append(Finding(text, "neighbour_silent"))
+        if not ingress.wire_to:
+            findings += self._next_hops(explanation, last)
         return findings
+
+    def _next_hops(self, explanation: Explanation, last: _Try | None) -> Iterator[Finding]:
+        """Faults of the routers on the way there and back, as the last try has pinned them."""
+        controller, flow, path = self._daemon.controller, explanation.flow, explanation.path
+        table = controller.context.policy.routing_table
+        for reply, address in ((False, path.destination), (True, flow.source)):
+            hop = path.route.hop if path.route and path.route.gateway and not reply else None
+            if last and not last.ending:
+                hop = pinned_hop(controller.context, last.session, reply) or hop
+                by_it = [each for each in table.standing(flow.version, address) if each.hop == hop]
+                if by_it and all(map(table.fault, by_it)):
+                    name = by_it[0].interface.name
+                    text = f"Its session keeps to {name}, whose route is withdrawn"
+                    yield Finding(f"{text}; see `fanwall routes`.", "route_withdrawn")
+            if silent := controller.neighbours.silent_hop(flow.version, address, hop):
+                asked = "ARP" if flow.version == 4 else "ND"
+                text = f"The next hop {ip(flow.version, silent)} does not answer {asked}."
+                yield Finding(text, "neighbour_silent")
 
     def _history(self, tries: Sequence[_Try], *, explained: bool) -> Iterator[Finding]:
         """What became of the last attempt. Guesses from counters only if no cause is known."""
@@ -200,8 +225,12 @@ def _causes(findings: Sequence[Finding]) -> list[str]:
     return list(dict.fromkeys(finding.cause for finding in findings if finding.cause))
 
 
-def _is_stateless(explanation: Explanation) -> bool:
-    return bool(explanation.rule and explanation.rule.stateless)
+def _opens_session(explanation: Explanation) -> bool:
+    rule = explanation.rule
+    if rule is None or rule.stateless:
+        return False
+    is_conversation = rule.id and rule.selector.to_self and not is_ping(explanation.flow)
+    return not explanation.path.local or bool(is_conversation)
 
 
 def _fate(session: Session) -> str:
