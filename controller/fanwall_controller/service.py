@@ -17,6 +17,7 @@ from fanwall_controller.api.blocking import Blocking
 from fanwall_controller.api.committing import Committing
 from fanwall_controller.api.diagnosing import Diagnosing
 from fanwall_controller.api.draining import Draining
+from fanwall_controller.api.leasing import Leasing
 from fanwall_controller.api.listing import Listing
 from fanwall_controller.api.server import Operation, serving
 from fanwall_controller.api.watching import Watching
@@ -75,7 +76,9 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
             log = stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
         journal = Journal(daemon, log, outputs.all_sessions)
         watching, committing = Watching(daemon, journal), Committing(daemon, journal)
-        others = [group(daemon, journal) for group in (Listing, Diagnosing, Draining, Blocking)]
+        others = [
+            group(daemon, journal) for group in (Listing, Diagnosing, Draining, Blocking, Leasing)
+        ]
         operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))
         if keeper_socket:  # only now, as the control socket shows that no other controller has it

@@ -15,6 +15,7 @@ from fanwall.errors import FanwallError
 from fanwall.paths import control_socket
 from fanwall.policy import load_policy
 from fanwall.policy.model import Policy
+from fanwall.stack.client import OWNER, end_stack
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.processes import Command, Process, stop_all
 from fanwall_lab.switches import Switch, SwitchKind
@@ -163,6 +164,7 @@ class Firewall:
             {
                 "FANWALL_RUN_DIR": str(self.run_directory),
                 "FANWALL_STATE_DIR": str(self.directory / "state"),
+                OWNER: str(os.getpid()),
             },
         )
         return self.controller
@@ -242,3 +244,4 @@ class Firewall:
 
     def stop(self) -> None:
         stop_all(self.parts)
+        end_stack(self.run_directory)

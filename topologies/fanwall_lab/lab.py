@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fanwall_lab.caps import Caps
+from fanwall_lab.dhcp import await_addresses, start_servers
 from fanwall_lab.firewall import Firewall, Report, switch_interface
 from fanwall_lab.interrupts import uninterrupted
 from fanwall_lab.network import Network, running_network
@@ -49,8 +50,10 @@ def running_firewall(
                 for name in servers:
                     caps.set(name, settings.server_cpu)
             firewall.cgroups = caps.groups
+            start_servers(network)
             firewall.start()
             firewall.wait_ready(report)
+            await_addresses(network, firewall, report)
             if settings.server_cpu and settings.threaded_receiving:
                 # This needs GRO, which the embedded switch turns off as it starts.
                 for server in settings.policy.servers:

@@ -1,6 +1,6 @@
 """The hosts that a policy implies: one for each interface, with its addresses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import (
     IPv4Address,
@@ -13,7 +13,8 @@ from ipaddress import (
 from itertools import chain, islice
 
 from fanwall.flows import ip
-from fanwall.policy.model import Interface, Policy, Route
+from fanwall.policy.leases import Lease, example_leases, with_leases
+from fanwall.policy.model import DhcpRelay, Interface, Policy, Route
 
 Address = IPv4Address | IPv6Address
 LinkAddress = IPv4Interface | IPv6Interface
@@ -34,6 +35,8 @@ class HostPlan:
     addresses: tuple[LinkAddress, ...]
     routers: tuple[Address, ...] = ()  # the firewall's address, one for each IP version
     beyond: tuple[Address, ...] = ()  # loopback addresses that stand for networks behind the host
+    offer: Lease | None = None  # what it leases to the firewall
+    relays: tuple[Interface, ...] = ()  # the interfaces that relay DHCP to it
 
     @property
     def name(self) -> str:
@@ -44,11 +47,13 @@ class HostPlan:
 
 
 def plan_hosts(policy: Policy) -> list[HostPlan]:
+    offers = example_leases(policy)
+    policy = with_leases(policy, offers)
     wired = [interface for interface in policy.interfaces.values() if interface.wire_to]
     return [
         _wire_host(interface, wired.index(interface) + 1)
         if interface.wire_to
-        else _routed_host(policy, interface)
+        else _routed_host(policy, interface, offers.get(interface.name))
         for interface in policy.interfaces.values()
     ]
 
@@ -57,21 +62,28 @@ def _wire_host(interface: Interface, number: int) -> HostPlan:
     return HostPlan(interface, tuple(_sibling(net, int(net) + number) for net in _WIRE_NETWORKS))
 
 
-def _routed_host(policy: Policy, interface: Interface) -> HostPlan:
+def _routed_host(policy: Policy, interface: Interface, offer: Lease | None) -> HostPlan:
     routes = [route for route in policy.routes if route.interface == interface]
-    addresses = [host for own in interface.addresses for host in islice(_free(policy, own), 1)]
+    fixed = [own for own in interface.addresses if not offer or own != offer.address]
+    addresses = [_gateway(interface, offer.router)] if offer and offer.router else []
+    addresses += [host for own in fixed for host in islice(_free(policy, own), 1)]
     addresses += [
         _gateway(interface, ip(route.version, route.gateway)) for route in routes if route.gateway
     ]
     routers = {own.version: own.ip for own in reversed(interface.addresses)}
     beyond = [address for route in routes if route.gateway for address in _beyond(policy, route)]
-    taken = {host.ip for host in addresses}
-    beyond += [address for address in _served(policy, interface) if address not in taken]
+    relays = [each for each in policy.interfaces.values() if _servers(policy, each, interface)]
+    published = [forward.inside for forward in policy.forwards]
+    served = _reached_by(policy, interface, published)
+    served += [server for each in relays for server in _servers(policy, each, interface)]
+    beyond += [address for address in served if all(address != host.ip for host in addresses)]
     return HostPlan(
         interface,
         tuple({host.ip: host for host in addresses}.values()),
         tuple(routers.values()),
         tuple(dict.fromkeys(beyond)),
+        offer,
+        tuple(relays),
     )
 
 
@@ -104,11 +116,11 @@ def _beyond(policy: Policy, route: Route) -> list[Address]:
     """A few addresses that this route leads to, whatever its metric. Rival routes share them."""
     first, last = route.range
     candidates = [*INTERNET] if route.length == 0 else [ip(route.version, min(first + 1, last))]
-    candidates += [ip(each.version, probe) for each in policy.routes if (probe := _probe(each))]
+    candidates += [ip(each.version, each.probe) for each in policy.routes if each.probe]
 
     def leads_to(address: Address) -> bool:
         best = policy.route(address.version, int(address))
-        is_probe = _probe(route) == int(address) and not (best and best.gateway is None)
+        is_probe = route.probe == int(address) and not (best and best.gateway is None)
         return address.version == route.version and (
             is_probe or (best is not None and best.range == route.range)
         )
@@ -116,14 +128,15 @@ def _beyond(policy: Policy, route: Route) -> list[Address]:
     return list(filter(leads_to, candidates))
 
 
-def _probe(route: Route) -> int | None:
-    return getattr(route, "probe", None)
+def _servers(policy: Policy, relay: Interface, interface: Interface) -> list[Address]:
+    """The DHCP servers behind `interface` that `relay` passes requests to."""
+    servers = relay.dhcp.servers if isinstance(relay.dhcp, DhcpRelay) else ()
+    return _reached_by(policy, interface, servers)
 
 
-def _served(policy: Policy, interface: Interface) -> list[Address]:
-    """The published servers that the policy expects on this interface."""
+def _reached_by(policy: Policy, interface: Interface, addresses: Iterable[int]) -> list[Address]:
     return [
         ip(4, address)
-        for address in (forward.inside for forward in policy.forwards)
+        for address in addresses
         if (route := policy.route(4, address)) and route.interface == interface
     ]

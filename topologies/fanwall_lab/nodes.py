@@ -112,38 +112,45 @@ class Box(LabNode, Switch):  # type: ignore[misc]
 
 
 class Host(LabNode):
+    dhcp_server: Process | None = None
+    dhcp_client: Process | None = None
+
     def __init__(self, name: str, plan: HostPlan, **params: Any) -> None:
         super().__init__(name, **params | {"ip": None})
         self.plan = plan
+        listens = plan.interface.router_advertisements
         if any(address.version == 6 for address in plan.addresses):
             self.namespace.sysctl("ipv6/conf/default/accept_dad", 0)
-            self.namespace.sysctl("ipv6/conf/default/accept_ra", 0)
+            self.namespace.sysctl("ipv6/conf/default/accept_ra", int(listens))
         else:
             self.namespace.silence()
 
     def address(self, version: int = 4) -> str:
         return str(self.plan.address(version))
 
-    def config(self, congestion_control: str | None = None, **params: Any) -> None:
+    def config(
+        self, congestion_control: str | None = None, dhcp: bool = False, **params: Any
+    ) -> None:
+        """With `dhcp`, it has no default route of the IP versions that the firewall configures."""
         plan = self.plan
+        offered = {4: bool(plan.interface.dhcp), 6: plan.interface.router_advertisements}
         # Set congestion control by route: a namespace's sysctl allows only some algorithms.
         way = f"dev {HOST_INTERFACE}" + (
             f" congctl {congestion_control}" if congestion_control else ""
         )
-        lines = [
-            "link set lo up",
-            *(
-                f"address add {address} dev {HOST_INTERFACE} noprefixroute"
-                for address in plan.addresses
-            ),
-            *(f"route replace {address.network} {way}" for address in plan.addresses),
-            *(f"address add {address} dev lo" for address in plan.beyond),
-            *(
-                f"route add {'0.0.0.0' if router.version == 4 else '::'}/0 "
-                f"via {router} {way} onlink"
-                for router in plan.routers
-            ),
-        ]
+        lines = ["link set lo up", *(f"address add {address} dev lo" for address in plan.beyond)]
+        for address in plan.addresses:
+            line = f"address add {address} dev {HOST_INTERFACE} noprefixroute"
+            if address.version == 6 and offered[6]:
+                line += " nodad preferred_lft 0" if dhcp else " nodad"
+            lines += [line, f"route replace {address.network} {way}"]
+        for router in plan.routers:
+            default = "0.0.0.0/0" if router.version == 4 else "::/0"
+            line = f"route add {default} via {router} {way} onlink"
+            if router.version == 6 and offered[6]:  # go before the advertised route
+                line += f" metric 1 src {plan.address(6)}"
+            if not (dhcp and offered[router.version]):
+                lines.append(line)
         self.namespace.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
         ipv4 = (str(address.ip) for address in plan.addresses if address.version == 4)
         self.defaultIntf().ip = next(ipv4, None)

@@ -19,6 +19,7 @@ Command = Sequence[str | int | float | Path]
 _GRACE_SECONDS = 10
 _QUOTED_LINES = 12
 _DEBIAN_PACKAGES = {
+    "dnsmasq": "dnsmasq-base",
     "ifconfig": "net-tools",
     "ip": "iproute2",
     "iptables-nft": "iptables",

@@ -25,6 +25,7 @@ class LabSettings(Settings):
     server_cpu: float | None = None  # cores, for everything on each server
     pcap: Path | None = None  # a directory for a capture of each switch port
     congestion_control: str | None = None  # of the hosts' TCP; None: this machine's default
+    dhcp: bool = False  # whether hosts send from the addresses that DHCP and SLAAC give them
     # Whether hosts and the switch's server ports receive in kernel threads, outside any cap.
     threaded_receiving: bool = False
     # By the name of an interface or a server, for each direction of its cable:
@@ -75,7 +76,11 @@ class LabTopo(Topo):  # type: ignore[misc]
         self.ends: dict[int, list[End]] = {port: [] for port in settings.policy.port_mtus}
         for plan in plan_hosts(settings.policy):
             self.addHost(
-                plan.name, cls=Host, plan=plan, congestion_control=settings.congestion_control
+                plan.name,
+                cls=Host,
+                plan=plan,
+                congestion_control=settings.congestion_control,
+                dhcp=settings.dhcp,
             )
             own = plan.interface
             self.ends[own.port].append(End(own.name, HOST_INTERFACE, own.mtu, own.vlan))

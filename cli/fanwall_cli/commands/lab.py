@@ -34,6 +34,9 @@ def up(
         float | None, typer.Option(help="Cores for everything on a server, such as 0.05.")
     ] = None,
     spread: SpreadOption = "auto",
+    dhcp: Annotated[
+        bool, typer.Option("--dhcp", help="Hosts use the addresses that DHCP and SLAAC offer.")
+    ] = False,
     pcap: Annotated[Path | None, typer.Option(help="Record every port in this directory.")] = None,
     log_dir: Annotated[
         Path | None, typer.Option(help="Keep logs and alerts here, also after `down`.")
@@ -65,6 +68,7 @@ def up(
         signatures=signatures or LAB_RULES,
         server_cpu=server_cpu,
         spread=spread,
+        dhcp=dhcp,
         pcap=pcap,
         delays=_by_name("--delay", delay, "ms", 1e-3),
         losses=_by_name("--loss", loss, "%", 1e-2),
@@ -100,11 +104,21 @@ def _by_name(option: str, pairs: list[str] | None, unit: str, scale: float) -> d
 def _describe(settings: "LabSettings", logs: Path) -> None:
     from fanwall import api
     from fanwall_controller.telemetry import server_report
+    from fanwall_lab.daemon import read_state
+    from fanwall_lab.dhcp import given_addresses
     from fanwall_lab.layout import plan_hosts
 
     for host in plan_hosts(settings.policy):
-        beyond = f"; also answers for {' '.join(map(str, host.beyond))}" if host.beyond else ""
-        print(f"host {host.name}: {' '.join(map(str, host.addresses))}{beyond}")
+        line = f"host {host.name}: {' '.join(map(str, host.addresses))}"
+        if settings.dhcp and (given := given_addresses(read_state().pid_of(host.name))):
+            line += f"; was given {' '.join(given.values())}"
+        elif host.interface.dhcp:
+            line += "; takes a lease with --dhcp"
+        if host.offer:
+            line += f"; leases {host.offer.address} to the firewall"
+        if host.beyond:
+            line += f"; also answers for {' '.join(map(str, host.beyond))}"
+        print(line)
     cap = f", each capped at {settings.server_cpu:g} of a core" if settings.server_cpu else ""
     print(f"servers: {' '.join(server.name for server in settings.policy.servers) or 'none'}{cap}")
     print(f"signatures: {settings.signatures}")

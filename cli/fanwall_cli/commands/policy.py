@@ -102,10 +102,11 @@ def explain(
     """Say what a policy does with a new connection: the action, the rule and the translation."""
     from fanwall.policy import load_policy, values
     from fanwall.policy.explain import explain, find_ingress, parse_flow
+    from fanwall.policy.leases import with_example_leases
 
     flow = parse_flow(protocol, source, destination)
     now = time.time() if at is None else values.moment(at)
-    loaded = load_policy(policy)
+    loaded = with_example_leases(load_policy(policy))
     explanation = explain(loaded, find_ingress(loaded, place, flow), flow, now)
     if as_json:
         print_json(explanation.as_json())

@@ -10,6 +10,7 @@ from fanwall.p4c.tofino import CHIPS
 from fanwall.policy.block_list import read_block_list
 from fanwall.policy.bogons import in_force
 from fanwall.policy.fit import Usage, table_overflows, usage
+from fanwall.policy.leases import with_example_leases
 from fanwall.policy.lint import list_warnings, notes, warnings
 from fanwall.policy.loader import load_policy
 from fanwall.policy.model import AddressSet, Policy
@@ -42,7 +43,7 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
             if cpu_port is not None:
                 report.errors += port_conflicts(policy, cpu_port, has_pipes=profile in CHIPS)
             blocked = _read_lists(policy, report)
-            plan = make_plan(policy)
+            plan = make_plan(with_example_leases(policy))
             report.warnings += warnings(policy)
             report.notes += notes(policy)
     except PolicyError as error:

@@ -1,5 +1,7 @@
 """The nat section."""
 
+from dataclasses import replace
+
 from fanwall.flows import ip
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
@@ -14,8 +16,8 @@ from fanwall.policy.model import (
     SourceNat,
     SourceNatKind,
 )
-from fanwall.policy.problems import Invalid
-from fanwall.policy.ranges import Range, Ranges, intersect, size, subtract
+from fanwall.policy.problems import Invalid, one_named
+from fanwall.policy.ranges import Range, Ranges, intersect, merge, size, subtract
 from fanwall.policy.reader import Fields, Reader
 
 MAX_NAT_RULES = 4096
@@ -29,7 +31,7 @@ _KINDS = {
     "masquerade": {*schema.SELECTOR, "ports"},
     "pool": {*schema.SELECTOR, "ports"},
     "one_to_one": {"to"},
-    "forward_to": {"from", "destination", "service"},
+    "forward_to": {"from", "destination", "interface", "service"},
 }
 
 
@@ -41,19 +43,20 @@ class Nat:
         self._selectors = selectors
         self._network = network
         self.forwards: list[Forward] = []
+        self.dhcp_forwards: list[tuple[str, Forward]] = []
         self._mappings: list[SourceNat] = []
         self._shared: list[SourceNat] = []
         for node in reader.items(section, "nat", MAX_NAT_RULES):
             fields = reader.fields(node, "a NAT rule", schema.NAT)
-            lists = self.forwards, self._mappings, self._shared
+            lists = self.forwards, self.dhcp_forwards, self._mappings, self._shared
             if fields.get("disabled", values.switch, False):
                 # Read it into empty lists, so that it is checked but clashes with no other rule.
-                self.forwards, self._mappings, self._shared = [], [], []
+                self.forwards, self.dhcp_forwards, self._mappings, self._shared = [], [], [], []
             try:
                 self._read(fields)
             except Invalid as error:
                 reader.report(node.line, str(error))
-            self.forwards, self._mappings, self._shared = lists
+            self.forwards, self.dhcp_forwards, self._mappings, self._shared = lists
 
     @property
     def source_nats(self) -> list[SourceNat]:
@@ -124,26 +127,43 @@ class Nat:
 
     def _read_forward(self, fields: Fields, selector: Selector) -> None:
         target = fields.get("forward_to", values.endpoint)
-        if "destination" not in fields:
-            raise Invalid('forward_to needs "destination", the address that clients connect to')
+        if "destination" in fields and "interface" in fields:
+            raise Invalid('"interface" stands for its own address; remove it or "destination"')
+        if "destination" not in fields and "interface" not in fields:
+            raise Invalid(
+                'forward_to needs "destination", the address that clients connect to,'
+                ' or "interface" for that of an uplink'
+            )
         if target is None or not self._network.complete:
             return
         version, inside, port = target
-        outside = selector.destination.v4
+        destination, uplink = selector.destination, None
+        if "interface" in fields:
+            known = self._network.interfaces
+            if not (uplink := fields.get("interface", one_named("interface", known, "declare it"))):
+                return
+            own = [int(each) for each in uplink.addresses if each.version == 4]
+            if not own and not uplink.is_dhcp_client:
+                raise Invalid(_ONLY_IPV4)
+            destination = AddressSet(merge((each, each) for each in own))
+        outside = destination.v4
         if size(outside) > MAX_FORWARDED_ADDRESSES:
             raise Invalid(
                 f"a forward takes at most {MAX_FORWARDED_ADDRESSES} destinations; "
                 "use one_to_one for a network"
             )
-        if version == 6 or selector.destination.v6:
+        if version == 6 or destination.v6:
             raise Invalid(_ONLY_IPV4)
         if port == 0:
             raise Invalid("cannot forward to port 0; leave the port out to keep the client's")
         if port is not None and subtract(selector.services, TCP_AND_UDP):
             raise Invalid("forwarding to a port needs a TCP or UDP service, such as tcp/80")
         self._check_target(inside, inside)
+        forward = Forward(selector.from_zones, (0, 0), selector.services, inside, port, fields.line)
+        if uplink and uplink.is_dhcp_client:
+            self.dhcp_forwards.append((uplink.name, forward))
         self.forwards += [
-            Forward(selector.from_zones, (each, each), selector.services, inside, port, fields.line)
+            replace(forward, outside=(each, each))
             for first, last in outside
             for each in range(first, last + 1)
         ]

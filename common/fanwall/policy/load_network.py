@@ -8,6 +8,7 @@ from fanwall.flows import ADDRESS_BITS
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
 from fanwall.policy.ids import IdPool
+from fanwall.policy.load_dhcp import or_dhcp, read_dhcp
 from fanwall.policy.load_ports import Panel
 from fanwall.policy.load_routes import Routes, is_unroutable
 from fanwall.policy.model import (
@@ -86,7 +87,7 @@ class Network:
             self._reader.attempt(fields.line, values.identifier, name)
             zone = fields.get("zone", self._declare_zone)
             port = fields.get("port", self.panel.number)
-            addresses = tuple(fields.each("addresses", _own_address))
+            addresses = tuple(filter(None, fields.each("addresses", or_dhcp(_own_address))))
             number = self._reader.attempt(fields.line, self._interface_ids.take, name)
             if zone is None or port is None or number is None:
                 continue
@@ -102,6 +103,7 @@ class Network:
                 wire_to=wires.get(name),
                 line=fields.line,
             )
+            interface = read_dhcp(self._reader, interface, fields)
             self._check_zone(interface, fields)
             self.interfaces[name] = interface
             _check_interface(interface, fields)

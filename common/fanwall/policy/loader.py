@@ -6,6 +6,7 @@ from fanwall.garbage import collector_paused
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node, parse_document
 from fanwall.policy.load_devices import read_devices
+from fanwall.policy.load_dhcp import dhcp_conflicts
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
 from fanwall.policy.load_rules import read_rules
@@ -50,7 +51,7 @@ def parse_policy(
         root = parse_document(text, name, reader.report)
         policy = _read(reader, root, Path(base_dir), ids or {})
         if not reader.problems:
-            for line, cause in stateless_conflicts(policy):
+            for line, cause in (*stateless_conflicts(policy), *dhcp_conflicts(policy)):
                 reader.report(line, cause)
     if reader.problems:
         raise PolicyError(*reader.problems)
@@ -86,6 +87,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         dhcp_routes=tuple(network.routes.leased),
         rules=read_rules(reader, top.node("rules"), selectors, schedules, network),
         forwards=tuple(nat.forwards),
+        dhcp_forwards=tuple(nat.dhcp_forwards),
         source_nats=tuple(nat.source_nats),
         timeouts=_read_timeouts(reader, top.node("timeouts"), selectors),
         pickup=top.get("pickup", values.duration, 0.0),

@@ -60,12 +60,30 @@ PORT = _fields(
     "speed",
 )
 
+DHCP = _fields(
+    {
+        "range": _several("The addresses to lease, such as 10.0.1.100-10.0.1.199."),
+        "fixed": _named("By MAC address, what a client always gets.", _text("An IPv4 address.")),
+        "dns": _several("The clients' resolvers. By default, those in an uplink's lease."),
+        "domain": _name("The clients' domain, such as example.org."),
+        "ntp": _several("The clients' time servers."),
+        "lease": _number("How long a lease lasts, such as 12h."),
+        "relay": _several("DHCP servers to pass requests to, in place of all other keys."),
+    }
+)
+
+ADVERTISEMENTS = _fields({"dns": _several("The hosts' IPv6 resolvers.")})
+
 INTERFACE = _fields(
     {
         "port": _number("The switch's port number, or a name from ports."),
         "device": _name("The NIC that is this port under `fanwall up`, such as eth1."),
         "zone": _name("The zone that it belongs to."),
-        "addresses": _several("The firewall's addresses here, such as 10.0.1.1/24."),
+        "addresses": _several("The firewall's addresses here, such as 10.0.1.1/24, or dhcp."),
+        "dhcp": DHCP,
+        "router_advertisements": {
+            "anyOf": [_switch("Whether IPv6 hosts configure themselves."), ADVERTISEMENTS]
+        },
         "vlan": _number("Its VLAN tag. Several interfaces on one port make a trunk."),
         "mac": _text("Its MAC address.", "number"),
         "mtu": _number("The largest IP packet that it sends."),
@@ -152,6 +170,7 @@ NAT = _fields(
         "pool": _several("Use these source addresses."),
         "ports": _number("The source ports to use, such as 20000-29999."),
         "one_to_one": ONE_TO_ONE,
+        "interface": _name("For forward_to: the interface whose address is the destination."),
         "forward_to": _text("The inside ADDRESS or ADDRESS:PORT."),
         "disabled": _switch("Check this rule, but do not apply it."),
     }

@@ -21,6 +21,7 @@ from fanwall_controller.config.in_force import NOTHING
 from fanwall_controller.config.revisions import Draft, draft
 from fanwall_controller.config.store import Revision
 from fanwall_controller.controller import Controller
+from fanwall_controller.dhcp.needs import check_commit
 from fanwall_controller.sessions.review import judge_again
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import in_quanta
@@ -127,11 +128,14 @@ class Committing(Operations):
     ) -> dict[str, Any]:
         daemon = self._daemon
         controller, before = daemon.controller, daemon.current
-        spare = controller.installer.spare
-        after = await asyncio.to_thread(draft, wanted, daemon.pipeline, daemon.options, spare)
+        spare, leases = controller.installer.spare, daemon.in_force.leases.held
+        after = await asyncio.to_thread(
+            draft, wanted, daemon.pipeline, daemon.options, spare, leases
+        )
         if wanted.cause == "commit":
             daemon.check_stack(after.policy)
             await controller.ports.check(after.policy)
+            check_commit(daemon.in_force, after.policy)
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),

@@ -1,16 +1,18 @@
 """The policy and the feeds that are in force, and their record in the store."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.policy.leases import Lease
 from fanwall.policy.networks import Network
 from fanwall.program.pipeline import Pipeline
 from fanwall_controller.config.feeds import Feeds, read_feeds
 from fanwall_controller.config.revisions import Draft, draft, file_stamp, in_short, read_edit
 from fanwall_controller.config.store import Feed, Revision, Store, network_text
+from fanwall_controller.config.uplink_leases import UplinkLeases
 from fanwall_controller.p4runtime.context import Options
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ class InForce:
         self._store, self._pipeline, self._options = store, pipeline, options
         self._policy_problem: str | None = None
         self.state_problem: str | None = None
+        self.more_problems: list[Callable[[], Iterable[dict[str, str]]]] = []
+        self.leases = UplinkLeases(store.file.path.parent)
         self.feeds = Feeds()
         self._saved_feeds: Feeds | None = None
         history = store.revisions()
@@ -38,7 +42,7 @@ class InForce:
         self._is_untried = True  # `current` is an edit that no switch has accepted yet
         try:
             if edit := read_edit(self._file, history):
-                self.current = draft(edit, pipeline, options)
+                self.current = draft(edit, pipeline, options, leases=self.leases.held)
                 self.set_feeds(read_feeds(self.current.policy, store.feed))
                 return
         except FanwallError as error:
@@ -62,7 +66,7 @@ class InForce:
 
     def _resume(self, revision: Revision) -> None:
         try:
-            self.current = draft(revision, self._pipeline, self._options)
+            self.current = draft(revision, self._pipeline, self._options, leases=self.leases.held)
         except FanwallError as error:
             raise FanwallError(
                 f"{error}\nThat is in revision {revision.number}, the latest in"
@@ -71,12 +75,19 @@ class InForce:
         self._latest, self._is_saved, self._is_untried = revision, True, False
         self._read_feeds_again()
 
+    def with_leases(self, held: Mapping[str, Lease]) -> Draft:
+        """The revision in force, as it would be if its uplinks held these leases."""
+        again = draft(self.current.revision, self._pipeline, self._options, leases=held)
+        return replace(self.current, policy=again.policy, plan=again.plan)
+
     def _read_feeds_again(self) -> None:
         policy, stored = self.current.policy, self._store.feed
         self.set_feeds(read_feeds(policy, lambda path: stored(path) or NOTHING))
 
     def catch_up(self, stood_by: bool) -> None:
         """Loads what another controller that shares our store may have put in force meanwhile."""
+        if stood_by and self.leases.load():
+            self.current = self.with_leases(self.leases.held)
         for latest in self._store.revisions(1):
             if latest != self._latest:
                 self._policy_problem = None
@@ -165,3 +176,5 @@ class InForce:
         ):
             if message:
                 yield {"kind": kind, "file": str(file), "message": message}
+        for source in self.more_problems:
+            yield from source()

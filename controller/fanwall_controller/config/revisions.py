@@ -1,7 +1,7 @@
 """Compiles a revision of the policy into a Draft, and decides which revision a start runs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from fanwall.errors import FanwallError
 from fanwall.policy import Plan, PolicyError, make_plan, parse_policy
 from fanwall.policy.decision import matchers
 from fanwall.policy.fit import table_overflows
+from fanwall.policy.leases import Lease, with_leases
 from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.port_config import port_conflicts
@@ -46,13 +47,20 @@ def _deadline(revision: Revision) -> float | None:
     return stored.monotonic()
 
 
-def draft(revision: Revision, pipeline: Pipeline, options: Options, generation: int = 0) -> Draft:
+def draft(
+    revision: Revision,
+    pipeline: Pipeline,
+    options: Options,
+    generation: int = 0,
+    leases: Mapping[str, Lease] | None = None,
+) -> Draft:
     """Raises PolicyError. Names in the revision's `ids` keep their numbers."""
     policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
     if options.servers is not None:
         policy = policy.with_servers(options.servers)
     if options.cabling:
         policy = options.cabling.fit(policy, revision.ids)
+    policy = with_leases(policy, leases or {})
     problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
     plan = make_plan(policy, generation)
     if problems := problems + table_overflows(policy, plan, pipeline):

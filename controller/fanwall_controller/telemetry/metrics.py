@@ -67,7 +67,10 @@ def families(status: Status) -> Iterator[Metric]:
         "problems",
         "Faults to repair, which `fanwall status` names.",
         ("kind",),
-        ((kind, problems[kind]) for kind in ("policy", "block_list", "state", "stack", "part")),
+        (
+            (kind, problems[kind])
+            for kind in ("policy", "block_list", "state", "stack", "dhcp", "part")
+        ),
     )
     if file := status["log"]:
         yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
