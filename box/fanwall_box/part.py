@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _HEALTHY_SECONDS = 30  # a part that has run for so long is restarted at once
 _KEPT_LINES = 12
+_TIME = re.compile(r"^\d{4}-\d\d-\d\d [\d:,]{12} ")  # our log adds its own
 
 
 class Part:
@@ -61,7 +63,7 @@ class Part:
     def _keep_relaying(self, pipe: int) -> None:
         with os.fdopen(pipe, errors="replace") as lines:
             for line in lines:
-                self._last_lines.append(text := printable(line.rstrip()))
+                self._last_lines.append(text := printable(_TIME.sub("", line.rstrip())))
                 log.info("%s: %s", self.name, text)
 
     def _ending(self) -> str | None:

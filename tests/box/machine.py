@@ -64,7 +64,7 @@ class Machine(ExitStack):
     def sh(self, script):
         """Runs a script on the machine, with /etc/fanwall in the test's directory."""
         script = script.replace("/etc/fanwall", str(self.policy.parent))
-        variables = [f"{name}={value}" for name, value in self.env.items()]
+        variables = [f"{name}={value}" for name, value in self.env.items() - os.environ.items()]
         return self.box.run("env", *variables, "bash", "-e", stdin=script)
 
     def start(self, options="", env=()):
