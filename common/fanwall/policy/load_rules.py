@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from fanwall.policy import schema, values
 from fanwall.policy.document import Node
 from fanwall.policy.load_network import Network
+from fanwall.policy.load_profiles import check_profile
 from fanwall.policy.load_selector import Selectors
 from fanwall.policy.model import Action, Rule, Schedule
 from fanwall.policy.problems import one_named, quote
+from fanwall.policy.profiles import Profile
 from fanwall.policy.reader import Fields, Reader
 
 MAX_RULES = 32_000
@@ -20,12 +22,14 @@ def read_rules(
     selectors: Selectors,
     schedules: Mapping[str, Schedule],
     network: Network,
+    profiles: Mapping[str, Profile],
 ) -> tuple[Rule, ...]:
     """The rules that are in force. A disabled one is checked like the others, and left out."""
     rules: list[Rule] = []
     lines: dict[str, int] = {}
     parse_action = values.one_of(Action, "action")
     find_schedule = one_named("schedule", schedules, "declare it under schedules")
+    find_profile = one_named("profile", profiles, "declare it under profiles")
     for number, node in enumerate(reader.items(section, "rules", MAX_RULES), 1):
         fields = reader.fields(node, "a rule", schema.RULE)
         name = fields.get("name", values.label, f"rule-{number}")
@@ -40,6 +44,7 @@ def read_rules(
         express_after = fields.get("express_after", values.byte_count)
         schedule = fields.get("schedule", find_schedule)
         via = _read_via(fields, network)
+        profile = fields.get("profile", find_profile)
         is_disabled = fields.get("disabled", values.switch, False)
         if selector is None or action is None:
             continue
@@ -54,9 +59,11 @@ def read_rules(
             schedule=schedule,
             express_after=express_after,
             via=via,
+            profile=profile,
             line=node.line,
         )
         _check_options(rule, fields)
+        check_profile(rule, fields)
         if not is_disabled:
             rules.append(rule)
     limited = [rule for rule in rules if rule.rate_limit]

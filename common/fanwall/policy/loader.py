@@ -9,6 +9,7 @@ from fanwall.policy.load_devices import read_devices
 from fanwall.policy.load_dhcp import dhcp_conflicts
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
+from fanwall.policy.load_profiles import read_profiles
 from fanwall.policy.load_rules import read_rules
 from fanwall.policy.load_schedules import read_schedules
 from fanwall.policy.load_selector import Selectors
@@ -70,6 +71,9 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         raise PolicyError(*reader.problems)
     selectors = Selectors(reader, top, network)
     schedules = read_schedules(reader, top.node("schedules"))
+    profiles = read_profiles(
+        reader, top.node("profiles"), selectors, base_dir, ids.get("profiles", {})
+    )
     nat = Nat(reader, top.node("nat"), selectors, network)
     inspection = reader.fields(top.node("inspection"), "inspection", schema.INSPECTION)
     servers = network.read_servers(inspection.node("servers"))
@@ -85,7 +89,8 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         routes=tuple(network.routes.usable),
         blackholes=tuple(network.routes.blackholes),
         dhcp_routes=tuple(network.routes.leased),
-        rules=read_rules(reader, top.node("rules"), selectors, schedules, network),
+        rules=read_rules(reader, top.node("rules"), selectors, schedules, network, profiles),
+        profiles=profiles,
         forwards=tuple(nat.forwards),
         dhcp_forwards=tuple(nat.dhcp_forwards),
         source_nats=tuple(nat.source_nats),

@@ -22,6 +22,7 @@ from fanwall.policy.interfaces import Interface as Interface
 from fanwall.policy.interfaces import Limits as Limits
 from fanwall.policy.interfaces import Quota as Quota
 from fanwall.policy.interfaces import Zone as Zone
+from fanwall.policy.profiles import Profile
 from fanwall.policy.ranges import Range, Ranges, contains, merge
 from fanwall.policy.routes import Blackhole
 from fanwall.policy.routes import Route as Route
@@ -33,7 +34,7 @@ SHIM_ROOM = 64  # bytes that a server's link needs beyond the MTU of the traffic
 MINUTES_A_DAY = 24 * 60
 DEFAULT_RULE = "default"  # the name under which unmatched traffic is counted
 
-Ids = Mapping[str, Mapping[str, int]]  # ids by name, under "zones", "interfaces" and "servers"
+Ids = Mapping[str, Mapping[str, int]]  # ids by name, under "zones", "interfaces" and so on
 
 PORT_BITS, SERVICE_BITS = 16, 24
 ANY_PORT: Ranges = ((0, 0xFFFF),)
@@ -128,6 +129,7 @@ class Rule:
     schedule: Schedule | None = None
     express_after: int | None = None  # bytes
     via: tuple[str, ...] = ()  # the interfaces that its sessions leave by, in order of preference
+    profile: Profile | None = None
     line: int = field(default=0, compare=False)
 
 
@@ -262,6 +264,7 @@ class Policy:
     home_networks: AddressSet | None = None  # None: the policy does not name them
     devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one
     blackholes: tuple[Blackhole, ...] = ()
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
     # What waits for an interface's DHCP lease; see leases.py.
     dhcp_routes: tuple[Route, ...] = ()  # with no gateway if the lease is to name it
     dhcp_forwards: tuple[tuple[str, Forward], ...] = ()  # by interface, with no outside address
@@ -285,6 +288,7 @@ class Policy:
             "zones": {name: zone.id for name, zone in self.zones.items()},
             "interfaces": {name: interface.id for name, interface in self.interfaces.items()},
             "servers": {server.name: server.id for server in self.servers},
+            "profiles": {name: profile.id for name, profile in self.profiles.items()},
         }
 
     @cached_property

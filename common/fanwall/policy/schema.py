@@ -127,6 +127,32 @@ SCHEDULE = _fields(
     }
 )
 
+DOMAIN_FILE = _fields({"file": _text("A list or a hosts file, relative to the policy.")}, "file")
+
+DROP = _fields(
+    {"drop_severity": _number("Signatures this severe, or more, drop: high, medium or low.")},
+    "drop_severity",
+)
+
+EXCEPTION = _fields(
+    {
+        "description": _name("Free text."),
+        "sid": _several("The signatures. The default is all."),
+        "address": _several("Addresses or groups, at either end of a session. The default is any."),
+    }
+)
+
+PROFILE = _fields(
+    {
+        "description": _name("Free text."),
+        "applications": _several("The only protocols to permit, such as tls, dns or unknown."),
+        "block_domains": _text("Domains to refuse, or {file: NAME}.", "array", "object"),
+        "allow_domains": _text("The only domains to permit, or {file: NAME}.", "array", "object"),
+        "signatures": {"anyOf": [_text("alert, or as_written."), DROP]},
+        "exceptions": _list("Signatures that neither drop nor alert.", EXCEPTION),
+    }
+)
+
 SELECTOR = {
     "from": _several("Zones that the first packet comes from."),
     "to": _several("Zones that it is routed to. In a rule, self is the firewall's own stack."),
@@ -142,6 +168,7 @@ RULE = _fields(
         "description": _name("Free text."),
         **SELECTOR,
         "action": _choice("What to do.", "allow", "inspect", "monitor", "deny", "reject"),
+        "profile": _name("How its sessions are inspected."),
         "stateless": _switch("Allow each packet on its own, with no session."),
         "log": _switch("Log what this rule decides."),
         "rate_limit": _text("For all of its sessions together, such as 10Mbit/s."),
@@ -218,6 +245,7 @@ POLICY: Schema = {
             "home_networks": _several("The site's own addresses, networks or groups."),
             "services": _named("Service groups.", _several("Services or other groups.")),
             "schedules": _named("Times at which rules apply.", SCHEDULE),
+            "profiles": _named("Applications, domains and signatures, for rules.", PROFILE),
             "rules": _list("The first that matches decides. The rest is denied.", RULE),
             "nat": _list("Address translation.", NAT),
             "timeouts": TIMEOUTS,
