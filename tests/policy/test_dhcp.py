@@ -1,5 +1,6 @@
 """The keys for DHCP and router advertisements, and what a lease does to a policy."""
 
+import re
 from ipaddress import IPv4Address, IPv4Interface, ip_address
 
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.explain import explain, find_ingress, parse_flow
 from fanwall.policy.leases import Lease, awaits_lease, example_leases, refusal, with_leases
+from fanwall.policy.lint import warnings
 from fanwall.policy.model import DhcpServer
+from tests.support.shared import ROOT
 
 SITE = """
 interfaces:
@@ -210,3 +213,8 @@ def test_no_lease_takes_an_inside_network_or_breaks_the_plan(address, length, ro
     make_plan(policy)
     for zone in ("inside", "dmz"):
         assert policy.routing_table.reached(zone, 4) == BARE.routing_table.reached(zone, 4)
+
+
+def test_the_manuals_example_loads_without_a_warning():
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/dhcp.md").read_text(), re.DOTALL)
+    assert list(warnings(parse_policy(text))) == []

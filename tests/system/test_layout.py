@@ -1,7 +1,7 @@
 import pytest
 
 from fanwall.policy import load_policy, parse_policy
-from fanwall_lab.layout import plan_hosts
+from fanwall_lab.layout import INTERNET, plan_hosts
 from tests.support.labs import OFFICE, WIRE
 
 
@@ -55,3 +55,30 @@ def test_a_host_takes_the_nearest_free_address(firewall, host):
 def test_a_host_is_also_the_gateway_and_what_lies_behind_it():
     routes = "[{to: 10.9.0.0/16, via: 10.0.1.99}]"
     assert lan_host("[10.0.1.1/24]", routes) == ["10.0.1.2/24", "10.0.1.99/24", "10.9.0.1"]
+
+
+UPLINKS = """
+interfaces:
+  isp1: {port: 1, zone: outside, addresses: [198.51.100.1/24, "2001:db8:f::1/64"]}
+  isp2: {port: 2, zone: outside, addresses: [dhcp, "2001:db8:d::1/64"]}
+  lan: {port: 3, zone: inside, addresses: 10.0.1.1/24, dhcp: {relay: 10.0.2.7}}
+  dmz: {port: 4, zone: dmz, addresses: 10.0.2.1/24}
+routes:
+  - {to: 0.0.0.0/0, via: 198.51.100.2, probe: 192.0.2.77}
+  - {to: 0.0.0.0/0, via: dhcp, metric: 20}
+  - {to: "::/0", via: "2001:db8:f::2", probe: "2001:db8:f::2"}
+  - {to: "::/0", via: "2001:db8:d::2", metric: 5, probe: "2001:db8:77::7"}
+  - {to: 10.9.0.0/16, via: 10.0.1.2, probe: 10.9.9.9}
+nat: [{interface: isp2, forward_to: 10.0.2.50}]
+"""
+
+
+def test_every_uplink_answers_for_the_same_internet_and_probes():
+    planned = {host.name: set(map(str, host.beyond)) for host in plan_hosts(parse_policy(UPLINKS))}
+    internet = {*map(str, INTERNET), "192.0.2.77", "2001:db8:77::7"}
+    assert planned == {
+        "isp1": internet,
+        "isp2": internet,
+        "lan": {"10.9.0.1", "10.9.9.9"},
+        "dmz": {"10.0.2.7", "10.0.2.50"},
+    }
