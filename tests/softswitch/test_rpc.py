@@ -224,3 +224,21 @@ def test_a_server_that_vanishes_without_a_word_is_noticed(monkeypatch, is_sendin
 
     with Namespace.create() as namespace, namespace.entered():
         asyncio.run(lose_power(namespace))
+
+
+def test_both_clients_reach_our_server_by_a_unix_socket_that_others_cannot_use(tmp_path_factory):
+    path = tmp_path_factory.mktemp("unix") / "s"
+
+    async def echo(call):
+        call.send(*await call.receive())
+
+    async def talk():
+        async with serving({"/t/Echo": echo}, f"unix:{path}", 0):
+            with closing(await connect(f"unix:{path}")) as ours:
+                assert await ours.call("/t/Echo", b"hello", PATIENCE) == b"hello"
+            async with grpc.aio.insecure_channel(f"unix:{path}") as theirs:
+                assert await theirs.unary_unary("/t/Echo")(b"hello", timeout=PATIENCE) == b"hello"
+
+    for _ in range(2):  # the second server finds the socket of the first
+        asyncio.run(talk())
+    assert path.stat().st_mode & 0o777 == 0o660

@@ -6,12 +6,14 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from finsy.proto import rpc_code
 from h2.exceptions import H2Error
 
-from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, RpcError
+from fanwall.paths import short_address
+from fanwall.rpc.connection import CONTENT_TYPE, UNIX, Call, Connection, RpcError
 
 _CALLS_AT_ONCE = 64  # below the 100 that HTTP/2 asks servers to allow
 _CONNECT_SECONDS = 20
@@ -63,11 +65,13 @@ class Channel(Connection):
 
 
 async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
-    target = urlsplit(f"//{address}")
     if tls:
         tls.set_alpn_protocols(["h2"])
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
+            if address.startswith(UNIX):
+                return await _connect_locally(Path(address.removeprefix(UNIX)))
+            target = urlsplit(f"//{address}")
             transport, channel = await asyncio.get_running_loop().create_connection(
                 lambda: Channel(address, b"https" if tls else b"http"),
                 target.hostname or "",
@@ -77,6 +81,14 @@ async def connect(address: str, tls: ssl.SSLContext | None = None) -> Channel:
         _notice_silence(transport.get_extra_info("socket"))
     except OSError as error:
         raise RpcError(rpc_code.UNAVAILABLE, str(error) or "it does not answer") from error
+    return channel
+
+
+async def _connect_locally(path: Path) -> Channel:
+    with short_address(path) as address:
+        _, channel = await asyncio.get_running_loop().create_unix_connection(
+            lambda: Channel("localhost", b"http"), address
+        )
     return channel
 
 

@@ -19,6 +19,7 @@ from fanwall.rpc.headers import Decoder, Encoder
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+UNIX = "unix:"  # starts the address of a Unix socket, as in gRPC's own library
 CONTENT_TYPE = (b"content-type", b"application/grpc")
 MAX_MESSAGE_BYTES = 1 << 30  # BMv2 answers a read in one message
 

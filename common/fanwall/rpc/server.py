@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 from weakref import WeakSet
@@ -15,7 +17,8 @@ from google.protobuf.message import DecodeError, Message
 from h2.errors import ErrorCodes
 
 from fanwall.errors import FanwallError
-from fanwall.rpc.connection import CONTENT_TYPE, Call, Connection, Headers, RpcError
+from fanwall.paths import short_address
+from fanwall.rpc.connection import CONTENT_TYPE, UNIX, Call, Connection, Headers, RpcError
 
 # A handler sends its responses and returns, or raises RpcError.
 Handler = Callable[[Call], Awaitable[None]]
@@ -87,21 +90,39 @@ def unary(kind: type[Request], method: Callable[[Request], Awaitable[Message]]) 
     return handle
 
 
+def _bind(path: Path) -> socket.socket:
+    if path.is_socket():  # an earlier server's
+        path.unlink()
+    with socket.socket(socket.AF_UNIX) as listener, short_address(path) as address:
+        listener.bind(address)
+        path.chmod(0o660)  # nobody can connect before it listens
+        return listener.dup()
+
+
 @asynccontextmanager
 async def serving(handlers: Mapping[str, Handler], host: str, port: int) -> AsyncIterator[int]:
-    """Serves handlers keyed by "/package.Service/Method", and yields the port it listens on."""
+    """Serves handlers keyed by "/package.Service/Method", and yields the port it listens on.
+
+    A host of "unix:PATH" is a Unix socket, which only our user and group can use.
+    """
     connections: WeakSet[_Answering] = WeakSet()
 
     def accept() -> _Answering:
         connections.add(connection := _Answering(handlers))
         return connection
 
+    loop = asyncio.get_running_loop()
     try:
-        server = await asyncio.get_running_loop().create_server(accept, host, port)
+        if host.startswith(UNIX):
+            server = await loop.create_server(accept, sock=_bind(Path(host.removeprefix(UNIX))))
+        else:
+            server = await loop.create_server(accept, host, port)
+            port = server.sockets[0].getsockname()[1]
     except OSError as error:
-        raise FanwallError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        place = host if host.startswith(UNIX) else f"{host} port {port}"
+        raise FanwallError(f"cannot listen on {place}: {error.strerror}") from error
     try:
-        yield server.sockets[0].getsockname()[1]
+        yield port
     finally:
         server.close()
         for connection in connections:
