@@ -24,7 +24,7 @@ from fanwall_box.part import Part
 from fanwall_box.takeover import Takeover
 from fanwall_inspect.suricata.site_settings import machine_memory
 from fanwall_lab.firewall import PROFILES, controller_command, late_servers, server_command
-from fanwall_lab.interrupts import uninterrupted, unwind_on_signals
+from fanwall_lab.interrupts import unwind_on_signals
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.processes import Command, require, stop_all
 from fanwall_lab.switches import SwitchKind, free_address, switch_command
@@ -61,8 +61,10 @@ def up(options: Options) -> None:
         try:
             _Box(options, cleanup).run()
         finally:
-            with uninterrupted():
-                cleanup.close()
+            # Children inherit this, so another Ctrl-C cannot stop an `ip` that restores a NIC.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+            cleanup.close()
     log.info("stopped")
 
 

@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.isolation import isolate
 from fanwall.policy.model import SHIM_ROOM
 from fanwall_box.links import PRIVATE_GROUP, ip
 from fanwall_box.part import Part
+from fanwall_box.takeover import keep_machine_off
 from fanwall_inspect.workspace import STATE_FILE
 from fanwall_lab.firewall import SERVER_INTERFACE
 from fanwall_lab.namespaces import Namespace, add_veth
@@ -43,7 +43,7 @@ class LocalServer:
         cleanup.callback(self._namespace.close)
         add_veth(box, self.link, self._namespace, SERVER_INTERFACE, self._mtu + SHIM_ROOM)
         cleanup.callback(self._disconnect)
-        isolate([self.link])
+        keep_machine_off([self.link])
         ip("link", "set", "dev", self.link, "group", PRIVATE_GROUP)
         box.keep_order(self.link)
         self._namespace.keep_order(SERVER_INTERFACE)

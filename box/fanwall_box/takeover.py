@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -67,12 +67,7 @@ class Takeover:
                 _claim(link, self._claims)
                 self._before[key] = _read_settings(link)
         self._save()
-        for name in mtus:
-            with suppress(FileNotFoundError):  # the kernel has no IPv6
-                _ipv6_switch(name).write_text("1")
-            ip("link", "set", "dev", name, "arp", "off")
-            ip("address", "flush", "dev", name)
-        isolate(list(mtus))
+        keep_machine_off(mtus)
         for name, mtu in mtus.items():
             try:
                 interface = Interface(name)
@@ -101,6 +96,16 @@ class Takeover:
                         log.error("cannot put all of %s back as it was: %s", link["ifname"], error)
         self._record.unlink(missing_ok=True)
         self._claims.close()
+
+
+def keep_machine_off(names: Collection[str]) -> None:
+    """Isolation alone would leave the machine with routes that lead nowhere."""
+    for name in names:
+        with suppress(FileNotFoundError):  # the kernel has no IPv6
+            _ipv6_switch(name).write_text("1")
+        ip("link", "set", "dev", name, "arp", "off")
+        ip("address", "flush", "dev", name)
+    isolate(list(names))
 
 
 def _by_identity() -> dict[str, Link]:

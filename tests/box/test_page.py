@@ -59,20 +59,26 @@ def link_local(mac):
 
 def open_ports(host, targets, ports=SCANNED):
     """What nmap finds, as (address, "22/tcp"). Where it gets no answer, a port is not open."""
-    found = set()
-    for version in (4, 6):
-        if addresses := [each for each in targets if ip_address(each).version == version]:
-            report = host.run(
-                *("nmap", f"-{version}", "-e", "eth0", "-n", "-Pn", "--disable-arp-ping"),
-                *("--send-ip", "-sS", "-sU", "-p", ports, "--min-rate", 5000, "--max-retries", 1),
-                *("--initial-rtt-timeout", "100ms", "--max-rtt-timeout", "100ms", "-oG", "-"),
-                *addresses,
-                timeout=900,
-            )
-            assert f"({len(addresses)} host" in report
-            for address, listed in re.findall(r"Host: (\S+).*Ports: (.*)", report):
-                found |= {(address, "/".join(p)) for p in re.findall(r"(\d+)/open/(\w+)", listed)}
-    return found
+
+    def nmap(version, kind):
+        addresses = [each for each in targets if ip_address(each).version == version]
+        if not addresses:
+            return set()
+        report = host.run(
+            *("nmap", f"-{version}", kind, "-p", ports, "-e", "eth0", "-n", "-Pn", "-oG", "-"),
+            *("--disable-arp-ping", "--send-ip", "--min-rate", 2000, "--max-retries", 1),
+            *("--initial-rtt-timeout", "100ms", "--max-rtt-timeout", "100ms", *addresses),
+            timeout=900,
+        )
+        assert f"({len(addresses)} host" in report
+        return {
+            (address, "/".join(port))
+            for address, listed in re.findall(r"Host: (\S+).*Ports: (.*)", report)
+            for port in re.findall(r"(\d+)/open/(\w+)", listed)
+        }
+
+    with ThreadPoolExecutor() as threads:
+        return set().union(*threads.map(nmap, (4, 4, 6, 6), ("-sS", "-sU") * 2))
 
 
 def scan(edge, *, to_nic, ports=SCANNED):
@@ -296,6 +302,7 @@ def test_a_commit_cannot_move_a_port_to_another_nic(edge):
         commit(edge, "device: eth2", "device: eth0")
 
 
+@pytest.mark.long
 def test_a_reload_raises_the_mtu_and_reads_the_signatures(edge, laptop):
     follow(edge, "Change it")
     wait_until(lambda: edge.server_state()["reloads"], 60, "the server to reload")
