@@ -6,15 +6,17 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fanwall.errors import FanwallError
 from fanwall.headers import ENUMS, Reason
 from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network
 from fanwall.policy.plan import Plan
 from fanwall_controller.adopting import Adoption
-from fanwall_controller.config.installer import Installer
+from fanwall_controller.config.installer import Installer, Prepared
 from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.inspection.servers import Servers
 from fanwall_controller.p4runtime.barrier import Barrier
@@ -22,8 +24,10 @@ from fanwall_controller.p4runtime.blocks import Blocks
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.meters import outcome_index, read_counter
 from fanwall_controller.p4runtime.port_states import PortStates
-from fanwall_controller.p4runtime.switch import Refused
+from fanwall_controller.p4runtime.switch import Refused, SwitchLost
 from fanwall_controller.restoring import LINK_SECONDS, Restorer, SavedSessions
+from fanwall_controller.routing.rib import Rib
+from fanwall_controller.routing.router import Router
 from fanwall_controller.sessions import review
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.session import Session
@@ -65,7 +69,11 @@ class Controller:
         self._dispatch = Dispatch()
         self._limits = (Limits if context.options.timing.limits_load else NoLimits)(context, table)
         self.neighbours = Neighbours(context, stack)
-        self.installer = Installer(context, self.neighbours)
+        self.installer = Installer(context)
+        self.router = Router(
+            context, stack, self.installer, self.neighbours, table, self._review_rerouted
+        )
+        self._given: tuple[Policy, Plan]  # the last policy to be applied, and its draft
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
         self._restorer = Restorer(context, table, barrier, saved)
         self.adoption = Adoption(context, table, self._follow_adopted)
@@ -81,6 +89,10 @@ class Controller:
             context, table, barrier, self.servers, expiry, self.neighbours, first, on_restored
         )
         opener.on_open.append(self.punts.queue.on_open)
+        self.punts.takes_local = self.router.health.takes
+        self.ports.on_links.append(self.router.health.follow_links)
+        if stack:
+            self.ports.on_links.append(stack.follow_links)
 
     async def run(self, drafted: Plan, blocked: set[Network], on_ready: Callable[[], None]) -> None:
         """Takes over the switch, and runs until the connection fails."""
@@ -88,6 +100,7 @@ class Controller:
         async with AsyncExitStack() as leaving, asyncio.TaskGroup() as tasks:
             leaving.callback(self.table.ledger.close)
             leaving.callback(self.adoption.abandon)
+            leaving.callback(self.router.close)
             # Receive punts from the start, because BMv2 stalls if they back up.
             tasks.create_task(switch.keep_receiving(self.punts.on_punt))
             is_open = await self._take_over(drafted, blocked)
@@ -109,9 +122,12 @@ class Controller:
                 self.ports.keep_watching,
             ):
                 tasks.create_task(job())
+            for routing in self.router.jobs(self.barrier):
+                tasks.create_task(routing)
             if is_open:  # the switch has block lists; check them without delaying new sessions
                 tasks.create_task(self.block(blocked))
             if self.stack:
+                tasks.create_task(self._keep_owning_addresses(self.stack))
                 self.stack.on_frame = FromStack(self.first_packets).on_frame
             self.punts.start()
             on_ready()
@@ -129,16 +145,23 @@ class Controller:
             self._saved.forget_sessions()
         if self._saved.lost_at:
             gc.collect()  # free an earlier connection's sessions; full collections are days apart
+        await self.neighbours.adopt()
+        await self.ports.read()
+        # Sessions are judged by the routes as they are adopted, so the learned ones come first.
+        await self.router.adopt()
+        rib, plan = await self._build(policy, drafted)
+        self.router.use(rib)
         await self.adoption.start(is_open=is_open, keep=not restores)
         if restores:
             await self._restorer.restore()
-        await self.neighbours.adopt()
         await self.servers.placement.adopt(grace=LINK_SECONDS if restores else 0)
         self.blocks.check_room(blocked)
         if not is_open:
             await self.blocks.become(blocked)
-        plan = await self.installer.prepare(policy, drafted)
-        await self._switch_to(policy, plan, judged=not restores)
+        await self._switch_to(
+            rib, await self.installer.prepare(rib.policy, plan), judged=not restores
+        )
+        self._given = policy, drafted
         if not is_open:
             await self.servers.forget_early_signals()
         now = time.monotonic()
@@ -153,59 +176,110 @@ class Controller:
     async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
         """Puts a policy in force and returns the sessions ended. On Refused the old one stays."""
         await self.adoption.wait()
-        before = self.context.policy
+        async with self.router.changing:
+            return await self._apply(policy, drafted)
+
+    async def _apply(self, policy: Policy, drafted: Plan) -> list[Session]:
+        before = self.router.rib
+        rib, plan = await self._build(policy, drafted)
         try:
-            return await self._switch_to(policy, await self.installer.prepare(policy, drafted))
+            ended = await self._switch_to(rib, await self.installer.prepare(rib.policy, plan))
         except Refused:
-            self.context.policy = before
+            self.router.use(before)
             await self.installer.adopt()
-            await self._switch_to(before, await self.installer.prepare(before))
+            await self._switch_to(before, await self.installer.prepare(before.policy))
             raise
         finally:
             self.table.resume()
+        self._given = policy, drafted
+        await self.router.finish_commit()
+        return ended
+
+    async def _build(self, policy: Policy, drafted: Plan) -> tuple[Rib, Plan | None]:
+        """The policy's live routes, and its draft if that still applies."""
+        if self.stack and (added := self.stack.added_addresses):
+            return await self.router.build(replace(policy, added_addresses=added), drafted), None
+        return await self.router.build(policy, drafted), drafted
+
+    async def _keep_owning_addresses(self, stack: Stack) -> None:
+        """Makes the addresses that daemons add, as for VRRP, the firewall's own in the switch."""
+        has_changed = asyncio.Event()
+        stack.on_addresses.append(listener := has_changed.set)
+        try:
+            await self.adoption.wait()
+            while True:
+                has_changed.clear()
+                async with self.router.changing:
+                    try:
+                        if stack.added_addresses != self.context.policy.added_addresses:
+                            await self._apply(*self._given)
+                    except SwitchLost:
+                        raise
+                    except FanwallError as error:
+                        log.error("cannot take on the addresses added in the stack: %s", error)
+                await has_changed.wait()
+        finally:
+            stack.on_addresses.remove(listener)
 
     async def _switch_to(
-        self, policy: Policy, plan: Plan, *, judged: bool = False
+        self, rib: Rib, prepared: Prepared, *, judged: bool = False
     ) -> list[Session]:
         """`judged` means that every session has already been checked against this policy."""
+        policy = rib.policy
         await self._limits.configure(policy)
-        if self.stack:
-            await self.stack.follow(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
         # Routes change in place, so first end the sessions that they would misroute, and open none.
-        reroutes = self.installer.reroutes(plan)
+        reroutes = await self.installer.reroutes(prepared)
         self.table.paused |= reroutes
-        self.context.policy = policy
+        await self.router.write_gateways(rib)
+        self.router.use(rib)
         await self.ports.follow_policy()
         await self.servers.follow_policy()
         if reroutes:
             if self.table.backlog:
                 await self.adoption.finish()
             ended = await self._review_sessions(timeouts_changed, judged)
-            await self.installer.flip(plan)
+            await self.installer.flip(prepared, reroutes=True)
         else:
-            await self.installer.flip(plan)
+            await self.installer.flip(prepared, reroutes=False)
             ended = await self._review_sessions(timeouts_changed, judged)
         self.table.resume()
+        if self.stack:  # only now can the twins announce their addresses
+            await self.stack.follow(policy)
         await self.installer.tidy()
         return ended
 
     async def _review_sessions(self, timeouts_changed: bool, judged: bool) -> list[Session]:
-        policy, now, ended = self.context.policy, time.time(), []
+        now, ended = time.time(), []
         async for session in in_quanta(self.table):
-            if not judged:
-                found = review.judge_again(policy, session, now)
-                if found is None:
-                    self.table.end(session, "policy")
-                    ended.append(session)
-                    continue
-                session.rule, session.ingress, session.egress = found
+            if not judged and not self._judge_again(session, now, "policy"):
+                ended.append(session)
+                continue
             self._follow_rule(session)
             if timeouts_changed or session.rule.express_after:
                 self.expiry.watch(session, time.monotonic())
         await self.uplinks.end_stranded()
         await self.table.flush()
         return ended
+
+    async def _review_rerouted(self, is_concerned: Callable[[Session], bool]) -> None:
+        await self.adoption.wait()
+        async for session in in_quanta(self.table):
+            if is_concerned(session) and self._judge_again(session, time.time(), "no_route"):
+                self._follow_rule(session)
+                if session.rule.express_after:
+                    self.expiry.watch(session, time.monotonic())
+        await self.uplinks.end_stranded()
+        await self.table.flush()
+
+    def _judge_again(self, session: Session, now: float, cause: str) -> bool:
+        """Ends the session for that cause, unless the policy and the routes still permit it."""
+        found = review.judge_again(self.context.policy, session, now)
+        if found is None:
+            self.table.end(session, cause)
+        else:
+            session.rule, session.ingress, session.egress = found
+        return found is not None
 
     def _follow_rule(self, session: Session) -> None:
         rule, home_bucket = session.rule, session.home_bucket
@@ -274,6 +348,7 @@ class Controller:
             "blocked": len(self.blocks.networks),
             "servers": self.servers.status(),
             "ports": ports,
+            "routes": self.router.status(),
             "packets": packets,
             "zones": {
                 zone: {

@@ -155,6 +155,7 @@ def test_a_restart_does_not_renumber_the_gateways_of_open_sessions(wall):
 
     Talk(wall).open()
     wall.commit(POLICY.replace("routes:", "routes:\n  - {to: 10.9.0.0/16, via: 10.0.0.9}"))
+    wait_until(lambda: sum(e.table == "gateways" for e in routes()) == 2, 10, "both routers' MACs")
     before = routes()
     restart_controller(wall)
     assert routes() == before

@@ -5,7 +5,7 @@ from ipaddress import IPv4Address
 import pytest
 from scapy.layers.inet import UDP
 
-from fanwall.policy.load_network import MAX_ROUTES
+from fanwall.policy.load_routes import MAX_ROUTES
 from tests.controller.harness import Talk, policy
 
 FIRST = IPv4Address("11.0.0.0")

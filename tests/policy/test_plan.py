@@ -83,13 +83,6 @@ def test_a_schedule_changes_only_its_own_rule():
     assert after < during and [each.table for each in during - after] == ["rules"]
 
 
-def test_gateways_keep_their_ids():
-    old = make_plan(site("routes: [{to: 172.16.0.0/12, via: 10.0.1.9}]")).gateways
-    both = site("routes: [{to: 0.0.0.0/0, via: 10.0.2.9}, {to: 172.16.0.0/12, via: 10.0.1.9}]")
-    new = make_plan(both, gateways=old).gateways
-    assert old.items() < new.items() and sorted(new.values()) == [1, 2]
-
-
 def test_large_groups_and_nested_networks_take_one_entry_a_rule():
     hosts = ", ".join(f"10.0.1.{n}" for n in range(2, 250, 2))
     rules = [

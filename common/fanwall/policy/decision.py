@@ -68,7 +68,10 @@ _WIDEST_INSIDE_ROUTE = 8  # an interface with a wider route is an uplink
 def matchers(policy: Policy) -> Matchers:
     """A policy's lookup structures. Building them is slow, so call this before traffic comes."""
     found = _matchers.get(id(policy))
-    if found is None:
+    if found is None and policy.configured is not policy:
+        found = _matchers[id(policy)] = matchers(policy.configured)
+        finalize(policy, _matchers.pop, id(policy))
+    elif found is None:
         implied = tuple(implied_rules(policy))
         found = _matchers[id(policy)] = Matchers(
             Matcher([rule.selector for rule in policy.rules], policy.zones),

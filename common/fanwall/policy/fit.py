@@ -18,6 +18,7 @@ _ADVICE = {
     "source_ports": "use fewer source ports",
     "forwards": "use fewer port forwards",
     "routes": "use fewer routes",
+    "gateway_links": "use fewer routers",
     "mtus": "use fewer different MTUs",
     "interfaces": "use fewer interfaces",
     "links": "use fewer interfaces",
@@ -38,13 +39,28 @@ def room_in(pipeline: Pipeline, table: str) -> int:
     return pipeline.size(table) // (2 if table in POLICY_TABLES else 1)
 
 
+def prefix_room(plan: Plan, pipeline: Pipeline) -> dict[int, int]:
+    """By IP version, the prefixes that fit if each needs a route and both of its classes."""
+    planned = Counter(entry.table for entry in plan.policy_entries)
+    return {
+        version: min(
+            pipeline.size(f"routes{version}"),
+            *(
+                room_in(pipeline, table) - planned[table]
+                for table in (f"sources{version}", f"destinations{version}")
+            ),
+        )
+        for version in ADDRESS_BITS
+    }
+
+
 def usage(plan: Plan, pipeline: Pipeline, blocked: AddressSet | None = None) -> dict[str, Usage]:
     """The entries needed and available, by table."""
     tables = {
         table: Usage(needed, room_in(pipeline, table))
         for table, needed in Counter(entry.table for entry in plan.entries).items()
     }
-    rules = len(plan.counters) - 1
+    rules = len(plan.counters) - 1 + (len(plan.probe_counters) + 1) // 2
     tables["rule_hits"] = Usage(rules, room_in(pipeline, "rule_hits"))
     for version in ADDRESS_BITS:
         if blocked and (runs := blocked.of(version)):
@@ -76,7 +92,7 @@ def table_overflows(
         if table == "rules":
             line, advice = _blame_rules(policy, plan, room)
         elif table == "rule_hits":
-            line = policy.rules[room].line
+            line = policy.rules[min(room, len(policy.rules) - 1)].line
         cause = (
             f"does not fit the switch: table {table} needs {needed:,} entries "
             f"and has room for {room:,}; {advice}"
@@ -89,9 +105,14 @@ def _blame_rules(policy: Policy, plan: Plan, room: int) -> tuple[int, str]:
     """A line and advice: for the rule with the most entries, or else the first that overflows."""
     indexes = [dict(e.params)["counter_index"] for e in plan.policy_entries if e.table == "rules"]
     by_index = {plan.counters[rule.name]: rule for rule in policy.rules}
-    index, entries = Counter(indexes).most_common(1)[0]
+    own = Counter(index for index in indexes if index in by_index)  # the rest are implied rules'
+    if not own:
+        return 1, "use fewer probes and DHCP relays"
+    index, entries = own.most_common(1)[0]
     if entries == 1:
-        return by_index[indexes[room]].line, "use fewer rules"
+        return next(
+            by_index[each] for each in indexes[room:] if each in by_index
+        ).line, "use fewer rules"
     rule = by_index[index]
     return rule.line, (
         f"use fewer rules, negations and groups that overlap in part "

@@ -1,6 +1,7 @@
 """A policy as frozen values. Names are resolved and groups flattened; only the loader sees YAML."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import datetime, tzinfo
 from enum import StrEnum
@@ -265,6 +266,7 @@ class Policy:
     devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one
     blackholes: tuple[Blackhole, ...] = ()
     profiles: Mapping[str, Profile] = field(default_factory=dict)
+    added_addresses: frozenset[tuple[int, int]] = frozenset()  # by daemons; version, address
     # What waits for an interface's DHCP lease; see leases.py.
     dhcp_routes: tuple[Route, ...] = ()  # with no gateway if the lease is to name it
     dhcp_forwards: tuple[tuple[str, Forward], ...] = ()  # by interface, with no outside address
@@ -297,10 +299,11 @@ class Policy:
 
     @cached_property
     def own_addresses(self) -> Mapping[int, frozenset[int]]:
-        """The interfaces' addresses, by IP version."""
-        every = [own for interface in self.interfaces.values() for own in interface.addresses]
+        """The firewall's addresses, by IP version."""
+        named = (own for interface in self.interfaces.values() for own in interface.addresses)
+        every = {(own.version, int(own)) for own in named} | self.added_addresses
         return {
-            version: frozenset(int(own) for own in every if own.version == version)
+            version: frozenset(address for its, address in every if its == version)
             for version in ADDRESS_BITS
         }
 
@@ -320,7 +323,21 @@ class Policy:
 
     @cached_property
     def routing_table(self) -> RoutingTable:
-        return RoutingTable(self.routes, self.interfaces.values(), self.blackholes)
+        interfaces = self.interfaces.values()
+        return RoutingTable(self.routes, interfaces, self.blackholes, self.added_addresses)
+
+    @property
+    def configured(self) -> "Policy":
+        """The policy as it was loaded, whose routing table never changes."""
+        original: Policy = vars(self).get("_original", self)
+        return original
+
+    def with_own_table(self) -> "Policy":
+        """An equal policy, whose routing table a controller may change."""
+        live = copy(self)
+        vars(live).pop("routing_table", None)
+        vars(live)["_original"] = self.configured
+        return live
 
     @cached_property
     def schedules(self) -> frozenset[Schedule]:

@@ -1,17 +1,18 @@
 """Entries for the cabling: interfaces, routes, links and MTUs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 
-from fanwall.flows import ADDRESS_BITS
 from fanwall.policy.classes import Ternary, ternaries
 from fanwall.policy.ids import IdPool
 from fanwall.policy.model import Interface, Policy
 from fanwall.policy.ranges import merge, subtract
-from fanwall.program.entries import Entry, Match, entry
+from fanwall.policy.routes import Hop
+from fanwall.policy.routing_table import HOLE, Choice
+from fanwall.program.entries import Call, Entry, Match, entry
 
-Gateway = tuple[int, int, int]  # interface id, IP version and address
-
+NO_ROUTE: Call = ("NoAction", ())
 MAX_GATEWAYS = 255
 PORT_BITS = 9
 INTERFACE_BITS = 8
@@ -68,7 +69,7 @@ def _tags(interface: Interface) -> list[dict[str, Match]]:
     return [tagged] if interface.vlan else [{"tagged": _NO}, tagged]
 
 
-def network_entries(policy: Policy, gateways: IdPool[Gateway]) -> Iterator[Entry]:
+def network_entries(policy: Policy, gateways: IdPool[Hop]) -> Iterator[Entry]:
     routed = [interface for interface in policy.interfaces.values() if not interface.wire_to]
     for interface in routed:
         key: dict[str, Match] = {"interface": interface.id}
@@ -94,19 +95,33 @@ def _mtu_entries(routed: list[Interface]) -> Iterator[Entry]:
                     yield entry("mtus", key | {"length": length}, "too_big", 1)
 
 
-def _route_entries(policy: Policy, gateways: IdPool[Gateway]) -> Iterator[Entry]:
+def _route_entries(policy: Policy, gateways: IdPool[Hop]) -> Iterator[Entry]:
     for route in policy.routes:  # standby routers need their ids too
-        if route.gateway:
-            gateways.take(route.hop)
-    for version in ADDRESS_BITS:
-        for prefix, route in policy.routing_table.entries[version].items():
-            table = f"routes{version}"
-            if route is None:
-                yield entry(table, {"address": prefix}, "NoAction")
-                continue
-            egress = route.interface
-            gateway = 0
-            if route.gateway is not None:
-                gateway = gateways.take((egress.id, version, route.gateway))
-            params = {"interface": egress.id, "port": egress.port, "gateway": gateway}
-            yield entry(table, {"address": prefix}, "via", **params)
+        if route.gateway and route.hop not in gateways.given:
+            yield gateway_link(route.interface, gateways.take(route.hop))
+    for version, choices in policy.routing_table.choices.items():
+        for prefix, choice in choices.items():
+            if call := route_call(choice, gateways.given):
+                yield Entry(f"routes{version}", (("address", prefix),), *call)
+
+
+def gateway_link(interface: Interface, gateway: int) -> Entry:
+    return Entry(
+        "gateway_links", (("gateway", gateway),), *_via(interface.id, interface.port, gateway)
+    )
+
+
+def route_call(choice: Choice | None, gateways: Mapping[Hop, int]) -> Call | None:
+    """What a prefix's entry in the route table does, or None if it needs no entry."""
+    if choice and choice.best:
+        route = choice.best[0]
+        gateway = gateways[route.hop] if route.gateway else 0
+        return _via(route.interface.id, route.interface.port, gateway)
+    if choice and choice.is_final:
+        return NO_ROUTE if choice is HOLE else ("blackhole", ())
+    return None
+
+
+@lru_cache(maxsize=1024)  # so that many routes share one
+def _via(interface: int, port: int, gateway: int) -> Call:
+    return "via", (("interface", interface), ("port", port), ("gateway", gateway))

@@ -8,8 +8,9 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from fanwall.flows import ADDRESS_BITS, UDP
+from fanwall.flows import ADDRESS_BITS, ICMP, ICMP6, UDP
 from fanwall.policy.classes import Classes, Sets, Term, Ternary, ternaries
+from fanwall.policy.live_classes import NAMED_BITS, ForwardEntry, zoned_forwards
 from fanwall.policy.model import (
     ANY_ADDRESS,
     ANY_PORT,
@@ -22,6 +23,8 @@ from fanwall.policy.model import (
     Interface,
     Policy,
     Rule,
+    Selector,
+    address_set,
     service_key,
 )
 from fanwall.policy.own_stack import DHCP_CLIENT, implied_rules, link_group_rules, stack_addresses
@@ -29,6 +32,7 @@ from fanwall.policy.plan_network import INTERFACE_BITS, cover_ids, exactly
 from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.policy.ranges import Prefix, Ranges, merge, prefixes
+from fanwall.policy.routes import Answer
 from fanwall.program.entries import Entry, Match, entry
 
 MAX_ENTRIES = 500_000  # in one table; far more than any switch holds
@@ -37,6 +41,7 @@ DENY, PERMIT, REPORT, STATELESS = range(4)  # verdict_t in metadata.p4
 
 _ZONE_BITS = 6
 _BROADCAST = 0xFFFFFFFF
+_ECHO_REPLY = {4: service_key(ICMP, 0), 6: service_key(ICMP6, 129 << 8)}
 _START = {4: 0, 6: IPV6_START}
 
 _Keys = tuple[tuple[str, Match], ...]
@@ -46,7 +51,8 @@ _Condition = tuple[Term, ...]
 class _Conditions(NamedTuple):
     source: _Condition
     destination: _Condition
-    to_zones: _Condition  # the addresses routed to the `to` zones; a destination condition
+    to_zones: _Condition | None  # on the zone that the destination is routed to; None if no zone
+    to_stack: _Condition | None  # on the destination; None if `to` does not name the stack
     service: _Condition
     source_port: _Condition
 
@@ -54,6 +60,24 @@ class _Conditions(NamedTuple):
 def counter_index(rule: Rule, generation: int) -> int:
     """A rule's cell in rule_hits. Each generation has its own, and cell 0 is the default rule's."""
     return 2 * rule.id - 1 + generation
+
+
+def probe_counters(policy: Policy) -> dict[Answer, int]:
+    """The cells in rule_hits that count the answers to probes. They follow the rules' cells."""
+    answers = sorted({route.probe_answer for route in policy.routes if route.probe})
+    return {answer: cell for cell, answer in enumerate(answers, 2 * len(policy.rules) + 2)}
+
+
+def _probe_rule(answer: Answer) -> Rule:
+    version, source, destination = answer
+    selector = Selector(
+        to_zones=frozenset(),
+        source=address_set(version, ((source, source),)),
+        destination=address_set(version, ((destination, destination),)),
+        services=((_ECHO_REPLY[version],) * 2,),
+        to_self=True,
+    )
+    return Rule("(probe)", 0, selector, Action.ALLOW)
 
 
 def verdict(rule: Rule) -> int:
@@ -69,7 +93,8 @@ class RuleCompiler:
         self._policy = policy
         self._generation = generation
         self._lines: dict[int, Ranges] = {}  # keyed by id() of an AddressSet
-        self._routed_to: dict[tuple[frozenset[str], bool], Ranges] = {}
+        self._zone_sets = Sets(((0, (1 << _ZONE_BITS) - 1),))
+        self._probes = {_probe_rule(each): cell for each, cell in probe_counters(policy).items()}
         self._ingresses: dict[object, tuple[list[_Keys], list[_Keys]]] = {}
         self._source_sets = Sets(ANY_ADDRESS.line())
         self._destination_sets = Sets(ANY_ADDRESS.line())
@@ -78,12 +103,16 @@ class RuleCompiler:
         self._stack, self._rules = AddressSet(), policy.rules
         if not all(interface.wire_to for interface in policy.interfaces.values()):
             self._stack = stack_addresses(policy)
-            self._rules = (*implied_rules(policy), *link_group_rules(policy), *policy.rules)
+            implied = (*self._probes, *implied_rules(policy), *link_group_rules(policy))
+            self._rules = (*implied, *policy.rules)
         self._conditions = [self._require(rule) for rule in self._rules]
         self._sources = Classes(self._source_sets, 16, "source")
-        self._destinations = Classes(self._destination_sets, 16, "destination")
+        self._destinations = Classes(self._destination_sets, NAMED_BITS, "destination")
+        self._zones = Classes(self._zone_sets, _ZONE_BITS, "zone")
         self._services = Classes(self._service_sets, 16, "service")
         self._ports = Classes(self._port_sets, 8, "source port")
+        self.zone_codes = {zone: self._zones.code(zone) for zone in range(1 << _ZONE_BITS)}
+        self.forwards = tuple(self._forward_entries())
 
     def class_entries(self) -> Iterator[Entry]:
         for version in ADDRESS_BITS:
@@ -91,7 +120,8 @@ class RuleCompiler:
             yield from self._destination_entries(version)
         yield from self._service_entries()
         yield from self._source_port_entries()
-        yield from self._forward_entries()
+        yield from zoned_forwards(self.forwards, self._policy.routing_table, self.zone_codes)
+        yield from self._probe_answer_entries()
         yield from self._dhcp_answer_entries()
 
     def rule_entries(self, applies: Callable[[Rule], bool]) -> Iterator[Entry]:
@@ -112,6 +142,8 @@ class RuleCompiler:
     def _cell(self, rule: Rule) -> int:
         if rule.id:
             return counter_index(rule, self._generation)
+        if rule in self._probes:
+            return self._probes[rule]
         # What an implied rule permits is counted past the policy's cells, where nothing reads it.
         return 2 * len(self._policy.rules) + 1 if rule.action.permits else 0
 
@@ -125,14 +157,18 @@ class RuleCompiler:
 
     def _require(self, rule: Rule) -> _Conditions:
         selector = rule.selector
-        to_zones: _Condition = ()
-        if selector.to_zones is not None:
-            routed_to = self._addresses_in(selector.to_zones, selector.to_self)
-            to_zones = self._destination_sets.require(routed_to, may_negate=False)
+        to_zones: _Condition | None = None
+        if selector.to_zones:
+            ids = (self._policy.zones[name].id for name in selector.to_zones)
+            to_zones = self._zone_sets.require(merge((n, n) for n in ids), may_negate=False)
+        to_stack = None
+        if selector.to_self:
+            to_stack = self._destination_sets.require(self._line(self._stack), may_negate=False)
         return _Conditions(
             source=self._source_sets.require(self._line(selector.source)),
             destination=self._destination_sets.require(self._line(selector.destination)),
             to_zones=to_zones,
+            to_stack=to_stack,
             service=self._service_sets.require(selector.services),
             source_port=self._port_sets.require(selector.source_ports),
         )
@@ -142,24 +178,25 @@ class RuleCompiler:
             self._lines[id(addresses)] = addresses.line()
         return self._lines[id(addresses)]
 
-    def _addresses_in(self, zones: frozenset[str], to_self: bool) -> Ranges:
-        if (zones, to_self) not in self._routed_to:
-            reached = self._policy.routing_table.by_zone
-            sets = [reached[zone] for zone in zones if zone in reached] + [self._stack] * to_self
-            self._routed_to[zones, to_self] = merge(run for each in sets for run in each.line())
-        return self._routed_to[zones, to_self]
-
     def _factors(self, rule: Rule, conditions: _Conditions) -> Iterator[list[list[_Keys]]]:
         """Yields lists of alternatives by field. A rule's entries are their cross product."""
         by_route, regardless = self._ingress(rule.selector.from_zones, rule.selector.to_zones)
-        for ingress, to_zones in ((by_route, conditions.to_zones), (regardless, ())):
-            if ingress:
+        named = conditions.destination
+        for ingress, zones, addresses in (
+            (by_route, conditions.to_zones, named),
+            (by_route, (), None if conditions.to_stack is None else named + conditions.to_stack),
+            (regardless, (), named),
+        ):
+            if ingress and zones is not None and addresses is not None:
+                destinations = [
+                    (zone[0] << NAMED_BITS | address[0], zone[1] << NAMED_BITS | address[1])
+                    for zone in self._zones.cover(zones)
+                    for address in self._destinations.cover(addresses)
+                ]
                 yield [
                     ingress,
                     _keys("source", self._sources.cover(conditions.source)),
-                    _keys(
-                        "destination", self._destinations.cover(conditions.destination + to_zones)
-                    ),
+                    _keys("destination", destinations),
                     _keys("service", self._services.cover(conditions.service)),
                     _keys("source_port", self._ports.cover(conditions.source_port)),
                 ]
@@ -202,11 +239,13 @@ class RuleCompiler:
                 if (first >= IPV6_START) == (version == 6):
                     yield from prefixes(first - start, last - start, width)
 
+    def _zone_of(self, version: int, address: int) -> int:
+        route = self._policy.route(version, address)
+        return route.interface.zone.id if route else 0
+
     def _source_entries(self, version: int) -> Iterator[Entry]:
         def classify(address: int) -> tuple[int, int]:
-            route = self._policy.route(version, address)
-            zone = route.interface.zone.id if route else 0
-            return self._sources.code(_START[version] + address), zone
+            return self._sources.code(_START[version] + address), self._zone_of(version, address)
 
         candidates = self._address_prefixes(version, self._source_sets.ranges)
         for prefix, (code, zone) in prefix_table(candidates, ADDRESS_BITS[version], classify):
@@ -216,14 +255,11 @@ class RuleCompiler:
     def _destination_entries(self, version: int) -> Iterator[Entry]:
         def classify(address: int) -> tuple[int, bool]:
             code = self._destinations.code(_START[version] + address)
+            code |= self.zone_codes[self._zone_of(version, address)] << NAMED_BITS
             return code, self._stack.holds(version, address)
 
-        # Zones are delimited by the routes' prefixes, which are fewer than their ranges would give.
-        named = {term.set for each in self._conditions for term in each.destination}
-        sets = self._destination_sets.ranges
-        candidates = self._address_prefixes(
-            version, (self._stack.line(), *(sets[number] for number in named))
-        )
+        sets = (self._stack.line(), *self._destination_sets.ranges)
+        candidates = self._address_prefixes(version, sets)
         for prefix, (code, local) in prefix_table(candidates, ADDRESS_BITS[version], classify):
             match: dict[str, Match] = {"generation": self._generation, "address": prefix}
             yield entry(
@@ -240,7 +276,7 @@ class RuleCompiler:
             match: dict[str, Match] = {"generation": self._generation, "port": key}
             yield entry("source_ports", match, "source_port", priority, class_id=code)
 
-    def _forward_entries(self) -> Iterator[Entry]:
+    def _forward_entries(self) -> Iterator[ForwardEntry]:
         forwards = self._policy.forwards
         total = 0
         for place, forward in enumerate(forwards):
@@ -259,13 +295,27 @@ class RuleCompiler:
                 else:
                     action = "forward"
                     params = {"dst_class": destination, "service_class": service_class}
-                yield entry("forwards", match, action, len(forwards) - place, **params)
+                unzoned = entry("forwards", match, action, len(forwards) - place, **params)
+                yield ForwardEntry(unzoned, forward.inside - forward.outside[0])
+
+    def _probe_answer_entries(self) -> Iterator[Entry]:
+        """Keeps a mapping of the interface's address from taking the answers to its probes."""
+        policy, service = self._policy, _service_match(exactly(_ECHO_REPLY[4], SERVICE_BITS))
+        for own in sorted({own for version, _, own in probe_counters(policy) if version == 4}):
+            if policy.nat_addresses.holds(4, own):
+                match: dict[str, Match] = {"generation": self._generation, **service}
+                match["address"] = exactly(own, 32)
+                params = {"class_id": self._local_class(own), "local": 1}
+                yield entry("forwards", match, "destination", len(policy.forwards) + 1, **params)
+
+    def _local_class(self, address: int) -> int:
+        return self.zone_codes[0] << NAMED_BITS | self._destinations.code(address)
 
     def _dhcp_answer_entries(self) -> Iterator[Entry]:
         """A DHCP server may send its answer to the address on offer. Treats that as a broadcast."""
         clients = [each for each in self._policy.interfaces.values() if each.is_dhcp_client]
         service = _service_match(exactly(service_key(UDP, DHCP_CLIENT), SERVICE_BITS))
-        params = {"class_id": self._destinations.code(_BROADCAST), "local": 1}
+        params = {"class_id": self._local_class(_BROADCAST), "local": 1}
         for ingress in self._by_interface(clients) if clients else ():
             match: dict[str, Match] = {"generation": self._generation, **dict(ingress), **service}
             yield entry("forwards", match, "destination", len(self._policy.forwards) + 1, **params)

@@ -72,10 +72,10 @@ class Reach:
             yield from ((zone, version, remote) for version, remote in self.remote.items())
         for zone in self._leased_zones:  # the lease's network, which no other route names
             yield zone, 4, intersect(self.remote[4], self.table.reached(None, 4))
-        for key, choice in self.table.choices.items():
+        for choice in (each for by in self.table.choices.values() for _, each in by.items()):
             if not choice.best or choice.best[0].origin == Origin.CONNECTED:
                 continue
-            best = choice.best[0]
+            best, key = choice.best[0], choice.best[0].key
             heirs = {route.interface.zone.name for route in self._heirs(choice.live)}
             for zone in heirs - {best.interface.zone.name}:
                 held = self.table.reached(best.interface.zone.name, key[0])
@@ -88,7 +88,7 @@ class Reach:
             version, network, length = routes[0].key
             for shorter in range(length):
                 spare = ADDRESS_BITS[version] - shorter
-                if choice := self.table.choices.get((version, network >> spare << spare, shorter)):
+                if choice := self.table.choices[version].get((network >> spare << spare, shorter)):
                     yield from choice.live
 
 

@@ -10,10 +10,16 @@ from fanwall.policy.ranges import Range
 Key = tuple[int, int, int]  # a prefix: IP version, network and length
 Hop = tuple[int, int, int]  # interface id, IP version, and the gateway or 0
 Watched = tuple[Hop, int | None]  # with a probe's target. Routes that share it fail together
+Answer = tuple[int, int, int]  # to a probe: its IP version, source and destination
 
 
 def prefix_text(key: Key) -> str:
     return f"{ip(key[0], key[1])}/{key[2]}"
+
+
+def range_of(key: Key) -> Range:
+    version, network, length = key
+    return network, network | (1 << ADDRESS_BITS[version] - length) - 1
 
 
 class Origin(StrEnum):
@@ -36,7 +42,7 @@ class _Target:
 
     @property
     def range(self) -> Range:
-        return self.network, self.network | (1 << ADDRESS_BITS[self.version] - self.length) - 1
+        return range_of(self.key)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +61,19 @@ class Route(_Target):
     @property
     def watched(self) -> Watched:
         return self.hop, self.probe
+
+    @property
+    def probe_source(self) -> int:
+        """Our address that the probe is sent from."""
+        assert self.gateway and self.probe
+        is_link_local = self.version == 6 and ip(6, self.gateway).is_link_local
+        peer = self.probe if is_link_local else self.gateway
+        return self.interface.address_for(self.version, peer) or 0
+
+    @property
+    def probe_answer(self) -> Answer:
+        assert self.probe
+        return self.version, self.probe, self.probe_source
 
     @property
     def is_learned(self) -> bool:

@@ -11,10 +11,13 @@ from typing import NamedTuple
 from fanwall.flows import ADDRESS_BITS, maker
 from fanwall.policy.address_sets import UNROUTABLE, AddressSet
 from fanwall.policy.interfaces import Interface
-from fanwall.policy.ranges import Prefix, Range, Ranges, merge
+from fanwall.policy.prefix_map import PrefixMap
+from fanwall.policy.ranges import Prefix, Range, Ranges, merge, prefixes
 from fanwall.policy.routes import Blackhole, Key, Origin, Route, Watched
 
 Candidates = tuple[Route | Blackhole, ...]
+
+_WATCHED = (Origin.STATIC, Origin.DHCP)
 
 
 class Fault(IntEnum):
@@ -40,36 +43,41 @@ class Choice(NamedTuple):
 
 HOLE = Choice((), is_final=True)  # for our own addresses, multicast and the like
 
-Changes = dict[Key, Choice | None]
 
-_make_choice = maker(Choice)
+class Change(NamedTuple):
+    key: Key
+    old_zone: int  # its id, or 0 for none
+    new_zone: int
+
+
+_make_choice, _make_change = maker(Choice), maker(Change)
 
 
 class RoutingTable:
-    """A policy's routes, at first all live. A controller changes it by `revise` and `publish`."""
+    """A policy's routes, at first all live. A controller changes it with `update`."""
 
     def __init__(
         self,
         routes: Iterable[Route],
         interfaces: Iterable[Interface],
         blackholes: Iterable[Blackhole] = (),
+        added_addresses: Iterable[tuple[int, int]] = (),
     ) -> None:
         self.configured: dict[Key, Candidates] = {}
         self.learned: dict[Key, Candidates] = {}
         self.faults: Mapping[Watched, Fault] = {}
-        self.choices: dict[Key, Choice] = {}
+        self.choices = {version: PrefixMap[Choice](bits) for version, bits in ADDRESS_BITS.items()}
         self._dead: set[Key] = set()  # the prefixes whose routes are all withdrawn
-        # For lookups: by IP version and the number of host bits, the choice for each network.
-        self._by_size: dict[int, dict[int, dict[int, Choice]]] = {4: {}, 6: {}}
-        self._search: dict[int, list[tuple[int, dict[int, Choice]]]] = {4: [], 6: []}
         for each in (*routes, *blackholes):
             self.configured[each.key] = (*self.configured.get(each.key, ()), each)
-        self._holes = set(_holes(interfaces))
-        self.publish({key: self._choose(key) for key in (*self.configured, *self._holes)})
+        self.holes = set(_holes(interfaces))
+        self.holes |= {(version, own, ADDRESS_BITS[version]) for version, own in added_addresses}
+        for key in (*self.configured, *self.holes):
+            self.choices[key[0]].put(key[1:], self._choose(key))
 
     def find(self, version: int, address: int) -> Route | None:
         """The route that the switch's own table has for the address."""
-        for host_bits, networks in self._search[version]:
+        for host_bits, networks in self.choices[version].search:
             if choice := networks.get(address >> host_bits):
                 if best := choice[0]:
                     return best[0]
@@ -79,7 +87,7 @@ class RoutingTable:
 
     def best(self, version: int, address: int) -> tuple[Route, ...]:
         """The equal routes that share the sessions to the address. `find` gives the first."""
-        for host_bits, networks in self._search[version]:
+        for host_bits, networks in self.choices[version].search:
             if (choice := networks.get(address >> host_bits)) and (choice[0] or choice.is_final):
                 return choice[0]
         return ()
@@ -98,30 +106,37 @@ class RoutingTable:
         deciding = next((each for each in self._covering(version, address) if each.decides), HOLE)
         return deciding is not HOLE and not deciding.best
 
-    def around(self, key: Key) -> Choice | None:
-        """The choice that applies to a prefix as a whole: its own, or else a shorter prefix's."""
+    def zone_of(self, key: Key) -> int:
+        """The id of the zone that a prefix is routed to, longer prefixes apart; 0 if none."""
         version, network, length = key
         least = ADDRESS_BITS[version] - length
-        for host_bits, networks in self._search[version]:
-            choice = networks.get(network >> host_bits) if host_bits >= least else None
-            if choice and (choice[0] or choice.is_final):
-                return choice
-        return None
+        for host_bits, networks in self.choices[version].search:
+            if host_bits >= least and (choice := networks.get(network >> host_bits)):
+                if best := choice[0]:
+                    return best[0].interface.zone.id
+                if choice.is_final:
+                    break
+        return 0
+
+    def edges(self, version: int, first: int, last: int) -> list[int]:
+        """In order, the addresses of a range at which another prefix may start to apply."""
+        bits, found = ADDRESS_BITS[version], {first}
+        for block in prefixes(first, last, bits):
+            for network, length in (block, *self.choices[version].inside(block)):
+                found |= {network, network + (1 << bits - length)}
+        return sorted(found - {last + 1})
 
     def _covering(self, version: int, address: int) -> Iterator[Choice]:
-        for host_bits, networks in self._search[version]:
+        for host_bits, networks in self.choices[version].search:
             if choice := networks.get(address >> host_bits):
                 yield choice
                 if choice.is_final:
                     return
 
-    def revise(
+    def update(
         self, learned: Mapping[Key, Candidates], faults: Mapping[Watched, Fault] | None = None
-    ) -> Changes:
-        """Replaces the learned routes to some prefixes, and the faults if they are given.
-
-        Lookups see nothing of it until the result is given to `publish`.
-        """
+    ) -> list[Change]:
+        """Replaces the learned routes to some prefixes, and the faults if they are given."""
         for key, candidates in learned.items():
             if candidates:
                 self.learned[key] = candidates
@@ -133,26 +148,19 @@ class RoutingTable:
             self.faults = dict(faults)
             keys += (
                 key
-                for source in (self.configured, self.learned)
-                for key, candidates in source.items()
+                for key, candidates in self.configured.items()
                 if any(isinstance(each, Route) and each.watched in changed for each in candidates)
             )
-        present = self.choices.get
-        return {key: choice for key in keys if (choice := self._choose(key)) != present(key)}
-
-    def publish(self, changes: Changes) -> None:
-        for key, choice in changes.items():
-            version, network, length = key
-            host_bits = ADDRESS_BITS[version] - length
-            networks = self._by_size[version].setdefault(host_bits, {})
-            if choice:
-                self.choices[key] = networks[network >> host_bits] = choice
-            elif self.choices.pop(key, None):
-                del networks[network >> host_bits]
-        for version, sizes in self._by_size.items():
-            self._search[version] = sorted((size, each) for size, each in sizes.items() if each)
+        chosen = {
+            key: (choice, self.zone_of(key))
+            for key in keys
+            if (choice := self._choose(key)) != self.choices[key[0]].get(key[1:])
+        }
+        for key, (choice, _) in chosen.items():
+            self.choices[key[0]].put(key[1:], choice)
         for cached in ("entries", "by_zone"):
             vars(self).pop(cached, None)
+        return [_make_change((key, zone, self.zone_of(key))) for key, (_, zone) in chosen.items()]
 
     def candidates(self, key: Key) -> Candidates:
         """The routes to a prefix, by metric. Among equals, the policy's come first."""
@@ -160,20 +168,23 @@ class RoutingTable:
         return found if len(found) < 2 else tuple(sorted(found, key=attrgetter("metric")))
 
     def fault(self, route: Route | Blackhole) -> Fault | None:
-        # An interface's own network has no other way, and must never fall to a default route.
-        if not self.faults or isinstance(route, Blackhole) or route.origin == Origin.CONNECTED:
+        # An interface's own network must never fall to a default route, and a learned route is
+        # for its daemon to withdraw.
+        if not self.faults or isinstance(route, Blackhole) or route.origin not in _WATCHED:
             return None
         return self.faults.get(route.watched)
 
     def _choose(self, key: Key) -> Choice | None:
         self._dead.discard(key)
-        if key in self._holes:
+        if key in self.holes:
             return HOLE
         candidates = self.candidates(key)
         if not candidates:
             return None
-        if len(candidates) == 1 and isinstance(only := candidates[0], Route) and not self.faults:
-            return _make_choice(((only,), (only,), (), False))
+        only = candidates[0]
+        if len(candidates) == 1 and isinstance(only, Route) and not self.fault(only):
+            alone = (only,)
+            return _make_choice((alone, alone, (), False))
         reachable = takewhile(lambda each: isinstance(each, Route), candidates)
         routes = [each for each in reachable if isinstance(each, Route)]
         is_final = len(routes) < len(candidates)
@@ -207,11 +218,14 @@ class RoutingTable:
     @cached_property
     def entries(self) -> Mapping[int, Mapping[Prefix, Route | None]]:
         """By IP version, the route of each prefix. Holes and blackholes have None."""
-        entries: dict[int, dict[Prefix, Route | None]] = {4: {}, 6: {}}
-        for (version, network, length), choice in self.choices.items():
-            if choice.decides:
-                entries[version][network, length] = choice.best[0] if choice.best else None
-        return entries
+        return {
+            version: {
+                prefix: choice.best[0] if choice.best else None
+                for prefix, choice in choices.items()
+                if choice.decides
+            }
+            for version, choices in self.choices.items()
+        }
 
     def reached(self, zone: str | None, version: int) -> Ranges:
         return self.by_zone[zone].of(version) if zone in self.by_zone else ()

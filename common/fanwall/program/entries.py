@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # Exact: the value. Ternary: (value, mask). LPM: (value, prefix length).
 Match = int | tuple[int, int]
+Call = tuple[str, tuple[tuple[str, int], ...]]  # an action and its parameters
 
 
 class Entry(NamedTuple):
@@ -12,6 +13,12 @@ class Entry(NamedTuple):
     action: str
     params: tuple[tuple[str, int], ...] = ()
     priority: int = 0  # in a table with a ternary key: above 0, and the highest wins
+
+    def by_prefix(self) -> tuple[tuple[int, int], Call]:
+        """For an entry whose key `address` is a prefix: that prefix, and what the entry does."""
+        prefix = dict(self.match).get("address", (0, 0))
+        assert isinstance(prefix, tuple)
+        return prefix, (self.action, self.params)
 
 
 def entry(

@@ -184,7 +184,7 @@ class Pipeline:
         templates, updates = self._row_templates[kind], []
         for shape, values in rows:
             if shape not in templates:
-                templates[shape] = self._update_template(kind, shape.entry(values))
+                templates[shape] = self.update_template(kind, shape.entry(values))
             updates.append(templates[shape](values))
         return updates
 
@@ -198,7 +198,7 @@ class Pipeline:
             length = prefix[1]
             if length not in templates:
                 entry = Entry(table, ((name, prefix),), action)
-                templates[length] = self._update_template(kind, entry)
+                templates[length] = self.update_template(kind, entry)
             yield templates[length](prefix)
 
     def counter_reads(self, shape: Shape, keys: Sequence[tuple[int, ...]]) -> bytes:
@@ -207,7 +207,7 @@ class Pipeline:
             self._templates[shape] = template(self.encode(shape.entry(keys[0])), _as_counter_read)
         return b"".join(map(self._templates[shape], keys))
 
-    def _update_template(self, kind: UpdateType, entry: Entry) -> Filler:
+    def update_template(self, kind: UpdateType, entry: Entry) -> Filler:
         message = self.encode(_key_alone(entry) if kind == DELETE else entry)
         return template(message, partial(_as_update, kind))
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,8 @@ class PortStates:
         self._refused_mtus: set[tuple[str, int]] = set()
         self._logged: dict[int, list[str]] = {}
         self._reading = asyncio.Lock()
+        self._down: frozenset[int] = frozenset()
+        self.on_links: list[Callable[[frozenset[int]], None]] = []  # given the ports that are down
 
     async def _get(self, paths: Iterable[gnmi.Path]) -> dict[str, dict[str, Any]]:
         """Each interface's gNMI leaf values, by leaf name. Empty if the switch refuses."""
@@ -93,7 +95,7 @@ class PortStates:
         found = await self._get([_path("*", "state", "ifindex")])
         return {leaves["ifindex"]: name for name, leaves in found.items() if "ifindex" in leaves}
 
-    async def _read(self) -> None:
+    async def read(self) -> None:
         async with self._reading:
             used, names = self._context.policy.port_mtus, await self._names()
             asked = ["oper-status", "counters"]
@@ -111,6 +113,14 @@ class PortStates:
                 else _Port("missing" if names else "unknown")
                 for port in used
             }
+            # A port stays as it was while the switch does not say.
+            self._down = frozenset(
+                number
+                for number, port in self._ports.items()
+                if port.state != "up" and (port.state != "unknown" or number in self._down)
+            )
+            for listener in self.on_links:
+                listener(self._down)
 
     def _port_from(self, number: int, name: str, leaves: dict[str, Any]) -> _Port:
         losses = {cause: leaves[leaf] for leaf, cause in _COUNTERS.items() if leaf in leaves}
@@ -136,7 +146,7 @@ class PortStates:
 
     async def follow_policy(self) -> None:
         """Raises each MTU that is too small, where the switch can, and logs what has changed."""
-        await self._read()
+        await self.read()
         policy = self._context.policy
         wired = {interface.port for interface in policy.interfaces.values() if interface.wire_to}
         for number, needed in policy.port_mtus.items():
@@ -189,7 +199,7 @@ class PortStates:
 
     async def problems(self, numbers: Collection[int]) -> list[str]:
         """What is seen to be wrong with those ports, now or in the last minute."""
-        await self._read()
+        await self.read()
         return [
             problem
             for number, port in self._ports.items()
@@ -198,7 +208,7 @@ class PortStates:
         ]
 
     async def status(self) -> dict[str, dict[str, Any]]:
-        await self._read()
+        await self.read()
         policy = self._context.policy
         return {
             str(number): {
