@@ -27,6 +27,7 @@ class Error(Enum):
     """Each value is the (type, code) in ICMP, then the (type, code) in ICMPv6."""
 
     NO_ROUTE = (3, 0), (1, 0)
+    HOST_UNREACHABLE = (3, 1), (1, 3)
     PORT_UNREACHABLE = (3, 3), (1, 4)
     PROHIBITED = (3, 13), (1, 1)
     TOO_BIG = (3, 4), (2, 0)

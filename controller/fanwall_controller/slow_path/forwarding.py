@@ -176,6 +176,9 @@ class Forwarder:
         elif not packet.tcp_flags & RST and _may_answer(packet):
             self._send_back(interface, packet, reset(packet))
 
+    def report_silent_hop(self, interface: Interface, packet: Packet) -> None:
+        self._send_error(interface, packet, Error.HOST_UNREACHABLE)
+
     def _send_error(self, interface: Interface, packet: Packet, error: Error, mtu: int = 0) -> None:
         flow = packet.flow
         self._context.events[error.name.lower()] += 1

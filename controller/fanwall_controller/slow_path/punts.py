@@ -227,7 +227,11 @@ class Punts:
         if datagram.is_partial:  # a cut packet is lost, but resolve the hop for the next one
             self._neighbours.notify_if_unresolved(flow, lambda: None, hop)
             refuse_partial(datagram)
-        self._neighbours.when_resolved(flow, send, hop)
+        on_silent = None  # a slow packet may be our own, or have its source translated already
+        if not shim["slow"] and (session or not shim["epoch"]):
+            arrived = self._as_arrived(frame, session, shim) if session else datagram
+            on_silent = partial(self._forwarder.report_silent_hop, interface, arrived.packet)
+        self._neighbours.when_resolved(flow, send, hop, on_silent)
 
     def _session(self, shim: Shim) -> Session:
         session = self._table.at(shim["slot"], shim["epoch"])
