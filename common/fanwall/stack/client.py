@@ -44,7 +44,11 @@ class Keeper:
     def _call(self, *request: object, files: Sequence[int] = ()) -> tuple[Any, list[int]]:
         with self._turn:
             socket.send_fds(self._connection, [json.dumps(request).encode()], files)
-            message, received, _, _ = socket.recv_fds(self._connection, LONGEST_MESSAGE, 1)
+            try:
+                message, received, _, _ = socket.recv_fds(self._connection, LONGEST_MESSAGE, 1)
+            except TimeoutError:  # or its late answer would be taken for the next one
+                self._connection.shutdown(socket.SHUT_RDWR)
+                raise
         for file in received:
             os.set_inheritable(file, False)
         if not message:

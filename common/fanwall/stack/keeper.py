@@ -20,6 +20,7 @@ from fanwall.stack import namespaces
 from fanwall.stack.client import LONGEST_MESSAGE
 
 _LOOK_SECONDS = 1
+_FIRST_CLIENT_SECONDS = 10
 _GRACE_SECONDS = 3
 
 Answer = tuple[Any, list[int]]  # a value, and descriptors that are closed once they are sent
@@ -40,6 +41,7 @@ class _Keeper:
         self._bound = path.stat()
 
     def serve(self) -> None:
+        select.select([self._listener], [], [], _FIRST_CLIENT_SECONDS)
         while True:
             watched: list[Any] = [*self._owner, *self._clients, self._listener]
             for ready in select.select(watched, [], [], _LOOK_SECONDS)[0]:
@@ -50,7 +52,7 @@ class _Keeper:
                 else:
                     self._answer(ready)
             if not self._clients and not self._is_wanted():
-                (self._end if self._owner else self._leave)()
+                self._leave()
 
     def _is_reachable(self) -> bool:
         try:
@@ -67,9 +69,9 @@ class _Keeper:
         files: list[int] = []
         try:
             request, given, _, _ = socket.recv_fds(client, LONGEST_MESSAGE, 1)
-            operation, *arguments = json.loads(request)  # fails at the end of the connection
+            words = json.loads(request)  # fails at the end of the connection
             try:
-                value, files = self._do(operation, arguments, given)
+                value, files = self._do(words, given)
                 answer = {"value": value}
             except OSError as error:
                 answer = {"errno": error.errno}
@@ -80,8 +82,8 @@ class _Keeper:
         for file in files:
             os.close(file)
 
-    def _do(self, operation: str, arguments: list[Any], given: list[int]) -> Answer:
-        match operation, *arguments:
+    def _do(self, words: list[Any], given: list[int]) -> Answer:
+        match words:
             case "open", path, flags:
                 return None, [os.open(path, flags)]
             case "socket", family, kind, protocol:
@@ -99,7 +101,7 @@ class _Keeper:
                 return note, [os.dup(file)]
             case ("end",):
                 self._end()
-        raise ValueError(operation)
+        raise ValueError(words)
 
     def _end(self) -> None:
         """Ends the programs in the namespace, since any one would keep it alive."""

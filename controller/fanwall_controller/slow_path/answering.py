@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from fanwall.headers import Kind
 from fanwall.packets.discovery import Discovery, answer, is_about_routers, link_local
+from fanwall.packets.parsing import parse_frame
 from fanwall.policy.model import Interface
 from fanwall_controller.counting import TokenBucket
 from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.slow_path.crowding import Crowding
 from fanwall_controller.stack.stack import Stack
 
-# Linux keeps an entry for whoever asks, for up to 15 s if it is short of room. All namespaces share
-# one table of 1,024, so a flood of questions could cut off other zones, and the machine itself.
+# Questions a second that go to Linux, which keeps an entry for whoever asks; see crowding.py.
 _LINUX_RATE, _LINUX_BURST = 25, 200
 
 
@@ -24,10 +25,12 @@ class Answerer:
     ) -> None:
         self._context, self._stack, self._is_on_link = context, stack, is_on_link
         self._for_linux = TokenBucket(_LINUX_RATE, _LINUX_BURST, time.monotonic())
+        self._crowding = Crowding(context)
 
     def passes_on(self, interface: Interface, frame: bytes) -> bool:
         """Gives the stack's daemons what is about routers. Returns whether the frame was that."""
         if self._stack and is_about_routers(frame):
+            self._crowding.check_source(interface, 6, parse_frame(frame).flow.source)
             self._stack.deliver(interface, frame)
             return True
         return False
