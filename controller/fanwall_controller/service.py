@@ -19,6 +19,7 @@ from fanwall_controller.api.diagnosing import Diagnosing
 from fanwall_controller.api.draining import Draining
 from fanwall_controller.api.leasing import Leasing
 from fanwall_controller.api.listing import Listing
+from fanwall_controller.api.routes import Routes
 from fanwall_controller.api.server import Operation, serving
 from fanwall_controller.api.watching import Watching
 from fanwall_controller.config.store import Store
@@ -77,7 +78,8 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
         journal = Journal(daemon, log, outputs.all_sessions)
         watching, committing = Watching(daemon, journal), Committing(daemon, journal)
         others = [
-            group(daemon, journal) for group in (Listing, Diagnosing, Draining, Blocking, Leasing)
+            group(daemon, journal)
+            for group in (Listing, Diagnosing, Draining, Blocking, Leasing, Routes)
         ]
         operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))

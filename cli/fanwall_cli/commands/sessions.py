@@ -70,7 +70,7 @@ def sessions(
     with interruptible("No session was ended.", "fanwall sessions") if kill else nullcontext():
         pages = chain(list(islice(pages, 1)), pages)  # so that an error precedes any output
     if as_json:
-        _print_array(pages)
+        print_array(pages)
         return
     lines = list(session_table(chain.from_iterable(map(from_json, pages))))
     if found := len(lines) - 1:
@@ -81,7 +81,7 @@ def sessions(
         print("If it ended long ago, search the log that `fanwall status` names.", file=sys.stderr)
 
 
-def _print_array(pages: Iterable[bytes]) -> None:
+def print_array(pages: Iterable[bytes]) -> None:
     write, lead = sys.stdout.buffer.write, b""
     write(b"[")
     for page in pages:

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fanwall.errors import FanwallError
+from fanwall.rpc.connection import UNIX
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ def make_endpoint(
     address: str, device_id: int, tls_files: tuple[Path | None, ...], clear_text: bool
 ) -> Endpoint:
     """`tls_files` are the authority's certificate, ours, and our key."""
+    if address.startswith(UNIX):
+        return Endpoint(address, device_id)
     host, _ = split_address(address, "127.0.0.1:9559")
     given = [path for path in tls_files if path]
     if len(given) == len(tls_files):
