@@ -18,6 +18,7 @@ from fanwall_cli.commands.leases import _lines
 from fanwall_controller.config.uplink_leases import UplinkLeases
 from fanwall_controller.dhcp.dnsmasq_config import configuration
 from fanwall_controller.dhcp.lease_file import parse_leases
+from fanwall_controller.dhcp.needs import check_commit
 from fanwall_controller.dhcp.udhcpc import parse_report
 from fanwall_controller.dhcp.withdrawals import Withdrawals, advertised, withdrawing
 
@@ -51,6 +52,12 @@ def test_dnsmasq_accepts_a_configuration_with_every_key(tmp_path):
 def test_leases_are_short_until_the_uplink_has_had_its_chance_to_name_resolvers():
     assert ",255.255.0.0,120\n" in configuration(POLICY, [])
     assert ",255.255.0.0,43200\n" in configuration(with_example_leases(POLICY), [])
+
+
+def test_a_commit_that_needs_a_missing_program_names_its_package(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name, path: None)
+    with pytest.raises(FanwallError, match=r"dnsmasq is not installed; .* package dnsmasq-base"):
+        check_commit(None, POLICY)
 
 
 def test_only_whole_and_current_leases_are_listed_and_a_name_stays_text():

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from scapy.layers.dhcp import BOOTP, DHCP
+from scapy.layers.inet import IP, UDP, Ether
 
 from fanwall.errors import FanwallError
 from fanwall_lab.dhcp import given_addresses, start_server
@@ -66,6 +68,17 @@ def uplink(lab):
 
 def renew_uplink(lab):
     os.kill(wait_until(lambda: running(lab, "busybox"))[0], signal.SIGUSR1)
+
+
+def renew_until(lab, condition):
+    """A request may meet dnsmasq's restart, or the policy from before it."""
+
+    def renewed():
+        os.kill(lab.hosts["lan"].dhcp_client.pid, signal.SIGUSR1)
+        with suppress(FanwallError):
+            return wait_until(condition, 4)
+
+    wait_until(renewed)
 
 
 @contextmanager
@@ -162,16 +175,12 @@ def test_a_killed_controller_leaves_no_program_and_loses_no_lease_or_session(lab
 def test_a_commit_and_a_rollback_change_what_a_client_is_given(lab):
     lan = lab.hosts["lan"]
 
-    def is_given(wanted):
-        os.kill(lan.dhcp_client.pid, signal.SIGUSR1)
-        with suppress(FanwallError):
-            return wait_until(lambda: given_addresses(lan.pid).get(4) == wanted, 2)
-
+    config = lab.firewall.directory / "state/dhcp/dnsmasq.conf"
     mac = json.loads(lan.run("ip", "-json", "link", "show", "eth0"))[0]["address"]
     with committed(lab, '"02:00:00:00:01:02": 10.0.1.2', f'"{mac}": 10.0.1.77'):
-        wait_until(lambda: is_given("10.0.1.77/24"))
+        wait_until(lambda: "10.0.1.77" in config.read_text() and running(lab, "dnsmasq"))
+        renew_until(lab, lambda: given_addresses(lan.pid).get(4) == "10.0.1.77/24")
         assert [each["fixed"] for each in lab.firewall.call("leases")["clients"]] == [True]
-    config = lab.firewall.directory / "state/dhcp/dnsmasq.conf"
     wait_until(lambda: "10.0.1.77" not in config.read_text())
 
 
@@ -182,12 +191,13 @@ def test_a_prefix_and_then_the_router_are_withdrawn_by_a_commit(lab):
         return lan.run("ip", "-6", "route", "show", "default")
 
     assert given_addresses(lan.pid)[6].startswith("2001:db8:1:")
-    with committed(lab, "2001:db8:1::1/64", "2001:db8:2::1/64"):
+    try:
+        commit(lab, TEXT.replace("2001:db8:1::1/64", "2001:db8:2::1/64"))
         wait_until(lambda: not given_addresses(lan.pid).get(6, "").startswith("2001:db8:1:"))
         assert default_route()
         commit(lab, TEXT.replace("router_advertisements: true", ""))
         wait_until(lambda: not default_route() and 6 not in given_addresses(lan.pid))
-        commit(lab, TEXT)
+    finally:
         commit(lab, TEXT)
 
 
@@ -221,10 +231,38 @@ def test_a_lease_that_is_not_renewed_ends_and_a_new_one_follows(lab):
 
 @pytest.mark.long
 def test_a_full_range_is_reported(lab):
-    lan = lab.hosts["lan"]
-    with committed(lab, "range: 10.0.1.100-10.0.1.199", ""):
-        wait_until(
-            lambda: (
-                os.kill(lan.dhcp_client.pid, signal.SIGUSR1) or "got no address" in problems(lab)
+    with committed(lab, "10.0.1.100-10.0.1.199", "10.0.1.2"):  # which is another client's
+        renew_until(lab, lambda: "client on lan got no address" in problems(lab))
+
+
+@pytest.mark.long
+def test_a_client_that_poses_as_a_relay_gets_no_address_of_another_link(lab):
+    other = (
+        "  dmz: {port: 1, vlan: 9, zone: dmz, addresses: 10.0.9.1/24, dhcp: {range: 10.0.9.9}}\n"
+    )
+    mac = bytes.fromhex("020000000099")
+    options = [("message-type", "request"), ("requested_addr", "10.0.9.9"), "end"]
+    request = bytes(BOOTP(chaddr=mac, giaddr="10.0.9.5") / DHCP(options=options))
+    honest = bytes(
+        BOOTP(chaddr=mac[:5] + b"\1")
+        / DHCP(options=[options[0], ("requested_addr", "10.0.1.150"), "end"])
+    )
+
+    def leased():
+        return {each["address"] for each in lab.firewall.call("leases")["clients"]}
+
+    def both_are_heard():
+        for message in (request, honest):
+            packet = Ether(src=mac, dst="ff:ff:ff:ff:ff:ff") / IP(
+                src="0.0.0.0", dst="255.255.255.255"
             )
-        )
+            link.send(bytes(packet / UDP(sport=68, dport=67) / message))
+        return "10.0.1.150" in leased()
+
+    with (
+        committed(lab, "  lan:\n", other + "  lan:\n"),
+        lab.hosts["lan"].namespace.packet_socket("eth0") as link,
+    ):
+        wait_until(lambda: "10.0.9.9" in lab.firewall.controller.output())
+        wait_until(both_are_heard)
+        assert "10.0.9.9" not in leased()

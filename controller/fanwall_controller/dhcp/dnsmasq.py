@@ -7,8 +7,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from math import inf
 from pathlib import Path
 
+from fanwall.policy.model import DhcpServer, Policy
 from fanwall_controller.config.uplink_leases import replace_file
 from fanwall_controller.dhcp.dnsmasq_config import LEASE_FILE
 from fanwall_controller.dhcp.program import Program, account
@@ -62,12 +64,14 @@ class Dnsmasq:
             self._events["dhcp_range_full"] += 1
         return "compile time options" in line
 
-    def problems(self) -> Iterator[str]:
+    def problems(self, policy: Policy) -> Iterator[str]:
         if self._program and self._program.problem:
             yield self._program.problem
-        for device, moment in self._full_at.items():
-            if time.monotonic() < moment + _FULL_SECONDS:
+        for name, interface in policy.interfaces.items():
+            has_range = isinstance(interface.dhcp, DhcpServer) and interface.dhcp.ranges
+            full_at = self._full_at.get(self._stack.device(interface), -inf)
+            if has_range and time.monotonic() < full_at + _FULL_SECONDS:
                 yield (
-                    f"a DHCP client on {device} got no address, as none is free; widen the range,"
+                    f"a DHCP client on {name} got no address, as none is free; widen the range,"
                     " or see `fanwall leases`"
                 )

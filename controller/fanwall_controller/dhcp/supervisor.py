@@ -81,6 +81,7 @@ class Dhcp:
             await self._dnsmasq.become(await asyncio.to_thread(configuration, policy, dns), tasks)
 
     def problems(self) -> Iterator[dict[str, str]]:
-        file = str(self._in_force.current.revision.path)
-        for message in (*self._dnsmasq.problems(), *self._uplinks.problems()):
+        current = self._in_force.current
+        file = str(current.revision.path)
+        for message in (*self._dnsmasq.problems(current.policy), *self._uplinks.problems()):
             yield {"kind": "dhcp", "file": file, "message": message}
