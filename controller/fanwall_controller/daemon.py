@@ -24,7 +24,7 @@ from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
 from fanwall_controller.restoring import SavedSessions
 from fanwall_controller.stack.needs import unmet_needs
-from fanwall_controller.stack.stack import Stack, discard
+from fanwall_controller.stack.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class Daemon:
             finally:
                 self._controller = None
                 if self.stack:
-                    self.stack.on_frame = discard
+                    self.stack.on_frame = None
                 await switch.close()
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -154,6 +154,8 @@ class Daemon:
         await switch.become_primary(on_standby, _STANDBY_SECONDS if self._stood_by else 0)
         stood_by, self._stood_by = self._stood_by, False
         self._report("programming the switch")
+        if self.stack:
+            self.stack.forget_frames()
         async with self.changing:
             self.drained.clear()
             self.drained.update(self.store.drained())

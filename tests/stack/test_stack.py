@@ -139,6 +139,7 @@ def test_a_commit_disturbs_only_what_it_changes(box):
     assert "wan" not in box.links()
 
 
+@pytest.mark.long
 def test_any_name_gets_a_twin(box):
     box.start_holder()
     for name in ("lo", "all", "büro", "a-name-that-is-too-long", "up", "dev", "_.-"):
@@ -146,6 +147,7 @@ def test_any_name_gets_a_twin(box):
         assert "192.0.2.1" in box.addresses(device_name(name))
 
 
+@pytest.mark.long
 def test_a_link_too_small_for_ipv6_has_none_until_it_grows(box):
     box.start_holder()
     assert box.ask("follow", POLICY.replace("1492", "1000"))["problem"] is None

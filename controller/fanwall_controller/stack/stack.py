@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,19 +26,17 @@ _PAUSE_SECONDS = 0.1  # between readings, since one change makes many netlink me
 _RETRY_SECONDS = 10  # until what failed is tried again, such as an address that another host had
 
 
-def discard(_interface: Interface, _frame: bytes) -> None:
-    """Takes what Linux sends while no controller is in charge of the switch."""
+OnFrame = Callable[[Interface, bytes], None]
 
 
 class Stack:
     def __init__(self, keeper_socket: Path, events: Counter[str]) -> None:
         """Raises FanwallError or OSError if this process can have no stack."""
-        self.on_frame: Callable[[Interface, bytes], None] = discard
+        self._on_frame: OnFrame | None = None
         self.on_follow: list[Callable[[Policy], None]] = []  # called once the twins match it
         self.on_addresses: list[Callable[[], None]] = []  # called when `added_addresses` changes
-        self.added_addresses: frozenset[tuple[int, int]] = (
-            frozenset()
-        )  # by daemons: version, address
+        # The IP version and address of each that a daemon has added.
+        self.added_addresses: frozenset[tuple[int, int]] = frozenset()
         self.problem: str | None = None
         self._events = events
         self._namespace = Namespace(keeper_socket)
@@ -58,6 +56,21 @@ class Stack:
         self._stands_by = False
         self._retry_at = 0.0
         self._changing = asyncio.Lock()
+
+    @property
+    def on_frame(self) -> OnFrame | None:
+        """Takes what Linux sends. Without one, frames wait in the twins' queues."""
+        return self._on_frame
+
+    @on_frame.setter
+    def on_frame(self, on_frame: OnFrame | None) -> None:
+        self._on_frame = on_frame
+        self._listen()
+
+    def forget_frames(self) -> None:
+        """Empties the queues, since what waited through an outage is out of date."""
+        for twin in list(self._twins.by_name.values()):
+            _drain(twin.tap)
 
     async def follow(self, policy: Policy) -> None:
         """Never fails, since the switch forwards without the twins. See `problem`."""
@@ -131,8 +144,21 @@ class Stack:
         for name, interface in wanted.items():
             if (twin := self._twins.by_name.get(name)) and (index := self.index(interface)):
                 self._by_id[interface.id], self._by_index[index] = twin, interface
-                asyncio.get_running_loop().add_reader(twin.tap, self._read, twin, interface)
+        self._listen()
         self._set_carriers()
+
+    def _connected(self) -> Iterator[tuple[Twin, Interface]]:
+        for interface in self._by_index.values():
+            if twin := self._by_id.get(interface.id):
+                yield twin, interface
+
+    def _listen(self) -> None:
+        loop = asyncio.get_running_loop()
+        for twin, interface in self._connected():
+            if self._on_frame:
+                loop.add_reader(twin.tap, self._read, twin, interface, self._on_frame)
+            else:
+                loop.remove_reader(twin.tap)
 
     def follow_links(self, down_ports: Collection[int]) -> None:
         """Takes the carrier from the twins on those ports, and gives it to all others."""
@@ -146,13 +172,11 @@ class Stack:
         for twin in list(self._twins.by_name.values()):
             with suppress(OSError):
                 twin.set_carrier(False)
-            _drain(twin.tap)
 
     def _set_carriers(self) -> None:
-        for interface in self._by_index.values():
-            with suppress(KeyError, OSError):  # the twin has just been deleted
-                is_up = not self._stands_by and interface.port not in self._down_ports
-                self._by_id[interface.id].set_carrier(is_up)
+        for twin, interface in self._connected():
+            with suppress(OSError):  # the twin has just been deleted
+                twin.set_carrier(not self._stands_by and interface.port not in self._down_ports)
 
     def deliver(self, interface: Interface, frame: bytes) -> None:
         """Hands Linux an untagged frame, as if it had arrived on the interface. Never waits."""
@@ -161,7 +185,7 @@ class Stack:
         except (KeyError, OSError):
             self._events["stack_down"] += 1
 
-    def _read(self, twin: Twin, interface: Interface) -> None:
+    def _read(self, twin: Twin, interface: Interface, on_frame: OnFrame) -> None:
         for _ in range(_FRAMES_A_TURN):
             try:
                 frame = os.read(twin.tap, _LONGEST_FRAME)
@@ -170,7 +194,7 @@ class Stack:
             except OSError:  # somebody has deleted the twin, and `keep_following` makes another
                 asyncio.get_running_loop().remove_reader(twin.tap)
                 return
-            self.on_frame(interface, frame)
+            on_frame(interface, frame)
 
     def device(self, interface: Interface) -> str:
         return device_name(interface.name)
