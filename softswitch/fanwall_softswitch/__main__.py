@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 
 from fanwall.errors import FanwallError
+from fanwall.rpc.connection import UNIX
 from fanwall.rpc.server import serving
 
 from .gnmi import Gnmi
@@ -41,6 +42,8 @@ def interface(text: str) -> tuple[int, str]:
 
 
 def loopback_address(text: str) -> tuple[str, int]:
+    if text.startswith(UNIX):
+        return text, 0
     host, _, port = text.rpartition(":")
     host = "127.0.0.1" if host == "localhost" else host.strip("[]")
     if not ipaddress.ip_address(host).is_loopback:

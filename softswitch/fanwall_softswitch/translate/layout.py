@@ -185,7 +185,8 @@ class Table:
         reference = next(
             (r for r in self.info.action_refs if r.id == about.preamble.id), p4i.ActionRef()
         )
-        ids = [param.id for param in about.params] or [0] * len(action.widths)
+        # An action that a control calls directly keeps its name, but not its parameters.
+        ids = [param.id for param in about.params] if reference.id else [0] * len(action.widths)
         return Choice(reference.id, reference.scope, action, pack(ids, action.widths))
 
     def _initial(self, match: tuple[Wanted, ...], priority: int, call: Json) -> InitialEntry:
