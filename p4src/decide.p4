@@ -1,6 +1,5 @@
-// Combines the other controls' results into one reason, which says what becomes of the packet. One
-// table serves packets of a session, one packets without a session, and one packets with a shim.
-// In each, the first match wins.
+// Combines the other controls' results into one reason, which says what becomes of the packet. Each
+// packet meets one of these tables, in which the first match wins.
 #pragma once
 
 #include "metadata.p4"
@@ -42,7 +41,6 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         }
         actions = { set_reason; set_reason_and_copy; use_route_error; hold; }
         const entries = {
-            (_, reason_t.LOCAL, _, _, _, _, _) : REASON(LOCAL);
             (tcp_validity_t.INVALID, _, _, _, _, _, 0) : REASON(TCP_STATE);
             (_, reason_t.NONE, 0, _, _, _, 0) : REASON(EXPRESS);
             (_, reason_t.NONE, 1, 0, server_state_t.HOME, _, 0) : REASON(DISPATCHED);
@@ -62,9 +60,6 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         const default_action = hold;
     }
 
-// Matches `local` and `wired`. A wire carries what is for the firewall's addresses like any other.
-#define FOR_SELF 1, 0
-
     table by_policy {
         key = {
             meta.spoofed : ternary @name("spoofed");
@@ -75,31 +70,55 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.injected : ternary @name("injected");
             meta.source_color : ternary @name("source_color");
             meta.known : ternary @name("known");
-            meta.local : ternary @name("local");
-            meta.wired : ternary @name("wired");
             meta.port_forward : ternary @name("port_forward");
         }
         actions = { set_reason; use_route_error; }
         const entries = {
-            (_, _, reason_t.LOCAL, _, _, _, _, _, _, _, _) : REASON(LOCAL);
-            // The controller checks the source of these, since DHCP's, for one, has no route back.
-            (_, rule_verdict_t.DENY, _, _, _, _, _, 0, FOR_SELF, _) : REASON(POLICY);
-            (_, _, _, _, _, 0, GREEN, 0, FOR_SELF, _) : REASON(NEW_LOCAL);
-            (_, _, _, _, _, 0, _, 0, FOR_SELF, _) : REASON(SOURCE_LIMIT);
-            (1, _, _, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
-            (_, rule_verdict_t.DENY, _, _, _, _, _, _, _, _, _) : REASON(POLICY);
+            (1, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
+            (_, rule_verdict_t.DENY, _, _, _, _, _, _, _) : REASON(POLICY);
             // Stateless packets must not be translated, so they pass only with no session's NAT.
-            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0, _, _, _) :
-                REASON(STATELESS);
-            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0, _, _, _) : use_route_error;
+            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0, _) : REASON(STATELESS);
+            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0, _) : use_route_error;
             // A forwarded port's first packet is not yet translated, so its route says nothing.
-            (_, rule_verdict_t.PERMIT, reason_t.BLACKHOLE, _, _, _, _, 0, _, _, 0) :
-                REASON(BLACKHOLE);
-            (_, _, _, 1, 0, _, _, _, _, _, _) : REASON(NO_SESSION);
-            (_, _, _, _, _, 1, _, _, _, _, _) : REASON(NO_SESSION);
-            (_, rule_verdict_t.REPORT, _, _, _, _, _, _, _, _, _) : REASON(REPORT);
-            (_, _, _, _, _, _, GREEN, 0, _, _, _) : REASON(NEW_SESSION);
-            (_, _, _, _, _, _, GREEN, 1, _, _, _) : REASON(REOPEN);
+            (_, rule_verdict_t.PERMIT, reason_t.BLACKHOLE, _, _, _, _, 0, 0) : REASON(BLACKHOLE);
+            (_, _, _, 1, 0, _, _, _, _) : REASON(NO_SESSION);
+            (_, _, _, _, _, 1, _, _, _) : REASON(NO_SESSION);
+            (_, rule_verdict_t.REPORT, _, _, _, _, _, _, _) : REASON(REPORT);
+            (_, _, _, _, _, _, GREEN, 0, _) : REASON(NEW_SESSION);
+            (_, _, _, _, _, _, GREEN, 1, _) : REASON(REOPEN);
+        }
+        const default_action = REASON(SOURCE_LIMIT);
+    }
+
+    // The controller checks the source of these, since a DHCP client's has no route back.
+    table for_self {
+        key = {
+            meta.verdict : ternary @name("verdict");
+            meta.injected : ternary @name("injected");
+            meta.source_color : ternary @name("source_color");
+        }
+        actions = { set_reason; }
+        const entries = {
+            (rule_verdict_t.DENY, _, _) : REASON(POLICY);
+            (_, 1, _) : REASON(NO_SESSION);
+            (_, _, GREEN) : REASON(NEW_LOCAL);
+        }
+        const default_action = REASON(SOURCE_LIMIT);
+    }
+
+    table as_expected {
+        key = {
+            meta.midstream : ternary @name("midstream");
+            meta.injected : ternary @name("injected");
+            meta.source_color : ternary @name("source_color");
+            meta.known : ternary @name("known");
+        }
+        actions = { set_reason; }
+        const entries = {
+            (1, _, _, _) : REASON(NO_SESSION);
+            (_, 1, _, _) : REASON(NO_SESSION);
+            (_, _, GREEN, 0) : REASON(NEW_SESSION);
+            (_, _, GREEN, 1) : REASON(REOPEN);
         }
         const default_action = REASON(SOURCE_LIMIT);
     }
@@ -149,10 +168,18 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         if (meta.kind != kind_t.DATA) {
             by_shim.apply();
         } else if (meta.reason == reason_t.NONE) {
-            if (meta.known == 1 && meta.tcp_validity != tcp_validity_t.REOPENS) {
+            if (meta.to_self == 1) {
+                REASON(LOCAL);
+            } else if (meta.known == 1 && meta.tcp_validity != tcp_validity_t.REOPENS) {
                 in_session.apply();
+            } else if (meta.expected == 1) {
+                as_expected.apply();
             } else {
-                by_policy.apply();
+                if (meta.local == 1 && meta.wired == 0 && meta.known == 0) {
+                    for_self.apply();
+                } else {
+                    by_policy.apply();
+                }
                 COUNT_AT(rule_hits, meta.rule);
             }
         }

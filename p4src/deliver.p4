@@ -24,7 +24,7 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
     action for_server() {
         add_shim();
         hdr.shim.kind = kind_t.INSPECT;
-        hdr.shim.reason = reason_t.NONE;
+        hdr.shim.reason = (reason_t)meta.profile;
         hdr.shim.home = meta.home;
         hdr.shim.session_flags = meta.session_flags;
         hdr.shim.copy = meta.monitor;

@@ -106,7 +106,7 @@ enum bit<8> reason_t {
     CLOSED = 27,      // a copy of the segment that closed a session; not counted
     ALERTS = 28,
     HELD = 29,        // its session is in a hold, whose credit is in `session_flags`; see hold.p4
-    LOCAL = 30,       // its session leads to the firewall's own stack
+    LOCAL = 30,       // its session leads to the firewall's own stack, or through the controller
     NEW_LOCAL = 31,   // for the firewall itself, with no session, and no rule denies it
     // Dropped
     POLICY = 32,
@@ -163,7 +163,7 @@ header ethernet_h {
 header shim_h {
     bit<16> ether_type;
     kind_t kind;
-    reason_t reason;    // PUNT only
+    reason_t reason;    // in a PUNT. An INSPECT or a STEER has its session's profile here
     bit<32> slot;       // the session's index in the switch's registers
     bit<32> tag;        // numbers a session's packets in both directions; wraps, and is never reset
     bit<16> epoch;      // tells apart the sessions that use one slot in turn

@@ -42,9 +42,6 @@ enum bit<2> tcp_validity_t { VALID = 0, INVALID = 1, REOPENS = 2 }
 // Whether an inspected session has a live home, and if not, whether it may pass without one.
 enum bit<2> server_state_t { NO_SERVER = 0, HOME = 1, BYPASS = 2 }
 
-// What a session has in place of the route lookup.
-enum bit<2> pin_t { NONE = 0, GATEWAY = 1, SELF = 2 }
-
 enum bit<2> route_t { NONE = 0, FOUND = 1, BLACKHOLE = 2 }
 
 // A register cell, stamped with the epoch of the session that wrote it. A session with another
@@ -132,6 +129,7 @@ struct meta_t {
     bit<1> spoofed;
     bit<16> rule;
     rule_verdict_t verdict;
+    bit<1> expected;
 
     // Throttle
     bit<8> source_color;
@@ -145,6 +143,7 @@ struct meta_t {
     KEPT_IN_COPY bit<1> monitor;
     bit<1> slow;
     bit<8> home_bucket;
+    KEPT_IN_COPY bit<8> profile;
 
     // Hold
     bit<16> credit;  // 0 unless the packet is held
@@ -169,7 +168,7 @@ struct meta_t {
 
     // Route
     KEPT_IN_COPY bit<1> translated;
-    pin_t pin;
+    bit<1> to_self;
     route_t route;
     bit<8> gateway;
     bit<1> resolved;

@@ -102,6 +102,28 @@ control Policy(in headers_t hdr, inout meta_t meta) {
         size = RULE_ENTRIES;
     }
 
+    action expect() {
+        meta.expected = 1;
+    }
+
+// Connections that another has announced, such as FTP's for data. They need no rule.
+#define EXPECTED(expected, source, destination) \
+    table expected { \
+        key = { \
+            meta.zone : exact @name("zone"); \
+            meta.protocol : exact @name("protocol"); \
+            source : exact @name("src"); \
+            destination : exact @name("dst"); \
+            meta.dst_port : exact @name("dst_port"); \
+        } \
+        actions = { expect; @defaultonly NoAction; } \
+        const default_action = NoAction; \
+        size = 1024; \
+    }
+
+    EXPECTED(expected4, hdr.ipv4.src, meta.original_dst)
+    EXPECTED(expected6, hdr.ipv6.src, hdr.ipv6.dst)
+
     apply {
         services.apply();
         source_ports.apply();
@@ -121,6 +143,11 @@ control Policy(in headers_t hdr, inout meta_t meta) {
             }
         }
         rules.apply();
+        if (hdr.ipv4.isValid()) {
+            expected4.apply();
+        } else if (hdr.ipv6.isValid()) {
+            expected6.apply();
+        }
         if (meta.source_zone != meta.zone) {
             meta.spoofed = meta.checks_source;
         }

@@ -30,13 +30,15 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         size = SESSIONS;
     }
 
+    // Gateway 0 leaves the choice to the routes.
     action use_gateway(bit<8> gateway) {
-        meta.pin = pin_t.GATEWAY;
         meta.gateway = gateway;
     }
 
-    action to_self() {
-        meta.pin = pin_t.SELF;
+    // The controller gets the packets that arrive. Any that it sends on take the gateway.
+    action to_self(bit<8> gateway) {
+        use_gateway(gateway);
+        meta.to_self = 1;
     }
 
     // The controller's choice of next hop for one direction of a session. The key is in every shim,
@@ -132,7 +134,6 @@ control Route(inout headers_t hdr, inout meta_t meta) {
     table route_errors {
         key = {
             meta.kind : ternary @name("kind");
-            meta.pin : ternary @name("pin");
             meta.route : ternary @name("route");
             meta.ttl : ternary @name("ttl");
             meta.too_big : ternary @name("too_big");
@@ -140,12 +141,11 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         }
         actions = { unroutable; NoAction; }
         const entries = {
-            (kind_t.DATA, pin_t.SELF, _, _, _, _) : unroutable(reason_t.LOCAL);
-            (_, _, route_t.NONE, _, _, _) : unroutable(reason_t.NO_ROUTE);
-            (_, _, route_t.BLACKHOLE, _, _, _) : unroutable(reason_t.BLACKHOLE);
-            (kind_t.DATA, _, _, 0 &&& 0xfe, _, _) : unroutable(reason_t.TTL_EXPIRED);
-            (kind_t.DATA, _, _, _, 1, _) : unroutable(reason_t.TOO_BIG);
-            (_, _, _, _, _, 0) : unroutable(reason_t.UNRESOLVED);
+            (_, route_t.NONE, _, _, _) : unroutable(reason_t.NO_ROUTE);
+            (_, route_t.BLACKHOLE, _, _, _) : unroutable(reason_t.BLACKHOLE);
+            (kind_t.DATA, _, 0 &&& 0xfe, _, _) : unroutable(reason_t.TTL_EXPIRED);
+            (kind_t.DATA, _, _, 1, _) : unroutable(reason_t.TOO_BIG);
+            (_, _, _, _, 0) : unroutable(reason_t.UNRESOLVED);
         }
         const default_action = NoAction;
     }
@@ -157,19 +157,18 @@ control Route(inout headers_t hdr, inout meta_t meta) {
         if (meta.known == 1 && hdr.ipv4.isValid() && meta.reason == reason_t.NONE) {
             destination_nat.apply();
         }
-        if (WORTH(NEEDS_ROUTE)) {
-            session_routes.apply();
-        }
+        session_routes.apply();
         if (NEEDS_ROUTE) {
-            if (meta.pin == pin_t.GATEWAY) {
+            if (meta.gateway != 0) {
                 gateway_links.apply();
-            } else if (meta.pin == pin_t.NONE && hdr.ipv4.isValid()) {
+            } else if (hdr.ipv4.isValid()) {
                 routes4.apply();
-            } else if (meta.pin == pin_t.NONE && hdr.ipv6.isValid()) {
+            } else if (hdr.ipv6.isValid()) {
                 routes6.apply();
             }
         }
-        if (meta.route == route_t.FOUND) {
+        // A packet for the controller's own use keeps the MAC address that it was sent to.
+        if (meta.route == route_t.FOUND && (meta.to_self == 0 || meta.known == 0)) {
             if (meta.gateway != 0) {
                 gateways.apply();
             } else if (hdr.ipv4.isValid()) {

@@ -6,7 +6,7 @@
 control Sessions(in headers_t hdr, inout meta_t meta) {
     // Inspected sessions are divided among home buckets. Dispatch maps each bucket to a server.
     action session(slot_t slot, bit<16> epoch, bit<1> reply, bit<1> inspect, bit<1> monitor,
-                   bit<8> home_bucket) {
+                   bit<8> home_bucket, bit<8> profile) {
         meta.known = 1;
         meta.slot = slot;
         meta.epoch = epoch;
@@ -14,6 +14,7 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         meta.inspect = inspect;
         meta.monitor = monitor;
         meta.home_bucket = home_bucket;
+        meta.profile = profile;
     }
 
 #define SESSION_TABLE(sessions, ip, entries) \
@@ -44,6 +45,7 @@ control Sessions(in headers_t hdr, inout meta_t meta) {
         meta.monitor = hdr.shim.copy;
         meta.inspect = inspect;
         meta.home_bucket = hdr.shim.home;
+        meta.profile = (bit<8>)hdr.shim.reason;
     }
 
     apply {

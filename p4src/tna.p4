@@ -74,6 +74,7 @@ header bridge_h {
     bit<8> server;
     bit<8> interface;
     bit<8> out_interface;
+    bit<8> profile;
     @padding bit<5> pad;
     bit<1> slow;
     bit<1> monitor;
@@ -93,6 +94,7 @@ header bridge_h {
     to.server = from.server; \
     to.interface = from.interface; \
     to.out_interface = from.out_interface; \
+    to.profile = from.profile; \
     to.monitor = from.monitor; \
     to.slow = from.slow; \
     to.reply = from.reply

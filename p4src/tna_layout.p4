@@ -11,7 +11,8 @@
 #if SLOT_BITS <= 16
 BITS(slot, 16)
 #endif
-BITS(epoch, 16) BITS(home_bucket, 16) BITS(inspect, 8) BITS(monitor, 8) BITS(reply, 8)
+BITS(epoch, 16) BITS(home_bucket, 8) BITS(profile, 8)
+BITS(inspect, 8) BITS(monitor, 8) BITS(reply, 8)
 
 // Two tables in one stage cannot write the same container, so these fields each get their own.
 ALONE(packet_type) ALONE(inner_vlan)
@@ -21,11 +22,11 @@ ALONE(picks_up) ALONE(checks_source)
 ALONE(screen_error) ALONE(syn) ALONE(midstream) ALONE(land)
 ALONE(blocked_source) ALONE(blocked_destination)
 ALONE(src_class) ALONE(dst_class) ALONE(service) ALONE(src_port_class)
-ALONE(local) ALONE(port_forward)
+ALONE(local) ALONE(port_forward) ALONE(expected)
 ALONE(source_zone) ALONE(spoofed) ALONE(rule) ALONE(verdict) ALONE(source_color)
 ALONE(known) ALONE(inspect) ALONE(home_bucket) ALONE(credit)
 ALONE(past_handshake) ALONE(step) ALONE(new_milestones) ALONE(seen)
 ALONE(tcp_validity) ALONE(closes) ALONE(server_state) ALONE(session_flags)
-ALONE(pin) ALONE(route) ALONE(gateway) ALONE(resolved) ALONE(too_big)
+ALONE(to_self) ALONE(route) ALONE(gateway) ALONE(resolved) ALONE(too_big)
 ALONE(route_error) ALONE(out_port) ALONE(out_interface)
 ALONE(reason) ALONE(copies) ALONE(color)

@@ -1,6 +1,6 @@
 """Dispatch to a session's home, session flags, and release."""
 
-from fanwall.headers import Kind, Reason
+from fanwall.headers import Kind, Reason, split_shim
 from fanwall.program.entries import entry
 from harness.base import CPU, released
 from harness.inspected import BLOCKED, HOME_BUCKET, InspectionTest
@@ -130,3 +130,20 @@ class ClosingSegmentReachesHomeAndTheController(InspectionTest):
         self.round_trip(session, flags="A", seq=11, ack=51)
         self.round_trip(session, reply=1, flags="R", seq=51)
         self.expect_shim(CPU, kind=Kind.PUNT, reason=Reason.CLOSED, slot=session.slot)
+
+
+class ServerIsToldTheSessionsProfile(InspectionTest):
+    def runTest(self):
+        self.give_home(HOME_BUCKET, self.first)
+        for profile, flow in ((1, udp(CLIENT, SITE, 9)), (255, udp(CLIENT6, SITE6))):
+            session = self.open(flow, home_bucket=HOME_BUCKET, profile=profile)
+            for reply in (0, 1):
+                self.assertEqual(self.round_trip(session, reply)["reason"], profile)
+
+        steered = released(*split_shim(self.steered()[1]), kind=Kind.STEER, reason=7)
+        self.check(Reason.DISPATCHED, CPU, steered, zone=self.lan)
+        self.expect_shim(self.first, kind=Kind.INSPECT, reason=7)
+
+        monitored = self.open(udp(CLIENT, SITE, 10), home_bucket=HOME_BUCKET, monitor=1, profile=8)
+        self.passes(monitored, reason=Reason.MONITORED)
+        self.expect_shim(self.first, kind=Kind.INSPECT, reason=8)

@@ -105,6 +105,31 @@ class UnresolvedGatewayIsReportedWithItsSession(PinnedTest):
         self.expect(self.guest, self.guest.delivery(forwarded(packet)))
 
 
+class ProxiedSessionGoesThroughTheController(PinnedTest):
+    def runTest(self):
+        self.reach(self.guest)
+        session = self.open(tcp(CLIENT, SITE), becomes=tcp(PUBLIC, SITE))
+        for reply, gateway, outlet in ((0, GATEWAY, self.guest), (1, 0, self.lan)):
+            self.install(session.route_entry(reply, "to_self", gateway=gateway))
+            way = session.direction(reply)
+            names = {"slot": session.slot, "epoch": session.epoch, "reply": reply}
+            self.drops(Reason.LOCAL, way.inlet, way.arriving.packet())
+            self.expect_shim(CPU, way.inside.packet(), reason=Reason.LOCAL, **names)
+            packet = way.leaving.packet()
+            self.check(Reason.ORIGINATED, CPU, self.sent(packet, **names), zone=self.lan)
+            self.expect(outlet, outlet.delivery(packet))
+
+
+class SessionIsProxiedOnAWireToo(FirewallTest):
+    def runTest(self):
+        flow = tcp(CLIENT, SITE)
+        session = self.open(flow, self.near, self.far)
+        self.install(session.route_entry(0, "to_self", gateway=0))
+        shim, frame = self.punts(Reason.LOCAL, self.near, flow.packet(), slot=session.slot)
+        self.check(Reason.ORIGINATED, CPU, released(shim, frame, kind=Kind.SEND), zone=self.near)
+        self.expect(self.far, self.near.frame(flow.packet()))
+
+
 class BlackholeTest(FirewallTest):
     def blackhole(self, address):
         version, width = (6, 128) if ":" in address else (4, 32)

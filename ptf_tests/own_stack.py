@@ -129,7 +129,7 @@ class SessionToSelfIsPuntedAsItArrived(LocalTest):
         for client, own in (*TO_OWN, (CLIENT, SITE)):  # a route must not readdress the last
             flow = tcp(client, own)
             session = self.open(flow, self.lan, self.lan)
-            self.install(session.route_entry(0, "to_self"))
+            self.install(session.route_entry(0, "to_self", gateway=0))
             names = {"slot": session.slot, "epoch": session.epoch, "reply": 0}
             # The switch never sees the stack's answers, so to it the handshake never ends.
             for flags, ttl in (("S", 64), ("A", 64), ("PA", 1), ("FA", 255), ("R", 64)):
@@ -142,7 +142,7 @@ class FloodAtTheStackStallsNothingElse(LocalTest):
     def runTest(self):
         self.mark(OWN)
         known, new = udp(CLIENT, OWN), udp(CLIENT, OWN, 9)
-        self.install(self.open(known, self.lan, self.lan).route_entry(0, "to_self"))
+        self.install(self.open(known, self.lan, self.lan).route_entry(0, "to_self", gateway=0))
         for reason, flow in ((Reason.NEW_LOCAL, new), (Reason.LOCAL, known)):
             self.punts(reason, self.lan, flow.packet())
             self.limit("punts", outcome_index(reason, self.lan.interface.zone.id), BURST)

@@ -89,7 +89,7 @@ class FirewallTest(BaseTest):
         """`becomes` is the flow after NAT. A session with a home bucket is inspected."""
         inlet, outlet, becomes = inlet or self.lan, outlet or self.wan, becomes or flow
         defaults = {"slot": next(_slots), "epoch": 0x1234, "monitor": 0, "limit": 0}
-        defaults |= {"vlan": 0, "inner_vlan": 0}
+        defaults |= {"vlan": 0, "inner_vlan": 0, "profile": 0}
         session = Session(
             forth=Direction(inlet, outlet, flow, becomes),
             back=Direction(outlet, inlet, becomes.reverse, flow.reverse),
@@ -244,6 +244,7 @@ class FirewallTest(BaseTest):
             helper or home,
             way.inside.packet(**fields),
             kind=Kind.INSPECT,
+            reason=session.profile,
             slot=session.slot,
             epoch=session.epoch,
             reply=reply,

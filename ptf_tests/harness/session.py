@@ -31,6 +31,7 @@ class Session:
     back: Direction
     home_bucket: int | None  # None: not inspected
     monitor: int
+    profile: int
     vlan: int
     inner_vlan: int
     limit: int
@@ -95,6 +96,7 @@ class Session:
             inspect=int(self.home_bucket is not None),
             monitor=self.monitor,
             home_bucket=self.home_bucket or 0,
+            profile=self.profile,
         )
 
 

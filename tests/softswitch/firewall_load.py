@@ -8,6 +8,7 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import ICMPv6EchoRequest, ICMPv6ND_NS, IPv6
 from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 
+from fanwall.flows import ADDRESS_BITS
 from fanwall.headers import Kind, add_shim, message
 from fanwall.policy import make_plan, parse_policy
 from fanwall.program.entries import Entry, entry
@@ -22,7 +23,7 @@ POLICY = """
 interfaces:
   lan: {port: 1, zone: inside, addresses: [10.0.1.1/24, "2001:db8:1::1/64"]}
   dmz: {port: 2, vlan: 20, zone: dmz, addresses: [10.0.2.1/24, "2001:db8:2::1/64"]}
-  wan: {port: 3, zone: outside, addresses: [198.51.100.1/24, "2001:db8:f::1/64"]}
+  wan: {port: 3, zone: outside, addresses: [198.51.100.1/24, "2001:db8:f::1/64"], mtu: 1400}
   left: {port: 4, zone: left, wire_to: right}
   right: {port: 5, zone: right}
 routes:
@@ -51,12 +52,20 @@ NETWORKS = {
 FLOW_COUNT = 160
 FROM_CONTROLLER = (Kind.RELEASE, Kind.STEER, Kind.SEND, Kind.EMIT, Kind.QUERY, Kind.END_HOLD)
 TCP_FLAGS = ("S", "SA", "A", "A", "A", "PA", "PA", "FA", "R", "SF", "")
+_MSS, _NOP, _STAMPS = ("MSS", 1460), ("NOP", None), ("Timestamp", (1, 2))
+TCP_OPTIONS = (
+    *([], [], [_MSS], [("MSS", 536)], [_NOP, _NOP, _STAMPS], [_NOP, _NOP, _STAMPS, _MSS]),
+    *([_NOP, ("WScale", 7), _MSS], [_NOP, _NOP, (19, bytes(16)), _MSS]),
+)
+GROUPS = {4: ("224.0.0.5", "255.255.255.255", "239.0.0.1"), 6: ("ff02::5", "ff05::5")}
 # BMv2 keeps an earlier packet's fields in a header that is invalid, so entries that match on such
 # a field without its validity are not comparable. The tables below have none.
 CHANGING = (
     "sessions",
     "egress_sessions",
     "destination_nat",
+    "session_routes",
+    "gateway_links",
     "rules",
     "routes",
     "blocked",
@@ -152,6 +161,15 @@ class FirewallLoad:
         plan = make_plan(self.policy)
         yield from (*plan.policy_entries, *plan.network_entries, *plan.interface_entries)
         yield self.complete("gateways", {"gateway": 1}, "address_to", mac=0x020000000099)
+        for gateway, name in enumerate(("wan", "dmz"), 1):
+            way = self.policy.interfaces[name]
+            params = {"interface": way.id, "port": way.port, "gateway": gateway}
+            yield self.complete("gateway_links", {"gateway": gateway}, "via", **params)
+        for version, width in ADDRESS_BITS.items():
+            hole, own = (int(ip_address(f"{NETWORKS[version]['dmz']}{host}")) for host in (7, 6))
+            yield self.complete(f"routes{version}", {"address": (hole, width)}, "blackhole")
+            match = {"address": (own, width)}
+            yield self.complete(f"destinations{version}", match, "destination", local=1)
         yield self.complete("blocked_sources4", {"address": (0x0A000108, 31)}, "block_source")
         yield self.complete("signals", {"port": CPU_PORT, "kind": Kind.INJECT}, "inject")
         for kind in (Kind.ROSTER, *FROM_CONTROLLER):
@@ -186,6 +204,7 @@ class FirewallLoad:
             "slot": slot,
             "epoch": 199 * slot | (EPOCH_HELD if slot % 7 == 0 else 0),
             "inspect": slot % 2,
+            "profile": slot,
             "home_bucket": pick([0, 0, 1, 1, 2, 3]),
         }
         for reply, order in enumerate((1, -1)):
@@ -194,12 +213,15 @@ class FirewallLoad:
             self._add_frames(interface, version, protocol, ends, session | {"reply": reply})
             if slot % 5:
                 yield from self._session(interface, version, protocol, ends, session, reply)
+            elif slot % 4 == 0:
+                match = self._match(interface, version, protocol, ends)
+                yield self.complete(f"expected{version}", match, "expect")
 
-    def _session(self, interface, version, protocol, ends, session, reply):
+    def _match(self, interface, version, protocol, ends):
         (source, destination), (source_port, destination_port) = ends
         if protocol in (1, 58):
             destination_port = (8 if version == 4 else 128) << 8
-        match = {
+        return {
             "zone": interface.zone.id,
             "protocol": protocol,
             "src": int(ip_address(source)),
@@ -207,8 +229,16 @@ class FirewallLoad:
             "src_port": source_port,
             "dst_port": destination_port,
         }
+
+    def _session(self, interface, version, protocol, ends, session, reply):
+        match = self._match(interface, version, protocol, ends)
         place = session | {"reply": reply}
         yield self.complete(f"sessions{version}", match, "session", **place)
+        if session["slot"] % 11 == 0:
+            yield self.complete("session_routes", place, "to_self", gateway=reply)
+        elif session["slot"] % 4 == reply:
+            gateway = self.random.choice([1, 1, 2, 3])  # 2 is unresolved, and 3 has no link
+            yield self.complete("session_routes", place, "use_gateway", gateway=gateway)
         translated = version == 4 and session["slot"] % 3 == 0
         suffix = "echo" if protocol == 1 else "port"
         to = {"address": 0x0A000203, "port": 5001, "id": 7}
@@ -222,6 +252,8 @@ class FirewallLoad:
         pick = self.random.choice
         (source, destination), (source_port, destination_port) = ends
         link = Ether(src="02:00:00:00:00:01", dst=interface.mac.to_bytes(6).hex(":"))
+        if session["slot"] % 15 == 0:
+            link.dst, destination = "01:00:5e:00:00:05", pick([destination, *GROUPS[version]])
         if interface.vlan:
             link /= Dot1Q(vlan=interface.vlan)
         if session["slot"] % 23 == 0:
@@ -234,6 +266,7 @@ class FirewallLoad:
                 oddity = pick([{}] * 20 + [{"flags": "MF"}, {"options": [IPOption_NOP()] * 4}])
                 network = IP(src=source, dst=destination, ttl=ttl, **oddity)
             numbers = {"seq": pick([100, 101]), "ack": pick([100, 101]), "flags": pick(TCP_FLAGS)}
+            numbers["options"] = pick(TCP_OPTIONS)
             transport = {
                 6: lambda n=numbers: TCP(sport=source_port, dport=destination_port, **n),
                 17: lambda: UDP(sport=source_port, dport=destination_port, chksum=pick([None, 0])),

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from finsy.proto import p4r
 
+from fanwall.headers import Reason
 from fanwall.program.entries import entry
 from fanwall.program.pipeline import Pipeline
 from fanwall_lab.switches import CPU_PORT, SwitchKind
@@ -90,7 +91,9 @@ def test_firewall_treats_100000_packets_alike(tmp_path):
     assert all(twins.left[port] > 500 for port in load.frames), twins.left
     outcomes = p4r.Entity(counter_entry={"counter_id": program.counters["outcomes"].preamble.id})
     cells = [each.counter_entry for each in twins.embedded.read(outcomes)]
-    assert len({cell.index.index >> 6 for cell in cells if cell.data.packet_count}) >= 25
+    reasons = {cell.index.index >> 6 for cell in cells if cell.data.packet_count}
+    assert len(reasons) >= 25
+    assert reasons >= {Reason.LOCAL, Reason.NEW_LOCAL, Reason.BLACKHOLE}
 
 
 def random_probe(chance):

@@ -179,6 +179,7 @@ def test_firewall_treats_a_batch_as_it_treats_each_packet_alone():
             ("sessions4", "src", "session"),
             ("egress_sessions", "slot", "as_is"),
             ("destination_nat", "slot", "to_address"),
+            ("session_routes", "slot", "use_gateway"),
         )
         for number in range(1000, 4000)
     ]

@@ -68,7 +68,7 @@ class Recovery:
         version, (zone, outer, inner) = _VERSIONS[shape.table], client[:3]
         vlan = inner << VLAN_BITS | outer
         arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
-        slot, epoch, _, inspect, monitor, home_bucket = client[_KEY_LENGTH:]
+        slot, epoch, _, inspect, monitor, home_bucket, _ = client[_KEY_LENGTH:]
         record = Record(
             *(make_key(zone, vlan, arrives), make_key(server[0], vlan, answers), slot, epoch),
             *(home_bucket if inspect else None, bool(monitor), rows[0][1][-1]),

@@ -19,7 +19,7 @@ _MATCHES = {
         table,
         "zone vlan inner_vlan protocol src dst src_port dst_port",
         "session",
-        "slot epoch reply inspect monitor home_bucket",
+        "slot epoch reply inspect monitor home_bucket profile",
     )
     for version, table in SESSION_TABLES.items()
 }
@@ -35,7 +35,7 @@ _DESTINATIONS = {
     for kind, params in _REWRITTEN.items()
 }
 PINNED = Shape("session_routes", "slot epoch reply", "use_gateway", "gateway")
-_TO_SELF = Shape("session_routes", "slot epoch reply", "to_self")
+_TO_SELF = Shape("session_routes", "slot epoch reply", "to_self", "gateway")
 EGRESS_KEYS = Shape("egress_sessions", "slot epoch reply")
 SHAPES = {
     "egress_sessions": [_AS_IS, *_SOURCES.values()],
@@ -71,11 +71,11 @@ def rows_of(record: Record) -> Rows:
     # These are spelt out, since joining shorter tuples takes twice as long.
     replies = (
         server_key[0], outer, inner, protocol, server, outside, first, second,
-        slot, epoch, 1, inspected, monitored, home,
+        slot, epoch, 1, inspected, monitored, home, 0,
     )  # fmt: skip
     requests = (
         client_key[0], outer, inner, protocol, source, destination, source_port, destination_port,
-        slot, epoch, 0, inspected, monitored, home,
+        slot, epoch, 0, inspected, monitored, home, 0,
     )  # fmt: skip
     shape = _MATCHES[version]
     egress: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
@@ -92,7 +92,7 @@ def rows_of(record: Record) -> Rows:
     if record.gateways:
         destinations += gateway_rows(record)
     elif not (client_key[0] and server_key[0]):
-        destinations.append((_TO_SELF, (slot, epoch, int(not client_key[0]))))
+        destinations.append((_TO_SELF, (slot, epoch, int(not client_key[0]), 0)))
     return _make_rows(([(shape, replies), (shape, requests)], egress, destinations))
 
 
