@@ -12,7 +12,15 @@ from ipaddress import ip_interface, ip_network
 from typing import NamedTuple
 
 from fanwall_lab.namespaces import Namespace
-from tests.policy.random_policies import NUMBERS, frame, listed, read_forwarded, sender_mac
+from tests.policy.random_policies import (
+    BUILT_IN,
+    NUMBERS,
+    enabled,
+    frame,
+    listed,
+    read_forwarded,
+    sender_mac,
+)
 
 SPOOFED, DEFAULT = 1000, 1001  # marks; a rule's is its place in the policy
 MAC = "02:00:00:00:00:01"
@@ -31,6 +39,8 @@ def service_matches(text):
     name, _, detail = text.partition("/")
     if text == "ping":
         return ["icmp type 8", "icmpv6 type 128"]
+    if text in BUILT_IN:
+        return [match for member in BUILT_IN[text] for match in service_matches(member)]
     if text in NUMBERS:
         return [f"meta l4proto {NUMBERS[text]}"]
     if name in ("tcp", "udp"):
@@ -90,8 +100,8 @@ class Table:
             name
             for name, interface in self.policy["interfaces"].items()
             if f"not {interface['zone']}" not in zones
-            and (not wanted or interface["zone"] in wanted)
-        ]
+            and (not wanted or interface["zone"] in wanted or "any" in wanted)
+        ] + ["self"] * ("self" in zones)
 
     def guarded(self, selector, statements, ends=None):
         """A jump that reaches the statements only for packets that the selector matches.
@@ -119,8 +129,12 @@ class Table:
     def filter(self, ends=None, accept="accept"):
         rules = []
         for place, rule in enumerate(self.policy["rules"]):
-            verdict = accept if rule["action"] in ("allow", "inspect") else "drop"
-            rules.append(self.guarded(rule, [record(place, verdict)], ends))
+            permits = rule["action"] in ("allow", "inspect")
+            statements = [record(place, accept if permits else "drop")]
+            if permits and ends == (None, "self") and "to" not in rule:
+                statements = [f"{ping} {statements[0]}" for ping in service_matches("ping")]
+            if not rule.get("disabled"):
+                rules.append(self.guarded(rule, statements, ends))
         return [*rules, record(DEFAULT, "drop")]
 
 
@@ -136,7 +150,7 @@ def mapped_pairs(nat):
 
 def destination_nat(table):
     rules = []
-    for nat in table.policy["nat"]:
+    for nat in enabled(table.policy["nat"]):
         if "one_to_one" in nat:
             rules += [f"ip daddr {out} dnat ip to {inside}" for inside, out in mapped_pairs(nat)]
         elif "forward_to" in nat:
@@ -154,11 +168,11 @@ def source_nat(table, routed):
         for name in routed
         for statement in (unknown, "snat ip to ct original ip daddr")
     ]
-    for nat in table.policy["nat"]:
+    for nat in enabled(table.policy["nat"]):
         if "one_to_one" in nat:
             pairs = [f"ip saddr {inside} snat ip to {out}" for inside, out in mapped_pairs(nat)]
             rules.append(table.guarded(nat, pairs))
-    for nat in table.policy["nat"]:
+    for nat in enabled(table.policy["nat"]):
         if "pool" in nat:
             rules.append(table.guarded(nat, [unknown, f"snat ip to {nat['pool']}"]))
         elif "masquerade" in nat:
@@ -216,7 +230,9 @@ def cabling(policy):
         for address in interface.get("addresses", ()):
             flag = " nodad" if ip_interface(address).version == 6 else ""
             commands.append(f"address add {address} dev {name}{flag}")
-    commands += [f"route add {route['to']} via {route['via']}" for route in policy["routes"]]
+    for route in enabled(policy["routes"]):
+        way = f"{route['to']} via {route['via']}" if "via" in route else f"blackhole {route['to']}"
+        commands.append(f"route add {way} metric {route['metric']}")
     return "\n".join(commands)
 
 

@@ -17,6 +17,7 @@ SCHEDULES = {
     "present": {"start": "2001-01-01", "end": "2199-01-01", "timezone": "UTC"},
 }
 NUMBERS = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "icmp6": 58, "proto/253": 253}
+BUILT_IN = {"ssh": ["tcp/22"], "dns": ["tcp/53", "udp/53"], "https": ["tcp/443", "udp/443"]}
 
 
 class Probe(NamedTuple):
@@ -27,6 +28,10 @@ class Probe(NamedTuple):
     destination: object
     source_port: int  # or the ICMP id
     destination_port: int  # or the ICMP type
+
+
+def enabled(items):
+    return [item for item in items if not item.get("disabled")]
 
 
 def listed(value):
@@ -46,13 +51,18 @@ class RandomPolicy:
         for number in range(self._random.randint(2, 8)):
             self.policy["addresses"][f"net{number}"] = self._members("addresses", self._address)
             self.policy["services"][f"svc{number}"] = self._members("services", self._service)
-        self.policy["nat"] = [self._nat(n) for n in range(self._random.randint(0, 6))]
+        self.policy["nat"] = [
+            self._nat(n) | self._maybe_disabled() for n in range(self._random.randint(0, 6))
+        ]
         self.policy["rules"] = [self._rule(n) for n in range(self._random.randint(5, 40))]
         self.policy["schedules"] = SCHEDULES
         self.policy["inspection"] = {"on_failure": "pass"}
 
     def _chance(self, probability):
         return self._random.random() < probability
+
+    def _maybe_disabled(self):
+        return {"disabled": True} if self._chance(0.08) else {}
 
     def _add_interfaces(self):
         interfaces = self.policy["interfaces"]
@@ -77,9 +87,14 @@ class RandomPolicy:
         chosen += [target for target in ("0.0.0.0/0", "::/0") if self._chance(0.8)]
         for target in map(ip_network, chosen):
             routers = [own + 1 for own in self._landmarks if own.version == target.version]
-            self.policy["routes"].append(
-                {"to": str(target), "via": str(self._random.choice(routers))}
-            )
+            ways = [{"via": str(router)} for router in routers]
+            ways += [{"blackhole": True}] * bool(target.prefixlen)
+            self._random.shuffle(ways)
+            metrics = self._random.sample(range(1, 9), self._random.choice((1, 1, 2, 3)))
+            self.policy["routes"] += [
+                {"to": str(target), **way, "metric": metric, **self._maybe_disabled()}
+                for way, metric in zip(ways, metrics, strict=False)
+            ]
             if target.prefixlen:
                 self._networks.append(target)
         self._own = set(self._landmarks)
@@ -115,7 +130,9 @@ class RandomPolicy:
     def _service(self):
         if self._chance(0.7):
             return self._port_service()
-        return self._random.choice((*NUMBERS, "ping", "icmp/13", "icmp6/128", "icmp/8/0"))
+        return self._random.choice(
+            (*NUMBERS, *BUILT_IN, "ping", "icmp/13", "icmp6/128", "icmp/8/0")
+        )
 
     def _members(self, section, literal):
         groups = list(self.policy.get(section, ()))[:4]
@@ -149,10 +166,19 @@ class RandomPolicy:
     def _rule(self, number):
         action = self._random.choice(("allow", "allow", "inspect", "deny", "reject"))
         rule = {"name": f"r{number}", **self._selector(0.65), "action": action}
+        rule |= self._maybe_disabled()
         if self._chance(0.1):
             rule["schedule"] = self._random.choice(list(SCHEDULES))
-        if action == "allow" and self._chance(0.1):
+        if action != "inspect" and self._chance(0.25):
+            rule["to"] = self._random.choice(
+                (["self"], ["self", *rule.get("to", ())], ["any", "self"])
+            )
+            if self._chance(0.7):
+                rule.pop("destination", None)
+        elif action == "allow" and self._chance(0.1):
             rule["stateless"] = True
+        elif action in ("allow", "inspect") and self._chance(0.4):
+            rule["via"] = self._random.sample(self._routed, 2)
         elif self._chance(0.1):
             rule["log"] = True
         return rule
@@ -224,6 +250,8 @@ class RandomPolicy:
         source, destination = self._pick(version), self._pick(version)
         if version == 4 and self._public and self._chance(0.3):
             destination = self._random.choice(self._public)
+        elif self._chance(0.1):
+            destination = self._random.choice(sorted(a for a in self._own if a.version == version))
         interface = self._home_of(source) if self._chance(0.75) else None
         interface = interface or self._random.choice(list(self.policy["interfaces"]))
         protocol = self._random.choice((6, 6, 6, 17, 17, 17, 1, 1, 47, 50, 253))
@@ -242,10 +270,15 @@ class RandomPolicy:
             for own in self.policy["interfaces"][name]["addresses"]:
                 if address in ip_interface(own).network:
                     return name
-        for route in self.policy["routes"]:
-            if address in ip_network(route["to"]):
-                return self._home_of(ip_address(route["via"]))
-        return None
+        return next(self.ways_to(address), None)
+
+    def ways_to(self, address):
+        """The interface of each static route to the address, from the best to a blackhole."""
+        routes = [r for r in enabled(self.policy["routes"]) if address in ip_network(r["to"])]
+        for route in sorted(routes, key=lambda r: (-ip_network(r["to"]).prefixlen, r["metric"])):
+            if "blackhole" in route:
+                return
+            yield self._home_of(ip_address(route["via"]))
 
 
 _MARK = b"probe#"

@@ -14,14 +14,17 @@ class PlannedSwitch:
         updates = b"".join(pipeline.update(INSERT, each) for each in entries)
         self._switch.write_request(p4r.WriteRequest.FromString(updates))
 
-    def counts(self, interface, frame, reason: Reason, rule_index=None):
-        """Whether the frame is counted for that reason in its zone, and by that rule."""
-        cells = [("outcomes", reason << 6 | interface.zone.id)]
-        if rule_index is not None:
-            cells.append(("rule_hits", rule_index))
-        before = [self._count(*cell) for cell in cells]
+    def counts(self, interface, frame, reasons: set[Reason], rule_index=None):
+        """Whether the frame is counted for one of those reasons in its zone, and by that rule."""
+
+        def counters():
+            outcomes = (self._count("outcomes", each << 6 | interface.zone.id) for each in reasons)
+            hits = [] if rule_index is None else [self._count("rule_hits", rule_index)]
+            return [sum(outcomes), *hits]
+
+        before = counters()
         self._switch.process(interface.port, frame)
-        return [self._count(*cell) - 1 for cell in cells] == before
+        return [count - 1 for count in counters()] == before
 
     def _count(self, counter, index):
         cell = p4r.CounterEntry(counter_id=self._pipeline.counters[counter].preamble.id)

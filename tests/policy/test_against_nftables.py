@@ -1,6 +1,7 @@
 """The switch, `explain` and Linux nftables agree on random policies."""
 
 import itertools
+import re
 from collections import Counter
 from ipaddress import ip_address
 
@@ -53,6 +54,7 @@ def remove_refused(policy, text, error):
         "needs a TCP or UDP",
         "skip the NAT",
         "only IPv4",
+        "no route leads",
     )
     assert all(any(words in each.cause for words in expected) for each in error.problems), error
     lines = {problem.line - 1 for problem in error.problems}
@@ -84,9 +86,14 @@ def addresses_in(texts):
     return {ip_address(number) for run in ends for number in range(run[0], run[-1] + 1)}
 
 
-def assert_same_as_linux(probe, ours, linux, rules):
-    if linux.rule in ("spoofed", "default", None):
-        assert (ours["action"], ours["reason"]) == ("deny", linux.rule or "no_route"), probe
+def assert_same_as_linux(probe, ours, linux, made):
+    rules = {rule["name"]: rule for rule in made.policy["rules"]}
+    if ours["reason"] == "closed":
+        assert linux.rule == "default" or rules[linux.rule]["action"] in ("deny", "reject"), probe
+    elif linux.rule is None:
+        assert ours["action"] == "deny" and ours["reason"] in ("no_route", "blackhole"), probe
+    elif linux.rule in ("spoofed", "default"):
+        assert (ours["action"], ours["reason"]) == ("deny", linux.rule), probe
     elif ours["reason"] == "nat_protocol":
         assert rules[linux.rule]["action"] in ("allow", "inspect"), probe
     else:
@@ -94,7 +101,19 @@ def assert_same_as_linux(probe, ours, linux, rules):
     forwards = ours["action"] in ("allow", "inspect") and ours["out_interface"] is not None
     assert forwards == (linux.forwarded is not None), probe
     if forwards:
-        assert_translated_as_explained(probe, ours, linux.forwarded)
+        uplink = uplink_by_via(made, rules[linux.rule], ours, linux.forwarded)
+        assert ours["out_interface"] == uplink, probe
+        if uplink == linux.forwarded.interface:
+            assert_translated_as_explained(probe, ours, linux.forwarded)
+
+
+def uplink_by_via(made, rule, ours, seen):
+    """Linux knows nothing of `via`, and so gives the best route."""
+    interfaces = made.policy["interfaces"]
+    ways = set(made.ways_to(seen.destination)) if (ours["route"] or {}).get("via") else ()
+    zone = interfaces[seen.interface]["zone"]
+    usable = (n for n in rule.get("via", ()) if n in ways and interfaces[n]["zone"] == zone)
+    return next(usable, seen.interface)
 
 
 def assert_translated_as_explained(probe, ours, seen):
@@ -106,6 +125,15 @@ def assert_translated_as_explained(probe, ours, seen):
         addresses_in(ours["source_nat"]["addresses"]) if ours["source_nat"] else {probe.source}
     )
     assert seen.source in sources, probe
+
+
+def reasons_at_stack(rule, ours):
+    """The controller must see what is permitted, answered or logged. It judges a denial again."""
+    if ours["reason"] == "default":
+        return {Reason.POLICY}
+    if ours["reason"] == "spoofed" or (ours["action"] == "deny" and rule and not rule.get("log")):
+        return {Reason.NEW_LOCAL, Reason.POLICY}
+    return {Reason.NEW_LOCAL}
 
 
 def reason_in_switch(policy, rule, probe, ours):
@@ -140,17 +168,22 @@ def test_tables_and_explain_agree_with_nftables(seed, pipeline):
 
     for probe, linux in zip(probes, nftables.outcomes(made.policy, probes), strict=True):
         ours = explained(policy, probe)
-        assert_same_as_linux(probe, ours, linux, rules)
-        matched[linux.rule] += 1
-        if linux.rule is not None:
-            interface = policy.interfaces[probe.interface]
-            reason = reason_in_switch(policy, rules.get(linux.rule), probe, ours)
-            sent = frame(probe, interface.mac.to_bytes(6))
-            assert switch.counts(interface, sent, reason, plan.counters.get(linux.rule)), probe
+        assert_same_as_linux(probe, ours, linux, made)
+        matched[linux.rule] += ours["reason"] != "closed"
+        interface, rule = policy.interfaces[probe.interface], rules.get(linux.rule)
+        sent = frame(probe, interface.mac.to_bytes(6))
+        if ours["to_self"]:
+            assert switch.counts(interface, sent, reasons_at_stack(rule, ours)), probe
+        elif linux.rule is not None:
+            reason = reason_in_switch(policy, rule, probe, ours)
+            assert switch.counts(interface, sent, {reason}, plan.counters.get(linux.rule)), probe
+        elif ours["reason"] == "blackhole" and not ours["destination_nat"]:
+            drops = {Reason.BLACKHOLE, Reason.POLICY, Reason.REPORT}
+            assert switch.counts(interface, sent, drops), probe
 
-    idle_lines = {each.line for each in warnings(policy) if "misses a forward" not in each.cause}
-    inspecting = {each.line for each in warnings(policy) if "no servers" in each.cause}
-    idle = [rule.name for rule in policy.rules if rule.line in idle_lines - inspecting]
+    verdicts = re.compile("is shadowed|never matches|opens nothing")
+    idle_lines = {each.line for each in warnings(policy, NOW) if verdicts.search(each.cause)}
+    idle = [rule.name for rule in policy.rules if rule.line in idle_lines]
     assert not [name for name in idle if matched[name]], "check called a live rule idle"
 
 

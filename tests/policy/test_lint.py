@@ -77,6 +77,20 @@ def test_a_rule_that_can_work_gets_no_warning(rule, more):
     assert found(f"{rule}, action: allow", more=more) == []
 
 
+def test_an_uplink_that_awaits_its_lease_is_judged_as_if_it_had_one():
+    network = """
+interfaces:
+  lan: {port: 1, zone: inside, addresses: 10.0.1.1/24}
+  wan: {port: 2, zone: outside, addresses: dhcp}
+"""
+    out = "from: inside, to: outside, destination: 8.8.8.8, via: wan, action: allow"
+    admin = "from: outside, to: self, destination: 203.0.113.9, action: allow"
+    assert found(out, admin, more=NAT + network) == []
+    assert "with no NAT" in found(out, more=network)[0]
+    forward = "nat: [{interface: wan, service: http, forward_to: 10.0.1.2}]"
+    assert "no rule permits this forward to 10.0.1.2" in found(admin, more=forward + network)[0]
+
+
 def test_a_zone_that_peers_may_learn_any_route():
     rule = "to: dmz, destination: 172.16.0.0/12, action: allow"
     assert found(rule, "from: dmz, to: self, service: bgp, action: allow") == []

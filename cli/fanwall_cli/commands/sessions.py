@@ -40,7 +40,7 @@ def sessions(
     rule: Annotated[str | None, _filter("Permitted by this rule.")] = None,
     server: Annotated[str | None, _filter("With this server as their home.")] = None,
     state: Annotated[Literal["opening", "established", "closing"] | None, _filter("")] = None,
-    path: Annotated[Literal["express", "inspected", "spread"] | None, _filter("")] = None,
+    path: Annotated[Literal["express", "inspected", "spread", "stack"] | None, _filter("")] = None,
     number: Annotated[int | None, _filter("As listed.", "--id")] = None,
     community_id: Annotated[
         str | None, _filter("As an alert gives it. Finds ended sessions too.")

@@ -168,11 +168,10 @@ class _Analysis:
             if shadowing := self._shadowing(arriving, selectors, self._matchers.forwards, earlier):
                 yield forward.line, _shadowed_nat(policy.forwards[each].line for each in shadowing)
             elif not self._is_permitted(forward):
-                yield (
-                    forward.line,
-                    f"no rule permits this forward to {forward_target(forward)}; add one with that "
-                    "destination, since rules see the inside address and port",
-                )
+                yield _unpermitted(forward)
+        for _, forward in policy.dhcp_forwards:
+            if not self._is_permitted(forward):
+                yield _unpermitted(forward)
 
     def _shadowing(
         self, region: Iterable[Box], selectors: Sequence[Selector], matcher: Matcher, among: int
@@ -210,6 +209,13 @@ def _rules_where(policy: Policy, test: Callable[[Rule], bool]) -> int:
 def _arriving(policy: Policy, forward: Forward) -> Iterator[Box]:
     for zone in sorted(forward.from_zones or policy.zones):
         yield Box(zone, None, 4, sets_of(forward.selector, 4))
+
+
+def _unpermitted(forward: Forward) -> tuple[int, str]:
+    return forward.line, (
+        f"no rule permits this forward to {forward_target(forward)}; add one with that "
+        "destination, since rules see the inside address and port"
+    )
 
 
 def _listed(names: list[str]) -> str:

@@ -9,7 +9,7 @@ from fanwall.policy.decision import matchers
 from fanwall.policy.model import ANY_ADDRESS, ANY_PORT, Forward, Rule, service_key
 from fanwall.policy.overlap import Box, boxes
 from fanwall.policy.problems import quote
-from fanwall.policy.ranges import Ranges, intersect, merge, subtract
+from fanwall.policy.ranges import Ranges, contains, intersect, merge, subtract
 from fanwall.policy.reach import Reach, names_one_of
 from fanwall.text import clock
 
@@ -40,7 +40,7 @@ class Mistakes:
         self._public = {
             route.interface.zone.name
             for route in defaults
-            if subtract(((route.gateway or 0,) * 2,), _PRIVATE)
+            if route.interface.is_dhcp_client or not contains(_PRIVATE, route.gateway or 0)
         }
         self._gatewayed: dict[tuple[str, int], Ranges] = {}
 
@@ -119,8 +119,7 @@ class Mistakes:
             ranges = merge(
                 route.range
                 for route in self._reach.routes
-                if (route.interface.name, route.version) == (interface, version)
-                and (route.gateway or route.interface.is_dhcp_client)
+                if (route.interface.name, route.version) == (interface, version) and route.gateway
             )
             self._gatewayed[interface, version] = intersect(ranges, self._reach.remote[version])
         return self._gatewayed[interface, version]

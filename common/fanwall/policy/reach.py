@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from fanwall.flows import ADDRESS_BITS, TCP
 from fanwall.policy.address_sets import UNROUTABLE, AddressSet
+from fanwall.policy.leases import awaits_lease, with_example_leases
 from fanwall.policy.model import ANY_ADDRESS, Policy, Selector, service_key
 from fanwall.policy.own_stack import LINK_LOCAL, stack_addresses
 from fanwall.policy.ranges import Range, Ranges, contains, intersect, merge, size, subtract
@@ -22,7 +23,7 @@ _LINK_SOURCES = AddressSet(((0, 0),), ((0, 0), LINK_LOCAL))
 class Reach:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.routes = (*policy.routes, *policy.dhcp_routes)
+        self.routes = (*policy.routes, *_leased_routes(policy))
         # As it is with every route live. The policy's own table may be a running controller's.
         self.table = RoutingTable(self.routes, policy.interfaces.values(), policy.blackholes)
         self.stack = stack_addresses(policy)
@@ -90,6 +91,18 @@ class Reach:
                 spare = ADDRESS_BITS[version] - shorter
                 if choice := self.table.choices[version].get((network >> spare << spare, shorter)):
                     yield from choice.live
+
+
+def _leased_routes(policy: Policy) -> Iterator[Route]:
+    """The routes that leases will bring, but for those to their own, still unknown, networks."""
+    waiting = {each.id for each in policy.interfaces.values() if awaits_lease(each)}
+    for route in with_example_leases(policy).routes if waiting else ():
+        if (
+            route.interface.id in waiting
+            and route.version == 4
+            and route.origin != Origin.CONNECTED
+        ):
+            yield route
 
 
 def _peering_zones(policy: Policy) -> Iterator[str]:
