@@ -126,7 +126,7 @@ class Diagnosing(Operations):
         if last and not last.ending:  # it may have another uplink than a new one would get
             ends += last.session.ingress, last.session.egress
         ports = {each.port for each in ends if each and each is not STACK}
-        findings = []
+        findings: list[Finding] = []
         if path.local or ingress is STACK:
             problems = self._daemon.problems()
             findings += (Finding(p["message"]) for p in problems if p["kind"] == "stack")
