@@ -86,7 +86,8 @@ def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Itera
                     yield line
     except (FileNotFoundError, ConnectionRefusedError):
         raise FanwallError(
-            f"no firewall is running at {path}; start one with `fanwall run` or `fanwall lab up`"
+            f"no firewall is running at {path};"
+            " start one with `fanwall run` or `fanwall lab up`, or on one box with `fanwall up`"
         ) from None
     except PermissionError:
         raise FanwallError(f"you may not use {path}; run as root, or join its group") from None

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fanwall.policy import PolicyError, make_plan, parse_policy
 from fanwall.policy.block_list import parse_block_list
+from fanwall.policy.leases import with_example_leases
 from fanwall.policy.lint import warnings
 from fanwall.program.pipeline import INSERT, Pipeline
 from tests.support.shared import ROOT
@@ -19,6 +20,8 @@ TRAPS = [
     *("", "~", "[]", "{}", "[[a]]", "{a: b}", "&a x", "*a", "<<", "!x", "!%ff", "? ", "|", "\t"),
     *("any", "not any", "not ", "-1", "0", "65536", "9" * 5000, "1e999", "²", "0.0.0.0", "::"),
     *("\0", "\ud800", r'"\ud800"', r'"\0"', "\u2028", "%YAML 9.9\n", "\n---\n", "0001-01-01"),
+    *("self", "(self)", "not self", "[any, self]", "ftp", "not ftp", "ospf", "dhcp", "eth0:1"),
+    *("x, disabled: true", "allow, via: wan", "1, device: eth1", "0.0.0.0/0, blackhole: true"),
 ]
 words = st.sampled_from(sorted({word for sample in SAMPLES for word in sample}))
 edits = st.tuples(st.integers(0, 10_000), words | st.sampled_from(TRAPS) | st.text(max_size=4))
@@ -49,7 +52,7 @@ def test_damaged_policy_loads_and_compiles_or_is_refused(examples):
         try:
             policy = parse_policy("".join(tokens))
             warnings(policy)
-            entries = make_plan(policy, 1, 2_000_000_000).entries
+            entries = make_plan(with_example_leases(policy), 1, 2_000_000_000).entries
         except PolicyError as error:
             assert_located(error, "policy")
         else:

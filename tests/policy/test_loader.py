@@ -31,7 +31,8 @@ def test_schema_refuses_a_bad_rule(rule):
 def test_reference_covers_every_key_and_its_examples_load():
     page = (ROOT / "docs/policy.md").read_text()
     sections = [each for each in vars(schema).values() if isinstance(each, dict)]
-    sections.remove(schema.PROFILE)  # which has a page of its own
+    for section in (schema.PROFILE, schema.DOMAIN_FILE, schema.DROP, schema.EXCEPTION):
+        sections.remove(section)  # profiles have a page of their own
     keys = {key for each in sections for key in each.get("properties", ())}
     assert {key for key in keys if f"`{key}`" not in page} == set()
     assert len(parse_policy("".join(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))).rules) > 3
