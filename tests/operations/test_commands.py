@@ -26,12 +26,14 @@ from tests.controller.harness import (
     C,
     D,
     N,
+    R,
     S,
     Talk,
     ip,
     policy,
     tcp,
 )
+from tests.controller.test_uplinks import two_uplinks
 from tests.support.shared import ROOT
 
 PUBLISH = f'{{destination: {N}, service: tcp/80, forward_to: "{D}:8080"}}'
@@ -260,6 +262,33 @@ def test_why_tells_a_silent_server_from_a_limit(wall, fanwall):
     wall.drops("source_sessions", "lan", ip(C, S) / tcp("S", sport=999, dport=80))
     assert "as many sessions as its zone's limits allow" in fanwall("why", "tcp", C, f"{S}:80")
     assert fanwall.json("why", "tcp", C, f"{S}:23")["rule"] == "no-telnet"
+
+
+def test_why_and_status_follow_the_live_routes(wall, fanwall, tmp_path):
+    (feed := tmp_path / "feed.txt").write_text("198.51.100.99\n")
+    text = two_uplinks(more=f"block_lists: {feed}")
+    wall.commit(text.replace("metric: 0}", "metric: 0, probe: 198.51.100.77}"))
+    try:
+        wait_until(lambda: fanwall.json("why", "tcp", C, f"{S}:443")["withdrawn"])
+        said = fanwall("why", "tcp", C, f"{S}:443")
+        assert "-> outside (narrow)" in said
+        assert re.search(rf"withdrawn: +0.0.0.0/0 via {R} on wan .*its probe gets no answer", said)
+        assert re.search(rf"PROBLEM .*{R}", fanwall("status"))
+    finally:
+        wall.commit(policy())
+        wall.strays()  # the probes
+
+
+def test_a_session_with_the_stack_is_listed_and_explained(wall, fanwall):
+    own = str(wall.policy.interfaces["lan"].addresses[0].ip)
+    assert fanwall.json("why", "tcp", C, f"{own}:22")["reason"] == "closed"
+    wall.commit(policy("{name: admin, to: self, service: ssh, action: allow}"))
+    wall.send("lan", ip(C, own) / tcp("S", sport=999, dport=22))
+    assert wall.receive("lan").payload.flags == "RA"
+    (session,) = fanwall.json("sessions")
+    shown = row(fanwall("sessions"), str(session["id"]))
+    assert (shown[5], shown[6], shown[8]) == ("inside>self", "admin", "stack")
+    assert "Probably nothing listens" in fanwall("why", "tcp", C, f"{own}:22")
 
 
 @pytest.mark.parametrize(

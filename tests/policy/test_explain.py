@@ -60,7 +60,7 @@ def test_it_names_the_uplink_and_why_it_was_chosen():
 def test_it_names_a_withdrawn_route_and_a_nat_address_that_the_other_uplink_cannot_use():
     policy = site(EDGE)
     table, first = policy.routing_table, policy.route(4, 0x08080808)
-    table.publish(table.revise({}, {first.watched: Fault.PROBE}))
+    table.update({}, {first.watched: Fault.PROBE})
     assert list(explained("tcp 10.0.1.2 8.8.8.8:80", policy=policy).as_lines())[3:5] == [
         "route:       0.0.0.0/0 via 192.0.2.2 on isp2 (site.yaml:3)",
         "withdrawn:   0.0.0.0/0 via 198.51.100.2 on isp1 (site.yaml:2): its probe gets no answer",

@@ -97,6 +97,11 @@ def test_a_zone_that_peers_may_learn_any_route():
     assert "never matches" in found(rule, "from: dmz, to: self, service: tcp, action: allow")[0]
 
 
+def test_vrrp_may_bring_the_stack_another_address():
+    rule = "to: self, destination: 10.0.1.254, service: dns, action: allow"
+    assert found(rule, "to: self, service: vrrp, action: allow") == []
+
+
 def test_a_standby_route_into_another_zone_keeps_a_rule_from_being_shadowed():
     rules = "to: outside, action: deny", "destination: 8.8.8.8, action: allow"
     assert "is shadowed" in found(*rules, more=uplinks())[0]

@@ -53,6 +53,8 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         yield printable(f"PROBLEM     {problem['message']}")
     for port in status.get("ports", {}).values():
         yield from (printable(f"PROBLEM     {problem}") for problem in port["problems"])
+    if routes := status.get("routes"):
+        yield from _routes(routes)
     if log := status.get("log"):
         lost = f"; {log['lost']:,} records lost" if log["lost"] else ""
         failing = f"; FAILING: {log['error']}" if log["error"] else ""
@@ -66,6 +68,12 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         packets = status["packets"]
         ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
         yield f"forwarded   {', '.join(ways) or 'nothing yet'}"
+
+
+def _routes(routes: dict[str, Any]) -> Iterator[str]:
+    yield from (printable(f"PROBLEM     {problem}") for problem in routes["problems"])
+    if routes["learned"]:
+        yield f"routes      {routes['learned']:,} learned; see `fanwall routes`"
 
 
 def server_state(server: dict[str, int]) -> str:

@@ -17,6 +17,7 @@ from fanwall.policy.routing_table import RoutingTable
 from fanwall.policy.values import PROTOCOLS
 
 _PEERING = service_key(TCP, 179), service_key(PROTOCOLS["ospf"], 0)
+_VRRP = (service_key(PROTOCOLS["vrrp"], 0),)
 _LINK_SOURCES = AddressSet(((0, 0),), ((0, 0), LINK_LOCAL))
 
 
@@ -27,7 +28,8 @@ class Reach:
         # As it is with every route live. The policy's own table may be a running controller's.
         self.table = RoutingTable(self.routes, policy.interfaces.values(), policy.blackholes)
         self.stack = stack_addresses(policy)
-        self.peering_zones = frozenset(_peering_zones(policy))
+        self.peering_zones = frozenset(_zones_that_speak(policy, _PEERING))
+        self._has_vrrp = any(_zones_that_speak(policy, _VRRP))
         self._leased_zones = {
             each.zone.name for each in policy.interfaces.values() if each.is_dhcp_client
         }
@@ -45,7 +47,9 @@ class Reach:
         return self._reached[name, version]
 
     def own(self, selector: Selector, version: int) -> Ranges:
-        """The stack's addresses. A rule that names it may name one that is yet to be leased."""
+        """The stack's addresses. A rule that names it may name one that DHCP or VRRP brings."""
+        if selector.to_self and self._has_vrrp:
+            return ANY_ADDRESS.of(version)
         if selector.to_self and version == 4 and self._leased_zones:
             return merge(self.stack.v4 + self.remote[4])
         return self.stack.of(version)
@@ -105,11 +109,11 @@ def _leased_routes(policy: Policy) -> Iterator[Route]:
             yield route
 
 
-def _peering_zones(policy: Policy) -> Iterator[str]:
-    """The zones from which a rule lets BGP or OSPF, by name, in to the stack."""
+def _zones_that_speak(policy: Policy, keys: tuple[int, ...]) -> Iterator[str]:
+    """The zones from which a rule lets one of these services, by name, in to the stack."""
     for rule in policy.rules:
         selector = rule.selector
-        if selector.to_self and rule.action.permits and names_one_of(selector.services, _PEERING):
+        if selector.to_self and rule.action.permits and names_one_of(selector.services, keys):
             for each in policy.interfaces.values():
                 zone = each.zone.name
                 if not each.wire_to and zone in (selector.from_zones or (zone,)):

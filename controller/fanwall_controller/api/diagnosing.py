@@ -63,7 +63,7 @@ class Diagnosing(Operations):
         def test(session: Session, _: str | None) -> bool:
             return session.client.arrives.source == flow.source and is_a_try(session.client.arrives)
 
-        explanation = await self._explain(flow, place)
+        explanation = self._explain(flow, place)
         open_now = (await select(controller, [test]))[-_SHOWN:]
         await refresh(controller, open_now)
         tries = [_Try(e.session, e) for e in self._journal.endings if test(e.session, None)]
@@ -102,14 +102,12 @@ class Diagnosing(Operations):
             ],
         }
 
-    async def _explain(self, flow: Flow, place: str | None) -> Explanation:
+    def _explain(self, flow: Flow, place: str | None) -> Explanation:
         """Explains the verdict, by the routes and blocks in force, whatever the files say now."""
         controller = self._daemon.controller
         policy, blocks = controller.context.policy, controller.blocks
         ingress = find_ingress(policy, place, flow)
-        found = await asyncio.to_thread(
-            explain, policy, ingress, flow, time.time(), reads_lists=False
-        )
+        found = explain(policy, ingress, flow, time.time(), reads_lists=False)
         for view in (flow, inside_flow(flow, found.path)):
             if (address := blocks.stops(view)) is not None:
                 detail = f"{ip(flow.version, address)} is blocked; see `fanwall block list --all`"

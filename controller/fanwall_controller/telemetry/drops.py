@@ -57,6 +57,7 @@ MEANINGS = {
     "time_exceeded": "its TTL or hop limit ran out",
     "source_route": "an IP source route",
     "router_discovery": "a router solicitation or advertisement, and the firewall has no stack",
+    "stack_crowded": "too many hosts on its zone's links addressed the firewall itself at once",
     "stack_down": "for the firewall's own stack, whose link for that interface is down or missing",
     "fault": "a fault in fanwall; see the controller's log",
     "inspection": "by Suricata, or as unfit to inspect; `fanwall status` has each cause",

@@ -77,6 +77,7 @@ def families(status: Status) -> Iterator[Metric]:
         yield _counters("log_lost_records", "Records never written.", (), [(file["lost"],)])
     if status["ready"]:
         yield from _switch_families(status)
+        yield from _route_families(status["routes"])
         yield from _port_families(status)
         yield from _server_families(status)
 
@@ -115,6 +116,20 @@ def _switch_families(status: Status) -> Iterator[Metric]:
         ),
     )
     yield _counters("rule_hits", "First packets, by rule.", ("rule",), status["rules"].items())
+
+
+def _route_families(routes: Status) -> Iterator[Metric]:
+    yield _gauge("routes_learned", "Prefixes learned from the stack's daemons.", routes["learned"])
+    yield _gauge("routes_refused", "Learned routes that are not in use.", routes["refused"])
+    yield _gauges(
+        "next_hop_up",
+        "0 while the routes by this router are withdrawn.",
+        ("interface", "via", "probe"),
+        (
+            (hop["interface"], hop["via"], hop["probe"] or "", not hop["withdrawn"])
+            for hop in routes["next_hops"]
+        ),
+    )
 
 
 def _port_families(status: Status) -> Iterator[Metric]:
