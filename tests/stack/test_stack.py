@@ -3,12 +3,9 @@
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -22,6 +19,7 @@ from fanwall_controller.stack.twins import device_name
 from fanwall_lab.processes import send_signal
 from fanwall_lab.waiting import wait_until
 from tests.support.labs import Terminal
+from tests.support.unprivileged import UNPRIVILEGED, open_directory
 
 pytestmark = pytest.mark.not_quick
 
@@ -32,15 +30,6 @@ interfaces:
   left: {port: 5, zone: left, wire_to: right}
   right: {port: 6, zone: right}
 """
-# As the systemd unit runs it, on a machine whose /dev/net/tun has udev's usual mode. The one
-# capability lets it read this Python, wherever that is installed.
-UNPRIVILEGED = (
-    *("unshare", "--mount", "--propagation=unchanged", "sh", "-c"),
-    "mount --make-rprivate /dev && mount -nt tmpfs none /dev/net"
-    ' && mknod -m 666 /dev/net/tun c 10 200 && exec "$@"',
-    *("sh", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--no-new-privs"),
-    *(f"--{kind}=-all,+dac_read_search" for kind in ("inh-caps", "ambient-caps", "bounding-set")),
-)
 
 
 class Box(Terminal):
@@ -106,14 +95,12 @@ class Box(Terminal):
 
 @pytest.fixture
 def box():
-    directory = Path(tempfile.mkdtemp())  # not pytest's, which only root may enter
-    directory.chmod(0o755)
-    box = Box(directory)
-    yield box
-    with suppress(AttributeError):
-        box.kill_holder()
-    send_signal(list(box.processes()), signal.SIGKILL)
-    shutil.rmtree(directory)
+    with open_directory() as directory:
+        box = Box(directory)
+        yield box
+        if box.holder and box.holder.returncode is None:
+            box.kill_holder()
+        send_signal(list(box.processes()), signal.SIGKILL)
 
 
 def test_each_routed_interface_has_a_twin_and_there_is_no_other_link(box):

@@ -14,11 +14,15 @@ from scapy.layers.l2 import ARP, Ether
 from fanwall.errors import FanwallError
 from fanwall.stack.client import Keeper
 from fanwall.system import run
+from fanwall_lab import firewall
 from fanwall_lab.firewall import FANWALL
+from fanwall_lab.lab import running_lab
 from fanwall_lab.processes import Process
+from fanwall_lab.topology import LabSettings
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import MB, WEBSITE, counted, lab_for
+from tests.support.unprivileged import UNPRIVILEGED, open_directory
 from tests.system.test_flood import flood
 
 LAN, LAN6, WAN, WEBSITE6 = "10.0.1.1", "2001:db8:1::1", "198.51.100.1", "2001:db8:e::10"
@@ -221,3 +225,19 @@ def test_a_flood_at_the_stack_stalls_nothing_else(lab):
     ping.wait(30)
     assert "300 packets transmitted, 300 received" in ping.output()
     assert len(json.loads(run(*inside(lab, "ip", "-json", "neighbour")))) < 600
+
+
+@pytest.mark.long
+def test_a_controller_without_root_has_a_stack_with_routes_and_dhcp(switch_kind, monkeypatch):
+    as_root = firewall.controller_command
+    monkeypatch.setattr(
+        firewall, "controller_command", lambda *words: [*UNPRIVILEGED, *as_root(*words)]
+    )
+    with open_directory() as directory:
+        policy = directory / "policy.yaml"
+        policy.write_text(POLICY.replace("/16}", "/16, dhcp: {range: 10.8.1.1-10.8.1.9}}"))
+        with running_lab(LabSettings(policy_file=policy, switch=switch_kind), directory) as lab:
+            assert (directory / "stack.sock").stat().st_uid == 65534
+            run(*inside(lab, "ping", "-n", "-c1", "-w10", WEBSITE))
+            lab.hosts["guests"].run("udhcpc", "-fqn", "-t10", "-T1", "-ieth0", "-s/bin/true")
+            assert lab.firewall.status()["problems"] == []
