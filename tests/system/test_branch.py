@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,10 +14,14 @@ from scapy.layers.dhcp import BOOTP, DHCP
 from scapy.layers.inet import IP, UDP, Ether
 
 from fanwall.errors import FanwallError
+from fanwall_lab import firewall as parts
 from fanwall_lab.dhcp import given_addresses, start_server
+from fanwall_lab.lab import running_lab
 from fanwall_lab.processes import descendants
+from fanwall_lab.topology import LabSettings
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
+from tests.stack.test_stack import UNPRIVILEGED
 from tests.support.labs import WEBSITE, lab_for
 from tests.support.shared import ROOT
 
@@ -266,3 +271,26 @@ def test_a_client_that_poses_as_a_relay_gets_no_address_of_another_link(lab):
         wait_until(lambda: "10.0.9.9" in lab.firewall.controller.output())
         wait_until(both_are_heard)
         assert "10.0.9.9" not in leased()
+
+
+@pytest.fixture
+def open_path():
+    """Unlike tmp_path, any account can reach it."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o777)
+        yield Path(name)
+
+
+@pytest.mark.long
+def test_a_controller_without_root_serves_and_takes_leases(switch_kind, open_path, monkeypatch):
+    command = parts.controller_command
+    monkeypatch.setattr(
+        parts, "controller_command", lambda *words: [*UNPRIVILEGED, *command(*words)]
+    )
+    (policy := open_path / "branch.yaml").write_text(TEXT)
+    settings = LabSettings(policy_file=policy, switch=switch_kind, servers=0, dhcp=True)
+    with running_lab(settings, open_path) as lab:
+        start_origin(lab.hosts["wan"])
+        assert download(lab.hosts["lan"], Page(WEBSITE)).seen_from == LEASED
+        assert len(lab.firewall.call("leases")["clients"]) == 1
+        assert (open_path / "state/dhcp/dnsmasq.conf").stat().st_uid != 0

@@ -26,6 +26,7 @@ _COMMON = (
     *("no-resolv", "no-hosts", "pid-file=", "log-facility=-", "quiet-dhcp", "quiet-ra"),
     f"dhcp-leasefile={LEASE_FILE}",
     "dhcp-authoritative",
+    "dhcp-broadcast",  # each unicast offer would take a place in the whole machine's ARP table
 )
 
 
