@@ -33,6 +33,7 @@ from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable, in_quanta
 from fanwall_controller.sessions.uplinks import Uplinks
+from fanwall_controller.slow_path.algs import Algs
 from fanwall_controller.slow_path.first_packets import FirstPackets
 from fanwall_controller.slow_path.forwarding import Forwarder
 from fanwall_controller.slow_path.from_stack import FromStack
@@ -80,7 +81,8 @@ class Controller:
         self.uplinks = Uplinks(context, table, expiry)
         opener = Opener(context, table, self._limits, expiry, self._dispatch, self.uplinks)
         self._holds = Holds(context, table, self.neighbours)
-        forwarder = Forwarder(context, SlowTcp(table, expiry), stack)
+        self._algs = Algs(context, table)
+        forwarder = Forwarder(context, SlowTcp(table, expiry), self._algs, stack)
         self.first_packets = first = FirstPackets(
             context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
@@ -112,6 +114,7 @@ class Controller:
                 self.punts.queue.keep_serving,
                 partial(self._holds.keep_releasing, self.barrier, self.punts.queue.after),
                 self.expiry.keep_expiring,
+                self._algs.expectations.keep_writing,
                 self._limits.keep_throttling,
                 self._limits.keep_following_machine,
                 partial(self._limits.keep_pacing, self.punts.queue),
@@ -288,8 +291,7 @@ class Controller:
             home_bucket = None
         elif home_bucket is None:
             home_bucket = self._dispatch.home_bucket(session.client.inside)
-        monitored = home_bucket is not None and rule.action.monitors
-        self.table.change(session, home_bucket, monitored, self._limits.bandwidth_cell(rule))
+        self.table.change(session, home_bucket, self._limits.bandwidth_cell(rule))
         self.uplinks.follow(session)
 
     async def block(self, networks: set[Network]) -> int:

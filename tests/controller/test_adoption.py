@@ -189,7 +189,7 @@ def records(draw):
         leaves = arrives._replace(source=draw(few), source_port=draw(few))
     vlan, home = draw(st.sampled_from([0, 1, 1 << 20])), draw(st.none() | st.integers(0, 255))
     keys = make_key(draw(few), vlan, arrives), make_key(4, vlan, reverse(leaves))
-    return Record(*keys, draw(st.integers(0, 63)), 65535, home, home == 1, draw(few))
+    return Record(*keys, draw(st.integers(0, 63)), 65535, home, draw(few), draw(few), draw(few))
 
 
 def fields(record):

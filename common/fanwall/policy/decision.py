@@ -96,15 +96,24 @@ def decide(
     if egress is None:
         rule = _rule_for_stack(policy, interface, inside, now) if local else None
         return Decision(rule, rule.action if rule else Action.DENY, path)
-    found = matchers(policy).rules.matching(interface.zone.name, egress.zone.name, inside)
+    rule = first_rule(policy, interface.zone.name, egress.zone.name, inside, now)
+    if rule is None:
+        return Decision(None, Action.DENY, path)
+    if has_choice and route is None and rule.action.permits and not rule.stateless:
+        path = _choose_path(policy, interface, flow, path, rule)
+    return _make_decision((rule, rule.action, path))
+
+
+def first_rule(
+    policy: Policy, from_zone: str, to_zone: str, inside: Flow, now: float
+) -> Rule | None:
+    found = matchers(policy).rules.matching(from_zone, to_zone, inside)
     while found:
         rule = policy.rules[lowest(found)]
         if rule.schedule is None or rule.schedule.active(now):
-            if has_choice and route is None and rule.action.permits and not rule.stateless:
-                path = _choose_path(policy, interface, flow, path, rule)
-            return _make_decision((rule, rule.action, path))
+            return rule
         found &= found - 1
-    return Decision(None, Action.DENY, path)
+    return None
 
 
 def reaches_stack(decision: Decision, flow: Flow) -> bool:

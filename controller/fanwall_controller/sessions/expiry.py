@@ -199,7 +199,7 @@ class Expiry:
                 continue
             if session.home_bucket is not None and session.has_earned_express():
                 session.handed_over = True
-                self._table.change(session, None, False, session.limit)
+                self._table.change(session, None, session.limit)
                 self._context.events["handed_over"] += 1
             # A closing session expects no more packets, so check it only at its timeout.
             if state is CLOSING or 0 < timeout - idle < wait:

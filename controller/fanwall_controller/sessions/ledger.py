@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 FREE, WHOLE, WRITING, REMOVING = range(4)
 
 # The file has a header, and then a state, a head and a tail for each slot. A head has the starts of
-# both keys, the epoch, the limit, the gateways, the home bucket and flags. Only IPv6 keys reach
-# into the tail, so the rest of the tails are holes.
+# both keys, the epoch, the limit, the gateways, the mode, the home bucket and flags. Only IPv6
+# keys reach into the tail, so the rest of the tails are holes.
 KEY_HEAD, KEY_TAIL = 17, 24
-HEAD, TAIL = Struct(f"<{KEY_HEAD}s{KEY_HEAD}sHHHBB"), Struct(f"{KEY_TAIL}s{KEY_TAIL}s")
-KEY_LENGTH, INSPECTED, MONITORED = 0x3F, 0x40, 0x80  # the flags
+HEAD, TAIL = Struct(f"<{KEY_HEAD}s{KEY_HEAD}sHHHBBB"), Struct(f"{KEY_TAIL}s{KEY_TAIL}s")
+KEY_LENGTH, INSPECTED = 0x3F, 0x40  # the flags
 _FORMAT = b"fanwall ledger 2"
 _HEADER = Struct("<16s36sIQ")  # the format, the boot id, the slots, and the switch's mark
 
@@ -39,14 +39,14 @@ class Contents(NamedTuple):
 
     def record(self, slot: int) -> Record:
         head = HEAD.unpack_from(self.heads, slot * HEAD.size)
-        client, server, epoch, limit, gateways, home, flags = head
+        client, server, epoch, limit, gateways, mode, home, flags = head
         length = flags & KEY_LENGTH
         if length > KEY_HEAD:
             client_tail, server_tail = TAIL.unpack_from(self.tails, slot * TAIL.size)
             client, server = client + client_tail, server + server_tail
         home_bucket = home if flags & INSPECTED else None
         keys = client[:length], server[:length]
-        return Record(*keys, slot, epoch, home_bucket, flags >= MONITORED, limit, gateways)
+        return Record(*keys, slot, epoch, home_bucket, mode, limit, gateways)
 
 
 class Ledger:
@@ -131,10 +131,17 @@ class Ledger:
                     self._give_up(error)
                     return
             if home is not None:
-                flags |= INSPECTED | record.monitored * MONITORED
+                flags |= INSPECTED
             at = heads_at + slot * size
             mapped[at : at + size] = pack(
-                client, server, record.epoch, record.limit, record.gateways, home or 0, flags
+                client,
+                server,
+                record.epoch,
+                record.limit,
+                record.gateways,
+                record.mode,
+                home or 0,
+                flags,
             )
             mapped[states_at + slot] = state
 

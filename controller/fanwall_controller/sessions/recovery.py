@@ -16,7 +16,7 @@ from fanwall.policy.own_stack import STACK
 from fanwall.program.entries import Entry, Row
 from fanwall_controller.p4runtime.switch import Switch
 from fanwall_controller.sessions.columns import rows_in
-from fanwall_controller.sessions.keys import make_key
+from fanwall_controller.sessions.keys import flow_in, make_key
 from fanwall_controller.sessions.review import judge
 from fanwall_controller.sessions.rows import PINNED, SESSION_TABLES, rows_of
 from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Record, Session
@@ -68,11 +68,11 @@ class Recovery:
         version, (zone, outer, inner) = _VERSIONS[shape.table], client[:3]
         vlan = inner << VLAN_BITS | outer
         arrives, answers = (Flow(version, *match[3:_KEY_LENGTH]) for match in (client, server))
-        slot, epoch, _, inspect, monitor, home_bucket, _ = client[_KEY_LENGTH:]
+        slot, epoch, _, inspect, monitor, home_bucket, profile = client[_KEY_LENGTH:]
         record = Record(
             *(make_key(zone, vlan, arrives), make_key(server[0], vlan, answers), slot, epoch),
-            *(home_bucket if inspect else None, bool(monitor), rows[0][1][-1]),
-            sum(values[3] << 8 * values[2] for kind, values in rows if kind is PINNED),
+            *(home_bucket if inspect else None, profile << 1 | monitor, rows[0][1][-1]),
+            sum(values[3] << 8 * values[2] for kind, values in rows if kind.table == PINNED.table),
         )
         if set(chain(*rows_of(record))) != set(rows):
             return None
@@ -81,14 +81,14 @@ class Recovery:
 
 def permitted(policy: Policy, record: Record, began: float, now: float) -> Session | None:
     """The session that the switch carries by a record, unless the policy forbids it."""
-    views = record.client
-    for ingress in _ingress_candidates(policy, record.client_key[0], views.arrives):
-        if found := judge(policy, ingress, views, record.server_key[0], time.time()):
+    arrives = flow_in(record.client_key)
+    for ingress in _ingress_candidates(policy, record.client_key[0], arrives):
+        if found := judge(policy, ingress, record, time.time()):
             rule, egress = found
-            state = OPENING if views.arrives.protocol == TCP else ESTABLISHED
+            state = OPENING if arrives.protocol == TCP else ESTABLISHED
             session = Session(
                 *((record.client_key, record.server_key), ingress, egress, rule, began, now, state),
-                *(record.slot, record.epoch, record.home_bucket, record.monitored, record.limit),
+                *(record.slot, record.epoch, record.home_bucket, record.mode, record.limit),
                 record.gateways,
             )
             session.installed = True

@@ -10,7 +10,7 @@ from fanwall.packets.parsing import ICMP_OF, VLAN_BITS
 from fanwall.program.entries import Row, Shape
 from fanwall.program.pipeline import MODIFY, Pipeline, serialise
 from fanwall_controller.sessions.keys import ends_in, flow_in, vlan_in
-from fanwall_controller.sessions.session import Record, Session
+from fanwall_controller.sessions.session import EPOCH_PROXIED, Record, Session
 
 SESSION_TABLES = {4: "sessions4", 6: "sessions6"}
 
@@ -64,18 +64,25 @@ def rows_of(record: Record) -> Rows:
     _, _, outside, server, outside_port, server_port = leaves
     slot, epoch, limit, home = record.slot, record.epoch, record.limit, record.home_bucket
     inner, outer = divmod(vlan_in(client_key), 1 << VLAN_BITS)
-    inspected, monitored, home = home is not None, record.monitored, home or 0
+    inspected, monitored, profile, home = (
+        home is not None,
+        record.mode & 1,
+        record.mode >> 1,
+        home or 0,
+    )
+    if is_proxied := epoch & EPOCH_PROXIED:  # the controller translates it, and has it inspected
+        inspected, monitored, profile, home = False, 0, 0, 0
     first, second = server_port, outside_port
     if protocol == ICMP_OF[version]:
         first, second = flow_in(server_key)[4:]
     # These are spelt out, since joining shorter tuples takes twice as long.
     replies = (
         server_key[0], outer, inner, protocol, server, outside, first, second,
-        slot, epoch, 1, inspected, monitored, home, 0,
+        slot, epoch, 1, inspected, monitored, home, profile,
     )  # fmt: skip
     requests = (
         client_key[0], outer, inner, protocol, source, destination, source_port, destination_port,
-        slot, epoch, 0, inspected, monitored, home, 0,
+        slot, epoch, 0, inspected, monitored, home, profile,
     )  # fmt: skip
     shape = _MATCHES[version]
     egress: list[Row] = [(_AS_IS, (slot, epoch, 0, limit)), (_AS_IS, (slot, epoch, 1, limit))]
@@ -89,19 +96,23 @@ def rows_of(record: Record) -> Rows:
             server_port = destination_port = source_port
         destinations.append(_destination_row(kind, slot, 0, server, server_port))
         egress[1] = _source_row(kind, slot, epoch, 1, destination, destination_port, limit)
-    if record.gateways:
-        destinations += gateway_rows(record)
-    elif not (client_key[0] and server_key[0]):
-        destinations.append((_TO_SELF, (slot, epoch, int(not client_key[0]), 0)))
+    if is_proxied:
+        destinations.clear()
+    if is_proxied or record.gateways or not (client_key[0] and server_key[0]):
+        destinations += route_rows(record, record.gateways).values()
     return _make_rows(([(shape, replies), (shape, requests)], egress, destinations))
 
 
-def gateway_rows(record: Record) -> list[Row]:
-    return [
-        (PINNED, (record.slot, record.epoch, reply, gateway))
-        for reply in (0, 1)
-        if (gateway := record.gateway(reply))
-    ]
+def route_rows(record: Record, gateways: int) -> dict[int, Row]:
+    """By direction, the entries that take a session off the switch's routes."""
+    rows: dict[int, Row] = {}
+    for reply, gateway in enumerate(gateways.to_bytes(2, "little")):
+        to_zone = (record.client_key if reply else record.server_key)[0]
+        if record.is_proxied or not to_zone:
+            rows[reply] = _TO_SELF, (record.slot, record.epoch, reply, gateway)
+        elif gateway:
+            rows[reply] = PINNED, (record.slot, record.epoch, reply, gateway)
+    return rows
 
 
 def _source_row(

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict
 from fanwall.flows import ICMP, ICMP6, TCP, WITH_PORTS
 from fanwall.packets.community_id import community_id
 from fanwall.policy import values
-from fanwall.policy.model import Policy
+from fanwall.policy.model import SELF, Policy
+from fanwall.policy.own_stack import FROM_STACK
 from fanwall.policy.problems import Invalid, quote, unknown
 from fanwall_controller.sessions.session import CLOSING, Session, State
 
@@ -35,7 +36,7 @@ class Filter(BaseModel):
     rule: str | None = None
     server: str | None = None
     state: State | None = None
-    path: Literal["express", "inspected", "spread"] | None = None
+    path: Literal["express", "inspected", "spread", "stack"] | None = None
 
     def is_unsure_of(self, session: Session) -> bool:
         """Whether the switch must be asked for the session's state before this filter applies."""
@@ -52,17 +53,18 @@ class Filter(BaseModel):
             states = in_order[: in_order.index(self.state) + 1] if tentative else [self.state]
             yield lambda session, _: session.state in states
         if self.path:
-            yield lambda session, _: (session.home_bucket is None) == (self.path == "express")
+            yield lambda session, _: session.is_own == (self.path == "stack")
+            yield lambda s, _: (s.home_bucket is None) == (self.path in ("express", "stack"))
         if self.path == "spread" and not tentative:
             yield lambda session, _: session.spread
         if self.protocol is not None:
             protocols = _protocols(self.protocol)
             yield lambda session, _: session.client.inside.protocol in protocols
         if self.rule is not None:
-            _require("rule", self.rule, [rule.name for rule in policy.rules])
+            _require("rule", self.rule, [rule.name for rule in (*policy.rules, FROM_STACK)])
             yield lambda session, _: session.rule.name == self.rule
         if self.zone is not None:
-            _require("zone", self.zone, policy.zones)
+            _require("zone", self.zone, [*policy.zones, SELF.name])
             yield lambda s, _: self.zone in (s.ingress.zone.name, s.egress.zone.name)
         if self.server is not None:
             _require("server", self.server, [server.name for server in policy.servers])

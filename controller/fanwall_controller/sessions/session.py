@@ -67,11 +67,21 @@ def _unpacked(counts: int) -> Traffic:
     return _make_traffic((sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT))
 
 
+# Flags in a session's epoch, where the switch's entries and the ledger both keep them.
+EPOCH_PROXIED = 0x4000  # all of its packets pass through the controller, for an ALG
+EPOCH_EXPECTED = 0x2000  # a data connection, which its control connection's rule permits
+
+
+def mode_of(rule: Rule) -> int:
+    """How the rule's sessions are inspected: its profile's id, above a bit for monitoring."""
+    return (rule.profile.id << 1 if rule.profile else 0) | rule.action.monitors
+
+
 class Record:
     """What the switch's entries say of a session. A key's first byte is its zone."""
 
     __slots__ = (
-        *("client_key", "server_key", "slot", "epoch", "home_bucket", "monitored", "limit"),
+        *("client_key", "server_key", "slot", "epoch", "home_bucket", "mode", "limit"),
         *("gateways", "installed"),
     )
 
@@ -82,17 +92,26 @@ class Record:
         slot: int,
         epoch: int,
         home_bucket: int | None,
-        monitored: bool,
+        mode: int,
         limit: int,
         gateways: int = 0,
     ) -> None:
         self.client_key, self.server_key = client_key, server_key
         self.slot, self.epoch = slot, epoch
         self.home_bucket = home_bucket  # None if the session is not inspected
-        self.monitored = monitored  # its home gets only copies, and cannot drop
+        self.mode = mode  # see mode_of()
         self.limit = limit  # its cell of the `rate_limits` meter
         self.gateways = gateways  # see gateway()
         self.installed = True
+
+    @property
+    def monitored(self) -> bool:
+        """Whether its home gets only copies, and cannot drop."""
+        return bool(self.mode & 1)
+
+    @property
+    def profile(self) -> int:
+        return self.mode >> 1
 
     def gateway(self, reply: int) -> int:
         """The id of the router that a direction is pinned to, or 0 if it follows the routes."""
@@ -102,6 +121,14 @@ class Record:
     def is_own(self) -> bool:
         """Whether one end is the firewall's own stack, which is zone 0."""
         return not (self.client_key[0] and self.server_key[0])
+
+    @property
+    def is_proxied(self) -> bool:
+        return bool(self.epoch & EPOCH_PROXIED)
+
+    @property
+    def is_expected(self) -> bool:
+        return bool(self.epoch & EPOCH_EXPECTED)
 
     @property
     def service(self) -> tuple[int, int]:
@@ -148,13 +175,13 @@ class Session(Record):
         slot: int = 0,
         epoch: int = 0,
         home_bucket: int | None = None,
-        monitored: bool = False,
+        mode: int = 0,
         limit: int = 0,
         gateways: int = 0,
     ) -> None:
         self.client_key, self.server_key = keys
         self.slot, self.epoch = slot, epoch
-        self.home_bucket, self.monitored, self.limit = home_bucket, monitored, limit
+        self.home_bucket, self.mode, self.limit = home_bucket, mode, limit
         self.gateways = gateways
         self.ingress, self.egress, self.rule, self.state = ingress, egress, rule, state
         self.began = began  # Unix time

@@ -25,10 +25,16 @@ from fanwall_controller.sessions.recovery import permitted
 from fanwall_controller.sessions.rows import (
     SESSION_TABLES,
     egress_with_counts,
-    gateway_rows,
+    route_rows,
     rows_of,
 )
-from fanwall_controller.sessions.session import Record, Session
+from fanwall_controller.sessions.session import (
+    EPOCH_EXPECTED,
+    EPOCH_PROXIED,
+    Record,
+    Session,
+    mode_of,
+)
 from fanwall_controller.sessions.tally import Tally
 
 if TYPE_CHECKING:
@@ -41,7 +47,7 @@ _ROUND = 256  # sessions written together; the next round's packets come in mean
 _WORTH_A_ROUND = 64
 _LONGEST_GATHERING = 0.004  # seconds
 _SLOTS_HELD_DOWN = 4096  # a freed slot is reused once this many are waiting, or no other is left
-_EPOCHS = EPOCH_HELD - 1  # epochs number a slot's uses from 1; a shim with 0 has no session
+_EPOCHS = EPOCH_EXPECTED - 1  # epochs number a slot's uses from 1; a shim with 0 has no session
 
 _Changes = tuple[UpdateType, Sequence[Record], list[list[Row]]]  # with the rows of each session
 _R = TypeVar("_R", bound=Record)
@@ -123,8 +129,9 @@ class SessionTable:
             raise Drop("session_clash")
         if not self.tally.room[version]:
             raise Drop("table_full")
-        session.slot, session.epoch = self._take_slot()
-        if session.client_key[1] != TCP and not session.is_own:
+        session.slot, epoch = self._take_slot()
+        session.epoch |= epoch
+        if session.client_key[1] != TCP and not (session.epoch & EPOCH_PROXIED or session.is_own):
             session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
         self.tally.add(session)
@@ -186,7 +193,7 @@ class SessionTable:
         if not self._freed:
             raise Drop("table_full")
         slot, epoch = self._freed.popleft()
-        return slot, (epoch & ~EPOCH_HELD) % _EPOCHS + 1
+        return slot, (epoch & _EPOCHS) % _EPOCHS + 1
 
     def _index(self, session: Session) -> None:
         self._by_key[session.client_key] = self._by_key[session.server_key] = session
@@ -195,11 +202,10 @@ class SessionTable:
             for listener in self.on_inspected:
                 listener(session)
 
-    def change(
-        self, session: Session, home_bucket: int | None, monitored: bool, limit: int
-    ) -> None:
-        before = session.home_bucket, session.monitored, session.limit
-        if (home_bucket, monitored, limit) == before:
+    def change(self, session: Session, home_bucket: int | None, limit: int) -> None:
+        """Also makes an inspected session follow its rule's action and profile."""
+        mode = 0 if home_bucket is None else mode_of(session.rule)
+        if (home_bucket, mode, limit) == (session.home_bucket, session.mode, session.limit):
             return
         if session.home_bucket is not None:
             count_down(self.tally.by_home_bucket, session.home_bucket)
@@ -207,7 +213,7 @@ class SessionTable:
             self.tally.by_home_bucket[home_bucket] += 1
         if limit != session.limit:
             self._new_limits.add(session)
-        session.home_bucket, session.monitored, session.limit = home_bucket, monitored, limit
+        session.home_bucket, session.mode, session.limit = home_bucket, mode, limit
         self._changing.append(session)
         self._has_work.set()
         for listener in self.on_inspected if home_bucket is not None else ():
@@ -341,26 +347,20 @@ class SessionTable:
         ready = list(islice((s for s in waiting if s.installed or s.ended), _ROUND))
         wanted = {s: waiting.pop(s) for s in ready}
         sessions = [session for session in ready if not session.ended]
+        old = [route_rows(session, session.gateways) for session in sessions]
+        new = [route_rows(session, wanted[session]) for session in sessions]
         # Delete while the ledger still names the old pins, so that a restart leaves none behind.
         self._unsettle(sessions)
-        dropped = [
-            [row for row in gateway_rows(s) if not wanted[s] >> 8 * row[1][2] & 0xFF]
-            for s in sessions
-        ]
-        had = [[row[1][2] for row in gateway_rows(s)] for s in sessions]
-        await self._write((DELETE, sessions, dropped))
-        for session in sessions:
+        await self._write((DELETE, sessions, list(map(_only_in, old, new))))
+        for session, rows in zip(sessions, new, strict=True):
             session.gateways = wanted[session]
+            if session.ended:
+                rows.clear()
         self.ledger.write([session for session in sessions if not session.ended], WRITING)
-        rows = [[] if session.ended else gateway_rows(session) for session in sessions]
-        new, changed = (
-            [
-                [row for row in its_rows if (row[1][2] in directions) == exists]
-                for its_rows, directions in zip(rows, had, strict=True)
-            ]
-            for exists in (False, True)
+        changed = [[n[way] for way in n if way in o] for n, o in zip(new, old, strict=True)]
+        await self._write(
+            (INSERT, sessions, list(map(_only_in, new, old))), (MODIFY, sessions, changed)
         )
-        await self._write((INSERT, sessions, new), (MODIFY, sessions, changed))
         return bool(ready)
 
     async def _write(self, *changes: _Changes) -> None:
@@ -386,6 +386,10 @@ class SessionTable:
             for index in refusal.updates:
                 if isinstance(owner := owners[index], Session):
                     self.end(owner, "refused_by_switch")
+
+
+def _only_in(these: dict[int, Row], others: dict[int, Row]) -> list[Row]:
+    return [row for reply, row in these.items() if reply not in others]
 
 
 def _take(sessions: list[_R]) -> list[_R]:

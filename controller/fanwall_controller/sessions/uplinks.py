@@ -56,7 +56,7 @@ class Uplinks:
 
     def follow(self, session: Session) -> None:
         """Renews the pins of a session that the policy permits, after the routes have changed."""
-        if session.is_own or session.ingress.wire_to:
+        if session.is_own or session.is_expected or session.ingress.wire_to:
             return
         if session.gateways or self._forked or len(self._context.gateways) > 1:
             policy, client = self._context.policy, session.client

@@ -15,9 +15,11 @@ from fanwall.policy.model import Action, Interface, Rule
 from fanwall.policy.own_stack import LINK_GROUPS, has_link_source, is_forged_dhcp, is_ping
 from fanwall_controller.p4runtime.blocks import Blocks
 from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.expectations import Expectation
 from fanwall_controller.sessions.keys import make_key
-from fanwall_controller.sessions.session import CLOSING
+from fanwall_controller.sessions.session import CLOSING, EPOCH_PROXIED
 from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable, source_key
+from fanwall_controller.slow_path.crowding import Crowding
 from fanwall_controller.slow_path.forwarding import Forwarder
 from fanwall_controller.slow_path.holds import Holds
 from fanwall_controller.slow_path.limits import Limits
@@ -47,6 +49,9 @@ class FirstPackets:
     # The last argument is "policy", or the drop reason of the limit that refused the session.
     on_denied: list[Callable[[Interface, Flow, Decision, str], None]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._crowding = Crowding(self.context)
+
     def charge(self, interface: Interface, source: tuple[int, int]) -> None:
         """Counts a packet that opens no session against its source's rate: it cost a punt too."""
         self.limits.charge(interface.zone, source, time.monotonic())
@@ -58,8 +63,10 @@ class FirstPackets:
         session = self.table.find(key)
         reopens = session and session.state is CLOSING and packet.tcp_flags == SYN
         if session is None or reopens:
+            expectations = self.forwarder.algs.expectations
+            expected = expectations.find(key, packet.flow)
             try:
-                decision = self._judge(interface, packet)
+                decision = self._judge(interface, packet, expected)
             except Drop:
                 self.charge(interface, source_key(packet.flow))
                 raise
@@ -69,26 +76,32 @@ class FirstPackets:
                 return
             try:
                 session = self.opener.open(
-                    interface, packet, key, decision, metered=frame is not None
+                    interface, packet, key, decision, metered=frame is not None, expected=expected
                 )
             except Drop as drop:
                 for listener in self.on_denied:
                     listener(interface, packet.flow, decision, str(drop))
                 raise
+            if expected:
+                expectations.cancel(expected.control)
             if session.epoch & EPOCH_HELD and packet.ttl > 1:
                 self.holds.wait_for_next_hop(session, inside_flow(packet.flow, decision.path))
-        if frame is None or session.is_own:
+        if frame is None or session.epoch & EPOCH_PROXIED or session.is_own:
             reply = key == session.server_key
             send = partial(self.forwarder.carry, session, reply, interface, datagram)
         else:
             send = partial(self.context.inject, frame, interface.id)
         self.holds.send(session, send)
 
-    def _judge(self, interface: Interface, packet: Packet) -> Decision:
+    def _judge(
+        self, interface: Interface, packet: Packet, expected: Expectation | None
+    ) -> Decision:
         """The policy's decision, by `fanwall.policy.decide`. Raises Drop for an unusable packet."""
         policy, flow = self.context.policy, packet.flow
         if flow.source == flow.destination:
             raise Drop("land")
+        if expected:
+            return expected.decision(policy, flow)
         decision = decide(policy, interface, flow, time.time())
         egress, local, destination, _, forward, _, _, _ = decision.path
         if spoofed(policy, interface, flow.version, flow.source) and not (
@@ -113,8 +126,10 @@ class FirstPackets:
                 self.forwarder.reject(interface, packet)
         elif decision.path.local:
             flow, is_let_in = packet.flow, reaches_stack(decision, packet.flow)
-            if is_let_in and self.forwarder.stack and _is_conversation(decision.rule, flow):
-                return True
+            if is_let_in and self.forwarder.stack:
+                self._crowding.check(interface, flow)
+                if _is_conversation(decision.rule, flow):
+                    return True
             self.charge(interface, source_key(flow))
             if is_forged_dhcp(flow, packet.data):
                 raise Drop("malformed")

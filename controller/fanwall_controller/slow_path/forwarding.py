@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from fanwall.flows import TCP, Flow
 from fanwall.headers import MACS, Kind
@@ -14,6 +15,7 @@ from fanwall.policy.own_stack import STACK, has_link_source, is_ping
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.uplinks import pinned_hop
+from fanwall_controller.slow_path.algs import Algs
 from fanwall_controller.slow_path.tcp_state import SlowTcp
 from fanwall_controller.stack.stack import Stack
 
@@ -40,8 +42,8 @@ def refuse_partial(datagram: Datagram) -> None:
 
 
 class Forwarder:
-    def __init__(self, context: Context, tcp: SlowTcp, stack: Stack | None) -> None:
-        self.stack = stack
+    def __init__(self, context: Context, tcp: SlowTcp, algs: Algs, stack: Stack | None) -> None:
+        self.algs, self.stack = algs, stack
         self._context = context
         self._tcp = tcp
 
@@ -93,6 +95,8 @@ class Forwarder:
         refuse_partial(datagram)
         if not packet.is_icmp_error:
             session.last_active = time.monotonic()
+        if session.is_proxied:
+            packet = self.algs.arriving(session, reply, packet)
         if packet.tcp_flags:
             self._tcp.follow(session, reply, packet)
         datagram = replace(datagram, packet=_as(packet, arrives, inside))
@@ -108,6 +112,7 @@ class Forwarder:
                 epoch=session.epoch,
                 reply=reply,
                 home=session.home_bucket,
+                reason=session.profile,
                 interface=interface.id,
                 slow=1,
                 copy=session.monitored,
@@ -117,6 +122,15 @@ class Forwarder:
         self, session: Session, reply: bool, interface: Interface, datagram: Datagram
     ) -> None:
         """Applies source NAT to a datagram that needs no more inspection, and forwards it."""
+        send = partial(self._let_out, session, reply, interface)
+        if session.is_proxied:
+            self.algs.leaving(session, reply, datagram, send)
+        else:
+            send(datagram)
+
+    def _let_out(
+        self, session: Session, reply: bool, interface: Interface, datagram: Datagram
+    ) -> None:
         _, inside, leaves = session.views(reply)
         if not session.is_own:
             translation = replace(datagram, packet=_as(datagram.packet, inside, leaves))

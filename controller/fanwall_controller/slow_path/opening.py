@@ -13,11 +13,19 @@ from fanwall.policy.nat_protocols import nat_obstacle
 from fanwall.policy.own_stack import FROM_STACK, STACK
 from fanwall_controller.inspection.homes_and_helpers import Dispatch
 from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.expectations import Expectation
 from fanwall_controller.sessions.expiry import HANDSHAKE_DONE, Expiry
 from fanwall_controller.sessions.hold_down import HoldDown
 from fanwall_controller.sessions.keys import Key, ends_in, reply_key
 from fanwall_controller.sessions.nat import reserved_ports
-from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session
+from fanwall_controller.sessions.session import (
+    EPOCH_EXPECTED,
+    EPOCH_PROXIED,
+    ESTABLISHED,
+    OPENING,
+    Session,
+    mode_of,
+)
 from fanwall_controller.sessions.table import SessionTable
 from fanwall_controller.sessions.uplinks import Uplinks
 from fanwall_controller.slow_path.limits import Limits
@@ -54,7 +62,14 @@ class Opener:
         table.on_end.append(self._hold_port_down)
 
     def open(
-        self, interface: Interface, packet: Packet, key: Key, decision: Decision, *, metered: bool
+        self,
+        interface: Interface,
+        packet: Packet,
+        key: Key,
+        decision: Decision,
+        *,
+        metered: bool,
+        expected: Expectation | None = None,
     ) -> Session:
         (rule, action, path), flow = decision, packet.flow
         egress = path.egress or STACK
@@ -75,7 +90,14 @@ class Opener:
         session.gateways = self._uplinks.choose(interface, flow, path)
         if action.inspects:
             session.home_bucket = self._dispatch.home_bucket(inside)
-            session.monitored = action.monitors
+            session.mode = mode_of(rule)
+        if expected:
+            control, reply = expected.control, expected.reply
+            session.epoch, session.home_bucket = EPOCH_EXPECTED, control.home_bucket
+            session.mode = control.mode
+            session.gateways = control.gateway(not reply) << 8 | control.gateway(reply)
+        elif rule.selector.algs and path.egress and rule.selector.has_alg(*session.service):
+            session.epoch = EPOCH_PROXIED
         if rule.rate_limit:
             session.limit = self._limits.bandwidth_cell(rule)
         self._table.add(session, flow.version)

@@ -1,0 +1,123 @@
+"""The application-level gateways for FTP and TFTP, whose control packets all pass through here.
+
+They work on the inside view of a packet, after inspection. So Suricata sees what the hosts really
+sent, and what it drops announces nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from fanwall.flows import UDP
+from fanwall.packets.edited_stream import EditedStream
+from fanwall.packets.fragments import Datagram
+from fanwall.packets.ftp import Announcement, Dialogue
+from fanwall.packets.parsing import RST, SYN, Drop, Packet
+from fanwall.packets.rewriting import transport_is_intact
+from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.sessions.expectations import Expectations, is_named
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.table import SessionTable
+
+_LOWEST_DATA_PORT = 1024  # so that an announcement exposes no system service
+_TFTP_REQUESTS = (b"\0\1", b"\0\2")
+
+
+@dataclass
+class _Ftp:
+    dialogue: Dialogue = field(default_factory=Dialogue)
+    streams: tuple[EditedStream, EditedStream] = field(
+        default_factory=lambda: (EditedStream(), EditedStream())
+    )  # the client's, and the server's
+
+
+class Algs:
+    def __init__(self, context: Context, table: SessionTable) -> None:
+        self._context = context
+        self.expectations = Expectations(context, table)
+        self._ftp: dict[Session, _Ftp] = {}
+        table.on_end.append(self._forget)
+
+    def _forget(self, session: Session, _: str) -> None:
+        self._ftp.pop(session, None)
+
+    def arriving(self, session: Session, reply: bool, packet: Packet) -> Packet:
+        if not packet.is_tcp:
+            return packet
+        if not transport_is_intact(packet):  # an edit would give it a right checksum
+            raise Drop("bad_checksum")
+        ftp = self._ftp.get(session)
+        return ftp.streams[not reply].answered(packet) if ftp else packet
+
+    def leaving(
+        self, session: Session, reply: bool, datagram: Datagram, send: Callable[[Datagram], None]
+    ) -> None:
+        packet, announces = datagram.packet, False
+        if packet.is_tcp:
+            ftp = self._ftp.get(session) or self._ftp.setdefault(session, _Ftp())
+            announces = self._read_ftp(session, reply, ftp, packet)
+            edited = ftp.streams[reply].sent(packet)
+            is_same_length = len(edited.ip) == len(packet.ip)
+            datagram = replace(datagram, packet=edited) if is_same_length else Datagram(edited)
+        elif packet.flow.protocol == UDP and not reply and packet.data[:2] in _TFTP_REQUESTS:
+            announces = self._expect_tftp(session)
+        if announces:
+            self.expectations.when_written(partial(send, datagram))
+        else:
+            send(datagram)
+
+    def _expect_tftp(self, session: Session) -> bool:
+        """The server answers the client's own port, from a new one."""
+        _, inside, leaves = session.client
+        if not is_named(session) or inside.source_port < _LOWEST_DATA_PORT:
+            return False
+        self.expectations.add(session, True, inside.source_port, leaves.source_port)
+        return True
+
+    def _read_ftp(self, session: Session, reply: bool, ftp: _Ftp, segment: Packet) -> bool:
+        stream = ftp.streams[reply]
+        start, data = stream.start_of(segment), segment.data
+        if stream.next is None and (data or segment.tcp_flags & SYN):
+            stream.next = start
+        if stream.next is None or not data or segment.tcp_flags & RST:
+            return False
+        if start > stream.next:  # what is missing may yet move these bytes
+            raise Drop("ftp_out_of_order")
+        first, announces = stream.next, False
+        new = data[first - start :]
+        stream.next += len(new)
+        for found in ftp.dialogue.read(reply, new):
+            try:
+                if is_named(session):
+                    self._expect_ftp(session, reply, found, partial(_edit, stream, first))
+                    announces = True
+            except Drop as refusal:  # the line goes on as it is, and opens nothing
+                self._context.events[str(refusal)] += 1
+        return announces
+
+    def _expect_ftp(
+        self,
+        session: Session,
+        reply: bool,
+        found: Announcement,
+        edit: Callable[[Announcement, bytes], None],
+    ) -> None:
+        _, inside, leaves = session.views(reply)
+        # A server behind another NAT may name any address. Its client is expected at the server.
+        is_foreign = not reply and (found.version, found.address) != (inside.version, inside.source)
+        if is_foreign or found.port < _LOWEST_DATA_PORT:
+            raise Drop("ftp_refused")
+        if inside.source == leaves.source:
+            self.expectations.add(session, not reply, found.port, found.port)
+            return
+        keeps_text = reply and found.address in (None, leaves.source)
+        if found.start < 0 and not keeps_text:
+            raise Drop("ftp_refused")
+        # A client shares its outside address with others, and must not choose the port there.
+        port = self.expectations.add(session, not reply, found.port, found.port if reply else None)
+        if not keeps_text:
+            edit(found, found.spelling(leaves.source, port))
+
+
+def _edit(stream: EditedStream, first: int, found: Announcement, text: bytes) -> None:
+    stream.edit(first + found.start, first + found.end, text)
