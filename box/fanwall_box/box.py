@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from fanwall.errors import FanwallError
 from fanwall.parts import parts_file, write_parts
 from fanwall.paths import control_socket, run_dir
 from fanwall.policy.cabling import Cabling
+from fanwall.rpc.connection import UNIX
 from fanwall.stack.client import OWNER, end_stack
 from fanwall.text import counted
 from fanwall_box import layout
@@ -27,7 +29,7 @@ from fanwall_lab.firewall import PROFILES, controller_command, late_servers, ser
 from fanwall_lab.interrupts import unwind_on_signals
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.processes import Command, require, stop_all
-from fanwall_lab.switches import SwitchKind, free_address, switch_command
+from fanwall_lab.switches import SwitchKind, switch_command
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ def up(options: Options) -> None:
     if os.geteuid() != 0:
         raise FanwallError("`fanwall up` needs root to take the NICs; run it with sudo")
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
+    os.environ["PYTHONSAFEPATH"] = "1"  # or `python -m` would import from the working directory
     require("ip", "ss", "ethtool", "nsenter", "setpriv")
     has_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     unwind_on_signals()
@@ -70,18 +73,23 @@ def up(options: Options) -> None:
 
 def _lock(cleanup: ExitStack) -> None:
     """Refuses to run beside another `fanwall up`, or a controller, in the same run directory."""
+
+    def locked(path: Path, holder: str) -> IO[str]:
+        path.touch(0o600)  # whoever can open it can lock it
+        file = cleanup.enter_context(path.open())
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FanwallError(
+                f"{holder} is already running in {run_dir()}; stop it first,"
+                " or change its policy with `fanwall commit`"
+            ) from None
+        return file
+
     try:
         run_dir().mkdir(parents=True, exist_ok=True)
-        ours = cleanup.enter_context((run_dir() / "up.lock").open("a"))
-        with control_socket().with_suffix(".lock").open("a") as controllers:
-            for lock, holder in ((ours, "`fanwall up`"), (controllers, "a controller")):
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise FanwallError(
-                        f"{holder} is already running in {run_dir()}; stop it first,"
-                        " or change its policy with `fanwall commit`"
-                    ) from None
+        locked(run_dir() / "up.lock", "`fanwall up`")
+        locked(control_socket().with_suffix(".lock"), "a controller").close()
     except OSError as error:
         raise FanwallError(f"cannot use {run_dir()}: {error.strerror}") from None
 
@@ -94,6 +102,8 @@ class _Box:
         self._parts: list[Part] = []
         self._attached: dict[int, str] = {}  # the interfaces that the switch was started with
         signal.signal(signal.SIGUSR2, self._ask_reload)
+        # Not a loopback port, by which any account could control the switch.
+        self._switch_socket = run_dir().absolute() / "switch.sock"
         _lock(cleanup)
         self._takeover = cleanup.enter_context(closing(Takeover(run_dir() / "nics.json")))
         policy = layout.starting_policy(options.policy_file)
@@ -124,7 +134,7 @@ class _Box:
     def _connect(self) -> None:
         cleanup, cabling, policy = self._cleanup, self._cabling, self._policy
         self._takeover.take(self._mtus)
-        if "UP" not in read_links()["lo"]["flags"]:  # as in a new namespace
+        if "UP" not in read_links()["lo"]["flags"]:  # as in a new namespace; the metrics need it
             ip("link", "set", "lo", "up")
             cleanup.callback(ip, "link", "set", "lo", "down")
         here = cleanup.enter_context(Namespace.current())
@@ -133,7 +143,6 @@ class _Box:
             server = LocalServer(name, port, policy.mtu, directory, self._server_command)
             server.connect(here, cleanup)
             self._servers[port] = server
-        self._address = "{}:{}".format(*free_address())
         self._switch = Part("switch", here, self._switch_command)
         controller = Part("controller", here, self._controller_command, {OWNER: str(os.getpid())})
         self._parts = [self._switch, controller, *(each.part for each in self._servers.values())]
@@ -147,12 +156,12 @@ class _Box:
         links |= {port: server.link for port, server in self._servers.items()}
         present = {name for _, name in socket.if_nameindex()}
         self._attached = {port: name for port, name in links.items() if name in present}
-        return switch_command(SwitchKind.EMBEDDED, self._address, self._attached)
+        return switch_command(SwitchKind.EMBEDDED, f"{UNIX}{self._switch_socket}", self._attached)
 
     def _controller_command(self) -> Command:
         return controller_command(
             self._options.policy_file,
-            self._address,
+            f"{UNIX}{self._switch_socket}",
             PROFILES[SwitchKind.EMBEDDED],
             *("--cabling", self._cabling.encode()),
             *self._options.controller_options,
@@ -212,4 +221,5 @@ class _Box:
     def _stop(self) -> None:
         stop_all([part.process for part in self._parts if part.process])
         end_stack(run_dir())
-        parts_file().unlink(missing_ok=True)
+        for file in (parts_file(), self._switch_socket):
+            file.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import IPv6Address, ip_address, ip_network
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -211,6 +212,11 @@ def test_tcp_flows_both_ways_with_the_hosts_offloads_on(edge, laptop, version):
     assert seen_from == (FIREWALL[WAN][0] if version == 4 else str(laptop.addresses[1]))
     for port in edge.status()["ports"].values():
         assert (port["losses"]["merged"], port["losses"]["unfinished_checksum"]) == (0, 0)
+
+
+def test_no_tcp_port_on_the_box_lets_an_account_control_the_switch(edge):
+    listening = {int(port) for port in re.findall(r":(\d+) ", edge.sh("ss -Hltn"))}
+    assert listening == {*LISTENING, urlsplit(edge.status()["metrics"]).port}
 
 
 def test_a_signature_stops_a_connection(edge, laptop):
