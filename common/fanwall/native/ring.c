@@ -23,7 +23,7 @@ enum {
     MAC_BYTES = 2 * ETH_ALEN,
     VLAN_BYTES = 4,
     CACHE_LINE = 64,
-    SLOT_HEADER_BYTES = 96, /* tpacket2_hdr, sockaddr_ll and the kernel's padding */
+    SLOT_HEADER_BYTES = 96, /* tpacket2_hdr, sockaddr_ll, virtio_net_hdr and padding */
     BLOCK_BYTES = 1 << 17,
     SEND_BUFFER_BYTES = 1 << 23,
     RECEIVE_BUFFER_BYTES = 1 << 23,       /* for frames that are longer than a slot */
@@ -94,11 +94,10 @@ static int map_slots(struct ring *ring, uint32_t wanted)
         .tp_frame_size = (unsigned)slot_bytes,
         .tp_frame_nr = (unsigned)(blocks * per_block),
     };
-    /* Before each frame the kernel says what is left to an offload. Once read, that is headroom. */
-    int reserve = RING_HEADROOM + VLAN_BYTES - (int)sizeof(struct virtio_net_hdr);
+    /* Just before each frame, and in its cache line, the kernel says what is left to an offload. */
     if (set_option(ring->receiver, SOL_PACKET, PACKET_VERSION, TPACKET_V2) ||
         set_option(ring->receiver, SOL_PACKET, PACKET_VNET_HDR, 1) ||
-        set_option(ring->receiver, SOL_PACKET, PACKET_RESERVE, reserve) ||
+        set_option(ring->receiver, SOL_PACKET, PACKET_RESERVE, RING_HEADROOM + VLAN_BYTES) ||
         setsockopt(ring->receiver, SOL_PACKET, PACKET_RX_RING, &request, sizeof request))
         return -1;
 
@@ -282,6 +281,8 @@ enum fate { WHOLE, IN_SEGMENTS, LOST };
 /* Deals with a frame that is longer than its slot, or whose sender left work to an offload. */
 static enum fate complete(struct ring *ring, struct tpacket2_hdr *slot, uint32_t status)
 {
+    if (segmenter_has_more(&ring->segmenter))
+        return IN_SEGMENTS;
     uint8_t *in_slot = (uint8_t *)slot + slot->tp_mac;
     const uint8_t *whole = slot->tp_snaplen == slot->tp_len ? in_slot : NULL;
     if (status & TP_STATUS_COPY)
@@ -325,7 +326,7 @@ size_t ring_receive(struct ring *ring, struct ring_frame *frames, size_t limit)
         struct ring_frame frame = {.data = (uint8_t *)slot + slot->tp_mac, .length = slot->tp_len};
         enum fate fate = WHOLE;
         if (__builtin_expect(status & (TP_STATUS_CSUMNOTREADY | TP_STATUS_COPY), 0))
-            fate = segmenter_has_more(&ring->segmenter) ? IN_SEGMENTS : complete(ring, slot, status);
+            fate = complete(ring, slot, status);
         if (fate == IN_SEGMENTS) {
             if (ring->segments_held == RING_BATCH)
                 break;
