@@ -1,4 +1,4 @@
-/* An input is a virtio_net_hdr and a frame. Buffers have exact sizes, so that ASan sees overruns. */
+/* An input is a virtio_net_hdr and a frame. Buffers have exact sizes, for ASan to see overruns. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
