@@ -14,7 +14,7 @@ from fanwall.flows import ADDRESS_BITS
 from fanwall.policy.classes import ternaries
 from fanwall.policy.prefix_map import PrefixMap
 from fanwall.policy.ranges import Prefix
-from fanwall.policy.routing_table import RoutingTable
+from fanwall.policy.routing_table import Change, RoutingTable
 from fanwall.program.entries import Call, Entry
 
 CLASS_TABLES = ("sources4", "sources6", "destinations4", "destinations6")
@@ -60,13 +60,20 @@ class LiveClasses:
         self._rezoned: Callable[[Call, int], Call] = cache(partial(_rezoned, codes))
         self.entries = PrefixMap(bits, self._planned.items())
 
-    def is_left_over(self, prefix: Prefix, routes: RoutingTable) -> bool:
-        """Whether the prefix has an entry only for the sake of a route that is gone."""
-        return (
-            self.entries.get(prefix) is not None
-            and self._planned.get(prefix) is None
-            and routes.choices[self.version].get(prefix) is None
-        )
+    def moved(self, changes: Iterable[Change], routes: RoutingTable) -> list[Prefix]:
+        """The prefixes that have changed zone, or that have an entry for a route that is gone."""
+        choices, found = routes.choices[self.version], []
+        for key, old_zone, new_zone in changes:
+            prefix = key[1:]
+            if key[0] == self.version and (
+                old_zone != new_zone
+                or (
+                    self.entries.get(prefix)
+                    and not (choices.get(prefix) or self._planned.get(prefix))
+                )
+            ):
+                found.append(prefix)
+        return found
 
     def follow(
         self, moved: Iterable[Prefix], routes: RoutingTable

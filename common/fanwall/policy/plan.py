@@ -50,6 +50,7 @@ def make_plan(
 
     `drafted` is an earlier plan of this policy. Its rule entries are reused if they still apply.
     """
+    policy = policy.configured
     running = policy.schedules if now is None else policy.active_schedules(now)
 
     def applies(rule: Rule) -> bool:

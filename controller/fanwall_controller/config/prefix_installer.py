@@ -101,12 +101,7 @@ class PrefixInstaller:
         self, live: Prefixes, generation: int, changes: Collection[Change]
     ) -> None:
         for name, classes in live.classes.items():
-            moved = [
-                key[1:]
-                for key, old, new in changes
-                if key[0] == classes.version
-                and (old != new or classes.is_left_over(key[1:], live.table))
-            ]
+            moved = classes.moved(changes, live.table)
             for writes in await _follow(classes, moved, live.table) if moved else ():
                 await self._classes[name][generation].put(writes.items())
 

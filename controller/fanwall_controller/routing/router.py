@@ -243,7 +243,7 @@ class Router:
         return {
             "learned": len(self.rib.table.learned),
             "refused": len(self.rib.refused),
-            "pending": len(self.kernel.changed) + self.changing.locked() if self.kernel else 0,
+            "pending": self.changing.locked() + (len(self.kernel.changed) if self.kernel else 0),
             "next_hops": [
                 {
                     "interface": route.interface.name,
