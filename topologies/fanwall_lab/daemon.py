@@ -161,7 +161,8 @@ def tidy_run_dir() -> None:
     with suppress(FileNotFoundError, BlockingIOError), lock_file.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         control_socket().unlink(missing_ok=True)
-        session_ledger().unlink(missing_ok=True)
+        for file in run_dir().glob(f"{session_ledger().name}*"):  # with the notes beside it
+            file.unlink(missing_ok=True)
         lock_file.unlink()
     with suppress(OSError):  # the directory is not empty
         run_dir().rmdir()
