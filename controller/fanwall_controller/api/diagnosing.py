@@ -71,6 +71,9 @@ class Diagnosing(Operations):
         tries = sorted(tries, key=lambda each: each.session.began)[-_SHOWN:]
 
         findings: list[Finding] = []
+        if tries and (session := tries[-1].session).is_expected:
+            text = "Its last try was a data connection that FTP or TFTP had announced"
+            findings.append(Finding(f"{text}, and so rule {session.rule.name} permitted it."))
         if explanation.action.permits:
             since = tries[-1].session.began if tries else 0
             refusals = [
