@@ -91,6 +91,9 @@ enum bit<8> reason_t {
     ORIGINATED = 8,   // sent by the controller
     NOTED = 9,        // consumed by the switch: a SET_FLAGS, an END_HOLD or the RELEASE of a copy
     MONITORED = 10,   // forwarded at once, with a copy to its home if it has one
+    // A capture's copy; not counted. `home` is the packet's own reason, `back` says that it is
+    // leaving, and `session_flags` is the port by which it arrives or leaves.
+    CAPTURED = 11,
     // Punted, that is, sent to the controller
     NEW_SESSION = 16,
     REOPEN = 17,      // a SYN on a closed session

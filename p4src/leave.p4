@@ -54,6 +54,7 @@ control Leave(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
 
     action drop(reason_t reason) {
         COUNT_AT(egress_drops, (bit<8>)reason);
+        meta.reason = reason;
         DROP;
     }
 

@@ -73,7 +73,11 @@
     KEPT_IN_COPY bit<1> for_controller; \
     KEPT_IN_COPY bit<32> inside_dst; \
     KEPT_IN_COPY bit<16> inside_port; \
-    KEPT_IN_COPY bit<16> inside_id;
+    KEPT_IN_COPY bit<16> inside_id; \
+    KEPT_IN_COPY bit<1> captures_arrival; \
+    KEPT_IN_COPY bit<1> captures_departure; \
+    KEPT_IN_COPY bit<9> capture_port; \
+    bit<1> verbatim;
 
 #define AFTER_IPV4 meta.original_src = hdr.ipv4.src;
 #define AFTER_IPV4_WITHOUT_OPTIONS
@@ -83,10 +87,12 @@
 #define AFTER_ICMP4
 #define SYN_OPTIONS syn_options
 
+#include "capture.p4"
 #include "deliver.p4"
 #include "firewall.p4"
 
 const bit<32> INGRESS_CLONE = 1;
+const bit<32> EGRESS_CLONE = 2;
 
 #define PLAIN_IPV4 hdr.ipv4.isValid() && hdr.ipv4.ihl == 5
 
@@ -113,14 +119,17 @@ control Verify(inout headers_t hdr, inout meta_t meta) {
 
 control In(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
     Firewall() firewall;
+    Capture() capture;
 
     apply {
         meta.bad_checksum = standard.checksum_error;
         firewall.apply(hdr, meta, standard);
+        capture.apply(hdr, meta, standard);
     }
 }
 
-control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+// Delivers the packet, and corrects its transport checksum.
+control Emit(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
     Deliver() deliver;
 
     // A clone has the headers that the packet arrived with, so make ingress's changes again.
@@ -136,7 +145,6 @@ control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t st
     }
 
     apply {
-        meta.replica = standard.egress_rid;
         if (standard.instance_type == INGRESS_CLONE) {
             repeat_ingress();
             if (meta.replica == CONTROLLER_REPLICA && meta.for_controller == 0) {
@@ -164,9 +172,41 @@ control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t st
     }
 }
 
+control Out(inout headers_t hdr, inout meta_t meta, inout standard_metadata_t standard) {
+    Emit() emit;
+    LabelCapture() label_arrival;
+    LabelCapture() label_departure;
+
+    action clone_for_controller() {
+        clone_preserving_field_list(CloneType.E2E, (bit<32>)CONTROLLER_GROUP, 1);
+    }
+
+    apply {
+        meta.replica = standard.egress_rid;
+        if (standard.instance_type == EGRESS_CLONE && !hdr.shim.isValid()) {
+            label_departure.apply(hdr, meta, 1);
+        } else if (standard.instance_type == INGRESS_CLONE && meta.captures_arrival == 1 &&
+                   meta.replica == CONTROLLER_REPLICA) {
+            label_arrival.apply(hdr, meta, 0);
+            meta.verbatim = 1;
+            // The capture has taken the replica that was to announce a close, so make another.
+            if (meta.for_controller == 1) {
+                clone_for_controller();
+            }
+        } else {
+            emit.apply(hdr, meta, standard);
+            if (meta.captures_departure == 1 && meta.replica == 0) {
+                meta.capture_port = standard.egress_port;
+                clone_for_controller();
+            }
+        }
+    }
+}
+
 control Update(inout headers_t hdr, inout meta_t meta) {
     apply {
-        update_checksum(PLAIN_IPV4, IPV4_FIELDS, hdr.ipv4.checksum, HashAlgorithm.csum16);
+        update_checksum(PLAIN_IPV4 && meta.verbatim == 0, IPV4_FIELDS, hdr.ipv4.checksum,
+                        HashAlgorithm.csum16);
     }
 }
 

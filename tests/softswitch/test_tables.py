@@ -183,9 +183,10 @@ def test_firewall_treats_a_batch_as_it_treats_each_packet_alone():
         )
         for number in range(1000, 4000)
     ]
+    capture = program.encode(entry("captures", {"slot": (4, 0xF)}, "capture", 1))
     batched, alone = (CompiledPipeline(program.device_config, program.p4info) for _ in range(2))
     for each in (batched, alone):
-        each.write([*load.updates(), *(update(table_entry=filler) for filler in unused)])
+        each.write([*load.updates(), *(update(table_entry=more) for more in (*unused, capture))])
     left = 0
     for port in load.random.choices(list(load.frames), k=200):
         frames = [(port, load.frame(port)) for _ in range(load.random.randint(2, 70))]

@@ -8,7 +8,7 @@
 #ifndef SOFTSWITCH_V1MODEL_H
 #define SOFTSWITCH_V1MODEL_H
 
-enum { INSTANCE_NORMAL = 0, INSTANCE_INGRESS_CLONE = 1, INSTANCE_REPLICATION = 5 };
+enum { INSTANCE_NORMAL, INSTANCE_INGRESS_CLONE, INSTANCE_EGRESS_CLONE, INSTANCE_REPLICATION = 5 };
 enum { LAG = 2, LAST_STEP = 6, IN_FLIGHT = 16 };
 _Static_assert(IN_FLIGHT > LAST_STEP * LAG, "a packet's place would be taken before it finished");
 
@@ -38,7 +38,7 @@ INLINE void enter_egress(struct pipeline *pipeline, struct packet *p, u32 port, 
     egress(pipeline, p, pause);
 }
 
-static void transmit(struct pipeline *pipeline, struct packet *p, struct sink *sink)
+static void deparse_and_send(struct pipeline *pipeline, struct packet *p, struct sink *sink)
 {
     if (p->meta.standard_metadata.egress_spec == DROP_PORT)
         return;
@@ -51,6 +51,32 @@ static void transmit(struct pipeline *pipeline, struct packet *p, struct sink *s
     deparse(p, out);
     memcpy(out + header_length, p->payload, p->payload_length);
     sink->commit(sink, p->port, length < p->truncated_length ? length : p->truncated_length);
+}
+
+/* The clones have the headers as egress left them. They are not cloned in turn, so nothing loops. */
+static __attribute__((cold, noinline)) void send_with_clones(struct pipeline *pipeline,
+                                                             struct packet *p, struct sink *sink)
+{
+    struct packet clone = *p;
+    memset(&clone.meta, 0, sizeof clone.meta);
+    keep_field_list(&clone, p);
+    clone.meta.standard_metadata.instance_type = INSTANCE_EGRESS_CLONE;
+    const struct replicas *replicas = pipeline->groups[FIRST_CLONE_GROUP + p->clone_session];
+    deparse_and_send(pipeline, p, sink);
+    for (u32 i = 0; replicas && i < replicas->count; i++) {
+        struct packet copy = clone;
+        copy.meta.standard_metadata.egress_rid = replicas->each[i].instance;
+        enter_egress(pipeline, &copy, replicas->each[i].port, NEVER);
+        deparse_and_send(pipeline, &copy, sink);
+    }
+}
+
+INLINE void transmit(struct pipeline *pipeline, struct packet *p, struct sink *sink)
+{
+    if (p->cloned_in_egress)
+        send_with_clones(pipeline, p, sink);
+    else
+        deparse_and_send(pipeline, p, sink);
 }
 
 static void replicate(struct pipeline *pipeline, struct packet *original,

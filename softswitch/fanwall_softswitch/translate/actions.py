@@ -10,9 +10,12 @@ from .program import Array, Program, Register
 from .source import Json, Names, Unsupported, block, checked_width, comment, function, storage_type
 
 JUMPS = ("_jump", "_jump_if_zero")
+CLONE_FLAGS = {
+    "clone_ingress_pkt_to_egress": "cloned",
+    "clone_egress_pkt_to_egress": "cloned_in_egress",
+}
 FEATURES = {
     "assign_header_stack": "header stack operations",
-    "clone_egress_pkt_to_egress": "cloning in egress",
     "pop": "header stack operations",
     "push": "header stack operations",
 }
@@ -97,9 +100,9 @@ def primitive(scope: Expressions, step: Json) -> list[str]:
             ]
         case "truncate", length:
             return [f"p->truncated_length = {scope.number(length).cut(32)};"]
-        case "clone_ingress_pkt_to_egress", session, field_list:
+        case op, session, field_list if op in CLONE_FLAGS:
             return [
-                "p->cloned = true;",
+                f"p->{CLONE_FLAGS[op]} = true;",
                 f"p->clone_session = {scope.number(session).cut(15)};",
                 f"p->clone_field_list = {scope.number(field_list).cut(16)};",
             ]

@@ -7,7 +7,7 @@ from . import prefetches, tables
 from .expressions import Expressions
 from .layout import Kind, Table
 from .program import Program
-from .source import Json, Names, Unsupported, block, comment, function
+from .source import Json, Names, block, comment, function
 
 STATEFUL = ("register_array", "meter_array")
 
@@ -34,8 +34,6 @@ def may_interleave(program: Program, controls: Mapping[str, Json]) -> bool:
 
 
 def control(program: Program, name: str, graph: Json, every_table: list[Table]) -> list[str]:
-    if name == "egress" and any("clone" in step["op"] for step in _steps(program, graph["tables"])):
-        raise Unsupported("cloning in egress")
     scope = Expressions(program)
     nodes = {node["name"]: node for node in (*graph["tables"], *graph["conditionals"])}
     names = Names()

@@ -133,7 +133,7 @@ class Program:
             "u32 paused_at; /* the table to go on from, counting from 1 */",
             "struct awaited awaited;",
             "u16 port, clone_session, clone_field_list;",
-            "bool cloned, in_egress;",
+            "bool cloned, cloned_in_egress, in_egress;",
         ]
         lines += [*block("struct __attribute__((aligned(CACHE_LINE))) packet", members, "};"), ""]
         for array in self.arrays.values():
