@@ -24,6 +24,7 @@ from tests.controller.harness import C6, S6, D, Harness, Talk, policy, tcp
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_restarts import POLICY, identities, kill_controller, restart_controller
 from tests.controller.test_switch_restarts import restart_switch
+from tests.controller.test_uplinks import by_second, two_uplinks
 from tests.support import adoption_gate
 
 SLOTS = 65536
@@ -222,3 +223,18 @@ def test_a_backlog_counts_and_finds_what_the_ledger_was_told(tmp_path_factory, w
         counted.remove(record)
         expected.remove(record)
     assert not any(vars(counted.mappings).values())
+
+
+@pytest.mark.parametrize("ledger", ["kept", "lost"])
+def test_uplinks_and_data_connections_outlast_a_restart(wall, gate, ledger):
+    rules = "{service: ftp, via: narrow, action: allow}", "{service: not tcp/21, action: deny}"
+    wall.commit(two_uplinks(*rules))
+    control = by_second(wall, port=21).open()
+    control.client_says(tcp("PA", 1001, 5001) / b"EPSV\r\n")
+    control.server_says(tcp("PA", 5001, 1007) / b"229 (|||5000|)\r\n")
+    data = by_second(wall, port=5000).open()
+    gate.touch()
+    restart(wall, ledger_path(wall).unlink if ledger == "lost" else lambda: None)
+    assert len(wall.sessions()) == 2
+    data.exchange_data()
+    control.exchange_data(1007, 5017)
