@@ -125,7 +125,7 @@ class Controller:
                 self.ports.keep_watching,
             ):
                 tasks.create_task(job())
-            for routing in self.router.jobs(self.barrier):
+            for routing in self.router.jobs(self.barrier, self.adoption.wait):
                 tasks.create_task(routing)
             if is_open:  # the switch has block lists; check them without delaying new sessions
                 tasks.create_task(self.block(blocked))

@@ -29,6 +29,8 @@ interfaces:
 routes:
   - {to: 0.0.0.0/0, via: 198.51.100.2, probe: 203.0.113.10}
   - {to: 0.0.0.0/0, via: 192.0.2.2, metric: 10}
+  - {to: "::/0", via: "2001:db8:e::2", probe: "2001:db8:99::1"}
+  - {to: 100.64.1.0/24, via: 198.51.100.2, metric: 30}
   - {to: 10.0.0.0/8, blackhole: true}
 rules:
   - {name: bgp, from: outside, to: self, service: bgp, action: allow}
@@ -257,6 +259,7 @@ def test_frr_learns_by_bgp_and_ospf_and_the_routes_outlast_a_controller(lab, tmp
     ):
         await_ways(lab, "100.64.0.0/24", "isp1", "isp2")
         await_ways(lab, "100.64.1.0/24", "isp2")
+        assert ways(lab, "100.64.1.0/24", "standby") == ["isp1"]
         await_ways(lab, "2001:db8:77::/48", "isp1")
         await_ways(lab, "10.9.0.0/16", "core")
         (by_link_local,), (by_ospf,) = routes(lab, "2001:db8:77::/48"), routes(lab, "10.9.0.0/16")
@@ -340,6 +343,35 @@ def test_routes_that_cannot_be_followed_are_refused_until_they_can(lab):
     await_ways(lab, "100.68.4.0/24", "isp1")
     assert problems() == []
     ip(lab, *(f"route delete {route}" for route in many[250:]))
+
+
+def test_the_stack_has_the_policys_routes_and_loses_those_that_a_commit_removes(lab):
+    more = """routes:
+  - {to: 100.70.0.0/16, via: 198.51.100.2}
+  - {to: 100.70.0.0/16, via: 100.99.0.1, interface: isp2, onlink: true}
+  - {to: 100.71.0.1/32, interface: core, metric: 21}
+  - {to: "2001:db8:70::/48", via: "fe80::2", interface: isp1}
+  - {to: "2001:db8:70::/48", via: "2001:db8:99::2", interface: isp2, onlink: true}
+  - {to: "2001:db8:71::/48", blackhole: true}
+"""
+
+    def ours():
+        shown = (
+            run(*in_stack(lab, "ip", v, "-j", "route", "show", "proto", "102"))
+            for v in ("-4", "-6")
+        )
+        return {route["dst"]: route for text in shown for route in json.loads(text)}
+
+    before, path = ours(), str(lab.firewall.settings.policy_file)
+    lab.firewall.call("commit", path=path, text=POLICY.replace("routes:\n", more))
+    found = ours()
+    for shared in ("100.70.0.0/16", "2001:db8:70::/48"):
+        assert [hop["dev"] for hop in found[shared]["nexthops"]] == ["isp1", "isp2"]
+    assert (found["100.71.0.1"]["dev"], found["2001:db8:71::/48"]["type"]) == ("core", "blackhole")
+    ip(lab, "route delete 100.70.0.0/16")
+    wait_until(lambda: ours() == found, 10, "the route to be put back")
+    lab.firewall.call("rollback")
+    assert ours() == before and lab.firewall.status()["routes"]["problems"] == []
 
 
 def test_an_address_that_a_daemon_adds_is_the_firewalls_own(lab):

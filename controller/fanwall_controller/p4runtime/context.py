@@ -23,6 +23,7 @@ class Timing:
     """Everything in the controller that depends on when packets arrive."""
 
     limits_load: bool = True  # whether rate limits, session limits and the fair queue apply
+    watches_next_hops: bool = True  # whether probes are sent, and routes withdrawn
     hold_flag: int = CONSTANTS["EPOCH_HELD"]  # starts non-TCP sessions in a hold
     expiry_seconds: float = 0.125  # between looks for idle sessions
     schedule_seconds: float = 1  # between looks at the policy's schedules
@@ -35,6 +36,7 @@ class Timing:
 # replay waits for each first packet itself, so it needs no holds, and it tolerates slow servers.
 REPLAY = Timing(
     limits_load=False,
+    watches_next_hops=False,
     hold_flag=0,
     expiry_seconds=inf,
     schedule_seconds=inf,

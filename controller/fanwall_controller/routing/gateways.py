@@ -27,6 +27,8 @@ class Gateways:
         self._free: deque[int] = deque()  # the longest free first
         # The ids that an earlier controller gave, and that no router has taken back.
         self._found: dict[int, tuple[int, int | None, int | None]] = {}  # interface, version, MAC
+        self.takes = 0
+        self._last_takes: dict[Hop, int] = {}
         self._written: tuple[object, dict[Hop, int]] | None = None
 
     async def adopt(self, versions: Mapping[int, int]) -> None:
@@ -57,6 +59,7 @@ class Gateways:
             else:
                 return False
             self._ids[hop] = number
+        self.takes = self._last_takes[hop] = self.takes + 1
         return True
 
     def _former_id(self, hop: Hop) -> int | None:
@@ -87,14 +90,16 @@ class Gateways:
         )
         self._written = policy.interfaces, ids
 
-    def unused(self, needed: Collection[Hop]) -> set[int]:
-        return {number for hop, number in self._ids.items() if hop not in needed} | {*self._found}
+    def unused(self, needed: Collection[Hop], since: int) -> set[int]:
+        """The ids that no route has needed since `takes` had that value."""
+        idle = (hop for hop, take in self._last_takes.items() if take <= since)
+        return {self._ids[hop] for hop in idle if hop not in needed} | {*self._found}
 
     async def release(self, numbers: Collection[int]) -> None:
         """Frees ids that no route and no session holds."""
         await self._links.remove([each for each in self._links.entries if _id_of(each) in numbers])
         for hop in [hop for hop, number in self._ids.items() if number in numbers]:
-            del self._ids[hop]
+            del self._ids[hop], self._last_takes[hop]
         self._found = {n: found for n, found in self._found.items() if n not in numbers}
         self._written = None
         await self.write(self._context.policy)

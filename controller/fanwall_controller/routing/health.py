@@ -26,9 +26,9 @@ TICK_SECONDS = 0.25
 _PING_TICKS = 2  # between pings that are answered; otherwise one goes every tick
 _FAIL_TICKS = 8  # without an answer
 _RESOLVING_TICKS = 4  # more for the first answer, as the router's MAC address must be found
-_RETURN_TICKS = 12  # of answers, with no gap longer than _GAP_TICKS
-_GAP_TICKS = 4
-_LINK_TICKS = 8  # that a link must stay up
+_RETURN_TICKS = 8  # of answers, with no gap longer than _GAP_TICKS
+_GAP_TICKS = 2
+_LINK_TICKS = 6  # that a link must stay up
 _ECHO_REQUEST = {4: (8, 0), 6: (128, 0)}
 _TOKEN_BYTES = 8
 
@@ -68,11 +68,13 @@ class Health:
         self._probes: dict[Watched, _Probe] = {}
         self._by_token: dict[bytes, _Probe] = {}
         self._mark = secrets.token_bytes(_TOKEN_BYTES)  # in every ping, before the probe's token
-        self._down_ports: Collection[int] = ()
+        self._down_ports: Collection[int] = frozenset()
         self._resting: dict[int, int] = {}  # ticks until each port that was down is trusted
 
     def watch(self, routes: Collection[Route]) -> None:
         """A probe that goes on keeps its state."""
+        if not self._context.options.timing.watches_next_hops:
+            return
         self.next_hops = {route.watched: route for route in routes}
         known, self._probes = self._probes, {}
         for watched, route in self.next_hops.items():
@@ -84,7 +86,7 @@ class Health:
         self._conclude()
 
     def follow_links(self, down_ports: Collection[int]) -> None:
-        if down_ports != self._down_ports:
+        if down_ports != self._down_ports and self._context.options.timing.watches_next_hops:
             self._down_ports = down_ports
             self._resting |= dict.fromkeys(down_ports, _LINK_TICKS)
             self._conclude()
@@ -111,7 +113,7 @@ class Health:
         while True:
             for probe in self._probes.values():
                 probe.silent_ticks += 1
-                if probe.silent_ticks >= _PING_TICKS or not probe.sent:
+                if probe.silent_ticks >= _PING_TICKS or probe.has_failed or not probe.sent:
                     self._ping(probe)
             await asyncio.sleep(TICK_SECONDS)
             if any(probe.silent_ticks >= _PING_TICKS for probe in self._probes.values()):

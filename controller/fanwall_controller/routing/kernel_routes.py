@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from fanwall_controller.quantum import EqualShare
 from fanwall_controller.routing import netlink
 from fanwall_controller.routing.netlink import Way
 
+log = logging.getLogger(__name__)
+
 Ways = tuple[Way, ...]  # those to one prefix, each with another metric
 
 _SO_RCVBUFFORCE = 33
@@ -21,6 +24,7 @@ _BUFFER_BYTES = 64 << 20  # about 100,000 messages. Without root, net.core.rmem_
 _LONGEST_READ = 1 << 16
 _MOST_READINGS = 3
 _PAUSE_SECONDS = 0.02
+_RETRY_SECONDS = 1
 _LINK_NEWS = (netlink.NEW_LINK, netlink.DELETE_LINK, netlink.NEW_ADDRESS, netlink.DELETE_ADDRESS)
 
 
@@ -50,10 +54,10 @@ class KernelRoutes:
         self,
         open_socket: Callable[[int, int], socket.socket],
         on_routes: Callable[[], None],
-        on_links: Callable[[], None],
+        on_doubt: Callable[[], None],
     ) -> None:
-        """`on_links` is called when a link or an address may have changed."""
-        self._open_socket, self._on_routes, self._on_links = open_socket, on_routes, on_links
+        """`on_doubt` is called when the stack may have lost some of the policy's routes."""
+        self._open_socket, self._on_routes, self._on_doubt = open_socket, on_routes, on_doubt
         self.routes: dict[Key, Ways] = {}
         self.changed: dict[Key, None] = {}  # the oldest first
         self._nexthops: Counter[int] = Counter()  # the routes that use each nexthop object
@@ -80,6 +84,7 @@ class KernelRoutes:
             await self._read_news()
             if self._is_stale:
                 await self.read_all()
+                await asyncio.sleep(_PAUSE_SECONDS)
             else:
                 has_news.clear()
                 loop.add_reader(descriptor := self._news.fileno(), has_news.set)
@@ -99,7 +104,7 @@ class KernelRoutes:
                 if error.errno != errno.ENOBUFS:
                     raise
                 self._is_stale = True
-                self._on_links()
+                self._on_doubt()
                 continue
             for kind, flags, body in netlink.messages(data):
                 self._hear(kind, flags, body)
@@ -114,12 +119,14 @@ class KernelRoutes:
                     self._set(key, _with(ways, way, replaces=bool(flags & netlink.REPLACES)))
                 else:
                     self._set(key, _without(ways, way))
+            elif kind == netlink.DELETE_ROUTE and netlink.is_ours(body):
+                self._on_doubt()
         # Linux says nothing of the routes that go with their link, address or nexthop object.
         elif kind in (netlink.NEW_NEXTHOP, netlink.DELETE_NEXTHOP):
             self._is_stale |= netlink.parse_nexthop_id(body) in self._nexthops
         elif kind in _LINK_NEWS:
             self._is_stale |= kind != netlink.NEW_ADDRESS and bool(self.routes)
-            self._on_links()
+            self._on_doubt()
 
     def _set(self, key: Key, ways: Ways) -> None:
         before = self.routes.get(key, ())
@@ -143,7 +150,13 @@ class KernelRoutes:
         """A listing made while routes change can skip some, so such a one is made again."""
         for last in (False,) * (_MOST_READINGS - 1) + (True,):
             self._is_stale = False
-            listed, share = await self._list(), EqualShare()
+            try:
+                listed, share = await self._list(), EqualShare()
+            except (FanwallError, OSError) as error:  # as while the stack's keeper is replaced
+                log.warning("cannot list the stack's routes, so trying again: %s", error)
+                self._is_stale = True
+                await asyncio.sleep(_RETRY_SECONDS)
+                return
             is_final = last or not self._has_news()
             gone = [key for key in self.routes if key not in listed] if is_final else []
             for key in chain(listed, gone):
@@ -174,7 +187,7 @@ class KernelRoutes:
                     if kind == netlink.DONE:
                         return listed
                     if kind == netlink.FAILED:
-                        raise FanwallError("Linux would not list the stack's routes")
+                        raise FanwallError("Linux refused")
                     if found := netlink.parse_route(body):
                         key, way = found
                         listed[key] = _with(listed.get(key, ()), way, replaces=False)

@@ -25,7 +25,7 @@ class Memory:
 
     def save(self) -> None:
         if self._path:
-            new = self._path.with_suffix(".new")
+            new = self._path.with_name(f"{self._path.name}.new")
             try:
                 new.write_text(json.dumps([list(self.gateways.items()), list(self.failed)]))
                 new.replace(self._path)

@@ -99,6 +99,10 @@ def _parse_way(version: int, protocol: int, kind: int, is_choosy: bool, data: by
     return Way(metric, name, tuple(sorted(hops)), False, nexthop, obstacle)
 
 
+def is_ours(body: bytes) -> bool:
+    return body[5:6] == bytes((OUR_PROTOCOL,))
+
+
 def parse_nexthop_id(body: bytes) -> int:
     return _number(_attributes(body[8:]), 1)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -90,8 +91,8 @@ class Router:
         """Reads what an earlier controller left in the switch, and what daemons have learned."""
         await self._gateways.adopt(self._installer.prefixes.gateway_versions())
         if self._stack and self._stack_routes:
-            on_links = self._stack_routes.doubt
-            self.kernel = KernelRoutes(self._stack.open_socket, self._has_work.set, on_links)
+            on_doubt = self._stack_routes.doubt
+            self.kernel = KernelRoutes(self._stack.open_socket, self._has_work.set, on_doubt)
             await self.kernel.read_all()
             self.kernel.changed.clear()
             if self.kernel.routes:  # they name their links by number
@@ -128,13 +129,15 @@ class Router:
         self._has_work.set()
 
     async def finish_commit(self) -> None:
-        await self._free_gateways()
+        await self._free_gateways(nullcontext())
         if self._stack_routes:
             await self._stack_routes.write()
 
-    def jobs(self, barrier: Barrier) -> Iterator[Coroutine[None, None, None]]:
+    def jobs(
+        self, barrier: Barrier, adopted: Callable[[], Awaitable[None]]
+    ) -> Iterator[Coroutine[None, None, None]]:
         yield self._keep_following()
-        yield self._keep_reviewing()
+        yield self._keep_reviewing(adopted)
         yield self.health.keep_probing(barrier)
         if self.kernel and self._stack_routes:
             yield self.kernel.keep_reading()
@@ -188,31 +191,33 @@ class Router:
             self._stack_routes.renew()
         return table.update(learned, faults)
 
-    async def _keep_reviewing(self) -> None:
+    async def _keep_reviewing(self, adopted: Callable[[], Awaitable[None]]) -> None:
         """Sessions follow a change within their zone afterwards, so that no failover waits."""
+        await adopted()
         while True:
             self._needs_review.clear()
             touched, self._touched = self._touched, _Touched()
             if touched:
                 await self._review(touched.concern)
-            if self._gateways.unused(self.rib.hops):
-                await self._review(lambda _: False)  # it waits until every session is adopted
-                async with self.changing:
-                    await self._free_gateways()
-            try:
+            await self._free_gateways(self.changing)
+            with suppress(TimeoutError):
                 async with asyncio.timeout(_SWEEP_SECONDS):
                     await self._needs_review.wait()
-            except TimeoutError:
-                continue
 
-    async def _free_gateways(self) -> None:
-        if unused := self._gateways.unused(self.rib.hops):
-            await self._sessions.flush()
-            async for session in in_quanta(self._sessions):
-                if session.gateways:
-                    unused -= {session.gateway(False), session.gateway(True)}
-            await self._sessions.flush()
-            if unused:
+    async def _free_gateways(self, lock: AbstractAsyncContextManager[object]) -> None:
+        """Goes through the sessions without the lock, since they may be a million."""
+        async with lock:  # by now no entry in the switch has a router that the table has dropped
+            since = self._gateways.takes
+            unused = self._gateways.unused(self.rib.hops, since)
+        if not unused:
+            return
+        await self._sessions.flush()
+        async for session in in_quanta(self._sessions):
+            if session.gateways:
+                unused -= {session.gateway(False), session.gateway(True)}
+        await self._sessions.flush()
+        async with lock:
+            if unused := unused & self._gateways.unused(self.rib.hops, since):
                 await self._gateways.release(unused)
                 self._has_work.set()
 
