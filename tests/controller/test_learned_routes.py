@@ -17,11 +17,11 @@ from fanwall_controller.routing.rib import Rib
 from fanwall_lab.namespaces import Namespace
 from tests.controller.harness import policy
 
-LINKS = """link add a type veth peer name b
-link set a up
-link set b up
-address add 192.0.2.1/24 dev a
-address add 2001:db8::1/64 dev a nodad
+LINKS = """link add near type veth peer name far
+link set near up
+link set far up
+address add 192.0.2.1/24 dev near
+address add 2001:db8::1/64 dev near nodad
 """
 
 
@@ -66,7 +66,7 @@ def test_the_copy_catches_up_after_overruns_and_after_a_link_takes_its_routes(
         batch(namespace, (f"add {route}" for route in added))  # nothing reads meanwhile
         await asyncio.to_thread(batch, namespace, [f"delete {route}" for route in added[::2]])
         await until_it_has(odd)
-        namespace.run("ip", "link", "set", "a", "down")
+        namespace.run("ip", "link", "set", "near", "down")
         await until_it_has(set())
         reading.cancel()
         await asyncio.gather(reading, return_exceptions=True)
