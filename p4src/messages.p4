@@ -227,6 +227,16 @@ header alerts_h {
     bit<16> length;  // of the bytes that follow
 }
 
+// In place of alerts_h, for a compressed file that the site names. In ALERTS a server asks for
+// `size` bytes from `offset`, in pieces of at most `length`. Each SITE in answer is one piece.
+header piece_h {
+    bit<64> file;    // the start of the SHA-256 of its contents
+    bit<32> zero;    // where alerts_h counts its parts
+    bit<16> length;  // of the bytes that follow
+    bit<32> offset;
+    bit<32> size;    // of the whole compressed file
+}
+
 header receipt_h {
     bit<64> batch;
 }

@@ -90,6 +90,7 @@ class Controller:
         self.punts = Punts(
             context, table, barrier, self.servers, expiry, self.neighbours, first, on_restored
         )
+        self.punts.on_alerts.append(self.servers.site_sync.on_request)
         opener.on_open.append(self.punts.queue.on_open)
         self.punts.takes_local = self.router.health.takes
         self.ports.on_links.append(self.router.health.follow_links)

@@ -17,8 +17,10 @@ from fanwall.system import Account
 from fanwall_inspect.agent import probes
 from fanwall_inspect.agent.header import PREFILTER_FILE
 from fanwall_inspect.bundle import Bundle
+from fanwall_inspect.fetching import Fetcher
 from fanwall_inspect.network import Namespace, prepare_interface
 from fanwall_inspect.outbox import AlertPipe, Outbox
+from fanwall_inspect.profile_follower import ProfileFollower
 from fanwall_inspect.reload import reloaded_ruleset
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.supervisor import Setup, Supervisor
@@ -105,7 +107,16 @@ class _Server:
         self._reload_error: str | None = None
         self._disk_error: str | None = None
         self._woken = asyncio.Event()
-        uplink.on_site = self._wake
+        self._fetcher = Fetcher(
+            setup.workspace.fetched, setup.account.gid, setup.mtu, uplink.ask_for_pieces, self._wake
+        )
+        self._profiles = ProfileFollower(self._fetcher, self._supervisor, self._wake)
+        uplink.on_site, uplink.on_piece = self._on_site, self._fetcher.on_piece
+
+    def _on_site(self) -> None:
+        if site := self._uplink.site:
+            self._profiles.follow(site)
+        self._wake()
 
     def ask_reload(self) -> None:
         self._reload_asked = True
@@ -114,6 +125,7 @@ class _Server:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._uplink.run())
+            tasks.create_task(self._profiles.run())
             self._publish()  # the controller answers a report with the site
             self._install(await self._first_bundle())
             self._compile()
@@ -266,6 +278,7 @@ class _Server:
 
     def _publish(self) -> None:
         in_force = self._is_enforced and self._bundle.site == self._uplink.site
+        in_force = in_force and self._profiles.is_current
         self._may_have_sessions |= in_force
         report = replace(
             self._report,
@@ -274,6 +287,8 @@ class _Server:
             reload_error=self._reload_error and self._reload_error[:_LONGEST_CAUSE],
             log_error=self._outbox.error or self._disk_error,
             alerts_lost=self._outbox.lost,
+            profiles=self._profiles.in_force,
+            files_error=self._fetcher.error,
         )
         if error := self._supervisor.prefilter_error:
             report = replace(report, no_spreading=(_no_spreading(error),))

@@ -12,6 +12,7 @@ from fanwall.batches import Assembler, Damaged, batch_numbers, deliver, split_ba
 from fanwall.errors import FanwallError
 from fanwall.headers import HEADERS, MACS, SHIM, SHIM_TYPE, Kind, message, message_body, split_shim
 from fanwall.site import MAX_SITE_BYTES, Report, Site
+from fanwall.transfer import LONGEST_PIECE, is_piece
 from fanwall_inspect.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _RECEIPT, _HEARTBEAT = HEADERS["receipt_h"], HEADERS["heartbeat_h"]
 _SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
 _BUFFER_BYTES = 4 << 20
-_LONGEST_MESSAGE = 1024
+_LONGEST_MESSAGE = LONGEST_PIECE + 128
 
 
 class Uplink:
@@ -29,6 +30,7 @@ class Uplink:
         self.site: Site | None = None  # the controller's latest description of the site
         self.site_number: int | None = None
         self.on_site: Callable[[], None] = lambda: None
+        self.on_piece: Callable[[bytes], None] = lambda _: None
         self._outbox = outbox
         self._link = _open_link(interface)
         self._assembler = Assembler(MAX_SITE_BYTES)
@@ -41,6 +43,9 @@ class Uplink:
         if report != self._report:
             self._report = report
             self._report_again()
+
+    def ask_for_pieces(self, body: bytes) -> None:
+        self._send(Kind.ALERTS, body)
 
     def say_not_ready(self) -> None:
         """Sends "not ready" for an agent that has ended, so the controller need not time it out."""
@@ -91,7 +96,9 @@ class Uplink:
             with suppress(OSError, ValueError, Damaged):
                 shim, frame = split_shim(await loop.sock_recv(self._link, _LONGEST_MESSAGE))
                 body = message_body(frame)
-                if shim["kind"] == Kind.SITE:
+                if shim["kind"] == Kind.SITE and is_piece(body):
+                    self.on_piece(body)
+                elif shim["kind"] == Kind.SITE:
                     self._take_part(body)
                 elif body.startswith(self._receipt):
                     self._has_receipt.set()

@@ -15,6 +15,7 @@ from fanwall.system import Account
 from fanwall_inspect.suricata.roles import ALERT_PIPE, DROP_PIPE, EVE_FILE
 
 STATE_FILE = "serve.json"
+FETCHED_DIRECTORY = "fetched"  # in `config`: the files from the controller, each named by its hash
 _SITE_FILE = "site.json"
 PIPE_BYTES = 1 << 20
 
@@ -28,6 +29,7 @@ class Workspace:
     def __init__(self, directory: Path, account: Account) -> None:
         self.directory = directory
         self.config = directory / "config"
+        self.fetched = self.config / FETCHED_DIRECTORY
         self.alert_log = directory / EVE_FILE
         self._account = account
         self._published: Mapping[str, object] = {}
@@ -36,6 +38,7 @@ class Workspace:
             self._lock = os.open(directory, os.O_DIRECTORY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.config_descriptor = self._own(self.config, os.geteuid())
+            os.close(self._own(self.fetched, os.geteuid()))
             self.output = self._own(directory / "suricata", account.uid)
         except BlockingIOError:
             raise FanwallError(

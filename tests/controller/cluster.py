@@ -117,7 +117,7 @@ class Cluster:
         self.context = Context(self.switch, self.policy, Options(cpu_port=510, session_rate=1))
         self.table = SimpleNamespace(capacity=1024, writing=asyncio.Lock(), tally=Tally({}))
         self.servers = Servers(self.context, self.table, Dispatch(), self.switch, self.drained)
-        self.servers._site_sync.is_in_force = lambda _: True
+        self.servers.site_sync.is_in_force = lambda _: True
         self.run(self.servers.placement.adopt(grace))
         self.run(self.servers.follow_policy())
 

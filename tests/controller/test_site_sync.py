@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from fanwall.batches import Assembler, deliver, split_batch
 from fanwall.policy import load_policy
 from fanwall.site import MAX_SITE_BYTES, Report, Site
+from fanwall.transfer import Parcel
 from fanwall_controller.inspection.liveness import (
     LEAST_ROUNDS,
     MOST_ROUNDS,
@@ -53,9 +54,7 @@ def test_megabytes_arrive_whole_over_a_link_that_loses_a_tenth(monkeypatch):
     assert received == [(7, data)]
 
 
-@given(
-    st.dictionaries(st.sampled_from(["home_networks", "timeouts", "capacity", "new"]), JSON) | JSON
-)
+@given(st.dictionaries(st.sampled_from([*Site.__dataclass_fields__, "new"]), JSON) | JSON)
 def test_any_description_of_the_site_is_understood_or_refused(document):
     with suppress(ValueError):
         site = Site.decode(json.dumps(document).encode())
@@ -64,8 +63,9 @@ def test_any_description_of_the_site_is_understood_or_refused(document):
 
 def site_sync_for(policy):
     context = SimpleNamespace(policy=load_policy(policy), events=Counter(), sent=[])
+    context.signatures = context.profiles = Parcel()
     context.signal = lambda kind, part, home: context.sent.append((home, part))
-    sync = SiteSync(context, 1000)
+    sync = SiteSync(context, 1000, {})
     sync.follow_policy([])
     return sync, context
 
@@ -75,7 +75,8 @@ def test_a_server_is_told_until_it_reports_and_again_after_a_change():
     assembler = Assembler(MAX_SITE_BYTES)
 
     async def hear_and_report():
-        await asyncio.sleep(0)
+        while not context.sent:
+            await asyncio.sleep(0)
         ((home, part),) = context.sent
         context.sent.clear()
         assert not sync.is_in_force(home)
@@ -99,8 +100,7 @@ def test_a_server_is_told_until_it_reports_and_again_after_a_change():
 
 @given(st.dictionaries(st.sampled_from(list(Report.__dataclass_fields__)), JSON))
 def test_any_report_is_shown_or_counted_as_unreadable(fields):
-    context = SimpleNamespace(events=Counter())
-    sync = SiteSync(context, 1000)
+    sync, context = site_sync_for(OFFICE)
 
     sync.on_report(1, {"suricata": "8"} | fields)
 

@@ -46,14 +46,14 @@ class Servers:
         self.health: dict[int, Health] = {}
         self.reports = SessionReports()
         self._changed = asyncio.Event()
-        self._site_sync = SiteSync(context, table.capacity)
-        self._rosters = rosters = Rosters(context, self.health, dispatch, self._site_sync)
+        self.site_sync = SiteSync(context, table.capacity, self.health)
+        self._rosters = rosters = Rosters(context, self.health, dispatch, self.site_sync)
         self.placement = Placement(context, self.health, table, dispatch, barrier, rosters, drained)
 
     async def follow_policy(self) -> None:
         servers = self._context.policy.servers
         await write_groups(self._context.switch, servers, self._context.options.cpu_port)
-        self._site_sync.follow_policy(await self.placement.set_servers(servers))
+        self.site_sync.follow_policy(await self.placement.set_servers(servers))
         await self.placement.apply()
 
     async def forget_early_signals(self) -> None:
@@ -80,18 +80,18 @@ class Servers:
         restarted = health.heartbeat["boot"] != before.get("boot")
         health.liveness.on_heartbeat(restarted=restarted)
         if restarted:
-            self._site_sync.forget_report(server_id)
+            self.site_sync.forget_report(server_id)
         self._judge(health)
 
     def on_report(self, server_id: int, report: dict[str, Any]) -> None:
         if server_id in self.health:
-            self._site_sync.on_report(server_id, report)
+            self.site_sync.on_report(server_id, report)
 
     def _judge(self, health: Health) -> None:
         server_id = health.server.id
         if not health.heartbeat["ready"] or health.heartbeat["server"] != server_id:
             self._set_live(health, False, "is not ready")
-        elif self._site_sync.is_in_force(server_id):
+        elif self.site_sync.is_in_force(server_id):
             self._set_live(health, True, "is live")
         if health.trusted != health.deserves_trust:
             self._changed.set()
@@ -102,11 +102,12 @@ class Servers:
             health.live = live
             log.log(logging.INFO if live else logging.WARNING, "%s %s", health.server.name, news)
             self._context.events["server_joined" if live else "server_lost"] += 1
+            self.site_sync.review()
             self._changed.set()
 
     async def keep_watching(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._site_sync.keep_sending())
+            tasks.create_task(self.site_sync.keep_sending())
             while True:
                 await asyncio.sleep(self._context.options.timing.heartbeat_seconds)
                 await self._count_silence()
@@ -157,7 +158,7 @@ class Servers:
                 "fences": health.fences,
                 "weight": self._dispatch.helpers.count(server_id),
                 "sessions": self.sessions_at(server_id),
-                "report": self._site_sync.status(server_id),
+                "report": self.site_sync.status(server_id),
             }
             for server_id, health in self.health.items()
         }

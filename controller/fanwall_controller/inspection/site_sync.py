@@ -1,9 +1,10 @@
-"""Sends each server the site (home networks, timeouts and capacity), and keeps its last report."""
+"""Sends each server the site and the files that it names, and keeps its last report."""
 
 import asyncio
 import math
-from collections.abc import Collection
-from dataclasses import asdict
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,11 +14,15 @@ from fanwall.flows import ICMP, ICMP6, TCP, UDP
 from fanwall.headers import Kind
 from fanwall.policy.home_networks import home_networks
 from fanwall.policy.model import Policy, Timeouts
-from fanwall.site import Report, Site
+from fanwall.site import Progress, Report, Site, Verdict
+from fanwall.transfer import Parcel, answer, is_piece
+from fanwall_controller.inspection.health import Health
 from fanwall_controller.p4runtime.context import Context
 
 _REPORT = TypeAdapter(Report)
 _LATEST_END = 1.25  # a session ends up to a quarter of its timeout late
+_ANSWER_SECONDS = 5  # after which a server that is not live counts as absent
+_LOOK_SECONDS = 0.05
 _TIMEOUT_NAMES = {TCP: "tcp_established", UDP: "udp", ICMP: "icmp", ICMP6: "icmp"}
 
 
@@ -37,72 +42,201 @@ def _longest(timeouts: Timeouts) -> dict[str, int]:
     return {name: math.ceil(seconds * _LATEST_END) for name, seconds in longest.items()}
 
 
-class SiteSync:
-    """Resends the site until a server acknowledges it, by naming its number in a report."""
+@dataclass
+class _Peer:
+    """What one server has been told, and what it has said."""
 
-    def __init__(self, context: Context, capacity: int) -> None:
+    report: Report | None = None
+    told: Site | None = None
+    number: int = -1
+    turn_for: str | None = None  # the signatures that it has been told to load
+    has_heard: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def answer(self) -> Report | None:
+        """Its report, if that is about the latest site."""
+        return self.report if self.report and self.report.site == self.number else None
+
+
+class SiteSync:
+    """Resends the site until a server acknowledges it, by naming its number in a report.
+
+    A server that reloads helps no other, so live servers get turns to change their signatures.
+    """
+
+    def __init__(self, context: Context, capacity: int, health: Mapping[int, Health]) -> None:
         self._context = context
         self._capacity = capacity
+        self._health = health
         self._numbers = batch_numbers()
         self._policy: Policy | None = None
-        self._site: Site | None = None
-        self._number = -1
-        self._parts: list[bytes] = []
-        self._reports: dict[int, Report | None] = {}  # by server; None until it has reported
-        self._behind: set[int] = set()
+        self._site = Site()
+        self._peers: dict[int, _Peer] = {}
+        self._trial, self._tester = Parcel(), 0
+        self._trying = asyncio.Lock()
+        self._holds_turns = False
+        self._unsent: dict[int, _Peer] = {}
         self._changed = asyncio.Event()
 
     def follow_policy(self, unchanged: Collection[int]) -> None:
         """`unchanged` are the ids that still stand for the same servers."""
         if self._policy is not self._context.policy:
             self._policy = self._context.policy
-            site = describe_site(self._policy, self._capacity)
-            if site != self._site:
-                self._site, self._number = site, next(self._numbers)
-                self._parts = split_batch(self._number, site.encode())
-                self._changed.set()
-        self._reports = {id_: kept for id_, kept in self._reports.items() if id_ in unchanged}
-        self._review()
+            self._site = describe_site(self._policy, self._capacity)
+        for server_id in self._peers.keys() - unchanged:
+            self._peers.pop(server_id).has_heard.set()
+            self._unsent.pop(server_id, None)
+        self.review()
 
     def forget_report(self, server_id: int) -> None:
         """Forgets the report of a server that may have restarted, so the site is sent again."""
-        self._reports[server_id] = None
-        self._review()
+        peer = self._peers.setdefault(server_id, _Peer())
+        peer.report, peer.told = None, None
+        self.review()
 
     def on_report(self, server_id: int, record: dict[str, Any]) -> None:
+        peer = self._peers.setdefault(server_id, _Peer())
         try:
-            self._reports[server_id] = _REPORT.validate_python(record)
+            peer.report = _REPORT.validate_python(record)
         except ValidationError:
             self._context.events["alerts_unreadable"] += 1
-        self._review()
+        if peer.answer:
+            peer.has_heard.set()
+        elif peer.has_heard.is_set():  # it has restarted
+            peer.told, peer.turn_for = None, None
+        self.review()
+
+    def on_request(self, server_id: int, body: bytes) -> None:
+        """Takes the body of any ALERTS, and answers it if it asks for pieces of a file."""
+        if is_piece(body):
+            context = self._context
+            parcels = context.signatures, context.profiles, self._trial
+            for piece in answer(body, parcels, context.policy.mtu):
+                context.signal(Kind.SITE, piece, home=server_id)
 
     def is_in_force(self, server_id: int) -> bool:
-        report = self._reports.get(server_id)
-        return bool(report and report.site == self._number and report.site_in_force)
+        report = self._answer(server_id)
+        return bool(report and report.site_in_force)
+
+    def progress(self, server_id: int) -> Progress | None:
+        """How far it has come with the policy's signatures. None until it has said."""
+        report = self._answer(server_id)
+        return report.progress if report else None
 
     def status(self, server_id: int) -> dict[str, Any] | None:
-        if not (report := self._reports.get(server_id)):
+        peer = self._peers.get(server_id)
+        if not peer or not peer.report:
             return None
-        shown = asdict(report) | {"site_in_force": self.is_in_force(server_id)}
-        del shown["site"]
+        shown = asdict(peer.report)
+        shown |= {
+            "site_in_force": self.is_in_force(server_id),
+            "progress": self.progress(server_id),
+        }
+        del shown["site"], shown["verdict"]
         return shown
 
-    async def keep_sending(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            if self._behind:
-                await deliver(self._parts, self._send, self._changed)
+    @contextmanager
+    def changing_to(self, signatures: Parcel) -> Iterator[None]:
+        """For the time of a commit. No server loads the signatures unless it succeeds."""
+        before, self._context.signatures = self._context.signatures, signatures
+        self._holds_turns = True
+        try:
+            yield
+        except BaseException:
+            self._context.signatures = before
+            raise
+        finally:
+            self._holds_turns = False
+            self.review()
 
-    def _review(self) -> None:
-        before = self._behind
-        self._behind = {
-            server_id
-            for server_id, report in self._reports.items()
-            if not report or report.site != self._number
-        }
-        if self._behind - before or not self._behind:
+    @asynccontextmanager
+    async def trying(self, signatures: Parcel) -> AsyncIterator[None]:
+        """Until this ends, the server that gives a `verdict` keeps its work for the reload."""
+        async with self._trying:
+            self._trial = signatures
+            try:
+                yield
+            finally:
+                self._trial, self._tester = Parcel(), 0
+                self.review()
+
+    async def verdict(self) -> AsyncIterator[tuple[str, Verdict | None]]:
+        """Names the server that is testing, again and again, until it has a verdict.
+
+        Live servers are asked first. It ends without a verdict if no server stays to give one.
+        """
+        clock = asyncio.get_running_loop().time
+        for server_id in sorted(self._peers, key=lambda each: not self._is_live(each)):
+            self._tester, asked = server_id, clock()
+            self.review()
+            while (peer := self._peers.get(server_id)) and server_id in self._health:
+                verdict = peer.answer.verdict if peer.answer else None
+                yield self._health[server_id].server.name, verdict
+                if verdict:
+                    return
+                if not self._is_live(server_id) and clock() > asked + _ANSWER_SECONDS:
+                    if not peer.answer:
+                        break
+                    # A server with no rules yet has no heartbeat, so ask whether it is still there.
+                    peer.told, asked = None, clock()
+                    self.review()
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    async def keep_sending(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while await self._changed.wait():
+                self._changed.clear()
+                while self._unsent:
+                    server_id, peer = self._unsent.popitem()
+                    parts = split_batch(peer.number, (peer.told or self._site).encode())
+                    tasks.create_task(self._deliver(server_id, parts, peer.has_heard))
+
+    def review(self) -> None:
+        """To be called when the context's files have changed, or which servers are live."""
+        for server_id in self._peers:
+            self._tell(server_id)
+        for server_id, peer in self._peers.items():
+            if self._holds_turns or self.progress(server_id) != "waiting":
+                continue
+            others = (each for each in self._health if each != server_id)
+            if not self._is_live(server_id) or not any(map(self._may_be_reloading, others)):
+                peer.turn_for = self._context.signatures.root
+                self._tell(server_id)
+
+    def _tell(self, server_id: int) -> None:
+        peer, context = self._peers[server_id], self._context
+        if peer.turn_for != context.signatures.root:
+            peer.turn_for = None
+        told = replace(
+            self._site,
+            signatures=context.signatures.root,
+            has_turn=peer.turn_for is not None,
+            trial=self._trial.root if server_id == self._tester else "",
+            profiles=context.profiles.root,
+            profile_files=tuple(sorted(context.profiles.files)),
+        )
+        if peer.told is None or vars(told) != vars(peer.told):
+            peer.has_heard.set()  # ends the repeats of the site before
+            peer.told, peer.number, peer.has_heard = told, next(self._numbers), asyncio.Event()
+            self._unsent[server_id] = peer
             self._changed.set()
 
-    def _send(self, part: bytes) -> None:
-        for server_id in self._behind:
+    def _may_be_reloading(self, server_id: int) -> bool:
+        if not self._is_live(server_id):
+            return False
+        progress = self.progress(server_id)
+        if progress in (None, "loading"):
+            return True
+        return progress == "waiting" and self._peers[server_id].turn_for is not None
+
+    def _is_live(self, server_id: int) -> bool:
+        return server_id in self._health and self._health[server_id].live
+
+    def _answer(self, server_id: int) -> Report | None:
+        return self._peers[server_id].answer if server_id in self._peers else None
+
+    async def _deliver(self, server_id: int, parts: list[bytes], done: asyncio.Event) -> None:
+        def send(part: bytes) -> None:
             self._context.signal(Kind.SITE, part, home=server_id)
+
+        await deliver(parts, send, done)

@@ -9,6 +9,7 @@ from fanwall import headers
 from fanwall.headers import CONSTANTS, SHIM, SHIM_TYPE, Kind, Spread, with_shim
 from fanwall.policy.cabling import Cabling
 from fanwall.policy.model import Policy
+from fanwall.transfer import Parcel
 from fanwall_controller.p4runtime.switch import Switch
 
 # Precompiled packers for the shims that are sent for every session.
@@ -69,6 +70,8 @@ class Context:
     mark: int = 0  # the number that this controller keeps in the switch; see `mark`
     # The switch's id for each router, by interface id, IP version and address.
     gateways: dict[tuple[int, int, int], int] = field(default_factory=dict)
+    signatures: Parcel = field(default_factory=Parcel)  # the policy's, for the servers
+    profiles: Parcel = field(default_factory=Parcel)
 
     def picks_up(self, policy: Policy, now: float) -> bool:
         """Whether connections that were already running may still get a session."""

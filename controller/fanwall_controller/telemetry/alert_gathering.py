@@ -9,6 +9,7 @@ from typing import Any
 from fanwall.batches import MAX_RECORD_BYTES, Assembler, Damaged
 from fanwall.headers import HEADERS
 from fanwall.site import REPORT_EVENT
+from fanwall.transfer import is_piece
 
 _RECEIPT = HEADERS["receipt_h"]
 # Receipts are paced, so that a storm of alerts queues on the servers and delays no new session.
@@ -35,6 +36,8 @@ class AlertGathering:
         self._has_whole = asyncio.Event()
 
     def on_part(self, server: int, body: bytes) -> None:
+        if is_piece(body):  # SiteSync answers it
+            return
         try:
             batch = self._assemblers[server].add(body)
         except Damaged:
