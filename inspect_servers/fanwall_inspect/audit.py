@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.packets.parsing import Packet
+from fanwall.signatures.syntax import Header, join
 from fanwall.system import Account
 from fanwall_inspect.forecast import Forecast, Way, forecast
 from fanwall_inspect.prefilter.clauses import payload_test
 from fanwall_inspect.rules.placement import FTP_REASON, Place, Placement
-from fanwall_inspect.rules.syntax import Header, join
 from fanwall_inspect.ruleset import PlacedRule, Rejection, RuleSet, Sources, load_ruleset
 
 _LONGEST_HEADER = 100

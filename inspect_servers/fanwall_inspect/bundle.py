@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from fanwall.signatures.syntax import join
 from fanwall.site import Site
 from fanwall_inspect.agent import probes
 from fanwall_inspect.prefilter.compiler import compile_prefilter
-from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import PlacedRule, Rejection, RuleSet
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.signatures.files import Signature, read_signatures
+from fanwall.signatures.side_files import SideFiles
+from fanwall.signatures.syntax import Header, Rule, join
 from fanwall.system import Account
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
-from fanwall_inspect.rules.files import Signature, read_signatures
 from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.placement import Match, Place, Placement, place_rule
-from fanwall_inspect.rules.side_files import SideFiles
-from fanwall_inspect.rules.syntax import Header, Rule, join
 from fanwall_inspect.suricata import roles
 from fanwall_inspect.suricata.check import encode_lines, rejections
 from fanwall_inspect.suricata.program import suricata

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from ipaddress import ip_address
 
+from fanwall.signatures.syntax import parse_rule
 from fanwall_inspect.rules import keywords
-from fanwall_inspect.rules.syntax import parse_rule
 from tests.equivalence.stories import DEPTH
 from tests.support.traffic import CLIENT, SERVER, Connection, Datagrams
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fanwall_inspect.rules.syntax import parse_rule
+from fanwall.signatures.syntax import parse_rule
 from tests.equivalence import compare
 from tests.equivalence.stories import SETTINGS, Story
 from tests.support.traffic import interleave

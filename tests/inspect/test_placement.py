@@ -1,9 +1,9 @@
 import pytest
 
+from fanwall.signatures.syntax import join, parse_rule
 from fanwall_inspect.rules.affinity import Affinity, affinity_of
 from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.placement import Place, place_rule
-from fanwall_inspect.rules.syntax import join, parse_rule
 
 
 def rule(options, header="alert tcp any any -> any 80"):

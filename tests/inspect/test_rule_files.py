@@ -5,12 +5,12 @@ import random
 import pytest
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.rules import files
+from fanwall.signatures import files
+from fanwall.signatures.files import read_signatures
+from fanwall.signatures.syntax import Header, Option, parse_rule
 from fanwall_inspect.rules.affinity import affinity_of
-from fanwall_inspect.rules.files import read_signatures
 from fanwall_inspect.rules.keywords import KNOWN
 from fanwall_inspect.rules.placement import Place, place_rule
-from fanwall_inspect.rules.syntax import Header, Option, parse_rule
 
 FIRST = 'alert tcp any any -> any 80 (msg:"caf\u00e9"; content:"a\\;b"; sid:1;)'
 SECOND = 'drop udp any any -> any any (content:"x"; sid:2;)'

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from fanwall.signatures.syntax import join
 from fanwall.system import Account
 from fanwall_inspect.bundle import Bundle
 from fanwall_inspect.rules.placement import Place
-from fanwall_inspect.rules.syntax import join
 from fanwall_inspect.ruleset import Sources, load_ruleset
 from fanwall_inspect.suricata.program import series
 from fanwall_inspect.suricata.roles import home_settings

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from fanwall.errors import FanwallError
 from fanwall.flows import TCP, Flow
+from fanwall.signatures.syntax import Header, parse_rule
 from fanwall_inspect.agent.matcher import Matcher, Suspicion, Tuple, build
 from fanwall_inspect.prefilter.compiler import compile_prefilter
 from fanwall_inspect.prefilter.layout import Program
 from fanwall_inspect.rules.placement import Match
-from fanwall_inspect.rules.syntax import Header, parse_rule
 from fanwall_inspect.suricata.settings import Settings
 from tests.prefilter import rules
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from fanwall.signatures.syntax import Option
 from fanwall_inspect.prefilter import steps
 from fanwall_inspect.prefilter.layout import UNBOUNDED, VARIABLES, Is, Op
 from fanwall_inspect.prefilter.steps import Step, Unread
 from fanwall_inspect.rules.keywords import PAYLOAD_MODIFIERS
-from fanwall_inspect.rules.syntax import Option
 
 LONGEST_PAYLOAD = 65535
 _SIZE = re.compile(r"([<>]=?|)\s*(0|[1-9][0-9]{0,4})|([0-9]{1,5})\s*<>\s*([1-9][0-9]{0,4})")

@@ -6,6 +6,7 @@ from ctypes import Structure, sizeof
 from dataclasses import dataclass
 
 from fanwall.errors import FanwallError
+from fanwall.signatures.syntax import Header
 from fanwall_inspect.prefilter import hyperscan, layout, rarity
 from fanwall_inspect.prefilter.clauses import LONGEST_PAYLOAD, payload_test
 from fanwall_inspect.prefilter.ends import Ends, HeaderReader, Set, ranges
@@ -13,7 +14,6 @@ from fanwall_inspect.prefilter.layout import Op, Span
 from fanwall_inspect.prefilter.rarity import Trigger
 from fanwall_inspect.prefilter.steps import Step
 from fanwall_inspect.rules.placement import Match
-from fanwall_inspect.rules.syntax import Header
 from fanwall_inspect.suricata.settings import Settings
 
 # A rule for no more than these ports is scanned for only on them. Each distinct group of rules

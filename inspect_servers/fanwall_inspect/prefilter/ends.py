@@ -7,7 +7,7 @@ from functools import cache
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
-from fanwall_inspect.rules.syntax import Header
+from fanwall.signatures.syntax import Header
 from fanwall_inspect.suricata.settings import Settings
 
 Range = tuple[int, int]  # from the first to before the second

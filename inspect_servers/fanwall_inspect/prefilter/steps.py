@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fanwall.signatures.syntax import Option
 from fanwall_inspect.prefilter.layout import UNBOUNDED, Is, Op, Operator
-from fanwall_inspect.rules.syntax import Option
 
 LEAVE_CURSOR = ("isdataat", "byte_test", "entropy")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
-from fanwall_inspect.rules.syntax import Option, Rule
+from fanwall.signatures.syntax import Option, Rule
 
 _WIDE_TRACK = re.compile(r"\btrack\s+(by_src|by_dst|by_rule|ip_src|ip_dst)\b", re.IGNORECASE)
 # Tracking by pair counts here too: a pair's new sessions can move to a server that joins.

@@ -7,8 +7,8 @@ and none tests it, the rules that do test it match their payloads only as a pars
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fanwall.signatures.syntax import Rule
 from fanwall_inspect.rules import keywords, reach
-from fanwall_inspect.rules.syntax import Rule
 
 _PAYLOAD = keywords.PAYLOAD_MATCHES | keywords.OPAQUE
 

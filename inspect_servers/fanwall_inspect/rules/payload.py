@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from itertools import takewhile
 
+from fanwall.signatures.syntax import Option, Rule
 from fanwall_inspect.rules import keywords
-from fanwall_inspect.rules.syntax import Option, Rule
 
 _IN_CHAIN = keywords.PAYLOAD_MATCHES | keywords.PAYLOAD_MODIFIERS | {"base64_decode"}
 # Suricata reads the flags from the last unescaped slash to the next quote, and ignores the rest.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
+from fanwall.signatures.syntax import Header, Option, Rule
 from fanwall_inspect.rules import keywords, reach
 from fanwall_inspect.rules.flowbits import Flowbits
 from fanwall_inspect.rules.payload import Payload, is_literal, payload_of
-from fanwall_inspect.rules.syntax import Header, Option, Rule
 
 FTP_REASON = "reads FTP commands"
 

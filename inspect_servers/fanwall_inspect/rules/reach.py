@@ -7,9 +7,9 @@ or a datagram of a UDP flow in which Suricata found no protocol. The agent sends
 import re
 from collections.abc import Mapping
 
+from fanwall.signatures.syntax import Option, Rule
 from fanwall_inspect.rules import keywords
 from fanwall_inspect.rules.payload import payload_of, reads_application_buffer
-from fanwall_inspect.rules.syntax import Option, Rule
 
 _BOTH = ("tcp", "udp")
 _TRANSPORTS: dict[str, tuple[str, ...]] = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.rules.syntax import Option, Rule, parse_rule
+from fanwall.signatures.syntax import Option, Rule, parse_rule
 
 MAX_FILE_CHARACTERS = 512 << 20
 _OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".xz": lzma.open}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall_inspect.rules.files import Signature
-from fanwall_inspect.rules.syntax import Option
+from fanwall.signatures.files import Signature
+from fanwall.signatures.syntax import Option
 
 # Each pattern's second group is the name of a file.
 _FILE_NAMES = {

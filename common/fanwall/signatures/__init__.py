@@ -1,0 +1,1 @@
+"""Files of Suricata rules, which both the controller and the servers read."""
