@@ -197,6 +197,16 @@ def test_a_connection_outlasts_a_crash_of_the_controller(lab):
             assert client.recv(99) == b"after"
 
 
+def test_forged_neighbours_take_only_a_share_of_linuxs_table(lab):
+    guests = lab.hosts["guests"]
+    link = Ether(dst=guests.plan.interface.mac.to_bytes(6), src=guests.MAC())
+    forged = IP(src="10.8.200.0/23", dst="10.8.0.1") / ICMP()
+    flood(guests, [bytes(link / each) for each in list(forged)[:300]], 300)
+    assert lab.firewall.call("sync")["controller"]["stack_crowded"] > 0
+    assert len(run(*inside(lab, "ip", "neighbour", "show", "10.8.200.0/23")).splitlines()) <= 200
+    assert pings(lab.hosts["lan"], LAN)
+
+
 def test_a_flood_at_the_stack_stalls_nothing_else(lab):
     lan, guests = lab.hosts["lan"], lab.hosts["guests"]
     link = Ether(dst=guests.plan.interface.mac.to_bytes(6), src=guests.MAC())
@@ -224,7 +234,7 @@ def test_a_flood_at_the_stack_stalls_nothing_else(lab):
     assert counted(lab, "punt_rate") + counted(lab, "source_limit") > before
     ping.wait(30)
     assert "300 packets transmitted, 300 received" in ping.output()
-    assert len(json.loads(run(*inside(lab, "ip", "-json", "neighbour")))) < 600
+    assert len(json.loads(run(*inside(lab, "ip", "-json", "neighbour")))) < 800
 
 
 @pytest.mark.long

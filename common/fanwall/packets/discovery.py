@@ -99,6 +99,11 @@ def answer(asked: Discovery, own_mac: int) -> bytes:
     return _nd(_ADVERTISEMENT, flags, own_mac, sought, mac, address, sought)
 
 
+def announcement(own_mac: int, address: int) -> bytes:
+    """Tells all of a link's hosts that the IPv6 address is ours."""
+    return answer(Discovery(6, 0, 0, address), own_mac)
+
+
 def _group_mac(group: int) -> int:
     return 0x3333 << 32 | group & 0xFFFFFFFF
 

@@ -25,12 +25,12 @@ class Answerer:
     ) -> None:
         self._context, self._stack, self._is_on_link = context, stack, is_on_link
         self._for_linux = TokenBucket(_LINUX_RATE, _LINUX_BURST, time.monotonic())
-        self._crowding = Crowding(context)
+        self._crowding = Crowding(context, stack)
 
     def passes_on(self, interface: Interface, frame: bytes) -> bool:
         """Gives the stack's daemons what is about routers. Returns whether the frame was that."""
         if self._stack and is_about_routers(frame):
-            self._crowding.check_source(interface, 6, parse_frame(frame).flow.source)
+            self._crowding.check_source(interface, parse_frame(frame))
             self._stack.deliver(interface, frame)
             return True
         return False
@@ -47,6 +47,8 @@ class Answerer:
         if is_ours and not (is_held and self._linux_has_room(found)):
             self._context.send(answer(found, interface.mac), Kind.EMIT, interface=interface.id)
         elif stack:
+            if is_held and version == 6 and found.sender:  # the question may not name its MAC
+                stack.introduce(interface, version, found.sender, found.mac.to_bytes(6))
             stack.deliver(interface, frame)
         return is_ours
 

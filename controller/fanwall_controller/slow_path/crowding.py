@@ -1,6 +1,6 @@
-"""Limits how many of a link's hosts may have the stack look for their MAC address at once.
+"""Limits how many of a link's hosts may address the stack at once.
 
-Linux needs a neighbour entry to answer a host, and keeps it for 5 s even when short of room. All
+Linux needs a neighbour entry to answer a host, and keeps it for 8 s even when short of room. All
 namespaces share one table of 1,024, so a flood from forged addresses could cut off other zones, and
 the machine itself.
 """
@@ -9,28 +9,31 @@ import time
 from collections import OrderedDict, defaultdict
 from ipaddress import ip_interface
 
-from fanwall.flows import Flow
-from fanwall.packets.parsing import Drop
+from fanwall.headers import MACS
+from fanwall.packets.parsing import Drop, Packet
 from fanwall.policy.model import Interface
 from fanwall.policy.own_stack import LINK_GROUPS, is_ping
 from fanwall_controller.p4runtime.context import Context
+from fanwall_controller.stack.stack import Stack
 
 _MOST_IN_A_ZONE = 200
-_SECONDS = 5
+_SECONDS = 8
 _LINK_LOCAL = ip_interface("fe80::/10")
 
 
 class Crowding:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, stack: Stack | None) -> None:
+        self._context, self._stack = context, stack
         self._heard: defaultdict[int, OrderedDict[int, float]] = defaultdict(OrderedDict)
 
-    def check(self, interface: Interface, flow: Flow) -> None:
+    def check(self, interface: Interface, packet: Packet) -> None:
         """Raises Drop for a first packet whose answer would take one entry too many."""
+        flow = packet.flow
         if is_ping(flow) or not LINK_GROUPS.holds(flow.version, flow.destination):
-            self.check_source(interface, flow.version, flow.source)
+            self.check_source(interface, packet)
 
-    def check_source(self, interface: Interface, version: int, source: int) -> None:
+    def check_source(self, interface: Interface, packet: Packet) -> None:
+        version, source = packet.flow.version, packet.flow.source
         is_router = (interface.id, version, source) in self._context.gateways
         if is_router or not _is_on_link(interface, version, source):
             return
@@ -40,6 +43,8 @@ class Crowding:
         if heard.pop(source, None) is None and len(heard) >= _MOST_IN_A_ZONE:
             raise Drop("stack_crowded")
         heard[source] = now
+        if self._stack:
+            self._stack.introduce(interface, version, source, packet.link[MACS // 2 : MACS])
 
 
 def _is_on_link(interface: Interface, version: int, source: int) -> bool:

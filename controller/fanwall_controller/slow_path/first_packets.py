@@ -50,7 +50,7 @@ class FirstPackets:
     on_denied: list[Callable[[Interface, Flow, Decision, str], None]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._crowding = Crowding(self.context)
+        self._crowding = Crowding(self.context, self.forwarder.stack)
 
     def charge(self, interface: Interface, source: tuple[int, int]) -> None:
         """Counts a packet that opens no session against its source's rate: it cost a punt too."""
@@ -127,7 +127,7 @@ class FirstPackets:
         elif decision.path.local:
             flow, is_let_in = packet.flow, reaches_stack(decision, packet.flow)
             if is_let_in and self.forwarder.stack:
-                self._crowding.check(interface, flow)
+                self._crowding.check(interface, packet)
                 if _is_conversation(decision.rule, flow):
                     return True
             self.charge(interface, source_key(flow))

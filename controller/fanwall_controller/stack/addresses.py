@@ -14,6 +14,9 @@ _LONGEST_WITH_ANYCAST = 126  # RFC 6164
 class Addresses:
     held: set[tuple[int, int, int]] = field(default_factory=set)  # interface id, version, address
     added: set[tuple[int, int]] = field(default_factory=set)  # by daemons, on any link
+    # The policy's IPv6 addresses by device name, while Linux looks for a duplicate, and after that.
+    checking: set[tuple[str, int]] = field(default_factory=set)
+    checked: set[tuple[str, int]] = field(default_factory=set)
     duplicates: list[str] = field(default_factory=list)  # of the policy's, as "ADDRESS on NAME"
 
 
@@ -32,4 +35,6 @@ def read_addresses(twins: Twins, interfaces: Mapping[str, Interface]) -> Address
                 found.held.add((interface.id, 6, int(own.network.network_address)))
             if is_ours and facts.get("dadfailed"):
                 found.duplicates.append(f"{own.ip} on {interface.name}")
+            elif is_ours and own.version == 6:
+                (found.checking if facts.get("tentative") else found.checked).add((name, int(own)))
     return found

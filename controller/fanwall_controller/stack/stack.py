@@ -11,8 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.packets.discovery import announcement
 from fanwall.policy.model import Interface, Policy
 from fanwall_controller.stack.addresses import Addresses, read_addresses
+from fanwall_controller.stack.introducing import Introducer
 from fanwall_controller.stack.namespace import Namespace
 from fanwall_controller.stack.twins import Twin, Twins, device_name
 
@@ -43,6 +45,7 @@ class Stack:
         try:
             self._twins = Twins(self._namespace)
             self._changes = self.open_socket(socket.AF_NETLINK, socket.SOCK_RAW)
+            self._introducer = Introducer(self.open_socket(socket.AF_NETLINK, socket.SOCK_RAW))
         except BaseException:
             self._namespace.close()
             raise
@@ -118,7 +121,11 @@ class Stack:
         except (FanwallError, OSError) as error:
             fault = f"cannot set up the firewall's own stack: {error}"
         self._connect(wanted)
-        self._addresses = read_addresses(self._twins, wanted)
+        before, self._addresses = self._addresses, read_addresses(self._twins, wanted)
+        # Linux announces no optimistic address, so neighbours could keep an earlier MAC address.
+        for name, address in before.checking & self._addresses.checked:
+            if self._on_frame:
+                self._on_frame(wanted[name], announcement(wanted[name].mac, address))
         if duplicates := ", ".join(self._addresses.duplicates):
             fault = fault or f"another host has our address {duplicates}; take it from that host"
         if retries or not self.problem:
@@ -184,6 +191,11 @@ class Stack:
             os.write(self._by_id[interface.id].tap, frame)
         except (KeyError, OSError):
             self._events["stack_down"] += 1
+
+    def introduce(self, interface: Interface, version: int, address: int, mac: bytes) -> None:
+        """Spares Linux from asking for the MAC address of a host that it is about to answer."""
+        if (index := self.index(interface)) and not mac[0] & 1:
+            self._introducer.introduce(index, version, address, mac)
 
     def _read(self, twin: Twin, interface: Interface, on_frame: OnFrame) -> None:
         for _ in range(_FRAMES_A_TURN):

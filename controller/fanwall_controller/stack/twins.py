@@ -21,6 +21,7 @@ _TUNSETIFF, _TUNSETCARRIER = 0x400454CA, 0x400454E2
 _TAP_WITHOUT_HEADER = 0x0002 | 0x1000
 _LONGEST_NAME = 15
 _LEAST_IPV6_MTU = 1280
+_UNRESOLVED_BYTES = 16_384  # that may wait for a silent router; see introducing.py
 # Names that Linux refuses, or gives to devices that it may put in every namespace.
 _TAKEN = {"all", "default", "lo", "sit0", "tunl0", "gre0", "gretap0", "erspan0", "ip6tnl0"}
 _TAKEN |= {"ip6gre0", "ip_vti0", "ip6_vti0"}
@@ -152,6 +153,8 @@ class Twins:
         self.by_name[name] = twin
         for is_router in (0, 1):  # Linux joins ff05::2 only when this changes
             self._namespace.set({f"ipv6/conf/{name}/forwarding": is_router})
+        queues = (f"{family}/neigh/{name}/unres_qlen_bytes" for family in ("ipv4", "ipv6"))
+        self._namespace.set(dict.fromkeys(queues, _UNRESOLVED_BYTES))
         self.hand_to_keeper(twin)
         return twin
 
