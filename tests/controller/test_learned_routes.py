@@ -28,6 +28,7 @@ address add 2001:db8::1/64 dev near nodad
 @pytest.fixture
 def namespace():
     with Namespace.create() as made:
+        made.sysctl("ipv6/conf/default/disable_ipv6", 0)
         made.run("ip", "-batch", "-", stdin=LINKS)
         yield made
 

@@ -184,22 +184,26 @@ def withdrawals(lab):
 
 def test_a_silent_uplink_is_withdrawn_stays_so_through_a_restart_and_returns(lab):
     assert seen_as(lab, WEBSITE, "isp1") == ISP1
+    ip(lab, "route add 203.0.113.0/24 via 198.51.100.2 protocol bgp")
+    await_ways(lab, "203.0.113.0/24", "isp1")
     lab.hosts["isp1"].go_silent()
     try:
         await_ways(lab, "0.0.0.0/0", "isp2")
+        assert ways(lab, "203.0.113.0/24", "withdrawn") == ["isp1"]
         assert seen_as(lab, WEBSITE, "isp2") == ISP2
         (problem,) = lab.firewall.status()["routes"]["problems"]
         assert problem == (
             "next hop 198.51.100.2 on isp1 is withdrawn: 203.0.113.10 does not answer its probe"
         )
-        wait_until(lambda: "dev isp2" in ip(lab, f"route get {WEBSITE}"), 10, "the stack to follow")
-        assert "dev isp1" in ip(lab, f"route get {WEBSITE} from {ISP1}")
+        wait_until(lambda: "dev isp2" in ip(lab, "route get 100.99.0.1"), 10, "the stack to follow")
+        assert "dev isp1" in ip(lab, f"route get 100.99.0.1 from {ISP1}")
         restart_controller(lab)
-        assert ways(lab, "0.0.0.0/0") == ["isp2"]
+        assert ways(lab, "0.0.0.0/0") == ["isp2"] and ways(lab, "203.0.113.0/24") == []
     finally:
         lab.hosts["isp1"].come_back()
     await_ways(lab, "0.0.0.0/0", "isp1")
-    assert seen_as(lab, WEBSITE, "isp1") == ISP1
+    assert seen_as(lab, WEBSITE, "isp1") == ISP1 and ways(lab, "203.0.113.0/24") == ["isp1"]
+    ip(lab, "route delete 203.0.113.0/24")
 
 
 @pytest.mark.long

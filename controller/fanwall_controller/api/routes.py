@@ -49,6 +49,8 @@ def _rows(router: Router, key: Key, waiting: dict[Key, list[Route]]) -> Iterator
             yield _row(route, state, router.health.cause(route.watched))
         else:  # the network of a /32 is only our own address, which needs no route
             yield _row(route, "active" if route in best or key in table.holes else "standby")
+    for route in rib.withheld.get(key, ()):
+        yield _row(route, "withdrawn", "the default route by its router has failed its probe")
     for route in waiting.get(key, ()):
         yield _row(route, "waiting", "its interface has no DHCP lease")
     if key in rib.refused and router.kernel:
@@ -85,7 +87,7 @@ class Routes(Operations):
         for route in policy.dhcp_routes:
             if policy.interfaces[route.interface.name].address_for(4, 0) is None:
                 waiting.setdefault(route.key, []).append(route)
-        keys = {*rib.table.configured, *rib.table.learned, *rib.refused, *waiting}
+        keys = {*rib.table.configured, *rib.table.learned, *rib.withheld, *rib.refused, *waiting}
         try:
             found = sorted(_overlapping(keys, values.network(to)) if to else keys)
             via = via and str(ip(*values.address(via)))

@@ -5,8 +5,9 @@ import errno
 import logging
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
+from functools import cache
 from itertools import chain, islice
 
 from fanwall.errors import FanwallError
@@ -77,6 +78,15 @@ class KernelRoutes:
         for key in keys:
             del self.changed[key]
         return {key: self.routes.get(key, ()) for key in keys}
+
+    def touch(self, gateways: Set[int]) -> None:
+        """Counts the routes by any of these routers as changed."""
+
+        @cache
+        def is_concerned(ways: Ways) -> bool:
+            return any(gateway in gateways for way in ways for _, gateway in way.hops)
+
+        self.changed |= {key: None for key, ways in self.routes.items() if is_concerned(ways)}
 
     async def keep_reading(self) -> None:
         loop, has_news = asyncio.get_running_loop(), asyncio.Event()

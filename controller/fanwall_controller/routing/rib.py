@@ -10,7 +10,7 @@ from fanwall.policy.model import Interface, Policy
 from fanwall.policy.plan_network import MAX_GATEWAYS
 from fanwall.policy.problems import quote
 from fanwall.policy.routes import Blackhole, Hop, Key, Origin, Route
-from fanwall.policy.routing_table import HOLE, Candidates
+from fanwall.policy.routing_table import HOLE, Candidates, Fault
 from fanwall_controller.routing.gateways import Gateways
 from fanwall_controller.routing.kernel_routes import Ways
 from fanwall_controller.routing.netlink import Way
@@ -36,6 +36,8 @@ class Rib:
         self.refused: dict[Key, str] = {}
         self.causes: defaultdict[str, dict[Key, None]] = defaultdict(dict)  # what each has refused
         self.hops: Counter[Hop] = Counter(route.hop for route in policy.routes if route.gateway)
+        self.withheld: dict[Key, list[Route]] = {}  # learned routes by a router in `_shunned`
+        self._shunned: set[Hop] = set()
         self._gateways, self._twin_at = gateways, twin_at
         self._own = policy.routing_table.choices
         self._room = {version: room[version] - len(self._own[version]) for version in room}
@@ -60,6 +62,7 @@ class Rib:
                 del self.causes[cause][key]
                 if not self.causes[cause]:
                     del self.causes[cause]
+            self.withheld.pop(key, None)
             before = self.table.learned.get(key, ())
             takes_room = key not in self.table.configured
             try:
@@ -101,11 +104,15 @@ class Rib:
                 if link and link.interface.zone.id != interface.zone.id:
                     name = quote(link.interface.name)
                     raise _Unfit(f"it would lead part of the network of {name} to another zone")
-                found.append(Route(*key, interface, gateway, way.metric, None, way.protocol))
-        if needs_room and self._room[version] <= 0:
+                route = Route(*key, interface, gateway, way.metric, None, way.protocol)
+                if self._shunned and route.hop in self._shunned:
+                    self.withheld.setdefault(key, []).append(route)
+                else:
+                    found.append(route)
+        if found and needs_room and self._room[version] <= 0:
             raise _Unfit(self._is_full[version])
-        for route in found:
-            if isinstance(route, Route) and route.gateway and not self._gateways.take(route.hop):
+        for each in found:
+            if isinstance(each, Route) and each.gateway and not self._gateways.take(each.hop):
                 raise _Unfit(_TOO_MANY_ROUTERS)
         return tuple(found)
 
@@ -122,6 +129,20 @@ class Rib:
                 raise _Unfit(f"{quote(interface.name)} has no IPv4 address; give it one")
             paths.append((interface, gateway or None))
         return paths
+
+    def shun_failed_uplinks(self) -> set[int]:
+        """Returns the addresses of the routers whose learned routes must be admitted again.
+
+        While another router has the default route of one whose probe has failed, that one's
+        learned routes are withdrawn too. BGP would take minutes to notice that it is silent.
+        """
+        before, self._shunned = self._shunned, set()
+        for version in self._room if self.table.faults else ():
+            ways = [r for r in self.table.candidates((version, 0, 0)) if isinstance(r, Route)]
+            failed = {route.hop for route in ways if self.table.fault(route) is Fault.PROBE}
+            if any(route.hop not in failed and not self.table.fault(route) for route in ways):
+                self._shunned |= failed
+        return {gateway for _, _, gateway in before ^ self._shunned}
 
     def worth_retrying(self) -> list[Key]:
         """Call this once the switch has caught up. Returns refused prefixes that may fit now."""

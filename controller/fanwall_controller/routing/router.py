@@ -107,6 +107,7 @@ class Router:
         room = prefix_room(drafted, self._context.switch.pipeline)
         rib = Rib(policy, room, self._gateways, self._twin_at)
         rib.table.update({}, self.health.faults_of(_watched(policy)))
+        rib.shun_failed_uplinks()
         learned, share = dict(self.kernel.routes) if self.kernel else {}, EqualShare()
         # The prefixes that are in the switch come first, so that a full table keeps the same ones.
         has = self._installer.prefixes.has_route
@@ -189,7 +190,10 @@ class Router:
         table, faults = self.rib.table, self.health.faults
         if self._stack_routes and (table.faults or faults):
             self._stack_routes.renew()
-        return table.update(learned, faults)
+        changes = table.update(learned, faults)
+        if (routers := self.rib.shun_failed_uplinks()) and self.kernel:
+            self.kernel.touch(routers)
+        return changes
 
     async def _keep_reviewing(self, adopted: Callable[[], Awaitable[None]]) -> None:
         """Sessions follow a change within their zone afterwards, so that no failover waits."""
