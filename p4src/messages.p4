@@ -37,13 +37,17 @@ enum bit<8> cause_t {
     MALFORMED = 13,
     OVERSIZE = 14,
     PROBE_MARK = 15,        // the packet bears the secret that marks the agent's own probes
-    MONITORED = 16,         // a monitored copy, for any cause above; the original had already left
+    APPLICATION = 16,       // its profile does not permit the protocol
+    DOMAIN = 17,            // nor the name
+    NO_NAME = 18,           // its profile needs a name, and Suricata saw none
+    NO_PROFILE = 19,        // the server does not have the profile that the packet names
+    MONITORED = 20,         // a monitored copy, for any cause above; the original had already left
     // Counted in `shed`
-    SERVER_FULL = 17,       // no packet buffer was free
-    SERVER_BEHIND = 18,     // its session's queue had waited too long
-    SERVER_RESTART = 19,    // the home Suricata was down, or exited
-    STALE = 20,             // still waiting when the server was declared dead or its session ended
-    HELPER_LOST = 21        // the helper that held it has failed
+    SERVER_FULL = 21,       // no packet buffer was free
+    SERVER_BEHIND = 22,     // its session's queue had waited too long
+    SERVER_RESTART = 23,    // the home Suricata was down, or exited
+    STALE = 24,             // still waiting when the server was declared dead or its session ended
+    HELPER_LOST = 25        // the helper that held it has failed
 }
 
 // Why a session's packets are all inspected at its home, and not spread to helpers.
@@ -66,8 +70,44 @@ enum bit<8> stay_t {
 
 // The first byte of a HEARTBEAT's body.
 enum bit<8> topic_t {
-    SERVER = 0,   // heartbeat_h
-    SESSIONS = 1  // reports_h
+    SERVER = 0,    // heartbeat_h
+    SESSIONS = 1,  // reports_h
+    NAMES = 2      // reports_h
+}
+
+// What a session speaks, as Suricata detects it. NONE: it is too early to say.
+enum bit<8> application_t {
+    NONE = 0,
+    UNKNOWN = 1,
+    HTTP = 2,
+    TLS = 3,
+    QUIC = 4,
+    DNS = 5,
+    SSH = 6,
+    SMTP = 7,
+    FTP = 8,
+    IMAP = 9,
+    POP3 = 10,
+    TELNET = 11,
+    RFB = 12,
+    BITTORRENT_DHT = 13,
+    DCERPC = 14,
+    DHCP = 15,
+    DNP3 = 16,
+    ENIP = 17,
+    IKE = 18,
+    KERBEROS = 19,
+    LDAP = 20,
+    MODBUS = 21,
+    MQTT = 22,
+    NFS = 23,
+    NTP = 24,
+    PGSQL = 25,
+    RDP = 26,
+    SIP = 27,
+    SMB = 28,
+    SNMP = 29,
+    TFTP = 30
 }
 
 // A server's state, and its packet counts since the agent started. One cause_count_h follows for
@@ -101,13 +141,14 @@ header heartbeat_h {
     bit<64> overruns;  // frames that the link's ring had no room for, and so never received
     bit<64> unsent;    // frames of any kind that the link refused to send
     bit<64> cleared;   // data that skipped the home Suricata by a prefilter's verdict
+    bit<64> names_lost;  // name_h reports that found no room in their queue
 }
 
 header cause_count_h {
     bit<64> packets;
 }
 
-// The start of a SESSIONS heartbeat. `count` report_h headers follow.
+// The start of a SESSIONS or NAMES heartbeat. `count` report_h or name_h headers follow.
 header reports_h {
     topic_t topic;
     bit<8> count;
@@ -122,6 +163,16 @@ header report_h {
     bit<32> packets;    // 0 if Suricata made the drop on one of the agent's probes
     bit<32> signature;  // the sid of the rule that made the drop, or 0
     bit<8> reset;       // 1: the agent answered with a reset to both ends
+}
+
+// A session's application and first domain, or what its profile has just refused.
+header name_h {
+    bit<32> slot;
+    bit<16> epoch;
+    application_t application;
+    cause_t refusal;
+    bit<8> profile;
+    bit<8> length;  // of the domain, which follows
 }
 
 // The controller's answer to a heartbeat whose `server` or either term is wrong. It is also sent
@@ -239,4 +290,29 @@ header piece_h {
 
 header receipt_h {
     bit<64> batch;
+}
+
+// The controller compiles the profiles to a file, which agents map. It has a profile_h for each,
+// followed by that profile's terms.
+header profile_h {
+    bit<64> applications;  // a bit for each application_t that is permitted
+    bit<32> terms;
+    bit<8> id;
+    bit<8> alert_only;
+    bit<8> drop_severity;  // 0 for none
+}
+
+enum bit<8> term_kind_t {
+    // The value is the SHA-256 of a file of domains, one a line, sorted by their bytes.
+    BLOCK_LIST = 1,
+    ALLOW_LIST = 2,
+    EXCEPTION = 3,  // the terms up to the next one narrow it
+    SID = 4,        // in the value's first 32 bits
+    RANGE4 = 5,     // each half of the value starts with an address: the first, then the last
+    RANGE6 = 6
+}
+
+header term_h {
+    term_kind_t kind;
+    bit<256> value;
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from fanwall.signatures.syntax import join
 from fanwall.site import Site
 from fanwall_inspect.agent import probes
+from fanwall_inspect.agent.sightings import sighting_rules
 from fanwall_inspect.prefilter.compiler import compile_prefilter
 from fanwall_inspect.ruleset import PlacedRule, Rejection, RuleSet
 from fanwall_inspect.suricata import roles
@@ -16,6 +17,7 @@ from fanwall_inspect.suricata.settings import Settings
 from fanwall_inspect.suricata.site_settings import SiteSettings, machine_memory
 
 CONFIG_FILE, _RULES_FILE, _PROBES_FILE = "home.yaml", "home.rules", "home-probes.rules"
+_SIGHTINGS_FILE = "home-sightings.rules"
 _STOCK_DATA_DIR = "/var/lib/suricata/data"
 # Where no rule reads the stream, Suricata stops reassembling it early and never reports reaching
 # the depth, which is how the agent learns of a tail. This rule reads every stream and does nothing.
@@ -63,13 +65,15 @@ class Bundle:
         sip = roles.parses_sip_over_tcp(home)
         asked = probes.home_rules(self.secret, pins, watches=watches, sip=sip)
         home = home.updated(self._caching(f"{data_dir}/cache-home"))
-        loading = {"rule-files.0": _RULES_FILE, "rule-files.1": _PROBES_FILE}
+        names = (_RULES_FILE, _PROBES_FILE, _SIGHTINGS_FILE)
+        loading = {f"rule-files.{index}": name for index, name in enumerate(names)}
         config = roles.capturing(home, self.mtu, self.workers).updated(loading)
         return {
             **ruleset.files,
             CONFIG_FILE: config.to_yaml().encode(),
             _RULES_FILE: encode_lines(self._at_home(rule) for rule in ruleset.rules),
             _PROBES_FILE: encode_lines([*asked, *self._reassembly()]),
+            _SIGHTINGS_FILE: encode_lines(sighting_rules()),
         }
 
     def prefilter(self) -> bytes:
@@ -97,7 +101,7 @@ class Bundle:
         return [
             f"Suricata rejects line {line} of {name}: {cause}"
             for (name, line), cause in rejected.items()
-            if name != _RULES_FILE
+            if name == _PROBES_FILE
         ]
 
     def _caching(self, directory: str) -> dict[str, str]:

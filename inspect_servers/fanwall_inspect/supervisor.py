@@ -64,6 +64,8 @@ class Supervisor:
         self.installed: SiteSettings | None = None  # the settings in the installed files
         self.started_with: SiteSettings | None = None  # what Suricata started with
         self.prefilter_error: str | None = None  # why the agent cannot use the installed one
+        self.profiles_error: str | None = None  # why it cannot read the profiles
+        self._profiles = ""
         self._setup = setup
         self._secret = secret
         self._on_change = on_change
@@ -111,6 +113,15 @@ class Supervisor:
         """
         self._is_loading, self.prefilter_error = False, None
         self._set_rules(digest, affinity)
+
+    async def set_profiles(self, table: str) -> None:
+        """Returns once the agents enforce the table of that name in `config`. Empty: there is none.
+
+        An agent that starts later gets it before its rules, and so before any packet.
+        """
+        self._profiles, self.profiles_error = table, None
+        self._send_profiles()
+        await self._until(lambda: not self._unanswered)
 
     def reopen_logs(self) -> None:
         if self._engine.running:
@@ -232,6 +243,7 @@ class Supervisor:
             self._agents = agents
             self._update_cgroup()
             self._send(f"secret {self._secret.hex()}")
+            self._send_profiles()
             self._send_rules()
             listeners = [asyncio.create_task(self._listen(agent)) for agent in agents]
             ended, _ = await asyncio.wait(listeners, return_when=asyncio.FIRST_COMPLETED)
@@ -282,6 +294,9 @@ class Supervisor:
                     self._ready.discard(agent)
                 case ["hung"]:
                     self._engine.hung = True
+                case ["unreadable", *why]:
+                    self.profiles_error = f"the agent cannot read the profiles: {' '.join(why)}"
+                    log.error("sessions with a profile are dropped: %s", self.profiles_error)
                 case ["unusable", *why] if not self._is_loading:
                     self._distrust_prefilter(" ".join(why))
                 case _:
@@ -331,6 +346,10 @@ class Supervisor:
             self._send(f"affinity {affinity}")
             self._send(f"rules {digest:016x}")
             self._unanswered += len(self._agents)
+
+    def _send_profiles(self) -> None:
+        self._send(f"profiles {self._profiles}")
+        self._unanswered += len(self._agents)
 
     def _is_ready(self) -> bool:
         return len(self._ready) == self._setup.workers

@@ -74,7 +74,9 @@ def _application(text: str) -> str:
     if name in _OTHER_NAMES:
         raise Invalid(f"the application {quote(text)} is called {_OTHER_NAMES[name]} here")
     if name not in APPLICATIONS:
-        raise unknown("application", text, APPLICATIONS, f"choose from {', '.join(APPLICATIONS)}")
+        raise unknown(
+            "application", text, APPLICATIONS, f"choose from {', '.join(sorted(APPLICATIONS))}"
+        )
     return name
 
 

@@ -18,7 +18,7 @@ class Domains:
 
 @dataclass(frozen=True)
 class Exemption:
-    """Signatures that neither drop nor alert."""
+    """Signatures that only alert."""
 
     sids: frozenset[int] | None  # None: all
     addresses: AddressSet | None  # of either end of a session; None: any

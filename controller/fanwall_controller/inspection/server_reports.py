@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fanwall.headers import ENUMS, HEADERS
+from fanwall_controller.inspection.names import Name, Names
+from fanwall_controller.sessions.session import Session
 
 REMEMBERED_SESSIONS = 1 << 16
 _MOST_SIGNATURES = 8  # signature ids kept for one session
@@ -41,6 +43,10 @@ class SessionReports:
 
     def __init__(self) -> None:
         self._reports: OrderedDict[tuple[int, int], SessionReport] = OrderedDict()
+        self.names = Names()
+
+    def name_of(self, session: Session) -> Name:
+        return self.names.of(session.slot, session.epoch)
 
     def of(self, slot: int, epoch: int) -> SessionReport:
         return self._reports.get((slot, epoch)) or SessionReport()
@@ -49,10 +55,10 @@ class SessionReports:
         """The slot and epoch of each session whose flags say that Suricata has dropped it."""
         return (key for key, report in self._reports.items() if report.stay == "blocked")
 
-    def take(self, body: bytes) -> bool:
+    def take(self, body: bytes, server_id: int = 0) -> bool:
         """Takes the body of a HEARTBEAT, and returns whether it held reports on sessions."""
         if not body.startswith(_SESSIONS_TOPIC) or len(body) < _REPORTS.size:
-            return False
+            return self.names.take(body, server_id)
         count = min(_REPORTS.unpack(body)["count"], (len(body) - _REPORTS.size) // _REPORT.size)
         reports = body[_REPORTS.size : _REPORTS.size + count * _REPORT.size]
         for slot, epoch, cause, stay, packets, signature, reset in _REPORT.iter_unpack(reports):

@@ -65,7 +65,7 @@ class Servers:
         health = self.health.get(server_id)
         if not self.health:  # heartbeats can arrive before Placement.adopt() has listed the servers
             return
-        if health and self.reports.take(body):
+        if health and self.reports.take(body, server_id):
             return
         if health is None or len(body) < _HEARTBEAT.size:
             self._context.events["bad_heartbeat"] += 1

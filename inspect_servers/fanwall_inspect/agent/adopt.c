@@ -9,6 +9,7 @@ static void send_opening(struct home *home, struct session *session, enum side f
     /* Suricata runs IP-only rules on a side's first packet alone. PROBE_HANDSHAKE bypasses the
      * rules, so use it only for a side that an earlier home has already checked. */
     bool known = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
+    known |= session->flow.twin != 0;
     probing_send(home, session, ticket, known ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
     if (session_is_tcp(session))
         shadow_track(&session->flow.real, from, &segment);
@@ -76,8 +77,23 @@ void adopt_session(struct home *home, struct session *session, const struct held
         send_opening(home, session, CLIENT, (struct segment){0}); /* the client must send first */
 }
 
-void adopt_again(struct session *session)
+/* An address's signature would drop each new twin of a UDP flow too, so hide the twin's start from
+ * the rules. That rules out every parser, which DNS cannot do without. */
+static void move_to_twin(struct home *home, struct session *session)
 {
+    session->flow.twin = (uint16_t)(UNPARSED_VLAN - 1 - home->twins++ % (UNPARSED_VLAN - 1));
+    if (session->flow.restart == RESTART_FORGIVEN && session->tuple.protocol == PROTOCOL_UDP &&
+        session->screening.application != APPLICATION_DNS) {
+        send_opening(home, session, CLIENT, (struct segment){0});
+        send_opening(home, session, SERVER, (struct segment){0});
+    }
+    session->flow.restart = RESTART_NONE;
+}
+
+void adopt_again(struct home *home, struct session *session)
+{
+    if (session->flow.restart)
+        move_to_twin(home, session);
     probing_forget(session);
     session->flow.real = session->flow.seen = (struct tcp_shadow){0};
     session->flow.lagging = false;

@@ -12,8 +12,9 @@ void adopt_session(struct home *home, struct session *session, const struct held
 /* Has Suricata close the session's flow, as far as the shadow state `seen` still describes it. */
 void adopt_close_flow(struct home *home, struct session *session);
 
-/* Starts a session afresh that Suricata has forgotten. None of its tickets may be open. */
-void adopt_again(struct session *session);
+/* Starts a session afresh that Suricata has forgotten, or that must move to a twin of its flow.
+ * None of its tickets may be open. */
+void adopt_again(struct home *home, struct session *session);
 
 /* Opens the twin of a UDP flow in which no parser runs, for a datagram from `from`. */
 void adopt_unparsed(struct home *home, struct session *session, enum side from);

@@ -7,6 +7,7 @@
 #include "recall.h"
 #include "release.h"
 #include "route.h"
+#include "screening.h"
 #include "striping.h"
 
 enum {
@@ -15,6 +16,7 @@ enum {
     HOME_BACKLOG = 128,
     QUANTUM = 4,            /* packets that a session may send to Suricata in its turn */
     PREFILTER_QUANTUM = 16, /* and to the prefilter */
+    MOST_RESTARTS = 3,      /* for one packet */
     ALWAYS_HELD = 512,      /* a home sheds nothing while it holds fewer packets than this */
 };
 #define LEAST_TARGET (20 * MILLISECOND)
@@ -144,8 +146,17 @@ void advance_chase(struct home *home)
     }
 }
 
-static void take_verdict(struct home *home, const struct answer *answer, const uint8_t *frame,
-                         size_t length)
+static void pass(struct session *session, const struct answer *answer)
+{
+    struct held *held = answer->ticket.held;
+    held->state = STATE_PASSED;
+    if (held->own && !answer->ticket.unparsed) {
+        session->flags.blocked = session->flow.met_memcap = false;
+        session->sides[held->from].rules_passed = true;
+    }
+}
+
+static void take_verdict(const struct answer *answer, const uint8_t *frame, size_t length)
 {
     struct held *held = answer->ticket.held;
     struct session *session = held->session;
@@ -158,16 +169,44 @@ static void take_verdict(struct home *home, const struct answer *answer, const u
         /* Suricata replaces the bytes of a retransmission that contradicts the original. It may
          * also change or leave out a VLAN tag, so the tags stay as they came. */
         memcpy(held->frame + held->length - untagged, frame + length - untagged, untagged);
-        held->state = STATE_PASSED;
-        if (held->own && !answer->ticket.unparsed) {
-            session->flags.blocked = session->flow.met_memcap = false;
-            session->sides[held->from].rules_passed = true;
-        }
+        pass(session, answer);
     }
-    home->server->counters.inspected += held->state != STATE_RETRY;
 }
 
-void advance_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
+/* Returns whether the answer is void, because the session must move to a twin of its flow. */
+static bool must_restart(const struct home *home, struct session *session,
+                         const struct answer *answer, struct held *held)
+{
+    bool is_lost = !answer->passed && answer->drop.cause == CAUSE_BLOCKED_EARLIER &&
+                   !answer->drop.tunnelled && answer->ticket.purpose != FOR_CLOSING &&
+                   !session->flags.blocked && !session->flow.met_memcap &&
+                   session->flow.record != FLOW_FORGOTTEN &&
+                   screening_may_have_forgiven(home, session) &&
+                   (held ? held->restarts < MOST_RESTARTS : !session->flow.twin);
+    if (session->fate != FATE_OPEN || !(is_lost || session->flow.restart))
+        return false;
+    drop_restart(session, held, is_lost ? RESTART_FORGIVEN : session->flow.restart);
+    return true;
+}
+
+/* Suricata files what it saw in a reassembled datagram under the first fragment. */
+static void see_whole_datagram(const struct home *home, struct answer *answer)
+{
+    const struct held *held = answer->ticket.held;
+    struct screening *state = &held->session->screening;
+    if (!state->has_fragments || state->fragment_id != held->fragment_id) {
+        state->has_fragments = true;
+        state->fragment_id = held->fragment_id;
+        state->first_fragment = answer->serial;
+    }
+    const struct sighting *whole = drop_log_sighting(home->suricata->drops, state->first_fragment);
+    if (whole->is_filed) {
+        answer->sighting = whole;
+        state->has_fragments = false;
+    }
+}
+
+void advance_take_answer(struct home *home, struct answer *answer, const uint8_t *frame,
                          size_t length)
 {
     struct session *session = answer->ticket.session;
@@ -175,11 +214,24 @@ void advance_take_answer(struct home *home, const struct answer *answer, const u
         return;
     session->open_tickets--;
     probing_refresh(home, session);
-    if (!answer->passed && answer->ticket.purpose != FOR_CLOSING)
+    struct held *held = answer->ticket.purpose == FOR_PACKET ? answer->ticket.held : NULL;
+    if (held && !held->own && held->untrackable)
+        see_whole_datagram(home, answer);
+    bool is_void = must_restart(home, session, answer, held);
+    bool is_forgiven = !answer->passed && screening_forgives(home, session, answer);
+    session->flow.forgiven |= is_forgiven;
+    if (!answer->passed && !is_void && !is_forgiven && answer->ticket.purpose != FOR_CLOSING)
         drop_take_record(home, session, answer);
-    if (answer->ticket.purpose == FOR_PACKET)
-        take_verdict(home, answer, frame, length);
-    else
+    if (answer->ticket.held && (is_forgiven || is_void))
+        drop_forgive(home, answer->ticket.held);
+    if (!held)
         probing_take_answer(session, answer);
+    else if (is_forgiven && !is_void)
+        pass(session, answer);
+    else if (!is_void)
+        take_verdict(answer, frame, length);
+    if (!is_void)
+        screening_take_answer(home, session, answer);
+    home->server->counters.inspected += held && held->state != STATE_RETRY;
     advance_session(home, session);
 }

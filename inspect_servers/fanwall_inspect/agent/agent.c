@@ -23,6 +23,7 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->link = settings->link;
     server->longest_frame = MESSAGE_AT + MOST_TAG_BYTES + settings->mtu;
     server->workers = settings->workers;
+    server->profiles_generation = 1;
     agent->boot = settings->boot;
 
     agent->suricata.server = server;
@@ -48,6 +49,7 @@ void agent_close(struct agent *agent)
     home_close(&agent->home);
     stripes_close(&agent->helper.stripes);
     prefilter_close(agent->server.prefilter);
+    profiles_close(agent->server.profiles);
     free(agent);
 }
 
@@ -135,6 +137,7 @@ bool agent_is_ready(const struct agent *agent)
 static void send_heartbeat(struct agent *agent, unsigned report_frames)
 {
     struct server *server = &agent->server;
+    names_send(&agent->home.names, server, report_frames);
     reports_send(&agent->home.reports, server, report_frames);
     const struct counters *counters = &server->counters;
     agent->last_heartbeat = server->now;
@@ -163,6 +166,7 @@ static void send_heartbeat(struct agent *agent, unsigned report_frames)
     set_heartbeat_adopted(body, counters->adopted);
     set_heartbeat_suspect(body, counters->suspect);
     set_heartbeat_cleared(body, counters->cleared);
+    set_heartbeat_names_lost(body, counters->names_lost);
     set_heartbeat_late(body, counters->late);
     set_heartbeat_offloaded(body, counters->offloaded);
     set_heartbeat_carried(body, counters->carried);
@@ -278,6 +282,13 @@ void agent_set_rules(struct agent *agent, uint64_t digest, struct prefilter *pre
     server->prefilter = prefilter;
     server->digest = prefilter ? digest : 0;
     server->generation++;
+}
+
+void agent_set_profiles(struct agent *agent, struct profiles *profiles)
+{
+    profiles_close(agent->server.profiles);
+    agent->server.profiles = profiles;
+    agent->server.profiles_generation++;
 }
 
 void agent_forget_home(struct agent *agent)

@@ -71,6 +71,9 @@ bool agent_can_defer(const struct agent *agent);
  * every packet goes to Suricata, and the agent helps no other server. */
 void agent_set_rules(struct agent *agent, uint64_t digest, struct prefilter *prefilter);
 
+/* Takes them over. With NULL, every packet that names a profile is dropped. */
+void agent_set_profiles(struct agent *agent, struct profiles *profiles);
+
 void agent_forget_home(struct agent *agent);
 
 /* Sends a last "not ready" heartbeat, so that the controller need not wait for a timeout. */

@@ -49,6 +49,20 @@ static bool set_rules(const struct control *control, struct agent *agent, const 
     return true;
 }
 
+/* Old profiles might permit what the new ones refuse, so they go even if those cannot be read. */
+static bool set_profiles(const struct control *control, struct agent *agent, const char *text)
+{
+    uint8_t hash[HASH_BYTES];
+    if (*text && !parse_hex(text, hash, sizeof hash))
+        return false;
+    struct profiles *profiles = *text ? profiles_open(control->config, hash) : NULL;
+    if (*text && !profiles && printf("unreadable %s\n", strerror(errno)) < 0)
+        err(1, "cannot report to the supervisor");
+    agent_set_profiles(agent, profiles);
+    say("ok");
+    return true;
+}
+
 static bool set_affinity(struct agent *agent, const char *text)
 {
     if (text[0] < '0' || text[0] > '0' + AFFINITY_ALL || text[1])
@@ -63,6 +77,8 @@ static bool execute(struct control *control, struct agent *agent, const char *ve
         return control->has_secret = parse_hex(arg, agent->server.secret, SECRET_BYTES);
     if (strcmp(verb, "rules") == 0)
         return control->has_secret && set_rules(control, agent, arg);
+    if (strcmp(verb, "profiles") == 0)
+        return set_profiles(control, agent, arg);
     if (strcmp(verb, "affinity") == 0)
         return set_affinity(agent, arg);
     if (strcmp(verb, "forget") != 0 || strcmp(arg, "home") != 0)

@@ -10,8 +10,7 @@ static void block(struct session *session)
         session->fate = FATE_DROPPED;
 }
 
-/* Resets a session that no rule has dropped, but that can no longer be inspected. */
-static void abandon(struct home *home, struct session *session)
+void drop_abandon(struct home *home, struct session *session)
 {
     if (session->fate == FATE_OPEN && session_is_tcp(session)) {
         session->fate = FATE_RESET;
@@ -20,13 +19,39 @@ static void abandon(struct home *home, struct session *session)
     block(session);
 }
 
+void drop_restart(struct session *session, struct held *held, enum restart why)
+{
+    if (held) {
+        held->restarts += !session->flow.restart;
+        held->state = STATE_RETRY;
+        held->verdict = VERDICT_NONE;
+        session->cursor = session->queue.first;
+    }
+    session->flow.restart = why;
+    session->flow.record = FLOW_FORGOTTEN;
+}
+
+void drop_forgive(struct home *home, struct held *held)
+{
+    struct session *session = held->session;
+    while (held->next && held->next->state == STATE_REJECT) {
+        struct held *made = held->next;
+        held->next = made->next;
+        if (session->queue.last == made)
+            session->queue.last = held;
+        if (session->cursor == made)
+            session->cursor = made->next;
+        held_free(home, made);
+    }
+}
+
 /* Suricata has timed the flow out, or evicted it. */
 static void take_lost_flow(struct home *home, struct session *session)
 {
     if (session->flags.blocked) {
         block(session);
     } else if (session->flow.tcp_flags & FLAG_RST) {
-        abandon(home, session); /* or a forged RST could clear Suricata's state of the session */
+        drop_abandon(home, session); /* or a forged RST could clear Suricata's state of the session */
     } else {
         session->flow.record = FLOW_FORGOTTEN;
     }
@@ -39,7 +64,7 @@ static void take_parser_error(struct home *home, struct session *session, const 
         if (held && !held->own && session->sides[held->from].fragments == FRAGMENTS_PARSED)
             session->sides[held->from].fragments = FRAGMENTS_REFUSED;
     } else if (!session->flow.outlives_parser) {
-        abandon(home, session);
+        drop_abandon(home, session);
     }
 }
 
@@ -59,7 +84,7 @@ static void learn(struct home *home, struct session *session, const struct answe
         break;
     case CAUSE_BLOCKED_EARLIER:
         if (session->flow.met_memcap)
-            abandon(home, session);
+            drop_abandon(home, session);
         if (session->flow.record != FLOW_FORGOTTEN)
             block(session);
         break;

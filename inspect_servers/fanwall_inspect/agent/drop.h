@@ -14,6 +14,15 @@ void drop_take_record(struct home *home, struct session *session, const struct a
 /* Then, for a packet: drops it, or queues it for a second try. */
 void drop_take_packet(struct session *session, struct held *held, struct drop_record record);
 
+/* Ends a session that Suricata has not dropped, and resets it if it is TCP. */
+void drop_abandon(struct home *home, struct session *session);
+
+/* Moves the session to a twin of its flow, where `held`, if not NULL, is inspected again. */
+void drop_restart(struct session *session, struct held *held, enum restart why);
+
+/* Discards what Suricata made for a `reject` rule in answer to the packet. */
+void drop_forgive(struct home *home, struct held *held);
+
 /* Takes a packet that the home Suricata made for a `reject` rule. It takes its cause's place. */
 void drop_take_reject(struct home *home, const uint8_t *frame, size_t length);
 

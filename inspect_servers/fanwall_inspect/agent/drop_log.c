@@ -1,5 +1,6 @@
 #include "drop_log.h"
 
+#include <stddef.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -56,12 +57,42 @@ static uint32_t serial_of(const char *mac)
     return serial;
 }
 
+/* A reassembled datagram has its first fragment's MAC addresses. A tunnel's contents have the
+ * sender's own, which mean nothing here. */
+static void take_sighting(struct sighting *sightings, const char *source, const char *line)
+{
+    const char *mac = value(line, "\"dest_mac\":\"");
+    if (!(starts_with(source, "wire") || starts_with(source, "defrag")) ||
+        strnlen(mac, MAC_TEXT) < MAC_TEXT)
+        return;
+    uint32_t serial = serial_of(mac);
+    struct sighting *sighting = &sightings[serial % SIGHTINGS];
+    if (!sighting->is_filed || sighting->serial != serial)
+        memset(sighting, 0, offsetof(struct sighting, alerts));
+    sighting->serial = serial;
+    sighting->is_filed = true;
+    const char *action = value(line, "\"alert\":{\"action\":\"");
+    if (*action)
+        sighting_take_alert(sighting, (struct alert){
+            .signature = number(action, "\"signature_id\":"),
+            .severity = (uint8_t)number(action, "\"severity\":"),
+            .drops = starts_with(action, "blocked"),
+        });
+    else
+        sighting_take_variables(sighting, value(line, "\"pktvars\":["));
+}
+
 void drop_log_take(struct drop_log *log, const char *line)
 {
     uint32_t worker = number(line, "\"in_iface\":\"home");
     if (worker >= MAX_WORKERS)
         return;
     const char *source = value(line, "\"pkt_src\":\"");
+    const char *type = value(line, "\"event_type\":\"");
+    if (starts_with(type, "metadata") || starts_with(type, "alert")) {
+        take_sighting(log->sightings[worker], source, line);
+        return;
+    }
     const char *reason = value(line, "\"reason\":\"");
     struct drop_record record = {
         .cause = cause_of(reason),
@@ -133,6 +164,13 @@ void drop_log_read(const struct drop_reader *reader)
     lock(reader, F_LOCK);
     read_pipe(reader->log, reader->pipe);
     lock(reader, F_ULOCK);
+}
+
+const struct sighting *drop_log_sighting(const struct drop_reader *reader, uint32_t serial)
+{
+    static const struct sighting nothing;
+    const struct sighting *filed = &reader->log->sightings[reader->worker][serial % SIGHTINGS];
+    return filed->is_filed && filed->serial == serial ? filed : &nothing;
 }
 
 struct drop_record drop_log_find(const struct drop_reader *reader, uint32_t serial)

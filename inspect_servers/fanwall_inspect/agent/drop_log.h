@@ -1,14 +1,15 @@
-/* Why the home Suricata dropped a frame, from the EVE "drop" records that it writes to a pipe.
+/* Why the home Suricata dropped a frame, and what it saw in it, from EVE records on a pipe.
  *
  * Suricata writes a frame's record before it sends any later frame, so the record can be read as
- * soon as the drop is known. All workers share the pipe, so whichever reads it stores the records
+ * soon as the verdict is known. All workers share the pipe, so whichever reads it stores the records
  * of all in shared memory. */
 #ifndef FANWALL_DROP_LOG_H
 #define FANWALL_DROP_LOG_H
 
-#include "headers.h"
+#include "sighting.h"
 
-enum { TICKETS = 4096, LONGEST_RECORD = 1 << 16 };
+enum { TICKETS = 4096, LONGEST_RECORD = 1 << 18 };
+enum { SIGHTINGS = 512 }; /* as many as there can be answers waiting for the agent */
 
 struct drop_record {
     uint32_t serial;
@@ -22,6 +23,7 @@ struct drop_record {
 struct drop_log {
     struct drop_record records[MAX_WORKERS][TICKETS];
     struct drop_record inner[MAX_WORKERS]; /* an inner packet's, until its outer frame's comes */
+    struct sighting sightings[MAX_WORKERS][SIGHTINGS];
     size_t pending;
     char text[LONGEST_RECORD];
 };
@@ -36,10 +38,12 @@ struct drop_reader {
 /* Takes one line of EVE. */
 void drop_log_take(struct drop_log *log, const char *line);
 
-/* Empties the pipe. */
+/* Empties the pipe. Call it between receiving answers and taking them. */
 void drop_log_read(const struct drop_reader *reader);
 
 /* The record of a frame that did not come back. Without one, the cause is SURICATA_LOST. */
 struct drop_record drop_log_find(const struct drop_reader *reader, uint32_t serial);
+
+const struct sighting *drop_log_sighting(const struct drop_reader *reader, uint32_t serial);
 
 #endif

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from fanwall import headers
-from fanwall_inspect.agent import probes
+from fanwall.applications import APPLICATIONS
+from fanwall_inspect.agent import probes, sightings
 
 PREFILTER_FILE = "prefilter"  # in the directory that the agent gets as --config
 
@@ -19,6 +20,9 @@ def _lines() -> Iterator[str]:
     yield from _enum("", {**headers.CONSTANTS, **counts})
     yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
     yield f'#define PREFILTER_FILE "{PREFILTER_FILE}"'
+    yield f'#define SIGHTING_PREFIX "{sightings.PREFIX}"'
+    names = (f'[{number}] = "{name}"' for name, number in APPLICATIONS.items())
+    yield f"#define APPLICATION_NAMES {{{', '.join(names)}}}"
     yield from _enum("probe", {probe.name: probe.value for probe in probes.Probe})
     for name, members in headers.ENUMS.items():
         yield from _enum(name.removesuffix("_t"), members)

@@ -55,11 +55,13 @@ struct held {
     uint8_t from;
     uint8_t term;      /* under which it came */
     uint8_t tag_bytes; /* of its VLAN tags */
+    uint8_t restarts;  /* how often it has made its session move to a new flow */
     bool judged_here;  /* the verdict is the home's own */
     bool recalled;     /* the helper has been asked for its bytes */
     bool copy;         /* it is monitored, and the original has already left */
     bool retried;      /* Suricata has dropped it once, without running the rules */
     bool own;          /* a whole packet of the session itself, not a fragment or an ICMP error */
+    bool is_foreign;   /* a fragment of neither TCP nor UDP */
     bool ordinary;     /* it may skip the home Suricata, as far as its own headers go */
     bool untrackable;  /* Suricata may learn from it what the TCP shadow state cannot */
 };

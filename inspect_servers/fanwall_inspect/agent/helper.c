@@ -53,6 +53,7 @@ static uint8_t *begin_records(struct server *server, const struct stripe *stripe
         message_to(server, KIND_RECORDS, name->home, name->slot, name->epoch, name->start + place);
     set_shim_session_flags(shim, stripe->session_flags);
     set_shim_copy(shim, shim_copy(first->frame + SHIM_AT));
+    set_shim_reason(shim, shim_profile(first->frame + SHIM_AT));
     uint8_t *body = message_body(shim);
     set_records_digest(body, server->digest);
     memcpy(body + RECORDS_CLIENT_AT, stripe->tuple.address, sizeof stripe->tuple.address);
@@ -146,8 +147,8 @@ static enum verdict judge(struct helper *helper, const struct stripe *stripe,
         return VERDICT_UNJUDGED;
     server->counters.helped++;
     helper->finished++;
-    return server_prefilter(server, &stripe->tuple, shim_reply(kept->frame + SHIM_AT),
-                            kept->frame + kept->payload_at, kept->segment.length);
+    return server_prefilter(server, &stripe->tuple, kept->frame, kept->payload_at,
+                            kept->segment.length);
 }
 
 void helper_prefilter(struct helper *helper, unsigned most)

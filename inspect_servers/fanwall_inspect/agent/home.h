@@ -11,6 +11,7 @@
  * merge     restores the tags' order, and asks the helpers about gaps
  * recall    fetches packets from their helpers, for the home Suricata
  * depart    sends judged packets out, or orders their helpers to, in turn
+ * screening holds a session to its profile
  * drop      decides what follows from each kind of drop
  * tunnels   blocks single connections inside a tunnel
  * adopt     makes up the handshake of a session that began elsewhere
@@ -19,6 +20,7 @@
 #ifndef FANWALL_HOME_H
 #define FANWALL_HOME_H
 
+#include "names.h"
 #include "pool.h"
 #include "reports.h"
 #include "session.h"
@@ -66,8 +68,10 @@ struct home {
     uint32_t given_up;     /* a server_bit for each helper that stopped answering unfenced */
     uint64_t given_up_at;
     unsigned wary_ticks; /* for which helpers may still send packets of sessions that moved away */
+    uint32_t twins;      /* counts the flows that sessions have moved to */
 
     struct reports reports;
+    struct names names;
     struct ban bans[1 << BAN_BITS];
 };
 

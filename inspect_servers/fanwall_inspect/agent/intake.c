@@ -34,8 +34,11 @@ static bool shows_tuple(const uint8_t *shim, const struct packet *packet)
            !(shim_slow(shim) && (protocol == PROTOCOL_ICMP || protocol == PROTOCOL_ICMP6));
 }
 
-static void notice_activity(struct home *home, struct session *session)
+static void notice_activity(struct home *home, struct session *session, const uint8_t *shim)
 {
+    if (session->screening.profile != shim_profile(shim))
+        session->screening.generation = 0;
+    session->screening.profile = shim_profile(shim);
     probing_notice_idleness(session, home->server->now - session->active);
     session->active = home->server->now;
     /* While the server counted as dead, `on_failure: pass` may have let data by. */
@@ -61,6 +64,8 @@ static bool store(struct home *home, struct held *held, const struct arrival *ar
     held->from = shim_reply(shim);
     held->tag_bytes = (uint8_t)(packet->ip_at - TYPE_BYTES);
     held->own = shows_tuple(shim, packet);
+    uint8_t protocol = packet->tuple.protocol;
+    held->is_foreign = packet->fragment && protocol != PROTOCOL_TCP && protocol != PROTOCOL_UDP;
     held->ordinary = packet->ordinary && !shim_slow(shim) && same_vlan;
     held->untrackable = packet->fragment || packet->rerouted || (held->own && !same_vlan);
     return true;
@@ -76,7 +81,7 @@ static struct session *claim_for_packet(struct home *home, const struct arrival 
     if (session && own && !session->tuple.version)
         slots_name(home, session, &tuple, packet->vlan, packet->segment.flags & FLAG_SYN);
     if (session)
-        notice_activity(home, session);
+        notice_activity(home, session, shim);
     return session;
 }
 
@@ -228,7 +233,7 @@ static void take_records(struct home *home, const uint8_t *shim, const uint8_t *
         uint32_t tag = stripe_start(shim_tag(shim)) + record_place(record) % STRIPE_PACKETS;
         if (!expects(home, session, shim, tag, false) || !has_room(home, session, tag))
             continue;
-        notice_activity(home, session); /* not for a repetition, which would hide idleness */
+        notice_activity(home, session, shim); /* not for a repetition, which would hide idleness */
         struct held *held = held_new(home, session, tag);
         held->arrived = arrived;
         held->segment = segment_of(session, record);

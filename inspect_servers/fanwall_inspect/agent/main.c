@@ -88,6 +88,8 @@ static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbe
      * answer, so each reject is handled while its ticket is still open. */
     struct ring_frame answers[BATCH];
     size_t most = ring_receive(rings[HOME_BACK], answers, BATCH);
+    if (most > 0)
+        drop_log_read(&agent->drops);
     while (drain(agent, agent_from_reject, rings[REJECTS]) == BATCH)
         continue;
     handle(agent, agent_from_home, answers, most);

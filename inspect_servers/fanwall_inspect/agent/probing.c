@@ -28,6 +28,7 @@ void probing_send(struct home *home, struct session *session, struct ticket tick
     uint8_t bytes[LONGEST_PROBE];
     size_t length = probe_build(bytes, &plan, home->server->secret);
     ticket.session = session;
+    ticket.twin = session->flow.twin;
     ticket.generation = session->probing.generation;
     session->open_tickets++;
     suricata_submit(home->suricata, ticket, bytes, length);

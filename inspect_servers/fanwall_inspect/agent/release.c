@@ -48,6 +48,10 @@ static enum cause why_withheld(struct home *home, const struct held *held)
 static void settle(struct home *home, struct session *session, struct held *held)
 {
     enum cause cause = held->state == STATE_DISCARDED ? CAUSE_NONE : why_withheld(home, held);
+    if (cause == CAUSE_BLOCKED_EARLIER && session->screening.refusal) {
+        cause = session->screening.refusal;
+        session->screening.refusal = CAUSE_NONE;
+    }
     if (cause != CAUSE_NONE) {
         if (held->frame && session->fate == FATE_RESET && held->term == home->server->term)
             drop_reset(home, held);

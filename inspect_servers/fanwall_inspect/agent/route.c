@@ -3,6 +3,7 @@
 #include "adopt.h"
 #include "probing.h"
 #include "recall.h"
+#include "screening.h"
 
 /* Suricata hears of a spread flow this often. Its shortest timeout is 10 s (UDP, emergency). */
 #define KEEP_ALIVE (4 * SECOND)
@@ -14,7 +15,8 @@ static bool may_skip(const struct home *home, const struct session *session,
                      const struct tcp_shadow *shadow, const struct held *held)
 {
     const struct segment *segment = &held->segment;
-    if (held->state == STATE_RETRY || !held->ordinary || !probing_allows_skipping(home, session))
+    if (held->state == STATE_RETRY || !held->ordinary || !probing_allows_skipping(home, session) ||
+        !screening_allows_skipping(home, held))
         return false;
     if (segment->length > 0) {
         if (!session->sides[held->from].tail || probing_needs_test_packet(home, session))
@@ -54,8 +56,8 @@ static void prefilter(const struct home *home, struct held *held)
 {
     if (held->next && held->next->frame)
         memory_prefetch(held->next->frame, held->next->length);
-    held->verdict = server_prefilter(home->server, &held->session->tuple, held->from,
-                                     held->frame + held->payload_at, held->segment.length);
+    held->verdict = server_prefilter(home->server, &held->session->tuple, held->frame,
+                                     held->payload_at, held->segment.length);
     held->generation = home->server->generation;
     held->judged_here = true;
 }
@@ -142,6 +144,7 @@ static void submit(struct home *home, struct session *session, struct held *held
     ticket.unparsed = goes_unparsed(session, held);
     if (ticket.unparsed)
         adopt_unparsed(home, session, held->from);
+    ticket.twin = session->flow.twin;
     suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
 }
 
@@ -177,7 +180,9 @@ static enum cause why_doomed(const struct home *home, const struct held *held)
 {
     if (held->session->fate != FATE_OPEN)
         return CAUSE_BLOCKED_EARLIER;
-    return held->term != home->server->term ? CAUSE_STALE : held->cause;
+    if (held->term != home->server->term)
+        return CAUSE_STALE;
+    return held->cause || session_profile(home, held->session) ? held->cause : CAUSE_NO_PROFILE;
 }
 
 static bool has_quota(struct turn *turn, enum resource resource)
@@ -235,6 +240,7 @@ static bool route_packet(struct home *home, struct session *session, struct held
 void route_packets(struct home *home, struct session *session, struct turn *turn)
 {
     probing_refresh(home, session);
+    screening_refresh(home, session);
     if (session->tenure == TENURE_CLOSING && !session->queue.first) {
         if (!has_quota(turn, RESOURCE_SURICATA))
             return;
@@ -244,7 +250,7 @@ void route_packets(struct home *home, struct session *session, struct turn *turn
     if (session->flow.record == FLOW_FORGOTTEN) {
         if (session->open_tickets > 0)
             return;
-        adopt_again(session);
+        adopt_again(home, session);
     }
     if (session->probing.block_unconfirmed) {
         if (!has_quota(turn, RESOURCE_SURICATA))

@@ -23,8 +23,13 @@ enum cause server_parse(const struct server *server, const uint8_t *bytes, size_
 }
 
 enum verdict server_prefilter(const struct server *server, const struct tuple *session,
-                              enum side from, const uint8_t *payload, size_t length)
+                              const uint8_t *frame, size_t payload_at, size_t length)
 {
+    enum side from = shim_reply(frame + SHIM_AT);
+    const uint8_t *payload = frame + payload_at;
+    /* Only the home knows whether the profile has domains, which a new request could evade. */
+    if (shim_profile(frame + SHIM_AT) && from == CLIENT && starts_request(payload, length, true))
+        return VERDICT_SUSPECT;
     struct tuple tuple = from == CLIENT ? *session : tuple_reversed(session);
     return prefilter_clears(server->prefilter, &tuple, payload, length) ? VERDICT_CLEAN
                                                                         : VERDICT_SUSPECT;

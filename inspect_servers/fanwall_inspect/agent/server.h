@@ -4,6 +4,7 @@
 
 #include "packet.h"
 #include "prefilter.h"
+#include "profiles.h"
 #include "ring.h"
 #include "headers.h"
 #include "tcp_shadow.h"
@@ -29,7 +30,7 @@ enum {
 /* heartbeat_h in messages.p4 describes these. */
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
-    uint64_t cleared, offloaded, carried, abandoned;
+    uint64_t cleared, offloaded, carried, abandoned, names_lost;
     uint64_t causes[CAUSES];
 };
 
@@ -43,6 +44,9 @@ struct server {
     uint64_t digest;             /* 0 while the rules are changing */
     struct prefilter *prefilter; /* of those rules; NULL while the digest is 0 */
     uint32_t generation;         /* of the rule set: counts changes of the digest */
+
+    struct profiles *profiles;    /* NULL until the controller has sent some */
+    uint32_t profiles_generation; /* counts their changes */
 
     uint8_t id; /* 0 until the controller's first roster assigns one */
     uint8_t helpers;
@@ -61,6 +65,12 @@ static inline uint32_t server_bit(uint8_t id)
     return (uint32_t)(UINT64_C(1) << id >> 1);
 }
 
+/* The switch puts a session's profile where a punt has its reason. */
+static inline uint8_t shim_profile(const uint8_t *shim)
+{
+    return shim_reason(shim);
+}
+
 static inline uint32_t stripe_start(uint32_t tag)
 {
     return tag - tag % STRIPE_PACKETS;
@@ -76,9 +86,9 @@ static inline uint64_t place_bit(uint32_t tag)
 enum cause server_parse(const struct server *server, const uint8_t *bytes, size_t length,
                         struct packet *out);
 
-/* The prefilter's verdict on a payload that side `from` of a session sent. */
+/* The prefilter's verdict on the payload of a session's frame, which starts with its shim. */
 enum verdict server_prefilter(const struct server *server, const struct tuple *session,
-                              enum side from, const uint8_t *payload, size_t length);
+                              const uint8_t *frame, size_t payload_at, size_t length);
 
 /* Starts a frame for the switch, zeroed up to `body_bytes` of body, and returns its shim. */
 static inline uint8_t *message_begin(struct server *server, enum kind kind, size_t body_bytes)

@@ -21,7 +21,7 @@ enum tenure {
 enum fate {
     FATE_OPEN,
     FATE_DROPPED, /* by a rule */
-    FATE_RESET,   /* it can no longer be inspected, so each packet is answered with resets */
+    FATE_RESET,   /* it is refused or cannot be inspected, so each packet is answered with resets */
 };
 
 /* What the home Suricata has for the session. */
@@ -62,6 +62,13 @@ enum fragments {
     FRAGMENTS_UNPARSED, /* to a twin of the flow in which no parser runs */
 };
 
+/* Why the session must move to a new twin of its flow, once the open tickets are answered. */
+enum restart {
+    RESTART_NONE,
+    RESTART_UNREAD,   /* a `pass` rule may have ended the inspection that its profile needs */
+    RESTART_FORGIVEN, /* a signature has dropped the flow, and its profile says otherwise */
+};
+
 /* The merging of records and packets into tag order. */
 enum merge_state {
     MERGE_UNSYNCED, /* the next tag is unknown -> SYNCING, at the first to arrive */
@@ -90,11 +97,14 @@ struct flow_shadow {
     struct tcp_shadow real; /* as if Suricata had seen every packet */
     struct tcp_shadow seen; /* as it is */
     uint64_t contacted;     /* when Suricata last saw the session */
+    uint16_t twin;          /* the VLAN id that sets it apart from an earlier flow, or 0 */
+    uint8_t restart;
     uint8_t record;
     uint8_t tcp_flags;    /* all that its segments have had */
     bool lagging;         /* packets have skipped since `seen` was brought up to `real` */
     bool met_memcap;      /* since a packet last passed */
     bool outlives_parser; /* a parser error does not end it: Suricata missed bytes, or it is SIP */
+    bool forgiven;        /* the profile has let through what a signature dropped */
     bool has_bans;        /* on connections that it tunnels */
 };
 
@@ -109,6 +119,30 @@ struct probing {
     bool unlatched;         /* a reload has erased Suricata's record of the tails */
     bool cleared;           /* a barrier was sent after the last packet that went to Suricata */
     bool block_unconfirmed; /* a drop may have been of the packet alone */
+};
+
+/* What Suricata has shown of the session, for its profile to judge; see screening.h. */
+struct screening {
+    uint32_t generation; /* of the profiles under which it was last judged; 0 if due */
+    uint32_t first_seq;  /* of the client. The next three count bytes while nothing is detected */
+    uint32_t in_order;
+    uint32_t highest;
+    uint32_t greeting;
+    uint32_t read_until; /* the end of the last segment in which Suricata saw a request */
+    uint32_t fragment_id;
+    uint32_t first_fragment; /* the serial number of that datagram's */
+    int32_t nameless;        /* heads, less names */
+    uint8_t profile;
+    uint8_t application;
+    uint8_t datagrams; /* of a QUIC client, with no name yet */
+    uint8_t refusal;   /* the cause for the next packet, if none has borne it yet */
+    bool is_adopted;   /* an earlier home judged its start */
+    bool is_read;      /* Suricata has set a variable for it */
+    bool has_hello;
+    bool has_first_seq;
+    bool has_read;
+    bool has_fragments;
+    char name[82]; /* the first, or as many of its last labels as fit */
 };
 
 /* Packets in tag order, linked by their `next`. */
@@ -176,6 +210,7 @@ struct session {
     struct side_state sides[2];
     struct flow_shadow flow;
     struct probing probing;
+    struct screening screening;
     struct density density;
     struct striping *striping; /* NULL unless helpers may hold some of its packets */
 };

@@ -59,6 +59,7 @@ static void take_over(struct home *home, struct session *session, uint16_t stamp
     session->fate = session->flags.blocked ? FATE_DROPPED : FATE_OPEN;
     session->flags.known = true;
     session->stay = STAY_NONE;
+    session->screening.is_adopted = true;
     flags_count_adoption(&session->flags);
     home->server->counters.adopted++;
 }

@@ -5,9 +5,6 @@ enum { MAC_BYTES = ETHERNET_BYTES / 2, SERIAL_AT = 2, LETTER_TO = 0x02, LETTER_F
 
 enum { HUNG_TICKS = 2 * SECOND / TICK, MOST_FENCES = 64 };
 
-/* This reserved VLAN id gives a datagram a twin flow, since Suricata keeps flows apart by VLAN. */
-enum { UNPARSED_VLAN = 4095 };
-
 /* A fence costs Suricata as much I/O as a packet, so send one only after this long a silence. */
 #define FENCE_DELAY (500 * MICROSECOND)
 
@@ -28,8 +25,9 @@ void suricata_submit(struct suricata *suricata, struct ticket ticket, const uint
     set_ethernet_dst(frame, (uint64_t)LETTER_TO << 40 | serial);
     set_ethernet_src(frame, (uint64_t)LETTER_FROM << 40 | serial);
     size_t at = ETHERNET_BYTES;
-    if (ticket.unparsed) {
-        store_bytes(frame + at, VLAN_BYTES, (uint32_t)TYPE_VLAN << 16 | UNPARSED_VLAN);
+    uint16_t twin = ticket.unparsed ? UNPARSED_VLAN : ticket.twin;
+    if (twin) {
+        store_bytes(frame + at, VLAN_BYTES, (uint32_t)TYPE_VLAN << 16 | twin);
         at += VLAN_BYTES;
         /* Suricata never clears the id of a third tag from its packet buffer, so it would miss
          * the flows of all later packets. Leave out the inner of a packet's two tags. */
@@ -72,8 +70,10 @@ bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_
 
     out->ticket = *suricata_ticket(suricata, 0);
     out->passed = suricata->oldest == serial;
+    out->serial = suricata->oldest;
     if (!out->passed)
         out->drop = drop_log_find(suricata->drops, suricata->oldest);
+    out->sighting = drop_log_sighting(suricata->drops, suricata->oldest);
     suricata->oldest++;
     if (out->ticket.purpose == FOR_FENCE)
         suricata->fences--;

@@ -10,6 +10,9 @@
 #include "drop_log.h"
 #include "server.h"
 
+/* This reserved VLAN id gives a datagram a twin flow, since Suricata keeps flows apart by VLAN. */
+enum { UNPARSED_VLAN = 4095 };
+
 enum purpose {
     FOR_FENCE,
     FOR_NOTHING,    /* the answer does not matter, or no longer does */
@@ -29,6 +32,7 @@ struct ticket {
     uint8_t from;
     bool last;     /* this is the last of the probes that make up one question */
     bool unparsed; /* the frame goes to a twin of its flow, in which no parser runs */
+    uint16_t twin; /* or else to the twin with this VLAN id, unless that is 0 */
     uint32_t generation;
     struct session *session;
     struct held *held;
@@ -36,7 +40,9 @@ struct ticket {
 
 struct answer {
     struct ticket ticket;
+    uint32_t serial;
     bool passed;
+    const struct sighting *sighting;
     struct drop_record drop; /* if it did not pass */
 };
 

@@ -10,8 +10,8 @@ from fanwall_inspect.suricata.settings import Settings
 
 EVE_FILE = "eve.json"
 ALERT_PIPE = "alerts.pipe"
-# The home Suricata tells the agent here why it dropped each packet. A pipe loses nothing, unlike
-# Suricata's socket outputs, and needs no room on a disk.
+# The home Suricata tells the agent here what it saw in each packet, and why it dropped any. A pipe
+# loses nothing, unlike Suricata's socket outputs, and needs no room on a disk.
 DROP_PIPE = "drops.pipe"
 LINK_OVERHEAD = 64  # bytes that a server's links carry beyond the data ports' MTU
 
@@ -79,6 +79,9 @@ _DROP_LOG = {
     "types.0": "drop",
     "types.0.drop.alerts": "yes",
     "types.0.drop.flows": "all",
+    "types.1": "metadata",  # what the rules in agent/sightings.py saw
+    "types.2": "alert",  # for the profiles that drop by severity
+    "types.2.alert.metadata": "no",
 }
 
 
