@@ -20,7 +20,7 @@ class ProfileFollower:
 
     @property
     def in_force(self) -> str:
-        return self._enforced.profiles
+        return "" if self._supervisor.profiles_error else self._enforced.profiles
 
     @property
     def is_current(self) -> bool:
@@ -47,5 +47,6 @@ class ProfileFollower:
                 fetching.cancel()
                 outdated.cancel()
                 if not self._changed.is_set():
+                    await self._supervisor.set_profiles(site.profiles)
                     self._enforced = site
                     self._on_change()

@@ -115,7 +115,7 @@ class Supervisor:
         self._set_rules(digest, affinity)
 
     async def set_profiles(self, table: str) -> None:
-        """Returns once the agents enforce the table of that name in `config`. Empty: there is none.
+        """Returns once the agents enforce the fetched table of that name. Empty: there is none.
 
         An agent that starts later gets it before its rules, and so before any packet.
         """

@@ -31,7 +31,7 @@ _HOST_MASKS = {"": 0} | {f"/{length}": (1 << 32 - length) - 1 for length in rang
 _COMMENT_MARKS = ("#", ";", "//", "sep=")  # Excel starts a CSV file with "sep="
 _FIRST_CONTENT = re.compile(r"^[ \t\ufeff]*+(?!#|;|//)(\S.*)", re.MULTILINE)
 _JSON_START = re.compile(r'\{|\[\s*(?:[\]{"]|$)')
-_WEB_PAGE = re.compile(r"<(?:!doctype|html|head|body|\?xml)", re.IGNORECASE)
+WEB_PAGE = re.compile(r"<(?:!doctype|html|head|body|\?xml)", re.IGNORECASE)
 
 
 def read_block_list(path: Path | str) -> AddressSet:
@@ -62,7 +62,7 @@ def _read(text: str, report: Report) -> Iterable[Block]:
     if (first := _FIRST_CONTENT.search(text)) is None:
         return ()
     line = first[1].strip()
-    if _WEB_PAGE.match(line):
+    if WEB_PAGE.match(line):
         number = text.count("\n", 0, first.start()) + 1
         report(number, "this is a web page, and not a list of addresses; did its download fail?")
         return ()

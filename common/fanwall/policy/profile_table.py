@@ -1,6 +1,5 @@
 """Compiles profiles to the files that the servers' agents map; see profile_h in messages.p4."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 from fanwall.applications import APPLICATIONS
 from fanwall.headers import ENUMS, HEADERS
 from fanwall.policy.profiles import Exemption, Profile
+from fanwall.transfer import Parcel, name_of
 
 _PROFILE, _TERM, _KINDS = HEADERS["profile_h"], HEADERS["term_h"], ENUMS["term_kind_t"]
 _EVERY_APPLICATION = 2**64 - 1
@@ -24,20 +24,16 @@ class DomainList:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.lines).hexdigest()
+        return name_of(self.lines)
 
     @cached_property
     def size(self) -> int:
         return self.lines.count(b"\n")
 
 
-@dataclass(frozen=True)
-class ProfileFiles:
-    table: str = ""  # the name of the file that names the others; empty if there is no profile
-    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by their SHA-256
-
-
-def compile_profiles(profiles: Iterable[Profile], read: Mapping[Path, DomainList]) -> ProfileFiles:
+def compile_profiles(
+    profiles: Iterable[Profile], read: Mapping[Path, DomainList], before: Parcel | None = None
+) -> Parcel:
     """`read` has the contents of every file that the profiles name."""
     files, table = {}, b""
     for profile in profiles:
@@ -54,8 +50,7 @@ def compile_profiles(profiles: Iterable[Profile], read: Mapping[Path, DomainList
             alert_only=profile.alert_only,
             drop_severity=profile.drop_severity or 0,
         ) + b"".join(terms)
-    name = hashlib.sha256(table).hexdigest()
-    return ProfileFiles(name, files | {name: table}) if table else ProfileFiles()
+    return Parcel.of(table, files.values(), before) if table else Parcel()
 
 
 def _lists(profile: Profile, read: Mapping[Path, DomainList]) -> Iterator[tuple[str, DomainList]]:

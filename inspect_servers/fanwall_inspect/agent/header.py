@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fanwall import headers
 from fanwall.applications import APPLICATIONS
 from fanwall_inspect.agent import probes, sightings
+from fanwall_inspect.workspace import FETCHED_DIRECTORY
 
 PREFILTER_FILE = "prefilter"  # in the directory that the agent gets as --config
 
@@ -20,6 +21,7 @@ def _lines() -> Iterator[str]:
     yield from _enum("", {**headers.CONSTANTS, **counts})
     yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
     yield f'#define PREFILTER_FILE "{PREFILTER_FILE}"'
+    yield f'#define FETCHED_PREFIX "{FETCHED_DIRECTORY}/"'
     yield f'#define SIGHTING_PREFIX "{sightings.PREFIX}"'
     names = (f'[{number}] = "{name}"' for name, number in APPLICATIONS.items())
     yield f"#define APPLICATION_NAMES {{{', '.join(names)}}}"

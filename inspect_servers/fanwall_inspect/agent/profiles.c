@@ -10,9 +10,9 @@
 
 static bool map_file(int directory, const uint8_t *hash, struct mapping *out)
 {
-    char name[2 * HASH_BYTES + 1];
+    char name[sizeof FETCHED_PREFIX + 2 * (size_t)HASH_BYTES] = FETCHED_PREFIX;
     for (size_t i = 0; i < HASH_BYTES; i++)
-        (void)snprintf(name + 2 * i, 3, "%02x", hash[i]);
+        (void)snprintf(name + sizeof FETCHED_PREFIX - 1 + 2 * i, 3, "%02x", hash[i]);
     int file = openat(directory, name, O_RDONLY | O_CLOEXEC);
     struct stat status;
     if (file < 0)
