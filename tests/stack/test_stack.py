@@ -157,6 +157,7 @@ def test_the_carrier_follows_the_port_and_a_standby_has_none(box):
     assert with_carrier() == {"lan", "wan"}
 
 
+@pytest.mark.long
 def test_addresses_that_a_daemon_adds_are_noticed(box):
     box.start_holder()
     box.ip("address add 10.9.9.9/32 dev lo")
@@ -168,6 +169,7 @@ def test_addresses_that_a_daemon_adds_are_noticed(box):
 @pytest.mark.parametrize(
     "harm", ["link delete dev wan", "address flush dev wan", "link set dev wan down"]
 )
+@pytest.mark.long
 def test_a_damaged_twin_is_repaired(box, harm):
     def is_whole():
         link = box.links().get("wan")
