@@ -7,16 +7,18 @@ from fanwall.errors import FanwallError
 from fanwall.garbage import collector_paused
 from fanwall.p4c.device_config import P4INFO
 from fanwall.p4c.tofino import CHIPS
-from fanwall.policy.block_list import read_block_list
+from fanwall.policy.block_list import MAX_LIST_BYTES, read_block_list
 from fanwall.policy.bogons import in_force
+from fanwall.policy.domain_list import parse_domain_list
 from fanwall.policy.fit import Usage, table_overflows, usage
 from fanwall.policy.leases import with_example_leases
 from fanwall.policy.lint import list_warnings, notes, warnings
-from fanwall.policy.loader import load_policy
+from fanwall.policy.loader import load_policy, read_text
 from fanwall.policy.model import AddressSet, Policy
 from fanwall.policy.plan import make_plan
 from fanwall.policy.port_config import port_conflicts
 from fanwall.policy.problems import PolicyError, Problem
+from fanwall.policy.profiles import domain_files
 from fanwall.policy.ranges import merge
 from fanwall.program.pipeline import DEFAULT_PROFILE, GENERATED, Pipeline
 
@@ -43,6 +45,7 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
             if cpu_port is not None:
                 report.errors += port_conflicts(policy, cpu_port, has_pipes=profile in CHIPS)
             blocked = _read_lists(policy, report)
+            _read_domains(policy, report)
             plan = make_plan(with_example_leases(policy))
             report.warnings += warnings(policy)
             report.notes += notes(policy)
@@ -69,6 +72,15 @@ def tables_of(profile: str) -> Pipeline:
     if not p4info.is_file():
         raise FanwallError(f"{p4info} is missing; `python -m fanwall.p4c tofino --record` makes it")
     return Pipeline.from_files(p4info, b"")
+
+
+def _read_domains(policy: Policy, report: Report) -> None:
+    for path in domain_files(policy.profiles.values()):
+        try:
+            if not parse_domain_list(read_text(path, MAX_LIST_BYTES), str(path)).lines:
+                report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
+        except PolicyError as error:
+            report.errors += error.problems
 
 
 def _read_lists(policy: Policy, report: Report) -> AddressSet:

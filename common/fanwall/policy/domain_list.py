@@ -15,8 +15,12 @@ from fanwall.policy.profile_table import DomainList
 _USUAL = re.compile(
     rf"(?:(?:0\.0\.0\.0|127\.0\.0\.1)[ \t]+|(\|\|))?((?:{LABEL}+\.)+[a-z][a-z0-9-]{{0,62}})(?(1)\^)"
 )
-_COMMENT = re.compile(r"^(?:[#;!]|//|sep=|\[(?i:adblock|adguard|ublock)).*|[ \t,](?:#|;(?=\s)|//).*")
-_HOSTS = re.compile(r"(?:\d+(?:\.\d+){3}|0|[0-9a-fA-F]*:[0-9a-fA-F:]*:[0-9a-fA-F]*(?:%\w+)?)\s+(.+)")
+_COMMENT = re.compile(
+    r"^(?:[#;!]|//|sep=|\[(?i:adblock|adguard|ublock)).*|[ \t,](?:#|;(?=\s)|//).*"
+)
+_HOSTS = re.compile(
+    r"(?:\d+(?:\.\d+){3}|0|[0-9a-fA-F]*:[0-9a-fA-F:]*:[0-9a-fA-F]*(?:%\w+)?)\s+(.+)"
+)
 _OWN_NAMES = frozenset(("localhost.localdomain", "0.0.0.0"))
 _ADBLOCK = re.compile(r"\|\|([^^$/]+)\^\|?(?:\$(?:important|all|doc|document))?")
 _DNSMASQ = re.compile(r"(?:address|server|local)=/(.+)/(?:#|0\.0\.0\.0|127\.0\.0\.1|::1?)?")

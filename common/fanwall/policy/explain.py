@@ -90,6 +90,7 @@ class Explanation:
             "action": self.action.value,
             "rule": self.rule.name if self.rule else None,
             "line": (self.rule.line or None) if self.rule else None,
+            "profile": self.rule.profile.name if self.rule and self.rule.profile else None,
             "reason": self.reason,
             "from": self.ingress.zone.name,
             "to": egress.zone.name if egress else None,
@@ -123,6 +124,9 @@ class Explanation:
             yield f"rule:        {self.rule.name} ({name}:{self.rule.line})"
         else:
             yield f"rule:        none; {self.detail}"
+        if profile := self.rule and self.rule.profile:
+            yield f"profile:     {profile.name} ({name}:{profile.line})"
+            yield from (f"             {line}" for line in profile.describe())
         if path.egress:
             way_out = f"{path.egress.zone.name} ({path.egress.name})"
         else:

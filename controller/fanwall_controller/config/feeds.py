@@ -1,25 +1,32 @@
-"""Feeds: the policy's block list files. A damaged one keeps its last good contents in force."""
+"""Feeds: the policy's files of networks and of domains. A damaged one keeps its last good contents."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from fanwall.errors import FanwallError
 from fanwall.garbage import collector_paused
 from fanwall.policy.block_list import MAX_LIST_BYTES, parse_block_list
 from fanwall.policy.bogons import in_force
+from fanwall.policy.domain_list import parse_domain_list
 from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network, networks_of
+from fanwall.policy.profile_table import DomainList, compile_profiles
+from fanwall.policy.profiles import domain_files
 from fanwall.text import counted
+from fanwall.transfer import Parcel
 from fanwall_controller.config.revisions import in_short, is_cut_from
 from fanwall_controller.config.store import Feed
 from fanwall_controller.p4runtime.blocks import Blocks
 
+T = TypeVar("T")
 LastGood = Callable[[Path], Feed | None]
 
-_STEADY_SIZE = 100  # a feed of fewer networks can halve overnight without being damaged
+_STEADY_SIZE = 100  # a feed of fewer entries can halve overnight without being damaged
 # The last line of Spamhaus's and abuse.ch's lists.
 _END_MARK = re.compile(r'"type": ?"metadata"|^[#;] (?:END|EOF|Number of entries)\b', re.MULTILINE)
 _END_LENGTH = 500
@@ -31,6 +38,8 @@ class Feeds:
     contents: Mapping[Path, Feed] = field(default_factory=dict)
     networks: set[Network] = field(default_factory=set)
     problems: Mapping[Path, str] = field(default_factory=dict)  # why each bad file was not used
+    domains: Mapping[Path, DomainList] = field(default_factory=dict)
+    profiles: Parcel = field(default_factory=Parcel)  # with those domains, for the servers
 
     def warnings(self) -> Iterator[str]:
         for path, feed in self.contents.items():
@@ -38,25 +47,45 @@ class Feeds:
                 yield self.problems.get(path, f"{path}: is empty; did its download fail?")
 
 
-def read_feeds(policy: Policy, last_good: LastGood, force: bool = False) -> Feeds:
-    """Raises for a bad file with no last good contents. `force` accepts a file that has shrunk."""
-    contents, problems = {}, {}
-    networks: set[Network] = set()
-    for path in policy.block_lists:
-        before = last_good(path)
+@dataclass
+class _Reading:
+    last_good: LastGood
+    force: bool
+    contents: dict[Path, Feed] = field(default_factory=dict)
+    problems: dict[Path, str] = field(default_factory=dict)
+
+    def read(self, path: Path, parse: Callable[[Path, str], tuple[int, T]], noun: str) -> T:
+        """`parse` gives the number of entries in a text, and what is made of them."""
+        before = self.last_good(path)
         try:
             text = read_text(path, MAX_LIST_BYTES)
-            size, found = _networks(policy, path, text)
-            contents[path] = Feed(size, text)
-            if before and not force:
-                _check_loss(path, before, contents[path])
+            size, found = parse(path, text)
+            self.contents[path] = Feed(size, text)
+            if before and not self.force:
+                _check_loss(path, before, self.contents[path], noun)
         except FanwallError as error:
             if before is None:
                 raise
-            contents[path], found = before, _networks(policy, path, before.text)[1]
-            problems[path] = _problem(in_short(error), before)
-        networks.update(found)
-    return Feeds(contents, networks, problems)
+            self.contents[path], found = before, parse(path, before.text)[1]
+            self.problems[path] = _problem(in_short(error), before, noun)
+        return found
+
+
+def read_feeds(
+    policy: Policy, last_good: LastGood, force: bool = False, known: Feeds | None = None
+) -> Feeds:
+    """Raises for a bad file with no last good contents. `force` accepts a file that has shrunk.
+
+    `known` saves the work on domains that have not changed.
+    """
+    reading, known = _Reading(last_good, force), known or Feeds()
+    networks: set[Network] = set()
+    for path in policy.block_lists:
+        networks.update(reading.read(path, partial(_networks, policy), "network"))
+    paths = domain_files(policy.profiles.values())
+    domains = {path: reading.read(path, partial(_domains, known), "domain") for path in paths}
+    profiles = compile_profiles(policy.profiles.values(), domains, known.profiles)
+    return Feeds(reading.contents, networks, reading.problems, domains, profiles)
 
 
 def fit_feeds(
@@ -68,14 +97,17 @@ def fit_feeds(
         return feeds
     except FanwallError as error:
         contents, problems = dict(feeds.contents), dict(feeds.problems)
-        for path, feed in feeds.contents.items():
-            if (before := last_good(path)) and before.size < feed.size:
-                contents[path], problems[path] = before, _problem(f"{path}: {error}.", before)
+        for path in policy.block_lists:
+            if (before := last_good(path)) and before.size < contents[path].size:
+                contents[path] = before
+                problems[path] = _problem(f"{path}: {error}.", before, "network")
     networks = {
-        each for path, feed in contents.items() for each in _networks(policy, path, feed.text)[1]
+        each
+        for path in policy.block_lists
+        for each in _networks(policy, path, contents[path].text)[1]
     }
     blocks.check_room(networks | by_hand)
-    return Feeds(contents, networks, problems)
+    return replace(feeds, contents=contents, networks=networks, problems=problems)
 
 
 def _networks(policy: Policy, path: Path, text: str) -> tuple[int, list[Network]]:
@@ -87,18 +119,25 @@ def _networks(policy: Policy, path: Path, text: str) -> tuple[int, list[Network]
         return len(networks if blocked == listed else list(networks_of(listed))), networks
 
 
-def _check_loss(path: Path, before: Feed, now: Feed) -> None:
+def _domains(known: Feeds, path: Path, text: str) -> tuple[int, DomainList]:
+    is_known = path in known.domains and known.contents[path].text == text
+    domains = known.domains[path] if is_known else parse_domain_list(text, str(path))
+    return domains.size, domains
+
+
+def _check_loss(path: Path, before: Feed, now: Feed, noun: str) -> None:
     if before.size and not now.size:
         raise FanwallError(f"{path}: it is now empty; {_IF_MEANT}")
     if before.size >= _STEADY_SIZE and now.size < before.size / 2:
-        raise FanwallError(f"{path}: it has shrunk to {counted(now.size, 'network')}; {_IF_MEANT}")
+        raise FanwallError(f"{path}: it has shrunk to {counted(now.size, noun)}; {_IF_MEANT}")
     if is_cut_from(now.text, before.text):
         raise FanwallError(f"{path}: it is cut off in the middle of a line; {_IF_MEANT}")
     if _END_MARK.search(before.text[-_END_LENGTH:]) and not _END_MARK.search(now.text):
         raise FanwallError(f"{path}: it lacks its closing line, so it seems cut off; {_IF_MEANT}")
 
 
-def _problem(cause: str, kept: Feed) -> str:
+def _problem(cause: str, kept: Feed, noun: str) -> str:
     if not kept.size:
-        return f"{cause} It blocks nothing until a `fanwall block reload` succeeds."
-    return f"{cause} Its last good contents, {counted(kept.size, 'network')}, stay in force."
+        effect = "blocks nothing" if noun == "network" else "counts as empty"
+        return f"{cause} It {effect} until a `fanwall block reload` succeeds."
+    return f"{cause} Its last good contents, {counted(kept.size, noun)}, stay in force."
