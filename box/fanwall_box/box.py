@@ -25,7 +25,13 @@ from fanwall_box.local_server import LocalServer
 from fanwall_box.part import Part
 from fanwall_box.takeover import Takeover
 from fanwall_inspect.suricata.site_settings import machine_memory
-from fanwall_lab.firewall import PROFILES, controller_command, late_servers, server_command
+from fanwall_lab.firewall import (
+    PROFILES,
+    UnusableSignatures,
+    controller_command,
+    late_servers,
+    server_command,
+)
 from fanwall_lab.interrupts import unwind_on_signals
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.processes import Command, require, stop_all
@@ -169,7 +175,7 @@ class _Box:
 
     def _server_command(self, directory: Path, mtu: int) -> Command:
         return server_command(
-            self._options.signatures or [layout.DEFAULT_SIGNATURES],
+            self._options.signatures or filter(Path.exists, [layout.DEFAULT_SIGNATURES]),
             directory,
             mtu,
             *("--memory", machine_memory() // len(self._servers) >> 20),
@@ -177,10 +183,13 @@ class _Box:
         )
 
     def _wait_ready(self) -> None:
-        while late_servers(control_socket(), self._cabling.local_servers.values()) != []:
-            for part in self._parts:
-                part.check()
-            time.sleep(2 * _TICK_SECONDS)
+        try:
+            while late_servers(control_socket(), self._cabling.local_servers.values()) != []:
+                for part in self._parts:
+                    part.check()
+                time.sleep(2 * _TICK_SECONDS)
+        except UnusableSignatures as error:  # only a commit can mend them, so the box must run
+            log.error("%s", error)
         log.info("the firewall is up; see `fanwall status`")
         if self._systemd:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, suppress(OSError):

@@ -109,7 +109,7 @@ def choose_cabling(
     remote = [server for server in policy.servers if server.port in nics]
     listed = [server for server in policy.servers if server.port not in nics]
     count = min(default_servers(), MAX_SERVERS - len(remote)) if servers is None else servers
-    if count and not signatures and not DEFAULT_SIGNATURES.exists():
+    if count and not (signatures or policy.signatures or DEFAULT_SIGNATURES.exists()):
         lack = f"there is no {DEFAULT_SIGNATURES}; run suricata-update, or give --signatures"
         if servers or (not remote and any(rule.action.inspects for rule in policy.rules)):
             raise FanwallError(f"the servers have no signatures: {lack}")

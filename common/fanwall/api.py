@@ -2,11 +2,12 @@
 
 A request is one line of JSON. The answer is one line too, or one line for each page of a list.
 A client that then sends the line `withdraw` cancels its change, if that has not yet begun.
+One that asks for `notes` gets a line for each step of a slow change, before the answer.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -47,6 +48,7 @@ class Request:
 
 
 next_request: ContextVar[Request] = ContextVar("next_request")
+on_note: ContextVar[Callable[[str], None]] = ContextVar("on_note")
 
 
 def call(operation: str, /, socket: Path | None = None, **arguments: object) -> Any:
@@ -67,9 +69,9 @@ def stream(operation: str, /, socket: Path | None = None, **arguments: object) -
 
 
 def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Iterator[bytes]:
-    request = json.dumps(
-        {"operation": operation, "arguments": arguments, "sudo_user": os.environ.get("SUDO_USER")}
-    ).encode()
+    show = on_note.get(None)
+    caller = {"sudo_user": os.environ.get("SUDO_USER"), "notes": show is not None}
+    request = json.dumps({"operation": operation, "arguments": arguments, **caller}).encode()
     try:
         with Socket(AF_UNIX) as connection:
             with short_address(path) as address:
@@ -83,7 +85,10 @@ def _lines(operation: str, path: Path, arguments: Mapping[str, object]) -> Itera
                         raise kind(answer["error"])
                     if line.startswith(b'{"end"'):
                         return
-                    yield line
+                    if show and line.startswith(b'{"note"'):
+                        show(json.loads(line)["note"])
+                    else:
+                        yield line
     except (FileNotFoundError, ConnectionRefusedError):
         raise FanwallError(
             f"no firewall is running at {path};"

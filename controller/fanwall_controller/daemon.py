@@ -161,6 +161,8 @@ class Daemon:
             self.drained.update(self.store.drained())
             self.in_force.catch_up(stood_by)
         context = Context(switch, self.policy, self.options, self.events, self.started)
+        context.profiles = self.in_force.feeds.profiles
+        context.signatures = self.current.signatures
         controller = Controller(context, self.drained, self._saved, self.stack)
         for listener in self.on_start:
             listener(controller)

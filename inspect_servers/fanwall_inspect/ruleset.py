@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +35,7 @@ class Sources:
     signatures: Sequence[Path]
     config: Path | None = None
     assignments: Sequence[str] = ()
+    copies: Mapping[Path, Path] | None = None  # where the controller's files are on this machine
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class RuleSet:
 
 
 def load_ruleset(sources: Sources, account: Account) -> RuleSet:
-    signatures = read_signatures(sources.signatures)
+    signatures = read_signatures(sources.signatures, sources.copies)
     if not signatures:
         names = ", ".join(map(str, sources.signatures))
         raise FanwallError(f"{names}: no rule is enabled, so nothing would be inspected")
@@ -171,7 +172,7 @@ def load_ruleset(sources: Sources, account: Account) -> RuleSet:
     # The site's networks replace this value later. They hold no negation, so no placement changes.
     settings = settings.updated({HOME_NET: settings.get(HOME_NET, STOCK_HOME_NET)})
     roles.refuse_unworkable(settings)
-    files = SideFiles(Path(settings.get("default-rule-path")))
+    files = SideFiles(Path(settings.get("default-rule-path")), sources.copies)
     settings = _with_side_files(settings, files)
 
     addresses = settings.under("vars.address-groups")

@@ -32,6 +32,10 @@ PROFILES = {SwitchKind.EMBEDDED: "large", SwitchKind.BMV2: "standard"}
 _READY_SECONDS = 900  # many servers, each loading a full rule set, may share a few cores
 
 
+class UnusableSignatures(FanwallError):
+    """A server will not be live until a commit gives it others."""
+
+
 def switch_interface(port: int) -> str:
     return f"sw{port}"
 
@@ -53,14 +57,21 @@ def server_command(
 
 
 def late_servers(socket: Path, names: Iterable[str]) -> list[str] | None:
-    """Those of the servers that are not live yet. None until the controller is in charge."""
+    """Those of the servers that are not live yet. None until the controller is in charge.
+
+    Raises if one of them cannot load the policy's signatures.
+    """
     try:
         status = api.call("status", socket=socket)
     except FanwallError:
         return None
     if not status["ready"]:
         return None
-    return [name for name in names if not status["servers"][name]["live"]]
+    late = [name for name in names if not status["servers"][name]["live"]]
+    for problem in status["problems"]:
+        if problem["kind"] == "signatures" and problem["server"] in late and status["signatures"]:
+            raise UnusableSignatures(problem["message"])
+    return late
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +90,14 @@ class Settings:
     def policy(self) -> Policy:
         policy = load_policy(self.policy_file)
         return policy if self.servers is None else policy.with_servers(self.servers)
+
+    def refuse_overridden(self, given: object) -> None:
+        """Refuses a --signatures that the policy's would silently replace."""
+        if given and self.policy.signatures:
+            raise FanwallError(
+                f"{self.policy_file} names its own signatures; leave out --signatures, or change"
+                " the policy's inspection.signatures"
+            )
 
     def switch_arguments(self) -> list[str]:
         return [*self.switch_options, *shlex.split(os.environ.get("FANWALL_SWITCH_OPTIONS", ""))]
@@ -232,6 +251,8 @@ class Firewall:
 
         try:
             wait_until(ready, _READY_SECONDS)
+        except UnusableSignatures:
+            raise
         except FanwallError:
             for part in self.parts:
                 part.check()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fanwall.api import call
+from fanwall.api import call, on_note
 from fanwall.errors import FanwallError
 from fanwall.text import clock, counted, print_json, print_lines, printable, span, table
 from fanwall_cli.commands.policy import AsJson
@@ -21,7 +21,15 @@ DryRun = Annotated[
 Comment = Annotated[
     str | None, typer.Option("--comment", "-m", help="Why; kept in the history and the log.")
 ]
+Force = Annotated[
+    bool,
+    typer.Option(
+        "--force", help="Take signatures that have halved, or of which Suricata rejects some."
+    ),
+]
+Wait = Annotated[bool, typer.Option(help="Wait until the servers run the new signatures.")]
 
+_FILES_SHOWN = 10
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _CAUSES = {"unconfirmed": "rollback (not confirmed)"}
 _UNCHANGED = "The policy in force is unchanged."
@@ -37,6 +45,8 @@ def commit(
         typer.Option(metavar="TIME", help="Roll back unless confirmed within, say, 60 (s) or 5m."),
     ] = None,
     comment: Comment = None,
+    force: Force = False,
+    wait: Wait = True,
     as_json: AsJson = False,
 ) -> None:
     """Put a policy in force. Sessions that it still allows go on."""
@@ -47,20 +57,22 @@ def commit(
     if seconds is not None and seconds < 1:
         raise FanwallError("--confirm must leave time to confirm; give 1s or more")
     text = read_text(policy)
-    report = call(
+    report = change(
         "commit",
+        as_json,
         path=str(policy.absolute()),
         text=text,
         dry_run=dry_run,
         confirm=seconds,
         comment=comment,
+        force=force,
+        wait=wait and not seconds,  # waiting would use up the time to confirm
     )
-    if as_json:
-        print_json(report)
-        return
-    _print_change(report)
-    if seconds and not dry_run:
-        print(f"It rolls back in {span(seconds)} unless you run `fanwall confirm`.")
+    if not as_json:
+        _print_change(report)
+        if seconds and not dry_run:
+            print(f"It rolls back in {span(seconds)} unless you run `fanwall confirm`.")
+    fail_with_servers(report)
 
 
 @app.command("confirm")
@@ -88,16 +100,20 @@ def rollback(
     ] = None,
     dry_run: DryRun = False,
     comment: Comment = None,
+    wait: Wait = True,
     as_json: AsJson = False,
 ) -> None:
     """Commit an earlier policy again. No file is changed."""
-    report = call("rollback", revision=revision, dry_run=dry_run, comment=comment)
-    if as_json:
-        print_json(report)
-        return
-    _print_change(report)
-    if not dry_run:
-        print(f"Your files are unchanged; `fanwall history {report['revision']}` prints its text.")
+    report = change(
+        "rollback", as_json, revision=revision, dry_run=dry_run, comment=comment, wait=wait
+    )
+    if not as_json:
+        _print_change(report)
+        if not dry_run:
+            print(
+                f"Your files are unchanged; `fanwall history {report['revision']}` prints its text."
+            )
+    fail_with_servers(report)
 
 
 @app.command()
@@ -124,11 +140,56 @@ def history(
         print_lines(table((">REVISION", "TIME", "BY", "FILE", "USER", "COMMENT"), rows))
 
 
+def change(operation: str, as_json: bool, **arguments: Any) -> dict[str, Any]:
+    """Runs a change, and prints either its steps and its warnings, or its report as JSON."""
+    token = None if as_json else on_note.set(lambda note: print(printable(note), flush=True))
+    try:
+        report: dict[str, Any] = call(operation, **arguments)
+    finally:
+        if token:
+            on_note.reset(token)
+    if as_json:
+        print_json(report)
+    else:
+        for warning in report.get("warnings", ()):
+            print(printable(warning), file=sys.stderr)
+    return report
+
+
+def print_signatures(report: dict[str, Any]) -> None:
+    if not (signatures := report.get("signatures")):
+        return
+    rules, before, files = signatures["rules"], signatures["rules_before"], signatures["changed"]
+    if not rules:
+        print("The policy names no signatures, so each server returns to its own.")
+    else:
+        was = f", and had {before:,}" if before else ""
+        more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+        changed = f" Changed: {', '.join(files[:_FILES_SHOWN])}{more}." if files else ""
+        print(printable(f"The signatures have {counted(rules, 'rule')}{was}.{changed}"))
+    servers = signatures.get("servers")
+    late = [name for name, server in (servers or {}).items() if server["progress"] != "in_force"]
+    if late:
+        print(f"They are not in force yet on {', '.join(late)}; see `fanwall status`.")
+    elif servers is None and "revision" in report:
+        print("The servers take them in turn; `fanwall status` shows how far they are.")
+
+
+def fail_with_servers(report: dict[str, Any]) -> None:
+    for name, server in (report.get("signatures") or {}).get("servers", {}).items():
+        if server["progress"] == "failed":
+            raise FanwallError(
+                printable(
+                    f"revision {report['revision']} is in force, but {name} cannot load its"
+                    f" signatures: {server['signatures_error']}"
+                )
+            )
+
+
 def _print_change(report: dict[str, Any]) -> None:
-    for warning in report.get("warnings", ()):
-        print(printable(warning), file=sys.stderr)
     for line in report["difference"].splitlines() or ["The text is that of the policy in force."]:
         typer.secho(printable(line.expandtabs()), fg=_COLOURS.get(line[:1]))
+    print_signatures(report)
 
     done, ended, shown = "revision" in report, report["sessions_ended"], report["sessions"]
     summary = f"{'It ended' if done else 'It would end'} {counted(ended, 'session')}"

@@ -28,7 +28,7 @@ def up(
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's list.")] = None,
     switch: SwitchOption = None,
     signatures: Annotated[
-        Path | None, typer.Option(help="Suricata rules. By default, the few of the demo.")
+        Path | None, typer.Option(help="Suricata rules. By default the policy's, or the demo's.")
     ] = None,
     server_cpu: Annotated[
         float | None, typer.Option(help="Cores for everything on a server, such as 0.05.")
@@ -73,6 +73,7 @@ def up(
         delays=_by_name("--delay", delay, "ms", 1e-3),
         losses=_by_name("--loss", loss, "%", 1e-2),
     )
+    settings.refuse_overridden(signatures)
     settings.check()
     check_machine()
     print(f"switch: {settings.switch}")
@@ -121,7 +122,7 @@ def _describe(settings: "LabSettings", logs: Path) -> None:
         print(line)
     cap = f", each capped at {settings.server_cpu:g} of a core" if settings.server_cpu else ""
     print(f"servers: {' '.join(server.name for server in settings.policy.servers) or 'none'}{cap}")
-    print(f"signatures: {settings.signatures}")
+    print("signatures:", *settings.policy.signatures or [settings.signatures])
     servers = api.call("status")["servers"]
     for line in server_report.home_nets(servers):
         print(line)

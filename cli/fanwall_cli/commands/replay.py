@@ -22,7 +22,9 @@ def replay(
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's list.")] = None,
     signatures: Annotated[
         list[Path] | None,
-        typer.Option(help="Suricata rules; may be repeated. By default, the few of the demo."),
+        typer.Option(
+            help="Suricata rules; may be repeated. By default the policy's, or the demo's."
+        ),
     ] = None,
     spread: SpreadOption = "auto",
     switch: Annotated[
@@ -55,6 +57,7 @@ def replay(
         config=config,
         suricata_settings=suricata_settings or (),
     )
+    settings.refuse_overridden(signatures)
     unwind_on_signals()
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as bar:

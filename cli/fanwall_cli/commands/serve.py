@@ -20,8 +20,9 @@ Assignments = Annotated[
 def serve(
     interface: Annotated[str, typer.Option(help="The interface that is cabled to the switch.")],
     signatures: Annotated[
-        list[Path], typer.Option(help="Suricata rules: a file or a directory. May be repeated.")
-    ],
+        list[Path] | None,
+        typer.Option(help="Suricata rules, for when the policy names none. May be repeated."),
+    ] = None,
     config: Config = None,
     assignments: Assignments = None,
     log_dir: Annotated[
@@ -46,7 +47,7 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Run an inspection server. SIGHUP reloads its rules."""
+    """Run an inspection server. SIGHUP reads its own rule files and variables again."""
     import logging
 
     from fanwall_inspect import server
@@ -56,7 +57,7 @@ def serve(
     server.serve(
         server.Options(
             interface=interface,
-            sources=Sources(signatures, config, assignments or ()),
+            sources=Sources(signatures or (), config, assignments or ()),
             log_dir=log_dir or Path("/var/log/fanwall-server") / interface,
             mtu=mtu,
             workers=workers,

@@ -39,7 +39,7 @@ def up(
         list[Path] | None,
         typer.Option(
             exists=True,
-            help="Suricata rules: a file or a directory. May be repeated.",
+            help="Suricata rules, for when the policy names none. May be repeated.",
             show_default="suricata-update's",
         ),
     ] = None,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fanwall.text import printable, span, table
+from fanwall.text import counted, printable, span, table
 from fanwall_controller.telemetry.drops import (
     LINK_MEANINGS,
     MEANINGS,
@@ -49,6 +49,13 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     if status["confirm_by"]:
         left = span(status["confirm_by"] - time.time())
         yield f"            rolls back in {left} unless you run `fanwall confirm`"
+    if status.get("signatures"):
+        servers = status.get("servers", {})
+        done = sum(
+            (each["report"] or {}).get("progress") == "in_force" and each["live"]
+            for each in servers.values()
+        )
+        yield f"signatures  the policy's, in force on {done} of {counted(len(servers), 'server')}"
     for problem in status["problems"]:
         yield printable(f"PROBLEM     {problem['message']}")
     for port in status.get("ports", {}).values():

@@ -96,7 +96,8 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         source_nats=tuple(nat.source_nats),
         timeouts=_read_timeouts(reader, top.node("timeouts"), selectors),
         pickup=top.get("pickup", values.duration, 0.0),
-        block_lists=_read_paths(reader, top.node("block_lists"), base_dir),
+        block_lists=_read_paths(reader, top.node("block_lists"), base_dir, "a block list"),
+        signatures=_read_paths(reader, inspection.node("signatures"), base_dir, "a rule file"),
         servers=servers,
         on_failure=inspection.get(
             "on_failure", values.one_of(OnFailure, "on_failure"), OnFailure.DROP
@@ -125,9 +126,11 @@ def _read_timeouts(reader: Reader, section: Node | None, selectors: Selectors) -
     return Timeouts(**by_state, services=tuple(by_service))
 
 
-def _read_paths(reader: Reader, section: Node | None, base_dir: Path) -> tuple[Path, ...]:
+def _read_paths(
+    reader: Reader, section: Node | None, base_dir: Path, what: str
+) -> tuple[Path, ...]:
     if section is None or section.value is None:
         return ()
     nodes = section.value if isinstance(section.value, list) else [section]
-    names = (reader.value(node, "a block list", values.file_name) for node in nodes)
+    names = (reader.value(node, what, values.file_name) for node in nodes)
     return tuple((base_dir / name).absolute() for name in names if name)

@@ -261,6 +261,7 @@ class Policy:
     block_lists: tuple[Path, ...]
     servers: tuple[Server, ...]
     on_failure: OnFailure
+    signatures: tuple[Path, ...] = ()  # none: each server runs its own
     ports: tuple[PanelPort, ...] = ()
     home_networks: AddressSet | None = None  # None: the policy does not name them
     devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one

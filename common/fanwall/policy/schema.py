@@ -227,6 +227,7 @@ SERVER = _fields(
 INSPECTION = _fields(
     {
         "servers": _named("The Suricata servers.", SERVER),
+        "signatures": _several("Suricata's rule files or directories, relative to the policy."),
         "on_failure": _choice("For inspected traffic while no server is live.", "drop", "pass"),
     }
 )

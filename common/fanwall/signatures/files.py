@@ -2,9 +2,10 @@
 
 import gzip
 import lzma
+import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -32,25 +33,31 @@ class Signature:
         return f"{self.path}:{self.line}"
 
 
-def read_signatures(paths: Iterable[Path]) -> list[Signature]:
-    """A directory stands for the *.rules files in it."""
+def read_signatures(
+    paths: Iterable[Path], copies: Mapping[Path, Path] | None = None
+) -> list[Signature]:
+    """With `copies`, the paths are another machine's files, and their copies are read."""
     return [
         _signature(file, line, text)
-        for path in paths
-        for file in _files(path)
-        for line, text in _logical_lines(_read(file))
+        for file in (rule_files(paths) if copies is None else paths)
+        for line, text in logical_lines(read_rules(file if copies is None else copies[file]))
     ]
 
 
+def rule_files(paths: Iterable[Path]) -> list[Path]:
+    """A directory stands for the *.rules files in it."""
+    return [file for path in paths for file in _files(path)]
+
+
 def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
+    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises if it may not look
         return [path]
     if files := sorted(path.glob("*.rules")):
         return files
     raise FanwallError(f"{path}: this directory holds no .rules file")
 
 
-def _read(path: Path) -> str:
+def read_rules(path: Path) -> str:
     opener = _OPENERS.get(path.suffix, open)
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -65,7 +72,7 @@ def _read(path: Path) -> str:
     return text
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+def logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Each rule with its first line's number. A backslash continues a rule, but not a comment."""
     pending = ""
     first = 0

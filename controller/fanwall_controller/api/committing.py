@@ -15,23 +15,33 @@ from fanwall.text import printable
 from fanwall_controller.api.callers import caller_name
 from fanwall_controller.api.listing import refresh
 from fanwall_controller.api.server import Operations
+from fanwall_controller.api.signatures import (
+    await_handover,
+    check_signatures,
+    describe_change,
+    read_signatures,
+)
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
+from fanwall_controller.config.enforcing import enforcing
 from fanwall_controller.config.feeds import Feeds, LastGood, fit_feeds, read_feeds
 from fanwall_controller.config.in_force import NOTHING
 from fanwall_controller.config.revisions import Draft, draft
 from fanwall_controller.config.store import Revision
 from fanwall_controller.controller import Controller
+from fanwall_controller.daemon import Daemon
 from fanwall_controller.dhcp.needs import check_commit
 from fanwall_controller.sessions.review import judge_again
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import in_quanta
 from fanwall_controller.telemetry.describing import describe
 from fanwall_controller.telemetry.eve import revision_line
+from fanwall_controller.telemetry.journal import Journal
 
 log = logging.getLogger(__name__)
 
 _SESSIONS_SHOWN = 20
 _LONGEST_COMMENT = 1000
+_OVERTAKEN = "the policy was rolled back meanwhile, so nothing more was changed; try again"
 
 
 def _difference(old: Revision, new: Revision) -> str:
@@ -55,6 +65,10 @@ def _comment(text: str | None) -> str | None:
 
 
 class Committing(Operations):
+    def __init__(self, daemon: Daemon, journal: Journal) -> None:
+        super().__init__(daemon, journal)
+        self._committing = asyncio.Lock()
+
     async def commit(
         self,
         path: str,
@@ -62,22 +76,48 @@ class Committing(Operations):
         dry_run: bool = False,
         confirm: float | None = None,
         comment: str | None = None,
+        force: bool = False,
+        wait: bool = False,
     ) -> dict[str, Any]:
-        """With `confirm`, the commit is rolled back after that many seconds unless confirmed."""
-        async with self._daemon.changing:
-            if confirm and self._daemon.current.deadline:
+        """With `confirm`, the commit is rolled back after that many seconds unless confirmed.
+
+        `force` accepts doubtful signatures, and `wait` waits until the servers run new ones.
+        """
+        async with self._committing:
+            report = await self._commit(Path(path), text, dry_run, confirm, comment, force)
+        return await await_handover(self._daemon, report) if wait else report
+
+    async def reload_signatures(
+        self, comment: str | None = None, force: bool = False, wait: bool = False
+    ) -> dict[str, Any]:
+        """Commits the policy in force again, if its signature files have changed."""
+        async with self._committing:
+            current = self._daemon.current
+            revision, paths = current.revision, current.policy.signatures
+            if not paths:
                 raise FanwallError(
-                    "the last commit awaits `fanwall confirm`; confirm it or roll it back first"
+                    "the policy in force names no signatures; add inspection.signatures to it, or"
+                    " send each server SIGHUP"
                 )
-            wanted = await self._next_revision("commit", Path(path), text, comment)
-            return await self._change(wanted, dry_run, confirm)
+            self._refuse_if_unconfirmed()
+            if (await read_signatures(current, paths, force)).root == current.signatures.root:
+                return {"revision": revision.number, "signatures": None}
+            if self._daemon.current.revision.text != revision.text:
+                raise FanwallError(_OVERTAKEN)
+            report = await self._commit(revision.path, revision.text, False, None, comment, force)
+        return await await_handover(self._daemon, report) if wait else report
 
     async def rollback(
-        self, revision: int | None = None, dry_run: bool = False, comment: str | None = None
+        self,
+        revision: int | None = None,
+        dry_run: bool = False,
+        comment: str | None = None,
+        wait: bool = False,
     ) -> dict[str, Any]:
         """Goes back to the given revision, or by default to the one before the current."""
         async with self._daemon.changing:
-            return await self._roll_back("rollback", revision, dry_run, comment)
+            report = await self._roll_back("rollback", revision, dry_run, comment)
+        return await await_handover(self._daemon, report) if wait else report
 
     async def confirm(self) -> dict[str, Any]:
         daemon = self._daemon
@@ -98,6 +138,45 @@ class Committing(Operations):
             for old in (store.revisions() if revision is None else [store.revision(revision)])
         ]
 
+    def _refuse_if_unconfirmed(self) -> None:
+        if self._daemon.current.deadline:
+            raise FanwallError(
+                "the last commit awaits `fanwall confirm`; confirm it or roll it back first"
+            )
+
+    async def _commit(
+        self,
+        path: Path,
+        text: str,
+        dry_run: bool,
+        confirm: float | None,
+        comment: str | None,
+        force: bool,
+    ) -> dict[str, Any]:
+        daemon = self._daemon
+        async with daemon.changing:
+            if confirm:
+                self._refuse_if_unconfirmed()
+            before = daemon.current
+            after = await self._draft(await self._next_revision("commit", path, text, comment))
+            signatures = await read_signatures(before, after.policy.signatures, force)
+            if signatures.root in ("", before.signatures.root):
+                return await self._change(
+                    after.with_parcels(signatures=signatures), dry_run, confirm
+                )
+
+        # The check can take a minute, which blocks, rollbacks and reconnections must not wait for.
+        async with daemon.controller.servers.site_sync.trying(signatures):
+            signatures, findings = await check_signatures(daemon, after, signatures, force)
+            async with daemon.changing:
+                if daemon.current.revision.number != before.revision.number:
+                    raise FanwallError(_OVERTAKEN)
+                after = await self._draft(replace(after.revision, time=time.time()))
+                report = await self._change(
+                    after.with_parcels(signatures=signatures), dry_run, confirm
+                )
+        return report | {"warnings": [*report["warnings"], *findings]}
+
     async def _roll_back(
         self, cause: str, number: int | None, dry_run: bool, comment: str | None = None
     ) -> dict[str, Any]:
@@ -107,7 +186,10 @@ class Committing(Operations):
                 raise FanwallError("there is no earlier policy to roll back to")
         earlier = self._daemon.store.revision(number)
         wanted = await self._next_revision(cause, earlier.path, earlier.text, comment)
-        return await self._change(wanted, dry_run, None)
+        parcels = await asyncio.to_thread(self._daemon.store.parcels, earlier)
+        return await self._change(
+            (await self._draft(wanted)).with_parcels(**parcels), dry_run, None
+        )
 
     async def _next_revision(
         self, cause: str, path: Path, text: str, comment: str | None
@@ -123,11 +205,9 @@ class Committing(Operations):
         if self._journal.log:
             self._journal.log.add(revision_line(revision))
 
-    async def _change(
-        self, wanted: Revision, dry_run: bool, confirm: float | None
-    ) -> dict[str, Any]:
+    async def _draft(self, wanted: Revision) -> Draft:
         daemon = self._daemon
-        controller, before = daemon.controller, daemon.current
+        controller = daemon.controller
         spare, leases = controller.installer.spare, daemon.in_force.leases.held
         after = await asyncio.to_thread(
             draft, wanted, daemon.pipeline, daemon.options, spare, leases
@@ -136,6 +216,11 @@ class Committing(Operations):
             daemon.check_stack(after.policy)
             await controller.ports.check(after.policy)
             check_commit(daemon.in_force, after.policy)
+        return after
+
+    async def _change(self, after: Draft, dry_run: bool, confirm: float | None) -> dict[str, Any]:
+        daemon = self._daemon
+        controller, before, wanted = daemon.controller, daemon.current, after.revision
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
@@ -143,6 +228,7 @@ class Committing(Operations):
                 *map(str, await asyncio.to_thread(warnings, after.policy)),
                 *feeds.warnings(),
             ],
+            "signatures": await asyncio.to_thread(describe_change, before, after),
         }
         await controller.adoption.wait()
         stop_if_withdrawn(f"Nothing was changed: revision {before.revision.number} is in force.")
@@ -156,7 +242,8 @@ class Committing(Operations):
             return report | _describe_ending(ending, controller)
         if confirm:
             after = after.to_confirm_within(confirm)
-        report |= _describe_ending(await self._apply(after, feeds, controller), controller)
+        async with enforcing(controller, after.policy, feeds.profiles, report["warnings"]):
+            report |= _describe_ending(await self._apply(after, feeds, controller), controller)
         number = daemon.current.revision.number
         self._log(daemon.current.revision)
         try:
@@ -177,7 +264,7 @@ class Committing(Operations):
             "unconfirmed": lambda path: in_force.last_good(path) or NOTHING,
         }
         last_good, by_hand = by_cause[wanted.revision.cause], self._daemon.store.blocks()
-        feeds = read_feeds(wanted.policy, last_good)
+        feeds = read_feeds(wanted.policy, last_good, known=in_force.feeds)
         feeds = fit_feeds(wanted.policy, feeds, last_good, controller.blocks, by_hand)
         return feeds, feeds.networks | by_hand
 
@@ -185,14 +272,15 @@ class Committing(Operations):
         """Stores the revision first, so that a full disk fails a commit before any session ends."""
         in_force, is_saved = self._daemon.in_force, True
         try:
-            wanted = in_force.record(wanted)
+            wanted = await asyncio.to_thread(in_force.record, wanted)
         except FanwallError as error:
             # A timed rollback goes ahead unsaved: a locked-out operator cannot free disk space.
             if wanted.revision.cause != "unconfirmed":
                 raise FanwallError(f"{error}. Nothing was changed.") from None
             is_saved = False
         try:
-            ended = await controller.apply(wanted.policy, wanted.plan)
+            with controller.servers.site_sync.changing_to(wanted.signatures):
+                ended = await controller.apply(wanted.policy, wanted.plan)
         except FanwallError:
             if is_saved:
                 in_force.forget(wanted)

@@ -16,6 +16,7 @@ from fanwall.api import PAGE_END, PAGE_START, WITHDRAW, Interrupted
 from fanwall.errors import FanwallError
 from fanwall.paths import short_address
 from fanwall_controller.api.callers import Caller, caller
+from fanwall_controller.api.notes import note_writer
 from fanwall_controller.api.withdrawal import withdrawn
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.quantum import yield_to_loop
@@ -108,6 +109,7 @@ async def _perform(
         ) from None
     caller.set(Caller.of(writer.get_extra_info("socket"), request.get("sudo_user")))
     withdrawn.set(asyncio.Event())
+    note_writer.set(writer if request.get("notes") else None)
     listening = asyncio.create_task(_hear_withdrawal(reader))
     try:
         return await _work(operation(**arguments), writer)

@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt
 from fanwall.clock import steady
 from fanwall.parts import part_problems
 from fanwall_controller.api.server import Operations
+from fanwall_controller.telemetry.server_report import signature_problems
 
 _ALERTS_IN_A_PAGE = 200
 
@@ -37,7 +38,12 @@ class Watching(Operations):
             "policy": str(revision.path),
             "revision": revision.number,
             "confirm_by": daemon.current.confirm_by,
-            "problems": [*daemon.problems(), *(part_problems() if daemon.options.cabling else ())],
+            "problems": [
+                *daemon.problems(),
+                *(part_problems() if daemon.options.cabling else ()),
+                *signature_problems(from_switch.get("servers", {})),
+            ],
+            "signatures": daemon.current.signatures.root or None,
             "log": log.status() if log else None,
             "metrics": self.metrics_url,
             "controller": dict(daemon.events),

@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
+from fanwall.policy import parse_policy
 from fanwall.policy.leases import Lease
 from fanwall.policy.networks import Network
 from fanwall.program.pipeline import Pipeline
+from fanwall.signatures.index import read_parcel
+from fanwall.transfer import Parcel
 from fanwall_controller.config.feeds import Feeds, read_feeds
 from fanwall_controller.config.revisions import Draft, draft, file_stamp, in_short, read_edit
 from fanwall_controller.config.store import Feed, Revision, Store, network_text
@@ -43,6 +47,7 @@ class InForce:
         try:
             if edit := read_edit(self._file, history):
                 self.current = draft(edit, pipeline, options, leases=self.leases.held)
+                self.current = self.current.with_parcels(signatures=self._signatures_at_start())
                 self.set_feeds(read_feeds(self.current.policy, store.feed))
                 return
         except FanwallError as error:
@@ -50,6 +55,16 @@ class InForce:
                 raise
         else:
             self._resume(history[0])
+
+    def _signatures_at_start(self) -> Parcel:
+        """No server can check new rules yet, so files are read only if they are newly named."""
+        paths, latest = self.current.policy.signatures, self._latest
+        if latest and paths:
+            with suppress(FanwallError):
+                before = parse_policy(latest.text, str(latest.path), latest.path.parent)
+                if before.signatures == paths:
+                    return self._store.parcels(latest)["signatures"]
+        return read_parcel(paths)
 
     def fall_back(self, error: Exception) -> bool:
         """Replaces an edit that failed by the latest stored revision. False if it cannot."""
@@ -66,7 +81,8 @@ class InForce:
 
     def _resume(self, revision: Revision) -> None:
         try:
-            self.current = draft(revision, self._pipeline, self._options, leases=self.leases.held)
+            resumed = draft(revision, self._pipeline, self._options, leases=self.leases.held)
+            self.current = resumed.with_parcels(**self._store.parcels(revision))
         except FanwallError as error:
             raise FanwallError(
                 f"{error}\nThat is in revision {revision.number}, the latest in"
@@ -100,7 +116,10 @@ class InForce:
         return [
             path
             for path, feed in self.feeds.contents.items()
-            if self._is_saved and not feed.size and self._store.feed(path) is None
+            if self._is_saved
+            and not feed.size
+            and self._store.feed(path) is None
+            and path in self.current.policy.block_lists
         ]
 
     def adopt_blocks(self, in_switch: set[Network]) -> None:
@@ -160,7 +179,7 @@ class InForce:
 
     def _add(self, wanted: Draft) -> Draft:
         stamped = replace(wanted.revision, file_stamp=file_stamp(self._file))
-        self._latest = self._store.add_revision(stamped)
+        self._latest = self._store.add_revision(stamped, wanted.parcels.values())
         return replace(wanted, revision=self._latest)
 
     def report_state(self, problem: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
@@ -14,6 +14,7 @@ from fanwall.policy.loader import read_text
 from fanwall.policy.model import Policy
 from fanwall.policy.port_config import port_conflicts
 from fanwall.program.pipeline import Pipeline
+from fanwall.transfer import Parcel
 from fanwall_controller.config.deadlines import StoredDeadline, by_wall_clock
 from fanwall_controller.config.store import Revision
 from fanwall_controller.p4runtime.context import Options
@@ -25,6 +26,17 @@ class Draft:
     policy: Policy
     plan: Plan  # compiled as if every schedule were active
     deadline: float | None = None  # monotonic time at which it is rolled back, unless confirmed
+    parcels: Mapping[str, Parcel] = field(default_factory=dict)  # for the servers, by purpose
+
+    @property
+    def signatures(self) -> Parcel:
+        return self.parcels.get("signatures", Parcel())
+
+    def with_parcels(self, **parcels: Parcel) -> "Draft":
+        """Adds files, to be stored with the revision."""
+        every = {key: each for key, each in {**self.parcels, **parcels}.items() if each.root}
+        revision = replace(self.revision, parcels={key: each.root for key, each in every.items()})
+        return replace(self, revision=revision, parcels=every)
 
     @property
     def confirm_by(self) -> float | None:

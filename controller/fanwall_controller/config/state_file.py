@@ -41,6 +41,12 @@ _UPGRADES = (
             boot TEXT NOT NULL, deadline REAL NOT NULL, checksum INTEGER
         )""",
     ),
+    (
+        "ALTER TABLE revisions ADD parcels TEXT NOT NULL DEFAULT '{}'",
+        "UPDATE revisions SET checksum = NULL",
+        "CREATE TABLE parcels (root TEXT PRIMARY KEY, checksum INTEGER, names TEXT NOT NULL)",
+        "CREATE TABLE files (name TEXT PRIMARY KEY, checksum INTEGER, packed BLOB NOT NULL)",
+    ),
 )
 FORMAT_VERSION = len(_UPGRADES)
 
@@ -48,6 +54,7 @@ _COLUMNS = """
     SELECT t.name, c.* FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.name NOT LIKE 'sqlite%' ORDER BY t.name, c.cid
 """
+_LONGEST_PATH = 4096
 _NOT_DAMAGE = (
     *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
     *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PERM, sqlite3.SQLITE_BUSY),
@@ -58,9 +65,18 @@ class Unwritable(FanwallError):
     """The disk is full, read-only or failing. The file is as it was."""
 
 
+def _crc(*values: object) -> int:
+    # Spelling out a whole file would stall the controller. Every other BLOB is a path.
+    short = (
+        zlib.crc32(value) if isinstance(value, bytes) and len(value) > _LONGEST_PATH else value
+        for value in values
+    )
+    return zlib.crc32(ascii(tuple(short)).encode())
+
+
 def _connect(target: Path | str) -> sqlite3.Connection:
     database = sqlite3.connect(target, check_same_thread=False, isolation_level=None)
-    database.create_function("crc", -1, lambda *values: zlib.crc32(ascii(values).encode()))
+    database.create_function("crc", -1, _crc)
     return database
 
 

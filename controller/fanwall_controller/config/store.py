@@ -1,10 +1,11 @@
-"""What the controller keeps across restarts: revisions, blocks, feeds and drained servers."""
+"""What the controller keeps across restarts: revisions and their files, blocks, feeds, drains."""
 
 import json
 import os
+import sqlite3
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from socket import AF_INET, AF_INET6, inet_ntoa, inet_pton
 from typing import Any, NamedTuple
@@ -12,11 +13,15 @@ from typing import Any, NamedTuple
 from fanwall.errors import FanwallError
 from fanwall.flows import ip
 from fanwall.policy.networks import Network
+from fanwall.transfer import Parcel
 from fanwall_controller.config.deadlines import StoredDeadline
 from fanwall_controller.config.manual_blocks import ManualBlocks
 from fanwall_controller.config.state_file import StateFile
 
 KEPT_REVISIONS = 200
+KEPT_FILE_BYTES = 64 << 20  # compressed. The oldest revisions lose their files beyond this
+# A commit is stored before it may fail, and the revision before must then still be whole.
+_ALWAYS_WHOLE = 3
 _KEPT_UNUSED_FEEDS = 16  # feeds of earlier policies, kept in case of a rollback
 
 
@@ -34,6 +39,7 @@ class Revision:
     file_stamp: int | None = None  # the mtime of the file that the controller was started with
     user: str | None = None  # who asked for it; None if the controller made it by itself
     comment: str | None = None
+    parcels: Mapping[str, str] = field(default_factory=dict)  # the roots of its files, by purpose
 
     def summary(self) -> dict[str, object]:
         """What the history and the log say of it."""
@@ -46,7 +52,7 @@ class Revision:
         }
 
 
-REVISION_COLUMNS = ", ".join(field.name for field in fields(Revision))
+REVISION_COLUMNS = ", ".join(each.name for each in fields(Revision))
 
 
 class Feed(NamedTuple):
@@ -65,6 +71,31 @@ def _network(text: str) -> Network:
     address, _, length = text.partition("/")
     version, family = (6, AF_INET6) if ":" in address else (4, AF_INET)
     return version, int.from_bytes(inet_pton(family, address)), int(length)
+
+
+def _keep_parcels(database: sqlite3.Connection, parcels: Iterable[Parcel]) -> None:
+    held = {name for (name,) in database.execute("SELECT name FROM files")}
+    for parcel in parcels:
+        names = json.dumps(sorted(parcel.files))
+        database.execute("INSERT OR IGNORE INTO parcels VALUES (?, NULL, ?)", [parcel.root, names])
+        new = [(name, parcel.files[name]) for name in parcel.files.keys() - held]
+        database.executemany("INSERT OR IGNORE INTO files VALUES (?, NULL, ?)", new)
+
+
+def _prune_parcels(database: sqlite3.Connection) -> None:
+    sizes = dict(database.execute("SELECT name, length(packed) FROM files"))
+    names = dict(database.execute("SELECT root, names FROM parcels"))
+    latest_first = database.execute("SELECT parcels FROM revisions ORDER BY number DESC")
+    kept_roots: set[str] = set()
+    kept_files: set[str] = set()
+    for age, (parcels,) in enumerate(latest_first.fetchall()):
+        roots = (set(json.loads(parcels).values()) & names.keys()) - kept_roots
+        files = kept_files.union(*(json.loads(names[root]) for root in roots))
+        if roots and age >= _ALWAYS_WHOLE and sum(sizes[n] for n in files) > KEPT_FILE_BYTES:
+            break
+        kept_roots, kept_files = kept_roots | roots, files
+    database.executemany("DELETE FROM parcels WHERE root = ?", zip(names.keys() - kept_roots))
+    database.executemany("DELETE FROM files WHERE name = ?", zip(sizes.keys() - kept_files))
 
 
 class Store:
@@ -89,24 +120,45 @@ class Store:
 
     def _revisions(self, clause: str, value: int) -> list[Revision]:
         return [
-            Revision(number, made, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest)
-            for number, made, cause, path, text, ids, *rest in self._rows(
+            replace(
+                Revision(
+                    number, made, cause, Path(os.fsdecode(path)), text, json.loads(ids), *rest
+                ),
+                parcels=json.loads(parcels),
+            )
+            for number, made, cause, path, text, ids, *rest, parcels in self._rows(
                 f"SELECT {REVISION_COLUMNS} FROM revisions {clause}", value
             )
         ]
 
-    def add_revision(self, revision: Revision) -> Revision:
+    def add_revision(self, revision: Revision, parcels: Iterable[Parcel] = ()) -> Revision:
         """Stores the revision under the next number, and returns it with that number."""
         row = (
             *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
             *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
-            *(revision.file_stamp, revision.user, revision.comment),
+            *(revision.file_stamp, revision.user, revision.comment, json.dumps(revision.parcels)),
         )
         with self.file.writing() as database:
             query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (NULL{', ?' * len(row)})"
             number = database.execute(query, row).lastrowid or 0
             database.execute("DELETE FROM revisions WHERE number <= ?", [number - KEPT_REVISIONS])
+            _keep_parcels(database, parcels)
+            _prune_parcels(database)
         return replace(revision, number=number)
+
+    def parcels(self, revision: Revision) -> dict[str, Parcel]:
+        """The files that were stored with a revision, by purpose."""
+        query = """SELECT name, packed FROM parcels, json_each(names) JOIN files ON name = value
+            WHERE parcels.root = ?"""
+        found = {}
+        for purpose, root in revision.parcels.items():
+            if not (files := dict(self._rows(query, root))):
+                raise FanwallError(
+                    f"the {purpose} of revision {revision.number} are no longer kept; to run its"
+                    f" policy with today's, commit what `fanwall history {revision.number}` prints"
+                )
+            found[purpose] = Parcel(root, files)
+        return found
 
     def remove_revision(self, number: int) -> None:
         self._write("DELETE FROM revisions WHERE number = ?", number)

@@ -81,6 +81,8 @@ class Servers:
         health.liveness.on_heartbeat(restarted=restarted)
         if restarted:
             self.site_sync.forget_report(server_id)
+        elif health.heartbeat["digest"] != before.get("digest"):
+            self.site_sync.review()
         self._judge(health)
 
     def on_report(self, server_id: int, report: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -160,7 +160,7 @@ class SiteSync:
                 self._trial, self._tester = Parcel(), 0
                 self.review()
 
-    async def verdict(self) -> AsyncIterator[tuple[str, Verdict | None]]:
+    async def verdict(self) -> AsyncGenerator[tuple[str, Verdict | None], None]:
         """Names the server that is testing, again and again, until it has a verdict.
 
         Live servers are asked first. It ends without a verdict if no server stays to give one.
@@ -174,6 +174,8 @@ class SiteSync:
                 yield self._health[server_id].server.name, verdict
                 if verdict:
                     return
+                if peer.answer and peer.answer.files_error:
+                    break
                 if not self._is_live(server_id) and clock() > asked + _ANSWER_SECONDS:
                     if not peer.answer:
                         break
@@ -192,7 +194,7 @@ class SiteSync:
                     tasks.create_task(self._deliver(server_id, parts, peer.has_heard))
 
     def review(self) -> None:
-        """To be called when the context's files have changed, or which servers are live."""
+        """To be called when the context's files change, or a server's liveness or digest."""
         for server_id in self._peers:
             self._tell(server_id)
         for server_id, peer in self._peers.items():
@@ -224,10 +226,13 @@ class SiteSync:
     def _may_be_reloading(self, server_id: int) -> bool:
         if not self._is_live(server_id):
             return False
-        progress = self.progress(server_id)
-        if progress in (None, "loading"):
+        report = self._answer(server_id)
+        if not report or report.progress == "loading":
             return True
-        return progress == "waiting" and self._peers[server_id].turn_for is not None
+        if report.progress == "waiting" and self._peers[server_id].turn_for is not None:
+            return True
+        # It gets stripes again only once its heartbeat has a digest, if it is ever to have one.
+        return self._health[server_id].heartbeat.get("digest") == 0 and not report.no_spreading
 
     def _is_live(self, server_id: int) -> bool:
         return server_id in self._health and self._health[server_id].live

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from fanwall.errors import FanwallError
 from fanwall_controller.p4runtime.endpoint import split_address
 from fanwall_controller.telemetry.drops import MEANINGS, drop_counts, server_losses
+from fanwall_controller.telemetry.server_report import PROGRESS
 
 Status = dict[str, Any]
 _Samples = Iterable[tuple[Any, ...]]  # the labels' values, and then the sample's
@@ -69,7 +70,7 @@ def families(status: Status) -> Iterator[Metric]:
         ("kind",),
         (
             (kind, problems[kind])
-            for kind in ("policy", "block_list", "state", "stack", "dhcp", "part")
+            for kind in ("policy", "block_list", "state", "stack", "dhcp", "part", "signatures")
         ),
     )
     if file := status["log"]:
@@ -177,6 +178,12 @@ def _server_families(status: Status) -> Iterator[Metric]:
         "Rules that its Suricata rejects.",
         ("server",),
         ((name, report["skipped"]) for name, report in reports),
+    )
+    yield _gauges(
+        "server_signatures",
+        "1 for how far it has come with the signatures in force.",
+        ("server", "progress"),
+        ((name, step, report["progress"] == step) for name, report in reports for step in PROGRESS),
     )
     yield _counters(
         "server_lost_alerts",

@@ -8,6 +8,14 @@ from fanwall.text import counted, printable
 _Report = Mapping[str, Any]
 _Servers = Mapping[str, Mapping[str, Any]]  # as in `status`
 
+PROGRESS = {
+    "fetching": "is fetching the policy's signatures",
+    "checking": "is checking its new signatures",
+    "waiting": "waits for its turn to load its new signatures",
+    "loading": "is loading its signatures",
+    "in_force": "runs the signatures in force",
+    "failed": "cannot load the signatures in force",
+}
 _SOURCES = {
     "policy": "from the policy",
     "user": "set on the server",
@@ -23,6 +31,14 @@ def warnings(servers: _Servers) -> list[str]:
     return _grouped(servers, _troubles)
 
 
+def signature_problems(servers: _Servers) -> Iterator[dict[str, str]]:
+    for name, server in servers.items():
+        if (report := server["report"]) and report["progress"] == "failed":
+            fate = "keeps its old ones" if server["live"] else "gets no sessions"
+            message = f"{name} {PROGRESS['failed']}, and {fate}: {report['signatures_error']}"
+            yield {"kind": "signatures", "file": "", "server": name, "message": message}
+
+
 def skipped_rules(report: _Report) -> Iterator[str]:
     yield from (f"skips {rule}" for rule in report["skipped_rules"])
     if more := report["skipped"] - len(report["skipped_rules"]):
@@ -35,7 +51,9 @@ def _home_net(report: _Report) -> Iterator[str]:
 
 
 def _troubles(report: _Report) -> Iterator[str]:
-    if report["home_net"] and not report["site_in_force"]:
+    if report["progress"] not in (None, "in_force", "failed"):  # a failure is among the problems
+        yield PROGRESS[report["progress"]]
+    elif report["home_net"] and not report["site_in_force"] and report["progress"] != "failed":
         yield "the policy's latest networks are not in force yet"
     yield from skipped_rules(report)
     yield from report["no_spreading"]
@@ -51,6 +69,8 @@ def _troubles(report: _Report) -> Iterator[str]:
         )
     if error := report["reload_error"]:
         yield f"the old rules stay in force: {error}"
+    if error := report["files_error"]:
+        yield error
     if error := report["log_error"]:
         yield f"cannot write its log: {error}"
     if lost := report["alerts_lost"]:
