@@ -12,7 +12,10 @@ from itertools import count
 from pathlib import Path
 
 from fanwall import headers
+from fanwall.batches import MAX_RECORD_BYTES, Assembler, batch_numbers, split_batch
 from fanwall.headers import CONSTANTS, HEADERS, Kind, Spread
+from fanwall.site import REPORT_EVENT, Site
+from fanwall.transfer import Parcel, answer, is_piece
 from fanwall_controller.inspection.server_reports import CAUSES, SessionReports, drop_causes
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.waiting import wait_until
@@ -33,6 +36,7 @@ class Slot:
     epoch: int = 1
     tag: int = 2**32 - 20
     session_flags: int = 0
+    profile: int = 0
     sent: list = field(default_factory=list)  # (tag, frame)
     released: list = field(default_factory=list)  # (shim, frame)
 
@@ -66,6 +70,8 @@ class Bed:
         self._cable = cable
         self._slots = {}
         self._numbers = count(1)
+        self._profiles, self._in_force = Parcel(), None
+        self._batches, self._assembler = batch_numbers(), Assembler(MAX_RECORD_BYTES)
         self._spread = Spread.ALWAYS
         self._term = 0
         self._helper_term = 0
@@ -88,6 +94,25 @@ class Bed:
             trusted=sum(1 << each - 1 for each in self._trusted),
         )
         self.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER))
+
+    def set_profiles(self, parcel):
+        """As the controller does. Returns once the server says that it enforces them."""
+        self._profiles = parcel
+        site = Site(profiles=parcel.root, profile_files=tuple(parcel.files))
+        for part in split_batch(next(self._batches), site.encode()):
+            self.send(headers.message(part, kind=Kind.SITE, home=SERVER))
+        self.until(lambda: self._in_force == parcel.root)
+
+    def _take_alerts(self, body):
+        if is_piece(body):
+            for piece in answer(body, [self._profiles], MTU):
+                self.send(headers.message(piece, kind=Kind.SITE, home=SERVER))
+        elif batch := self._assembler.add(body):
+            receipt = HEADERS["receipt_h"].pack(batch=batch.number)
+            self.send(headers.message(receipt, kind=Kind.RECEIPT, home=SERVER))
+            for record in map(json.loads, (batch.data or b"").splitlines()):
+                if record["event_type"] == REPORT_EVENT:
+                    self._in_force = record["profiles"]
 
     def trust(self, *helpers):
         """Tells the server, as a home, that every helper but these is fenced."""
@@ -122,6 +147,7 @@ class Bed:
             "epoch": slot.epoch,
             "tag": slot.tag,
             "session_flags": slot.session_flags,
+            "reason": slot.profile,
             "home": home,
             "helper": helper,
         }
@@ -193,6 +219,8 @@ class Bed:
             self.heartbeat = HEADERS["heartbeat_h"].unpack(body) | drop_causes(body)
             if self.heartbeat["server"] != SERVER:
                 self.set_spread(self._spread)
+        elif shim["kind"] == Kind.ALERTS:
+            self._take_alerts(body)
         elif shim["kind"] >= Kind.RECORDS:
             if shim["home"] == SERVER:
                 self.send(whole)

@@ -122,3 +122,5 @@ def _report(report: dict[str, Any], as_json: bool) -> None:
         f"{counted(report['blocked'], 'network')} blocked"
         + (f"; {counted(ended, 'session')} ended." if ended else ".")
     )
+    if "domains" in report:
+        print(f"The profiles' files list {counted(report['domains'], 'domain')}.")

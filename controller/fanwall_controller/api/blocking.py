@@ -17,6 +17,7 @@ from fanwall_controller.api.callers import caller_name
 from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.deadlines import by_wall_clock
+from fanwall_controller.config.enforcing import enforce
 from fanwall_controller.config.feeds import fit_feeds, read_feeds
 from fanwall_controller.config.manual_blocks import ManualBlocks, combine
 from fanwall_controller.config.state_file import Unwritable
@@ -80,19 +81,24 @@ class Blocking(Operations):
         async with daemon.changing:
             controller, last_good = daemon.controller, in_force.last_good
             by_hand = await asyncio.to_thread(daemon.store.blocks)
-            feeds = await asyncio.to_thread(read_feeds, daemon.policy, last_good, force)
+            feeds = await asyncio.to_thread(
+                read_feeds, daemon.policy, last_good, force, in_force.feeds
+            )
             feeds = await asyncio.to_thread(
                 fit_feeds, daemon.policy, feeds, last_good, controller.blocks, by_hand
             )
             stop_if_withdrawn(_UNCHANGED)
             in_force.set_feeds(feeds)
             report = await self._block(feeds.networks | by_hand)
+            late = await enforce(controller, feeds.profiles)
             await asyncio.to_thread(in_force.save)
-            if problems := list(feeds.problems.values()):
-                if len(problems) < len(feeds.contents):
-                    problems.append("The other lists were reloaded.")
-                raise FanwallError("\n".join(problems))
-            return report
+            problems = list(feeds.problems.values())
+            if 0 < len(problems) < len(feeds.contents):
+                problems.append("The other lists were reloaded.")
+            if problems or late:
+                raise FanwallError("\n".join([*problems, *late]))
+            domains = sum(each.size for each in feeds.domains.values())
+            return report | ({"domains": domains} if feeds.domains else {})
 
     async def block_list(self, files: bool = False) -> dict[str, Any]:
         """The networks that were added by hand, and on request those of the list files."""

@@ -1,4 +1,4 @@
-"""Feeds: the policy's files of networks and of domains. A damaged one keeps its last good contents."""
+"""Feeds: the policy's files of networks and domains. A damaged one keeps its last good contents."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping

@@ -9,8 +9,8 @@ static void send_opening(struct home *home, struct session *session, enum side f
     /* Suricata runs IP-only rules on a side's first packet alone. PROBE_HANDSHAKE bypasses the
      * rules, so use it only for a side that an earlier home has already checked. */
     bool known = session_is_tcp(session) ? session->flags.syn_seen[from] : session->flags.adoptions;
-    known |= session->flow.twin != 0;
-    probing_send(home, session, ticket, known ? PROBE_HANDSHAKE : PROBE_ALIVE, &segment);
+    enum probe question = known || session->flow.twin ? PROBE_HANDSHAKE : PROBE_ALIVE;
+    probing_send(home, session, ticket, session->flow.shuns_pass ? PROBE_UNSEEN : question, &segment);
     if (session_is_tcp(session))
         shadow_track(&session->flow.real, from, &segment);
 }
@@ -82,6 +82,7 @@ void adopt_session(struct home *home, struct session *session, const struct held
 static void move_to_twin(struct home *home, struct session *session)
 {
     session->flow.twin = (uint16_t)(UNPARSED_VLAN - 1 - home->twins++ % (UNPARSED_VLAN - 1));
+    session->flow.shuns_pass |= session->flow.restart == RESTART_UNREAD;
     if (session->flow.restart == RESTART_FORGIVEN && session->tuple.protocol == PROTOCOL_UDP &&
         session->screening.application != APPLICATION_DNS) {
         send_opening(home, session, CLIENT, (struct segment){0});

@@ -182,31 +182,16 @@ static bool must_restart(const struct home *home, struct session *session,
                    !session->flags.blocked && !session->flow.met_memcap &&
                    session->flow.record != FLOW_FORGOTTEN &&
                    screening_may_have_forgiven(home, session) &&
-                   (held ? held->restarts < MOST_RESTARTS : !session->flow.twin);
+                   (!held || held->restarts < MOST_RESTARTS);
+    if (is_lost && answer->ticket.purpose == FOR_HANDSHAKE)
+        return true; /* the packet behind it counts the restart */
     if (session->fate != FATE_OPEN || !(is_lost || session->flow.restart))
         return false;
     drop_restart(session, held, is_lost ? RESTART_FORGIVEN : session->flow.restart);
     return true;
 }
 
-/* Suricata files what it saw in a reassembled datagram under the first fragment. */
-static void see_whole_datagram(const struct home *home, struct answer *answer)
-{
-    const struct held *held = answer->ticket.held;
-    struct screening *state = &held->session->screening;
-    if (!state->has_fragments || state->fragment_id != held->fragment_id) {
-        state->has_fragments = true;
-        state->fragment_id = held->fragment_id;
-        state->first_fragment = answer->serial;
-    }
-    const struct sighting *whole = drop_log_sighting(home->suricata->drops, state->first_fragment);
-    if (whole->is_filed) {
-        answer->sighting = whole;
-        state->has_fragments = false;
-    }
-}
-
-void advance_take_answer(struct home *home, struct answer *answer, const uint8_t *frame,
+void advance_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
                          size_t length)
 {
     struct session *session = answer->ticket.session;
@@ -215,8 +200,6 @@ void advance_take_answer(struct home *home, struct answer *answer, const uint8_t
     session->open_tickets--;
     probing_refresh(home, session);
     struct held *held = answer->ticket.purpose == FOR_PACKET ? answer->ticket.held : NULL;
-    if (held && !held->own && held->untrackable)
-        see_whole_datagram(home, answer);
     bool is_void = must_restart(home, session, answer, held);
     bool is_forgiven = !answer->passed && screening_forgives(home, session, answer);
     session->flow.forgiven |= is_forgiven;

@@ -20,7 +20,7 @@ void advance_prefilter(struct home *home, unsigned most);
 void advance_chase(struct home *home);
 
 /* Takes an answer from Suricata. `frame` is what came back, if it passed. */
-void advance_take_answer(struct home *home, struct answer *answer, const uint8_t *frame,
+void advance_take_answer(struct home *home, const struct answer *answer, const uint8_t *frame,
                          size_t length);
 
 #endif

@@ -57,20 +57,36 @@ static uint32_t serial_of(const char *mac)
     return serial;
 }
 
-/* A reassembled datagram has its first fragment's MAC addresses. A tunnel's contents have the
- * sender's own, which mean nothing here. */
-static void take_sighting(struct sighting *sightings, const char *source, const char *line)
+/* Where a record belongs, or NULL if it is of a tunnel's contents or of no frame at all. */
+static struct sighting *sighting_for(struct drop_log *log, uint32_t worker, const char *line)
 {
+    const char *source = value(line, "\"pkt_src\":\"");
     const char *mac = value(line, "\"dest_mac\":\"");
-    if (!(starts_with(source, "wire") || starts_with(source, "defrag")) ||
-        strnlen(mac, MAC_TEXT) < MAC_TEXT)
-        return;
+    struct sighting *reassembled = &log->reassembled[worker];
+    if (starts_with(source, "defrag")) {
+        if (!reassembled->is_filed)
+            memset(reassembled, 0, offsetof(struct sighting, alerts));
+        reassembled->is_filed = true;
+        return reassembled;
+    }
+    if (!starts_with(source, "wire") || strnlen(mac, MAC_TEXT) < MAC_TEXT)
+        return NULL;
     uint32_t serial = serial_of(mac);
-    struct sighting *sighting = &sightings[serial % SIGHTINGS];
-    if (!sighting->is_filed || sighting->serial != serial)
+    struct sighting *sighting = &log->sightings[worker][serial % SIGHTINGS];
+    if (reassembled->is_filed)
+        *sighting = *reassembled;
+    else if (!sighting->is_filed || sighting->serial != serial)
         memset(sighting, 0, offsetof(struct sighting, alerts));
+    reassembled->is_filed = false;
     sighting->serial = serial;
     sighting->is_filed = true;
+    return sighting;
+}
+
+static void take_sighting(struct sighting *sighting, const char *line)
+{
+    if (!sighting)
+        return;
     const char *action = value(line, "\"alert\":{\"action\":\"");
     if (*action)
         sighting_take_alert(sighting, (struct alert){
@@ -87,12 +103,12 @@ void drop_log_take(struct drop_log *log, const char *line)
     uint32_t worker = number(line, "\"in_iface\":\"home");
     if (worker >= MAX_WORKERS)
         return;
-    const char *source = value(line, "\"pkt_src\":\"");
     const char *type = value(line, "\"event_type\":\"");
     if (starts_with(type, "metadata") || starts_with(type, "alert")) {
-        take_sighting(log->sightings[worker], source, line);
+        take_sighting(sighting_for(log, worker, line), line);
         return;
     }
+    const char *source = value(line, "\"pkt_src\":\"");
     const char *reason = value(line, "\"reason\":\"");
     struct drop_record record = {
         .cause = cause_of(reason),

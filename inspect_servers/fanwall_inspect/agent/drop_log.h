@@ -24,6 +24,7 @@ struct drop_log {
     struct drop_record records[MAX_WORKERS][TICKETS];
     struct drop_record inner[MAX_WORKERS]; /* an inner packet's, until its outer frame's comes */
     struct sighting sightings[MAX_WORKERS][SIGHTINGS];
+    struct sighting reassembled[MAX_WORKERS]; /* until the record of its last fragment comes */
     size_t pending;
     char text[LONGEST_RECORD];
 };

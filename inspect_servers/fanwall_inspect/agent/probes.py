@@ -34,6 +34,7 @@ class Probe(IntEnum):
     TAIL = 4  # as CLEAR, and this direction is inspected packet by packet
     LATCH = 5  # restores the record of a tail, which a rule reload erases
     HANDSHAKE = 6  # opens an adopted session, unseen by the rules
+    UNSEEN = 7  # the same, and ahead of the user's own `pass` rules
     WATCH = 9  # sets a flowbit, which the next payload that Suricata inspects clears
     UNREAD = 10  # passes if that bit is still set
     LATCH_SSH = 11  # starts both tails, if the session is SSH and that bit is still set
@@ -67,6 +68,9 @@ def home_rules(
     rules = _marked(secret, Probe.TAIL, "drop", f"udp {_ANYWHERE}", "app-layer-protocol:!failed;")
     rules += _marked(secret, Probe.CONTROL, "drop", f"ip {_ANYWHERE}")
     rules += _marked(secret, Probe.HANDSHAKE, "pass", f"ip {_ANYWHERE}")
+    # Of the rules with one action, Suricata puts those that set a flowbit first.
+    first = "flowbits:set,fanwall.twin; priority:1;"
+    rules += _marked(secret, Probe.UNSEEN, "pass", f"ip {_ANYWHERE}", first)
     tcp = f"tcp {_ANYWHERE}"
     for direction, bit in _TAIL_BITS.items():
         # Suricata checks a bare direction only when it picks a rule group, and all groups share one

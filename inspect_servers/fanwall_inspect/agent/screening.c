@@ -152,8 +152,12 @@ static bool is_unknown(const struct scene *scene)
         return false;
     if (!held->own)
         return held->is_foreign || scene->sighting->has_variables;
+    /* Suricata has nothing to say of a UDP flow that it knows from an earlier session. */
+    if (scene->session->tuple.protocol == PROTOCOL_UDP)
+        return held->segment.length > 0 &&
+               (scene->sighting->has_variables || profile_screens(scene->profile));
     if (!session_is_tcp(scene->session))
-        return scene->session->tuple.protocol != PROTOCOL_UDP || held->segment.length > 0;
+        return true;
     if (!state->has_first_seq) {
         bool is_syn = held->segment.flags & FLAG_SYN;
         state->first_seq = held->from == CLIENT ? held->segment.seq + is_syn : held->segment.ack;
@@ -292,7 +296,7 @@ void screening_take_answer(struct home *home, struct session *session, const str
         return;
     if (!scene.profile) {
         /* What Suricata saw cannot be judged, and it would not see a retransmission. */
-        if (scene.sighting->is_filed)
+        if (scene.sighting->has_variables)
             refuse(&scene, CAUSE_NO_PROFILE, "");
         return;
     }

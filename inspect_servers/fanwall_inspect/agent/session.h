@@ -104,6 +104,7 @@ struct flow_shadow {
     bool lagging;         /* packets have skipped since `seen` was brought up to `real` */
     bool met_memcap;      /* since a packet last passed */
     bool outlives_parser; /* a parser error does not end it: Suricata missed bytes, or it is SIP */
+    bool shuns_pass;      /* its twin starts unseen even by `pass` rules */
     bool forgiven;        /* the profile has let through what a signature dropped */
     bool has_bans;        /* on connections that it tunnels */
 };
@@ -129,9 +130,7 @@ struct screening {
     uint32_t highest;
     uint32_t greeting;
     uint32_t read_until; /* the end of the last segment in which Suricata saw a request */
-    uint32_t fragment_id;
-    uint32_t first_fragment; /* the serial number of that datagram's */
-    int32_t nameless;        /* heads, less names */
+    int32_t nameless;    /* heads, less names */
     uint8_t profile;
     uint8_t application;
     uint8_t datagrams; /* of a QUIC client, with no name yet */
@@ -141,8 +140,7 @@ struct screening {
     bool has_hello;
     bool has_first_seq;
     bool has_read;
-    bool has_fragments;
-    char name[82]; /* the first, or as many of its last labels as fit */
+    char name[91]; /* the first, or as many of its last labels as fit */
 };
 
 /* Packets in tag order, linked by their `next`. */

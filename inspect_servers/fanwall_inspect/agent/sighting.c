@@ -70,11 +70,15 @@ static void add_hosts(struct sighting *sighting, struct span rest)
 
 static void take_variable(struct sighting *sighting, struct span key, struct span value)
 {
-    sighting->has_variables = true;
+    sighting->has_variables |= !is(key, "fragment");
     if (is(key, "host") || is(key, "name")) {
         sighting->named++;
         (is(key, "host") ? add_hosts : add_name)(sighting, value);
     } else if (is(key, "head")) {
+        sighting->heads++;
+    } else if (is(key, "query")) {
+        /* Suricata names a flow's protocol once, but a UDP flow can outlast several sessions. */
+        sighting->application = APPLICATION_DNS;
         sighting->heads++;
     } else if (is(key, "request")) {
         sighting->requests++;

@@ -16,14 +16,22 @@ _FIRST_SID = FIRST_SID + 80_000_000
 _PROTOCOLS = {"ftp": ("ftp", "ftp-data"), "kerberos": ("krb5",), "unknown": ()}
 _ANY_BYTE = "^(.)"
 _WHOLE = "^(.+)"
+_FRAGMENTS = (
+    "fragbits:+M; ipv4.hdr;",
+    "fragoffset:>0; ipv4.hdr;",
+    "fragoffset:0; ipv6.hdr;",
+    "fragoffset:>0; ipv6.hdr;",
+)
 _FROM_CLIENT = [
-    ("tls", "tls.random;", _ANY_BYTE, "head"),
+    ("tls", "ja3.string;", _ANY_BYTE, "head"),  # Suricata 7 has no tls.random until the answer
+    ("quic", "ja3.string;", _ANY_BYTE, "head"),
     ("tls", "tls.sni;", _WHOLE, "name"),
     ("quic", "quic.sni;", _WHOLE, "name"),
-    ("dns", "dns.opcode:0; dsize:>0;", _ANY_BYTE, "head"),  # a query for the root has no name
+    ("dns", "udp.hdr;", _ANY_BYTE, "query"),  # one for the root has no name
     ("dns", "dns.query;", _WHOLE, "name"),
     ("http", "http.method;", _ANY_BYTE, "request"),
-    ("http", "http.header_names;", _ANY_BYTE, "head"),
+    ("http", "http.start;", _ANY_BYTE, "head"),
+    ("http2", "http.method;", _ANY_BYTE, "head"),
     ("http", "http.host.raw;", _WHOLE, "host"),
 ]
 
@@ -47,6 +55,9 @@ def _rules() -> Iterator[tuple[str, str, str, str]]:
     unsighted = f"flow:to_server; flowbits:isnotset,{PREFIX}application; priority:3;"
     for protocol in ("tcp", "udp"):
         yield protocol, f"{unsighted} {_once('data')}", _ANY_BYTE, "data"
+    # The record of a reassembled datagram names no frame. That of its last fragment follows it.
+    for options in _FRAGMENTS:
+        yield "ip", options, _ANY_BYTE, "fragment"
     for protocol, options, pattern, variable in _FROM_CLIENT:
         yield protocol, f"flow:to_server; {options}", pattern, variable
 

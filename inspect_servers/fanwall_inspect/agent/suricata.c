@@ -70,7 +70,6 @@ bool suricata_take_answer(struct suricata *suricata, const uint8_t *frame, size_
 
     out->ticket = *suricata_ticket(suricata, 0);
     out->passed = suricata->oldest == serial;
-    out->serial = suricata->oldest;
     if (!out->passed)
         out->drop = drop_log_find(suricata->drops, suricata->oldest);
     out->sighting = drop_log_sighting(suricata->drops, suricata->oldest);

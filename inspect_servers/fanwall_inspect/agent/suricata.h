@@ -40,7 +40,6 @@ struct ticket {
 
 struct answer {
     struct ticket ticket;
-    uint32_t serial;
     bool passed;
     const struct sighting *sighting;
     struct drop_record drop; /* if it did not pass */
