@@ -9,6 +9,7 @@ from typing import Literal, Self
 from fanwall.transfer import file_name
 
 MAX_SITE_BYTES = 64 << 20  # uncompressed. Compressed, a batch holds at most 32 MiB
+REPORT_SECONDS = 1  # between the reports of a server on which the site is not in force
 REPORT_EVENT = "fanwall_report"  # the EVE event_type of a report, which is sent among alerts
 
 
@@ -98,7 +99,7 @@ class Report:
     flow_timeouts: Mapping[str, int] = field(default_factory=dict)  # seconds, by protocol
     outdated_timeouts: bool = False  # a commit has raised the timeouts since Suricata started
     signatures: str = ""  # the policy's signatures that it runs; empty for its own
-    progress: Progress = "in_force"
+    progress: Progress | None = None  # None until it has a site
     signatures_error: str | None = None  # why it has failed
     verdict: Verdict | None = None  # on the site's `trial`
     profiles: str = ""  # the profiles that its agents enforce

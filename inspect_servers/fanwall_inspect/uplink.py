@@ -11,7 +11,7 @@ from contextlib import suppress
 from fanwall.batches import Assembler, Damaged, batch_numbers, deliver, split_batch
 from fanwall.errors import FanwallError
 from fanwall.headers import HEADERS, MACS, SHIM, SHIM_TYPE, Kind, message, message_body, split_shim
-from fanwall.site import MAX_SITE_BYTES, Report, Site
+from fanwall.site import MAX_SITE_BYTES, REPORT_SECONDS, Report, Site
 from fanwall.transfer import LONGEST_PIECE, is_piece
 from fanwall_inspect.outbox import Outbox
 
@@ -54,6 +54,7 @@ class Uplink:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_listening())
+            tasks.create_task(self._keep_calling())
             while True:
                 self._outbox.has_news.clear()
                 if self._must_report and self._report:
@@ -88,6 +89,13 @@ class Uplink:
     def _send(self, kind: Kind, body: bytes) -> None:
         with suppress(OSError):  # the link is down or full: as if the frame were lost
             self._link.send(message(body, kind=kind))
+
+    async def _keep_calling(self) -> None:
+        """A server with no rules has no heartbeat, so only this tells a new controller of it."""
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            if self._report and not self._report.site_in_force:
+                self._report_again()
 
     async def _keep_listening(self) -> None:
         loop = asyncio.get_running_loop()

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
@@ -116,7 +117,7 @@ class Workspace:
 
     def remember(self, site: Site) -> None:
         with suppress(OSError):  # the next start then waits for the controller
-            (self.directory / _SITE_FILE).write_bytes(site.encode())
+            (self.directory / _SITE_FILE).write_bytes(replace(site, trial="").encode())
 
     def publish(self, state: Mapping[str, object]) -> None:
         if state == self._published:

@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from fanwall.batches import Assembler, deliver, split_batch
 from fanwall.policy import load_policy
+from fanwall.policy.model import Server
 from fanwall.site import MAX_SITE_BYTES, Report, Site
 from fanwall.transfer import Parcel
+from fanwall_controller.inspection.health import Health
 from fanwall_controller.inspection.liveness import (
     LEAST_ROUNDS,
     MOST_ROUNDS,
@@ -136,3 +138,60 @@ def test_old_lateness_is_forgotten():
     for _ in range(round(180 / ROUND_SECONDS)):
         pause(liveness, 1)
     assert rounds_until_dead(liveness) == LEAST_ROUNDS + 1
+
+
+class Fleet:
+    """Three live servers, for which the test reports."""
+
+    def __init__(self):
+        _, self.context = site_sync_for(OFFICE)
+        self.health = {n: Health(Server(f"ids{n}", n, n), live=True) for n in (1, 2, 3)}
+        self.sync = SiteSync(self.context, 1000, self.health)
+        self.sync.follow_policy([])
+        for server in self.health:
+            self.sync.forget_report(server)
+
+    def report(self, progress, *servers):
+        for server in servers:
+            report = Report("8", self.sync._peers[server].number, True, progress=progress)
+            self.sync.on_report(server, json.loads(report.encode()))
+
+    def turns(self):
+        return {server for server, peer in self.sync._peers.items() if peer.told.has_turn}
+
+
+def test_live_servers_load_one_at_a_time_and_only_after_the_commit():
+    fleet = Fleet()
+    with fleet.sync.changing_to(Parcel.of(b"new", [])):
+        fleet.sync.review()
+        fleet.report("waiting", 1, 2, 3)
+        assert fleet.turns() == set()
+    fleet.report("loading", 1)
+    assert fleet.turns() == {1}
+    fleet.report("failed", 1)
+    assert fleet.turns() == {1, 2}
+    fleet.health[2].live = False
+    fleet.sync.review()
+    assert fleet.turns() == {1, 2, 3}
+
+
+def test_a_rollback_waits_for_the_server_that_is_still_loading_what_it_undoes():
+    fleet = Fleet()
+    with fleet.sync.changing_to(Parcel.of(b"old", [])):
+        pass
+    fleet.report("waiting", 1, 3)
+    fleet.report("loading", 2)
+    assert fleet.turns() == set()
+    fleet.report("in_force", 2)
+    assert fleet.turns() == {1}
+
+
+def test_a_server_of_an_earlier_release_never_counts_as_running_the_policys_signatures():
+    fleet = Fleet()
+    fleet.report(None, 1)
+    assert fleet.sync.is_in_force(1)
+    with fleet.sync.changing_to(Parcel.of(b"new", [])):
+        pass
+    fleet.report(None, 1)
+    assert not fleet.sync.is_in_force(1)
+    assert "upgrade it" in fleet.sync.status(1)["signatures_error"]

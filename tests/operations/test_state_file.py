@@ -12,10 +12,11 @@ import pytest
 
 from fanwall.errors import FanwallError
 from fanwall.policy.model import AddressSet
+from fanwall.transfer import Parcel
 from fanwall_controller.config.store import Feed, Revision, Store
 from tests.support.disks import SmallDisk
 
-# Written by release 0.1.0. state-2.sqlite3 is the same, as format 2 upgraded it.
+# Written by release 0.1.0. The others are the same, as later formats upgraded it.
 VERSION_1 = Path(__file__).with_name("data") / "state-1.sqlite3"
 POLICY = "interfaces:\n  lan: {port: 1, zone: inside, addresses: [192.0.2.1/24]}\n"
 IDS = {"zones": {"inside": 1}, "interfaces": {"lan": 1}, "servers": {}}
@@ -42,7 +43,7 @@ def state(tmp_path):
     return Path(shutil.copy(VERSION_1, tmp_path / "state.sqlite3"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_earlier_format_opens_whole_and_takes_changes(state, version):
     shutil.copy(VERSION_1.with_name(f"state-{version}.sqlite3"), state)
     store = Store(state.parent)
@@ -127,3 +128,39 @@ def test_a_changed_byte_is_harmless_or_is_noticed(state, tries):
         else:
             assert (contents(store), store.feed(FEED)) == (HELD, feed), at
     assert noticed
+
+
+def revision_with(store, *contents):
+    parcel = Parcel.of(contents[0], contents[1:])
+    wanted = replace(HELD[0][1], parcels={"signatures": parcel.root})
+    return store.add_revision(wanted, [parcel]), parcel
+
+
+def test_revisions_share_their_files_and_the_oldest_lose_them_first(state, monkeypatch):
+    monkeypatch.setattr("fanwall_controller.config.store.KEPT_FILE_BYTES", 650_000)
+    store, chance = Store(state.parent), random.Random(1)
+    shared = chance.randbytes(100_000)
+    added = [revision_with(store, chance.randbytes(100_000), shared) for _ in range(30)]
+
+    store = Store(state.parent)
+    for revision, parcel in added[-5:]:
+        assert store.parcels(store.revision(revision.number)) == {"signatures": parcel}
+    with pytest.raises(FanwallError, match=r"signatures of revision 27 are no longer kept; .*27`"):
+        store.parcels(added[-6][0])
+    assert state.stat().st_size < 1_000_000
+
+
+def test_the_revision_before_keeps_its_files_however_large(state, monkeypatch):
+    monkeypatch.setattr("fanwall_controller.config.store.KEPT_FILE_BYTES", 0)
+    store = Store(state.parent)
+    (before, parcel), _, (failed, _) = (revision_with(store, text) for text in (b"a", b"b", b"c"))
+    store.remove_revision(failed.number)
+    assert store.parcels(before) == {"signatures": parcel}
+
+
+def test_damage_to_a_revisions_files_is_noticed(state):
+    content = random.Random(1).randbytes(20_000)
+    revision_with(Store(state.parent), content)
+    state.write_bytes(state.read_bytes().replace(content[9000:9008], bytes(8)))
+    with pytest.raises(FanwallError, match="a row of its files is corrupt"):
+        Store(state.parent)

@@ -149,7 +149,7 @@ def test_a_spread_download_stays_whole_and_inspected_across_a_commit_and_a_rollb
     )
     size, spread = 10 * MB, []
     last = size - 10_000
-    plants = {9 * MB // 2: b"<old>" * 2, 8 * MB + 77: b"<new>" * 2, last: b"<old>" * 2}
+    plants = {9 * MB // 2 + 77: b"<old>" * 2, 8 * MB + 77: b"<new>" * 2, last: b"<old>" * 2}
     with ThreadPoolExecutor() as pool:
         got = download(lan, Page(WEBSITE, size, plants, PLANTS), trickle, stalls_near=last)
 

@@ -1,6 +1,7 @@
 """The policy's signatures as a parcel: read by the controller, and unpacked by a server."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -62,6 +63,8 @@ def read_parcel(paths: Sequence[Path], before: Parcel | None = None) -> Parcel:
         return Parcel()
     listed, contents, side_files = [], [], {}
     for path in dict.fromkeys(rule_files(paths)):
+        if os.path.exists(path) and not _is_file(path):  # noqa: PTH110 - Path.exists can raise
+            raise FanwallError(f"{path}: not a regular file")  # a pipe would hang the controller
         text = read_rules(path)
         lines = list(logical_lines(text))
         _check_ends(path, text)
@@ -102,7 +105,7 @@ def _check_ends(path: Path, text: str) -> None:
 
 def _named_files(path: Path, lines: Sequence[tuple[int, str]]) -> Iterator[tuple[int, Path]]:
     for line, text in lines:
-        if _USUAL.fullmatch(text) and not any(word in text.lower() for word in MAY_NAME_FILE):
+        if _USUAL.fullmatch(text) and not any(map(text.lower().__contains__, MAY_NAME_FILE)):
             continue
         if not (rule := parse_rule(text)):
             raise FanwallError(

@@ -99,19 +99,19 @@ def describe_change(before: Draft, after: Draft) -> dict[str, Any] | None:
 
 
 async def await_handover(daemon: Daemon, report: dict[str, Any]) -> dict[str, Any]:
-    """Waits until each live server runs the new signatures or has failed, and reports on all."""
+    """Waits until each server that is up runs the new signatures, or has failed to."""
     if not report["signatures"] or "revision" not in report:
         return report
     note("The servers take the signatures in turn. Ctrl-C stops only the wait.")
     wanted, told = daemon.current.signatures.root, dict[str, str]()
     while daemon.ready and daemon.current.signatures.root == wanted and not is_withdrawn():
-        is_over = True
-        for name, server in daemon.controller.servers.status().items():
-            progress = (server["report"] or {}).get("progress")
+        is_over, site_sync = True, daemon.controller.servers.site_sync
+        for server_id, health in daemon.controller.servers.health.items():
+            name, progress = health.server.name, site_sync.progress(server_id)
             if progress and told.get(name) != progress:
                 told[name] = progress
                 note(f"{name} {PROGRESS[progress]}.")
-            is_over &= progress in ("in_force", "failed") or not server["live"]
+            is_over &= progress in ("in_force", "failed") or not site_sync.is_there(server_id)
         if is_over:
             break
         await asyncio.sleep(_LOOK_SECONDS)

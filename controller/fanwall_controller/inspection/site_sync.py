@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -14,14 +15,16 @@ from fanwall.flows import ICMP, ICMP6, TCP, UDP
 from fanwall.headers import Kind
 from fanwall.policy.home_networks import home_networks
 from fanwall.policy.model import Policy, Timeouts
-from fanwall.site import Progress, Report, Site, Verdict
+from fanwall.site import REPORT_SECONDS, Progress, Report, Site, Verdict
 from fanwall.transfer import Parcel, answer, is_piece
 from fanwall_controller.inspection.health import Health
 from fanwall_controller.p4runtime.context import Context
 
 _REPORT = TypeAdapter(Report)
 _LATEST_END = 1.25  # a session ends up to a quarter of its timeout late
-_ANSWER_SECONDS = 5  # after which a server that is not live counts as absent
+# A server that is not ready repeats its report, since it may have no heartbeat yet.
+_ABSENT_SECONDS = 5 * REPORT_SECONDS
+_TOO_OLD = "it runs an earlier release of fanwall; upgrade it"
 _LOOK_SECONDS = 0.05
 _TIMEOUT_NAMES = {TCP: "tcp_established", UDP: "udp", ICMP: "icmp", ICMP6: "icmp"}
 
@@ -47,6 +50,7 @@ class _Peer:
     """What one server has been told, and what it has said."""
 
     report: Report | None = None
+    reported_at: float = -math.inf
     told: Site | None = None
     number: int = -1
     turn_for: str | None = None  # the signatures that it has been told to load
@@ -97,9 +101,13 @@ class SiteSync:
     def on_report(self, server_id: int, record: dict[str, Any]) -> None:
         peer = self._peers.setdefault(server_id, _Peer())
         try:
-            peer.report = _REPORT.validate_python(record)
+            peer.report, peer.reported_at = _REPORT.validate_python(record), time.monotonic()
         except ValidationError:
             self._context.events["alerts_unreadable"] += 1
+        if (report := peer.answer) and not report.progress and self._context.signatures.root:
+            peer.report = replace(
+                report, site_in_force=False, progress="failed", signatures_error=_TOO_OLD
+            )
         if peer.answer:
             peer.has_heard.set()
         elif peer.has_heard.is_set():  # it has restarted
@@ -119,9 +127,15 @@ class SiteSync:
         return bool(report and report.site_in_force)
 
     def progress(self, server_id: int) -> Progress | None:
-        """How far it has come with the policy's signatures. None until it has said."""
+        """How far it has come with the policy's signatures. None if that is not known."""
         report = self._answer(server_id)
-        return report.progress if report else None
+        return (report.progress or "in_force") if report and self.is_there(server_id) else None
+
+    def is_there(self, server_id: int) -> bool:
+        """Whether it is live, or at least on its way."""
+        peer = self._peers.get(server_id)
+        has_reported = bool(peer and time.monotonic() < peer.reported_at + _ABSENT_SECONDS)
+        return has_reported or self._is_live(server_id)
 
     def status(self, server_id: int) -> dict[str, Any] | None:
         peer = self._peers.get(server_id)
@@ -161,28 +175,31 @@ class SiteSync:
                 self.review()
 
     async def verdict(self) -> AsyncGenerator[tuple[str, Verdict | None], None]:
-        """Names the server that is testing, again and again, until it has a verdict.
+        """Names the server that is testing, again and again, with its verdict once it has one.
 
-        Live servers are asked first. It ends without a verdict if no server stays to give one.
+        A live server is asked if there is one. It ends if no server is left to ask.
         """
-        clock = asyncio.get_running_loop().time
-        for server_id in sorted(self._peers, key=lambda each: not self._is_live(each)):
-            self._tester, asked = server_id, clock()
-            self.review()
-            while (peer := self._peers.get(server_id)) and server_id in self._health:
-                verdict = peer.answer.verdict if peer.answer else None
-                yield self._health[server_id].server.name, verdict
-                if verdict:
-                    return
-                if peer.answer and peer.answer.files_error:
-                    break
-                if not self._is_live(server_id) and clock() > asked + _ANSWER_SECONDS:
-                    if not peer.answer:
-                        break
-                    # A server with no rules yet has no heartbeat, so ask whether it is still there.
-                    peer.told, asked = None, clock()
-                    self.review()
-                await asyncio.sleep(_LOOK_SECONDS)
+        patience = time.monotonic() + 2 * REPORT_SECONDS
+        while True:
+            if not self._can_test(self._tester):
+                able = filter(self._can_test, self._health)
+                self._tester = max(able, key=self._is_live, default=0)
+                self.review()
+            if self._tester:
+                report = self._answer(self._tester)
+                yield self._health[self._tester].server.name, report.verdict if report else None
+            elif time.monotonic() > patience:
+                return
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _can_test(self, server_id: int) -> bool:
+        if server_id not in self._health or not self.is_there(server_id):
+            return False
+        report = self._peers.get(server_id, _Peer()).report
+        if not report or report.site is None:
+            return True
+        is_too_old = not report.progress or report.signatures_error == _TOO_OLD
+        return not is_too_old and not report.files_error
 
     async def keep_sending(self) -> None:
         async with asyncio.TaskGroup() as tasks:
