@@ -511,6 +511,7 @@ def test_100_000_routes_by_bgp_reach_the_switch_with_no_loss(
 @pytest.mark.long
 def test_new_sessions_leave_a_silent_uplink_and_return(lab):
     """Prints the times in docs/routing.md."""
+    ports = iter(range(2000, 30_000))  # a port that was used before would find its old session
 
     def await_new_sessions_on(far):
         lan = lab.hosts["lan"]
@@ -519,11 +520,13 @@ def test_new_sessions_leave_a_silent_uplink_and_return(lab):
             server.settimeout(0.02)
             for _ in range(1500):
                 with udp_socket(lan, WEBSITE) as client, suppress(TimeoutError):
+                    client.bind(("", next(ports)))
                     client.sendto(b"new", (WEBSITE, ANYWHERE))
                     return server.recv(100)
         raise AssertionError(f"no new session took {far}")
 
     for _ in range(5):
+        time.sleep(random.random())  # fail at any point between two probes
         with timed("failover"):
             lab.hosts["isp1"].go_silent()
             await_new_sessions_on("isp2")
