@@ -204,8 +204,6 @@ INLINE bool within_ranges(const struct table_shape *shape, const struct entry *e
 
 INLINE u32 lookup_hashed(const struct table *table, const struct table_shape *shape, const u64 *key)
 {
-    if (table->count == 0)
-        return DEFAULT_ENTRY;
     u32 index =
         group_slot(table->groups, hash_key(table->seed, key, NULL, shape->key_words))->first;
     while (index != DEFAULT_ENTRY) {
@@ -248,8 +246,6 @@ INLINE size_t cache_words(const struct table_shape *shape)
 
 INLINE u32 lookup_masked(const struct table *table, const struct table_shape *shape, const u64 *key)
 {
-    if (table->count == 0)
-        return DEFAULT_ENTRY;
     u64 mixed = 0;
 #pragma GCC unroll 16
     for (u32 i = 0; i < shape->key_words; i++)
@@ -266,6 +262,7 @@ INLINE u32 lookup_masked(const struct table *table, const struct table_shape *sh
     return (u32)last->found;
 }
 
+/* Only an array may be empty. The caller tests the others first, which spares it making a key. */
 INLINE u32 table_lookup(const struct table *table, const struct table_shape *shape, const u64 *key)
 {
     if (shape->kind == TABLE_ARRAY)

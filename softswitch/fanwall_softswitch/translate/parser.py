@@ -1,7 +1,7 @@
 """The parser and the deparser."""
 
 from .actions import JUMPS, primitive
-from .expressions import Expressions, Number, assign, constant, unsigned
+from .expressions import Expressions, Number, assign, bits_of, constant, unsigned
 from .packing import Piece, load, store
 from .program import Program
 from .source import (
@@ -31,7 +31,7 @@ class StateExpressions(Expressions):
     def piece(self, node: Json) -> Piece:
         if node["type"] != "lookahead":
             field = self.field(node)
-            return field.code, field.width
+            return bits_of(field), field.width
         offset, width = abs(int(node["value"][0])), checked_width(node["value"][1], "a lookahead")
         self.bytes_needed = max(self.bytes_needed, (offset + width + 7) // 8)
         return load("p->payload", offset, width), width

@@ -176,9 +176,11 @@ class Program:
                 else:
                     c_name = field_names.claim(name)
                     fields[name] = Field(f"{member}.{c_name}", width, any(signed))
-                    members.append(f"{storage_type(width)} {c_name};")
+                    members.append((width, f"{storage_type(width)} {c_name};"))
             type_name = self.names.claim(f"header_{node['name']}")
-            self._types[type_name] = [*members, "bool is_valid;"]
+            # Widest first, for the least padding: each packet starts by clearing all of this.
+            members.sort(key=lambda member: -member[0])
+            self._types[type_name] = [*(line for _, line in members), "bool is_valid;"]
             self.headers[node["name"]] = Header(member, type_name, fields, node["metadata"])
 
     def _declare_arrays(self) -> None:

@@ -1,15 +1,21 @@
 """A table's description for the runtime, and the code that applies it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .actions import mark
 from .expressions import Expressions, bits_of
-from .layout import InitialEntry, Key, Match, Slot, Table, Wanted
+from .layout import InitialEntry, Key, Kind, Match, Slot, Table, Wanted
 from .source import block, literal, ones
 
 MAX_COMPILED_ENTRIES = 128
 
 Jump = Callable[[str | None], str]
+
+
+class _Case(NamedTuple):
+    tests: list[str]
+    body: list[str]  # ends in a jump
 
 
 def shape(table: Table) -> list[str]:
@@ -68,15 +74,36 @@ def apply(scope: Expressions, table: Table, index: int, jump: Jump) -> list[str]
     if not compiled:
         return block("", [*lines, *_lookup(scope, table, jump), *_run_entry(table, jump)])
 
-    tests = []
-    for entry in sorted(table.entries, key=lambda entry: -entry.priority):
-        asked = [_test(*pair) for pair in zip(table.keys, entry.match, strict=True)]
-        condition = " && ".join(filter(None, asked)) or "true"
-        tests += block(f"if ({condition})", _run_constant(table, entry, jump, hit=True))
+    cases = [
+        _Case(
+            [test for pair in zip(table.keys, entry.match, strict=True) if (test := _test(*pair))],
+            _run_constant(table, entry, jump, hit=True),
+        )
+        for entry in sorted(table.entries, key=lambda entry: -entry.priority)
+    ]
+    tests = _first_match(cases)
     if table.fixed_default:
         return [*tests, *_run_constant(table, table.default, jump, hit=False)]
     lines += ["u32 found = DEFAULT_ENTRY;", _entry_pointer(table)]
     return [*tests, *block("", [*lines, *_run_entry(table, jump)])]
+
+
+def _first_match(cases: list[_Case]) -> list[str]:
+    """Nested `if`s, in which neighbouring cases make the tests that they share only once."""
+    lines: list[str] = []
+    while cases:
+        if not cases[0].tests:
+            return [*lines, *cases[0].body]
+        runs = {test: _run_length(cases, test) for test in cases[0].tests}
+        shared, length = max(runs.items(), key=lambda run: run[1])
+        rest = [_Case([t for t in tests if t != shared], body) for tests, body in cases[:length]]
+        lines += block(f"if ({shared})", _first_match(rest))
+        cases = cases[length:]
+    return lines
+
+
+def _run_length(cases: list[_Case], test: str) -> int:
+    return next((n for n, case in enumerate(cases) if test not in case.tests), len(cases))
 
 
 def _key_code(key: Key, mask: int) -> str:
@@ -124,7 +151,10 @@ def _entry_pointer(table: Table) -> str:
 
 
 def _lookup(scope: Expressions, table: Table, jump: Jump) -> list[str]:
-    lines = [*key(table), f"u32 found = table_lookup(table, &{table.c_name}, key);"]
+    search = [*key(table), f"found = table_lookup(table, &{table.c_name}, key);"]
+    # An array takes no longer to index than to test for emptiness.
+    guard = "" if table.kind is Kind.ARRAY else "if (table->count)"
+    lines = ["u32 found = DEFAULT_ENTRY;", *block(guard, search)]
     if table.fixed_default:
         miss = _run_constant(table, table.default, jump, hit=False)
         lines += block("if (found == DEFAULT_ENTRY)", miss)
