@@ -1,5 +1,6 @@
 local fanwall = Proto("fanwall", "fanwall shim")
 local inner_type = ProtoField.uint16("fanwall.type", "type", base.HEX)
+local profile = ProtoField.uint8("fanwall.profile", "profile")
 local flag_bits = {
     ProtoField.bool("fanwall.session_flags.spread", "spread", 16, nil, SESSION_SPREAD),
     ProtoField.bool("fanwall.session_flags.blocked", "blocked", 16, nil, SESSION_BLOCKED),
@@ -13,7 +14,7 @@ local ipv4_fields = {
 local cut_short = ProtoExpert.new(
     "fanwall.cut_short", "Cut short", expert.group.MALFORMED, expert.severity.ERROR)
 
-local fields = {inner_type, ipv4_fields.client, ipv4_fields.server}
+local fields = {inner_type, profile, ipv4_fields.client, ipv4_fields.server}
 for _, bit in ipairs(flag_bits) do
     table.insert(fields, bit)
 end
@@ -50,6 +51,8 @@ local function add_fields(header, buffer, start, tree)
         local field, range = each.field, ranges[each.name]
         if is_ipv4 and ipv4_fields[each.name] then
             field, range = ipv4_fields[each.name], range(0, 4)
+        elseif each.name == "reason" and names.kind[ranges.kind:uint()] ~= "PUNT" then
+            field = profile  -- only a punt has a reason, so other kinds reuse the byte
         end
         local item = tree:add(field, range)
         if each.name == "session_flags" then
