@@ -38,20 +38,22 @@ control Capture(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
                 meta.reason != reason_t.SIGNALLING && meta.reason != reason_t.NOTED)
 
     apply {
-        if (captures.apply().hit && (!hdr.shim.isValid() || LEAVES)) {
-            bit<8> color;
-            MARK(capture_limit, 0, color);
-            COUNT_AT(captured, (bit<1>)(color != GREEN));
-            if (color == GREEN) {
-                meta.captures_departure = 1;
-                meta.captures_arrival = (bit<1>)!hdr.shim.isValid();
-                meta.capture_port = meta.in_port;
-                if (meta.color != GREEN) {
-                    meta.reason = reason_t.PUNT_RATE;
-                }
-                // A copy for the servers already has a replica for the controller.
-                if (meta.captures_arrival == 1 && meta.copies == 0) {
-                    CLONE(CONTROLLER_GROUP);
+        if (captures.apply().hit) {
+            if (!hdr.shim.isValid() || LEAVES) {
+                bit<8> color;
+                MARK(capture_limit, 0, color);
+                COUNT_AT(captured, (bit<1>)(color != GREEN));
+                if (color == GREEN) {
+                    meta.captures_departure = 1;
+                    meta.captures_arrival = (bit<1>)!hdr.shim.isValid();
+                    meta.capture_port = meta.in_port;
+                    if (meta.color != GREEN) {
+                        meta.reason = reason_t.PUNT_RATE;
+                    }
+                    // A copy for the servers already has a replica for the controller.
+                    if (meta.captures_arrival == 1 && meta.copies == 0) {
+                        CLONE(CONTROLLER_GROUP);
+                    }
                 }
             }
         }

@@ -31,7 +31,7 @@
 state link {
     pkt.extract(hdr.ethernet);
     transition select(pkt.lookahead<bit<16>>()) {
-        TYPE_SHIM: shim;
+        SHIM_CASE
         OUTER_TAGS
         default: ether_type;
     }
@@ -318,4 +318,5 @@ state other {
 #undef AFTER_UDP4
 #undef AFTER_SUMMED_UDP4
 #undef AFTER_ICMP4
+#undef SHIM_CASE
 #undef SYN_OPTIONS

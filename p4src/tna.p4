@@ -123,6 +123,7 @@ header bridge_h {
 #define AFTER_ICMP4 \
     icmp_sum.subtract({ hdr.icmp.checksum, hdr.icmp.id }); \
     icmp_sum.subtract_all_and_deposit(meta.residue);
+#define SHIM_CASE TYPE_SHIM: shim;
 // Only egress needs the MSS.
 #define SYN_OPTIONS flow
 
@@ -154,6 +155,9 @@ control In(inout headers_t hdr, inout meta_t meta, in ingress_intrinsic_metadata
             meta.packet_type = packet_type_t.MALFORMED;
         }
         firewall.apply(hdr, meta, INGRESS_ARGS);
+        if (meta.reason != reason_t.SIGNALLING) {
+            hdr.shim.setInvalid();
+        }
         hdr.bridge.setValid();
         COPY_BRIDGED(hdr.bridge, meta, bit<32>, bit<8>);
     }
@@ -172,6 +176,9 @@ control InDeparse(packet_out pkt, inout headers_t hdr, in meta_t meta,
 #define AFTER_UDP4
 #define AFTER_SUMMED_UDP4 meta.sum_udp = true;
 #define AFTER_ICMP4 meta.sum_icmp = true;
+// Tofino 1's egress parses at most 160 bytes, too few for both a shim and TCP's options. So ingress
+// removes the shim, except from a message that is only relayed.
+#define SHIM_CASE
 #define SYN_OPTIONS syn_options
 
 parser OutParse(packet_in pkt, out headers_t hdr, out meta_t meta,

@@ -11,8 +11,9 @@
 #if SLOT_BITS <= 16
 BITS(slot, 16)
 #endif
-BITS(epoch, 16) BITS(home_bucket, 8) BITS(profile, 8)
+BITS(epoch, 16) BITS(home_bucket, 16) BITS(profile, 8)
 BITS(inspect, 8) BITS(monitor, 8) BITS(reply, 8)
+@pa_byte_pack("ingress", 4, "meta.inspect", "meta.slow", "meta.monitor", "meta.reply")
 
 // Two tables in one stage cannot write the same container, so these fields each get their own.
 ALONE(packet_type) ALONE(inner_vlan)
@@ -24,9 +25,16 @@ ALONE(blocked_source) ALONE(blocked_destination)
 ALONE(src_class) ALONE(dst_class) ALONE(service) ALONE(src_port_class)
 ALONE(local) ALONE(port_forward) ALONE(expected)
 ALONE(source_zone) ALONE(spoofed) ALONE(rule) ALONE(verdict) ALONE(source_color)
-ALONE(known) ALONE(inspect) ALONE(home_bucket) ALONE(credit)
+ALONE(known) ALONE(home_bucket) ALONE(credit)
 ALONE(past_handshake) ALONE(step) ALONE(new_milestones) ALONE(seen)
 ALONE(tcp_validity) ALONE(closes) ALONE(server_state) ALONE(session_flags)
 ALONE(to_self) ALONE(route) ALONE(gateway) ALONE(resolved) ALONE(too_big)
 ALONE(route_error) ALONE(out_port) ALONE(out_interface)
 ALONE(reason) ALONE(copies) ALONE(color)
+
+#if __TARGET_TOFINO__ == 2
+// p4c 1.2.5.16 gives these headers CLOTs that its own assembler then refuses.
+@do_not_use_clot("egress", "hdr.short_option")
+@do_not_use_clot("egress", "hdr.timestamps")
+@do_not_use_clot("egress", "hdr.md5_signature")
+#endif

@@ -85,6 +85,7 @@
 #define AFTER_UDP4
 #define AFTER_SUMMED_UDP4
 #define AFTER_ICMP4
+#define SHIM_CASE TYPE_SHIM: shim;
 #define SYN_OPTIONS syn_options
 
 #include "capture.p4"

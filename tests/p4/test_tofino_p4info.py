@@ -18,14 +18,14 @@ from fanwall_controller.p4runtime.switch import Switch
 from fanwall_lab.firewall import LAB_RULES, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
-from tests.controller.harness import C6, MASQUERADE, S6, C, Harness, N, S, Talk, ip, policy
+from tests.controller.harness import C6, MASQUERADE, S6, C, Harness, N, S, Talk, ip, policy, tcp
 from tests.policy.large_policies import large_policy
 
 STANDARD = Pipeline.load()
 POLICY = policy(
     f'{{source: ["{C6}", {C}], destination: ["{S6}", {S}], source_port: 1, action: deny}}',
     "{service: udp/9, action: inspect}",
-    "{service: tcp/8080, action: allow}",
+    "{service: [tcp/8080, tftp], action: allow}",
     nat=(
         f'{{destination: {N}, service: tcp/80, forward_to: "10.0.20.2:8080"}}',
         "{one_to_one: {inside: 10.0.20.3, outside: 192.0.2.3}}",
@@ -33,6 +33,9 @@ POLICY = policy(
     ),
     more="zones: {inside: {new_sessions_per_source: 10}}",
 ).replace("inspection:", "inspection:\n  on_failure: pass")
+for network in ("10.9.0.0/16", "fd00::/8"):
+    POLICY = POLICY.replace("routes:", f'routes:\n  - {{to: "{network}", blackhole: true}}')
+CAPTURE = {"captures", "capture_limit", "captured"}  # only the v1model program has these
 
 
 @pytest.fixture(params=CHIPS)
@@ -57,7 +60,7 @@ def writable_tables(pipeline):
             },
         )
         for name, table in pipeline.tables.items()
-        if not table.is_const_table
+        if not table.is_const_table and name not in CAPTURE
     }
 
 
@@ -95,6 +98,8 @@ def read_entries(running):
 def use_every_feature(wall):
     for client, site in ((C, S), (C6, S6)):
         wall.send("lan", ip(client, site, **{"nh" if ":" in site else "proto": 47}) / b"tunnel")
+        wall.send("lan", ip(client, site) / UDP(sport=5000, dport=69) / b"\0\1file\0octet\0")
+    wall.send("wan", ip(S, N) / tcp("S", sport=5000, dport=80))  # its replies are pinned to wan
     wall.send("lan", ip("10.0.0.3", S) / ICMP(id=7))
     for client, site in (("10.0.0.66", S), ("2001:db8:1::66", S6)):
         wall.send("lan", *(Talk(wall, client, site, 9).from_client(UDP()) for _ in range(30)))
@@ -169,7 +174,8 @@ def test_tables_are_the_same_on_tofino(tofino):
 def test_no_counter_or_meter_vanishes_on_tofino(tofino):
     def resources(pipeline):
         info = pipeline.p4info
-        indexed = {last_name(x): (x.spec.unit, x.size) for x in (*info.counters, *info.meters)}
+        shared = (x for x in (*info.counters, *info.meters) if last_name(x) not in CAPTURE)
+        indexed = {last_name(x): (x.spec.unit, x.size) for x in shared}
         return indexed, {last_name(counter): counter.spec.unit for counter in info.direct_counters}
 
     assert resources(tofino) == resources(STANDARD)
