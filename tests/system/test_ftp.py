@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pyftpdlib
 import pytest
 
 from fanwall.errors import FanwallError
@@ -50,7 +51,7 @@ def served(tmp_path_factory):
 def lab(switch_kind, tmp_path_factory, served):
     policy = tmp_path_factory.mktemp("ftp") / "policy.yaml"
     policy.write_text(POLICY)
-    ftp = (sys.executable, "-m", "pyftpdlib", "-i", "::", "-p", 21, "-w", "-d", served)
+    ftp = (sys.executable, "-m", pyftpdlib.__name__, "-i", "::", "-p", 21, "-w", "-d", served)
     tftp = ("dnsmasq", "--no-daemon", "--conf-file=", "--port=0", "--enable-tftp")
     with lab_for(policy, switch_kind, tmp_path_factory) as lab:
         for name in ("wan", "dmz"):
