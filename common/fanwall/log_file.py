@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,17 @@ _MOST_WAITING_BYTES = 32 << 20
 _CLOSING_SECONDS = 2
 
 
-class LogFile:
-    def __init__(self, path: Path, rotate_at: int) -> None:
-        self.path = path.absolute()
-        self._rotate_at = rotate_at
+class LogQueue(ABC):
+    """Lines that wait for a thread to write them. A subclass starts `_writer` when it is ready."""
+
+    def __init__(self) -> None:
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
         self._lost = 0
         self._error: str | None = None
         self._closing = False
         self._changed = threading.Condition()
-        try:
-            self.path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-            os.close(self._open())
-        except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-            raise FanwallError(
-                f"cannot write {self.path}: {error.strerror}; choose another --log-dir"
-            ) from None
-        except OSError as error:  # a full disk must not keep the firewall from starting
-            self._fail(error, 0)
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
-        self._writer.start()
 
     def add(self, *lines: bytes) -> None:
         size = sum(map(len, lines))
@@ -48,7 +39,7 @@ class LogFile:
             self._changed.notify()
 
     def status(self) -> dict[str, Any]:
-        return {"path": str(self.path), "lost": self._lost, "error": self._error}
+        return {"lost": self._lost, "error": self._error}
 
     def close(self) -> None:
         with self._changed:
@@ -63,18 +54,47 @@ class LogFile:
                 lines, self._waiting, self._waiting_bytes = self._waiting, [], 0
             if not lines:
                 return
-            try:
-                self._append(b"".join(lines))
-            except OSError as error:
-                self._fail(error, len(lines))
-            else:
-                if self._error:
-                    log.info("writing %s again", self.path)
-                self._error = None
+            self._write(lines)
 
-    def _fail(self, error: OSError, records: int) -> None:
+    def _lose(self, records: int) -> None:
         with self._changed:
             self._lost += records
+
+    @abstractmethod
+    def _write(self, lines: list[bytes]) -> None: ...
+
+
+class LogFile(LogQueue):
+    def __init__(self, path: Path, rotate_at: int) -> None:
+        super().__init__()
+        self.path = path.absolute()
+        self._rotate_at = rotate_at
+        try:
+            self.path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+            os.close(self._open())
+        except (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise FanwallError(
+                f"cannot write {self.path}: {error.strerror}; choose another --log-dir"
+            ) from None
+        except OSError as error:  # a full disk must not keep the firewall from starting
+            self._fail(error, 0)
+        self._writer.start()
+
+    def status(self) -> dict[str, Any]:
+        return {"path": str(self.path), **super().status()}
+
+    def _write(self, lines: list[bytes]) -> None:
+        try:
+            self._append(b"".join(lines))
+        except OSError as error:
+            self._fail(error, len(lines))
+        else:
+            if self._error:
+                log.info("writing %s again", self.path)
+            self._error = None
+
+    def _fail(self, error: OSError, records: int) -> None:
+        self._lose(records)
         if not self._error:
             log.error("cannot write %s: %s; traffic goes on", self.path, error.strerror)
         self._error = error.strerror

@@ -10,10 +10,10 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
-from fanwall.log_file import LogFile
 from fanwall.paths import control_socket, state_dir
 from fanwall.program.pipeline import Pipeline
 from fanwall_controller.api.blocking import Blocking
+from fanwall_controller.api.capturing import Capturing
 from fanwall_controller.api.committing import Committing
 from fanwall_controller.api.diagnosing import Diagnosing
 from fanwall_controller.api.draining import Draining
@@ -28,7 +28,7 @@ from fanwall_controller.p4runtime.context import Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.telemetry.journal import Journal
 from fanwall_controller.telemetry.metrics import serving_metrics
-from fanwall_controller.telemetry.outputs import Outputs
+from fanwall_controller.telemetry.outputs import Log, Outputs
 
 
 def serve(
@@ -74,12 +74,12 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
     async with AsyncExitStack() as stack:
         log = None
         if outputs.log:
-            log = stack.enter_context(closing(LogFile(outputs.log, outputs.rotate_at)))
+            log = stack.enter_context(closing(Log(outputs.log, outputs)))
         journal = Journal(daemon, log, outputs.all_sessions)
         watching, committing = Watching(daemon, journal), Committing(daemon, journal)
         others = [
             group(daemon, journal)
-            for group in (Listing, Diagnosing, Draining, Blocking, Leasing, Routes)
+            for group in (Listing, Diagnosing, Draining, Blocking, Leasing, Routes, Capturing)
         ]
         operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))

@@ -14,8 +14,8 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.garbage import collector_paused
 from fanwall_controller.telemetry import server_report
+from fanwall_controller.telemetry.alert_sessions import as_monitored
 from fanwall_controller.telemetry.alert_view import is_blocked
-from fanwall_controller.telemetry.monitoring import as_monitored
 from fanwall_lab.firewall import Firewall, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.switches import SwitchKind

@@ -199,7 +199,7 @@ def test_an_alert_on_a_monitored_session_says_that_the_packet_was_allowed(wall):
 
     (allowed,), (blocked,) = alerts(wall, watched, 3), alerts(wall, guarded, 3)
     assert (allowed["alert"]["action"], blocked["alert"]["action"]) == ("allowed", "blocked")
-    assert (allowed["fanwall"], blocked.get("fanwall")) == ({"would_drop": True}, None)
+    assert allowed["fanwall"]["would_drop"] and "would_drop" not in blocked["fanwall"]
     assert "  allowed, would drop  " in alert_line(allowed)
     log = wall.firewall.logs / "eve.json"
     wait_until(lambda: allowed in map(json.loads, log.read_bytes().split(b"\n")[:-1]))

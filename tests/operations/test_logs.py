@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from fanwall.log_file import KEPT_FILES, LogFile
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import C6, S6, C, D, N, S, Talk, ip, policy, tcp
 from tests.operations.test_commands import INBOUND, PUBLISH, published
+from tests.operations.test_metrics import value
 
 
 def logged(wall, kind, **fields):
@@ -142,3 +145,26 @@ def test_a_wrong_log_directory_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FanwallError, match="choose another --log-dir"):
         LogFile(tmp_path / "file/eve.json", 1000)
+
+
+def test_the_log_goes_to_syslog_too_and_a_dead_collector_is_shown(wall, fanwall, tmp_path):
+    firewall, path = wall.firewall, tmp_path / "log"
+    settings = firewall.settings
+    firewall.settings = replace(settings, controller_options=("--syslog", str(path)))
+    try:
+        firewall.start_controller()
+        firewall.wait_ready()
+        Talk(wall).exchange_datagrams()
+        wall.call("sessions", kill=True)
+        failing = f"syslog      {path}; FAILING: No such file or directory; 1 waiting"
+        wait_until(lambda: failing in fanwall("status"))
+        assert value(wall, "fanwall_syslog_failing") == 1
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as collector:
+            collector.bind(str(path))
+            collector.settimeout(10)
+            message = collector.recv(9000)
+        assert message.split(b": ", 1)[1] in (firewall.logs / "eve.json").read_bytes().splitlines()
+    finally:
+        firewall.settings = settings
+        firewall.start_controller()
+        firewall.wait_ready()

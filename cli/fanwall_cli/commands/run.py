@@ -65,6 +65,12 @@ def run(
     log_sessions: Annotated[
         Literal["all", "marked"], typer.Option(help="`marked`: those of rules with `log: true`.")
     ] = "all",
+    syslog: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TARGET", help="Also send the log to `local`, udp://HOST or tcp://HOST."
+        ),
+    ] = None,
     metrics: Annotated[
         str | None,
         typer.Option(
@@ -110,7 +116,7 @@ def run(
     )
     outputs = Outputs()
     if not replay:
-        outputs = Outputs.chosen(log_dir, log_size << 20, log_sessions == "all", metrics)
+        outputs = Outputs.chosen(log_dir, log_size << 20, log_sessions == "all", metrics, syslog)
     if tofino:
         pipeline = load_tofino(tofino, tofino_server or STRATUM)
     elif tofino_server:

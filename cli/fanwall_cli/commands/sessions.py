@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from itertools import chain, islice
@@ -20,24 +21,33 @@ from fanwall_controller.telemetry.alert_view import alert_line
 
 app = typer.Typer()
 
+_LAST_ALERTS = 50
+
 
 def _filter(text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Filters")
 
 
+Address = Annotated[str | None, _filter("Either end: ADDRESS, ADDRESS:PORT, a network or a range.")]
+Port = Annotated[str | None, _filter("Either end's port, or a range.")]
+Protocol = Annotated[str | None, _filter("tcp, udp, icmp, gre...", "--protocol", "-p")]
+Zone = Annotated[str | None, _filter("From or to this zone.")]
+Rule = Annotated[str | None, _filter("Permitted by this rule.")]
+Profile = Annotated[str | None, _filter("Inspected under this profile.")]
+
+
 @app.command()
 def sessions(
-    address: Annotated[
-        str | None, _filter("Either end: ADDRESS, ADDRESS:PORT, a network or a range.")
-    ] = None,
+    address: Address = None,
     source: Annotated[str | None, _filter("The client, likewise.", "--source", "-s")] = None,
     destination: Annotated[
         str | None, _filter("The server, likewise.", "--destination", "-d")
     ] = None,
-    port: Annotated[str | None, _filter("Either end's port, or a range.")] = None,
-    protocol: Annotated[str | None, _filter("tcp, udp, icmp, gre...", "--protocol", "-p")] = None,
-    zone: Annotated[str | None, _filter("From or to this zone.")] = None,
-    rule: Annotated[str | None, _filter("Permitted by this rule.")] = None,
+    port: Port = None,
+    protocol: Protocol = None,
+    zone: Zone = None,
+    rule: Rule = None,
+    profile: Profile = None,
     server: Annotated[str | None, _filter("With this server as their home.")] = None,
     state: Annotated[Literal["opening", "established", "closing"] | None, _filter("")] = None,
     path: Annotated[Literal["express", "inspected", "spread", "stack"] | None, _filter("")] = None,
@@ -58,7 +68,7 @@ def sessions(
     where = {
         **{"address": address, "source": source, "destination": destination, "port": port},
         **{"protocol": protocol, "zone": zone, "rule": rule, "server": server, "state": state},
-        **{"path": path, "id": number, "community_id": community_id},
+        **{"path": path, "id": number, "community_id": community_id, "profile": profile},
     }
     if kill and not everything and set(where.values()) == {None}:
         raise FanwallError("--kill with no filter would end every session; add a filter, or --all")
@@ -114,14 +124,42 @@ def why(
 def alerts(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
     last: Annotated[
-        int, typer.Option("--last", "-n", min=0, help="Start with this many of the latest.")
-    ] = 50,
+        int | None,
+        typer.Option(
+            "--last",
+            "-n",
+            min=0,
+            help="Start with this many of the latest that match.",
+            show_default=f"{_LAST_ALERTS}; with --since, all",
+        ),
+    ] = None,
+    address: Address = None,
+    port: Port = None,
+    protocol: Protocol = None,
+    zone: Zone = None,
+    rule: Rule = None,
+    profile: Profile = None,
+    server: Annotated[str | None, _filter("Raised by this server.")] = None,
+    community_id: Annotated[str | None, _filter("Of one session.")] = None,
+    sid: Annotated[int | None, _filter("The signature's id.")] = None,
+    signature: Annotated[str | None, _filter("A part of its message.", metavar="TEXT")] = None,
+    severity: Annotated[int | None, _filter("This severe or more. 1 is the most severe.")] = None,
+    action: Annotated[Literal["blocked", "allowed", "would-drop"] | None, _filter("")] = None,
+    since: Annotated[str | None, _filter("10m, 2h, or 2030-01-31 08:00.", metavar="TIME")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print EVE: a record a line.")] = False,
 ) -> None:
     """Show the alerts of all servers. `sessions --community-id` finds an alert's session."""
+    where = {
+        **{"address": address, "port": port, "protocol": protocol, "zone": zone, "rule": rule},
+        **{"profile": profile, "server": server, "community_id": community_id, "sid": sid},
+        **{"signature": signature, "severity": severity, "action": action},
+        "since": None if since is None else _read_since(since),
+    }
+    if last is None and since is None:
+        last = _LAST_ALERTS
     shown = 0
     with suppress(KeyboardInterrupt):
-        for page in api.stream("alerts", last=last, follow=follow):
+        for page in api.stream("alerts", last=last, follow=follow, where=where):
             for record in json.loads(page):
                 if "alert" in record:
                     print(json.dumps(record) if as_json else alert_line(record))
@@ -129,8 +167,18 @@ def alerts(
                 else:
                     print(f"({record['missed']:,} came too fast; see the log)", file=sys.stderr)
             sys.stdout.flush()
-    if last and not (shown or follow or as_json):
-        print("No alerts since the controller started.", file=sys.stderr)
+    if last != 0 and not (shown or follow or as_json):
+        if set(where.values()) == {None}:
+            print("No alerts since the controller started.", file=sys.stderr)
+        else:
+            print("None of the controller's latest alerts matches; see its log.", file=sys.stderr)
+
+
+def _read_since(text: str) -> float:
+    from fanwall.policy import values
+
+    is_date = "-" in text or ":" in text
+    return values.moment(text) if is_date else time.time() - values.duration(text, most_days=3650)
 
 
 @app.command()

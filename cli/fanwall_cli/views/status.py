@@ -63,9 +63,9 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
     if routes := status.get("routes"):
         yield from _routes(routes)
     if log := status.get("log"):
-        lost = f"; {log['lost']:,} records lost" if log["lost"] else ""
-        failing = f"; FAILING: {log['error']}" if log["error"] else ""
-        yield printable(f"log         {log['path']}{lost}{failing}")
+        yield printable(f"log         {log['path']}{_log_faults(log)}")
+        if syslog := log.get("syslog"):
+            yield printable(f"syslog      {syslog['collector']}{_log_faults(syslog)}")
     if status.get("metrics"):
         yield f"metrics     {status['metrics']}"
     if status["ready"]:
@@ -75,6 +75,13 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         packets = status["packets"]
         ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
         yield f"forwarded   {', '.join(ways) or 'nothing yet'}"
+
+
+def _log_faults(log: dict[str, Any]) -> str:
+    lost = f"; {log['lost']:,} records lost" if log["lost"] else ""
+    failing = f"; FAILING: {log['error']}" if log["error"] else ""
+    waiting = f"; {log['waiting']:,} waiting" if failing and "waiting" in log else ""
+    return f"{lost}{failing}{waiting}"
 
 
 def _routes(routes: dict[str, Any]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Read-only operations: the status and the alerts."""
 
 import asyncio
+import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -12,6 +13,8 @@ from fanwall.clock import steady
 from fanwall.parts import part_problems
 from fanwall_controller.api.server import Operations
 from fanwall_controller.telemetry.server_report import signature_problems
+from fanwall_controller.quantum import yield_to_loop
+from fanwall_controller.telemetry.alert_filter import AlertFilter, AlertTest
 
 _ALERTS_IN_A_PAGE = 200
 
@@ -57,13 +60,27 @@ class Watching(Operations):
         return await self.status()
 
     async def alerts(
-        self, last: NonNegativeInt | None = None, follow: bool = False
+        self,
+        last: NonNegativeInt | None = None,
+        follow: bool = False,
+        where: AlertFilter | None = None,
     ) -> AsyncIterator[bytes]:
-        """A follower who falls too far behind gets {"missed": count} in place of some."""
+        """Starts with the `last` that match. A slow follower gets {"missed": count} for some."""
         journal = self._journal
-        kept, end = len(journal.alerts), journal.alert_total
-        seen = end - (kept if last is None else min(last, kept))
-        while follow or seen < end:
+        tests = list(where.tests(self._daemon.policy)) if where else []
+        seen, kept = journal.alert_total, list(journal.alerts)
+        latest: list[bytes] = []
+        while kept and (last is None or len(latest) < last):
+            latest[:0] = _matching(kept[-_ALERTS_IN_A_PAGE:], tests)
+            del kept[-_ALERTS_IN_A_PAGE:]
+            await yield_to_loop()
+        kept.clear()
+        if last is not None:
+            del latest[: max(len(latest) - last, 0)]
+        while latest:
+            yield _page(latest[:_ALERTS_IN_A_PAGE])
+            del latest[:_ALERTS_IN_A_PAGE]
+        while follow:
             if seen == journal.alert_total:
                 # An empty page now and then shows whether the reader is still there.
                 with suppress(TimeoutError):
@@ -72,4 +89,15 @@ class Watching(Operations):
             missed, seen = reached - seen - len(lines), reached
             if missed:
                 yield b'[{"missed":%d}]' % missed
-            yield b"[%b]" % b",".join(line.rstrip() for line in lines)
+            yield _page(_matching(lines, tests))
+
+
+def _matching(lines: list[bytes], tests: list[AlertTest]) -> list[bytes]:
+    if not tests:
+        return lines
+    records = zip(lines, map(json.loads, lines), strict=True)
+    return [line for line, record in records if all(test(record) for test in tests)]
+
+
+def _page(lines: list[bytes]) -> bytes:
+    return b"[%b]" % b",".join(line.rstrip() for line in lines)

@@ -1,7 +1,7 @@
-"""The filters of `fanwall sessions`."""
+"""The filters of `fanwall sessions`, and those that `fanwall alerts` shares with it."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -12,31 +12,66 @@ from fanwall.policy import values
 from fanwall.policy.model import SELF, Policy
 from fanwall.policy.own_stack import FROM_STACK
 from fanwall.policy.problems import Invalid, quote, unknown
-from fanwall_controller.sessions.session import CLOSING, Session, State
+from fanwall_controller.sessions.session import CLOSING, Session, State, Views
 
 Test = Callable[[Session, str | None], bool]  # given a session and its home
+FlowTest = Callable[[Views], bool]
 
 _COMMUNITY_ID = re.compile(r"1:[A-Za-z0-9+/]{27}=")
 _CLIENT, _SERVER = ((2, 4),), ((3, 5),)  # where a Flow has the address and the port
 
 
-class Filter(BaseModel):
-    """A session must match every given field. Addresses and ports match before or after NAT."""
+class CommonFilter(BaseModel):
+    """What sessions and alerts are both chosen by. Every given field must match."""
 
     model_config = ConfigDict(extra="forbid")
 
-    id: int | None = None
     community_id: str | None = None
     address: str | None = None
-    source: str | None = None
-    destination: str | None = None
     port: str | None = None
     protocol: str | None = None
     zone: str | None = None
     rule: str | None = None
+    profile: str | None = None
     server: str | None = None
+
+    def check_names(self, policy: Policy) -> None:
+        for kind, name, names in (
+            ("rule", self.rule, [rule.name for rule in (*policy.rules, FROM_STACK)]),
+            ("zone", self.zone, [*policy.zones, SELF.name]),
+            ("server", self.server, [server.name for server in policy.servers]),
+        ):
+            if name is not None and name not in names:
+                raise unknown(kind, name, names, "see `fanwall status` for the names")
+        if self.profile is not None and self.profile not in policy.profiles:
+            raise unknown("profile", self.profile, policy.profiles, "see the policy's `profiles`")
+
+    def flow_tests(self) -> Iterator[FlowTest]:
+        """Addresses and ports match before or after NAT."""
+        if self.protocol is not None:
+            protocols = read_protocols(self.protocol)
+            yield lambda views: views.inside.protocol in protocols
+        if self.port is not None:
+            yield _port_test(self.port)
+        if self.address is not None:
+            yield _address_test(self.address, _CLIENT + _SERVER)
+
+
+class Filter(CommonFilter):
+    id: int | None = None
+    source: str | None = None
+    destination: str | None = None
     state: State | None = None
     path: Literal["express", "inspected", "spread", "stack"] | None = None
+
+    def flow_tests(self) -> Iterator[FlowTest]:
+        yield from super().flow_tests()
+        for text, places in ((self.source, _CLIENT), (self.destination, _SERVER)):
+            if text is not None:
+                yield _address_test(text, places)
+        if self.community_id is not None:
+            wanted = read_community_id(self.community_id)
+            yield lambda views: community_id(views.inside) == wanted
 
     def is_unsure_of(self, session: Session) -> bool:
         """Whether the switch must be asked for the session's state before this filter applies."""
@@ -46,6 +81,7 @@ class Filter(BaseModel):
 
     def tests(self, policy: Policy, *, tentative: bool = False) -> Iterator[Test]:
         """With `tentative`, also passes sessions that may match once their state is refreshed."""
+        self.check_names(policy)
         if self.id is not None:
             yield lambda session, _: session.slot == self.id
         if self.state:
@@ -57,55 +93,42 @@ class Filter(BaseModel):
             yield lambda s, _: (s.home_bucket is None) == (self.path in ("express", "stack"))
         if self.path == "spread" and not tentative:
             yield lambda session, _: session.spread
-        if self.protocol is not None:
-            protocols = _protocols(self.protocol)
-            yield lambda session, _: session.client.inside.protocol in protocols
         if self.rule is not None:
-            _require("rule", self.rule, [rule.name for rule in (*policy.rules, FROM_STACK)])
             yield lambda session, _: session.rule.name == self.rule
+        if self.profile is not None:
+            yield lambda s, _: s.rule.profile is not None and s.rule.profile.name == self.profile
         if self.zone is not None:
-            _require("zone", self.zone, [*policy.zones, SELF.name])
             yield lambda s, _: self.zone in (s.ingress.zone.name, s.egress.zone.name)
         if self.server is not None:
-            _require("server", self.server, [server.name for server in policy.servers])
             yield lambda _, home: home == self.server
-        if self.port is not None:
-            yield _port_test(self.port)
-        ends = {_CLIENT + _SERVER: self.address, _CLIENT: self.source, _SERVER: self.destination}
-        for places, text in ends.items():
-            if text is not None:
-                yield _address_test(text, places)
-        if self.community_id is not None:
-            wanted = _read_community_id(self.community_id)
-            yield lambda session, _: community_id(session.client.inside) == wanted
+        yield from map(_of_session, self.flow_tests())
 
 
-def _require(kind: str, name: str, names: Collection[str]) -> None:
-    if name not in names:
-        raise unknown(kind, name, names, "see `fanwall status` for the names")
+def _of_session(test: FlowTest) -> Test:
+    return lambda session, _: test(session.client)
 
 
-def _protocols(text: str) -> tuple[int, ...]:
+def read_protocols(text: str) -> tuple[int, ...]:
     return (ICMP, ICMP6) if text.lower() in ("ping", "icmp") else (values.protocol(text),)
 
 
-def _read_community_id(text: str) -> str:
+def read_community_id(text: str) -> str:
     text = text.strip('", ').replace("\\/", "/")  # as copied from a line of EVE
     if not _COMMUNITY_ID.fullmatch(text):
         raise Invalid(f"{quote(text)} is not a Community ID; copy one from `fanwall alerts`")
     return text
 
 
-def _port_test(text: str) -> Test:
+def _port_test(text: str) -> FlowTest:
     first, last = values.port_range(text)
-    return lambda session, _: any(
+    return lambda views: any(
         flow.protocol in WITH_PORTS
         and (first <= flow.source_port <= last or first <= flow.destination_port <= last)
-        for flow in session.client
+        for flow in views
     )
 
 
-def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> Test:
+def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> FlowTest:
     """`text` is ADDRESS, ADDRESS/LENGTH, FIRST-LAST or ADDRESS:PORT."""
     port = None
     if text.count(":") == 1 or text.startswith("["):
@@ -114,8 +137,8 @@ def _address_test(text: str, places: tuple[tuple[int, int], ...]) -> Test:
     else:
         version, (first, last) = values.address_range(text, values.address_and_length)
 
-    def test(session: Session, _: str | None) -> bool:
-        arrives, _inside, leaves = session.client
+    def test(views: Views) -> bool:
+        arrives, _inside, leaves = views
         if arrives.version != version or (port is not None and arrives.protocol not in WITH_PORTS):
             return False
         for address_at, port_at in places:

@@ -31,7 +31,7 @@ Shim = dict[str, int]
 
 # Looking up an enum's member is slow in Python, and every punt is compared with these.
 _NEW_SESSION, _NEW_LOCAL, _CLOSED = Reason.NEW_SESSION, Reason.NEW_LOCAL, Reason.CLOSED
-_HEARTBEAT, _ALERTS = Reason.HEARTBEAT, Reason.ALERTS
+_HEARTBEAT, _ALERTS, _CAPTURED = Reason.HEARTBEAT, Reason.ALERTS, Reason.CAPTURED
 _FIELDS = SHIM.layout("reason", "slot", "epoch", "session_flags", "home", "helper", "interface")
 _NEIGHBOUR_DISCOVERY = range(133, 138)  # ICMPv6 types
 
@@ -55,6 +55,7 @@ class Punts:
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
         self.queue = FairQueue(context, self.on_punt)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
+        self.on_captured: Callable[[bytes], None] | None = None  # given a copy, with its shim
         # Offered each new packet for the firewall, ahead of any queue. True means that it is taken.
         self.takes_local: Callable[[bytes], bool] = lambda _: False
         self._early: list[bytes] | None = []  # the punts that came before start()
@@ -93,8 +94,14 @@ class Punts:
                     self._servers.on_heartbeat(home, message_body(without_shim(punted)))
                 else:
                     self._barrier.on_return(epoch)
+            elif reason == _CAPTURED:
+                if self.on_captured:
+                    self.on_captured(punted)
+                else:  # an earlier controller's capture, whose entries are about to go
+                    self._context.events["captured_unwanted"] += 1
             elif reason == _ALERTS:
-                for listener in self.on_alerts:
+                # Before start() their sessions are unknown. The server will repeat them.
+                for listener in self.on_alerts if self._early is None else ():
                     listener(home, message_body(without_shim(punted)))
             elif self._early is not None and reason == Reason.STATE:
                 self._on_restored(slot)

@@ -8,7 +8,7 @@ import json
 import time
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -23,6 +23,8 @@ from fanwall_controller.telemetry.describing import address_text
 
 _NAMES = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP", 47: "GRE", 50: "ESP", ICMP6: "IPv6-ICMP"}
 _PROTOCOLS = [_NAMES.get(number, f"{number:03}") for number in range(256)]
+PROTOCOL_NUMBERS = {name: number for number, name in enumerate(_PROTOCOLS)}
+ICMPS = (ICMP, ICMP6)
 _STATES = {State.OPENING: "new", State.ESTABLISHED: "established", State.CLOSING: "closed"}
 TIMEOUTS = ("idle", "closed", "half_open")
 
@@ -77,7 +79,7 @@ def _start(kind: str, stamp: str, interface: Interface, flow: Fields, ends: str)
         f'{{"timestamp":"{stamp}","event_type":"{kind}","in_iface":{_quoted(interface.name)},'
         f'{ends},"proto":"{_PROTOCOLS[protocol]}","community_id":"{community_id(flow)}"'
     )
-    if protocol in (ICMP, ICMP6):
+    if protocol in ICMPS:
         icmp_type, code = divmod(flow[5], 256)
         return f'{start},"icmp_type":{icmp_type},"icmp_code":{code}'
     return start
@@ -113,6 +115,24 @@ def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
         )
         lines.append(line.encode())
     return lines
+
+
+def session_fields(session: Session) -> dict[str, Any]:
+    """What an alert says of its session, by the names in a flow's record."""
+    rule, (arrives, _, leaves) = session.rule, session.client
+    fields = {
+        "id": session.slot,
+        "rule": rule.name,
+        "action": rule.action,
+        "profile": rule.profile and rule.profile.name,
+        "from": session.ingress.zone.name,
+        "to": session.egress.zone.name,
+    }
+    if arrives != leaves:
+        fields["before_nat"], fields["after_nat"] = json.loads(
+            f"[{{{_ends(arrives)}}},{{{_ends(leaves)}}}]"
+        )
+    return fields
 
 
 def revision_line(revision: Revision) -> bytes:

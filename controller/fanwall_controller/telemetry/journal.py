@@ -11,7 +11,6 @@ from typing import Any
 from fanwall.clock import steady
 from fanwall.flows import Flow, maker
 from fanwall.headers import Kind
-from fanwall.log_file import LogFile
 from fanwall.policy import Decision
 from fanwall.policy.decision import inside_flow
 from fanwall.policy.model import Action, Interface
@@ -20,9 +19,17 @@ from fanwall_controller.daemon import Daemon
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.session import Record, Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
+from fanwall_controller.telemetry.alert_sessions import AlertSessions, as_monitored, is_monitored
 from fanwall_controller.telemetry.alert_view import is_blocked
-from fanwall_controller.telemetry.eve import TIMEOUTS, Denial, Ending, drop_line, flow_lines
-from fanwall_controller.telemetry.monitoring import MonitoredSessions, as_monitored
+from fanwall_controller.telemetry.eve import (
+    TIMEOUTS,
+    Denial,
+    Ending,
+    drop_line,
+    flow_lines,
+    session_fields,
+)
+from fanwall_controller.telemetry.outputs import Log
 
 KEPT = 10_000  # endings, denials and alerts that stay in memory: this many of each
 _KEPT_ALERT_BYTES = 32 << 20
@@ -32,7 +39,7 @@ _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 class Journal:
-    def __init__(self, daemon: Daemon, log: LogFile | None, all_sessions: bool) -> None:
+    def __init__(self, daemon: Daemon, log: Log | None, all_sessions: bool) -> None:
         """Without `all_sessions`, the log has only the sessions of rules that say `log: true`."""
         self.log = log
         self.endings: deque[Ending] = deque(maxlen=KEPT)
@@ -55,9 +62,9 @@ class Journal:
     def _watch(self, controller: Controller) -> None:
         self._controller = controller
         self._finish(list(self._unread))  # left unread when the last connection broke
-        self._monitored = MonitoredSessions()
-        controller.table.on_inspected.append(self._monitored.on_inspected)
-        controller.table.on_end += [self._on_end, self._monitored.on_end]
+        self._sessions = AlertSessions(controller.table)
+        controller.table.on_inspected.append(self._sessions.on_inspected)
+        controller.table.on_end += [self._on_end, self._sessions.on_end]
         controller.table.before_removal.append(self._read_final_counters)
         controller.first_packets.on_denied.append(self._on_denied)
         controller.punts.on_alerts.append(self.gathering.on_part)
@@ -119,7 +126,10 @@ class Journal:
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
         names = {server.id: server.name for server in self._daemon.policy.servers}
         server = names.get(server_id, str(server_id))
-        if is_blocked(alert) and self._monitored.raised(alert, self._daemon.policy):
+        alert.pop("fanwall", None)
+        if session := self._sessions.find(alert, self._daemon.policy):
+            alert["fanwall"] = session_fields(session)
+        if is_blocked(alert) and is_monitored(session, self._daemon.policy):
             alert = as_monitored(alert)
         self.alert_counts[server, "blocked" if is_blocked(alert) else "allowed"] += 1
         line = _COMPACT.encode(alert | {"host": server}).encode() + b"\n"

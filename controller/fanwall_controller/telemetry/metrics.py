@@ -76,6 +76,10 @@ def families(status: Status) -> Iterator[Metric]:
     if file := status["log"]:
         yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
         yield _counters("log_lost_records", "Records never written.", (), [(file["lost"],)])
+    if syslog := file and file["syslog"]:
+        yield _gauge("syslog_failing", "1 if the collector takes nothing.", bool(syslog["error"]))
+        yield _gauge("syslog_waiting_records", "Records not sent yet.", syslog["waiting"])
+        yield _counters("syslog_lost_records", "Records never sent.", (), [(syslog["lost"],)])
     if status["ready"]:
         yield from _switch_families(status)
         yield from _route_families(status["routes"])
