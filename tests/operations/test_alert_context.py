@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -56,7 +55,7 @@ def test_an_alert_has_its_zones_rule_profile_and_nat_addresses(wall):
     log = wall.firewall.logs / "eve.json"
     wait_until(lambda: alert in map(json.loads, log.read_bytes().split(b"\n")[:-1]))
     reply = raising(wall, lambda: out.server_says(tcp("PA", 5001, 1006) / b"NOTED"))
-    assert (reply["src_ip"], reply["fanwall"]) == (S, alert["fanwall"])
+    assert (reply["src_ip"], words(reply)) == (S, words(alert))
 
     published, dnat = ["rule=publish", "profile=web"], f"dnat={N}:8443>{D}:443"
     inbound = Talk(wall, S, D, near="wan", far="lan", seen_as=None, dialled=(N, 8443))
@@ -99,7 +98,6 @@ def test_an_alert_that_comes_after_its_session_has_ended_still_names_it(wall):
 
 def test_filters_choose_among_past_alerts_and_new_ones(wall, fanwall):
     wall.commit(POLICY)
-    began = time.time()
     out = noted(wall, Talk(wall))
     inbound = Talk(wall, S, D, near="wan", far="lan", seen_as=None, dialled=(N, 8443))
     published = noted(wall, inbound)
@@ -107,7 +105,7 @@ def test_filters_choose_among_past_alerts_and_new_ones(wall, fanwall):
     dropped = raising(wall, lambda: wall.send("ten", datagram))
 
     def chosen(*filters):
-        lines = fanwall("alerts", "--json", "--since", f"{time.time() - began:.3f}", *filters)
+        lines = fanwall("alerts", "--json", "--since", out["timestamp"], *filters)
         return list(map(json.loads, lines.splitlines()))
 
     everything = chosen()
@@ -120,6 +118,8 @@ def test_filters_choose_among_past_alerts_and_new_ones(wall, fanwall):
     assert chosen("--action", "allowed", "--last", 1) == [published]
     assert chosen("--zone", "inside", "--server", "ids1", "--severity", 3) == everything
     assert chosen("--zone", "lab") == chosen("--severity", 2) == []
+    assert out["community_id"] in fanwall("alerts", "--since", "1h")
+    assert "is not a date" in fanwall.failure("alerts", "--since", "08:00")
     assert fanwall("alerts", "--since", "2999-01-01") == ""
     assert '"outbound"' in fanwall.failure("alerts", "--rule", "outbond")
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 from scapy.layers.inet import ICMP, IP, UDP, fragment
+from scapy.layers.l2 import Ether
 
 from fanwall_controller.inspection.server_reports import CAUSES
 from fanwall_controller.telemetry.drops import SERVER_MEANINGS
@@ -15,7 +16,9 @@ from fanwall_lab.firewall import switch_interface
 from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
-from tests.controller.harness import C, D, N, S, Talk, ip, policy, tcp
+from tests.controller.harness import C, D, N, R, S, Talk, ip, policy, tcp
+from tests.controller.test_algs import announce, numbers, port_in
+from tests.controller.test_uplinks import two_uplinks
 from tests.operations.test_metrics import value
 
 SILENT_RULE = 'drop tcp any any -> any any (content:"HUSH"; noalert; sid:77;)\n'
@@ -259,3 +262,27 @@ def test_a_flood_in_its_zone_is_named_while_it_lasts(wall):
     wall.call("sync")
     wall.drain()
     assert why(Talk(wall))["causes"] == []
+
+
+def test_a_session_that_keeps_to_a_withdrawn_route_is_named(wall):
+    wall.commit(two_uplinks())
+    talk = Talk(wall).open()
+    assert why(talk)["causes"] == []
+    wall.commit(two_uplinks().replace("metric: 0}", f"metric: 0, probe: {R}}}"))  # R never answers
+    text = blames(talk, "route_withdrawn")
+    assert "Its session keeps to wan, whose route is withdrawn" in text
+    wall.commit(policy())
+    wall.call("sync")
+    assert all(ICMP in Ether(frame) for _, frame in wall.drain())
+
+
+def test_an_announced_data_connection_is_named_though_no_rule_permits_it(wall):
+    wall.commit(policy("{name: files, from: inside, service: ftp, action: allow}"))
+    port = port_in(announce(wall, Talk(wall, port=21).open(), f"PORT {numbers(C, 5000)}\r\n"))
+    Talk(wall, S, C, 5000, 20, "wan", "lan", seen_as=None, dialled=(N, port)).open()
+    report = wall.call("why", protocol="tcp", source=f"{S}:20", destination=f"{N}:{port}")
+    assert report["findings"] == [
+        "Its last try was a data connection that FTP or TFTP had announced,"
+        " and so rule files permitted it."
+    ]
+    assert (report["causes"], len(report["sessions"])) == ([], 1)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
+from datetime import datetime
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -48,6 +49,8 @@ def sessions(
     zone: Zone = None,
     rule: Rule = None,
     profile: Profile = None,
+    application: Annotated[str | None, _filter("As Suricata found: tls, http, unknown...")] = None,
+    domain: Annotated[str | None, _filter("The client named it, or a subdomain.")] = None,
     server: Annotated[str | None, _filter("With this server as their home.")] = None,
     state: Annotated[Literal["opening", "established", "closing"] | None, _filter("")] = None,
     path: Annotated[Literal["express", "inspected", "spread", "stack"] | None, _filter("")] = None,
@@ -69,6 +72,7 @@ def sessions(
         **{"address": address, "source": source, "destination": destination, "port": port},
         **{"protocol": protocol, "zone": zone, "rule": rule, "server": server, "state": state},
         **{"path": path, "id": number, "community_id": community_id, "profile": profile},
+        **{"application": application, "domain": domain},
     }
     if kill and not everything and set(where.values()) == {None}:
         raise FanwallError("--kill with no filter would end every session; add a filter, or --all")
@@ -177,8 +181,10 @@ def alerts(
 def _read_since(text: str) -> float:
     from fanwall.policy import values
 
-    is_date = "-" in text or ":" in text
-    return values.moment(text) if is_date else time.time() - values.duration(text, most_days=3650)
+    if "-" not in text and ":" not in text:
+        return time.time() - values.duration(text, most_days=3650)
+    values.moment(text)  # for its error; its result is only to the minute
+    return datetime.fromisoformat(text).timestamp()
 
 
 @app.command()

@@ -58,6 +58,10 @@ def up(
     log_sessions: Annotated[
         Literal["all", "marked"], _of_run("`marked`: those of rules with `log: true`.")
     ] = "all",
+    syslog: Annotated[
+        str | None,
+        _of_run("Also send the log to `local`, udp://HOST or tcp://HOST.", False, metavar="TARGET"),
+    ] = None,
     metrics: Annotated[
         str | None, _of_run("For Prometheus, or `off`.", "127.0.0.1:9464", metavar="HOST:PORT")
     ] = None,
@@ -88,6 +92,7 @@ def up(
                 log_dir=log_dir,
                 log_size=log_size,
                 log_sessions=log_sessions,
+                syslog=syslog,
                 metrics=metrics,
             ),
             server_options=[*words(config=config), *(f"--set={a}" for a in assignments or ())],

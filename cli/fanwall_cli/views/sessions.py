@@ -1,6 +1,6 @@
 """Sessions as text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fanwall.text import endpoint, scaled, span, table
@@ -13,6 +13,7 @@ _HEADINGS = (
     *(">ID", "PROTO", "SOURCE", "DESTINATION", "TRANSLATED", "ZONES", "RULE", "STATE", "PATH"),
     *(">PACKETS", ">BYTES", ">AGE", "STAYS HOME"),
 )
+_NAME_HEADINGS = ("PROFILE", "APP", "DOMAIN")  # the domain is last, since a client chose its length
 
 
 def protocol_name(number: int) -> str:
@@ -62,8 +63,24 @@ def session_row(session: Described) -> tuple[str, ...]:
         f"{scaled(session['bytes'])}/{scaled(session['reply_bytes'])}",
         span(session["age"]),
         session["stays_home"] or "-",
+        *names(session),
     )
 
 
+def names(session: Described) -> tuple[str, ...]:
+    """The cells under _NAME_HEADINGS, or none."""
+    if "application" not in session and "profile" not in session:
+        return ()
+    return session.get("profile", "-"), session.get("application", "-"), session.get("domain", "-")
+
+
+def table_with_names(headings: Sequence[str], rows: list[tuple[str, ...]]) -> Iterator[str]:
+    """Each row ends with its names(). Their columns appear only if some session has one."""
+    if max(map(len, rows), default=0) <= len(headings):
+        return table(headings, rows)
+    whole = (row if len(row) > len(headings) else (*row, "-", "-", "-") for row in rows)
+    return table((*headings, *_NAME_HEADINGS), whole)
+
+
 def session_table(sessions: Iterable[Described]) -> Iterator[str]:
-    return table(_HEADINGS, map(session_row, sessions))
+    return table_with_names(_HEADINGS, list(map(session_row, sessions)))

@@ -14,7 +14,7 @@ from rich.text import Text
 from fanwall import api
 from fanwall.errors import FanwallError
 from fanwall.text import printable, scaled, span, table
-from fanwall_cli.views.sessions import ends, path, protocol_name
+from fanwall_cli.views.sessions import ends, names, path, protocol_name, table_with_names
 from fanwall_cli.views.status import FORWARDED, server_state
 from fanwall_controller.telemetry.drops import MEANINGS, drop_counts
 
@@ -130,7 +130,9 @@ def _sessions(sessions: list[dict[str, Any]]) -> Iterator[str]:
             protocol_name(session["protocol"]),
             *ends(session["protocol"], session),
             session["rule"],
+            *names(session),
         )
         for session in sessions
     ]
-    return table((">BITS/s", ">BYTES", "PATH", "PROTO", "SOURCE", "DESTINATION", "RULE"), rows)
+    headings = (">BITS/s", ">BYTES", "PATH", "PROTO", "SOURCE", "DESTINATION", "RULE")
+    return table_with_names(headings, rows)

@@ -25,6 +25,7 @@ from fanwall_controller.telemetry.alert_view import is_blocked, would_drop
 from fanwall_controller.telemetry.describing import describe
 from fanwall_controller.telemetry.drops import MEANINGS, SERVER_MEANINGS, zone_drops
 from fanwall_controller.telemetry.eve import Ending
+from fanwall_controller.telemetry.profile_alerts import REFUSED, profile_name, refused
 
 _SHOWN = 5
 _ENDINGS = {
@@ -179,11 +180,14 @@ class Diagnosing(Operations):
 
     def _server_drops(self, tries: Sequence[_Try]) -> Iterator[Finding]:
         session = tries[-1].session
-        report = self._daemon.controller.servers.reports.of(session.slot, session.epoch)
+        reports = self._daemon.controller.servers.reports
+        report = reports.of(session.slot, session.epoch)
         alerted = self._dropping_alerts(session)
         # An alert names a flow, and an earlier try may have had the same ports.
         reused = any(other.session.client == session.client for other in tries[:-1])
-        sids = report.signatures or ([] if reused else list(alerted))
+        # Where a profile lets signatures pass, an alert is no evidence of a drop.
+        is_unsure = reused or (session.rule.profile and not session.monitored)
+        sids = report.signatures or ([] if is_unsure else list(alerted))
         if session.monitored:
             lead = "It is only monitored, so it was allowed. Suricata would have dropped"
         else:
@@ -192,12 +196,21 @@ class Diagnosing(Operations):
             name = alerted.get(sid, "a rule whose alert is suppressed, or has not come yet")
             cause = None if session.monitored else "signature"
             yield Finding(f"{lead} its packets: {name} (sid {sid}).", cause)
+        explained = {"signature", "blocked_earlier"} if sids else set()
+        if refusal := reports.names.refusal(session.slot, session.epoch):
+            explained |= {refusal.cause, "blocked_earlier"}
+            profile = profile_name(self._daemon.policy, refusal.profile) or refusal.profile
+            if session.monitored:
+                yield Finding(f"Profile {profile} would have refused {refused(refusal)}.")
+            else:
+                yield Finding(f"Profile {profile} refused {refused(refusal)}.", refusal.cause)
         for cause, packets in report.drops.items():
-            if not session.monitored and not (sids and cause in ("signature", "blocked_earlier")):
+            if not session.monitored and cause not in explained:
                 amount = counted(packets, "packet") if packets else "the session"
                 yield Finding(f"Its server dropped {amount}: {SERVER_MEANINGS[cause]}.", cause)
         if report.reset and not session.monitored:
-            yield Finding("fanwall could not carry the connection on, and reset both ends.")
+            failed = "fanwall could not carry the connection on, and reset both ends."
+            yield Finding("Both ends were reset." if refusal else failed)
         elif report.stay == "blocked" and not session.monitored:
             yield Finding("The session is blocked, so all that follows is dropped too.")
 
@@ -205,7 +218,8 @@ class Diagnosing(Operations):
         """The messages of the drop rules that alerted on this session, by signature id."""
         mark = community_id(session.client.inside).encode()
         records = (json.loads(line) for line in self._journal.alerts if mark in line)
-        alerts = (r["alert"] for r in records if is_blocked(r) or would_drop(r))
+        dropping = (r["alert"] for r in records if is_blocked(r) or would_drop(r))
+        alerts = (alert for alert in dropping if alert.get("category") != REFUSED)
         return {alert.get("signature_id"): alert.get("signature") for alert in alerts}
 
     async def _zone_losses(self, zone: str) -> list[Finding]:

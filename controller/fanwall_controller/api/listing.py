@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 from heapq import nlargest
 from typing import Annotated, Any, TypeVar
 
@@ -15,10 +16,10 @@ from fanwall_controller.api.server import Operations
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.controller import Controller
 from fanwall_controller.quantum import yield_to_loop
-from fanwall_controller.sessions.selecting import Filter, Test
+from fanwall_controller.sessions.selecting import Filter, NameTest, Test
 from fanwall_controller.sessions.session import OPENING, Session
 from fanwall_controller.sessions.table import in_quanta
-from fanwall_controller.telemetry.describing import describe, describe_at
+from fanwall_controller.telemetry.describing import describe, describe_at, describe_names
 from fanwall_controller.telemetry.eve import Ending
 
 _T = TypeVar("_T")
@@ -39,7 +40,12 @@ def _octets(session: Session) -> int:
 
 def describe_ending(ending: Ending) -> dict[str, Any]:
     described = describe_at(ending.session, ending.home, ending.time)
+    described |= describe_names(ending.session, ending.name)
     return described | {"spread": False, "ended": ending.cause, "ended_at": unix_time(ending.time)}
+
+
+def _is_named(controller: Controller, test: NameTest, session: Session, _home: str | None) -> bool:
+    return test(*controller.servers.reports.name_of(session))
 
 
 async def select(controller: Controller, tests: Sequence[Test]) -> list[Session]:
@@ -115,8 +121,9 @@ class Listing(Operations):
         """`ended` adds recently ended sessions. Leaving out `community_ids` is faster."""
         controller, where = self._daemon.controller, where or Filter()
         policy = self._daemon.policy
-        tests = list(where.tests(policy))
-        sessions = await select(controller, list(where.tests(policy, tentative=True)))
+        tests, of_names = list(where.tests(policy)), list(where.name_tests())
+        named = [partial(_is_named, controller, test) for test in of_names]
+        sessions = await select(controller, [*where.tests(policy, tentative=True), *named])
         await refresh(controller, sessions)
         if kill:
             stop_if_withdrawn("No session was ended.")
@@ -126,6 +133,7 @@ class Listing(Operations):
         if ended and where.path != "spread":
             for endings in _pages(list(self._journal.endings)):
                 over = [e for e in endings if all(test(e.session, e.home) for test in tests)]
+                over = [e for e in over if all(test(*e.name) for test in of_names)]
                 yield to_json(list(map(describe_ending, over)))
         for page in _pages(sessions):
             yield to_json(

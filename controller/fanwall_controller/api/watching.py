@@ -12,9 +12,9 @@ from pydantic import NonNegativeInt
 from fanwall.clock import steady
 from fanwall.parts import part_problems
 from fanwall_controller.api.server import Operations
-from fanwall_controller.telemetry.server_report import signature_problems
 from fanwall_controller.quantum import yield_to_loop
 from fanwall_controller.telemetry.alert_filter import AlertFilter, AlertTest
+from fanwall_controller.telemetry.server_report import signature_problems
 
 _ALERTS_IN_A_PAGE = 200
 
@@ -51,6 +51,7 @@ class Watching(Operations):
             "metrics": self.metrics_url,
             "controller": dict(daemon.events),
             "alerts": alerts,
+            **self._journal.usage.status(daemon.policy),
             **from_switch,
         }
 

@@ -6,9 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from fanwall.applications import APPLICATIONS
 from fanwall.flows import ICMP, ICMP6, TCP, WITH_PORTS
 from fanwall.packets.community_id import community_id
 from fanwall.policy import values
+from fanwall.policy.domains import parse_domain
 from fanwall.policy.model import SELF, Policy
 from fanwall.policy.own_stack import FROM_STACK
 from fanwall.policy.problems import Invalid, quote, unknown
@@ -16,6 +18,7 @@ from fanwall_controller.sessions.session import CLOSING, Session, State, Views
 
 Test = Callable[[Session, str | None], bool]  # given a session and its home
 FlowTest = Callable[[Views], bool]
+NameTest = Callable[[str | None, str | None], bool]  # given an application and a domain
 
 _COMMUNITY_ID = re.compile(r"1:[A-Za-z0-9+/]{27}=")
 _CLIENT, _SERVER = ((2, 4),), ((3, 5),)  # where a Flow has the address and the port
@@ -61,6 +64,8 @@ class Filter(CommonFilter):
     id: int | None = None
     source: str | None = None
     destination: str | None = None
+    application: str | None = None
+    domain: str | None = None  # and its subdomains
     state: State | None = None
     path: Literal["express", "inspected", "spread", "stack"] | None = None
 
@@ -72,6 +77,17 @@ class Filter(CommonFilter):
         if self.community_id is not None:
             wanted = read_community_id(self.community_id)
             yield lambda views: community_id(views.inside) == wanted
+
+    def name_tests(self) -> Iterator[NameTest]:
+        if self.application is not None:
+            wanted = self.application.lower()
+            if wanted not in APPLICATIONS:
+                advice = f"use one of {', '.join(sorted(APPLICATIONS))}"
+                raise unknown("application", self.application, APPLICATIONS, advice)
+            yield lambda application, _: application == wanted
+        if self.domain is not None:
+            suffix = "." + parse_domain(self.domain)
+            yield lambda _, domain: domain is not None and f".{domain}".endswith(suffix)
 
     def is_unsure_of(self, session: Session) -> bool:
         """Whether the switch must be asked for the session's state before this filter applies."""

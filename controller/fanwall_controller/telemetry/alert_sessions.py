@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import ip_address
+from itertools import pairwise
 from typing import Any
 
 from fanwall.flows import Flow
@@ -106,7 +107,8 @@ def _keys(flow: Flow, tags: Any, policy: Policy) -> Iterator[Key]:
     """The keys that either direction of the flow can have. Only those on a wire have VLAN ids."""
     vlans = [0]
     if isinstance(tags, list) and all(isinstance(tag, int) for tag in tags):
-        vlans.insert(0, sum((tag & VLAN_MASK) << VLAN_BITS * n for n, tag in enumerate(tags[:2])))
+        ids = [tag & VLAN_MASK for tag in tags[:3]]  # one of them may be the agent's own
+        vlans = [*(outer | inner << VLAN_BITS for outer, inner in pairwise(ids)), *ids, 0]
     zones = [bytes([zone.id]) for zone in policy.zones.values()]
     for vlan in vlans:
         for way in (flow, reverse(flow)):

@@ -33,7 +33,9 @@ def _end(ends: dict[str, Any], which: str) -> str:
 def _session_words(session: dict[str, Any]) -> Iterator[str]:
     if "from" in session:
         yield f"{session['from']}>{session['to']}"
-    yield from (f"{key}={session[key]}" for key in ("rule", "profile") if session.get(key))
+    yield from (
+        f"{key}={session[key]}" for key in ("rule", "profile", "domain") if session.get(key)
+    )
     for which, word in (("src", "snat"), ("dest", "dnat")) if "before_nat" in session else ():
         before, after = _end(session["before_nat"], which), _end(session["after_nat"], which)
         if before != after:

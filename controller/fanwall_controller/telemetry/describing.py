@@ -3,11 +3,13 @@
 from functools import lru_cache
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import Any
+from urllib.parse import quote
 
 from fanwall.clock import steady
 from fanwall.flows import TCP, UDP, Flow
 from fanwall.packets.community_id import community_id
 from fanwall_controller.controller import Controller
+from fanwall_controller.inspection.names import Name
 from fanwall_controller.sessions.session import Session
 
 
@@ -16,6 +18,24 @@ def address_text(version: int, address: int) -> str:
     if version == 4:
         return inet_ntop(AF_INET, address.to_bytes(4))
     return inet_ntop(AF_INET6, address.to_bytes(16))
+
+
+@lru_cache(maxsize=4096)
+def escaped(domain: str) -> str:
+    """Percent-encodes a client's text, which is then safe in a terminal, in markup and in JSON."""
+    return quote(domain, safe=":")
+
+
+def describe_names(session: Session, name: Name) -> dict[str, str]:
+    """Only those that are known."""
+    described = {}
+    if name.application:
+        described["application"] = name.application
+    if name.domain:
+        described["domain"] = escaped(name.domain)
+    if profile := session.rule.profile:
+        described["profile"] = profile.name
+    return described
 
 
 def describe_flow(flow: Flow) -> dict[str, Any]:
@@ -34,6 +54,9 @@ def describe(
     """An open session, with its counters as last read and its addresses before any NAT."""
     servers = controller.servers
     described = describe_at(session, servers.home_of(session), steady(), with_community_id)
+    if session.home_bucket is None and not session.handed_over:
+        return described
+    described |= describe_names(session, servers.reports.name_of(session))
     if session.home_bucket is not None and not session.spread:
         if described["protocol"] not in (TCP, UDP):
             described["stays_home"] = "protocol"

@@ -17,9 +17,10 @@ from fanwall.flows import ICMP, ICMP6, TCP, UDP, WITH_PORTS, Fields, Flow
 from fanwall.packets.community_id import community_id
 from fanwall.policy.model import Interface
 from fanwall_controller.config.store import Revision
+from fanwall_controller.inspection.names import Name
 from fanwall_controller.sessions.keys import ends_in, vlan_in
 from fanwall_controller.sessions.session import Session, State
-from fanwall_controller.telemetry.describing import address_text
+from fanwall_controller.telemetry.describing import address_text, escaped
 
 _NAMES = {ICMP: "ICMP", TCP: "TCP", UDP: "UDP", 47: "GRE", 50: "ESP", ICMP6: "IPv6-ICMP"}
 _PROTOCOLS = [_NAMES.get(number, f"{number:03}") for number in range(256)]
@@ -29,11 +30,15 @@ _STATES = {State.OPENING: "new", State.ESTABLISHED: "established", State.CLOSING
 TIMEOUTS = ("idle", "closed", "half_open")
 
 
+NO_NAME = Name()
+
+
 class Ending(NamedTuple):
     session: Session
     cause: str
     time: float
     home: str | None
+    name: Name = NO_NAME
 
 
 class Denial(NamedTuple):
@@ -87,7 +92,7 @@ def _start(kind: str, stamp: str, interface: Interface, flow: Fields, ends: str)
 
 def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
     lines, clock_step = [], unix_time(0)
-    for session, cause, moment, home in endings:
+    for session, cause, moment, home, (application, domain) in endings:
         arrives, leaves = ends_in(session.client_key, session.server_key)
         version, protocol, source, destination, source_port, destination_port = inside = arrives
         before = ends = _ends(arrives)
@@ -101,6 +106,11 @@ def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
         if vlan_in(session.client_key):
             vlan = f',"vlan":{to_json(session.vlans).decode()}'
         stamp, began, rule = _timestamp(moment + clock_step), session.began, session.rule
+        names = f',"application":"{application}"' if application else ""
+        if domain:
+            names += f',"domain":"{escaped(domain)}"'
+        if rule.profile:
+            names += f',"profile":{_quoted(rule.profile.name)}'
         packets, octets, reply_packets, reply_octets = session.traffic
         line = (
             f'{_start("flow", stamp, session.ingress, inside, ends)}{vlan},"flow":{{'
@@ -111,20 +121,28 @@ def flow_lines(endings: Iterable[Ending]) -> list[bytes]:
             f'"reason":"{"timeout" if cause in TIMEOUTS else "forced"}"}},'
             f'"fanwall":{{"id":{session.slot},"ended":"{cause}","rule":{_quoted(rule.name)},'
             f'"action":{_quoted(rule.action)},"from":{_quoted(session.ingress.zone.name)},'
-            f'"to":{_quoted(session.egress.zone.name)},"home":{_quoted(home)}{nat}}}}}\n'
+            f'"to":{_quoted(session.egress.zone.name)},"home":{_quoted(home)}{names}{nat}}}}}\n'
         )
         lines.append(line.encode())
     return lines
 
 
+def alert_start(session: Session | None) -> str:
+    """The first fields of an alert that the controller raises now."""
+    stamp = _timestamp(time.time())
+    if session is None:
+        return f'{{"timestamp":"{stamp}","event_type":"alert"'
+    inside = session.client.inside
+    return _start("alert", stamp, session.ingress, inside, _ends(inside))
+
+
 def session_fields(session: Session) -> dict[str, Any]:
     """What an alert says of its session, by the names in a flow's record."""
     rule, (arrives, _, leaves) = session.rule, session.client
-    fields = {
+    fields: dict[str, Any] = {
         "id": session.slot,
         "rule": rule.name,
         "action": rule.action,
-        "profile": rule.profile and rule.profile.name,
         "from": session.ingress.zone.name,
         "to": session.egress.zone.name,
     }

@@ -16,12 +16,15 @@ from fanwall.policy.decision import inside_flow
 from fanwall.policy.model import Action, Interface
 from fanwall_controller.controller import Controller
 from fanwall_controller.daemon import Daemon
+from fanwall_controller.inspection.names import Refusal
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.session import Record, Session
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_sessions import AlertSessions, as_monitored, is_monitored
 from fanwall_controller.telemetry.alert_view import is_blocked
+from fanwall_controller.telemetry.describing import describe_names
 from fanwall_controller.telemetry.eve import (
+    NO_NAME,
     TIMEOUTS,
     Denial,
     Ending,
@@ -30,9 +33,12 @@ from fanwall_controller.telemetry.eve import (
     session_fields,
 )
 from fanwall_controller.telemetry.outputs import Log
+from fanwall_controller.telemetry.profile_alerts import profile_name, refusal_alert, under_profile
+from fanwall_controller.telemetry.usage import Usage
 
 KEPT = 10_000  # endings, denials and alerts that stay in memory: this many of each
 _KEPT_ALERT_BYTES = 32 << 20
+_REFUSALS_A_SECOND = 500  # that become alerts; a client can cause one with each DNS query
 _FEWEST, _MOST = 256, 1024  # records that are logged at once
 _make_ending = maker(Ending)
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
@@ -46,6 +52,7 @@ class Journal:
         self.denials: deque[Denial] = deque(maxlen=KEPT)
         self.alerts: deque[bytes] = deque()  # lines of JSON
         self.alert_total = 0
+        self.usage = Usage()
         self.alert_counts: Counter[tuple[str, str]] = Counter()  # by server and action
         self.alert_arrived = asyncio.Event()  # set, then replaced, at each alert
         self.gathering = AlertGathering(
@@ -54,6 +61,7 @@ class Journal:
         self._daemon = daemon
         self._all_sessions = all_sessions
         self._alert_bytes = 0
+        self._refusal_second = self._refusals_left = 0
         self._unread: dict[Session, Ending] = {}  # their final counters are still to be read
         self._unlogged: deque[Ending] = deque()
         self._has_unlogged = asyncio.Event()
@@ -68,10 +76,14 @@ class Journal:
         controller.table.before_removal.append(self._read_final_counters)
         controller.first_packets.on_denied.append(self._on_denied)
         controller.punts.on_alerts.append(self.gathering.on_part)
+        controller.servers.reports.names.on_refusal = self._on_refusal
 
     def _on_end(self, session: Session, cause: str) -> None:
-        home = None if session.home_bucket is None else self._controller.servers.home_of(session)
-        ending = _make_ending((session, cause, steady(), home))
+        home, name = None, NO_NAME
+        if session.home_bucket is not None or session.handed_over:
+            servers = self._controller.servers
+            home, name = servers.home_of(session), servers.reports.name_of(session)
+        ending = _make_ending((session, cause, steady(), home, name))
         if cause in TIMEOUTS or not session.installed:  # expiry has just read the final counters
             self._record(ending)
         else:
@@ -92,6 +104,8 @@ class Journal:
 
     def _record(self, ending: Ending) -> None:
         self.endings.append(ending)
+        if ending.home or ending.name.application:
+            self.usage.count(ending)
         if self.log and (self._all_sessions or ending.session.rule.log):
             if not self._unlogged:
                 self._has_unlogged.set()
@@ -124,11 +138,32 @@ class Journal:
             self.log.add(drop_line(denial))
 
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
-        names = {server.id: server.name for server in self._daemon.policy.servers}
-        server = names.get(server_id, str(server_id))
         alert.pop("fanwall", None)
         if session := self._sessions.find(alert, self._daemon.policy):
-            alert["fanwall"] = session_fields(session)
+            name = self._controller.servers.reports.name_of(session)
+            alert["fanwall"] = session_fields(session) | describe_names(session, name)
+            alert = under_profile(alert, session)
+        self._keep_alert(server_id, alert, session)
+
+    def _on_refusal(self, server_id: int, refusal: Refusal) -> None:
+        policy, table = self._daemon.policy, self._controller.table
+        self.usage.refusals[profile_name(policy, refusal.profile) or "", refusal.cause] += 1
+        if (second := int(steady())) != self._refusal_second:
+            self._refusal_second, self._refusals_left = second, _REFUSALS_A_SECOND
+        if not self._refusals_left:
+            self._daemon.events["refusals_unlogged"] += 1
+            return
+        self._refusals_left -= 1
+        place = refusal.slot, refusal.epoch
+        session = table.at(*place) or table.lately_ended(*place)
+        alert = refusal_alert(refusal, session, policy)
+        if session:
+            alert["fanwall"] = session_fields(session) | describe_names(session, refusal.name)
+        self._keep_alert(server_id, alert, session)
+
+    def _keep_alert(self, server_id: int, alert: dict[str, Any], session: Session | None) -> None:
+        names = {server.id: server.name for server in self._daemon.policy.servers}
+        server = names.get(server_id, str(server_id))
         if is_blocked(alert) and is_monitored(session, self._daemon.policy):
             alert = as_monitored(alert)
         self.alert_counts[server, "blocked" if is_blocked(alert) else "allowed"] += 1

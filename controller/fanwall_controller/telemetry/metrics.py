@@ -76,15 +76,36 @@ def families(status: Status) -> Iterator[Metric]:
     if file := status["log"]:
         yield _gauge("log_failing", "1 if the log cannot be written.", bool(file["error"]))
         yield _counters("log_lost_records", "Records never written.", (), [(file["lost"],)])
-    if syslog := file and file["syslog"]:
+        syslog = file["syslog"] or {"error": None, "waiting": 0, "lost": 0}
         yield _gauge("syslog_failing", "1 if the collector takes nothing.", bool(syslog["error"]))
         yield _gauge("syslog_waiting_records", "Records not sent yet.", syslog["waiting"])
         yield _counters("syslog_lost_records", "Records never sent.", (), [(syslog["lost"],)])
+    yield from _usage_families(status)
     if status["ready"]:
         yield from _switch_families(status)
         yield from _route_families(status["routes"])
         yield from _port_families(status)
         yield from _server_families(status)
+
+
+def _usage_families(status: Status) -> Iterator[Metric]:
+    for label in ("application", "profile"):
+        for count, what in (
+            ("sessions", "Inspected sessions"),
+            ("bytes", "Bytes of inspected sessions"),
+        ):
+            samples = ((name, totals[count]) for name, totals in status[f"{label}s"].items())
+            yield _counters(f"{label}_{count}", f"{what} that have ended.", (label,), samples)
+    yield _counters(
+        "profile_refusals",
+        "Sessions and DNS queries that a profile refused.",
+        ("profile", "cause"),
+        (
+            (name, *count)
+            for name, profile in status["profiles"].items()
+            for count in profile["refusals"].items()
+        ),
+    )
 
 
 def _switch_families(status: Status) -> Iterator[Metric]:
@@ -175,6 +196,12 @@ def _server_families(status: Status) -> Iterator[Metric]:
         "Packets that a server dropped or shed since it started.",
         ("server", "cause"),
         ((name, *count) for name, server in servers for count in server_losses(server).items()),
+    )
+    yield _counters(
+        "server_lost_names",
+        "Reports of an application, a domain or a refusal that it had no room for.",
+        ("server",),
+        ((name, server["names_lost"]) for name, server in servers),
     )
     reports = [(name, server["report"]) for name, server in servers if server["report"]]
     yield _gauges(
