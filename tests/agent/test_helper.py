@@ -91,6 +91,17 @@ def test_a_record_has_what_the_home_needs_and_nothing_leaves_without_an_order(be
     assert left(talk) == []
 
 
+def test_costly_rules_do_not_keep_a_helper_from_its_messages_for_a_whole_stripe(bed, home):
+    """Records go out between slices, which is also when a helper takes its orders."""
+    costly = 'content:"SLOW"; pcre:"/(?:ab|a){500}[cd]/"'
+    bed.add_rule(f"alert udp any any -> any 83 ({costly}; sid:98;)", bed.settle)
+    talk = spreading(bed, Udp, port=83)
+    with bed.frozen("agents"):
+        tags = send(talk, *[b"SLOW" + b"a" * 1400] * (2 * STRIPE))
+    home.wait_for_records(talk.slot, tags)
+    assert len(home.got(talk.slot, Kind.RECORDS)) > 2
+
+
 def test_suspect_and_odd_packets_go_home_whole(bed, home):
     talk = spreading(bed)
     with counting(bed) as gained:

@@ -11,7 +11,7 @@
 #define LONGEST_SWEEP (50 * MILLISECOND)
 #define EARLY_HEARTBEAT (10 * MILLISECOND)
 enum { REPORT_FRAMES = 8 }; /* in a tick; few enough that they crowd out no heartbeat */
-enum { SLICE = STRIPE_PACKETS }; /* packets that each role may prefilter after a batch */
+#define SLICE_TIME (500 * MICROSECOND)
 
 struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
 {
@@ -25,6 +25,7 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->workers = settings->workers;
     server->profiles_generation = 1;
     agent->boot = settings->boot;
+    agent->slice = STRIPE_PACKETS;
 
     agent->suricata.server = server;
     /* Serial numbers start at random, so that an answer meant for an earlier agent or for another
@@ -230,10 +231,19 @@ bool agent_prefilter(struct agent *agent)
     /* Other servers may be waiting for what the batch has sent. A lone home saves the call. */
     if (has_work && (agent->helper.stripes.packets.used > 0 || !LIST_EMPTY(&agent->home.busy)))
         ring_flush(agent->server.link);
-    helper_prefilter(&agent->helper, SLICE);
-    advance_prefilter(&agent->home, SLICE);
+    helper_prefilter(&agent->helper, agent->slice);
+    advance_prefilter(&agent->home, agent->slice);
     agent->has_backlog = has_work && awaits_prefilter(agent);
     return has_work;
+}
+
+/* A hand-over waits for the slice to end, and costly rules can spend milliseconds on a stripe. */
+void agent_pace_prefilter(struct agent *agent, uint64_t took)
+{
+    if (took > SLICE_TIME)
+        agent->slice = (unsigned)larger(agent->slice / 2, 1);
+    else if (agent->has_backlog)
+        agent->slice = (unsigned)smaller(2 * (uint64_t)agent->slice, STRIPE_PACKETS);
 }
 
 /* When to check the sessions that wait for helpers. Nothing is overdue within a helper's pause. */

@@ -32,6 +32,7 @@ struct agent {
     uint64_t swept;
     uint64_t busy;    /* in this tick: the time with packets waiting, unread or for the prefilter */
     uint64_t counted; /* when that was last added to */
+    unsigned slice;   /* packets that each role may prefilter after a batch */
     bool has_backlog; /* the last slice left packets waiting for the prefilter */
     uint64_t last_heartbeat;
     uint64_t reported_dropped; /* the drop count in the last heartbeat */
@@ -60,6 +61,9 @@ void agent_from_reject(struct agent *agent, const uint8_t *frame, size_t length)
 /* Runs the prefilter on a slice of the packets that wait for it, and returns whether any did. Call
  * it after each batch. A slice is short, so that messages and other sessions do not wait long. */
 bool agent_prefilter(struct agent *agent);
+
+/* Tells how long that slice took, which sets the size of the next. */
+void agent_pace_prefilter(struct agent *agent, uint64_t took);
 
 /* Ends a batch: does what is due, flushes the rings, and returns when it must next be called. */
 uint64_t agent_end_batch(struct agent *agent);

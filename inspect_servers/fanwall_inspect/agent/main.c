@@ -132,8 +132,10 @@ static void run(struct agent *agent, struct ring **rings, int config)
         bool more = take_frames(agent, rings, sources[DOORBELL].events);
         if (sources[CONTROL].revents && !control_read(&control, agent))
             return;
+        uint64_t slice_began = clock_now(CLOCK_MONOTONIC);
         if (agent_prefilter(agent)) {
             agent_set_time(agent, clock_now(CLOCK_MONOTONIC));
+            agent_pace_prefilter(agent, agent->server.now - slice_began);
             agent_count_wait(agent, agent->server.now - began);
         }
         uint64_t due = agent_end_batch(agent);
