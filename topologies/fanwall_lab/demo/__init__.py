@@ -30,19 +30,16 @@ _WEBSITE = "203.0.113.10"
 _NAT_ADDRESS = "198.51.100.1"
 _PASSWORD_FILE_SID, _MARK_SID = 9000001, 9000004
 _STREAM_PORT = 5201
-_STREAM_SECONDS, _WARM_UP_SECONDS = 3, 1
-# Four servers work at once only with four stripes in flight. CUBIC needs about this long to grow
-# its window that far, whatever the rate.
-_SPREAD_WARM_UP_SECONDS = 10
-# Four servers must be slower than BMv2, which moves about 18,000 packets a second. A cap alone
-# cannot do that, because an idle server would use up most of so small a cap. So each packet of the
-# stream is also made costly to inspect, at about 5 microseconds for each of these rules.
-_SERVER_CPU = 0.15
-_COSTLY_RULES = 45
-_COSTLY_RULE = (
-    f'alert tcp-pkt any any -> any {_STREAM_PORT} (msg:"LAB Costly"; content:"|00|"; '
-    'pcre:"/\\w{32}/"; sid:SID;)\n'
-)
+_STREAM_SECONDS, _WARM_UP_SECONDS = 5, 5  # the warm-up outlasts the head
+# Four servers stay busy only with several stripes in flight for each. CUBIC needs about this long
+# to grow its window that far, whatever the rate.
+_SPREAD_WARM_UP_SECONDS = 12
+# Four servers must be slower than BMv2, even on a busy machine. A cap alone cannot do that, because
+# an idle server would use up most of so small a cap. So each packet of the stream is also made
+# costly to inspect, at about 5 microseconds for each of these rules. With half as many, BMv2's
+# short queues lose packets often enough to keep TCP's window too small.
+_SERVER_CPU = 0.1
+_COSTLY_RULES = 90
 _FIRST_COSTLY_SID = 9000100
 _SATURATED = 0.6  # the share of the time at their caps above which the servers set the rate
 _ALERT_SECONDS = 60
@@ -73,7 +70,8 @@ def run_demo(switch: SwitchKind) -> None:
     servers = "each server capped as a whole" if settings.server_cpu else "no caps"
     screen.console.print(
         f"\nWith {servers}, fanwall ran at {pinned / plain:.1f}x plain Suricata's rate\n"
-        f"on one server, and at {spread / plain:.1f}x on four.",
+        f"on one server, and at {spread / plain:.1f}x on four. "
+        f"So spreading gained {spread / pinned:.1f}x.",
         style="bold",
     )
     screen.console.print(
@@ -84,8 +82,13 @@ def run_demo(switch: SwitchKind) -> None:
 
 
 def _write_rules(directory: Path) -> Path:
-    sids = range(_FIRST_COSTLY_SID, _FIRST_COSTLY_SID + _COSTLY_RULES)
-    costly = "".join(_COSTLY_RULE.replace("SID", str(sid)) for sid in sids)
+    # The expressions differ, so that the gain is that of spreading alone. Equal ones share their
+    # compiled code in the prefilter, which then runs three times as fast as Suricata.
+    costly = "".join(
+        f'alert tcp-pkt any any -> any {_STREAM_PORT} (msg:"LAB Costly"; content:"|00|"; '
+        f'pcre:"/\\w{{{32 + number}}}/"; sid:{_FIRST_COSTLY_SID + number};)\n'
+        for number in range(_COSTLY_RULES)
+    )
     rules = directory / "demo.rules"
     rules.write_text(LAB_RULES.read_text() + costly)
     return rules
@@ -226,7 +229,7 @@ def _spread_stream(screen: Screen, lab: Lab) -> float:
         limit = (
             "they set the rate"
             if at_caps > _SATURATED
-            else "the switch or the machine held them back"
+            else "TCP's window, the switch or the machine held them back"
         )
         screen.say(f"The servers were at their caps {at_caps:.0%} of the time, so {limit}.")
     return rate
