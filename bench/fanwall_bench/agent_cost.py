@@ -19,7 +19,7 @@ from fanwall_bench.links import LinkMeter
 from fanwall_bench.payloads import TLS
 from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import run_rounds
-from fanwall_bench.testbed import CLIENT, SERVER, Testbed
+from fanwall_bench.testbed import SERVER, Testbed
 from fanwall_bench.transfer import streaming
 from fanwall_lab.lab import Lab
 from fanwall_lab.streams import Tally
@@ -36,7 +36,6 @@ class HomeApart(NamedTuple):
     packets_per_second: float  # data packets, without the ACKs
     agent_cores: float  # the share of a core that the home's agent used
     offloaded: float  # the share of all packets that another server held and sent
-    suspect: float  # the share of the data packets that the helpers sent home as suspects
 
     def microseconds(self, idle_cores: float = 0) -> float:
         """The agent's CPU for each data packet and its share of the ACKs."""
@@ -102,13 +101,9 @@ def idle_cores(lab: Lab) -> float:
     return (run_seconds(pids) - before) / _IDLE_SECONDS / len(servers)
 
 
-def home_apart(
-    lab: Lab, seconds: int, payload: str, download: bool = False, longer_warm_up: float = 0
-) -> HomeApart:
+def home_apart(lab: Lab, seconds: int, payload: str) -> HomeApart:
     tally = Tally(lab)
-    with ThreadPoolExecutor(1) as thread, streaming(lab.network, payload, download) as receive:
-        if longer_warm_up:
-            receive(longer_warm_up)
+    with ThreadPoolExecutor(1) as thread, streaming(lab.network, payload) as receive:
         if not (home := tally.home()):
             raise FanwallError("no server has reported the stream")
         # The call returns only when `wait` is over, and then moves the session.
@@ -119,12 +114,11 @@ def home_apart(
         rate = receive(seconds)
         elapsed, used = time.monotonic() - start, run_seconds(pids) - used
         links.stop()
-        packets = max(links.host(CLIENT if download else SERVER).sent_packets, 1)
+        packets = max(links.host(SERVER).sent_packets, 1)
         offloaded = tally.total("offloaded") / max(tally.total("released"), 1)
-        suspect = min(tally.total("suspect") / packets, 1)
     drain.result()
     lab.firewall.call("undrain", server=home)
-    return HomeApart(rate, packets / elapsed, used / elapsed, offloaded, suspect)
+    return HomeApart(rate, packets / elapsed, used / elapsed, offloaded)
 
 
 def _row(payload: str, runs: Sequence[HomeApart], idle: float) -> Row:

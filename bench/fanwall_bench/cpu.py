@@ -1,7 +1,7 @@
 """The CPU time that processes take, as the kernel counts it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,5 +32,14 @@ class Stopwatch:
 def run_seconds(pids: Sequence[int]) -> float:
     """The user and kernel time of all the processes' threads. It is exact, where a Stopwatch
     counts only whole clock ticks."""
-    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+    return _seconds(file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+
+
+def group_seconds(group: Path) -> float:
+    """The same for the threads in a cgroup, of either version."""
+    listing = next(file for file in (group / "cgroup.threads", group / "tasks") if file.exists())
+    return _seconds(Path(f"/proc/{thread}/schedstat") for thread in listing.read_text().split())
+
+
+def _seconds(schedstats: Iterable[Path]) -> float:
+    return sum(int(file.read_text().split()[0]) for file in schedstats) / 1e9

@@ -1,34 +1,21 @@
 """One TCP stream on several servers, beside the same stream through plain Suricata."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
-from fanwall_bench.agent_cost import HomeApart, home_apart, idle_cores
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.payloads import CLEAR, TLS
 from fanwall_bench.peers import AF_PACKET, inline_suricata
 from fanwall_bench.report import Report, Target, counted, show_shares
 from fanwall_bench.rounds import measure_rounds
 from fanwall_bench.runs import Runs
-from fanwall_bench.simulate.engine import simulate
-from fanwall_bench.simulate.hardware import Hardware
-from fanwall_bench.simulate.models import MODELS
 from fanwall_bench.testbed import Testbed
-from fanwall_bench.transfer import megabits
-from fanwall_lab.caps import longest_pause
+from fanwall_bench.transfer import SPREADING_SECONDS, megabits
 from fanwall_lab.lab import drain_all_but
 from fanwall_lab.streams import shares
 
 _LINK_SHARE = 1.5  # the target for the busiest server link, in even shares of the stream
-_CALIBRATING_HELPERS = 5  # a single one would pay for no hand-over
-# A capped home takes the usual warm-up to pass the head and start spreading. TCP's window and the
-# helpers' shares settle only after that.
-_SPREADING_SECONDS = 2
-_SIMULATION_ERROR = 0.15
-_SIMULATED_SERVERS = 2, 4, 8  # those that its target covers
 _LONG_PATH = 9000, 50  # the MTU and the round trip in ms that have a target of their own
 
 
@@ -43,9 +30,6 @@ class Row:
     packets: int  # checked for order at the receiver's interface
     out_of_order: int
     shares: dict[str, float]  # each server's share of the packets inspected or held
-    # One server's run is an input of the simulation, so it has no simulated figures.
-    simulated_megabits_per_second: float | None
-    simulation_error: float | None  # 0.1 is a tenth too high
 
 
 def _span(values: Sequence[float], form: str) -> str:
@@ -91,7 +75,6 @@ class Elephant(Report):
                 "fanwall": row.megabits_per_second.show(0),
                 "plain Suricata": row.plain_megabits_per_second.show(0),
                 "gain": row.gain.show(2),
-                "simulated": f"{rate:.0f}" if (rate := row.simulated_megabits_per_second) else "",
                 "busiest link": f"{row.link_share.median:.0%}",
                 "out of order": f"{row.out_of_order} of {row.packets:,}",
                 "shares, %": show_shares(row.shares),
@@ -115,7 +98,6 @@ class Elephant(Report):
             *self._gain("One clear stream, 8 servers against 2", 3.4, CLEAR, 8, against=2),
             *self._gain("One TLS stream, 8 servers against 1", 6.4, [TLS], 8, against=1),
             *self._link_target(),
-            *self._simulation_target(),
         ]
 
     def _gain(
@@ -149,44 +131,9 @@ class Elephant(Report):
                 max(loads) <= _LINK_SHARE,
             )
 
-    def _simulation_target(self) -> Iterator[Target]:
-        rows = [row for row in self.rows if row.servers in _SIMULATED_SERVERS]
-        errors = [row.simulation_error for row in rows if row.simulation_error is not None]
-        close = sum(abs(error) <= _SIMULATION_ERROR for error in errors)
-        if errors:
-            counts = ", ".join(map(str, sorted({row.servers for row in rows})))
-            yield Target(
-                f"The simulator on {counts} servers, calibrated on other runs",
-                f"within {_SIMULATION_ERROR:.0%}",
-                f"{_span(errors, '{:+.0%}')}; {close} of {len(rows)} within",
-                close == len(rows),
-            )
 
-
-def _calibrated(
-    testbed: Testbed, alone: Figure, apart: Sequence[HomeApart], helpers: int, idle: float
-) -> Hardware | None:
-    """The simulator's inputs, from runs on one server and runs of a home that only directs."""
-    if not apart or not all(run.offloaded for run in apart):
-        return None
-    microseconds = median(run.microseconds(idle) for run in apart)
-    home_bits = 8 * testbed.mtu * (testbed.server_cpu or 1)
-    return Hardware(
-        server_speed=1e6 * alone.median,
-        efficiency=1,
-        helper_speed=1e6 * median(run.megabits_per_second for run in apart) / helpers,
-        agent_speed=1e6 * home_bits / microseconds if microseconds > 0 else math.inf,
-        suspect=median(run.suspect for run in apart),
-        head=0,  # it passes during the warm-up
-        delay=Hardware.delay + testbed.round_trip + longest_pause(testbed.server_cpu),
-    )
-
-
-def _row(runs: Runs, servers: int, plain: Figure, hardware: Hardware | None, mtu: int) -> Row:
-    rate, simulated = Figure.of(runs.rates), None
-    if hardware and servers > 1:
-        traffic = MODELS["elephant"]().in_packets_of(mtu)
-        simulated = simulate(traffic, hardware, "fanwall", servers).throughput / 1e6
+def _row(runs: Runs, servers: int, plain: Figure) -> Row:
+    rate = Figure.of(runs.rates)
     return Row(
         runs.payload,
         servers,
@@ -197,8 +144,6 @@ def _row(runs: Runs, servers: int, plain: Figure, hardware: Hardware | None, mtu
         runs.packets,
         runs.out_of_order,
         shares(+runs.handled),
-        simulated,
-        simulated and simulated / rate.median - 1,
     )
 
 
@@ -210,7 +155,6 @@ def measure(
     seconds: int,
     repeats: int,
     download: bool = False,
-    simulated: bool = False,
     alone: Sequence[str] = (),
 ) -> Elephant:
     """All runs share one lab. A run with fewer servers drains the others.
@@ -223,18 +167,10 @@ def measure(
     }
     with inline_suricata(testbed) as peer, testbed.lab(every_count[0]) as lab:
         plain = peer.ready()
-        calibrates = simulated and every_count[0] > 1
-        idle = idle_cores(lab) if calibrates else 0
-        helpers = min(_CALIBRATING_HELPERS, every_count[0] - 1)
 
         def run(runs: Runs, count: int) -> float:
             drain_all_but(lab, count)
-            return runs.add(seconds, _SPREADING_SECONDS if count > 1 else 0)
-
-        def calibrate(payload: str, apart: list[HomeApart]) -> float:
-            drain_all_but(lab, 1 + helpers)
-            apart.append(home_apart(lab, seconds, payload, download, _SPREADING_SECONDS))
-            return apart[-1].megabits_per_second
+            return runs.add(seconds, SPREADING_SECONDS if count > 1 else 0)
 
         testbed.progress("warming up")
         for network in (plain, lab.network):
@@ -242,16 +178,12 @@ def measure(
         rows = []
         for payload, counts in plan.items():
             runs = {count: Runs(lab, payload, download) for count in counts}
-            apart: list[HomeApart] = []
             # The slowest labs run last, so that their backlog clears during the peer's next run.
             sides: dict[str, Callable[[], float]] = {
                 f"{payload}, {AF_PACKET}": partial(megabits, plain, seconds, payload, download),
                 **{f"{payload}, servers: {n}": partial(run, runs[n], n) for n in counts},
             }
-            if calibrates and len(counts) > 1:
-                sides[f"{payload}, calibrating"] = partial(calibrate, payload, apart)
             plain_rate, *_ = measure_rounds(sides, repeats, testbed.progress).values()
-            hardware = _calibrated(testbed, Figure.of(runs[1].rates), apart, helpers, idle)
-            rows += [_row(runs[n], n, plain_rate, hardware, testbed.mtu) for n in counts[::-1]]
+            rows += [_row(runs[n], n, plain_rate) for n in counts[::-1]]
         circumstances = Circumstances.of(lab.network.settings)
         return Elephant(circumstances, seconds, download, rows[0].plain_megabits_per_second, rows)

@@ -9,7 +9,7 @@ from numpy.random import default_rng
 from fanwall.errors import FanwallError
 from fanwall_bench.figures import Circumstances, Figure
 from fanwall_bench.peers import AF_PACKET, NFQUEUE, OURS, inline_suricata, queued_suricata
-from fanwall_bench.report import Report
+from fanwall_bench.report import Report, Target
 from fanwall_bench.rounds import run_rounds
 from fanwall_bench.simulate.output import with_unit
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
@@ -20,6 +20,7 @@ from fanwall_lab.waiting import wait_until
 
 _LARGE, _HUGE = 1_000_000, 100_000_000  # bytes
 _WARM_UP_SECONDS = 1
+_AIM_SIZE, _AIM = 1000, 0.7  # of HTTP objects, and over the faster peer
 _REPORT = """
 function done(summary)
     local errors = summary.errors
@@ -62,6 +63,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Transactions(Report):
+    circumstances: Circumstances
     rows: list[Row]
 
     def title(self) -> str:
@@ -78,6 +80,14 @@ class Transactions(Report):
                 "failed": str(row.failed),
             }
             for row in self.rows
+        ]
+
+    def targets(self) -> list[Target]:
+        work = f"1 kB HTTP transactions, {self.circumstances.cap()}, against the best peer"
+        return [
+            Target.at_least(work, _AIM, row.ratio.median, "x")
+            for row in self.rows
+            if (row.protocol, row.size) == ("http", _AIM_SIZE)
         ]
 
 

@@ -17,6 +17,10 @@ from fanwall_bench.testbed import SERVER, connection
 from fanwall_lab.network import Network
 from fanwall_lab.processes import require
 
+# A capped home takes the usual warm-up to pass the head and start spreading. TCP's window and the
+# helpers' shares settle only in these further seconds.
+SPREADING_SECONDS = 2
+
 _PORT = 5201  # iperf3's port, so that the same rules apply as to an iperf3 stream
 _GREETING = b"fanwall bench: one stream, please\n"
 _READ_BYTES = 1 << 18

@@ -19,7 +19,7 @@ from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import Terminal
 
 BRIEF = ("--seconds", 1, "--repeats", 1)
-LONG_PATH = ("--mtu", 9000, "--round-trip", 50, "--server-cpu", 0.03, "--no-simulated")
+LONG_PATH = ("--mtu", 9000, "--round-trip", 50, "--server-cpu", 0.03)
 
 
 def needs(*programs):
@@ -62,7 +62,8 @@ def test_a_peer_really_inspects(peer, tmp_path):
             3,
             1,
         ),
-        (("transactions", *BRIEF), 6, 0),
+        (("simulator", "--payload", "tls", *BRIEF), 3, 1),
+        (("transactions", *BRIEF), 6, 1),
         (("round-trip", "--repeats", 1), 10, 0),
         (("startup", "--servers", 2, "--repeats", 1), 3, 0),
     ],
@@ -91,7 +92,6 @@ def test_one_command_fills_in_a_page_and_draws_its_plot(tmp_path):
         "One TLS stream, 8 servers against 1, capped at 5% of a core | 6.4x",
         "One clear stream, 8 servers against plain Suricata, capped at 5% of a core | 3x",
         "The busiest server link's share of the stream, on N servers | 1.5/N",
-        "The simulator on 8 servers, calibrated on other runs | within 15%",
         "Other clear streams, 1 server against plain Suricata, capped at 5% of a core | 1.2x",
     ):
         assert f"| {target} |" in page.read_text()

@@ -16,6 +16,7 @@ from fanwall_bench.simulate.designs import DESIGNS
 from fanwall_bench.simulate.engine import simulate, study
 from fanwall_bench.simulate.hardware import GIGA, PRESETS, Hardware
 from fanwall_bench.simulate.sources import load_traffic
+from fanwall_bench.simulator_check import Run, calibrated, compare
 from fanwall_lab.firewall import FANWALL
 from fanwall_replay.pcap import PcapWriter
 from tests.support.traffic import SERVER, Connection
@@ -71,8 +72,42 @@ def test_a_suspect_costs_five_packets_of_plain_suricata_besides_the_prefilter(se
     assert gigabits(ELEPHANT, hardware, "fanwall", servers) == approx(servers / (1 / 2 + 5 * 0.01))
 
 
-def test_slow_helpers_are_not_used():
-    assert gigabits(ELEPHANT, replace(EXACT, helper_speed=0.1 * GIGA), "fanwall", 4) == approx(1)
+@pytest.mark.parametrize("servers", [1, 2, 8])
+def test_a_home_filters_its_own_stripes_at_its_own_speed(servers):
+    hardware = replace(EXACT, helper_speed=0.5 * GIGA)
+    assert gigabits(ELEPHANT, hardware, "fanwall", servers) == approx(1 + (servers - 1) / 2)
+
+
+@pytest.mark.parametrize("servers", [1, 2, 8])
+def test_each_helper_waits_for_each_of_the_others(servers):
+    result = simulate(ELEPHANT, replace(EXACT, stall=0.1), "fanwall", servers)
+    use = 1 / (1 + 0.1 * (servers - 1))
+    assert (result.throughput / GIGA, result.utilisation) == approx((servers * use, use))
+    assert result.limit == "servers"
+
+
+def test_a_flow_stays_home_if_stalls_would_slow_it():
+    assert gigabits(ELEPHANT, replace(EXACT, stall=2), "fanwall", 4) == approx(1)
+
+
+CALIBRATING = {1: Run(100, 1, 0, 0), 6: Run(300, home_use=0.8, helpers_use=4, home_share=0.2)}
+
+
+def test_calibration_tells_speeds_from_stalls():
+    """Helpers carry 240 Mb/s on 4 servers' time. The home's own 60 take 0.6 of its 0.8."""
+    hardware = calibrated(CALIBRATING)
+    speeds = hardware.server_speed, hardware.helper_speed, hardware.agent_speed
+    assert speeds == approx((100e6, 60e6, 1500e6))
+    assert hardware.stall == approx(0.25 / 5)
+    assert 1000 * gigabits(ELEPHANT, hardware, "fanwall", 6) == approx(300, rel=1e-3)
+
+
+def test_no_predicted_run_is_an_input_of_the_simulator():
+    def simulated(rate):
+        runs = dict.fromkeys((2, 4, 8), Run(rate, *[rate / 1000] * 3)) | CALIBRATING
+        return [row.simulated_megabits_per_second.median for row in compare("noise", [runs]).rows]
+
+    assert simulated(100) == simulated(200) == sorted(simulated(100))
 
 
 @pytest.mark.parametrize(
@@ -247,9 +282,9 @@ def test_no_design_beats_its_servers_and_spreading_never_loses(tmp_path):
 def test_the_command_prints_json_and_draws_a_plot(tmp_path):
     plot = tmp_path / "gain.svg"
     arguments = "elephant", "--servers", "1,4", "--demand", "10G", "--json", "--plot", plot
-    ratios = "--efficiency", "3", "--head-efficiency", "0.8"
+    ratios = "--efficiency", "3", "--head-efficiency", "0.8", "--stall", "0.001"
     printed = json.loads(subprocess.check_output([*FANWALL, "simulate", *arguments, *ratios]))
-    assert printed["hardware"]["head_efficiency"] == 0.8
+    assert (printed["hardware"]["head_efficiency"], printed["hardware"]["stall"]) == (0.8, 0.001)
     assert len(printed["results"]) == 2 * len(DESIGNS)
     assert printed["needed"]["fanwall"] == math.ceil(10 * (1 / 3 + 1 / 30))  # prefilter, records
     assert "Reorder buffer" in plot.read_text()

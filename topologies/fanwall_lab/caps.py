@@ -29,11 +29,6 @@ def check_share(share: float) -> None:
         )
 
 
-def longest_pause(share: float | None) -> float:
-    """The seconds for which a process that has spent its quota can wait for the next."""
-    return _QUOTA_MICROSECONDS / 1e6 * max(1 / share - 1, 0) if share else 0
-
-
 class _Place(NamedTuple):
     top: Path
     own: Path

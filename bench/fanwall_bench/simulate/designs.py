@@ -21,6 +21,7 @@ class Load(NamedTuple):
     busy: Floats  # seconds of work
     link: Floats  # bytes towards the server
     serial: Mapping[str, Floats] = {}  # seconds that more servers cannot shorten, by their cause
+    stalled: Floats | float = 0  # seconds that each server waits for the others
     reordered: Floats | float = 0  # bytes to put back in order, with any session state
     held: Floats | float = 0  # seconds that those bytes wait besides the verdict's delay
     uninspected: float = 0  # bytes in all
@@ -127,7 +128,7 @@ def ideal(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
 
 def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
     """Heads, suspects and records go to the home. Tails go in stripes to the servers with time to
-    spare, when that helps. Stripes are dealt in rotation, so each server gets its exact share."""
+    spare, when that helps. They leave in order, so one that falls behind stalls the rest."""
     home = _hashed(traffic.hosts, servers)
     carried = traffic.size + SHIM.size * traffic.packets
     tail = traffic.size - traffic.within_head(hardware.head)
@@ -144,8 +145,12 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
 
     helper_speed = hardware.helper_speed or home_speed
     at_home = traffic.per_server(in_suricata, home, servers) + 8 * tails / hardware.record_speed
-    helping = _fill(at_home, 8 * tail_bytes / helper_speed)
-    share = helping * helper_speed / 8 / np.maximum(tail_bytes, 1)[:, None]
+    # A home is awake for its sessions' records and orders anyway, so its own stripes cost it less.
+    own = tails / np.maximum(tail_bytes, 1)[:, None]
+    bytes_a_second = 1 / (own / home_speed + (1 - own) / helper_speed) / 8
+    helping = _fill(at_home, bytes_a_second, tail_bytes)
+    stalled = helping * hardware.stall * (servers - 1)
+    share = helping * bytes_a_second / np.maximum(tail_bytes, 1)[:, None]
     link = pinned.link + clean * (_RECORD_BYTES * records - carried_tails)
     link += share * carried_tails.sum(axis=1, keepdims=True)
 
@@ -162,13 +167,14 @@ def fanwall(traffic: Traffic, hardware: Hardware, servers: int) -> Load:
         "hand-over": traffic.most_per_moment(handing_over),
         "window": traffic.most_per_moment(windows),
     }
-    slowest = np.max([(at_home + helping).max(axis=1), *serial.values()], axis=0)
+    slowest = np.max([(at_home + helping + stalled).max(axis=1), *serial.values()], axis=0)
     unspread = np.maximum(pinned.busy, 8 * pinned.link / hardware.link_speed).max(axis=1)
     spreads = (slowest < unspread) & (servers > 1)
     return Load(
         busy=np.where(spreads[:, None], at_home + helping, pinned.busy),
         link=np.where(spreads[:, None], link, pinned.link),
         serial={limit: seconds * spreads for limit, seconds in serial.items()},
+        stalled=stalled * spreads[:, None],
         reordered=tail_bytes * spreads,
         held=traffic.per_moment(tail * filtering) / np.maximum(tail_bytes, 1),
     )
@@ -189,10 +195,13 @@ def _hand_over(size: Floats, packets: Floats, turn_packets: int, hardware: Hardw
     return seconds
 
 
-def _fill(loads: Floats, extra: Floats) -> Floats:
-    """Each server's part of a moment's `extra` work, by water-filling the least loaded."""
-    counts = np.arange(1, loads.shape[1] + 1)
-    level = ((np.cumsum(np.sort(loads), axis=1) + extra[:, None]) / counts).min(axis=1)
+def _fill(loads: Floats, speeds: Floats, size: Floats) -> Floats:
+    """Each server's seconds of work on a moment's `size`, by water-filling the least loaded."""
+    order = np.argsort(loads)
+    done, speed = (
+        np.take_along_axis(each, order, axis=1).cumsum(axis=1) for each in (loads * speeds, speeds)
+    )
+    level = ((done + size[:, None]) / speed).min(axis=1)
     added: Floats = np.maximum(level[:, None] - loads, 0)
     return added
 

@@ -76,7 +76,7 @@ def _limits(traffic: Traffic, hardware: Hardware, load: Load) -> dict[str, Float
     """The seconds that each part needs for each moment. In a tie, the first is named."""
     return {
         **load.serial,
-        "servers": load.busy.max(axis=1),
+        "servers": (load.busy + load.stalled).max(axis=1),
         "link": 8 * load.link.max(axis=1) / hardware.link_speed,
         "backplane": 8 * load.link.sum(axis=1) / hardware.backplane,
         "switch": 8 * traffic.per_moment(traffic.size) / hardware.switch_speed,

@@ -17,7 +17,8 @@ class Hardware:
     server_speed: float = 1 * GIGA  # of plain Suricata, on a tail
     efficiency: float = 2  # one fanwall server's speed on a clean tail, over server_speed
     head_efficiency: float = 0.5  # its speed on a head, over plain Suricata's
-    helper_speed: float | None = None  # of a server that only helps; None: as fast as a home
+    helper_speed: float | None = None  # on other homes' stripes; None: as fast as on its own
+    stall: float = 0  # a helper's wait for each other helper, over its own working time
     head_speed: float | None = None  # of plain Suricata, on a head; None: server_speed
     agent_speed: float | None = None  # of the traffic whose records would fill a home
     link_speed: float = math.inf  # of each server's link, each way

@@ -32,7 +32,13 @@ def simulate(
     head_efficiency: Annotated[
         float | None, _ratio("Its speed on heads, over plain Suricata's; by default 0.5.")
     ] = None,
-    helper_speed: Annotated[str | None, _speed("Of a server as a helper alone.")] = None,
+    helper_speed: Annotated[str | None, _speed("Of a server on other homes' stripes.")] = None,
+    stall: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1000, metavar="RATIO", help="A helper's wait for each other, over its work."
+        ),
+    ] = None,
     head_speed: Annotated[str | None, _speed("Of plain Suricata on the heads of sessions.")] = None,
     agent_speed: Annotated[
         str | None, _speed("Of traffic whose records would fill a home.")
@@ -84,6 +90,7 @@ def simulate(
         speeds,
         efficiency=efficiency,
         head_efficiency=head_efficiency,
+        stall=stall,
         head=head,
         delay=delay and delay / 1e6,
         hop=hop and hop / 1e6,

@@ -48,9 +48,6 @@ def elephant(
     seconds: Seconds = 5,
     repeats: Repeats = 3,
     download: Annotated[bool, typer.Option("--download", help="Send from outside in.")] = False,
-    simulated: Annotated[
-        bool, typer.Option(help="Also calibrate the simulator, and show what it predicts.")
-    ] = True,
 ) -> "Report":
     """One TCP stream on one capped server and on several, against plain Suricata."""
     from fanwall_bench.elephant import measure
@@ -66,9 +63,24 @@ def elephant(
         seconds=seconds,
         repeats=repeats,
         download=download,
-        simulated=simulated,
         alone=alone or (),
     )
+
+
+@benchmark(**_CAPPED)
+def simulator(
+    testbed: "Testbed",
+    payload: Annotated[
+        list[Payload] | None, typer.Option(help="Repeatable; by default, noise, source and tls.")
+    ] = None,
+    seconds: Seconds = 2,
+    repeats: Repeats = 6,
+) -> "Report":
+    """Calibrate `fanwall simulate`, and compare it with one stream on 2, 4 and 8 servers."""
+    from fanwall_bench.simulator_check import measure
+
+    payloads = payload or [Payload.NOISE, Payload.SOURCE, Payload.TLS]
+    return measure(testbed, payloads, seconds=seconds, repeats=repeats)
 
 
 @benchmark(**_CAPPED)
