@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,6 +13,8 @@ from fanwall.text import print_json, print_lines
 
 if TYPE_CHECKING:
     from fanwall.policy.check import Report
+    from fanwall.policy.members import Listed, Source
+    from fanwall.policy.model import Policy
 
 app = typer.Typer()
 
@@ -64,11 +67,13 @@ def _report_as_json(report: "Report") -> dict[str, object]:
         "notes": [problem._asdict() for problem in report.notes],
         "profile": report.profile,
         "tables": {table: used._asdict() for table, used in report.tables.items()},
+        "groups": report.groups,
     }
 
 
 def _print_report(report: "Report", passed: bool, tables: bool) -> None:
     from fanwall.policy.problems import PolicyError
+    from fanwall_cli.views.groups import group_lines
 
     for kind, problems in (("note", report.notes), ("warning", report.warnings)):
         for problem in problems:
@@ -78,6 +83,7 @@ def _print_report(report: "Report", passed: bool, tables: bool) -> None:
     if tables:
         for table, (needed, room) in report.tables.items():
             print(f"{table:<18}{needed:>10,} of {room:,}")
+        print_lines(f"group {line}" for line in group_lines(report.groups))
     if passed and (policy := report.policy):
         print(
             f"{policy.name}: ok (interfaces: {len(policy.interfaces)}, "
@@ -97,6 +103,9 @@ def explain(
     at: Annotated[
         str | None, typer.Option(help="The time, for schedules, such as '2030-01-31 08:00'.")
     ] = None,
+    resolve: Annotated[
+        bool, typer.Option("--resolve", help="Look up the host names in address groups.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say what a policy does with a new connection: the action, the rule and the translation."""
@@ -106,12 +115,26 @@ def explain(
 
     flow = parse_flow(protocol, source, destination)
     now = time.time() if at is None else values.moment(at)
-    loaded = with_example_leases(load_policy(policy))
+    loaded = _with_contents(with_example_leases(load_policy(policy)), resolve)
     explanation = explain(loaded, find_ingress(loaded, place, flow), flow, now)
     if as_json:
         print_json(explanation.as_json())
     else:
         print_lines(explanation.as_lines())
+
+
+def _with_contents(policy: "Policy", resolve: bool) -> "Policy":
+    from fanwall.policy.filling import read_group_file
+
+    contents: dict[Source, Listed] = {}
+    for source in policy.sources:
+        if isinstance(source, Path):
+            contents[source] = read_group_file(source)
+        elif resolve:
+            from fanwall.resolving import look_up_now
+
+            contents[source] = look_up_now(source)
+    return replace(policy, contents=contents)
 
 
 @app.command()

@@ -10,11 +10,14 @@ from fanwall.p4c.tofino import CHIPS
 from fanwall.policy.block_list import MAX_LIST_BYTES, read_block_list
 from fanwall.policy.bogons import in_force
 from fanwall.policy.domain_list import parse_domain_list
+from fanwall.policy.filling import fill, read_group_file
 from fanwall.policy.fit import Usage, table_overflows, usage
 from fanwall.policy.leases import with_example_leases
 from fanwall.policy.lint import list_warnings, notes, warnings
 from fanwall.policy.loader import load_policy, read_text
+from fanwall.policy.members import Listed, Source
 from fanwall.policy.model import AddressSet, Policy
+from fanwall.policy.placement import describe_groups
 from fanwall.policy.plan import make_plan
 from fanwall.policy.port_config import port_conflicts
 from fanwall.policy.problems import PolicyError, Problem
@@ -33,6 +36,7 @@ class Report:
     warnings: list[Problem] = field(default_factory=list)
     notes: list[Problem] = field(default_factory=list)
     tables: dict[str, Usage] = field(default_factory=dict)
+    groups: dict[str, dict[str, object]] = field(default_factory=dict)
 
 
 def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -> Report:
@@ -46,22 +50,35 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
                 report.errors += port_conflicts(policy, cpu_port, has_pipes=profile in CHIPS)
             blocked = _read_lists(policy, report)
             _read_domains(policy, report)
-            plan = make_plan(with_example_leases(policy))
+            contents = _read_groups(policy, report)
+            plan = make_plan(leased := with_example_leases(policy))
             report.warnings += warnings(policy)
             report.notes += notes(policy)
     except PolicyError as error:
         report.errors += error.problems
         return report
 
-    overflows = table_overflows(policy, plan, pipeline, blocked)
+    def fit(pipeline: Pipeline) -> list[Problem]:
+        filled, planned = leased, plan
+        overflows = table_overflows(policy, plan, pipeline, blocked)
+        if policy.sources:
+            try:
+                filled, planned = fill(leased, contents, pipeline)
+            except PolicyError as error:
+                overflows = overflows or list(error.problems)
+            else:
+                report.groups = describe_groups(filled)
+        report.tables = usage(planned, pipeline, blocked)
+        return overflows
+
+    overflows = fit(pipeline)
     if overflows and profile is None:
         advice = f", or run with --profile {LARGEST_PROFILE} on the embedded switch"
         advised = [problem._replace(cause=problem.cause + advice) for problem in overflows]
         report.profile, pipeline = LARGEST_PROFILE, Pipeline.load(LARGEST_PROFILE)
-        if not (overflows := table_overflows(policy, plan, pipeline, blocked)):
+        if not (overflows := fit(pipeline)):
             report.warnings += advised
     report.errors += overflows
-    report.tables = usage(plan, pipeline, blocked)
     return report
 
 
@@ -81,6 +98,17 @@ def _read_domains(policy: Policy, report: Report) -> None:
                 report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
         except PolicyError as error:
             report.errors += error.problems
+
+
+def _read_groups(policy: Policy, report: Report) -> dict[Source, Listed]:
+    contents: dict[Source, Listed] = {}
+    for path in policy.sources:
+        try:
+            if isinstance(path, Path) and not contents.setdefault(path, read_group_file(path)).size:
+                report.warnings.append(Problem(str(path), 0, "is empty; did its download fail?"))
+        except PolicyError as error:
+            report.errors += error.problems
+    return contents
 
 
 def _read_lists(policy: Policy, report: Report) -> AddressSet:

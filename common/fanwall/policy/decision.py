@@ -7,7 +7,7 @@ from weakref import finalize
 from zlib import crc32
 
 from fanwall.flows import Flow, maker
-from fanwall.policy.matcher import Matcher, lowest, positions
+from fanwall.policy.matcher import Matcher, bits_at, lowest, positions
 from fanwall.policy.model import (
     Action,
     AddressSet,
@@ -21,6 +21,7 @@ from fanwall.policy.model import (
     SourceNatKind,
 )
 from fanwall.policy.own_stack import implied_rules, is_dhcp_answer, is_ping, stack_addresses
+from fanwall.policy.placement import is_deferred
 from fanwall.policy.ranges import Range, Ranges, contains, merge, subtract
 
 
@@ -58,6 +59,7 @@ class Matchers(NamedTuple):
     stack: AddressSet
     implied_rules: tuple[Rule, ...]
     implied: Matcher
+    deferred: int  # a bit for each rule that the switch leaves to the controller
 
 
 _make_path, _make_decision = maker(Path), maker(Decision)
@@ -74,13 +76,16 @@ def matchers(policy: Policy) -> Matchers:
     elif found is None:
         implied = tuple(implied_rules(policy))
         found = _matchers[id(policy)] = Matchers(
-            Matcher([rule.selector for rule in policy.rules], policy.zones),
+            Matcher([rule.selector for rule in policy.rules], policy.zones, policy.contents),
             Matcher([forward.selector for forward in policy.forwards], policy.zones),
-            Matcher([_translated_by(nat) for nat in policy.source_nats], policy.zones),
+            Matcher(
+                [_translated_by(nat) for nat in policy.source_nats], policy.zones, policy.contents
+            ),
             {},
             stack_addresses(policy),
             implied,
             Matcher([rule.selector for rule in implied], policy.zones),
+            bits_at(n for n, rule in enumerate(policy.rules) if is_deferred(policy, rule)),
         )
         finalize(policy, _matchers.pop, id(policy))
     return found
@@ -114,6 +119,18 @@ def first_rule(
             return rule
         found &= found - 1
     return None
+
+
+def was_deferred(policy: Policy, interface: Interface, flow: Flow, path: Path, now: float) -> bool:
+    """Whether the first rule to match in the switch is a deferred one; see placement.py."""
+    prepared, to_zone = matchers(policy), path.egress.zone.name if path.egress else None
+    inside, deferred = inside_flow(flow, path), prepared.deferred
+    found = prepared.rules.matching(interface.zone.name, to_zone, inside, untested=deferred)
+    for position in positions(found):
+        schedule = policy.rules[position].schedule
+        if schedule is None or schedule.active(now):
+            return bool(deferred >> position & 1)
+    return False
 
 
 def reaches_stack(decision: Decision, flow: Flow) -> bool:

@@ -12,11 +12,13 @@ from fanwall.policy.decision import (
     Path,
     SourceChoice,
     decide,
+    inside_flow,
     matchers,
     reaches_stack,
     spoofed,
 )
-from fanwall.policy.model import Action, Interface, Policy, Route, Rule
+from fanwall.policy.matcher import positions
+from fanwall.policy.model import Action, Interface, Policy, Route, Rule, Selector
 from fanwall.policy.nat_protocols import nat_obstacle
 from fanwall.policy.own_stack import FROM_STACK, STACK, has_link_source
 from fanwall.policy.problems import Invalid, quote, unknown
@@ -92,6 +94,8 @@ class Explanation:
             "line": (self.rule.line or None) if self.rule else None,
             "profile": self.rule.profile.name if self.rule and self.rule.profile else None,
             "reason": self.reason,
+            "listed": [{"address": address, "in": name} for address, name in self._listings()],
+            "unknown": self._unknown(),
             "from": self.ingress.zone.name,
             "to": egress.zone.name if egress else None,
             "to_self": self.path.local,
@@ -127,6 +131,10 @@ class Explanation:
         if profile := self.rule and self.rule.profile:
             yield f"profile:     {profile.name} ({name}:{profile.line})"
             yield from (f"             {line}" for line in profile.describe())
+        for address, source_name in self._listings():
+            yield f"listed:      {address} is in {source_name}"
+        if names := self._unknown():
+            yield f"unknown:     the addresses of {', '.join(names)}, which could change this"
         if path.egress:
             way_out = f"{path.egress.zone.name} ({path.egress.name})"
         else:
@@ -153,6 +161,38 @@ class Explanation:
             and rule.selector.has_alg(flow.protocol, path.destination_port)
         ):
             yield "also:        the data connections that it announces"
+
+    def _consulted(self) -> Iterator[Selector]:
+        """The selectors with files or hosts that were tried on the way to this verdict."""
+        if self.ingress is STACK or self.reason not in ("rule", "default", "closed"):
+            return
+        policy, egress, prepared = self.policy, self.path.egress, matchers(self.policy)
+        place = self.ingress.zone.name, egress.zone.name if egress else None
+        inside = inside_flow(self.flow, self.path)
+        last = self.rule.id if self.rule else len(policy.rules)
+        nats = policy.source_nats if self.action.permits and self.path.route else ()
+        for matcher, users in ((prepared.rules, policy.rules[:last]), (prepared.source_nats, nats)):
+            found = matcher.matching(*place, inside, untested=-1) & matcher.varying
+            yield from (users[each].selector for each in positions(found) if each < len(users))
+
+    def _unknown(self) -> list[str]:
+        sources = (each for selector in self._consulted() for each in selector.sources)
+        return sorted({str(each) for each in sources if each not in self.policy.contents})
+
+    def _listings(self) -> list[tuple[str, str]]:
+        """The files and hosts that were consulted and have one of the connection's addresses."""
+        version, contents = self.flow.version, self.policy.contents
+        found = (
+            (str(ip(version, address)), str(source))
+            for selector in self._consulted()
+            for members, address in (
+                (selector.source_members, self.flow.source),
+                (selector.destination_members, self.path.destination),
+            )
+            for source in (members.sources if members else ())
+            if source in contents and contents[source].holds(version, address)
+        )
+        return list(dict.fromkeys(found))
 
     def _route_lines(self) -> Iterator[str]:
         route, table = self.path.route, self.policy.routing_table

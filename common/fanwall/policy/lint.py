@@ -178,6 +178,7 @@ class _Analysis:
     ) -> list[int] | None:
         """The selectors that together cover the whole region, or None if that is not certain."""
         shadowing = set()
+        among &= ~matcher.varying  # their files and hosts may hold nothing
         try:
             for position in first_matches(region, selectors, matcher, among, self._budget):
                 if position is None:

@@ -93,6 +93,8 @@ class Mistakes:
         # With neither `to` nor any NAT, it is likelier a lab or an inner firewall than a slip.
         if not rule.action.permits or not (rule.selector.to_zones or self._policy.source_nats):
             return
+        if rule.selector.destination_members:  # they may all be private
+            return
         nats = matchers(self._policy).source_nats
         for box in region:
             if (

@@ -134,6 +134,8 @@ class Nat:
                 'forward_to needs "destination", the address that clients connect to,'
                 ' or "interface" for that of an uplink'
             )
+        if selector.destination_members:
+            raise Invalid("a forward's destination takes no group of files or hosts; list it")
         if target is None or not self._network.complete:
             return
         version, inside, port = target

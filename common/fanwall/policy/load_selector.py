@@ -1,9 +1,13 @@
 """The keys that rules and NAT rules share: from, to, source, destination, service, source_port."""
 
+from pathlib import Path
+
 from fanwall.policy import values
 from fanwall.policy.document import Node
 from fanwall.policy.groups import Groups
 from fanwall.policy.load_network import MAX_ZONES, Network
+from fanwall.policy.load_sources import split_sources
+from fanwall.policy.members import Members, bounds
 from fanwall.policy.model import (
     ANY_ADDRESS,
     ANY_PORT,
@@ -46,15 +50,17 @@ _EVERY_ADDRESS = ANY_ADDRESS.line()
 
 
 class Selectors:
-    def __init__(self, reader: Reader, top: Fields, network: Network) -> None:
+    def __init__(self, reader: Reader, top: Fields, network: Network, base_dir: Path) -> None:
         self._reader = reader
         self._network = network
+        addresses = reader.named(top.node("addresses"), "addresses")
         self._addresses = Groups(
             reader,
             "address",
             literal=_address,
             everything=_EVERY_ADDRESS,
-            definitions=reader.named(top.node("addresses"), "addresses"),
+            definitions=addresses,
+            sources=split_sources(reader, addresses, base_dir),
             section="addresses",
         )
         self._services = Groups(
@@ -76,9 +82,14 @@ class Selectors:
         self._address_sets: dict[int, AddressSet] = {id(_EVERY_ADDRESS): ANY_ADDRESS}
         self._zone_sets: dict[Ranges, frozenset[str]] = {}
 
+    @property
+    def groups(self) -> dict[str, Members]:
+        """The address groups that name files or hosts."""
+        return self._addresses.varying
+
     def read(self, fields: Fields, *, is_nat: bool = False) -> Selector | None:
-        source = self.addresses(fields.node("source"), "source")
-        destination = self.addresses(fields.node("destination"), "destination")
+        source, source_members = self._varying(fields, "source")
+        destination, destination_members = self._varying(fields, "destination")
         services, algs = self.services(fields.node("service"))
         source_ports = self._ports.read(fields.node("source_port"), "source_port")
         from_ids = (self._nat_zones if is_nat else self._from).read(fields.node("from"), "from")
@@ -94,8 +105,15 @@ class Selectors:
         from_zones, to_zones = self._zone_names(from_ids), self._zone_names(to_ids)
         to_self = contains(to_ids or (), _NAMED_SELF)
         return Selector(
-            from_zones, to_zones, source, destination, services, source_ports, to_self, algs
+            *(from_zones, to_zones, source, destination, services, source_ports, to_self, algs),
+            *(source_members, destination_members),
         )
+
+    def _varying(self, fields: Fields, key: str) -> tuple[AddressSet | None, Members | None]:
+        found = self._addresses.read_varying(fields.node(key), key)
+        if found is None:
+            return None, None
+        return self._as_set(bounds(found)[1]), found if isinstance(found, Members) else None
 
     def services(self, node: Node | None) -> tuple[Ranges | None, Ranges]:
         """A list's services, and those of them that have an ALG."""
@@ -110,8 +128,9 @@ class Selectors:
 
     def addresses(self, node: Node | None, what: str) -> AddressSet | None:
         ranges = self._addresses.read(node, what)
-        if ranges is None:
-            return None
+        return None if ranges is None else self._as_set(ranges)
+
+    def _as_set(self, ranges: Ranges) -> AddressSet:
         if id(ranges) not in self._address_sets:
             self._address_sets[id(ranges)] = AddressSet.from_line(ranges)
         return self._address_sets[id(ranges)]

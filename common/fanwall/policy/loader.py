@@ -42,7 +42,7 @@ def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
 def parse_policy(
     text: str, name: str = "policy", base_dir: Path | str = ".", ids: Ids | None = None
 ) -> Policy:
-    """Raises PolicyError with every problem found. Block-list files are not read here.
+    """Raises PolicyError with every problem found. No list is read here, and no name looked up.
 
     Given the `ids` of the running policy, its zones, interfaces and servers keep their ids.
     """
@@ -69,7 +69,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
     network = Network(reader, top, ids)
     if not network.zones:
         raise PolicyError(*reader.problems)
-    selectors = Selectors(reader, top, network)
+    selectors = Selectors(reader, top, network, base_dir)
     schedules = read_schedules(reader, top.node("schedules"))
     profiles = read_profiles(
         reader, top.node("profiles"), selectors, base_dir, ids.get("profiles", {})
@@ -91,6 +91,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         dhcp_routes=tuple(network.routes.leased),
         rules=read_rules(reader, top.node("rules"), selectors, schedules, network, profiles),
         profiles=profiles,
+        groups=selectors.groups,
         forwards=tuple(nat.forwards),
         dhcp_forwards=tuple(nat.dhcp_forwards),
         source_nats=tuple(nat.source_nats),

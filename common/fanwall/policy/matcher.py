@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from fanwall.flows import ADDRESS_BITS, Flow
+from fanwall.policy.members import Contents
 from fanwall.policy.model import PORT_BITS, SERVICE_BITS, Selector
 from fanwall.policy.problems import Invalid
 from fanwall.policy.ranges import Ranges
@@ -82,7 +83,12 @@ class Axis:
 
 
 class Matcher:
-    def __init__(self, selectors: Sequence[Selector], zones: Iterable[str]) -> None:
+    def __init__(
+        self, selectors: Sequence[Selector], zones: Iterable[str], contents: Contents | None = None
+    ) -> None:
+        self._selectors, self._contents = selectors, contents or {}
+        # For these, the axes have the most that their files and hosts could make them match.
+        self.varying = bits_at(n for n, each in enumerate(selectors) if each.varies)
         self.sources = {v: Axis(each.source.of(v) for each in selectors) for v in ADDRESS_BITS}
         self.destinations = {
             v: Axis(each.destination.of(v) for each in selectors) for v in ADDRESS_BITS
@@ -107,7 +113,10 @@ class Matcher:
     def _axes(self, version: int) -> tuple[Axis, ...]:
         return self.sources[version], self.destinations[version], self.services, self.source_ports
 
-    def matching(self, from_zone: str, to_zone: str | None, flow: Flow) -> int:
+    def matching(
+        self, from_zone: str, to_zone: str | None, flow: Flow, *, untested: int = 0
+    ) -> int:
+        """The selectors in `untested` count as matching if any contents could make them."""
         bits = self.from_zones[from_zone] & self.to_zones[to_zone]
         if not bits:
             return 0
@@ -115,7 +124,18 @@ class Matcher:
         values = source, destination, protocol << 16 | destination_port, source_port
         for field, starts, pieces in self._cut_axes[version]:
             bits &= pieces[bisect_right(starts, values[field]) - 1]
-        return bits & self._whole_axes[version]
+        bits &= self._whole_axes[version]
+        if bits & self.varying:
+            for position in positions(bits & self.varying & ~untested):
+                if not self._holds(self._selectors[position], flow):
+                    bits ^= 1 << position
+        return bits
+
+    def _holds(self, selector: Selector, flow: Flow) -> bool:
+        source, destination = selector.source_members, selector.destination_members
+        return (source is None or source.holds(self._contents, flow.version, flow.source)) and (
+            destination is None or destination.holds(self._contents, flow.version, flow.destination)
+        )
 
     def touching(
         self, from_zone: str, to_zone: str | None, version: int, sets: Sequence[Ranges]

@@ -23,6 +23,7 @@ from fanwall.policy.interfaces import Interface as Interface
 from fanwall.policy.interfaces import Limits as Limits
 from fanwall.policy.interfaces import Quota as Quota
 from fanwall.policy.interfaces import Zone as Zone
+from fanwall.policy.members import Contents, Members, Source
 from fanwall.policy.profiles import Profile
 from fanwall.policy.ranges import Range, Ranges, contains, merge
 from fanwall.policy.routes import Blackhole
@@ -113,6 +114,21 @@ class Selector:
     source_ports: Ranges = ANY_PORT  # if restricted, `services` has only TCP and UDP
     to_self: bool = False  # `to` names the firewall's own stack, which `to_zones` leaves out
     algs: Ranges = ()  # the services named as ftp or tftp, whose data connections are expected
+    # For a list that names files or hosts. `source` or `destination` is then the most it can hold.
+    source_members: Members | None = None
+    destination_members: Members | None = None
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.source_members or self.destination_members)
+
+    @property
+    def members(self) -> list[Members]:
+        return [each for each in (self.source_members, self.destination_members) if each]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for members in self.members for source in members.sources]
 
     def has_alg(self, protocol: int, port: int) -> bool:
         return contains(self.algs, service_key(protocol, port))
@@ -268,6 +284,9 @@ class Policy:
     blackholes: tuple[Blackhole, ...] = ()
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     added_addresses: frozenset[tuple[int, int]] = frozenset()  # by daemons; version, address
+    groups: Mapping[str, Members] = field(default_factory=dict)  # those that name files or hosts
+    contents: Contents = field(default_factory=dict)  # of those files and hosts; see filling.py
+    in_switch: frozenset[Source] = frozenset()  # the ones that the switch holds
     # What waits for an interface's DHCP lease; see leases.py.
     dhcp_routes: tuple[Route, ...] = ()  # with no gateway if the lease is to name it
     dhcp_forwards: tuple[tuple[str, Forward], ...] = ()  # by interface, with no outside address
@@ -293,6 +312,12 @@ class Policy:
             "servers": {server.name: server.id for server in self.servers},
             "profiles": {name: profile.id for name, profile in self.profiles.items()},
         }
+
+    @cached_property
+    def sources(self) -> Mapping[Source, None]:
+        """The files and hosts that the rules and NAT depend on, as an ordered set."""
+        users: tuple[Rule | SourceNat, ...] = (*self.rules, *self.source_nats)
+        return dict.fromkeys(source for each in users for source in each.selector.sources)
 
     @cached_property
     def interfaces_by_id(self) -> Mapping[int, Interface]:

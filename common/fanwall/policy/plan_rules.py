@@ -28,6 +28,7 @@ from fanwall.policy.model import (
     service_key,
 )
 from fanwall.policy.own_stack import DHCP_CLIENT, implied_rules, link_group_rules, stack_addresses
+from fanwall.policy.placement import switch_rules
 from fanwall.policy.plan_network import INTERFACE_BITS, cover_ids, exactly
 from fanwall.policy.prefix_tables import prefix_table
 from fanwall.policy.problems import PolicyError, Problem, quote
@@ -100,11 +101,11 @@ class RuleCompiler:
         self._destination_sets = Sets(ANY_ADDRESS.line())
         self._service_sets = Sets(ANY_SERVICE)
         self._port_sets = Sets(ANY_PORT)
-        self._stack, self._rules = AddressSet(), policy.rules
+        self._stack, self._rules = AddressSet(), tuple(switch_rules(policy))
         if not all(interface.wire_to for interface in policy.interfaces.values()):
             self._stack = stack_addresses(policy)
             implied = (*self._probes, *implied_rules(policy), *link_group_rules(policy))
-            self._rules = (*implied, *policy.rules)
+            self._rules = (*implied, *self._rules)
         self._conditions = [self._require(rule) for rule in self._rules]
         self._sources = Classes(self._source_sets, 16, "source")
         self._destinations = Classes(self._destination_sets, NAMED_BITS, "destination")

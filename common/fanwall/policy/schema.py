@@ -129,6 +129,15 @@ SCHEDULE = _fields(
 
 DOMAIN_FILE = _fields({"file": _text("A list or a hosts file, relative to the policy.")}, "file")
 
+ADDRESS_SOURCE = _fields(
+    {
+        "file": _several("Files of addresses, relative to the policy."),
+        "host": _several("Host names, whose addresses are looked up."),
+        "resolver": _several("DNS servers to ask in place of the machine's."),
+        "keep": _number("How long an address stays after it has left the answers."),
+    }
+)
+
 DROP = _fields(
     {"drop_severity": _number("Signatures this severe, or more, drop: high, medium or low.")},
     "drop_severity",
@@ -242,7 +251,10 @@ POLICY: Schema = {
             "mtu": _number("The default for every interface."),
             "zones": _named("Limits and screens by zone.", ZONE),
             "routes": _list("Static routes.", ROUTE),
-            "addresses": _named("Address groups.", _several("Addresses or other groups.")),
+            "addresses": _named(
+                "Address groups.",
+                {"anyOf": [_several("Addresses, other groups, files or hosts."), ADDRESS_SOURCE]},
+            ),
             "home_networks": _several("The site's own addresses, networks or groups."),
             "services": _named("Service groups.", _several("Services or other groups.")),
             "schedules": _named("Times at which rules apply.", SCHEDULE),

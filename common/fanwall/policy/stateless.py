@@ -46,7 +46,7 @@ def _source_conflict(policy: Policy, box: Box) -> int | None:
     exemptions = 0
     for position in matcher.touching(box.from_zone, box.to_zone, 4, box.sets):
         if nats[position].kind is SourceNatKind.EXEMPT:
-            exemptions |= 1 << position
+            exemptions |= 1 << position & ~matcher.varying
         elif part := common(box, selectors[position]):
             try:
                 if None in first_matches([part], selectors, matcher, exemptions, _BUDGET):
