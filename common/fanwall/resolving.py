@@ -1,18 +1,18 @@
 """Looks up the host names of address groups."""
 
 import asyncio
-from typing import NamedTuple
-
-import dns.asyncresolver
-import dns.exception
-import dns.nameserver
-import dns.resolver
+from typing import TYPE_CHECKING, NamedTuple
 
 from fanwall.errors import FanwallError
 from fanwall.policy import values
 from fanwall.policy.address_sets import AddressSet
 from fanwall.policy.members import Host, Listed
 from fanwall.policy.ranges import merge
+
+if TYPE_CHECKING:  # it is slow to import, and most policies name no host
+    import dns.asyncresolver
+
+NO_ANSWER = "the resolver does not answer"
 
 _RECORDS = {4: "A", 6: "AAAA"}
 _SECONDS_A_TRY, _SECONDS_IN_ALL = 1, 5
@@ -30,6 +30,9 @@ class Answer(NamedTuple):
 
 async def look_up(host: Host) -> Answer:
     """That a name does not exist is an answer, with no addresses."""
+    import dns.exception
+    import dns.resolver
+
     addresses, ttls, failures = {}, [], []
 
     async def ask(version: int) -> None:
@@ -49,8 +52,11 @@ async def look_up(host: Host) -> Answer:
     return Answer(addresses, min(ttls, default=None), min(failures, default=None))
 
 
-def _resolver(host: Host) -> dns.asyncresolver.Resolver:
+def _resolver(host: Host) -> "dns.asyncresolver.Resolver":
     """Made for each question, so that it follows changes to resolv.conf."""
+    import dns.asyncresolver
+    import dns.nameserver
+
     resolver = dns.asyncresolver.Resolver(configure=not host.resolvers)
     if host.resolvers:
         resolver.nameservers = [dns.nameserver.Do53Nameserver(*each) for each in host.resolvers]
@@ -59,8 +65,11 @@ def _resolver(host: Host) -> dns.asyncresolver.Resolver:
 
 
 def _cause(error: Exception) -> str:
+    import dns.exception
+    import dns.resolver
+
     if isinstance(error, dns.exception.Timeout):
-        return "the resolver does not answer"
+        return NO_ANSWER
     if isinstance(error, dns.resolver.NoResolverConfiguration):
         return "/etc/resolv.conf names no resolver"
     if isinstance(error, dns.resolver.NoNameservers) and error.kwargs["errors"]:

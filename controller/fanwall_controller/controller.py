@@ -362,5 +362,5 @@ class Controller:
                 for zone, counts in by_zone.items()
                 if zone
             },
-            "rules": rules,
+            "rules": self.first_packets.with_own_hits(rules),
         }

@@ -160,6 +160,7 @@ class Daemon:
             self.drained.clear()
             self.drained.update(self.store.drained())
             self.in_force.catch_up(stood_by)
+            await self.in_force.learn_restricting_hosts()
         context = Context(switch, self.policy, self.options, self.events, self.started)
         context.profiles = self.in_force.feeds.profiles
         context.signatures = self.current.signatures

@@ -11,6 +11,7 @@ from fanwall.errors import FanwallError
 from fanwall.text import clock, counted, print_json, print_lines, printable, span
 from fanwall_cli.commands.policy import AsJson
 from fanwall_cli.interrupts import interruptible
+from fanwall_cli.views.groups import group_lines
 
 app = typer.Typer()
 block = typer.Typer(help="Block addresses both ways, with no commit.", no_args_is_help=True)
@@ -89,7 +90,7 @@ def reload(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Read the policy's list files again. A bad one keeps its last good contents."""
+    """Read the policy's list files and host names again. A bad one keeps its last good contents."""
     _report(call("block_reload", force=force), as_json)
 
 
@@ -122,5 +123,6 @@ def _report(report: dict[str, Any], as_json: bool) -> None:
         f"{counted(report['blocked'], 'network')} blocked"
         + (f"; {counted(ended, 'session')} ended." if ended else ".")
     )
+    print_lines(f"Group {line}." for line in group_lines(report.get("groups", {})))
     if "domains" in report:
         print(f"The profiles' files list {counted(report['domains'], 'domain')}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fanwall.text import counted, printable, span, table
+from fanwall_cli.views.groups import group_lines
 from fanwall_controller.telemetry.drops import (
     LINK_MEANINGS,
     MEANINGS,
@@ -72,6 +73,7 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         left = f"; {n:,} still to be adopted" if (n := status.get("unadopted")) else ""
         yield f"sessions    {status['sessions']:,} of {status['capacity']:,}{left}"
         yield f"blocked     {status['blocked']:,} networks"
+        yield from (f"group       {line}" for line in group_lines(status.get("groups", {})))
         packets = status["packets"]
         ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
         yield f"forwarded   {', '.join(ways) or 'nothing yet'}"

@@ -12,13 +12,15 @@ from pydantic import Field
 from fanwall.errors import FanwallError
 from fanwall.policy.model import AddressSet
 from fanwall.policy.networks import Network, addresses_of
+from fanwall.policy.placement import describe_groups
 from fanwall.policy.ranges import Ranges, intersect, merge
 from fanwall_controller.api.callers import caller_name
-from fanwall_controller.api.server import Operations
+from fanwall_controller.api.refreshing import Refreshing
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.deadlines import by_wall_clock
 from fanwall_controller.config.enforcing import enforce
 from fanwall_controller.config.feeds import fit_feeds, read_feeds
+from fanwall_controller.config.host_addresses import hosts_of
 from fanwall_controller.config.manual_blocks import ManualBlocks, combine
 from fanwall_controller.config.state_file import Unwritable
 from fanwall_controller.config.store import network_text
@@ -32,7 +34,7 @@ _CLOCK_STEP_SECONDS = 2
 Seconds = Annotated[float, Field(gt=0, lt=10**9)]
 
 
-class Blocking(Operations):
+class Blocking(Refreshing):
     """`v4` and `v6` are ranges of addresses, each given as its first and last."""
 
     _next_end = 0.0  # monotonic time at which a block may expire
@@ -76,7 +78,7 @@ class Blocking(Operations):
             return await self._change(before, after) | {"warning": still_listed}
 
     async def block_reload(self, force: bool = False) -> dict[str, Any]:
-        """Reads the policy's list files again. A bad file is an error, but the rest load."""
+        """Reads the list files and host names again. A bad file is an error, but the rest load."""
         daemon, in_force = self._daemon, self._daemon.in_force
         async with daemon.changing:
             controller, last_good = daemon.controller, in_force.last_good
@@ -87,16 +89,27 @@ class Blocking(Operations):
             feeds = await asyncio.to_thread(
                 fit_feeds, daemon.policy, feeds, last_good, controller.blocks, by_hand
             )
+            await in_force.hosts.look_up_now(hosts_of(daemon.policy))
             stop_if_withdrawn(_UNCHANGED)
-            in_force.set_feeds(feeds)
+            ended, errors = 0, []
+            try:
+                ended = await self._refresh(feeds)
+            except FanwallError as error:  # the other lists need not wait for the groups
+                errors.append(in_force.report_groups(error))
+                in_force.set_feeds(feeds)
+            feeds = in_force.feeds
             report = await self._block(feeds.networks | by_hand)
+            report["sessions_ended"] += ended
+            if groups := describe_groups(daemon.policy):
+                warning = " ".join(in_force.hosts.warnings(daemon.policy))
+                report |= {"groups": groups, "warning": warning or None}
             late = await enforce(controller, feeds.profiles)
             await asyncio.to_thread(in_force.save)
             problems = list(feeds.problems.values())
             if 0 < len(problems) < len(feeds.contents):
                 problems.append("The other lists were reloaded.")
-            if problems or late:
-                raise FanwallError("\n".join([*problems, *late]))
+            if problems or errors or late:
+                raise FanwallError("\n".join([*problems, *errors, *late]))
             domains = sum(each.size for each in feeds.domains.values())
             return report | ({"domains": domains} if feeds.domains else {})
 

@@ -11,6 +11,8 @@ from typing import Any
 from fanwall.errors import FanwallError
 from fanwall.policy.lint import warnings
 from fanwall.policy.networks import Network
+from fanwall.policy.placement import restricting
+from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.text import printable
 from fanwall_controller.api.callers import caller_name
 from fanwall_controller.api.listing import refresh
@@ -24,6 +26,7 @@ from fanwall_controller.api.signatures import (
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.enforcing import enforcing
 from fanwall_controller.config.feeds import Feeds, LastGood, fit_feeds, read_feeds
+from fanwall_controller.config.host_addresses import hosts_of
 from fanwall_controller.config.in_force import NOTHING
 from fanwall_controller.config.revisions import Draft, draft
 from fanwall_controller.config.store import Revision
@@ -222,11 +225,13 @@ class Committing(Operations):
         daemon = self._daemon
         controller, before, wanted = daemon.controller, daemon.current, after.revision
         feeds, blocked = await asyncio.to_thread(self._read_blocks, after, controller)
+        after, feeds = await self._with_groups(after, feeds)
         report: dict[str, Any] = {
             "difference": await asyncio.to_thread(_difference, before.revision, wanted),
             "warnings": [
                 *map(str, await asyncio.to_thread(warnings, after.policy)),
                 *feeds.warnings(),
+                *daemon.in_force.hosts.warnings(after.policy),
             ],
             "signatures": await asyncio.to_thread(describe_change, before, after),
         }
@@ -254,6 +259,25 @@ class Committing(Operations):
             ) from None
         await asyncio.to_thread(daemon.in_force.save)
         return report | {"revision": number, "confirm_by": daemon.current.confirm_by}
+
+    async def _with_groups(self, wanted: Draft, feeds: Feeds) -> tuple[Draft, Feeds]:
+        """As with a feed, a commit must not add a name whose silence would let traffic pass."""
+        daemon, policy, cause = self._daemon, wanted.policy, wanted.revision.cause
+        hosts, keeping_out = daemon.in_force.hosts, restricting(policy)
+        new = [host for host in hosts_of(policy) if host not in daemon.policy.sources]
+        await hosts.look_up_now(new)
+        for host in new:
+            if cause == "commit" and host in keeping_out and host not in hosts.contents:
+                rule = keeping_out[host]
+                text = (
+                    f"cannot look up {host}: {hosts.failures[host]}. Rule {quote(rule.name)} would"
+                    " not keep its addresses out; check the resolver, or name another"
+                )
+                raise PolicyError(Problem(policy.name, rule.line, text))
+        spare, anyhow = daemon.controller.installer.spare, cause == "unconfirmed"
+        return await asyncio.to_thread(
+            daemon.in_force.with_groups, wanted, feeds, spare, anyhow=anyhow
+        )
 
     def _read_blocks(self, wanted: Draft, controller: Controller) -> tuple[Feeds, set[Network]]:
         """A damaged feed stops a commit only if newly named, and never stops a timed rollback."""

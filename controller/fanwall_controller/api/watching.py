@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt
 
 from fanwall.clock import steady
 from fanwall.parts import part_problems
+from fanwall.policy.placement import describe_groups
 from fanwall_controller.api.server import Operations
 from fanwall_controller.quantum import yield_to_loop
 from fanwall_controller.telemetry.alert_filter import AlertFilter, AlertTest
@@ -47,6 +48,7 @@ class Watching(Operations):
                 *signature_problems(from_switch.get("servers", {})),
             ],
             "signatures": daemon.current.signatures.root or None,
+            "groups": describe_groups(daemon.policy),
             "log": log.status() if log else None,
             "metrics": self.metrics_url,
             "controller": dict(daemon.events),

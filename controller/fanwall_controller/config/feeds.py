@@ -1,7 +1,7 @@
 """Feeds: the policy's files of networks and domains. A damaged one keeps its last good contents."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,9 @@ from fanwall.garbage import collector_paused
 from fanwall.policy.block_list import MAX_LIST_BYTES, parse_block_list
 from fanwall.policy.bogons import in_force
 from fanwall.policy.domain_list import parse_domain_list
+from fanwall.policy.filling import parse_group_file
 from fanwall.policy.loader import read_text
+from fanwall.policy.members import Listed
 from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network, networks_of
 from fanwall.policy.profile_table import DomainList, compile_profiles
@@ -25,6 +27,7 @@ from fanwall_controller.p4runtime.blocks import Blocks
 
 T = TypeVar("T")
 LastGood = Callable[[Path], Feed | None]
+Stamp = tuple[int, ...]  # differs once a file has been written, replaced or removed
 
 _STEADY_SIZE = 100  # a feed of fewer entries can halve overnight without being damaged
 # The last line of Spamhaus's and abuse.ch's lists.
@@ -40,6 +43,8 @@ class Feeds:
     problems: Mapping[Path, str] = field(default_factory=dict)  # why each bad file was not used
     domains: Mapping[Path, DomainList] = field(default_factory=dict)
     profiles: Parcel = field(default_factory=Parcel)  # with those domains, for the servers
+    groups: Mapping[Path, Listed] = field(default_factory=dict)  # the files of address groups
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict)  # of each file, as it was read
 
     def warnings(self) -> Iterator[str]:
         for path, feed in self.contents.items():
@@ -53,10 +58,11 @@ class _Reading:
     force: bool
     contents: dict[Path, Feed] = field(default_factory=dict)
     problems: dict[Path, str] = field(default_factory=dict)
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
 
     def read(self, path: Path, parse: Callable[[Path, str], tuple[int, T]], noun: str) -> T:
         """`parse` gives the number of entries in a text, and what is made of them."""
-        before = self.last_good(path)
+        before, self.stamps[path] = self.last_good(path), stamp(path)
         try:
             text = read_text(path, MAX_LIST_BYTES)
             size, found = parse(path, text)
@@ -71,21 +77,58 @@ class _Reading:
         return found
 
 
+def stamp(path: Path) -> Stamp:
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_ctime_ns
+
+
 def read_feeds(
     policy: Policy, last_good: LastGood, force: bool = False, known: Feeds | None = None
 ) -> Feeds:
     """Raises for a bad file with no last good contents. `force` accepts a file that has shrunk.
 
-    `known` saves the work on domains that have not changed.
+    `known` saves the work on domains and groups that have not changed.
     """
     reading, known = _Reading(last_good, force), known or Feeds()
+    files = (source for source in policy.sources if isinstance(source, Path))
+    groups = {path: reading.read(path, partial(_group, known), "network") for path in files}
     networks: set[Network] = set()
     for path in policy.block_lists:
         networks.update(reading.read(path, partial(_networks, policy), "network"))
     paths = domain_files(policy.profiles.values())
     domains = {path: reading.read(path, partial(_domains, known), "domain") for path in paths}
     profiles = compile_profiles(policy.profiles.values(), domains, known.profiles)
-    return Feeds(reading.contents, networks, reading.problems, domains, profiles)
+    return Feeds(
+        reading.contents, networks, reading.problems, domains, profiles, groups, reading.stamps
+    )
+
+
+def reread_groups(policy: Policy, known: Feeds, paths: Iterable[Path]) -> Feeds:
+    """Reads only these files of groups. A block list keeps the contents that it was loaded with."""
+    reading = _Reading(known.contents.get, force=False)
+    groups = {path: reading.read(path, partial(_group, known), "network") for path in paths}
+    contents = {p: each for p, each in reading.contents.items() if p not in policy.block_lists}
+    problems = {path: each for path, each in known.problems.items() if path not in contents}
+    return replace(
+        known,
+        contents={**known.contents, **contents},
+        problems=problems | reading.problems,
+        groups={**known.groups, **groups},
+        stamps={**known.stamps, **reading.stamps},
+    )
+
+
+def without_growth(feeds: Feeds, paths: Iterable[Path], last_good: LastGood, why: str) -> Feeds:
+    """Those of these groups' files that have grown keep their last good contents."""
+    contents, groups, problems = dict(feeds.contents), dict(feeds.groups), dict(feeds.problems)
+    for path in paths:
+        if (before := last_good(path)) and before.size < groups[path].size:
+            contents[path], groups[path] = before, parse_group_file(before.text, path)
+            problems[path] = _problem(f"{path}: {why}", before, "network")
+    return replace(feeds, contents=contents, groups=groups, problems=problems)
 
 
 def fit_feeds(
@@ -117,6 +160,13 @@ def _networks(policy: Policy, path: Path, text: str) -> tuple[int, list[Network]
         blocked = in_force(policy, listed)
         networks = list(networks_of(blocked))
         return len(networks if blocked == listed else list(networks_of(listed))), networks
+
+
+def _group(known: Feeds, path: Path, text: str) -> tuple[int, Listed]:
+    listed = known.groups.get(path)
+    if listed is None or listed.digest != hash(text):
+        listed = parse_group_file(text, path)
+    return listed.size, listed
 
 
 def _domains(known: Feeds, path: Path, text: str) -> tuple[int, DomainList]:

@@ -7,13 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from fanwall.errors import FanwallError
-from fanwall.policy import parse_policy
+from fanwall.policy import Policy, PolicyError, make_plan, parse_policy
+from fanwall.policy.decision import matchers
+from fanwall.policy.filling import fill
 from fanwall.policy.leases import Lease
+from fanwall.policy.members import Contents, Host
 from fanwall.policy.networks import Network
+from fanwall.policy.placement import pinned, restricting
 from fanwall.program.pipeline import Pipeline
 from fanwall.signatures.index import read_parcel
 from fanwall.transfer import Parcel
-from fanwall_controller.config.feeds import Feeds, read_feeds
+from fanwall_controller.config.feeds import Feeds, read_feeds, without_growth
+from fanwall_controller.config.host_addresses import HostAddresses
 from fanwall_controller.config.revisions import Draft, draft, file_stamp, in_short, read_edit
 from fanwall_controller.config.store import Feed, Revision, Store, network_text
 from fanwall_controller.config.uplink_leases import UplinkLeases
@@ -38,6 +43,8 @@ class InForce:
         self.state_problem: str | None = None
         self.more_problems: list[Callable[[], Iterable[dict[str, str]]]] = []
         self.leases = UplinkLeases(store.file.path.parent)
+        self.hosts = HostAddresses(store.file.path.parent)
+        self.group_problem: str | None = None
         self.feeds = Feeds()
         self._saved_feeds: Feeds | None = None
         history = store.revisions()
@@ -48,7 +55,9 @@ class InForce:
             if edit := read_edit(self._file, history):
                 self.current = draft(edit, pipeline, options, leases=self.leases.held)
                 self.current = self.current.with_parcels(signatures=self._signatures_at_start())
-                self.set_feeds(read_feeds(self.current.policy, store.feed))
+                feeds = read_feeds(self.current.policy, store.feed)
+                self.current, feeds = self.with_groups(self.current, feeds)
+                self.set_feeds(feeds)
                 return
         except FanwallError as error:
             if not self.fall_back(error):
@@ -94,14 +103,69 @@ class InForce:
     def with_leases(self, held: Mapping[str, Lease]) -> Draft:
         """The revision in force, as it would be if its uplinks held these leases."""
         again = draft(self.current.revision, self._pipeline, self._options, leases=held)
-        return replace(self.current, policy=again.policy, plan=again.plan)
+        again = replace(self.current, policy=again.policy, plan=again.plan)
+        return self.with_groups(again, self.feeds, anyhow=True)[0]
+
+    def group_contents(self, policy: Policy, feeds: Feeds) -> Contents:
+        hosts = self.hosts.contents
+        known = (
+            feeds.groups.get(s) if isinstance(s, Path) else hosts.get(s) for s in policy.sources
+        )
+        return {source: its for source, its in zip(policy.sources, known, strict=True) if its}
+
+    def with_groups(
+        self, wanted: Draft, feeds: Feeds, generation: int = 0, *, anyhow: bool = False
+    ) -> tuple[Draft, Feeds]:
+        """Fills a draft's address groups. A file that outgrows a stateless rule's room keeps its
+        last good contents. If they still do not fit, `anyhow` leaves them all to the controller.
+        """
+        policy, pipeline = wanted.policy, self._pipeline
+        if not policy.sources:
+            return wanted, feeds
+        try:
+            policy, plan = fill(policy, self.group_contents(policy, feeds), pipeline, generation)
+        except PolicyError as error:
+            files = (source for source in pinned(policy) if isinstance(source, Path))
+            last_good = self.last_good if anyhow or self._is_untried else self.feeds.contents.get
+            smaller = without_growth(feeds, files, last_good, in_short(error))
+            if smaller.groups != feeds.groups:
+                return self.with_groups(wanted, smaller, generation, anyhow=anyhow)
+            if not anyhow:
+                raise
+            log.error("%s", error)
+            contents = self.group_contents(policy, feeds)
+            policy = replace(policy, contents=contents, in_switch=frozenset())
+            plan = make_plan(policy, generation)
+        matchers(policy)
+        return replace(wanted, policy=policy, plan=plan), feeds
+
+    async def learn_restricting_hosts(self) -> None:
+        """For a start: looks up the unknown names that would otherwise let traffic slip by."""
+        policy, hosts = self.current.policy, self.hosts
+        unknown = [
+            h for h in restricting(policy) if h not in policy.contents and isinstance(h, Host)
+        ]
+        await hosts.look_up_now([each for each in unknown if each not in hosts.failures])
+        if any(each in hosts.contents for each in unknown):
+            self.current, _ = self.with_groups(self.current, self.feeds, anyhow=True)
+
+    def report_groups(self, error: Exception) -> str:
+        problem = f"cannot refresh the address groups, so they stay as they were: {in_short(error)}"
+        if problem != self.group_problem:
+            log.error("%s", problem)
+        self.group_problem = problem
+        return problem
 
     def _read_feeds_again(self) -> None:
         policy, stored = self.current.policy, self._store.feed
-        self.set_feeds(read_feeds(policy, lambda path: stored(path) or NOTHING))
+        feeds = read_feeds(policy, lambda path: stored(path) or NOTHING, known=self.feeds)
+        self.current, feeds = self.with_groups(self.current, feeds, anyhow=True)
+        self.set_feeds(feeds)
 
     def catch_up(self, stood_by: bool) -> None:
         """Loads what another controller that shares our store may have put in force meanwhile."""
+        if stood_by:
+            self.hosts.load()
         if stood_by and self.leases.load():
             self.current = self.with_leases(self.leases.held)
         for latest in self._store.revisions(1):
@@ -191,6 +255,8 @@ class InForce:
         for kind, file, message in (
             ("policy", self._file, self._policy_problem),
             *(("block_list", path, problem) for path, problem in self.feeds.problems.items()),
+            ("group", self._file, self.group_problem),
+            *(("group", self._file, each) for each in self.hosts.warnings(self.current.policy)),
             ("state", self._store.file.path, self.state_problem),
         ):
             if message:

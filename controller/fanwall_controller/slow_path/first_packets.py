@@ -1,6 +1,7 @@
 """Judges by the policy each packet that the switch could not match to a session."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from fanwall.packets.fragments import Datagram
 from fanwall.packets.parsing import SYN, Drop, Packet
 from fanwall.packets.rewriting import quote, reverse, transport_is_intact
 from fanwall.policy import Decision, decide, spoofed
-from fanwall.policy.decision import inside_flow, reaches_stack
+from fanwall.policy.decision import inside_flow, reaches_stack, was_deferred
 from fanwall.policy.model import Action, Interface, Rule
 from fanwall.policy.own_stack import LINK_GROUPS, has_link_source, is_forged_dhcp, is_ping
 from fanwall_controller.p4runtime.blocks import Blocks
@@ -51,6 +52,12 @@ class FirstPackets:
 
     def __post_init__(self) -> None:
         self._crowding = Crowding(self.context, self.forwarder.stack)
+        self._hits: Counter[str | None] = Counter()  # by rule, of what the switch left to us
+
+    def with_own_hits(self, hits: dict[str, int]) -> dict[str, int]:
+        """Adds to the switch's counts by rule, the last of which is for no rule."""
+        default = next(reversed(hits), None)
+        return {name: n + self._hits[None if name == default else name] for name, n in hits.items()}
 
     def charge(self, interface: Interface, source: tuple[int, int]) -> None:
         """Counts a packet that opens no session against its source's rate: it cost a punt too."""
@@ -113,7 +120,18 @@ class FirstPackets:
             raise Drop("blackhole" if is_blackholed else "no_route")
         if forward and self.blocks.blocked_range(flow.version, destination):
             raise Drop("block_list")
+        if policy.sources and was_deferred(policy, interface, flow, decision.path, time.time()):
+            self._stand_in(decision, flow)
         return decision
+
+    def _stand_in(self, decision: Decision, flow: Flow) -> None:
+        """Counts, and denies in silence, as the switch would have if it held the rule's groups."""
+        rule = decision.rule
+        if (rule and not rule.id) or LINK_GROUPS.holds(flow.version, flow.destination):
+            return
+        self._hits[rule.name if rule else None] += 1
+        if decision.action is Action.DENY and not (rule and rule.log):
+            raise Drop("policy")
 
     def _needs_session(self, interface: Interface, datagram: Datagram, decision: Decision) -> bool:
         """If no session is needed, this denies, answers or forwards the datagram itself."""
