@@ -2,7 +2,7 @@
 
 import pytest
 
-from fanwall.resolving import Answer
+from fanwall.policy.resolving import Answer
 from fanwall_controller.config.host_addresses import MOST_ADDRESSES, HostAddresses, after_answer
 
 A, B, V6 = "192.0.2.1", "192.0.2.2", "2001:db8::1"

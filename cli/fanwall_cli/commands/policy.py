@@ -131,7 +131,7 @@ def _with_contents(policy: "Policy", resolve: bool) -> "Policy":
         if isinstance(source, Path):
             contents[source] = read_group_file(source)
         elif resolve:
-            from fanwall.resolving import look_up_now
+            from fanwall.policy.resolving import look_up_now
 
             contents[source] = look_up_now(source)
     return replace(policy, contents=contents)

@@ -13,7 +13,7 @@ from pathlib import Path
 from fanwall.errors import FanwallError
 from fanwall.policy.members import Host, Listed
 from fanwall.policy.model import Policy
-from fanwall.resolving import NO_ANSWER, Answer, as_listed, look_up
+from fanwall.policy.resolving import NO_ANSWER, Answer, as_listed, look_up
 from fanwall_controller.config.uplink_leases import replace_file
 
 log = logging.getLogger(__name__)
