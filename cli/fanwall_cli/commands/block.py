@@ -123,6 +123,7 @@ def _report(report: dict[str, Any], as_json: bool) -> None:
         f"{counted(report['blocked'], 'network')} blocked"
         + (f"; {counted(ended, 'session')} ended." if ended else ".")
     )
-    print_lines(f"Group {line}." for line in group_lines(report.get("groups", {})))
+    for line in group_lines(report.get("groups", {})):
+        print(f"Group {line}.")
     if "domains" in report:
         print(f"The profiles' files list {counted(report['domains'], 'domain')}.")

@@ -83,7 +83,8 @@ def _print_report(report: "Report", passed: bool, tables: bool) -> None:
     if tables:
         for table, (needed, room) in report.tables.items():
             print(f"{table:<18}{needed:>10,} of {room:,}")
-        print_lines(f"group {line}" for line in group_lines(report.groups))
+        for line in group_lines(report.groups):
+            print(f"group {line}")
     if passed and (policy := report.policy):
         print(
             f"{policy.name}: ok (interfaces: {len(policy.interfaces)}, "
