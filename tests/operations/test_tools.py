@@ -72,7 +72,7 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(dissect):
         return message(head + listed, kind=Kind.RECORDS)
 
     frames = [
-        add_shim(bytes(link / packet), kind=Kind.INSPECT, **shim),
+        add_shim(bytes(link / packet), kind=Kind.INSPECT, reason=3, **shim),
         add_shim(tagged, kind=Kind.HELPER_RELEASE, slow=1),
         message(HEADERS["heartbeat_h"].pack(received=2**40), kind=Kind.HEARTBEAT),
         records(C),
@@ -85,11 +85,11 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(dissect):
         message()[: 12 + SHIM.size - 3],
     ]
     names = [*shim, "kind", "slow", "session_flags.spread", "session_flags.unfiltered", "cut_short"]
-    names += ["heartbeat.received", "records.client", "records.client4", "record.seq"]
+    names += ["heartbeat.received", "records.client", "records.client4", "record.seq", "profile"]
     rows = dissect(frames, [*names, "record.clean"], ["vlan.id", "tcp.dstport", "_ws.col.Info"])
     inspect, release, heartbeat, ipv4, ipv6, forward, empty, done = rows[:-3]
     assert {name: int(inspect[name], 0) for name in shim} == shim
-    assert (inspect["kind"], inspect["tcp.dstport"]) == ("1", "443")
+    assert (inspect["kind"], inspect["profile"], inspect["tcp.dstport"]) == ("1", "3", "443")
     assert inspect["session_flags.spread"] == inspect["session_flags.unfiltered"] == "1"
     assert (release["slow"], release["vlan.id"], release["tcp.dstport"]) == ("1", "30", "443")
     assert heartbeat["heartbeat.received"] == str(2**40)
