@@ -9,7 +9,7 @@ import typer
 
 from fanwall.errors import FanwallError
 from fanwall.p4c import bmv2, tofino
-from fanwall.p4c.device_config import P4INFO
+from fanwall.p4c.device_config import P4INFO, parser_fault
 from fanwall.program.pipeline import GENERATED
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -39,6 +39,8 @@ def build_for_tofino(
         print(f"{chip.profile.name}: compiling into {output}", flush=True)
         for resource, (used, available) in tofino.build(chip, output).items():
             print(f"  {resource:<16}{used:>6,} of {available:>5,}  {used / available:>4.0%}")
+        if fault := parser_fault(output):
+            print(f"It fits, but cannot be loaded: {fault}.", file=sys.stderr)
         if record:
             (GENERATED / chip.profile.name).mkdir(exist_ok=True)
             shutil.copy(output / P4INFO, GENERATED / chip.profile.name)

@@ -1,5 +1,6 @@
 """The Tofino compiler's output, packed as each P4Runtime server wants it."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,10 @@ from fanwall.program.pipeline import STRATUM, SWITCHD, Pipeline
 PROGRAM = "fanwall"
 PIPELINE = "pipe"  # as tna.p4 names it
 P4INFO = "p4info.txtpb"
+ASSEMBLY = "tna.bfa"
 
 _ALL_PIPES = bytes(range(4))
+_PARSER = re.compile(r"^parser ingress:\n(?:(?: .*)?\n)*", re.MULTILINE)
 
 
 class _Output(NamedTuple):
@@ -49,6 +52,18 @@ def for_imitation(pipeline: Pipeline, server: str) -> Pipeline:
     return Pipeline(pipeline.p4info, SERVERS[server](output), server)
 
 
+def parser_fault(directory: Path) -> str | None:
+    """Says so if the compiler left out the parser's selects, which p4c 1.2.5.16 does silently."""
+    assembly = directory / PIPELINE / ASSEMBLY
+    parser = _PARSER.search(assembly.read_text()) if assembly.is_file() else None
+    if parser is None or " match: " in parser[0]:
+        return None
+    return (
+        f"the compiler left every select out of the parser in {assembly}, so the chip would "
+        'misread all packets; mend p4c as "The compiler" in docs/tofino.md shows, and compile again'
+    )
+
+
 def load_tofino(directory: Path, server: str) -> Pipeline:
     """Reads the program from a directory that `make tofino` wrote, and packs it for `server`."""
     if server not in SERVERS:
@@ -59,5 +74,7 @@ def load_tofino(directory: Path, server: str) -> Pipeline:
     for path in (*paths, directory / P4INFO):
         if not path.is_file() or path.stat().st_size == 0:
             raise FanwallError(f"{path} is missing or empty; `make tofino` writes it")
+    if fault := parser_fault(directory):
+        raise FanwallError(fault)
     output = _Output(*(path.read_bytes() for path in paths))
     return Pipeline.from_files(directory / P4INFO, SERVERS[server](output), server)

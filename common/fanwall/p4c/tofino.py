@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
-from fanwall.p4c.device_config import P4INFO, PIPELINE
+from fanwall.p4c.device_config import ASSEMBLY, P4INFO, PIPELINE
 from fanwall.p4c.sources import QUIET, Profile, run_tool
 
 _SRAMS_PER_STAGE, _TCAMS_PER_STAGE = 80, 24
@@ -67,7 +67,7 @@ def build(chip: Chip, output: Path) -> dict[str, Use]:
             chip.profile.main_file,
         ],
     )
-    assembly = output / PIPELINE / "tna.bfa"
+    assembly = output / PIPELINE / ASSEMBLY
     stages = check_stages(chip, assembly.read_text())
     run_tool("bfas", ["--no-warn", "--target", chip.target, "-o", assembly.parent, assembly])
     return {"stages": stages, **read_usage(chip, assembly.parent)}
