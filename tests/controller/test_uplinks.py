@@ -114,3 +114,67 @@ def test_a_mapped_host_prefers_its_own_uplink_and_is_masqueraded_on_another(wall
 def test_a_session_with_no_address_for_its_uplink_is_dropped_by_name(wall):
     wall.commit(two_uplinks(nat=(f"{{to: outside, pool: {MAPPED}}}",)))
     wall.drops("nat_uplink", "lan", IP(src=C, dst=R2) / UDP())
+
+
+def test_a_mapped_host_takes_a_longer_route_by_a_link_that_is_no_uplink(wall):
+    text = policy(nat=(f"{{one_to_one: {{inside: {C}, outside: {MAPPED}}}}}", MASQUERADE))
+    wall.commit(text.replace(FIRST, f"{FIRST}  - {{to: 198.51.100.0/24, via: {R2}}}\n"))
+    Talk(wall, far="narrow", seen_as=MAPPED).exchange_datagrams()
+
+
+def test_replies_leave_by_a_standby_uplink_in_a_zone_of_its_own(wall):
+    forward = f"{{destination: [{N}, {N2}], service: tcp/80, forward_to: {C}}}"
+    zones = "zones: {spare: {check_source: false}}\n"
+    text = two_uplinks(f"{{destination: {C}, action: allow}}", nat=(forward,), more=zones)
+    text = text.replace("port: 3, zone: outside", "port: 3, zone: spare")
+    wall.commit(text)
+    talk = Talk(wall, S, C, 80, near="narrow", far="lan", seen_as=None, dialled=(N2, 80)).open()
+    wall.commit(text.replace("metric: 20", "metric: 30"))
+    talk.exchange_data()
+
+
+def test_errors_about_a_published_server_go_back_by_the_uplink_that_was_dialled(wall):
+    forward = f"{{destination: {N2}, service: udp/80, forward_to: {C}}}"
+    wall.commit(two_uplinks(f"{{destination: {C}, action: allow}}", nat=(forward, MASQUERADE)))
+    talk = Talk(wall, S, C, 80, near="narrow", far="lan", seen_as=None, dialled=(N2, 80))
+    for _ in ("without a session", "with one"):
+        wall.send("narrow", talk.from_client(UDP(), ttl=1))
+        error = wall.receive("narrow")
+        assert (error.src, error[ICMP].type, error[ICMP].payload.dst) == (N2, 11, N2)
+        sent = talk.client_says(UDP() / b"ping")
+    wall.send("lan", IP(src=C, dst=S) / ICMP(type=3, code=3) / bytes(sent))
+    assert wall.receive("narrow").src == N2
+
+
+def data_connection(wall, **way):
+    """A passive FTP transfer."""
+    control = Talk(wall, port=21, **way).open()
+    control.client_says(tcp("PA", 1001, 5001) / b"EPSV\r\n")
+    control.server_says(tcp("PA", 5001, 1007) / b"229 ok (|||5000|)\r\n")
+    return Talk(wall, port=5000, **way).open()
+
+
+FTP = "{service: ftp, action: allow}"
+
+
+def test_a_data_connection_from_before_the_second_uplink_keeps_the_first(wall):
+    wall.commit(policy(FTP).replace("port: 3, zone: outside", "port: 3, zone: lab"))
+    data = data_connection(wall)
+    wall.commit(two_uplinks(FTP, metrics=(20, 0)))
+    data.exchange_data()
+
+
+def test_a_data_connection_keeps_its_uplink_and_ends_with_its_route(wall):
+    wall.commit(two_uplinks(FTP, metrics=(20, 0)))
+    data = data_connection(wall, far="narrow", seen_as=N2)
+    wall.commit(two_uplinks(FTP))
+    data.exchange_data()
+    wall.commit(policy(FTP))
+    assert wall.sessions() == []
+
+
+def test_a_data_connection_ends_with_its_address(wall):
+    wall.commit(policy(FTP))
+    data_connection(wall)
+    wall.commit(policy(FTP).replace(f"{N}/24", "192.0.2.2/24"))
+    assert wall.sessions() == []

@@ -211,7 +211,10 @@ def _choose_path(policy: Policy, interface: Interface, flow: Flow, best: Path, r
     routes = [*equals, *live]
     named = [route for name in rule.via for route in routes if route.interface.name == name]
     if not named and (mapped := _mapped_address(policy, interface, flow, best)):
-        named = [route for route in routes if _is_on(route.interface, mapped)]
+        # A longer route by a link that is no uplink, such as a partner's, is not passed over.
+        uplinks = _uplinks(table.standing(flow.version, best.destination))
+        if best.egress.id in uplinks:
+            named = [route for route in routes if is_on(route.interface, mapped)]
     for route in (*named, *routes):
         path = best if route is best.route else translate(policy, interface, flow, route)
         if path.source is None or path.source.addresses:
@@ -238,7 +241,7 @@ def _networks_of(interface: Interface) -> Ranges:
     return merge((int(each.network_address), int(each.broadcast_address)) for each in networks)
 
 
-def _is_on(interface: Interface, address: int) -> bool:
+def is_on(interface: Interface, address: int) -> bool:
     return contains(_networks_of(interface), address)
 
 
@@ -285,9 +288,13 @@ def _choose_source(
     return choice
 
 
+def _uplinks(routes: Iterable[Route]) -> dict[int, Interface]:
+    return {r.interface.id: r.interface for r in routes if r.length < _WIDEST_INSIDE_ROUTE}
+
+
 def _usable_on(egress: Interface, standing: Sequence[Route], addresses: Ranges) -> Ranges:
     """An address on one uplink's network is not used on another, whose provider would drop it."""
-    uplinks = {r.interface.id: r.interface for r in standing if r.length < _WIDEST_INSIDE_ROUTE}
+    uplinks = _uplinks(standing)
     if uplinks.pop(egress.id, None):
         for other in uplinks.values():
             addresses = subtract(addresses, _networks_of(other))

@@ -5,10 +5,10 @@ uplink that the session came in on. Every other session follows the switch's rou
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fanwall.flows import TCP, Flow
-from fanwall.policy.decision import Path, has_rival, translate
+from fanwall.policy.decision import Path, has_rival, is_on, translate
 from fanwall.policy.model import Interface, Policy, Route
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions import nat
@@ -45,9 +45,9 @@ class Uplinks:
         route, forked, gateways = path.route, self._forked, 0
         if route and (path.has_choice or (path.source and route.interface.zone.id in forked)):
             gateways = self._id(route)
-        if route and ingress.zone.id in forked:
+        if route and (ingress.zone.id in forked or not ingress.zone.check_source):
             routes = self._context.policy.routing_table.standing(flow.version, flow.source)
-            if path.forward or _has_other_way(ingress, routes):
+            if (path.forward and ingress.zone.id in forked) or _has_other_way(ingress, routes):
                 gateways |= self._id(_first_by(ingress, routes)) << 8
         return gateways
 
@@ -56,9 +56,11 @@ class Uplinks:
 
     def follow(self, session: Session) -> None:
         """Renews the pins of a session that the policy permits, after the routes have changed."""
-        if session.is_own or session.is_expected or session.ingress.wire_to:
+        if session.is_own or session.ingress.wire_to:
             return
-        if session.gateways or self._forked or len(self._context.gateways) > 1:
+        if session.is_expected:
+            self._follow_data(session)
+        elif session.gateways or self._forked or len(self._context.gateways) > 1:
             policy, client = self._context.policy, session.client
             back = self._follow_back(policy, session, client)
             self._table.pin(session, back << 8 | self._follow_out(policy, session, client))
@@ -100,13 +102,14 @@ class Uplinks:
     def _follow_back(self, policy: Policy, session: Session, client: Views) -> int:
         (arrives, inside, _), table = client, policy.routing_table
         pinned, zone = session.gateway(True), session.ingress.zone.id
-        if zone not in self._forked:
+        is_forked = zone in self._forked
+        if not is_forked and session.ingress.zone.check_source:
             return 0
         standing = table.standing(arrives.version, arrives.source)
         for route in standing:  # the switch's entries name only the zone that a session came from
             if pinned and self._id(route) == pinned and route.interface.zone.id == zone:
                 session.ingress = route.interface
-        if arrives != inside:
+        if arrives != inside and (is_forked or _has_other_way(session.ingress, standing)):
             return self._id(_first_by(session.ingress, standing))
         # A reply that is not translated may take another route while its own is withdrawn.
         live = table.live(arrives.version, arrives.source)
@@ -115,6 +118,34 @@ class Uplinks:
             if _has_other_way(session.ingress, live)
             else 0
         )
+
+    def _follow_data(self, session: Session) -> None:
+        """A data connection's NAT comes from no rule, and its control connection may be gone."""
+        out, back = (self._data_route(session, reply) for reply in (False, True))
+        if out and back:
+            session.egress, session.ingress = out.interface, back.interface
+            self._table.pin(session, self._id(back) << 8 | self._id(out))
+        else:
+            self._table.end(session, "no_route")
+
+    def _data_route(self, session: Session, reply: bool) -> Route | None:
+        policy, (_, inside, leaves) = self._context.policy, session.views(reply)
+        zone, source = (session.client_key if reply else session.server_key)[0], leaves.source
+        standing = policy.routing_table.standing(inside.version, inside.destination)
+        routes = [route for route in standing if route.interface.zone.id == zone]
+        if not routes or routes[0].length < standing[0].length:  # the host is in another zone now
+            return None
+        if inside.source == source:
+            live = policy.routing_table.live(inside.version, inside.destination)
+            routes = [route for route in routes if route in live] or routes
+        elif source not in policy.own_addresses[4] and not policy.nat_addresses.holds(4, source):
+            return None
+        pinned = session.gateway(reply)
+        kept = [route for route in routes if pinned and self._id(route) == pinned]
+        in_zone = (each for each in policy.interfaces.values() if each.zone.id == zone)
+        if inside.source != source and (owners := {i.id for i in in_zone if is_on(i, source)}):
+            routes = [route for route in routes if route.interface.id in owners]
+        return next(iter(kept + routes), None)
 
     async def end_stranded(self) -> None:
         """Ends sessions whose uplink is withdrawn, so that their next packet takes another.
@@ -128,9 +159,14 @@ class Uplinks:
                 self._table.end(session, "no_route")
 
 
-def _has_other_way(ingress: Interface, routes: Iterable[Route]) -> bool:
-    others = (route.interface for route in routes if route.interface.id != ingress.id)
-    return any(other.zone.id == ingress.zone.id for other in others)
+def _has_other_way(ingress: Interface, routes: Sequence[Route]) -> bool:
+    """By another interface of its zone, or by one of any zone to the very same prefix."""
+    own = _first_by(ingress, routes)
+    return any(
+        route.interface.zone.id == ingress.zone.id or (own and route.length == own.length)
+        for route in routes
+        if route.interface.id != ingress.id
+    )
 
 
 def _first_by(interface: Interface, routes: Iterable[Route]) -> Route | None:
