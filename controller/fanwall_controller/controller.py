@@ -82,6 +82,7 @@ class Controller:
         opener = Opener(context, table, self._limits, expiry, self._dispatch, self.uplinks)
         self._holds = Holds(context, table, self.neighbours)
         self._algs = Algs(context, table)
+        expiry.never_idle = self._algs.expectations.transferring
         forwarder = Forwarder(context, SlowTcp(table, expiry), self._algs, stack)
         self.first_packets = first = FirstPackets(
             context, table, self.blocks, self._limits, opener, self._holds, forwarder

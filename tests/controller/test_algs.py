@@ -106,6 +106,19 @@ def test_an_expectation_ends_with_its_control_connection(wall):
     assert (wall.counts() - before)["opened"] == 0
 
 
+def test_a_control_connection_is_not_idle_during_its_transfer(wall):
+    wall.commit(only("ftp").replace("services: {", "services: {tcp/21: 1, "))
+    talk = Talk(wall, port=21).open()
+    port = port_in(announce(wall, talk, f"PORT {numbers(C, 5000)}\r\n"))
+    data = Talk(wall, S, C, 5000, 20, "wan", "lan", seen_as=None, dialled=(N, port)).open()
+    for _ in range(2):
+        with wall.counting("ended_idle"):
+            Talk(wall, port=21).open()
+    assert len(wall.sessions()) == 2
+    with wall.counting("ended_idle"):
+        data.close()
+
+
 def test_ftp_crosses_a_wire(wall, action):
     wall.commit(only("ftp", action))
     wired = {"near": "left", "far": "right", "seen_as": None}

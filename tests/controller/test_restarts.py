@@ -19,7 +19,8 @@ from fanwall_controller.p4runtime.switch import Switch
 from fanwall_lab.firewall import FANWALL, Settings
 from fanwall_lab.rig import rig
 from fanwall_lab.waiting import wait_until
-from tests.controller.harness import C6, S6, D, Harness, S, Talk, policy, tcp
+from tests.controller.harness import C6, S6, C, D, Harness, S, Talk, policy, tcp
+from tests.controller.test_algs import announce, numbers, only
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
 from tests.controller.test_switch_restarts import restart_switch
@@ -71,6 +72,23 @@ def test_a_restarted_controller_adopts_sessions_and_their_nat_ports(wall, number
         talk.exchange_data(1005, 5005)
     with wall.counting("ended_closed"):
         first.close(1009, 5009)
+
+
+def test_an_edited_ftp_connection_outlasts_the_controller_and_the_switch(wall):
+    wall.commit(only("ftp"))
+    talk, line = Talk(wall, port=21).open(), f"PORT {numbers(C, 1025)}\r\n"
+    sent = announce(wall, talk, line)
+    own, shifted = 1001 + len(line), 1001 + len(sent.load)
+    assert own != shifted
+    kill_controller(wall)
+    restart_controller(wall)
+    assert announce(wall, talk, line).load == sent.load
+    restart_switch(wall)
+    wall.send("wan", talk.from_server(tcp("A", 5001, shifted)))
+    assert wall.receive("lan").ack == own
+    again = announce(wall, talk, line, seq=own)
+    assert again.seq == shifted
+    assert again.load.startswith(b"PORT 192,")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One direction of a TCP connection, in which some bytes are replaced by more or fewer."""
 
 import struct
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,10 +25,20 @@ class _Edit(NamedTuple):
         return self.shift + len(self.text) - (self.end - self.start)
 
 
+SavedEdit = tuple[int, int, str, int]
+
+
 class EditedStream:
-    def __init__(self) -> None:
+    def __init__(self, saved: Iterable[SavedEdit] = ()) -> None:
         self.next: int | None = None  # the sender's first byte that has not been seen
-        self._edits: list[_Edit] = []
+        self._edits = [_Edit(start, end, text.encode(), shift) for start, end, text, shift in saved]
+
+    def saved(self) -> list[SavedEdit]:
+        return [(start, end, text.decode(), shift) for start, end, text, shift in self._edits]
+
+    def begin(self, start: int) -> None:
+        """Reads on from there, or after the saved edits, which must not be made twice."""
+        self.next = max(start, self._edits[-1].end) if self._edits else start
 
     def start_of(self, segment: Packet) -> int:
         """The unwrapped number of the segment's first byte of data."""
@@ -35,7 +46,9 @@ class EditedStream:
         return self._unwrapped(number + bool(segment.tcp_flags & SYN))
 
     def _unwrapped(self, number: int) -> int:
-        near = number if self.next is None else self.next
+        near = self.next
+        if near is None:
+            near = self._edits[-1].end if self._edits else number
         return near + (number - near + _WRAP // 2) % _WRAP - _WRAP // 2
 
     def edit(self, start: int, end: int, text: bytes) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fanwall.flows import Flow
+from fanwall.flows import TCP, Flow
 from fanwall.packets.parsing import Drop
 from fanwall.policy.decision import Decision, Path, SourceChoice, translate
 from fanwall.policy.model import ANY_SERVICE, Forward, Policy, SourceNatKind
@@ -69,7 +69,21 @@ class Expectations:
         self._by_client: Counter[int] = Counter()
         self._held: list[Callable[[], None]] = []
         self._has_news = asyncio.Event()
-        table.on_end.append(lambda session, _: self.cancel(session))
+        self._controls: dict[Session, Session] = {}  # by open data connection
+        self.transferring: Counter[Session] = Counter()  # those control connections
+        table.on_end.append(self._on_end)
+
+    def _on_end(self, session: Session, _: str) -> None:
+        self.cancel(session)
+        if control := self._controls.pop(session, None):
+            count_down(self.transferring, control)
+            control.last_active = max(control.last_active, session.last_active)
+
+    def fulfil(self, expected: Expectation, data: Session) -> None:
+        self.cancel(expected.control)
+        if data.client_key[1] == TCP:
+            self._controls[data] = expected.control
+            self.transferring[expected.control] += 1
 
     def _has_room_for(self, control: Session) -> bool:
         return control in self._by_control or (

@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from fanwall.clock import steady
 from fanwall.flows import TCP
@@ -54,6 +54,7 @@ class Expiry:
         self._timeouts = context.policy.timeouts
         self._by_service: dict[tuple[int, int], tuple[float, bool]] = {}  # a cache of those
         self._unanswered: dict[int, set[Session]] = {}  # a set for each running ask_states()
+        self.never_idle: Container[Session] = ()  # FTP's control connections, during a transfer
 
     def _timing(self, session: Session) -> tuple[float, float]:
         """The session's idle timeout, and the seconds between checks of its counters."""
@@ -194,6 +195,8 @@ class Expiry:
                 continue
             state, idle = session.state, read_at - session.last_active
             timeout, wait = self._timing(session)
+            if idle >= timeout and state is ESTABLISHED and session in self.never_idle:
+                session.last_active, idle = read_at, 0
             if idle >= timeout and state is not OPENING:
                 self._table.end(session, "closed" if state is CLOSING else "idle")
                 continue

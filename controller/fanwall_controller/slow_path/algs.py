@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fanwall.flows import UDP
-from fanwall.packets.edited_stream import EditedStream
 from fanwall.packets.fragments import Datagram
 from fanwall.packets.ftp import Announcement, Dialogue
 from fanwall.packets.parsing import RST, SYN, Drop, Packet
 from fanwall.packets.rewriting import transport_is_intact
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expectations import Expectations, is_named
+from fanwall_controller.sessions.ftp_edits import FtpEdits, Streams
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable
 
@@ -25,10 +25,8 @@ _TFTP_REQUESTS = (b"\0\1", b"\0\2")
 
 @dataclass
 class _Ftp:
+    streams: Streams
     dialogue: Dialogue = field(default_factory=Dialogue)
-    streams: tuple[EditedStream, EditedStream] = field(
-        default_factory=lambda: (EditedStream(), EditedStream())
-    )  # the client's, and the server's
 
 
 class Algs:
@@ -36,25 +34,32 @@ class Algs:
         self._context = context
         self.expectations = Expectations(context, table)
         self._ftp: dict[Session, _Ftp] = {}
+        self._edits = FtpEdits(context.options.ledger)
         table.on_end.append(self._forget)
 
     def _forget(self, session: Session, _: str) -> None:
-        self._ftp.pop(session, None)
+        if session.is_proxied:
+            self._ftp.pop(session, None)
+            self._edits.forget(session)
+
+    def _state_of(self, session: Session) -> _Ftp:
+        if session not in self._ftp:
+            self._ftp[session] = _Ftp(self._edits.load(session))
+        return self._ftp[session]
 
     def arriving(self, session: Session, reply: bool, packet: Packet) -> Packet:
         if not packet.is_tcp:
             return packet
         if not transport_is_intact(packet):  # an edit would give it a right checksum
             raise Drop("bad_checksum")
-        ftp = self._ftp.get(session)
-        return ftp.streams[not reply].answered(packet) if ftp else packet
+        return self._state_of(session).streams[not reply].answered(packet)
 
     def leaving(
         self, session: Session, reply: bool, datagram: Datagram, send: Callable[[Datagram], None]
     ) -> None:
         packet, announces = datagram.packet, False
         if packet.is_tcp:
-            ftp = self._ftp.get(session) or self._ftp.setdefault(session, _Ftp())
+            ftp = self._state_of(session)
             announces = self._read_ftp(session, reply, ftp, packet)
             edited = ftp.streams[reply].sent(packet)
             is_same_length = len(edited.ip) == len(packet.ip)
@@ -78,7 +83,7 @@ class Algs:
         stream = ftp.streams[reply]
         start, data = stream.start_of(segment), segment.data
         if stream.next is None and (data or segment.tcp_flags & SYN):
-            stream.next = start
+            stream.begin(start)
         if stream.next is None or not data or segment.tcp_flags & RST:
             return False
         if start > stream.next:  # what is missing may yet move these bytes
@@ -89,7 +94,7 @@ class Algs:
         for found in ftp.dialogue.read(reply, new):
             try:
                 if is_named(session):
-                    self._expect_ftp(session, reply, found, partial(_edit, stream, first))
+                    self._expect_ftp(session, reply, found, partial(self._edit, session, first))
                     announces = True
             except Drop as refusal:  # the line goes on as it is, and opens nothing
                 self._context.events[str(refusal)] += 1
@@ -100,7 +105,7 @@ class Algs:
         session: Session,
         reply: bool,
         found: Announcement,
-        edit: Callable[[Announcement, bytes], None],
+        edit: Callable[[bool, Announcement, bytes], None],
     ) -> None:
         _, inside, leaves = session.views(reply)
         # A server behind another NAT may name any address. Its client is expected at the server.
@@ -116,8 +121,11 @@ class Algs:
         # A client shares its outside address with others, and must not choose the port there.
         port = self.expectations.add(session, not reply, found.port, found.port if reply else None)
         if not keeps_text:
-            edit(found, found.spelling(leaves.source, port))
+            edit(reply, found, found.spelling(leaves.source, port))
 
-
-def _edit(stream: EditedStream, first: int, found: Announcement, text: bytes) -> None:
-    stream.edit(first + found.start, first + found.end, text)
+    def _edit(
+        self, session: Session, first: int, reply: bool, found: Announcement, text: bytes
+    ) -> None:
+        streams = self._ftp[session].streams
+        streams[reply].edit(first + found.start, first + found.end, text)
+        self._edits.save(session, streams)

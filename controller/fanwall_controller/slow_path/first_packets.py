@@ -90,7 +90,7 @@ class FirstPackets:
                     listener(interface, packet.flow, decision, str(drop))
                 raise
             if expected:
-                expectations.cancel(expected.control)
+                expectations.fulfil(expected, session)
             if session.epoch & EPOCH_HELD and packet.ttl > 1:
                 self.holds.wait_for_next_hop(session, inside_flow(packet.flow, decision.path))
         if frame is None or session.epoch & EPOCH_PROXIED or session.is_own:
