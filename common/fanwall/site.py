@@ -103,6 +103,7 @@ class Report:
     signatures_error: str | None = None  # why it has failed
     verdict: Verdict | None = None  # on the site's `trial`
     profiles: str = ""  # the profiles that its agents enforce
+    profiles_error: str | None = None
     files_error: str | None = None  # why it cannot store a file that it is fetching
 
     def encode(self) -> bytes:

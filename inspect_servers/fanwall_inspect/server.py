@@ -380,6 +380,7 @@ class _Server:
             log_error=self._outbox.error or self._disk_error,
             alerts_lost=self._outbox.lost,
             profiles=self._profiles.in_force,
+            profiles_error=self._supervisor.profiles_error,
             files_error=self._fetcher.error,
         )
         if site := self._uplink.site:

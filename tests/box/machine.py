@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fanwall import api
 from fanwall.errors import FanwallError
+from fanwall_box.layout import DEFAULT_SIGNATURES
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.waiting import wait_until
@@ -62,7 +63,8 @@ class Machine(ExitStack):
         ip(self.far[number], "link set eth0 up")
 
     def sh(self, script):
-        """Runs a script on the machine, with /etc/fanwall in the test's directory."""
+        """Runs a script on the machine, with /etc/fanwall and the signatures in the test's own."""
+        script = script.replace(str(DEFAULT_SIGNATURES), str(LAB_RULES))
         script = script.replace("/etc/fanwall", str(self.policy.parent))
         variables = [f"{name}={value}" for name, value in self.env.items() - os.environ.items()]
         return self.box.run("env", *variables, "bash", "-e", stdin=script)

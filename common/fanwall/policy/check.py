@@ -24,6 +24,7 @@ from fanwall.policy.problems import PolicyError, Problem
 from fanwall.policy.profiles import domain_files
 from fanwall.policy.ranges import merge
 from fanwall.program.pipeline import DEFAULT_PROFILE, GENERATED, Pipeline
+from fanwall.signatures.index import read_parcel
 
 LARGEST_PROFILE = "large"
 
@@ -51,6 +52,7 @@ def check(path: Path, profile: str | None = None, cpu_port: int | None = None) -
             blocked = _read_lists(policy, report)
             _read_domains(policy, report)
             contents = _read_groups(policy, report)
+            _read_signatures(policy, report)
             plan = make_plan(leased := with_example_leases(policy))
             report.warnings += warnings(policy)
             report.notes += notes(policy)
@@ -109,6 +111,14 @@ def _read_groups(policy: Policy, report: Report) -> dict[Source, Listed]:
         except PolicyError as error:
             report.errors += error.problems
     return contents
+
+
+def _read_signatures(policy: Policy, report: Report) -> None:
+    """Finds what is plain without Suricata. `commit --dry-run` asks a server about the rest."""
+    try:
+        read_parcel(policy.signatures)
+    except FanwallError as error:
+        report.errors.append(Problem(policy.name, 0, f"its signatures cannot be used: {error}"))
 
 
 def _read_lists(policy: Policy, report: Report) -> AddressSet:

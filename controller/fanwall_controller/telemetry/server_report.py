@@ -69,8 +69,7 @@ def _troubles(report: _Report) -> Iterator[str]:
         )
     if error := report["reload_error"]:
         yield f"the old rules stay in force: {error}"
-    if error := report["files_error"]:
-        yield error
+    yield from filter(None, (report["files_error"], report["profiles_error"]))
     if error := report["log_error"]:
         yield f"cannot write its log: {error}"
     if lost := report["alerts_lost"]:
