@@ -125,8 +125,12 @@ def test_held_down_ports_are_bounded():
 def test_ready_made_updates_hold_masks_and_priorities(priority):
     for entry in make_plan(POLICY).entries:
         entry = entry._replace(priority=priority) if entry.priority else entry
-        plain = serialise(INSERT, p4r.Entity(table_entry=PIPELINE.encode(entry)))
-        assert PIPELINE.update(INSERT, entry) == plain
+        [update] = p4r.WriteRequest.FromString(PIPELINE.update(INSERT, entry)).updates
+        assert update.type == INSERT
+        # Compared as values, since a template pads one of three bytes to four.
+        plain = PIPELINE.decode(PIPELINE.encode(entry))
+        assert PIPELINE.decode(update.entity.table_entry) == plain
+        assert plain.priority == entry.priority
 
 
 @pytest.mark.parametrize("prefix", [(0, 0), (0x25000000, 8), (0xC0000225, 32)])
