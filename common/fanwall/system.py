@@ -3,7 +3,9 @@
 import os
 import pwd
 import shutil
+import socket
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,3 +63,11 @@ def run(*command: str | float | Path, stdin: str = "", timeout: float | None = N
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def machine_identity() -> str:
+    """Differs between machines, and outlasts a reboot."""
+    with suppress(OSError):
+        if identity := Path("/etc/machine-id").read_text().strip():
+            return identity
+    return socket.gethostname()

@@ -218,3 +218,21 @@ def test_no_lease_takes_an_inside_network_or_breaks_the_plan(address, length, ro
 def test_the_manuals_example_loads_without_a_warning():
     (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/dhcp.md").read_text(), re.DOTALL)
     assert list(warnings(parse_policy(text))) == []
+
+
+def test_only_a_dhcp_uplinks_default_mac_address_differs_between_machines(monkeypatch):
+    text = """
+    interfaces:
+      wan: {port: 1, zone: outside, addresses: dhcp}
+      stated: {port: 2, zone: outside, addresses: dhcp, mac: "02:00:00:00:00:07"}
+      lan: {port: 3, zone: inside, addresses: 10.0.0.1/24}
+    """
+
+    def macs_on(machine):
+        monkeypatch.setattr("fanwall.policy.load_network.machine_identity", lambda: machine)
+        return [interface.mac for interface in parse_policy(text).interfaces.values()]
+
+    one, other = macs_on("one"), macs_on("other")
+    assert one == macs_on("one")
+    assert one[0] != other[0]
+    assert one[1:] == other[1:]

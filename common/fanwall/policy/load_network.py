@@ -1,6 +1,7 @@
 """The sections that describe the cabling: interfaces, zones and servers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from hashlib import sha256
 from ipaddress import IPv4Interface, IPv6Interface
 
@@ -21,6 +22,7 @@ from fanwall.policy.model import (
 )
 from fanwall.policy.problems import Invalid, one_named, quote
 from fanwall.policy.reader import Fields, Reader
+from fanwall.system import machine_identity
 
 MAX_INTERFACES = 255
 MAX_ZONES = 63
@@ -104,6 +106,8 @@ class Network:
                 line=fields.line,
             )
             interface = read_dhcp(self._reader, interface, fields)
+            if interface.is_dhcp_client and "mac" not in fields:
+                interface = replace(interface, mac=_derived_mac(name, machine_identity()))
             self._check_zone(interface, fields)
             self.interfaces[name] = interface
             _check_interface(interface, fields)
