@@ -251,6 +251,7 @@ class Controller:
         self.table.resume()
         if self.stack:  # only now can the twins announce their addresses
             await self.stack.follow(policy)
+            self.neighbours.answerer.announce_nat_addresses()
         await self.installer.tidy()
         return ended
 

@@ -104,6 +104,10 @@ def announcement(own_mac: int, address: int) -> bytes:
     return answer(Discovery(6, 0, 0, address), own_mac)
 
 
+def gratuitous_arp(own_mac: int, address: int) -> bytes:
+    return _arp(_ARP_REQUEST, own_mac, address, (1 << 48) - 1, address)
+
+
 def _group_mac(group: int) -> int:
     return 0x3333 << 32 | group & 0xFFFFFFFF
 

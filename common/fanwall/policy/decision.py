@@ -110,7 +110,7 @@ def decide(
 
 
 def first_rule(
-    policy: Policy, from_zone: str, to_zone: str, inside: Flow, now: float
+    policy: Policy, from_zone: str, to_zone: str | None, inside: Flow, now: float
 ) -> Rule | None:
     found = matchers(policy).rules.matching(from_zone, to_zone, inside)
     while found:
@@ -236,13 +236,13 @@ def _mapping_of(nat: SourceNat, flow: Flow) -> int:
     return nat.addresses.v4[0][0] + flow.source - nat.selector.source.v4[0][0]
 
 
-def _networks_of(interface: Interface) -> Ranges:
+def networks_of(interface: Interface) -> Ranges:
     networks = (own.network for own in interface.addresses if own.version == 4)
     return merge((int(each.network_address), int(each.broadcast_address)) for each in networks)
 
 
 def is_on(interface: Interface, address: int) -> bool:
-    return contains(_networks_of(interface), address)
+    return contains(networks_of(interface), address)
 
 
 def spoofed(policy: Policy, interface: Interface, version: int, source: int) -> bool:
@@ -297,7 +297,7 @@ def _usable_on(egress: Interface, standing: Sequence[Route], addresses: Ranges) 
     uplinks = _uplinks(standing)
     if uplinks.pop(egress.id, None):
         for other in uplinks.values():
-            addresses = subtract(addresses, _networks_of(other))
+            addresses = subtract(addresses, networks_of(other))
     return addresses
 
 

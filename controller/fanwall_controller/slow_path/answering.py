@@ -2,11 +2,20 @@
 
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from fanwall.headers import Kind
-from fanwall.packets.discovery import Discovery, answer, is_about_routers, link_local
+from fanwall.packets.discovery import (
+    Discovery,
+    answer,
+    gratuitous_arp,
+    is_about_routers,
+    link_local,
+)
 from fanwall.packets.parsing import parse_frame
+from fanwall.policy.decision import networks_of
 from fanwall.policy.model import Interface
+from fanwall.policy.ranges import intersect
 from fanwall_controller.counting import TokenBucket
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.slow_path.crowding import Crowding
@@ -14,6 +23,7 @@ from fanwall_controller.stack.stack import Stack
 
 # Questions a second that go to Linux, which keeps an entry for whoever asks; see crowding.py.
 _LINUX_RATE, _LINUX_BURST = 25, 200
+_MOST_ANNOUNCED = 1024  # NAT addresses on one link
 
 
 class Answerer:
@@ -26,6 +36,19 @@ class Answerer:
         self._context, self._stack, self._is_on_link = context, stack, is_on_link
         self._for_linux = TokenBucket(_LINUX_RATE, _LINUX_BURST, time.monotonic())
         self._crowding = Crowding(context, stack)
+        self._announced: set[tuple[int, int, int]] = set()  # interface id, MAC address, address
+
+    def announce_nat_addresses(self) -> None:
+        """Linux announces only its own, so a router would go on using an earlier MAC address."""
+        policy, before, self._announced = self._context.policy, self._announced, set()
+        for interface in policy.interfaces.values():
+            runs = intersect(policy.nat_addresses.v4, networks_of(interface))
+            every = (address for first, last in runs for address in range(first, last + 1))
+            for address in islice(every, _MOST_ANNOUNCED):
+                if self._is_on_link((interface.id, 4, address)):
+                    self._announced.add((interface.id, interface.mac, address))
+        for interface_id, mac, address in sorted(self._announced - before):
+            self._context.send(gratuitous_arp(mac, address), Kind.EMIT, interface=interface_id)
 
     def passes_on(self, interface: Interface, frame: bytes) -> bool:
         """Gives the stack's daemons what is about routers. Returns whether the frame was that."""

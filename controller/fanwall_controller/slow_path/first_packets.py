@@ -11,7 +11,7 @@ from fanwall.packets.fragments import Datagram
 from fanwall.packets.parsing import SYN, Drop, Packet
 from fanwall.packets.rewriting import quote, reverse, transport_is_intact
 from fanwall.policy import Decision, decide, spoofed
-from fanwall.policy.decision import inside_flow, reaches_stack, was_deferred
+from fanwall.policy.decision import first_rule, inside_flow, reaches_stack, was_deferred
 from fanwall.policy.model import Action, Interface, Rule
 from fanwall.policy.own_stack import LINK_GROUPS, has_link_source, is_forged_dhcp, is_ping
 from fanwall_controller.p4runtime.blocks import Blocks
@@ -122,7 +122,20 @@ class FirstPackets:
             raise Drop("block_list")
         if policy.sources and was_deferred(policy, interface, flow, decision.path, time.time()):
             self._stand_in(decision, flow)
+        elif local:
+            self._count_for_stack(interface, flow, decision)
         return decision
+
+    def _count_for_stack(self, interface: Interface, flow: Flow, decision: Decision) -> None:
+        """Gives a rule to `self` the hits that the switch has counted on some earlier entry."""
+        policy, rule, inside = self.context.policy, decision.rule, inside_flow(flow, decision.path)
+        if not (rule and rule.id and rule.selector.to_self):
+            return
+        is_to_group = LINK_GROUPS.holds(flow.version, flow.destination)
+        if is_to_group or rule is not first_rule(
+            policy, interface.zone.name, None, inside, time.time()
+        ):
+            self._hits[rule.name] += 1
 
     def _stand_in(self, decision: Decision, flow: Flow) -> None:
         """Counts, and denies in silence, as the switch would have if it held the rule's groups."""

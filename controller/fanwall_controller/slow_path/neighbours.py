@@ -50,7 +50,7 @@ class _Neighbour:
 class Neighbours:
     def __init__(self, context: Context, stack: Stack | None = None) -> None:
         self._context = context
-        self._answerer = Answerer(context, stack, self._is_on_link)
+        self.answerer = Answerer(context, stack, self._is_on_link)
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # unresolved neighbours, by interface
         self._by_interface: Counter[int] = Counter()  # neighbours, resolved or not
@@ -84,10 +84,10 @@ class Neighbours:
             await self._write_gateways()
 
     def on_discovery(self, interface: Interface, frame: bytes) -> None:
-        if self._answerer.passes_on(interface, frame):
+        if self.answerer.passes_on(interface, frame):
             return
         found = parse_discovery(frame)
-        for_us = self._answerer.take(interface, frame, found)
+        for_us = self.answerer.take(interface, frame, found)
         hop = (interface.id, found.version, found.sender)
         # A host that asks for us will soon get packets, so learn it, in up to half of the table.
         expected = for_us and len(self._known) < self._capacity // 2 and self._is_on_link(hop)
