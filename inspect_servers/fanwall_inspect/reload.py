@@ -61,7 +61,7 @@ def judge(
     fresh, rejected, skipped = _test(fresh, running, account)
     accepted = _accepted(fresh, [*rejected, *skipped])
     if not accepted:
-        raise FanwallError(f"{[*rejected, *skipped][0]}; Suricata accepts none of the rules")
+        raise FanwallError(f"Suricata accepts none of the rules. {[*rejected, *skipped][0]}")
     old_files = {rule.signature.path for rule in running.ruleset.rules} if running else set()
     sizes = Counter(rule.signature.path for rule in fresh.rules)
     faults = Counter(rejection.signature.path for rejection in rejected)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fanwall.errors import FanwallError
-from fanwall_lab.firewall import FANWALL, LAB_RULES, SERVER_INTERFACE
+from fanwall_lab.firewall import FANWALL, SERVER_INTERFACE
 from fanwall_lab.origin import content, mark
 from fanwall_lab.streams import Tally
 from fanwall_lab.waiting import wait_until
@@ -76,6 +76,13 @@ class Site:
         wait_until(is_settled, 120)
         (digest,) = self.digests()
         return digest
+
+    def start_without_rules(self, name):
+        directory = self.firewall.server_directory(name)
+        command = [*FANWALL, "serve", "--interface", SERVER_INTERFACE, "--log-dir", directory]
+        self.firewall.servers[name] = self.firewall.server_namespaces[name].start(
+            f"server {name}", command, directory / "server.log"
+        )
 
     def loads(self):
         logs = (self.firewall.server_directory(name) / "server.log" for name in SERVERS)
@@ -229,10 +236,7 @@ def test_a_late_server_with_no_rules_of_its_own_gets_those_in_force_with_their_d
         assert not server["live"] or server["report"]["signatures"] == wanted
         return server["live"]
 
-    command = [*FANWALL, "serve", "--interface", SERVER_INTERFACE, "--log-dir", directory]
-    firewall.servers["ids3"] = firewall.server_namespaces["ids3"].start(
-        "server ids3", command, directory / "server.log"
-    )
+    site.start_without_rules("ids3")
     wait_until(joins_only_on_the_rules_in_force, 120)
     site.settle()
     assert site.servers()["ids3"]["report"]["rules"] == PLANTS + 2
@@ -277,8 +281,9 @@ def test_a_published_set_may_start_with_a_few_rejected_rules_but_gains_none_unas
 @pytest.mark.long
 def test_without_the_policys_signatures_a_server_runs_its_own_or_says_that_it_has_none(site):
     site.commit(dropping("policy"))
+    site.firewall.stop_server("ids3")
+    site.start_without_rules("ids3")
     site.firewall.restart_server("ids1")
-    assert site.firewall.settings.signatures == LAB_RULES
     bare = site.directory / "bare.yaml"
     bare.write_text(OFFICE.read_text())
     said = site.fanwall("commit", bare, status=1)

@@ -24,7 +24,7 @@ Comment = Annotated[
 Force = Annotated[
     bool,
     typer.Option(
-        "--force", help="Take signatures that have halved, or of which Suricata rejects some."
+        "--force", help="Take signatures that have halved, are partly rejected, or go unchecked."
     ),
 ]
 Wait = Annotated[bool, typer.Option(help="Wait until the servers run the new signatures.")]
