@@ -12,6 +12,7 @@ from scapy.layers.l2 import Ether
 
 from fanwall.headers import Reason
 from fanwall.policy import PolicyError, decide, make_plan, parse_policy
+from fanwall.policy.block_list import parse_block
 from fanwall.policy.check import check, tables_of
 from fanwall.policy.decision import was_deferred
 from fanwall.policy.explain import explain, find_ingress, parse_flow
@@ -20,6 +21,7 @@ from fanwall.policy.lint import warnings
 from fanwall.policy.members import Host
 from fanwall.policy.placement import describe_groups, restricting
 from fanwall.policy.plan_rules import DENY, PERMIT, REPORT, STATELESS, verdict
+from fanwall.policy.ranges import merge
 from fanwall.program.pipeline import Pipeline
 from tests.policy.sample import ROUTES, SITE, decision, errors, rule_for, site
 from tests.policy.switch_model import PlannedSwitch
@@ -66,6 +68,12 @@ def test_an_empty_group_matches_nothing_and_its_negation_everything(contents):
         rules: [{destination: feed, action: deny}, {name: b, destination: not feed, action: allow}]
     """)
     assert rule_for(filled(policy, **contents), OUT.format("192.0.2.7")) == "b"
+
+
+def test_a_long_file_in_any_order_is_merged_whole():
+    lines = [*scattered(45_000), "11.0.16.0/20", "11.1.0.0-11.1.255.255"]
+    random.Random(1).shuffle(lines)
+    assert listed(*lines).line() == merge(parse_block(line)[1] for line in lines)
 
 
 def test_source_nat_follows_a_group():

@@ -3,7 +3,10 @@
 import io
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from socket import AF_INET, inet_pton
 
@@ -16,10 +19,11 @@ from fanwall.policy.lists.records import Table, heading, implied_heading, json_v
 from fanwall.policy.loader import read_text
 from fanwall.policy.model import AddressSet
 from fanwall.policy.problems import MAX_PROBLEMS, Invalid, PolicyError, Problem
-from fanwall.policy.ranges import Range, merge
+from fanwall.policy.ranges import Range, Ranges, merge, merge_sorted
 
 MAX_LIST_BYTES = 128 << 20
 MAX_LIST_LINES = 4_000_000
+_SORTED_AT_ONCE = 20_000
 
 Report = Callable[[int, str], None]  # called with a line's number and what is wrong with it
 
@@ -55,7 +59,18 @@ def parse_block_list(text: str, name: str) -> AddressSet:
             runs[version].append(run)
         if problems:
             raise PolicyError(*problems)
-        return AddressSet(merge(runs[4]), merge(runs[6]))
+        return AddressSet(_merged(runs[4]), _merged(runs[6]))
+
+
+def _merged(runs: list[Range]) -> Ranges:
+    """Merges piece by piece, since one sort of a million would hold the GIL for half a second."""
+    if len(runs) <= _SORTED_AT_ONCE:
+        return merge(runs)
+    cuts = sorted(first for first, _ in runs[:: _SORTED_AT_ONCE // 4])
+    pieces: list[list[Range]] = [[] for _ in range(len(cuts) + 1)]
+    for run in runs:
+        pieces[bisect_right(cuts, run[0])].append(run)
+    return merge_sorted(chain.from_iterable(sorted(each, key=itemgetter(0)) for each in pieces))
 
 
 def _read(text: str, report: Report) -> Iterable[Block]:

@@ -20,10 +20,17 @@ from fanwall.text import counted
 # Every commit and refresh writes these again, so more would make each take many seconds.
 MOST_IN_SWITCH = 16_384
 
+_FREED_AT_ONCE = 10_000
+
 
 def parse_group_file(text: str, path: Path) -> Listed:
     with collector_paused():
-        return Listed(parse_block_list(text, str(path)), hash(text))
+        addresses = parse_block_list(text, str(path))
+        listed, runs = Listed(addresses, hash(text)), [*addresses.v4, *addresses.v6]
+        del addresses
+        while runs:  # freeing a million at once would hold the GIL for a quarter of a second
+            del runs[-_FREED_AT_ONCE:]
+        return listed
 
 
 def read_group_file(path: Path) -> Listed:

@@ -10,9 +10,13 @@ Prefix = tuple[int, int]  # value and length
 
 
 def merge(ranges: Iterable[Range]) -> Ranges:
+    return merge_sorted(sorted(ranges, key=itemgetter(0)))
+
+
+def merge_sorted(ranges: Iterable[Range]) -> Ranges:
     merged: list[Range] = []
     end = -2
-    for run in sorted(ranges, key=itemgetter(0)):
+    for run in ranges:
         if run[0] > end + 1:
             merged.append(run)
             end = run[1]
