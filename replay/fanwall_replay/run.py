@@ -23,6 +23,7 @@ from fanwall_replay.capture import Capture
 from fanwall_replay.pcap import open_capture
 from fanwall_replay.player import OUTPUTS, Player, Progress
 from fanwall_replay.primers import PRIMER_MAC, Primers
+from fanwall_replay.profiles import Profiles
 from fanwall_replay.quiescence import Status, counted_drops, server_total
 
 # The most packets in flight that cannot overflow a queue. A home server holds 512 packets.
@@ -120,10 +121,12 @@ def replay(
                 status = player.play(capture, primers.batches, progress)
                 seconds = time.monotonic() - start
                 monitored = _monitored_now(running.firewall)
+                profiles = Profiles(running.firewall)
                 progress("stopping the firewall", 0, None)
             # Suricata logs its last alerts as it stops, so read the logs only now.
             monitored |= _monitored_earlier(running.firewall)
-            alerts = _merge_events(running.firewall, out / _EVE, monitored)
+            profiles.read_log(f"{_EVE}*")
+            alerts = _merge_events(running.firewall, out / _EVE, monitored, profiles)
             _refuse_losses(status)
             summary = _summarise(settings, capture, player, status, alerts, seconds)
             (out / _SUMMARY).write_text(json.dumps(asdict(summary), indent=2) + "\n")
@@ -186,14 +189,17 @@ def _monitors(firewall: Firewall) -> bool:
     return any(rule.action.monitors for rule in firewall.settings.policy.rules)
 
 
-def _merge_events(firewall: Firewall, merged: Path, monitored: Collection[str]) -> int:
+def _merge_events(
+    firewall: Firewall, merged: Path, monitored: Collection[str], profiles: Profiles
+) -> int:
     """Merges the servers' EVE logs, whose lines start with the time. Returns the alert count."""
     with ExitStack() as stack, merged.open("wb") as output:
         paths = (firewall.server_directory(name) / _EVE for name in firewall.server_namespaces)
         logs = [stack.enter_context(path.open("rb")) for path in paths if path.exists()]
         alerts = 0
-        for line in heapq.merge(*logs):
+        for line in heapq.merge(*logs, profiles.refusals):
             is_alert = b'"event_type":"alert"' in line
+            line = profiles.with_real_action(line) if is_alert else line
             output.write(_with_real_action(line, monitored) if is_alert and monitored else line)
             alerts += is_alert
     return alerts

@@ -96,7 +96,7 @@ def test_a_domain_is_spelled_as_it_travels(written, meant):
     [
         "b.example\na.example\nb.example",
         "\ufeff# a title\r\n\r\n  A.Example.  # a note\r\n*.b.example\r\n",
-        "127.0.0.1 localhost\n::1 ip6-localhost\n0.0.0.0 0.0.0.0\n0.0.0.0\ta.example b.example #x\n",
+        "127.0.0.1 localhost\n::1 ip6-loop\n0.0.0.0 0.0.0.0\n0.0.0.0\ta.example b.example #x\n",
         "127.0.0.1 localhost.localdomain\nfe80::1%lo0 localhost\n:: a.example\n0 b.example\n",
         "[Adblock Plus 2.0]\n! Title\n||a.example^\n||b.example^$important\n",
         "address=/a.example/0.0.0.0\nlocal=/b.example/\n",

@@ -207,7 +207,9 @@ def test_an_alert_and_why_name_the_profile(lab):
     assert not curl(lab.hosts["staff"], "https://why.games.example:7000/")
     refusal = "profile staff refuses the domain why.games.example"
     wait_until(lambda: alerts(lab, refusal))
-    why = lab.firewall.call("why", protocol="tcp", source="10.10.0.2", destination=f"{WEBSITE}:7000")
+    why = lab.firewall.call(
+        "why", protocol="tcp", source="10.10.0.2", destination=f"{WEBSITE}:7000"
+    )
     assert (why["profile"], why["causes"]) == ("staff", ["domain"])
     assert "Profile staff refused the domain why.games.example." in why["findings"]
 

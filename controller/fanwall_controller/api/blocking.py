@@ -15,10 +15,10 @@ from fanwall.policy.networks import Network, addresses_of
 from fanwall.policy.placement import describe_groups
 from fanwall.policy.ranges import Ranges, intersect, merge
 from fanwall_controller.api.callers import caller_name
+from fanwall_controller.api.enforcing import enforce
 from fanwall_controller.api.refreshing import Refreshing
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
 from fanwall_controller.config.deadlines import by_wall_clock
-from fanwall_controller.config.enforcing import enforce
 from fanwall_controller.config.feeds import fit_feeds, read_feeds
 from fanwall_controller.config.host_addresses import hosts_of
 from fanwall_controller.config.manual_blocks import ManualBlocks, combine

@@ -15,6 +15,7 @@ from fanwall.policy.placement import restricting
 from fanwall.policy.problems import PolicyError, Problem, quote
 from fanwall.text import printable
 from fanwall_controller.api.callers import caller_name
+from fanwall_controller.api.enforcing import enforcing
 from fanwall_controller.api.listing import refresh
 from fanwall_controller.api.server import Operations
 from fanwall_controller.api.signatures import (
@@ -24,7 +25,6 @@ from fanwall_controller.api.signatures import (
     read_signatures,
 )
 from fanwall_controller.api.withdrawal import stop_if_withdrawn
-from fanwall_controller.config.enforcing import enforcing
 from fanwall_controller.config.feeds import Feeds, LastGood, fit_feeds, read_feeds
 from fanwall_controller.config.host_addresses import hosts_of
 from fanwall_controller.config.in_force import NOTHING

@@ -4,7 +4,7 @@ enum { KEPT_FOR_REFUSALS = NAME_QUEUE_BYTES / 2, LONGEST_BODY = 1400 };
 
 void names_add(struct names *names, struct server *server, uint8_t *header, const char *domain)
 {
-    size_t length = smaller(strlen(domain), UINT8_MAX);
+    size_t length = strnlen(domain, UINT8_MAX);
     size_t room = NAME_QUEUE_BYTES - (name_refusal(header) ? 0 : KEPT_FOR_REFUSALS);
     if (names->length + NAME_BYTES + length > room) {
         server->counters.names_lost++;
