@@ -163,7 +163,7 @@ def test_later_requests_of_a_kept_connection(lab, servers, size):
     for host, status in (("example.org", {0}), ("games.example", CURL_IS_RESET)):
         second = ("-v", "-H", f"Host: {host}", f"http://{WEBSITE}/{host}")
         done = attempt(lab.hosts["staff"], "curl", "-so", "/dev/null", *first, *second)
-        assert done.returncode in status and "existing connection" in done.stderr, done.stderr
+        assert done.returncode in status and "using existing" in done.stderr, done.stderr
     assert "games" not in servers["http"].output()
 
 
