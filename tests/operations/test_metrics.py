@@ -9,6 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client.parser import text_string_to_metric_families
 
 from fanwall_controller.telemetry.outputs import Outputs
+from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import Talk, policy, tcp
 from tests.support.shared import ROOT
@@ -66,6 +67,8 @@ def test_the_dashboard_and_the_manual_use_only_metrics_and_labels_that_exist(wal
                 wanted = choices.split("|")[:1] if label == "event" else choices.split("|")
                 assert set(wanted) <= known[name][label], query
     documented = set(re.findall(r"`(fanwall_\w+)", (ROOT / "docs/operations.md").read_text()))
+    if wall.firewall.settings.switch is not SwitchKind.EMBEDDED:  # BMv2 does not report its ports
+        documented = {name for name in documented if not name.startswith("fanwall_port_")}
     assert documented == {name for name in known if name.startswith("fanwall_")}
 
 

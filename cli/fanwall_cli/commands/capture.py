@@ -4,9 +4,9 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -82,7 +82,7 @@ def capture(
     )
     name = "standard output" if output == "-" else printable(output)
     try:
-        with _ending_at_signals():
+        with _ending_at_signals(), closing(cast(Generator[bytes, None, None], pages)):
             _record(map(json.loads, pages), output, name)
     except BrokenPipeError:
         pass  # the reader has seen enough
