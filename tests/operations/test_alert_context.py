@@ -42,7 +42,9 @@ def noted(wall, talk):
 
 
 def words(alert):
-    return alert_line(alert).split(alert["community_id"])[1].split()
+    _destination, *found, last = alert_line(alert).split(" -> ")[1].split()
+    assert last == alert["community_id"]
+    return found
 
 
 def test_an_alert_has_its_zones_rule_profile_and_nat_addresses(wall):

@@ -29,7 +29,7 @@ from fanwall_controller.telemetry.capture_entries import TABLE, host_entries, se
 # heartbeats, so there must never be many. BMv2 is slow, and each copy costs it a packet's time.
 _EMBEDDED_RATE, _OTHER_RATE = (2000, 500), (200, 100)
 _COPIED, _MISSED = 0, 1  # the cells of the counter `captured`
-_PAGE_SECONDS, _LOOK_SECONDS, _LAST_COPIES_SECONDS = 0.05, 0.25, 2
+_PAGE_SECONDS, _LOOK_SECONDS, _TURN_SECONDS, _LAST_COPIES_SECONDS = 0.05, 0.25, 1, 2
 
 
 async def _clear(switch: Switch) -> None:
@@ -43,7 +43,7 @@ async def _count(switch: Switch) -> Counter[int]:
 
 class Capturing(Operations):
     # The switch has one meter for copies, and they bear no capture's name: so, one at a time.
-    _running: asyncio.Task[dict[str, int]] | None = None
+    _running: tuple[Capture, asyncio.Task[dict[str, int]]] | None = None
     _cleared: Switch | None = None  # the connection on which the table was last emptied
     _writing: asyncio.Lock
 
@@ -89,7 +89,7 @@ class Capturing(Operations):
         # A task of its own keeps to the limits and clears up, even if the reader stalls or dies.
         task = asyncio.create_task(self._run(controller, capture, entries, rate, followed, begun))
         task.add_done_callback(lambda _: begun.set())
-        self._running = task
+        self._running = capture, task
         try:
             await begun.wait()
             if task.done():
@@ -114,9 +114,14 @@ class Capturing(Operations):
         return found[-1]
 
     async def _wait_for_turn(self) -> None:
-        if self._running:  # its command may have been killed a moment ago
-            await asyncio.wait([self._running], timeout=2 * _LOOK_SECONDS)
-        if self._running and not self._running.done():
+        if not self._running:
+            return
+        capture, task = self._running
+        with suppress(TimeoutError):  # its command may have been killed a moment ago
+            await asyncio.wait_for(capture.has_ended.wait(), _TURN_SECONDS)
+        if capture.why_ended:
+            await asyncio.wait([task])
+        if not self._running[1].done():
             raise FanwallError("another `fanwall capture` is running; the switch serves only one")
 
     async def _run(

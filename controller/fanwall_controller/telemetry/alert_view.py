@@ -51,7 +51,7 @@ def alert_line(record: dict[str, Any]) -> str:
         f"[{alert.get('gid')}:{alert.get('signature_id')}:{alert.get('rev')}]",
         alert.get("signature"),
         f"{{{record.get('proto', '?')}}} {_end(record, 'src')} -> {_end(record, 'dest')}",
-        record.get("community_id", "-"),
         *_session_words(session_of(record)),
+        record.get("community_id", "-"),  # scripts take it as the last word
     )
     return printable("  ".join(map(str, parts)))
