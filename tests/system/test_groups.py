@@ -1,5 +1,6 @@
 """Address groups from files and host names, with a real resolver and real connections."""
 
+import json
 import signal
 import socket
 from contextlib import ExitStack, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fanwall.errors import FanwallError
+from fanwall_lab.firewall import FANWALL
 from fanwall_lab.lab import Lab
 from fanwall_lab.waiting import wait_until
 from tests.support.labs import lab_for
@@ -109,7 +111,7 @@ def running(switch_kind, tmp_path_factory):
     (folder / "policy.yaml").write_text(POLICY)
     (folder / "feed.txt").write_text(f"{A}\n")
     with (
-        lab_for(folder / "policy.yaml", switch_kind, tmp_path_factory) as lab,
+        lab_for(folder / "policy.yaml", switch_kind, tmp_path_factory, profile="standard") as lab,
         ExitStack() as stack,
     ):
         wan, site = lab.hosts["wan"], Site(lab, folder)
@@ -172,6 +174,26 @@ def test_a_name_is_followed_and_an_old_address_stays_for_a_while(site):
         wait_until(lambda: not site.has_session(doomed))
         assert site.has_session(spared)
     assert site.reaches(B, BY_NAME) and site.is_denied(D6, BY_NAME)
+
+
+def test_explain_asks_the_resolver_only_on_request(site):
+    def explained(*options):
+        words = "explain", site.folder / "policy.yaml", "tcp", "10.0.1.2", f"{A}:{BY_NAME}"
+        return json.loads(site.lab.firewall.namespace.run(*FANWALL, *words, "--json", *options))
+
+    assert explained().items() >= {"rule": None, "unknown": ["mirror.test"]}.items()
+    assert explained("--resolve").items() >= {"rule": "mirror", "unknown": []}.items()
+
+
+def test_a_feed_above_a_stateless_rule_never_leaves_the_switch(site):
+    report = site.commit(POLICY + f"  - {{destination: '{D6}', action: allow, stateless: true}}\n")
+    assert report["warnings"] == []
+    site.write_feed(*(ip_address(0x0B000000 + 2 * n) for n in range(280_000)))
+    with pytest.raises(FanwallError, match=r"stateless rule .* 1 network, stay in force"):
+        site.call("block_reload")
+    assert site.judge("feed") == "switch" and site.is_denied(A, BY_FILE, "listed")
+    site.call("rollback")
+    assert site.judge("feed") == "controller" and site.reaches(A, BY_FILE)
 
 
 def test_contents_outlast_a_restart_with_no_resolver_and_no_file(site):
