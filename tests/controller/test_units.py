@@ -19,7 +19,7 @@ from fanwall.policy import make_plan, parse_policy
 from fanwall.policy.decision import SourceChoice
 from fanwall.policy.model import SourceNatKind
 from fanwall.program.entries import Entry
-from fanwall.program.pipeline import DELETE, INSERT, Pipeline, serialise
+from fanwall.program.pipeline import DELETE, INSERT, Pipeline
 from fanwall.rpc import headers
 from fanwall_controller.config.manual_blocks import ManualBlocks
 from fanwall_controller.config.store import Revision, Store

@@ -60,7 +60,7 @@ def parser_fault(directory: Path) -> str | None:
         return None
     return (
         f"the compiler left every select out of the parser in {assembly}, so the chip would "
-        'misread all packets; mend p4c as "The compiler" in docs/tofino.md shows, and compile again'
+        'misread all packets; see "The compiler" in docs/tofino.md'
     )
 
 

@@ -68,7 +68,8 @@ class RoutingTable:
         self.faults: Mapping[Watched, Fault] = {}
         self.choices = {version: PrefixMap[Choice](bits) for version, bits in ADDRESS_BITS.items()}
         self._dead: set[Key] = set()  # the prefixes whose routes are all withdrawn
-        for each in (*routes, *blackholes):
+        given: Candidates = (*routes, *blackholes)
+        for each in given:
             self.configured[each.key] = (*self.configured.get(each.key, ()), each)
         self.holes = set(_holes(interfaces))
         self.holes |= {(version, own, ADDRESS_BITS[version]) for version, own in added_addresses}

@@ -77,7 +77,8 @@ class StackRoutes:
             routes, rules = self._wanted(policy, version)
             if self._written.get(version) == (routes, rules):
                 continue
-            old_routes, old_rules = self._written.pop(version, None) or self._read(version)
+            written = self._written.pop(version, None)
+            old_routes, old_rules = written or self._read(version)
             commands = [
                 f"route replace {route}"
                 for place, route in routes.items()
