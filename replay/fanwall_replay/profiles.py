@@ -14,28 +14,11 @@ from fanwall_lab.firewall import Firewall
 class Profiles:
     def __init__(self, firewall: Firewall) -> None:
         """To be made while the firewall still runs."""
-        self._firewall = firewall
         self._by_name = firewall.settings.policy.profiles
         sessions = firewall.call("sessions") if self._by_name else ()
         self._names = {each["community_id"]: each.get("profile") for each in sessions}
-        # The log has all but the latest, which the controller may never get to write.
-        latest = firewall.call("alerts") if self._by_name else ()
-        self._refusals = {_line(each) for each in latest if _is_refusal(each)}
-
-    @property
-    def refusals(self) -> list[bytes]:
-        """Lines of EVE, oldest first."""
-        return sorted(self._refusals)
-
-    def read_log(self, pattern: str) -> None:
-        """Takes the refusals and the ended sessions from the stopped controller's log."""
-        for log in self._firewall.logs.glob(pattern) if self._by_name else ():
-            for line in log.read_bytes().splitlines():
-                record = json.loads(line)
-                if record["event_type"] == "flow":
-                    self._names.setdefault(record["community_id"], record["fanwall"].get("profile"))
-                elif _is_refusal(record):
-                    self._refusals.add(_line(record))
+        alerts = firewall.call("alerts") if self._by_name else ()
+        self.refusals = sorted(_line(each) for each in alerts if _is_refusal(each))
 
     def with_real_action(self, line: bytes) -> bytes:
         """One of Suricata's alerts, with the action that its session's profile made of it."""

@@ -125,7 +125,6 @@ def replay(
                 progress("stopping the firewall", 0, None)
             # Suricata logs its last alerts as it stops, so read the logs only now.
             monitored |= _monitored_earlier(running.firewall)
-            profiles.read_log(f"{_EVE}*")
             alerts = _merge_events(running.firewall, out / _EVE, monitored, profiles)
             _refuse_losses(status)
             summary = _summarise(settings, capture, player, status, alerts, seconds)
