@@ -69,6 +69,8 @@ class Header:
 CONSTANTS: Mapping[str, int] = {
     name: int(value, 0) for name, value in re.findall(r"const bit<\d+> (\w+) = (\w+);", _SOURCE)
 }
+# In an epoch: a data connection, which its control connection's rule permits.
+EPOCH_EXPECTED = 0x2000
 
 _ENUM_SOURCES = re.findall(r"enum bit<(\d+)> (\w+) \{(.*?)\}", _SOURCE, re.DOTALL)
 _ENUM_WIDTHS = {name: int(width) for width, name, _ in _ENUM_SOURCES}

@@ -16,8 +16,10 @@ interfaces:
   wan: {port: 1, zone: outside, addresses: [198.51.100.1/24, "2001:db8:f::1/64"]}
   lan: {port: 2, zone: inside, addresses: [10.0.1.1/24, "2001:db8:1::1/64"]}
   dmz: {port: 3, zone: dmz, addresses: [10.0.2.1/24, "2001:db8:2::1/64"]}
+profiles:
+  files: {applications: [ftp, tftp], block_domains: games.example}
 rules:
-  - {name: out, from: inside, to: outside, service: [ftp, tftp], action: inspect}
+  - {from: inside, to: outside, service: [ftp, tftp], action: inspect, profile: files}
   - {name: publish, to: dmz, service: [ftp, tftp], action: inspect}
 nat:
   - {to: outside, masquerade: true}
@@ -84,6 +86,11 @@ def test_ftp_fetches_twice_and_stores_on_one_control_connection(lab, served, tmp
         f"{url}{way}{mode}",
     )
     assert copies[0].read_bytes() == (served / f"{way}{mode}").read_bytes() == CONTENTS
+
+
+@pytest.mark.parametrize("mode", ["epsv", "port"])
+def test_a_listing_counts_as_ftp_under_a_profile(lab, mode):
+    assert "forbidden" in curl(lab, "lan", *MODES[mode], "ftp://198.51.100.2/")
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fanwall.flows import Flow, make_flow, maker
+from fanwall.headers import EPOCH_EXPECTED
 from fanwall.packets.parsing import VLAN_BITS, VLAN_MASK
 from fanwall.packets.rewriting import reverse
 from fanwall.policy.model import Interface, Rule
@@ -67,9 +68,8 @@ def _unpacked(counts: int) -> Traffic:
     return _make_traffic((sent >> 64, sent & _COUNT, answered >> 64, answered & _COUNT))
 
 
-# Flags in a session's epoch, where the switch's entries and the ledger both keep them.
+# A flag in a session's epoch, where the switch's entries and the ledger both keep it.
 EPOCH_PROXIED = 0x4000  # all of its packets pass through the controller, for an ALG
-EPOCH_EXPECTED = 0x2000  # a data connection, which its control connection's rule permits
 
 
 def mode_of(rule: Rule) -> int:

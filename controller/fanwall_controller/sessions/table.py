@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fanwall.clock import steady
 from fanwall.flows import TCP, Flow
-from fanwall.headers import CONSTANTS
+from fanwall.headers import CONSTANTS, EPOCH_EXPECTED
 from fanwall.packets.parsing import Drop
 from fanwall.program.entries import Row
 from fanwall.program.pipeline import DELETE, INSERT, MODIFY, UpdateType
@@ -29,7 +29,6 @@ from fanwall_controller.sessions.rows import (
     rows_of,
 )
 from fanwall_controller.sessions.session import (
-    EPOCH_EXPECTED,
     EPOCH_PROXIED,
     Record,
     Session,

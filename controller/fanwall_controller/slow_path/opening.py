@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from fanwall.clock import STEADY_OFFSET
 from fanwall.flows import TCP, Flow
+from fanwall.headers import EPOCH_EXPECTED
 from fanwall.packets.parsing import ACK, SYN, Drop, Packet, is_icmp
 from fanwall.packets.rewriting import ICMP_REPLIES
 from fanwall.policy.decision import Decision, Path, inside_flow
@@ -19,7 +20,6 @@ from fanwall_controller.sessions.hold_down import HoldDown
 from fanwall_controller.sessions.keys import Key, ends_in, reply_key
 from fanwall_controller.sessions.nat import reserved_ports
 from fanwall_controller.sessions.session import (
-    EPOCH_EXPECTED,
     EPOCH_PROXIED,
     ESTABLISHED,
     OPENING,

@@ -19,6 +19,7 @@ def _lines() -> Iterator[str]:
     yield from ("#ifndef FANWALL_HEADERS_H", "#define FANWALL_HEADERS_H", '#include "bytes.h"')
     counts = {"SECRET_BYTES": probes.SECRET_BYTES, "CAUSES": len(headers.ENUMS["cause_t"])}
     yield from _enum("", {**headers.CONSTANTS, **counts})
+    yield f"#define EPOCH_EXPECTED {headers.EPOCH_EXPECTED}"
     yield f"#define FIRST_PROBE_SID {probes.FIRST_SID}U"
     yield f'#define PREFILTER_FILE "{PREFILTER_FILE}"'
     yield f'#define FETCHED_PREFIX "{FETCHED_DIRECTORY}/"'

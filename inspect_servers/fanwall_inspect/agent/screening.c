@@ -47,6 +47,12 @@ static bool is_dns(const struct session *session)
            (application <= APPLICATION_UNKNOWN && session->tuple.port[SERVER] == DNS_PORT);
 }
 
+/* FTP's and TFTP's data connections carry files, whose contents say nothing of the application. */
+static bool is_data_connection(const struct session *session)
+{
+    return session->epoch & EPOCH_EXPECTED;
+}
+
 /* Resolvers ask many questions from one socket, so there a refusal is of one datagram. */
 static bool is_by_datagram(const struct scene *scene)
 {
@@ -173,6 +179,12 @@ static void learn(const struct scene *scene)
     const struct sighting *sighting = scene->sighting;
     struct screening *state = scene->state;
     uint8_t before = state->application;
+    if (is_data_connection(scene->session)) {
+        state->application = session_is_tcp(scene->session) ? APPLICATION_FTP : APPLICATION_TFTP;
+        if (state->application != before)
+            report(scene, CAUSE_NONE, "");
+        return;
+    }
     bool is_first_name = !state->name[0] && sighting->name_bytes > 0 && sighting->names[0];
     if (before <= APPLICATION_UNKNOWN && sighting->application)
         state->application = sighting->application;
@@ -225,6 +237,8 @@ static bool deserves_second_look(const struct scene *scene)
 {
     if (!has_data(scene, CLIENT) || scene->held->restarts > 0 || scene->held->retried ||
         scene->held->state != STATE_PASSED || scene->sighting->has_variables)
+        return false;
+    if (is_data_connection(scene->session))
         return false;
     if (!scene->state->is_read && !scene->state->is_adopted)
         return profile_screens(scene->profile);
@@ -311,7 +325,7 @@ void screening_take_answer(struct home *home, struct session *session, const str
     enum cause cause = judge_application(&scene);
     if (cause)
         refuse(&scene, cause, state->name);
-    else if (scene.profile->list_count > 0)
+    else if (scene.profile->list_count > 0 && !is_data_connection(session))
         judge_names(&scene);
     if (scene.profile->drop_severity && session->fate == FATE_OPEN)
         judge_severity(&scene);
