@@ -9,7 +9,7 @@ from statistics import median
 
 from fanwall_bench.cpu import run_seconds
 from fanwall_bench.testbed import CLIENT, SERVER, Testbed
-from fanwall_bench.transactions import _start_nginx
+from fanwall_bench.transactions import start_nginx
 from fanwall_lab.firewall import LAB_RULES
 from fanwall_lab.lab import Lab
 from fanwall_lab.processes import require
@@ -101,6 +101,6 @@ if __name__ == "__main__":
     require("nginx", "wrk", "curl")
     signatures = Path(sys.argv[1]) if sys.argv[1:] else LAB_RULES
     with Testbed(switch=SwitchKind.EMBEDDED, signatures=signatures).lab(1) as running:
-        _start_nginx(running.network, [SMALL, LARGE])
+        start_nginx(running.network, [SMALL, LARGE])
         measure_lists(running)
         measure_flows(running)

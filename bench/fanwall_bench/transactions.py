@@ -95,7 +95,7 @@ def _clients(size: int) -> int:
     return 64 if size < _LARGE else 4 if size < _HUGE else 1
 
 
-def _start_nginx(network: Network, sizes: Sequence[int]) -> None:
+def start_nginx(network: Network, sizes: Sequence[int]) -> None:
     site, host = network.directory / "site", network.hosts[SERVER]
     site.mkdir()
     for size in sizes:
@@ -139,7 +139,7 @@ def measure(
     ):
         networks = {OURS: lab.network, NFQUEUE: queued.ready(), AF_PACKET: inline.ready()}
         for network in networks.values():
-            _start_nginx(network, sizes)
+            start_nginx(network, sizes)
         rows = []
         for protocol in ("http", "https"):
             for size in sizes:

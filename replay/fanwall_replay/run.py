@@ -120,11 +120,10 @@ def replay(
                 start = time.monotonic()
                 status = player.play(capture, primers.batches, progress)
                 seconds = time.monotonic() - start
-                monitored = _monitored_now(running.firewall)
+                monitored = _monitored(running.firewall)
                 profiles = Profiles(running.firewall)
                 progress("stopping the firewall", 0, None)
             # Suricata logs its last alerts as it stops, so read the logs only now.
-            monitored |= _monitored_earlier(running.firewall)
             alerts = _merge_events(running.firewall, out / _EVE, monitored, profiles)
             _refuse_losses(status)
             summary = _summarise(settings, capture, player, status, alerts, seconds)
@@ -170,22 +169,12 @@ def _keep_logs(directory: Path, logs: Path) -> None:
         shutil.copyfile(log, copy)
 
 
-def _monitored_now(firewall: Firewall) -> set[str]:
-    """The Community IDs of the open sessions that are monitored."""
-    sessions = firewall.call("sessions") if _monitors(firewall) else ()
+def _monitored(firewall: Firewall) -> set[str]:
+    """The Community IDs of the monitored sessions."""
+    if not any(rule.action.monitors for rule in firewall.settings.policy.rules):
+        return set()
+    sessions = firewall.call("sessions", ended=True)
     return {session["community_id"] for session in sessions if session["monitored"]}
-
-
-def _monitored_earlier(firewall: Firewall) -> set[str]:
-    """The Community IDs of monitored sessions that have ended, from the controller's flow log."""
-    logs = firewall.logs.glob(f"{_EVE}*") if _monitors(firewall) else ()
-    records = (json.loads(line) for log in logs for line in log.read_bytes().splitlines())
-    flows = (record for record in records if record["event_type"] == "flow")
-    return {flow["community_id"] for flow in flows if flow["fanwall"]["action"] == "monitor"}
-
-
-def _monitors(firewall: Firewall) -> bool:
-    return any(rule.action.monitors for rule in firewall.settings.policy.rules)
 
 
 def _merge_events(
