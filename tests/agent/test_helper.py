@@ -94,7 +94,7 @@ def test_a_record_has_what_the_home_needs_and_nothing_leaves_without_an_order(be
 def test_costly_rules_do_not_keep_a_helper_from_its_messages_for_a_whole_stripe(bed, home):
     """Records go out between slices, which is also when a helper takes its orders."""
     costly = 'content:"SLOW"; pcre:"/(?:ab|a){500}[cd]/"'
-    bed.add_rule(f"alert udp any any -> any 83 ({costly}; sid:98;)", bed.settle)
+    bed.add_rule(f"alert udp any any -> any 83 ({costly}; sid:96;)", bed.settle)
     talk = spreading(bed, Udp, port=83)
     with bed.frozen("agents"):
         tags = send(talk, *[b"SLOW" + b"a" * 1400] * (2 * STRIPE))

@@ -127,6 +127,10 @@ def test_a_download_across_the_firewalls_own_narrow_link(lab, wan, version):
     page = Page(WAN[version], 3 * MB)
     got = download(tunnel, page)
     assert got.sha256 == page.sha256()
+    assert path_mtu(wan, got.seen_from) == []  # the firewall has clamped its MSS
+    # Nothing clamps a datagram, so its sender must be told.
+    with serve(wan, 5201, "iperf3", "--server", "--one-off"):
+        tunnel.run("iperf3", "-c", WAN[version], "--udp", "--reverse", "-l1400", "-b200k", "-t1")
     assert path_mtu(wan, got.seen_from) == ["1280"]
 
 
