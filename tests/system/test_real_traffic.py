@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,13 @@ def path_mtu(host, address):
     return re.findall(r"mtu (\d+)", host.run("ip", "route", "get", address))
 
 
+def udp_socket(host, family):
+    with host.namespace.entered():
+        made = socket.socket(family, socket.SOCK_DGRAM)
+    made.settimeout(10)
+    return made
+
+
 def test_a_download_across_the_firewalls_own_narrow_link(lab, wan, version):
     tunnel = lab.hosts["tunnel"]
     # As a host behind the tunnel would, it asks for segments that do not fit.
@@ -129,9 +137,12 @@ def test_a_download_across_the_firewalls_own_narrow_link(lab, wan, version):
     assert got.sha256 == page.sha256()
     assert path_mtu(wan, got.seen_from) == []  # the firewall has clamped its MSS
     # Nothing clamps a datagram, so its sender must be told.
-    with serve(wan, 5201, "iperf3", "--server", "--one-off"):
-        tunnel.run("iperf3", "-c", WAN[version], "--udp", "--reverse", "-l1400", "-b200k", "-t1")
-    assert path_mtu(wan, got.seen_from) == ["1280"]
+    family = socket.AF_INET if version == 4 else socket.AF_INET6
+    with udp_socket(wan, family) as server, udp_socket(tunnel, family) as client:
+        server.bind((WAN[version], 5000))
+        client.sendto(b"?", server.getsockname())
+        server.sendto(bytes(1400), server.recvfrom(1)[1])
+        wait_until(lambda: path_mtu(wan, got.seen_from) == ["1280"])
 
 
 def test_a_download_across_a_distant_narrow_link(staff, remote, version, tmp_path):
