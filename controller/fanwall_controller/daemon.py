@@ -22,6 +22,7 @@ from fanwall_controller.controller import Controller
 from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
+from fanwall_controller.pair.role import Role, Roles
 from fanwall_controller.restoring import SavedSessions
 from fanwall_controller.stack.needs import unmet_needs
 from fanwall_controller.stack.stack import Stack
@@ -69,6 +70,7 @@ class Daemon:
         self._saved = SavedSessions()
         self._stood_by = False
         self.in_force = InForce(policy_file, store, pipeline, options)
+        self.roles = Roles(Role.FAULT if self.policy.pair else Role.ALONE)
 
     @property
     def current(self) -> Draft:
@@ -164,6 +166,7 @@ class Daemon:
         context = Context(switch, self.policy, self.options, self.events, self.started)
         context.profiles = self.in_force.feeds.profiles
         context.signatures = self.current.signatures
+        context.stands_by = self.roles.stands_by
         controller = Controller(context, self.drained, self._saved, self.stack)
         for listener in self.on_start:
             listener(controller)

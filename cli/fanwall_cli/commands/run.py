@@ -56,6 +56,14 @@ def run(
             show_default=f"{_SESSION_RATE}; with --profile large, what the machine can do",
         ),
     ] = None,
+    member: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Which member of the policy's pair this is.",
+            show_default="the one whose address this machine has",
+        ),
+    ] = None,
     log_dir: Annotated[
         Path | None, typer.Option(help="Where eve.json goes.", show_default="/var/log/fanwall")
     ] = None,
@@ -113,6 +121,7 @@ def run(
         timing=REPLAY if replay else Timing(),
         ledger=None if replay else session_ledger(),
         cabling=Cabling.decode(cabling) if cabling else None,
+        member=member,
     )
     outputs = Outputs()
     if not replay:

@@ -6,6 +6,7 @@ from ipaddress import IPv4Interface, IPv6Interface
 from typing import NamedTuple
 
 from fanwall.flows import ADDRESS_BITS
+from fanwall.packets.discovery import link_local
 from fanwall.policy.ranges import Ranges
 
 
@@ -83,6 +84,11 @@ class Interface:
     router_advertisements: bool = False
     advertised_dns: tuple[int, ...] = ()  # IPv6 resolvers, for router advertisements
     is_dhcp_client: bool = False  # `addresses` then has its IPv4 address only during a lease
+    shared_link_local: int | None = None  # in a pair, where hosts must see one IPv6 router
+
+    @property
+    def link_local(self) -> int:
+        return self.shared_link_local or link_local(self.mac)
 
     def address_for(self, version: int, peer: int) -> int | None:
         """Our address on the peer's network, or else our first of that IP version."""

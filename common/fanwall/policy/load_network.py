@@ -99,7 +99,7 @@ class Network:
                 port=port,
                 zone=zone,
                 addresses=addresses,
-                mac=fields.get("mac", values.mac, _derived_mac(name, *addresses[:1])),
+                mac=fields.get("mac", values.mac, derived_mac(name, *addresses[:1])),
                 vlan=fields.get("vlan", values.between(1, 4094, "a VLAN id")),
                 mtu=fields.get("mtu", _mtu, mtu),
                 wire_to=wires.get(name),
@@ -107,7 +107,7 @@ class Network:
             )
             interface = read_dhcp(self._reader, interface, fields)
             if interface.is_dhcp_client and "mac" not in fields:
-                interface = replace(interface, mac=_derived_mac(name, machine_identity()))
+                interface = replace(interface, mac=derived_mac(name, machine_identity()))
             self._check_zone(interface, fields)
             self.interfaces[name] = interface
             _check_interface(interface, fields)
@@ -197,7 +197,7 @@ def _own_address(text: str) -> IPv4Interface | IPv6Interface:
     return own
 
 
-def _derived_mac(*identity: object) -> int:
+def derived_mac(*identity: object) -> int:
     """A locally administered MAC. Hashing the IP address too keeps two firewalls' distinct."""
     digest = sha256(" ".join(map(str, identity)).encode()).digest()
     return int.from_bytes(b"\x02" + digest[:5])

@@ -9,6 +9,7 @@ from fanwall.policy.load_devices import read_devices
 from fanwall.policy.load_dhcp import dhcp_conflicts
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
+from fanwall.policy.load_pair import read_pair
 from fanwall.policy.load_profiles import read_profiles
 from fanwall.policy.load_rules import read_rules
 from fanwall.policy.load_schedules import read_schedules
@@ -106,6 +107,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         ports=tuple(network.panel.ports.values()),
         home_networks=selectors.addresses(home, "home_networks") if home else None,
         devices=read_devices(reader, [*network.interfaces.values(), *servers], port_users),
+        pair=read_pair(reader, top.node("pair"), network.interfaces.values(), base_dir),
     )
 
 

@@ -24,6 +24,7 @@ from fanwall.policy.interfaces import Limits as Limits
 from fanwall.policy.interfaces import Quota as Quota
 from fanwall.policy.interfaces import Zone as Zone
 from fanwall.policy.members import Contents, Members, Source
+from fanwall.policy.pair import Pair
 from fanwall.policy.profiles import Profile
 from fanwall.policy.ranges import Range, Ranges, contains, merge
 from fanwall.policy.routes import Blackhole
@@ -283,6 +284,7 @@ class Policy:
     devices: Mapping[int, str] = field(default_factory=dict)  # the NIC of each port that names one
     blackholes: tuple[Blackhole, ...] = ()
     profiles: Mapping[str, Profile] = field(default_factory=dict)
+    pair: Pair | None = None
     added_addresses: frozenset[tuple[int, int]] = frozenset()  # by daemons; version, address
     groups: Mapping[str, Members] = field(default_factory=dict)  # those that name files or hosts
     contents: Contents = field(default_factory=dict)  # of those files and hosts; see filling.py

@@ -241,6 +241,15 @@ INSPECTION = _fields(
     }
 )
 
+PAIR = _fields(
+    {
+        "members": _named("The two firewalls.", _text("Its machine's ADDRESS or ADDRESS:PORT.")),
+        "key": _text("The file that both share as their secret, relative to the policy."),
+    },
+    "members",
+    "key",
+)
+
 POLICY: Schema = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "fanwall policy",
@@ -265,6 +274,7 @@ POLICY: Schema = {
             "pickup": _number("For how long after start running connections are adopted."),
             "block_lists": _several("Files of addresses to drop, relative to the policy."),
             "inspection": INSPECTION,
+            "pair": PAIR,
         },
         "interfaces",
     ),

@@ -16,6 +16,7 @@ from fanwall.policy.port_config import port_conflicts
 from fanwall.program.pipeline import Pipeline
 from fanwall.transfer import Parcel
 from fanwall_controller.config.deadlines import StoredDeadline, by_wall_clock
+from fanwall_controller.config.membership import for_this_member
 from fanwall_controller.config.store import Revision
 from fanwall_controller.p4runtime.context import Options
 
@@ -72,7 +73,7 @@ def draft(
         policy = policy.with_servers(options.servers)
     if options.cabling:
         policy = options.cabling.fit(policy, revision.ids)
-    policy = with_leases(policy, leases or {})
+    policy = with_leases(for_this_member(policy, options), leases or {})
     problems = port_conflicts(policy, options.cpu_port, has_pipes=pipeline.on_tofino)
     plan = make_plan(policy, generation)
     if problems := problems + table_overflows(policy, plan, pipeline):

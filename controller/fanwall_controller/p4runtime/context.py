@@ -25,6 +25,7 @@ class Timing:
 
     limits_load: bool = True  # whether rate limits, session limits and the fair queue apply
     watches_next_hops: bool = True  # whether probes are sent, and routes withdrawn
+    joins_pair: bool = True  # or else runs alone, whatever the policy says
     hold_flag: int = CONSTANTS["EPOCH_HELD"]  # starts non-TCP sessions in a hold
     expiry_seconds: float = 0.125  # between looks for idle sessions
     schedule_seconds: float = 1  # between looks at the policy's schedules
@@ -38,6 +39,7 @@ class Timing:
 REPLAY = Timing(
     limits_load=False,
     watches_next_hops=False,
+    joins_pair=False,
     hold_flag=0,
     expiry_seconds=inf,
     schedule_seconds=inf,
@@ -58,6 +60,7 @@ class Options:
     timing: Timing = Timing()
     ledger: Path | None = None  # where to record the sessions, for a quick restart
     cabling: Cabling | None = None  # under `fanwall up`: the NICs and the local servers
+    member: str | None = None  # of a pair; None: the one whose address this machine has
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Context:
     gateways: dict[tuple[int, int, int], int] = field(default_factory=dict)
     signatures: Parcel = field(default_factory=Parcel)  # the policy's, for the servers
     profiles: Parcel = field(default_factory=Parcel)
+    stands_by: bool = False  # in a pair, while the shared addresses are the peer's
 
     def picks_up(self, policy: Policy, now: float) -> bool:
         """Whether connections that were already running may still get a session."""
