@@ -22,6 +22,7 @@ from fanwall_controller.controller import Controller
 from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
+from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.role import Role, Roles
 from fanwall_controller.restoring import SavedSessions
 from fanwall_controller.stack.needs import unmet_needs
@@ -71,6 +72,8 @@ class Daemon:
         self._stood_by = False
         self.in_force = InForce(policy_file, store, pipeline, options)
         self.roles = Roles(Role.FAULT if self.policy.pair else Role.ALONE)
+        self.link = Link(self.events)
+        self.follow_pair()
 
     @property
     def current(self) -> Draft:
@@ -95,6 +98,10 @@ class Daemon:
             raise FanwallError(f"the controller is not in charge of the switch: {self.state}")
         return self._controller
 
+    def follow_pair(self) -> None:
+        """Points the link at the peer that the policy in force names."""
+        self.link.configure(self.in_force.own_pair(self.policy))
+
     def open_stack(self, keeper_socket: Path) -> None:
         try:
             self.stack = Stack(keeper_socket, self.events)
@@ -114,6 +121,8 @@ class Daemon:
 
     def problems(self) -> Iterator[dict[str, str]]:
         yield from self.in_force.problems()
+        for message in self.link.problems():
+            yield {"kind": "pair", "file": self.policy.name, "message": message}
         for problem in [self.stack.problem] if self.stack else self._unmet_needs(self.policy):
             if problem:
                 yield {"kind": "stack", "file": self.policy.name, "message": str(problem)}
@@ -173,6 +182,7 @@ class Daemon:
 
         def on_ready() -> None:
             self.in_force.has_started()
+            self.follow_pair()
             self._controller = controller
             self._report("running")
 

@@ -91,6 +91,7 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
         async with asyncio.TaskGroup() as tasks:
             for job in (
                 *(daemon.keep_connected, daemon.keep_time, daemon.keep_saving),
+                daemon.link.keep_linked,
                 *_jobs(committing, *others),
                 *([daemon.stack.keep_following] if daemon.stack else []),
                 *(journal.keep_logging, journal.gathering.keep_gathering),

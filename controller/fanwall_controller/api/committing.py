@@ -251,6 +251,7 @@ class Committing(Operations):
             report |= _describe_ending(await self._apply(after, feeds, controller), controller)
         number = daemon.current.revision.number
         self._log(daemon.current.revision)
+        daemon.follow_pair()
         try:
             await controller.block(blocked)
         except FanwallError as error:

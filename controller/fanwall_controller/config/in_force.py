@@ -13,6 +13,7 @@ from fanwall.policy.filling import fill
 from fanwall.policy.leases import Lease
 from fanwall.policy.members import Contents, Host
 from fanwall.policy.networks import Network
+from fanwall.policy.pair import Pair
 from fanwall.policy.placement import pinned, restricting
 from fanwall.program.pipeline import Pipeline
 from fanwall.signatures.index import read_parcel
@@ -99,6 +100,10 @@ class InForce:
             ) from None
         self._latest, self._is_saved, self._is_untried = revision, True, False
         self._read_feeds_again()
+
+    def own_pair(self, policy: Policy) -> Pair | None:
+        """A relative key is beside our own policy file: a commit's may be on the other machine."""
+        return policy.pair and replace(policy.pair, key=self._file.parent / policy.pair.key)
 
     def with_leases(self, held: Mapping[str, Lease]) -> Draft:
         """The revision in force, as it would be if its uplinks held these leases."""
