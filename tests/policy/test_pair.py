@@ -29,7 +29,7 @@ def own_state(tmp_path, monkeypatch):
 def test_a_firewall_is_the_member_whose_address_its_machine_has():
     pair = for_this_member(paired(), OPTIONS).pair
     assert (pair.own.name, pair.peer.host, pair.peer.port) == ("b", "192.0.2.77", 99)
-    assert str(pair.key) == "/etc/pair.pem"
+    assert str(pair.key) == "pair.pem"
 
 
 def test_members_share_every_address_but_their_macs(monkeypatch):

@@ -15,9 +15,7 @@ from fanwall.policy.problems import Invalid, quote
 from fanwall.policy.reader import Reader
 
 
-def read_pair(
-    reader: Reader, section: Node | None, interfaces: Iterable[Interface], base_dir: Path
-) -> Pair | None:
+def read_pair(reader: Reader, section: Node | None, interfaces: Iterable[Interface]) -> Pair | None:
     if section is None:
         return None
     fields = reader.fields(section, "pair", schema.PAIR)
@@ -51,7 +49,7 @@ def read_pair(
         members.append(Member(name, host, port))
     if len(members) != 2 or key is None:
         return None
-    return Pair((members[0], members[1]), (base_dir / key).absolute(), line=section.line)
+    return Pair((members[0], members[1]), Path(key), line=section.line)
 
 
 def _endpoint(text: str) -> tuple[str, int]:

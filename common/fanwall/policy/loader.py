@@ -107,7 +107,7 @@ def _read(reader: Reader, root: Node, base_dir: Path, ids: Ids) -> Policy:
         ports=tuple(network.panel.ports.values()),
         home_networks=selectors.addresses(home, "home_networks") if home else None,
         devices=read_devices(reader, [*network.interfaces.values(), *servers], port_users),
-        pair=read_pair(reader, top.node("pair"), network.interfaces.values(), base_dir),
+        pair=read_pair(reader, top.node("pair"), network.interfaces.values()),
     )
 
 

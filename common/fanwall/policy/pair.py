@@ -16,7 +16,7 @@ class Member:
 @dataclass(frozen=True)
 class Pair:
     members: tuple[Member, Member]  # in the order of their names
-    key: Path
+    key: Path  # as typed; each member looks for it beside its own policy file
     own_index: int = 0  # which of them this firewall is; only a controller finds that out
     line: int = field(default=0, compare=False)
 
