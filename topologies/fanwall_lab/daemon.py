@@ -5,18 +5,19 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from fanwall import api
 from fanwall.errors import FanwallError
-from fanwall.paths import control_socket, run_dir, session_ledger
+from fanwall.paths import control_socket, run_dir, session_ledger, short_address
 from fanwall_lab.caps import remove_group
 from fanwall_lab.interrupts import uninterrupted, unwind_on_signals
 from fanwall_lab.waiting import wait_until
@@ -38,6 +39,8 @@ class State:
     cgroups: list[str]
     p4runtime: str  # the switch's address, in the firewall node's namespace
     firewall: str  # the name of that node
+    # By each firewall's node: the variables that aim `fanwall` commands at it.
+    environments: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def pid_of(self, node: str) -> int:
         nodes = self.hosts | self.boxes
@@ -59,6 +62,10 @@ def _state_file() -> Path:
     return lab_dir() / "state.json"
 
 
+def _request_socket() -> Path:
+    return lab_dir() / "daemon.sock"
+
+
 def _daemon_pid() -> int | None:
     with suppress(FileNotFoundError), _lock_file().open() as lock:
         try:
@@ -75,6 +82,12 @@ def read_state() -> State:
         return State(**json.loads(_state_file().read_text()))
     except FileNotFoundError:
         raise FanwallError("the lab is still starting; wait for `fanwall lab up`") from None
+
+
+def ask(operation: str, **arguments: object) -> None:
+    """Has the daemon call one of its Pair's methods. A part ends with whoever started it."""
+    read_state()
+    api.call(operation, socket=_request_socket(), **arguments)
 
 
 def up(settings: "LabSettings", logs: Path | None, report: Callable[[list[str]], None]) -> None:
@@ -184,10 +197,14 @@ def _run_daemon(
             running_network(settings, lab_dir()) as network,
             running_firewall(network, up.send, logs=logs, run_directory=run_dir()) as lab,
         ):
+            with short_address(_request_socket()) as address:
+                listener = socket.create_server(address, family=socket.AF_UNIX)
+            _request_socket().chmod(0o600)
             _write_state(lab)
             up.send([])
             while True:
-                signal.pause()
+                with suppress(OSError, ValueError), listener.accept()[0] as client:  # it hung up
+                    _answer(lab, client)
     except FanwallError as error:
         up.send(error)
     except OSError as error:
@@ -200,6 +217,18 @@ def _run_daemon(
                 _remove_files()
         finally:
             os._exit(0)
+
+
+def _answer(lab: "Lab", client: socket.socket) -> None:
+    with client.makefile("rb") as lines:
+        request = json.loads(lines.readline())
+    try:
+        if not lab.pair:
+            raise FanwallError("this lab has one firewall; start one with `fanwall lab up --pair`")
+        answer = {"result": getattr(lab.pair, request["operation"])(**request["arguments"])}
+    except FanwallError as error:
+        answer = {"error": str(error)}
+    client.sendall(json.dumps(answer).encode() + b'\n{"end": true}\n')
 
 
 def _detach() -> None:
@@ -223,9 +252,13 @@ def _write_state(lab: "Lab") -> None:
             [word for end in (link.intf1, link.intf2) for word in (end.node.name, end.name)]
             for link in lab.network.net.links
         ],
-        cgroups=[str(group) for group in lab.firewall.cgroups.values()],
+        cgroups=[str(group) for group in lab.caps.groups.values()],
         p4runtime=lab.firewall.switch.address,
         firewall=lab.network.topo.firewall,
+        environments={
+            machine.node: lab.firewalls[name].environment
+            for name, machine in lab.network.topo.machines.items()
+        },
     )
     draft = _state_file().with_suffix(".new")
     draft.write_text(json.dumps(asdict(state)))

@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +14,12 @@ from typing import Any
 
 from fanwall import api
 from fanwall.errors import FanwallError
-from fanwall.paths import control_socket
+from fanwall.paths import control_socket, stack_socket
 from fanwall.policy import load_policy
 from fanwall.policy.model import Policy
-from fanwall.stack.client import OWNER, end_stack
+from fanwall.stack.client import OWNER, Keeper, end_stack
 from fanwall_lab.namespaces import Namespace
-from fanwall_lab.processes import Command, Process, stop_all
+from fanwall_lab.processes import Command, Process, send_signal, stop_all
 from fanwall_lab.switches import Switch, SwitchKind
 from fanwall_lab.waiting import wait_until
 
@@ -103,6 +105,10 @@ class Settings:
         return [*self.switch_options, *shlex.split(os.environ.get("FANWALL_SWITCH_OPTIONS", ""))]
 
 
+def _runs(part: Process | None) -> bool:
+    return part is not None and part.exit_code is None
+
+
 class Firewall:
     """Starts and stops the parts: the switch, the controller and the servers.
 
@@ -137,15 +143,29 @@ class Firewall:
         return self.run_directory / control_socket().name
 
     @property
+    def environment(self) -> dict[str, str]:
+        """The variables that aim a `fanwall` command at this firewall."""
+        return {
+            "FANWALL_RUN_DIR": str(self.run_directory),
+            "FANWALL_STATE_DIR": str(self.directory / "state"),
+        }
+
+    @property
     def parts(self) -> list[Process]:
         return [part for part in (self.switch, self.controller, *self.servers.values()) if part]
 
     def start(self) -> None:
-        """Starts the switch, the controller and all servers. Follow with wait_ready()."""
+        """Starts each part that is not running. Follow with wait_ready()."""
+        self.start_all_but_controller()
+        if not _runs(self.controller):
+            self.start_controller()
+
+    def start_all_but_controller(self) -> None:
         for name in self.server_namespaces:
-            self.start_server(name)
-        self.start_switch()
-        self.start_controller()
+            if not _runs(self.servers.get(name)):
+                self.start_server(name)
+        if not _runs(self.switch):
+            self.start_switch()
 
     def start_switch(self) -> Switch:
         """Starts the switch, or replaces it by an empty one at the same address."""
@@ -180,11 +200,7 @@ class Firewall:
             "the controller",
             command,
             self.logs / "controller.log",
-            {
-                "FANWALL_RUN_DIR": str(self.run_directory),
-                "FANWALL_STATE_DIR": str(self.directory / "state"),
-                OWNER: str(os.getpid()),
-            },
+            {**self.environment, OWNER: str(os.getpid())},
         )
         return self.controller
 
@@ -262,6 +278,30 @@ class Firewall:
         assert self.controller
         late = late_servers(self.control_socket, self.servers)
         return [self.controller] if late is None else [self.servers[name] for name in late]
+
+    def kill(self) -> None:
+        """Kills every process, the stack's too. All are stopped first, so none says goodbye."""
+        pids = [pid for part in self.parts for pid in part.family()]
+        pids += self._stack_processes()
+        send_signal(pids, signal.SIGSTOP)
+        send_signal(pids, signal.SIGKILL)
+        stop_all(self.parts)
+
+    def kill_controller(self) -> None:
+        """Kills that one process, as a crash would. Its children are left to notice."""
+        if self.controller and _runs(self.controller):
+            os.kill(self.controller.pid, signal.SIGKILL)
+            self.controller.wait(_READY_SECONDS)
+
+    def _stack_processes(self) -> list[int]:
+        with (
+            suppress(OSError),
+            closing(Keeper(self.run_directory / stack_socket().name)) as keeper,
+            os.fdopen(keeper.open("/proc/self/ns/net")) as file,
+            Namespace(f"/proc/self/fd/{file.fileno()}") as stack,
+        ):
+            return stack.processes()
+        return []
 
     def stop(self) -> None:
         stop_all(self.parts)

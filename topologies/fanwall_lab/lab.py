@@ -1,24 +1,32 @@
-"""A running lab: a firewall among real Linux hosts."""
+"""A running lab: a firewall, or a pair of them, among real Linux hosts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
+from fanwall_controller.pair.key import make_key
 from fanwall_lab.caps import Caps
 from fanwall_lab.dhcp import await_addresses, start_servers
 from fanwall_lab.firewall import Firewall, Report, switch_interface
 from fanwall_lab.interrupts import uninterrupted
 from fanwall_lab.network import Network, running_network
 from fanwall_lab.nodes import Host
-from fanwall_lab.topology import LabSettings
+from fanwall_lab.pair import Pair
+from fanwall_lab.topology import PAIR_KEY, LabSettings
 
 
 @dataclass(frozen=True)
 class Lab:
     network: Network
-    firewall: Firewall
+    firewall: Firewall  # of a pair, the first member
     caps: Caps
+    pair: Pair | None = None
+
+    @property
+    def firewalls(self) -> Mapping[str, Firewall]:
+        return self.pair.members if self.pair else {"firewall": self.firewall}
 
     @property
     def hosts(self) -> dict[str, Host]:
@@ -34,35 +42,49 @@ def running_firewall(
     run_directory: Path | None = None,
 ) -> Iterator[Lab]:
     """Yields once the firewall is ready. Until then, `report` gets the parts still starting."""
-    settings, net = network.settings, network.net
-    servers = {server.name: net[server.name].namespace for server in settings.policy.servers}
-    firewall = Firewall(
-        settings,
-        network.directory,
-        network.middle.namespace,
-        servers,
-        logs=logs,
-        run_directory=run_directory,
-    )
-    with Caps() as caps:
+    settings, net, machines = network.settings, network.net, network.topo.machines
+    if settings.members:
+        make_key(key := network.directory / PAIR_KEY)
+        options = (*settings.controller_options, f"--lab-pair={settings.pair_overlay(key)}")
+        settings = replace(settings, controller_options=options)
+    firewalls: dict[str, Firewall] = {}
+    for name, machine in machines.items():
+        below = Path("members", name) if settings.members else Path()
+        firewalls[name] = Firewall(
+            settings,
+            network.directory / below,
+            net[machine.node].namespace,
+            {server: net[node].namespace for server, node in machine.servers.items()},
+            logs=logs and logs / below,
+            run_directory=None if firewalls else run_directory,
+        )
+    first = next(iter(firewalls.values()))
+    pair = Pair(network, firewalls) if settings.members else None
+    with Caps() as caps, ExitStack() as stopping:
         try:
-            if settings.server_cpu:
-                for name in servers:
-                    caps.set(name, settings.server_cpu)
-            firewall.cgroups = caps.groups
+            for name, firewall in firewalls.items():
+                stopping.callback(firewall.stop)
+                if settings.server_cpu:
+                    servers = machines[name].servers
+                    for node in servers.values():
+                        caps.set(node, settings.server_cpu)
+                    firewall.cgroups = {each: caps.groups[node] for each, node in servers.items()}
             start_servers(network)
-            firewall.start()
-            firewall.wait_ready(report)
-            await_addresses(network, firewall, report)
+            if pair:
+                pair.start_both(report)
+            else:
+                first.start()
+                first.wait_ready(report)
+            await_addresses(network, first, report)
             if settings.server_cpu and settings.threaded_receiving:
                 # This needs GRO, which the embedded switch turns off as it starts.
-                for server in settings.policy.servers:
-                    network.middle.receive_in_thread(switch_interface(server.port))
-            yield Lab(network, firewall, caps)
+                for machine, server in product(machines.values(), settings.policy.servers):
+                    net[machine.node].receive_in_thread(switch_interface(server.port))
+            yield Lab(network, first, caps, pair)
         finally:
             with uninterrupted():
                 caps.lift()
-                firewall.stop()
+                stopping.close()
 
 
 @contextmanager

@@ -105,13 +105,14 @@ class Namespace:
         """Kills all other processes in the namespace, since any one would keep it alive."""
 
         def emptied() -> bool:
-            pids = self._processes()
+            pids = self.processes()
             send_signal(pids, signal.SIGKILL)
             return not pids
 
         wait_until(emptied, what="the processes of a namespace to end")
 
-    def _processes(self) -> list[int]:
+    def processes(self) -> list[int]:
+        """The ids of all other processes in the namespace."""
         this = os.fstat(self._file.fileno())
         pids = []
         for process in Path("/proc").glob("[0-9]*"):

@@ -1,12 +1,13 @@
 """A lab's Mininet network: its nodes and links, before any firewall runs in it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mininet.net import Mininet
 
 from fanwall.errors import FanwallError
+from fanwall.policy.model import Interface, Server
 from fanwall_lab import cable, capture
 from fanwall_lab.entering import require_root
 from fanwall_lab.firewall import switch_interface
@@ -14,7 +15,14 @@ from fanwall_lab.interrupts import uninterrupted
 from fanwall_lab.namespaces import Namespace
 from fanwall_lab.nodes import Box, Host, spare_host_sysctls
 from fanwall_lab.processes import require
-from fanwall_lab.topology import TRUNK_INTERFACE, LabSettings, LabTopo
+from fanwall_lab.topology import (
+    PAIR_INTERFACE,
+    SEGMENT_HOSTS,
+    SEGMENT_MEMBERS,
+    TRUNK_INTERFACE,
+    LabSettings,
+    LabTopo,
+)
 
 
 def check_machine() -> None:
@@ -39,7 +47,7 @@ class Network:
 
     @property
     def middle(self) -> Box:
-        """The node that the firewall runs in. It has switch_interface(port) for each port."""
+        """The node that the (first) firewall runs in, with switch_interface() for each port."""
         box: Box = self.net[self.topo.firewall]
         return box
 
@@ -51,6 +59,9 @@ class Network:
         for node in self.net.values():
             node.logs = self.directory / "nodes" / node.name
         self._prepare_links()
+        if self.settings.members:
+            self._bridge_segments()
+            self._address_machines()
         self._name_hosts()
         self._start_cables()
         if self.settings.pcap:
@@ -68,6 +79,27 @@ class Network:
                 end.node.keep_order(end.name)
             if link.intf2.node.name in self.hosts and self.settings.threaded_receiving:
                 link.intf2.node.receive_in_thread(link.intf2.name)
+
+    def _bridge_segments(self) -> None:
+        lines = ["link add name bridge up type bridge mcast_snooping 0"]
+        lines += [f"link set dev {end} master bridge" for end in (SEGMENT_HOSTS, *SEGMENT_MEMBERS)]
+        for node in self.topo.segments.values():
+            namespace = self.net[node].namespace
+            namespace.run("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
+            for table in ("ip", "ip6", "arp"):  # or netfilter would drop malformed packets here
+                with suppress(FileNotFoundError):
+                    namespace.sysctl(f"bridge/bridge-nf-call-{table}tables", 0)
+
+    def _address_machines(self) -> None:
+        addresses = list(self.settings.members.values())
+        ends = zip(self.topo.machines.values(), addresses, reversed(addresses), strict=True)
+        for machine, own, peer in ends:
+            namespace = self.net[machine.node].namespace
+            if own.version == 6:
+                namespace.sysctl(f"ipv6/conf/{PAIR_INTERFACE}/accept_dad", 0)
+                namespace.sysctl(f"ipv6/conf/{PAIR_INTERFACE}/disable_ipv6", 0)
+            namespace.run("ip", "address", "add", str(own), "dev", PAIR_INTERFACE)
+            namespace.run("ip", "route", "add", str(peer), "dev", PAIR_INTERFACE)
 
     def _name_hosts(self) -> None:
         """Gives hosts an /etc/hosts with each other's names, and a resolver that fails at once."""
@@ -93,11 +125,15 @@ class Network:
             directory.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise FanwallError(f"cannot make {directory}: {error.strerror}") from error
-        for port, ends in self.topo.ends.items():
-            file = directory / f"{'+'.join(end.node for end in ends)}.pcap"
-            at_once = ("--immediate-mode", "--packet-buffered")
-            command = capture.tcpdump(switch_interface(port), file, *at_once)
-            self.middle.spawn("tcpdump", command).wait_for_output(capture.LISTENING)
+        policy, at_once = self.settings.policy, ("--immediate-mode", "--packet-buffered")
+        users: list[Interface | Server] = [*policy.interfaces.values(), *policy.servers]
+        for member, machine in self.topo.machines.items():
+            prefix = f"{member}-" if self.settings.members else ""
+            for port in policy.port_mtus:
+                names = "+".join(user.name for user in users if user.port == port)
+                file = directory / f"{prefix}{names}.pcap"
+                command = capture.tcpdump(switch_interface(port), file, *at_once)
+                self.net[machine.node].spawn("tcpdump", command).wait_for_output(capture.LISTENING)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Mininet's nodes as a lab needs them. Each has its own network namespace."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,18 @@ def spare_host_sysctls() -> None:
     Mininet.inited = True
 
 
-def set_silent(pid: int, silent: bool) -> None:
-    """Drops every frame at a host's interface, as a fault further up the line would, or stops."""
-    device = f"dev {HOST_INTERFACE}"
+def set_silent(
+    pid: int,
+    silent: bool,
+    interface: str = HOST_INTERFACE,
+    sides: Iterable[str] = ("ingress", "egress"),
+) -> None:
+    """Drops every frame at a node's interface, as a fault further up the line would, or stops."""
+    device = f"dev {interface}"
     drop = f'pref 1 handle 1 bpf direct-action bytecode "{_DROP_ALL}"'
     lines = [f"qdisc replace {device} clsact"]
     if silent:
-        lines += [f"filter replace {device} {side} {drop}" for side in ("ingress", "egress")]
+        lines += [f"filter replace {device} {side} {drop}" for side in sides]
     else:
         lines.append(f"qdisc del {device} clsact")
     run(*inside(pid, ["tc", "-batch", "-"]), stdin="\n".join(lines) + "\n")

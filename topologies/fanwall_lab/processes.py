@@ -139,8 +139,11 @@ class Process:
 
     def signal_all(self, number: int) -> None:
         """Signals the process and all its descendants, as tests do to crash or freeze a part."""
-        if self._child.returncode is None:
-            send_signal([self.pid, *descendants(self.pid)], number)
+        send_signal(self.family(), number)
+
+    def family(self) -> list[int]:
+        """The ids of the process and all its descendants. None once it has been stopped."""
+        return [self.pid, *descendants(self.pid)] if self._child.returncode is None else []
 
     def stop(self) -> None:
         stop_all([self])

@@ -20,6 +20,7 @@ SwitchOption = Annotated[
     Literal["embedded", "bmv2"] | None,
     typer.Option(help="By default BMv2 if it is on PATH.", case_sensitive=False),
 ]
+Member = Annotated[str, typer.Argument(help="A member of the pair, such as `a`.")]
 
 
 @lab.command()
@@ -27,6 +28,9 @@ def up(
     policy: Annotated[Path, typer.Option(help="Each of its interfaces gets a host.")],
     servers: Annotated[int | None, typer.Option(help="Overrides the policy's list.")] = None,
     switch: SwitchOption = None,
+    pair: Annotated[
+        bool, typer.Option("--pair", help="Run two firewalls, active and standby.")
+    ] = False,
     signatures: Annotated[
         Path | None, typer.Option(help="Suricata rules. By default the policy's, or the demo's.")
     ] = None,
@@ -65,6 +69,7 @@ def up(
         policy_file=policy,
         switch=choose_switch(switch),
         servers=servers,
+        pair=pair,
         signatures=signatures or LAB_RULES,
         server_cpu=server_cpu,
         spread=spread,
@@ -128,17 +133,23 @@ def _describe(settings: "LabSettings", logs: Path) -> None:
         print(line)
     for line in server_report.warnings(servers):
         print(f"warning: {line}")
+    if settings.members:
+        first, second = read_state().environments
+        print(f"pair: {first} is active, and {second} stands by")
+        print(f"`fanwall` commands reach {first}. For {second}, use", end=" ")
+        print(f"`fanwall lab exec {second} -- fanwall status`.")
     print(f"logs and alerts: {logs}")
     print("The lab is up. Use `fanwall lab exec HOST -- COMMAND`, and `fanwall lab down` to end.")
 
 
 @lab.command("exec", context_settings={"allow_interspersed_args": False})
 def exec_(
-    host: Annotated[str, typer.Argument(help="A host, a server, or `firewall`.")],
+    host: Annotated[str, typer.Argument(help="A host, a server, `firewall`, or a pair's member.")],
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
 ) -> None:
     """Run a command in a host of the lab."""
     import signal
+    import sysconfig
 
     from fanwall_lab.daemon import read_state
     from fanwall_lab.entering import inside, require_root
@@ -147,7 +158,11 @@ def exec_(
     command = command[1:] if command[0] == "--" else command
     if not command:
         raise FanwallError(f"name a command, as in `fanwall lab exec {host} -- ip address`")
-    words = inside(read_state().pid_of(host), command)
+    state = read_state()
+    if host in state.environments:  # so that `fanwall` there is found, and reaches that firewall
+        os.environ.update(state.environments[host])
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    words = inside(state.pid_of(host), command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # exec would inherit Python's SIG_IGN
     os.execvp(words[0], words)
 
@@ -168,6 +183,44 @@ def silence(
         raise FanwallError(f'the lab has no host "{host}"; use one of {", ".join(hosts)}')
     set_silent(hosts[host], not undo)
     print(f"{host} answers again." if undo else f"{host} is silent. --undo brings it back.")
+
+
+def _ask(operation: str, **arguments: object) -> None:
+    from fanwall_lab.daemon import ask
+    from fanwall_lab.entering import require_root
+
+    require_root()
+    ask(operation, **arguments)
+
+
+@lab.command()
+def kill(
+    member: Member,
+    controller: Annotated[bool, typer.Option("--controller", help="Only its controller.")] = False,
+) -> None:
+    """Kill every process of a pair's member, while its links stay up."""
+    _ask("kill", name=member, controller_only=controller)
+    whose = f"The controller of {member}" if controller else member
+    print(f"{whose} is dead. `fanwall lab start {member}` starts it again.")
+
+
+@lab.command()
+def start(member: Member) -> None:
+    """Start whatever of a pair's member is not running."""
+    _ask("start", name=member)
+    print(f"{member} is running.")
+
+
+@lab.command()
+def cut(
+    what: Annotated[
+        str, typer.Argument(help="`link`, `vrrp`, or a member's cable, such as `a:lan`.")
+    ],
+    undo: Annotated[bool, typer.Option("--undo", help="Mend it.")] = False,
+) -> None:
+    """Keep a pair's members from hearing each other, or unplug one's cable."""
+    _ask("mend" if undo else "cut", what=what)
+    print(f"{what} is mended." if undo else f"{what} is cut. --undo mends it.")
 
 
 @lab.command()

@@ -91,6 +91,7 @@ def run(
     clear_text: ClearText = False,
     replay: Annotated[bool, typer.Option("--replay", hidden=True)] = False,
     cabling: Annotated[str | None, typer.Option(hidden=True)] = None,  # from `fanwall up`
+    lab_pair: Annotated[str | None, typer.Option(hidden=True)] = None,  # from `fanwall lab up`
 ) -> None:
     """Run the controller: program a switch with a policy, and open its sessions."""
     from fanwall.errors import FanwallError
@@ -122,6 +123,7 @@ def run(
         ledger=None if replay else session_ledger(),
         cabling=Cabling.decode(cabling) if cabling else None,
         member=member,
+        lab_pair=lab_pair,
     )
     outputs = Outputs()
     if not replay:

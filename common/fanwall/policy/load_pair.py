@@ -52,6 +52,17 @@ def read_pair(reader: Reader, section: Node | None, interfaces: Iterable[Interfa
     return Pair((members[0], members[1]), Path(key), line=section.line)
 
 
+def overlay_pair(root: Node, overlay: Node) -> None:
+    """Replaces keys of the policy's section. An overlay with members adds a missing one."""
+    assert isinstance(overlay.value, dict)
+    if isinstance(root.value, dict):
+        section = root.value.get("pair")
+        if section is None and "members" in overlay.value:
+            root.value["pair"] = overlay
+        elif section and isinstance(section.value, dict):
+            section.value |= overlay.value
+
+
 def _endpoint(text: str) -> tuple[str, int]:
     version, value, port = values.endpoint(text)
     address = ip(version, value)

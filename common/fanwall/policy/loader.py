@@ -9,7 +9,7 @@ from fanwall.policy.load_devices import read_devices
 from fanwall.policy.load_dhcp import dhcp_conflicts
 from fanwall.policy.load_nat import Nat
 from fanwall.policy.load_network import Network
-from fanwall.policy.load_pair import read_pair
+from fanwall.policy.load_pair import overlay_pair, read_pair
 from fanwall.policy.load_profiles import read_profiles
 from fanwall.policy.load_rules import read_rules
 from fanwall.policy.load_schedules import read_schedules
@@ -23,8 +23,8 @@ MAX_POLICY_BYTES = 16 << 20
 MAX_SERVICE_TIMEOUTS = 256
 
 
-def load_policy(path: Path | str, ids: Ids | None = None) -> Policy:
-    return parse_policy(read_text(path), str(path), Path(path).parent, ids)
+def load_policy(path: Path | str, ids: Ids | None = None, lab_pair: str | None = None) -> Policy:
+    return parse_policy(read_text(path), str(path), Path(path).parent, ids, lab_pair)
 
 
 def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
@@ -41,16 +41,23 @@ def read_text(path: Path | str, limit: int = MAX_POLICY_BYTES) -> str:
 
 
 def parse_policy(
-    text: str, name: str = "policy", base_dir: Path | str = ".", ids: Ids | None = None
+    text: str,
+    name: str = "policy",
+    base_dir: Path | str = ".",
+    ids: Ids | None = None,
+    lab_pair: str | None = None,
 ) -> Policy:
     """Raises PolicyError with every problem found. No list is read here, and no name looked up.
 
     Given the `ids` of the running policy, its zones, interfaces and servers keep their ids.
+    `lab_pair` is YAML that a lab lays over the `pair` section.
     """
     _check_size(text, name, MAX_POLICY_BYTES)
     reader = Reader(name)
     with collector_paused():
         root = parse_document(text, name, reader.report)
+        if lab_pair:
+            overlay_pair(root, parse_document(lab_pair, name, reader.report))
         policy = _read(reader, root, Path(base_dir), ids or {})
         if not reader.problems:
             for line, cause in (*stateless_conflicts(policy), *dhcp_conflicts(policy)):

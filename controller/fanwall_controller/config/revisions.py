@@ -68,7 +68,8 @@ def draft(
     leases: Mapping[str, Lease] | None = None,
 ) -> Draft:
     """Raises PolicyError. Names in the revision's `ids` keep their numbers."""
-    policy = parse_policy(revision.text, str(revision.path), revision.path.parent, revision.ids)
+    path = revision.path
+    policy = parse_policy(revision.text, str(path), path.parent, revision.ids, options.lab_pair)
     if options.servers is not None:
         policy = policy.with_servers(options.servers)
     if options.cabling:

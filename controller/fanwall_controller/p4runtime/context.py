@@ -61,6 +61,7 @@ class Options:
     ledger: Path | None = None  # where to record the sessions, for a quick restart
     cabling: Cabling | None = None  # under `fanwall up`: the NICs and the local servers
     member: str | None = None  # of a pair; None: the one whose address this machine has
+    lab_pair: str | None = None  # in a lab: YAML to lay over every policy's `pair` section
 
 
 @dataclass
