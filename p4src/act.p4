@@ -39,6 +39,7 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             (reason_t.STATELESS, _) : to_data_port;
             (reason_t.LINK_CONTROL, _) : to_data_port;
             (reason_t.ORIGINATED, _) : to_data_port;
+            (reason_t.CHALLENGED, GREEN) : to_servers;
             (ANY_PUNT, GREEN) : punt;
         }
         const default_action = drop;
@@ -52,8 +53,19 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     PAIRER(excess_index);
 #define OUTCOME(pairer, reason) PAIR(pairer, ((bit<8>)reason)[5:0], meta.zone)
 
+    PACKET_METER(rations, FLOODS, bit<16>);
+    // Indexed by server, so that a flood leaves room on its link for inspection.
+    PACKET_METER(challenges, 256, bit<8>);
+    // Each flood's packets, whether or not they passed those meters.
+    COUNTER(rationed, FLOODS, bit<16>);
+    COUNTER(challenged_syns, FLOODS, bit<16>);
+
     apply {
-        if (REASON_GROUP == PUNTED) {
+        if (meta.reason == reason_t.RATIONED) {
+            MARK(rations, meta.flood, meta.color);
+        } else if (meta.reason == reason_t.CHALLENGED) {
+            MARK(challenges, meta.home, meta.color);
+        } else if (REASON_GROUP == PUNTED) {
             MARK(punts, OUTCOME(punt_index, meta.reason), meta.color);
         } else if (REASON_GROUP == FORWARDED && meta.closes == 1) {
             COPY_TO_CONTROLLER;
@@ -66,6 +78,11 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             COUNT_AT(outcomes, OUTCOME(outcome_index, meta.reason));
         } else {
             COUNT_AT(outcomes, OUTCOME(excess_index, reason_t.PUNT_RATE));
+        }
+        if (meta.reason == reason_t.RATIONED) {
+            COUNT_AT(rationed, meta.flood);
+        } else if (meta.reason == reason_t.CHALLENGED && meta.syn == 1) {
+            COUNT_AT(challenged_syns, meta.flood);
         }
     }
 }

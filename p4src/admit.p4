@@ -19,6 +19,10 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
         meta.injected = 1;
     }
 
+    action vouch() {
+        meta.proven = 1;
+    }
+
     action refuse(reason_t reason) {
         meta.kind = kind_t.REFUSED;
         meta.refusal = reason;
@@ -30,7 +34,7 @@ control Admit(inout headers_t hdr, inout meta_t meta) {
             meta.in_port : exact @name("port");
             hdr.shim.kind : exact @name("kind");
         }
-        actions = { signal; treat_as; inject; refuse; }
+        actions = { signal; treat_as; inject; vouch; refuse; }
         const default_action = refuse(reason_t.FORGED_SHIM);
         size = 512;
     }

@@ -35,7 +35,8 @@ control Capture(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     }
 
 #define LEAVES (REASON_GROUP == FORWARDED && meta.reason != reason_t.DISPATCHED && \
-                meta.reason != reason_t.SIGNALLING && meta.reason != reason_t.NOTED)
+                meta.reason != reason_t.SIGNALLING && meta.reason != reason_t.NOTED && \
+                meta.reason != reason_t.CHALLENGED)
 
     apply {
         if (captures.apply().hit) {

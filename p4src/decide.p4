@@ -29,6 +29,11 @@ control Decide(in headers_t hdr, inout meta_t meta) {
         meta.seen = meta.credit;
     }
 
+    action ration() {
+        meta.reason = reason_t.RATIONED;
+        meta.seen = meta.flood;
+    }
+
     table in_session {
         key = {
             meta.tcp_validity : ternary @name("tcp_validity");
@@ -71,21 +76,26 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.source_color : ternary @name("source_color");
             meta.known : ternary @name("known");
             meta.port_forward : ternary @name("port_forward");
+            meta.guard : ternary @name("guard");
         }
-        actions = { set_reason; use_route_error; }
+        actions = { set_reason; use_route_error; ration; }
         const entries = {
-            (1, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
-            (_, rule_verdict_t.DENY, _, _, _, _, _, _, _) : REASON(POLICY);
+            (1, _, _, _, _, _, _, _, _, _) : REASON(SPOOFED);
+            (_, rule_verdict_t.DENY, _, _, _, _, _, _, _, _) : REASON(POLICY);
             // Stateless packets must not be translated, so they pass only with no session's NAT.
-            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0, _) : REASON(STATELESS);
-            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0, _) : use_route_error;
+            (_, rule_verdict_t.STATELESS, reason_t.NONE, _, _, _, _, 0, _, _) :
+                REASON(STATELESS);
+            (_, rule_verdict_t.STATELESS, _, _, _, _, _, 0, _, _) : use_route_error;
             // A forwarded port's first packet is not yet translated, so its route says nothing.
-            (_, rule_verdict_t.PERMIT, reason_t.BLACKHOLE, _, _, _, _, 0, 0) : REASON(BLACKHOLE);
-            (_, _, _, 1, 0, _, _, _, _) : REASON(NO_SESSION);
-            (_, _, _, _, _, 1, _, _, _) : REASON(NO_SESSION);
-            (_, rule_verdict_t.REPORT, _, _, _, _, _, _, _) : REASON(REPORT);
-            (_, _, _, _, _, _, GREEN, 0, _) : REASON(NEW_SESSION);
-            (_, _, _, _, _, _, GREEN, 1, _) : REASON(REOPEN);
+            (_, rule_verdict_t.PERMIT, reason_t.BLACKHOLE, _, _, _, _, 0, 0, _) : REASON(BLACKHOLE);
+            (_, rule_verdict_t.PERMIT, _, _, _, _, GREEN, _, _, guard_t.CHALLENGE) :
+                REASON(CHALLENGED);
+            (_, _, _, 1, 0, _, _, _, _, _) : REASON(NO_SESSION);
+            (_, _, _, _, _, 1, _, _, _, _) : REASON(NO_SESSION);
+            (_, rule_verdict_t.REPORT, _, _, _, _, _, _, _, _) : REASON(REPORT);
+            (_, _, _, _, _, _, GREEN, _, _, guard_t.RATION) : ration;
+            (_, _, _, _, _, _, GREEN, 0, _, _) : REASON(NEW_SESSION);
+            (_, _, _, _, _, _, GREEN, 1, _, _) : REASON(REOPEN);
         }
         const default_action = REASON(SOURCE_LIMIT);
     }
@@ -96,12 +106,15 @@ control Decide(in headers_t hdr, inout meta_t meta) {
             meta.verdict : ternary @name("verdict");
             meta.injected : ternary @name("injected");
             meta.source_color : ternary @name("source_color");
+            meta.guard : ternary @name("guard");
         }
-        actions = { set_reason; }
+        actions = { set_reason; ration; }
         const entries = {
-            (rule_verdict_t.DENY, _, _) : REASON(POLICY);
-            (_, 1, _) : REASON(NO_SESSION);
-            (_, _, GREEN) : REASON(NEW_LOCAL);
+            (rule_verdict_t.DENY, _, _, _) : REASON(POLICY);
+            (_, 1, _, _) : REASON(NO_SESSION);
+            (_, _, GREEN, guard_t.CHALLENGE) : REASON(CHALLENGED);
+            (_, _, GREEN, guard_t.RATION) : ration;
+            (_, _, GREEN, _) : REASON(NEW_LOCAL);
         }
         const default_action = REASON(SOURCE_LIMIT);
     }

@@ -30,6 +30,15 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
         hdr.shim.copy = meta.monitor;
     }
 
+    action for_challenger() {
+        add_shim();
+        hdr.shim.kind = kind_t.CHALLENGE;
+        hdr.shim.reason = reason_t.NONE;
+        hdr.shim.home = meta.home;
+        hdr.shim.session_flags = 0;
+        hdr.shim.copy = 0;
+    }
+
     action for_controller(reason_t reason) {
         add_shim();
         hdr.shim.kind = kind_t.PUNT;
@@ -55,7 +64,9 @@ control Deliver(inout headers_t hdr, inout meta_t meta, EGRESS_PARAMS) {
                 announce_close();
             }
         } else if (meta.replica == SERVER_REPLICA) {
-            if (meta.reason != reason_t.SIGNALLING) {
+            if (meta.reason == reason_t.CHALLENGED) {
+                for_challenger();
+            } else if (meta.reason != reason_t.SIGNALLING) {
                 for_server();
             }
         } else {

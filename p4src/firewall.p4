@@ -9,6 +9,7 @@
 #include "admit.p4"
 #include "decide.p4"
 #include "dispatch.p4"
+#include "floods.p4"
 #include "hold.p4"
 #include "policy.p4"
 #include "route.p4"
@@ -32,6 +33,7 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
     Hold() hold;
     TcpState() tcp;
     Dispatch() dispatch;
+    Floods() floods;
     Route() route;
     Decide() decide;
     Act() act;
@@ -53,6 +55,9 @@ control Firewall(inout headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         hold.apply(hdr, meta);
         tcp.apply(hdr, meta);
         dispatch.apply(hdr, meta);
+        if (WORTH(meta.known == 0)) {
+            floods.apply(hdr, meta);
+        }
         route.apply(hdr, meta);
         decide.apply(hdr, meta);
         act.apply(hdr, meta, INGRESS_ARGS);

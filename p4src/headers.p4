@@ -44,6 +44,8 @@ const bit<16> SERVER_REPLICA = 2;
 const bit<8> MAX_SERVERS = 32;
 // A stripe is the packets of a session whose tags differ only in this many low bits.
 const bit<8> STRIPE_BITS = 6;
+// This many low bits of a source's address pick the server that challenges it.
+const bit<8> CHALLENGER_BITS = 6;
 
 // What a shim asks for. Names in backquotes are fields of shim_h.
 enum bit<8> kind_t {
@@ -74,7 +76,11 @@ enum bit<8> kind_t {
     GO = 23,        // helper -> helper
     ORDER = 24,     // home -> helper
     RECALL = 25,    // home -> helper
-    ASK = 26        // home -> helper
+    ASK = 26,       // home -> helper
+    // During a SYN flood; see floods.p4. `interface` is where the client's segment came in.
+    CHALLENGE = 27, // switch -> server: a SYN or an RST that has no session
+    COOKIE = 28,    // server -> data port: the answer to an unproven SYN, sent as an EMIT is
+    PROVEN = 29     // server -> switch: the SYN of a source that has proven its address
 }
 
 // What became of a packet. Each is counted per zone. Bits 5:4 tell the three groups apart.
@@ -88,12 +94,14 @@ enum bit<8> reason_t {
     STATELESS = 5,
     LINK_CONTROL = 6, // ARP, ND or a link's control frame, across a wire
     SIGNALLING = 7,   // a message relayed to a server
-    ORIGINATED = 8,   // sent by the controller
+    ORIGINATED = 8,   // sent by the controller, or a server's COOKIE
     NOTED = 9,        // consumed by the switch: a SET_FLAGS, an END_HOLD or the RELEASE of a copy
     MONITORED = 10,   // forwarded at once, with a copy to its home if it has one
     // A capture's copy; not counted. `home` is the packet's own reason, `back` says that it is
     // leaving, and `session_flags` is the port by which it arrives or leaves.
     CAPTURED = 11,
+    CLOSED = 12,      // the controller's copy of the segment that closed a session; not counted
+    CHALLENGED = 13,  // sent to a server, which makes its source prove its address
     // Punted, that is, sent to the controller
     NEW_SESSION = 16,
     REOPEN = 17,      // a SYN on a closed session
@@ -106,7 +114,7 @@ enum bit<8> reason_t {
     TOO_BIG = 24,
     HEARTBEAT = 25,
     STATE = 26,       // the answer to QUERY
-    CLOSED = 27,      // a copy of the segment that closed a session; not counted
+    RATIONED = 27,    // a first packet of the flood whose number is in `session_flags`
     ALERTS = 28,
     HELD = 29,        // its session is in a hold, whose credit is in `session_flags`; see hold.p4
     LOCAL = 30,       // its session leads to the firewall's own stack, or through the controller
@@ -175,7 +183,7 @@ header shim_h {
     bit<8> helper;      // 0 for none. It may equal `home`
     bit<8> interface;   // where the packet came in
     bit<4> pad;
-    bit<1> back;        // RELEASE only: on a wire, leave by `interface` and not by its other end
+    bit<1> back;        // on a wire, leave by `interface` and not by its other end
     bit<1> slow;        // on release, the packet goes to the controller and not to a data port
     bit<1> copy;        // the original has already left, so a RELEASE only stores the session flags
     bit<1> reply;       // the packet is from the side that did not open the session

@@ -142,6 +142,12 @@ header heartbeat_h {
     bit<64> unsent;    // frames of any kind that the link refused to send
     bit<64> cleared;   // data that skipped the home Suricata by a prefilter's verdict
     bit<64> names_lost;  // name_h reports that found no room in their queue
+    bit<64> challenged;  // SYNs answered with a cookie
+    bit<64> proofs;      // RSTs that bore the right cookie
+    bit<64> bad_proofs;  // other RSTs
+    bit<64> vouched;     // SYNs returned as PROVEN
+    bit<64> unfit;       // CHALLENGEs that must not be answered, as for a wrong checksum
+    bit<64> unanswered;  // CHALLENGEs that their ring had no room for
 }
 
 header cause_count_h {

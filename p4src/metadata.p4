@@ -33,6 +33,9 @@ enum bit<2> rule_verdict_t {
     STATELESS = 3
 }
 
+// What becomes of a first packet that belongs to a flood.
+enum bit<2> guard_t { NONE = 0, RATION = 1, CHALLENGE = 2 }
+
 // Which step of the TCP handshake a segment is: the SYN-ACK, the final ACK, or neither.
 enum bit<2> step_t { LATER = 0, ANSWER = 1, ESTABLISH = 2 }
 
@@ -103,6 +106,7 @@ struct meta_t {
     bit<8> server;
     bit<1> stores_flags;
     bit<1> injected;
+    bit<1> proven;
     KEPT_IN_COPY bit<8> interface;
     zone_t zone;
     bit<1> generation;
@@ -154,7 +158,7 @@ struct meta_t {
     bit<16> past_handshake;
     step_t step;
     bit<16> new_milestones;
-    bit<16> seen;  // the milestones before this segment; for a held packet, the hold's credit
+    bit<16> seen;  // the milestones before this segment; or a hold's credit, or a flood's number
     tcp_validity_t tcp_validity;
     bit<1> closes;
 
@@ -165,6 +169,11 @@ struct meta_t {
     KEPT_IN_COPY bit<8> home;
     KEPT_IN_COPY bit<8> helper;
     bit<16> group;
+
+    // Floods
+    bit<16> flood;
+    bit<1> needs_proof;
+    guard_t guard;
 
     // Route
     KEPT_IN_COPY bit<1> translated;

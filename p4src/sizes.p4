@@ -52,6 +52,7 @@
 #define SESSIONS (1 << SLOT_BITS)
 #endif
 #define FLOWS (2 * SESSIONS)  // a flow is one direction of a session
+#define FLOODS 512
 #define OUTCOMES 4096         // a counter for each of 64 reasons in each of 64 zones
 #ifndef SESSION_ROUTES
 #define SESSION_ROUTES FLOWS

@@ -23,8 +23,8 @@ control Throttle(in headers_t hdr, inout meta_t meta) {
     THROTTLED(throttled6, hdr.ipv6)
 
     apply {
-        // An injected packet was metered when it first arrived.
-        if (meta.injected == 0 && meta.reason == reason_t.NONE) {
+        // A packet with a shim was metered when it first arrived.
+        if (!hdr.shim.isValid() && meta.reason == reason_t.NONE) {
             if (hdr.ipv4.isValid()) {
                 throttled4.apply();
             } else if (hdr.ipv6.isValid()) {

@@ -14,7 +14,15 @@ _FROM_CONTROLLER = (
     *(Kind.SITE, Kind.END_HOLD, Kind.SET_FLAGS),
     Kind.HEARTBEAT,  # the barrier
 )
-_FROM_HOME = (Kind.RELEASE, Kind.SET_FLAGS, Kind.ORDER, Kind.RECALL, Kind.ASK)
+_FROM_HOME = (
+    Kind.RELEASE,
+    Kind.SET_FLAGS,
+    Kind.ORDER,
+    Kind.RECALL,
+    Kind.ASK,
+    Kind.COOKIE,
+    Kind.PROVEN,
+)
 _FROM_HELPER = (Kind.HELPER_RELEASE, Kind.RECORDS, Kind.FORWARD, Kind.DONE, Kind.ANSWER, Kind.GO)
 
 
@@ -38,6 +46,10 @@ def _signal(port: int, kind: Kind, server_id: int, accepted: bool) -> Entry:
         return entry("signals", dict(match), "refuse", reason=Reason.DEAD_SERVER)
     if kind == Kind.HELPER_RELEASE:
         return entry("signals", dict(match), "treat_as", kind=Kind.RELEASE)
+    if kind == Kind.COOKIE:
+        return entry("signals", dict(match), "treat_as", kind=Kind.EMIT)
+    if kind == Kind.PROVEN:
+        return entry("signals", dict(match), "vouch")
     if kind >= Kind.RECORDS:
         return entry("signals", dict(match), "treat_as", kind=Kind.RELAYED)
     stores_flags = kind == Kind.SET_FLAGS or (server_id != 0 and kind == Kind.RELEASE)
