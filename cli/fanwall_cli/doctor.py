@@ -170,6 +170,7 @@ _CHECKS: tuple[tuple[str, str, bool, Callable[[], str]], ...] = (
         partial(find_program, "dnsmasq", "dnsmasq-base"),
     ),
     ("DHCP client", "addresses: dhcp", False, partial(find_program, "busybox", "busybox")),
+    ("VRRP", "pair", False, partial(find_program, "keepalived", "keepalived")),
     ("Mininet", "lab", True, _programs("mnexec", "ifconfig")),
     ("CPU caps", "--server-cpu, bench", False, _caps),
     ("traffic tools", "demo, bench, --pcap", False, _programs("curl", "iperf3", "ping", "tcpdump")),

@@ -14,6 +14,7 @@ from fanwall.policy.model import Policy
 from fanwall.policy.networks import Network
 from fanwall.policy.problems import PolicyError, Problem
 from fanwall.program.pipeline import Pipeline
+from fanwall.system import find_program
 from fanwall_controller.config.feeds import fit_feeds
 from fanwall_controller.config.in_force import InForce
 from fanwall_controller.config.revisions import Draft
@@ -22,6 +23,7 @@ from fanwall_controller.controller import Controller
 from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
+from fanwall_controller.pair.election import Election
 from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.role import Role, Roles
 from fanwall_controller.restoring import SavedSessions
@@ -73,6 +75,7 @@ class Daemon:
         self.in_force = InForce(policy_file, store, pipeline, options)
         self.roles = Roles(Role.FAULT if self.policy.pair else Role.ALONE)
         self.link = Link(self.events)
+        self.election = Election(self.roles, self.link, self.events, self.in_force)
         self.follow_pair()
 
     @property
@@ -115,13 +118,15 @@ class Daemon:
         return unmet_needs(policy, self.why_no_stack) if self.why_no_stack else []
 
     def check_stack(self, policy: Policy) -> None:
-        """Refuses a policy that needs a stack, if there is none."""
+        """Refuses a policy that needs a stack or keepalived, if there is none."""
         if unmet := self._unmet_needs(policy):
             raise PolicyError(*unmet)
+        if policy.pair:
+            find_program("keepalived", "keepalived")
 
     def problems(self) -> Iterator[dict[str, str]]:
         yield from self.in_force.problems()
-        for message in self.link.problems():
+        for message in (*self.link.problems(), *self.election.problems()):
             yield {"kind": "pair", "file": self.policy.name, "message": message}
         for problem in [self.stack.problem] if self.stack else self._unmet_needs(self.policy):
             if problem:
@@ -150,6 +155,7 @@ class Daemon:
                 self._report(str(error))
             finally:
                 self._controller = None
+                self.election.attach(None)
                 if self.stack:
                     self.stack.on_frame = None
                 await switch.close()
@@ -175,8 +181,8 @@ class Daemon:
         context = Context(switch, self.policy, self.options, self.events, self.started)
         context.profiles = self.in_force.feeds.profiles
         context.signatures = self.current.signatures
-        context.stands_by = self.roles.stands_by
         controller = Controller(context, self.drained, self._saved, self.stack)
+        self.election.prepare(controller)
         for listener in self.on_start:
             listener(controller)
 
@@ -184,6 +190,7 @@ class Daemon:
             self.in_force.has_started()
             self.follow_pair()
             self._controller = controller
+            self.election.attach(controller)
             self._report("running")
 
         await controller.run(self.current.plan, await self._blocks_for(controller), on_ready)

@@ -17,6 +17,7 @@ from fanwall_controller.api.capturing import Capturing
 from fanwall_controller.api.committing import Committing
 from fanwall_controller.api.diagnosing import Diagnosing
 from fanwall_controller.api.draining import Draining
+from fanwall_controller.api.failing_over import FailingOver
 from fanwall_controller.api.leasing import Leasing
 from fanwall_controller.api.listing import Listing
 from fanwall_controller.api.routes import Routes
@@ -79,7 +80,16 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
         watching, committing = Watching(daemon, journal), Committing(daemon, journal)
         others = [
             group(daemon, journal)
-            for group in (Listing, Diagnosing, Draining, Blocking, Leasing, Routes, Capturing)
+            for group in (
+                Listing,
+                Diagnosing,
+                Draining,
+                Blocking,
+                Leasing,
+                Routes,
+                Capturing,
+                FailingOver,
+            )
         ]
         operations = _operations(watching, committing, *others)
         await stack.enter_async_context(serving(control_socket(), operations))

@@ -6,6 +6,7 @@ from typing import Any
 
 from fanwall.text import counted, printable, span, table
 from fanwall_cli.views.groups import group_lines
+from fanwall_cli.views.pair import pair_lines
 from fanwall_controller.telemetry.drops import (
     LINK_MEANINGS,
     MEANINGS,
@@ -57,6 +58,8 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
             for each in servers.values()
         )
         yield f"signatures  the policy's, in force on {done} of {counted(len(servers), 'server')}"
+    if pair := status.get("pair"):
+        yield from (printable(f"pair        {line}") for line in pair_lines(pair))
     for problem in status["problems"]:
         yield printable(f"PROBLEM     {problem['message']}")
     for port in status.get("ports", {}).values():

@@ -85,6 +85,7 @@ class Interface:
     advertised_dns: tuple[int, ...] = ()  # IPv6 resolvers, for router advertisements
     is_dhcp_client: bool = False  # `addresses` then has its IPv4 address only during a lease
     shared_link_local: int | None = None  # in a pair, where hosts must see one IPv6 router
+    peer_mac: int | None = None  # the other member's; unknown on a DHCP uplink
 
     @property
     def link_local(self) -> int:

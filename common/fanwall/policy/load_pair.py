@@ -23,7 +23,7 @@ def read_pair(reader: Reader, section: Node | None, interfaces: Iterable[Interfa
     entries = reader.named(fields.node("members"), "members")
     if "members" in fields and len(entries) != 2:
         fields.report("members", "a pair has two members, such as {a: 192.168.9.1, b: 192.168.9.2}")
-    shared = {}
+    shared: dict[str, str] = {}
     for interface in interfaces:
         shared |= {str(own.ip): interface.name for own in interface.addresses}
         if interface.wire_to:
@@ -80,8 +80,13 @@ def as_member(policy: Policy, index: int) -> Policy:
     def own(interface: Interface) -> Interface:
         # A DHCP uplink's MAC address may come from its machine, so it is no common ground.
         common = derived_mac(interface.name) if interface.is_dhcp_client else interface.mac
-        mac = derived_mac(interface.mac, "second") if index else interface.mac
-        return replace(interface, mac=mac, shared_link_local=link_local(common))
+        macs = interface.mac, derived_mac(interface.mac, "second")
+        return replace(
+            interface,
+            mac=macs[index],
+            peer_mac=None if interface.is_dhcp_client else macs[1 - index],
+            shared_link_local=link_local(common),
+        )
 
     interfaces = {name: own(interface) for name, interface in policy.interfaces.items()}
 

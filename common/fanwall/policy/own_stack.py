@@ -20,7 +20,8 @@ from fanwall.policy.ranges import Range, Ranges, contains, intersect, merge
 
 DHCP_SERVER, DHCP_CLIENT = 67, 68
 _BOOT_REQUEST = b"\x01"
-_IGMP = 2
+_IGMP, VRRP = 2, 112
+VRRP_ADDRESSES = (0xFE80 << 112 | 0xFA_0001, 0xFE80 << 112 | 0xFA_0002)  # of a pair's members
 _MLD_QUERY, _MLD_REPORT = 130, 131
 
 
@@ -73,6 +74,9 @@ def implied_rules(policy: Policy) -> Iterator[Rule]:
     yield _implied(
         "group membership", Selector(destination=LINK_GROUPS, services=_GROUP_MEMBERSHIP)
     )
+    if policy.pair:
+        members = AddressSet(v6=(VRRP_ADDRESSES,))
+        yield _implied("pair", Selector(destination=members, services=_services((VRRP, 0))))
     routed = policy.interfaces.values()
     to_server, to_client = _services((UDP, DHCP_SERVER)), _services((UDP, DHCP_CLIENT))
     if zones := frozenset(each.zone.name for each in routed if each.dhcp):

@@ -17,10 +17,14 @@ class Leasing(Operations):
         daemon = self._daemon
 
         def in_charge() -> Controller | None:
-            return daemon.controller if daemon.ready else None
+            return daemon.controller if daemon.ready and not daemon.roles.stands_by else None
+
+        def client_id() -> str | None:
+            """Both members of a pair give the same, so that an uplink's lease is the pair's."""
+            return daemon.link.key.fingerprint if daemon.link.key else None
 
         if daemon.stack:  # else the daemon reports a policy that needs one
-            dhcp = Dhcp(daemon.stack, daemon.events, daemon.in_force, in_charge)
+            dhcp = Dhcp(daemon.stack, daemon.events, daemon.in_force, in_charge, client_id)
             daemon.in_force.more_problems.append(dhcp.problems)
             await dhcp.keep_running(daemon.changing)
 

@@ -54,7 +54,7 @@ def _rows(router: Router, key: Key, waiting: dict[Key, list[Route]]) -> Iterator
     for route in waiting.get(key, ()):
         yield _row(route, "waiting", "its interface has no DHCP lease")
     if key in rib.refused and router.kernel:
-        for way in router.kernel.routes.get(key, ()):
+        for way in router.kernel.ways_to(key):
             row = _row(Blackhole(*key, way.metric, way.protocol), "refused", rib.refused[key])
             gateway = next((gateway for _, gateway in way.hops), 0)
             yield row | {

@@ -47,6 +47,7 @@ class Watching(Operations):
                 *(part_problems() if daemon.options.cabling else ()),
                 *signature_problems(from_switch.get("servers", {})),
             ],
+            "pair": daemon.election.status(),
             "signatures": daemon.current.signatures.root or None,
             "groups": describe_groups(daemon.policy),
             "log": log.status() if log else None,

@@ -13,7 +13,8 @@ from pathlib import Path
 from fanwall.policy.model import DhcpServer, Policy
 from fanwall_controller.config.uplink_leases import replace_file
 from fanwall_controller.dhcp.dnsmasq_config import LEASE_FILE
-from fanwall_controller.dhcp.program import Program, account
+from fanwall_controller.dhcp.needs import PACKAGES
+from fanwall_controller.stack.program import Program, account
 from fanwall_controller.stack.stack import Stack
 
 _CONFIG_FILE = "dnsmasq.conf"
@@ -42,6 +43,8 @@ class Dnsmasq:
                 self._stack,
                 self._events,
                 name="dnsmasq",
+                package=PACKAGES["dnsmasq"],
+                restart_event="dhcp_restarts",
                 command=lambda: _COMMAND,
                 capabilities=("net_admin", "net_raw", "net_bind_service"),
                 directory=self._directory,
@@ -50,7 +53,7 @@ class Dnsmasq:
             )
             self._program.start(tasks)
 
-    def _write_files(self, text: str) -> None:
+    async def _write_files(self, text: str) -> None:
         config, leases = self._directory / _CONFIG_FILE, self._directory / LEASE_FILE
         if not config.exists() or config.read_bytes() != text.encode():  # the disk may be full
             replace_file(config, text)

@@ -30,13 +30,14 @@ class Dhcp:
         events: Counter[str],
         in_force: InForce,
         in_charge: Callable[[], Controller | None],
+        client_id: Callable[[], str | None],
     ) -> None:
         self._in_force, self._in_charge = in_force, in_charge
         self._changed = asyncio.Event()
         directory = in_force.leases.directory
         self._withdrawals = Withdrawals(directory / "advertised.json")
         self._dnsmasq = Dnsmasq(stack, events, directory)
-        self._uplinks = Uplinks(stack, events, in_force, self._changed.set)
+        self._uplinks = Uplinks(stack, events, in_force, self._changed.set, client_id)
         self._must_advertise = False
         self._configured: tuple[Policy, list[IPv4Address]] | None = None
         stack.on_follow.append(self._before_change)

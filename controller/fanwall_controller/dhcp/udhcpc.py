@@ -27,11 +27,13 @@ def write_hooks(directory: Path) -> None:
             replace_file(file, script)
 
 
-def command(device: str, held: Lease | None) -> list[str]:
+def command(device: str, held: Lease | None, client_id: str | None) -> list[str]:
+    """`client_id` is in hexadecimal. Without one, the server goes by the MAC address."""
     return [
         *("busybox", "udhcpc", "-f", "-i", device, "-s", "/bin/sh", "-V", "fanwall"),
         *("-t", "4", "-T", "2", "-A", "4"),  # four tries 2 s apart, and then a pause of 4 s
         *(("-r", str(held.address.ip)) if held else ()),
+        *(("-x", f"0x3d:00{client_id}") if client_id else ()),
     ]
 
 

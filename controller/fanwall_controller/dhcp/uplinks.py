@@ -15,7 +15,8 @@ from fanwall.policy.model import Interface
 from fanwall_controller.config.in_force import InForce
 from fanwall_controller.controller import Controller
 from fanwall_controller.dhcp import udhcpc
-from fanwall_controller.dhcp.program import Program
+from fanwall_controller.dhcp.needs import PACKAGES
+from fanwall_controller.stack.program import Program
 from fanwall_controller.stack.stack import Stack
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ _RETRY_SECONDS = 10  # after a refused lease, until the client starts again and 
 @dataclass
 class _Client:
     link: tuple[int, int | None, int]  # port, VLAN and MAC address
+    client_id: str | None
     program: Program | None = None
     report: str | None = None  # the latest that has not been acted on
     is_bound: bool = False
@@ -38,8 +40,14 @@ def _link(interface: Interface) -> tuple[int, int | None, int]:
 
 class Uplinks:
     def __init__(
-        self, stack: Stack, events: Counter[str], in_force: InForce, wake: Callable[[], None]
+        self,
+        stack: Stack,
+        events: Counter[str],
+        in_force: InForce,
+        wake: Callable[[], None],
+        client_id: Callable[[], str | None],
     ) -> None:
+        self._client_id = client_id
         self._stack, self._events, self._in_force, self._wake = stack, events, in_force, wake
         self._leases = in_force.leases
         self._clients: dict[str, _Client] = {}
@@ -59,7 +67,8 @@ class Uplinks:
         wanted = {name: each for name, each in interfaces.items() if each.is_dhcp_client}
         for name, client in list(self._clients.items()):
             is_moved = name not in wanted or client.link != _link(wanted[name])
-            if is_moved or client.restart_at < time.monotonic():
+            is_renamed = client.client_id != self._client_id()
+            if is_moved or is_renamed or client.restart_at < time.monotonic():
                 await self._stop(name)
         for name, lease in list(self._leases.held.items()):
             if name not in wanted or lease.expires < time.time():
@@ -71,10 +80,10 @@ class Uplinks:
             await self._act_on_report(controller, name, self._clients[name])
 
     def _start(self, interface: Interface, tasks: asyncio.TaskGroup) -> None:
-        client = self._clients[interface.name] = _Client(_link(interface))
+        client = self._clients[interface.name] = _Client(_link(interface), self._client_id())
         directory = self._leases.directory / "udhcpc"
 
-        def prepare() -> None:
+        async def prepare() -> None:
             client.is_bound = False
             udhcpc.write_hooks(directory)
 
@@ -82,8 +91,12 @@ class Uplinks:
             self._stack,
             self._events,
             name=f"the DHCP client of {interface.name}",
+            package=PACKAGES["busybox"],
+            restart_event="dhcp_restarts",
             command=lambda: udhcpc.command(
-                self._stack.device(interface), self._leases.held.get(interface.name)
+                self._stack.device(interface),
+                self._leases.held.get(interface.name),
+                self._client_id(),
             ),
             capabilities=udhcpc.CAPABILITIES,
             directory=directory,

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fanwall.headers import Kind
-from fanwall.packets.discovery import link_local
 from fanwall.packets.making import icmp
 from fanwall.packets.parsing import ETHER_TYPES
 from fanwall.policy.load_dhcp import SLAAC_LENGTH, advertised_prefixes
@@ -44,7 +43,7 @@ def advertised(policy: Policy) -> list[Advertised]:
             each.port,
             each.vlan,
             each.mac,
-            [link_local(each.mac), *(int(own) for own in each.addresses if own.is_link_local)],
+            [each.link_local, *(int(own) for own in each.addresses if own.is_link_local)],
             advertised_prefixes(each),
             list(each.advertised_dns),
         )

@@ -71,6 +71,10 @@ class PortStates:
         self._down: frozenset[int] = frozenset()
         self.on_links: list[Callable[[frozenset[int]], None]] = []  # given the ports that are down
 
+    @property
+    def down(self) -> frozenset[int]:
+        return self._down
+
     async def _get(self, paths: Iterable[gnmi.Path]) -> dict[str, dict[str, Any]]:
         """Each interface's gNMI leaf values, by leaf name. Empty if the switch refuses."""
         request = gnmi.GetRequest(path=paths, encoding=gnmi.Encoding.PROTO)

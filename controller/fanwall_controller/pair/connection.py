@@ -9,12 +9,14 @@ import ssl
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
+from math import inf
 from typing import NamedTuple
 
 from fanwall.errors import FanwallError
 
 LARGEST_PAYLOAD = 1 << 20
 _PIECE = 1 << 16  # of a long request or reply, so that other frames can go in between
+_LAST_ACK = struct.Struct("56xI")  # tcpi_last_ack_recv, in milliseconds
 _LARGEST_BACKLOG = 64 << 20
 _HEADER = struct.Struct("!BBII")  # kind, length of the channel's name, call, length of the payload
 
@@ -89,6 +91,14 @@ class Connection:
     @property
     def backlog(self) -> int:
         return 0 if self.why_closed else self._writer.transport.get_write_buffer_size()
+
+    def unacknowledged(self) -> float:
+        """Seconds since the last ACK from the far end."""
+        if self._writer.is_closing():
+            return inf
+        own = self._writer.get_extra_info("socket")
+        info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_ACK.size)
+        return float(_LAST_ACK.unpack(info)[0]) / 1000
 
     async def read(self) -> Frame:
         frame = await read_frame(self._reader)

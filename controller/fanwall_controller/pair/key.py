@@ -4,13 +4,14 @@ import hashlib
 import os
 import re
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.system import find_program, run
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(.+?)-----END", re.DOTALL)
 _LARGEST_FILE = 1 << 16
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which Python does not name
 _HOW = "make one with `fanwall pair-key`, and copy it to both members"
@@ -21,6 +22,7 @@ class Key:
     fingerprint: str
     client: ssl.SSLContext
     server: ssl.SSLContext
+    secret: bytes = field(repr=False)  # signs VRRP
 
 
 def make_key(path: Path) -> Key:
@@ -46,7 +48,10 @@ def read_key(path: Path) -> Key:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_mode & 0o007:
                 raise FanwallError(f"every user may use the pair's key {path}; `chmod o=` it")
-            found = _CERTIFICATE.search(file.read(_LARGEST_FILE))
+            text = file.read(_LARGEST_FILE)
+        found, private = _CERTIFICATE.search(text), _PRIVATE_KEY.search(text)
+        if not private:
+            raise ValueError
         certificate = ssl.PEM_cert_to_DER_cert(found[0].decode() if found else "")
         client = _context(ssl.PROTOCOL_TLS_CLIENT, path, certificate)
         server = _context(ssl.PROTOCOL_TLS_SERVER, path, certificate)
@@ -56,7 +61,8 @@ def read_key(path: Path) -> Key:
         raise FanwallError(f"the pair's key {path} is missing; {_HOW}") from None
     except OSError as error:
         raise FanwallError(f"cannot read the pair's key {path}: {error.strerror}") from None
-    return Key(hashlib.sha256(certificate).hexdigest()[:16], client, server)
+    secret = hashlib.sha256(b"".join(private[1].split())).digest()
+    return Key(hashlib.sha256(certificate).hexdigest()[:16], client, server, secret)
 
 
 def _context(protocol: int, path: Path, certificate: bytes) -> ssl.SSLContext:

@@ -69,6 +69,14 @@ class Link:
         """The bytes that wait for room in the socket."""
         return self._connection.backlog if self._connection else 0
 
+    @property
+    def key(self) -> Key | None:
+        return self._key
+
+    def peer_acknowledges(self, seconds: float) -> bool:
+        """Whether the peer's kernel has answered that lately, however busy its controller is."""
+        return self._connection is not None and self._connection.unacknowledged() < seconds
+
     def problems(self) -> list[str]:
         if not self.pair:
             return []
@@ -104,7 +112,8 @@ class Link:
         connection, call = self._connected(), next(self._calls) & 0xFFFFFFFF
         if len(payload) > LARGEST_CALL:
             raise FanwallError(f"cannot send the peer over {LARGEST_CALL >> 20} MiB at once")
-        reply = self._replies[call] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._replies[call] = reply
         try:
             request = Frame(Kind.REQUEST, channel, call, payload)
             with suppress(LinkDown):  # the reply then fails, with the cause

@@ -85,6 +85,17 @@ class Health:
         self._by_token = {probe.token: probe for probe in self._probes.values()}
         self._conclude()
 
+    @property
+    def failed(self) -> set[Watched]:
+        return self._memory.failed
+
+    def copy(self, failed: set[Watched]) -> None:
+        """For a pair's standby, which sends no probes."""
+        if failed != self.failed:
+            for watched, probe in self._probes.items():
+                probe.has_failed = watched in failed
+            self._conclude()
+
     def follow_links(self, down_ports: Collection[int]) -> None:
         if down_ports != self._down_ports and self._context.options.timing.watches_next_hops:
             self._down_ports = down_ports
@@ -112,6 +123,9 @@ class Health:
     async def keep_probing(self, barrier: Barrier) -> None:
         while True:
             for probe in self._probes.values():
+                if self._context.stands_by:
+                    probe.silent_ticks = probe.answers = probe.sent = 0
+                    continue
                 probe.silent_ticks += 1
                 if probe.silent_ticks >= _PING_TICKS or probe.has_failed or not probe.sent:
                     self._ping(probe)

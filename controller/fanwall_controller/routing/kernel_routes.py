@@ -5,7 +5,7 @@ import errno
 import logging
 import socket
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
@@ -56,10 +56,13 @@ class KernelRoutes:
         open_socket: Callable[[int, int], socket.socket],
         on_routes: Callable[[], None],
         on_doubt: Callable[[], None],
+        on_learned: Sequence[Callable[[Key], None]] = (),
     ) -> None:
         """`on_doubt` is called when the stack may have lost some of the policy's routes."""
         self._open_socket, self._on_routes, self._on_doubt = open_socket, on_routes, on_doubt
         self.routes: dict[Key, Ways] = {}
+        self.borrowed: dict[Key, Ways] = {}  # from the peer of a pair; they rank below our own
+        self._on_learned = on_learned
         self.changed: dict[Key, None] = {}  # the oldest first
         self._nexthops: Counter[int] = Counter()  # the routes that use each nexthop object
         self._is_stale = True
@@ -73,11 +76,20 @@ class KernelRoutes:
     def close(self) -> None:
         self._news.close()
 
+    def ways_to(self, key: Key) -> Ways:
+        return self.routes.get(key) or self.borrowed.get(key, ())
+
+    def borrow(self, key: Key, ways: Ways) -> None:
+        if self.borrowed.pop(key, ()) != ways:
+            self._mark(key)
+        if ways:
+            self.borrowed[key] = ways
+
     def take_changed(self, most: int) -> dict[Key, Ways]:
         keys = list(islice(self.changed, most))
         for key in keys:
             del self.changed[key]
-        return {key: self.routes.get(key, ()) for key in keys}
+        return {key: self.ways_to(key) for key in keys}
 
     def touch(self, gateways: Set[int]) -> None:
         """Counts the routes by any of these routers as changed."""
@@ -86,7 +98,8 @@ class KernelRoutes:
         def is_concerned(ways: Ways) -> bool:
             return any(gateway in gateways for way in ways for _, gateway in way.hops)
 
-        self.changed |= {key: None for key, ways in self.routes.items() if is_concerned(ways)}
+        every = chain(self.routes.items(), self.borrowed.items())
+        self.changed |= {key: None for key, ways in every if is_concerned(ways)}
 
     async def keep_reading(self) -> None:
         loop, has_news = asyncio.get_running_loop(), asyncio.Event()
@@ -152,6 +165,11 @@ class KernelRoutes:
             self.routes[key] = ways
         else:
             del self.routes[key]
+        for listener in self._on_learned:
+            listener(key)
+        self._mark(key)
+
+    def _mark(self, key: Key) -> None:
         if not self.changed:
             self._on_routes()
         self.changed[key] = None

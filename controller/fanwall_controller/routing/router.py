@@ -86,13 +86,16 @@ class Router:
         self.health = Health(context, installer, neighbours, memory, self._has_work.set)
         self._stack_routes = StackRoutes(context, stack) if stack else None
         self.kernel: KernelRoutes | None = None
+        self.on_learned: list[Callable[[Key], None]] = []  # when a daemon changes a prefix
 
     async def adopt(self) -> None:
         """Reads what an earlier controller left in the switch, and what daemons have learned."""
         await self._gateways.adopt(self._installer.prefixes.gateway_versions())
         if self._stack and self._stack_routes:
             on_doubt = self._stack_routes.doubt
-            self.kernel = KernelRoutes(self._stack.open_socket, self._has_work.set, on_doubt)
+            self.kernel = KernelRoutes(
+                self._stack.open_socket, self._has_work.set, on_doubt, self.on_learned
+            )
             await self.kernel.read_all()
             self.kernel.changed.clear()
             if self.kernel.routes:  # they name their links by number
@@ -108,7 +111,8 @@ class Router:
         rib = Rib(policy, room, self._gateways, self._twin_at)
         rib.table.update({}, self.health.faults_of(_watched(policy)))
         rib.shun_failed_uplinks()
-        learned, share = dict(self.kernel.routes) if self.kernel else {}, EqualShare()
+        learned = self.kernel.borrowed | self.kernel.routes if self.kernel else {}
+        share = EqualShare()
         # The prefixes that are in the switch come first, so that a full table keeps the same ones.
         has = self._installer.prefixes.has_route
         keys = iter([*filter(has, learned), *(key for key in learned if not has(key))])

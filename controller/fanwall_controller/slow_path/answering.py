@@ -1,7 +1,7 @@
 """Has each ARP or ND question answered once: by the stack where it can, and otherwise here."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from fanwall.headers import Kind
@@ -10,7 +10,6 @@ from fanwall.packets.discovery import (
     answer,
     gratuitous_arp,
     is_about_routers,
-    link_local,
 )
 from fanwall.packets.parsing import parse_frame
 from fanwall.policy.decision import networks_of
@@ -38,15 +37,22 @@ class Answerer:
         self._crowding = Crowding(context, stack)
         self._announced: set[tuple[int, int, int]] = set()  # interface id, MAC address, address
 
-    def announce_nat_addresses(self) -> None:
-        """Linux announces only its own, so a router would go on using an earlier MAC address."""
-        policy, before, self._announced = self._context.policy, self._announced, set()
+    def nat_addresses(self, most: int) -> Iterator[tuple[Interface, int]]:
+        """Those that we answer ARP for, and at most that many on each link."""
+        policy = self._context.policy
         for interface in policy.interfaces.values():
             runs = intersect(policy.nat_addresses.v4, networks_of(interface))
             every = (address for first, last in runs for address in range(first, last + 1))
-            for address in islice(every, _MOST_ANNOUNCED):
+            for address in islice(every, most):
                 if self._is_on_link((interface.id, 4, address)):
-                    self._announced.add((interface.id, interface.mac, address))
+                    yield interface, address
+
+    def announce_nat_addresses(self) -> None:
+        """Linux announces only its own, so a router would go on using an earlier MAC address."""
+        if self._context.stands_by:
+            return
+        before, every = self._announced, self.nat_addresses(_MOST_ANNOUNCED)
+        self._announced = {(interface.id, interface.mac, address) for interface, address in every}
         for interface_id, mac, address in sorted(self._announced - before):
             self._context.send(gratuitous_arp(mac, address), Kind.EMIT, interface=interface_id)
 
@@ -79,7 +85,7 @@ class Answerer:
         return not found.sender or self._for_linux.take(time.monotonic())  # a probe takes no entry
 
     def _owns(self, interface: Interface, version: int, address: int) -> bool:
-        if version == 6 and address == link_local(interface.mac):
+        if version == 6 and address == interface.link_local:
             return True
         if any(own.version == version and int(own) == address for own in interface.addresses):
             return True

@@ -70,6 +70,8 @@ class FirstPackets:
         session = self.table.find(key)
         reopens = session and session.state is CLOSING and packet.tcp_flags == SYN
         if session is None or reopens:
+            if self.context.stands_by:
+                raise Drop("standby")
             expectations = self.forwarder.algs.expectations
             expected = expectations.find(key, packet.flow)
             try:

@@ -21,6 +21,8 @@ class FromStack:
         self._reassembly = Reassembly(self._context.events)
 
     def on_frame(self, interface: Interface, frame: bytes) -> None:
+        if self._context.stands_by:
+            return
         try:
             packet = None if frame[0] & 1 else parse_frame(frame)
         except Drop:  # not IP

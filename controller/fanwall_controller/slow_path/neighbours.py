@@ -10,7 +10,7 @@ from math import inf
 
 from fanwall.flows import Flow
 from fanwall.headers import Kind
-from fanwall.packets.discovery import link_local, parse_discovery, question
+from fanwall.packets.discovery import parse_discovery, question
 from fanwall.packets.parsing import Drop
 from fanwall.policy.model import Interface
 from fanwall.program.entries import Entry, entry
@@ -51,6 +51,8 @@ class Neighbours:
     def __init__(self, context: Context, stack: Stack | None = None) -> None:
         self._context = context
         self.answerer = Answerer(context, stack, self._is_on_link)
+        self.on_change: list[Callable[[Hop], None]] = []  # when `mac_of` gives another answer
+        self.heard_at: dict[int, float] = {}  # the last ARP or ND from a neighbour, by port
         self._known: dict[Hop, _Neighbour] = {}
         self._sought: Counter[int] = Counter()  # unresolved neighbours, by interface
         self._by_interface: Counter[int] = Counter()  # neighbours, resolved or not
@@ -84,7 +86,8 @@ class Neighbours:
             await self._write_gateways()
 
     def on_discovery(self, interface: Interface, frame: bytes) -> None:
-        if self.answerer.passes_on(interface, frame):
+        self.heard_at[interface.port] = time.monotonic()
+        if self._context.stands_by or self.answerer.passes_on(interface, frame):
             return
         found = parse_discovery(frame)
         for_us = self.answerer.take(interface, frame, found)
@@ -95,6 +98,17 @@ class Neighbours:
             found.overrides or self.mac_of(hop) in (None, found.mac)
         ):
             self._learn(hop, found.mac)
+
+    def resolved(self) -> dict[Hop, int]:
+        return {hop: neighbour.mac for hop, neighbour in self._known.items() if neighbour.mac}
+
+    def copy(self, hop: Hop, mac: int | None) -> None:
+        """For a pair's standby, which cannot ask. It asks them all again once it has taken over."""
+        if mac:
+            self._learn(hop, mac)
+            self._known[hop].ask_at = 0
+        elif hop in self._known:
+            self._forget(hop)
 
     def _is_on_link(self, hop: Hop) -> bool:
         policy = self._context.policy
@@ -191,11 +205,13 @@ class Neighbours:
 
     def _seek_gateways(self) -> None:
         """Keeps every router resolved, so that moving to a spare one waits for nothing."""
-        if self._context.options.timing.neighbour_seconds < inf:
+        if self._context.options.timing.neighbour_seconds < inf and not self._context.stands_by:
             for hop in self._gateway_ids.keys() - self._known.keys():
                 self._seek(hop).is_unneeded = True
 
     def _seek(self, hop: Hop) -> _Neighbour:
+        if self._context.stands_by:
+            raise Drop("standby")
         most = _SHARE_OVER_FREE * (self._capacity - len(self._known))
         crowded = self._sought[hop[0]] >= _MOST_SOUGHT or self._by_interface[hop[0]] >= most
         if crowded and hop not in self._gateway_ids:
@@ -209,10 +225,10 @@ class Neighbours:
         interface_id, version, address = hop
         neighbour.ask_at, neighbour.asks = time.monotonic() + _ASK_SECONDS, neighbour.asks + 1
         interface = self._context.policy.interfaces_by_id.get(interface_id)
-        if interface and not interface.wire_to:
+        if interface and not interface.wire_to and not self._context.stands_by:
             own = interface.address_for(version, address) or 0
             if version == 6 and (not own or address >> 118 == _LINK_LOCAL):
-                own = link_local(interface.mac)
+                own = interface.link_local
             # A known neighbour is first asked alone, which spares the link's other hosts.
             mac = neighbour.mac if neighbour.asks == 1 else None
             frame = question(version, interface.mac, own, address, mac)
@@ -222,6 +238,8 @@ class Neighbours:
         while True:
             self._seek_gateways()
             await asyncio.sleep(_ASK_SECONDS / 2)
+            if self._context.stands_by:
+                continue
             now = time.monotonic()
             for hop, neighbour in list(self._known.items()):
                 if neighbour.ask_at > now:
@@ -266,6 +284,8 @@ class Neighbours:
                 await self._write_hosts(macs)
                 await self._write_gateways()
             for hop, mac in macs.items():
+                for listener in self.on_change:
+                    listener(hop)
                 if mac and (neighbour := self._known.get(hop)):
                     held, neighbour.held = neighbour.held, []
                     waiting, neighbour.waiting = neighbour.waiting, []

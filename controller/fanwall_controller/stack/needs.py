@@ -8,6 +8,8 @@ from fanwall.policy.problems import Problem, quote
 
 
 def _needs(policy: Policy) -> Iterator[tuple[int, str]]:
+    if policy.pair:
+        yield policy.pair.line, "a pair"
     for interface in policy.interfaces.values():
         if interface.dhcp or interface.is_dhcp_client:
             yield interface.line, f"DHCP on {quote(interface.name)}"

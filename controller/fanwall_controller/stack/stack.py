@@ -57,6 +57,7 @@ class Stack:
         self._addresses = Addresses()
         self._down_ports: Collection[int] = ()
         self._stands_by = False
+        self._is_silent = False
         self._retry_at = 0.0
         self._changing = asyncio.Lock()
 
@@ -180,10 +181,16 @@ class Stack:
             with suppress(OSError):
                 twin.set_carrier(False)
 
+    def silence(self, is_silent: bool) -> None:
+        """For a pair's standby. Once the carriers return, Linux and the daemons speak up."""
+        self._is_silent = is_silent
+        self._set_carriers()
+
     def _set_carriers(self) -> None:
+        may_speak = not (self._stands_by or self._is_silent)
         for twin, interface in self._connected():
             with suppress(OSError):  # the twin has just been deleted
-                twin.set_carrier(not self._stands_by and interface.port not in self._down_ports)
+                twin.set_carrier(may_speak and interface.port not in self._down_ports)
 
     def deliver(self, interface: Interface, frame: bytes) -> None:
         """Hands Linux an untagged frame, as if it had arrived on the interface. Never waits."""
@@ -222,6 +229,17 @@ class Stack:
     def holds(self, interface: Interface, version: int, address: int) -> bool:
         """Whether the twin has that address, so that Linux answers ARP or ND for it."""
         return (interface.id, version, address) in self._addresses.held
+
+    async def open_tap(self, name: str, *commands: str) -> int:
+        """Makes a device that lasts until its descriptor is closed, and sets it up with `ip`."""
+        async with self._changing:
+            tap = self._twins.open_tap(name)
+        try:
+            await asyncio.to_thread(self._namespace.ip, *commands)
+        except BaseException:
+            os.close(tap)
+            raise
+        return tap
 
     def open_socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
         return self._namespace.keeper.open_socket(family, kind, protocol)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from fanwall.errors import FanwallError
-from fanwall.packets.discovery import link_local
 from fanwall.policy.model import Interface
 from fanwall_controller.stack.namespace import Namespace
 
@@ -142,15 +141,18 @@ class Twins:
     def hand_to_keeper(self, twin: Twin) -> None:
         self._namespace.keeper.hold(twin.name, twin.tap, twin.addresses)
 
-    def _add(self, name: str) -> Twin:
-        twin = Twin(name, self._open_tun())
+    def open_tap(self, name: str) -> int:
+        tap = self._open_tun()
         request = struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER)
         try:
-            fcntl.ioctl(twin.tap, _TUNSETIFF, request)
+            fcntl.ioctl(tap, _TUNSETIFF, request)
         except OSError as error:
-            os.close(twin.tap)
+            os.close(tap)
             raise FanwallError(f"cannot make the link {name}: {error.strerror}") from None
-        self.by_name[name] = twin
+        return tap
+
+    def _add(self, name: str) -> Twin:
+        twin = self.by_name[name] = Twin(name, self.open_tap(name))
         for is_router in (0, 1):  # Linux joins ff05::2 only when this changes
             self._namespace.set({f"ipv6/conf/{name}/forwarding": is_router})
         queues = (f"{family}/neigh/{name}/unres_qlen_bytes" for family in ("ipv4", "ipv6"))
@@ -166,7 +168,7 @@ def addresses_on(link: Link) -> dict[str, Mapping[str, Any]]:
 
 def _addresses(interface: Interface) -> dict[str, IPv4Interface | IPv6Interface]:
     has_ipv6 = _HAS_IPV6 and interface.mtu >= _LEAST_IPV6_MTU
-    every = (IPv6Interface((link_local(interface.mac), 64)), *interface.addresses)
+    every = (IPv6Interface((interface.link_local, 64)), *interface.addresses)
     return {str(own): own for own in every if own.version == 4 or has_ipv6}
 
 
@@ -189,4 +191,6 @@ def _changes(twin: Twin, link: Link, interface: Interface, retries: bool) -> Ite
     yield from (f"address add {own} {device} broadcast +" for own in missing if own.version == 4)
     if "UP" not in link["flags"]:
         yield f"link set {device} up"
-    yield from (f"address add {own} {device} optimistic" for own in missing if own.version == 6)
+    # In a pair, the search for a duplicate could find the peer, in the moment of a failover.
+    check = "nodad" if interface.shared_link_local else "optimistic"
+    yield from (f"address add {own} {device} {check}" for own in missing if own.version == 6)

@@ -60,6 +60,8 @@ MEANINGS = {
     "router_discovery": "a router solicitation or advertisement, and the firewall has no stack",
     "stack_crowded": "too many hosts on its zone's links addressed the firewall itself at once",
     "stack_down": "for the firewall's own stack, whose link for that interface is down or missing",
+    "standby": "reached the standby of a pair, which opens no session and answers nothing",
+    "vrrp_forged": "VRRP in the peer's name, without the signature of the pair's key, or replayed",
     "fault": "a fault in fanwall; see the controller's log",
     "inspection": "by Suricata, or as unfit to inspect; `fanwall status` has each cause",
     "server_full": "a server could not hold it, or failed; `fanwall status` has each cause",

@@ -159,6 +159,12 @@ def revision_line(revision: Revision) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
+def role_line(before: str, role: str, why: str) -> bytes:
+    change = {"role": role, "before": before, "why": why}
+    record = {"timestamp": _timestamp(time.time()), "event_type": "pair", "fanwall": change}
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
 def drop_line(denial: Denial) -> bytes:
     moment, interface, arrives, inside, reason, action, rule = denial
     start = _start("drop", _timestamp(unix_time(moment)), interface, inside, _ends(inside))

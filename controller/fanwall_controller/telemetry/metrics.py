@@ -70,7 +70,16 @@ def families(status: Status) -> Iterator[Metric]:
         ("kind",),
         (
             (kind, problems[kind])
-            for kind in ("policy", "block_list", "state", "stack", "dhcp", "part", "signatures")
+            for kind in (
+                "policy",
+                "block_list",
+                "state",
+                "stack",
+                "dhcp",
+                "part",
+                "signatures",
+                "pair",
+            )
         ),
     )
     if file := status["log"]:
@@ -80,6 +89,11 @@ def families(status: Status) -> Iterator[Metric]:
         yield _gauge("syslog_failing", "1 if the collector takes nothing.", bool(syslog["error"]))
         yield _gauge("syslog_waiting_records", "Records not sent yet.", syslog["waiting"])
         yield _counters("syslog_lost_records", "Records never sent.", (), [(syslog["lost"],)])
+    if pair := status["pair"]:
+        roles = ((role, pair["role"] == role) for role in ("active", "standby", "fault"))
+        yield _gauges("pair_role", "1 for this member's role.", ("role",), roles)
+        yield _gauge("pair_linked", "1 if the link to the peer is up.", pair["linked"])
+        yield _gauge("pair_caught_up", "1 if a standby has all of the state.", pair["caught_up"])
     yield from _usage_families(status)
     if status["ready"]:
         yield from _switch_families(status)

@@ -5,14 +5,13 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from fanwall.errors import FanwallError
 from fanwall.system import Account, find_program
 from fanwall.text import printable
-from fanwall_controller.dhcp.needs import PACKAGES
 from fanwall_controller.stack.stack import Stack
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,12 @@ class Program:
         events: Counter[str],
         *,
         name: str,
+        package: str,
+        restart_event: str,
         command: Callable[[], Sequence[str]],
         capabilities: Sequence[str],
         directory: Path,
-        prepare: Callable[[], None],
+        prepare: Callable[[], Awaitable[None]],
         on_line: Callable[[str], bool],
     ) -> None:
         """`prepare` writes its files before each start. Lines for which `on_line` is true are
@@ -50,6 +51,8 @@ class Program:
         self._stack, self._events, self._name = stack, events, name
         self._command, self._capabilities, self._directory = command, capabilities, directory
         self._prepare, self._on_line = prepare, on_line
+        self._package, self._restart_event = package, restart_event
+        self._process: asyncio.subprocess.Process | None = None
         self._last_line = ""
         self._minute, self._lines = 0.0, 0
         self._task: asyncio.Task[None] | None = None
@@ -61,6 +64,11 @@ class Program:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    def restart(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.terminate()
 
     async def _keep_running(self) -> None:
         pause = _FIRST_PAUSE
@@ -74,7 +82,7 @@ class Program:
             if problem != self.problem:
                 log.error("%s", problem)
             self.problem = problem
-            self._events["dhcp_restarts"] += 1
+            self._events[self._restart_event] += 1
             await asyncio.sleep(pause)
 
     async def _run(self) -> str:
@@ -83,13 +91,13 @@ class Program:
         words = self._stack.command(
             *account().prefix(*self._capabilities),
             *("/bin/sh", "-c", _IF_PARENT_LIVES, str(os.getpid())),
-            *(find_program(program, PACKAGES[program]), *arguments),
+            *(find_program(program, self._package), *arguments),
         )
         self._directory.mkdir(parents=True, exist_ok=True)
         self._directory.chmod(0o755)
-        self._prepare()
+        await self._prepare()
         self._last_line = ""
-        process = await asyncio.create_subprocess_exec(
+        process = self._process = await asyncio.create_subprocess_exec(
             *words,
             cwd=self._directory,  # its account may not be able to pass the directories above
             stdin=asyncio.subprocess.DEVNULL,
