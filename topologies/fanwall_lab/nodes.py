@@ -17,7 +17,8 @@ from fanwall_lab.processes import Command, Process, stop_all
 HOST_INTERFACE = "eth0"
 
 _UNMERGED_BYTES = 1500
-_DROP_ALL = "1,6 0 0 2"  # classic BPF that returns TC_ACT_SHOT
+# Classic BPF that returns TC_ACT_STOLEN. A sender's TCP hears of TC_ACT_SHOT, and gives up in 8 s.
+_DROP_ALL = "1,6 0 0 4"
 _WITH_OWN_SYSFS = 'mount --make-rprivate /sys && mount -nt sysfs sysfs /sys; exec "$@"'
 
 
