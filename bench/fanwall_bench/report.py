@@ -50,6 +50,10 @@ class Report(ABC):
     def targets(self) -> list[Target]:
         return []
 
+    def has_failed(self) -> bool:
+        """Whether it found a fault. A missed aim of speed is none."""
+        return False
+
     def headline(self) -> str:
         """The result in a sentence or two, for the README."""
         return ""

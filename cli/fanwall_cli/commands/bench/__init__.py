@@ -1,6 +1,7 @@
 """`fanwall bench`: measurements in labs of their own."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -143,6 +144,28 @@ def failover(testbed: "Testbed", servers: Servers = 4, repeats: Repeats = 3) -> 
     from fanwall_bench.failover import measure
 
     return measure(testbed, servers, repeats=repeats)
+
+
+@benchmark(switch="embedded", tcp="cubic")
+def soak(
+    testbed: "Testbed",
+    policy: Annotated[Path, typer.Argument(help="The lab's policy.", readable=False)],
+    minutes: Annotated[float, typer.Option(min=0.5, max=7 * 24 * 60)] = 30,
+    seed: Annotated[int, typer.Option(help="Chooses the traffic and the faults.")] = 1,
+    log_dir: Annotated[Path | None, typer.Option(help="A new directory for the logs.")] = None,
+) -> "Report":
+    """Mixed real traffic, with a fault or commit every few seconds. Exits with 1 on a failure."""
+    from fanwall_bench.soak.run import measure
+    from fanwall_lab.topology import LabSettings
+
+    settings = LabSettings(
+        policy_file=policy,
+        switch=testbed.switch,
+        congestion_control=testbed.congestion_control,
+        spread="always",
+        dhcp=True,
+    )
+    return measure(settings, minutes, seed, log_dir, testbed.progress)
 
 
 @benchmark(**_CAPPED)

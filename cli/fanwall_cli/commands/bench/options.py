@@ -88,3 +88,5 @@ def _run(
         )
         report = measure(testbed, **own)
     report.print(as_json)
+    if report.has_failed():
+        raise typer.Exit(1)
