@@ -47,6 +47,7 @@ class Testbed:
     switch: SwitchKind
     signatures: Path = LAB_RULES
     server_cpu: float | None = None
+    pair: bool = False
     mtu: int = 1500
     round_trip: float = 0  # seconds of added delay
     congestion_control: str = "cubic"  # Linux's own default, whatever this machine's is
@@ -64,6 +65,7 @@ class Testbed:
                 policy_file=self.write_policy(Path(directory)),
                 switch=self.switch,
                 servers=servers,
+                pair=self.pair,
                 signatures=self.signatures,
                 spread=spread,
                 server_cpu=self.server_cpu,

@@ -158,3 +158,37 @@ def test_the_elephant_benchmark_reports_both_sides(terminal):
         ours, plain = row["megabits_per_second"], row["plain_megabits_per_second"]
         assert row["gain"]["median"] == ours["median"] / plain["median"]
     terminal.assert_nothing_is_left()
+
+
+@pytest.mark.long
+def test_a_pair_goes_up_fails_over_and_leaves_nothing(terminal, up):
+    def on(member, *words, status=0):
+        return terminal.run("lab", "exec", member, "--", "fanwall", *words, status=status)
+
+    def role(member):
+        return json.loads(on(member, "status", "--json"))["pair"]["role"]
+
+    assert "a is active, and b stands by" in terminal.run(*up, OFFICE, "--pair")
+    terminal.run("commit", OFFICE)  # it has no `pair`, and the lab's stays
+    assert (role("a"), role("b")) == ("active", "standby")
+    assert "use a or b" in terminal.run("lab", "kill", "c", status=1)
+    assert "use link, vrrp, a:lan" in terminal.run("lab", "cut", "lan", status=1)
+
+    terminal.run("lab", "kill", "a")
+    assert not [command for command in terminal.processes().values() if "members/a/" in command]
+    wait_until(lambda: role("b") == "active")
+    terminal.run("lab", "exec", "lan", "--", "ping", "-4c1", "-w20", "wan")
+    terminal.run("lab", "start", "a")
+    wait_until(lambda: role("a") == "standby")
+
+    terminal.run("lab", "cut", "link")
+    wait_until(lambda: "no link to b" in on("a", "status"))
+    terminal.run("lab", "cut", "link", "--undo")
+    wait_until(lambda: "no link to b" not in on("a", "status"))
+    terminal.run("lab", "down")
+    terminal.assert_nothing_is_left()
+
+
+def test_a_wire_cannot_run_as_a_pair(terminal, up):
+    assert "would make a loop" in terminal.run(*up, WIRE, "--pair", status=1)
+    terminal.assert_nothing_is_left()

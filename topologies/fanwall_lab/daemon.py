@@ -169,13 +169,14 @@ def _remove_files() -> None:
 
 
 def tidy_run_dir() -> None:
-    """Removes the controller's socket, ledger and lock file, unless one is still running."""
+    """Removes the controller's files, unless one is still running."""
     lock_file = control_socket().with_suffix(".lock")
     with suppress(FileNotFoundError, BlockingIOError), lock_file.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         control_socket().unlink(missing_ok=True)
         for file in run_dir().glob(f"{session_ledger().name}*"):  # with the notes beside it
             file.unlink(missing_ok=True)
+        shutil.rmtree(run_dir() / "keepalived", ignore_errors=True)
         lock_file.unlink()
     with suppress(OSError):  # the directory is not empty
         run_dir().rmdir()

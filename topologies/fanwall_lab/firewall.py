@@ -137,6 +137,7 @@ class Firewall:
         self.switch: Switch | None = None
         self.controller: Process | None = None
         self.servers: dict[str, Process] = {}
+        self._frozen: list[int] = []
 
     @property
     def control_socket(self) -> Path:
@@ -279,12 +280,22 @@ class Firewall:
         late = late_servers(self.control_socket, self.servers)
         return [self.controller] if late is None else [self.servers[name] for name in late]
 
+    def freeze(self) -> None:
+        """Stops every process, the stack's too. As when a machine hangs, no socket is closed."""
+        if not self._frozen:
+            self._frozen = [pid for part in self.parts for pid in part.family()]
+            self._frozen += self._stack_processes()
+            send_signal(self._frozen, signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        send_signal(self._frozen, signal.SIGCONT)
+        self._frozen = []
+
     def kill(self) -> None:
-        """Kills every process, the stack's too. All are stopped first, so none says goodbye."""
-        pids = [pid for part in self.parts for pid in part.family()]
-        pids += self._stack_processes()
-        send_signal(pids, signal.SIGSTOP)
-        send_signal(pids, signal.SIGKILL)
+        """Kills every process. All are frozen first, so that none can say goodbye."""
+        self.freeze()
+        send_signal(self._frozen, signal.SIGKILL)
+        self._frozen = []
         stop_all(self.parts)
 
     def kill_controller(self) -> None:
@@ -304,5 +315,6 @@ class Firewall:
         return []
 
     def stop(self) -> None:
+        self.thaw()
         stop_all(self.parts)
         end_stack(self.run_directory)

@@ -23,7 +23,7 @@ _THIS_THREAD = "/proc/thread-self/ns/net"
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # system calls, which glibc wraps only since 2.36
 _FSOPEN_CLOEXEC, _FSCONFIG_CMD_CREATE, _FSMOUNT_CLOEXEC = 1, 6, 1
 _ETH_P_ALL = 3
-_SO_RCVBUFFORCE = 33
+SO_RCVBUFFORCE = 33
 _SOCKET_BUFFER = 64 << 20
 # A frame on a veth must look as it would on a cable: whole checksums, and at most one MTU.
 _OFFLOADS = ("rx", "tx", "tso", "gso", "gro", "rxvlan", "txvlan")
@@ -170,7 +170,7 @@ class Namespace:
         """Sends raw frames, and receives those that arrive (less the outer VLAN tag, if any)."""
         with self.entered():
             raw = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
-        raw.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _SOCKET_BUFFER)
+        raw.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _SOCKET_BUFFER)
         raw.bind((interface, _ETH_P_ALL))
         return raw
 

@@ -51,13 +51,13 @@ class Pair:
         return wait_until(only_one, _SETTLING_SECONDS, f"one member to be {role}")
 
     def wait_settled(self) -> None:
-        """Waits until one member is active, and the other stands by and has caught up."""
+        """Waits until one member is active, and the other could take over with nothing lost."""
 
         def is_settled() -> bool:
             states = [self.state(name) for name in self.members]
             roles = {state.get("role") for state in states}
             return roles == {"active", "standby"} and all(
-                state.get("linked", True) and state.get("caught_up", True) for state in states
+                state["caught_up"] and not state["peer_faults"] for state in states
             )
 
         try:
@@ -73,13 +73,11 @@ class Pair:
         self[second].start_all_but_controller()
         self[first].wait_ready(lambda late: report([f"{part} of {first}" for part in late]))
         report([f"{first} to become active"])
-        if elects := bool(self.state(first)):
-            self._wait_for_one("active")
+        self._wait_for_one("active")
         self[second].start_controller()
         self[second].wait_ready(lambda late: report([f"{part} of {second}" for part in late]))
         report([f"{second} to catch up"])
-        if elects:
-            self.wait_settled()
+        self.wait_settled()
 
     def kill(self, name: str, controller_only: bool = False) -> None:
         """Kills a member's processes. Its links stay up, and its files stay."""

@@ -168,6 +168,21 @@ def soak(
     return measure(settings, minutes, seed, log_dir, testbed.progress)
 
 
+@benchmark(**_CAPPED | {"server_cpu": 0}, round_trip=0)
+def pair(
+    testbed: "Testbed",
+    servers: Servers = 3,
+    sessions: Annotated[int, typer.Option(min=1, max=25_000, help="Open connections.")] = 10_000,
+    megabytes: Annotated[int, typer.Option(min=10, help="Of the download.")] = 400,
+    repeats: Repeats = 3,
+    peer: Annotated[bool, typer.Option(help="Also keepalived, conntrackd and nftables.")] = True,
+) -> "Report":
+    """How long a download pauses, and which sessions go on, when a pair fails over."""
+    from fanwall_bench.pair import measure
+
+    return measure(testbed, servers, sessions, megabytes, repeats=repeats, with_peer=peer)
+
+
 @benchmark(**_CAPPED)
 def mix(
     testbed: "Testbed", servers: Servers = 4, seconds: Seconds = 6, repeats: Repeats = 3
