@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from fanwall import api
 from fanwall.errors import FanwallError
 from fanwall.parts import parts_file, write_parts
 from fanwall.paths import control_socket, run_dir
@@ -24,6 +26,7 @@ from fanwall_box.links import ip, read_links
 from fanwall_box.local_server import LocalServer
 from fanwall_box.part import Part
 from fanwall_box.takeover import Takeover
+from fanwall_controller.pair.key import read_key
 from fanwall_inspect.suricata.site_settings import machine_memory
 from fanwall_lab.firewall import (
     PROFILES,
@@ -40,6 +43,7 @@ from fanwall_lab.switches import SwitchKind, switch_command
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
+_HANDOVER_SECONDS = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +117,9 @@ class _Box:
         _lock(cleanup)
         self._takeover = cleanup.enter_context(closing(Takeover(run_dir() / "nics.json")))
         policy = layout.starting_policy(options.policy_file)
+        if policy.pair:  # without these it could take no role, and so would forward nothing
+            read_key(options.policy_file.parent / policy.pair.key)
+            require("keepalived")
         nics = layout.choose_nics(policy, options.devices, options.force)
         self._cabling: Cabling = layout.choose_cabling(
             policy, nics, options.servers, options.signatures
@@ -227,7 +234,21 @@ class _Box:
     def _publish(self) -> None:
         write_parts({part.name: part.state for part in self._parts})
 
+    def _hand_over(self) -> None:
+        """Spares a pair's sessions the pause until the standby would miss this box."""
+        with suppress(FanwallError):  # the controller is down
+            if (api.call("status").get("pair") or {}).get("role") == "active":
+                try:
+                    api.call("failover")
+                    log.info("handed over to the standby")
+                except FanwallError as error:
+                    log.warning("cannot hand over: %s", error)
+
     def _stop(self) -> None:
+        # In a thread, so that a controller that hangs cannot keep the NICs from being given back.
+        handing_over = threading.Thread(target=self._hand_over, daemon=True)
+        handing_over.start()
+        handing_over.join(_HANDOVER_SECONDS)
         stop_all([part.process for part in self._parts if part.process])
         end_stack(run_dir())
         for file in (parts_file(), self._switch_socket):

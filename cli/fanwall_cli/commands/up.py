@@ -49,6 +49,10 @@ def up(
     session_rate: Annotated[
         int | None, _of_run("New sessions a second.", "what the machine can do", min=1)
     ] = None,
+    member: Annotated[
+        str | None,
+        _of_run("Which member of the policy's pair this is.", "by its address", metavar="NAME"),
+    ] = None,
     log_dir: Annotated[
         Path | None, _of_run("Where eve.json goes, and the servers' logs.", "/var/log/fanwall")
     ] = None,
@@ -89,6 +93,7 @@ def up(
             controller_options=words(
                 spread=spread,
                 session_rate=session_rate,
+                member=member,
                 log_dir=log_dir,
                 log_size=log_size,
                 log_sessions=log_sessions,
