@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 
+from fanwall.clock import steady
 from fanwall.garbage import collector_paused
 from fanwall.program.entries import Row
 from fanwall.program.pipeline import DELETE, INSERT, MODIFY, UpdateType
@@ -33,7 +34,7 @@ class Adoption:
     ) -> None:
         """`follow` is given each session of a ledger, once it has been found to be permitted."""
         self._context, self._table, self._follow = context, table, follow
-        self._is_finished = False
+        self.finished_at = 0.0  # by steady(). A session that began no later may be far older
         self._is_over = asyncio.Event()  # finished, or abandoned with the connection
 
     async def start(self, *, is_open: bool, keep: bool) -> None:
@@ -125,7 +126,7 @@ class Adoption:
             if not session.ended:
                 self._follow(session)
         await self._table.flush()
-        self._is_finished = True
+        self.finished_at = steady()
         self._is_over.set()
 
     def abandon(self) -> None:
@@ -134,7 +135,7 @@ class Adoption:
     async def wait(self) -> None:
         """Returns once the table holds every session. Whatever goes through them all waits so."""
         await self._is_over.wait()
-        if not self._is_finished:
+        if not self.finished_at:
             raise SwitchLost("the switch was lost while its sessions were being adopted")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -30,6 +30,7 @@ from fanwall_controller.routing.rib import Rib
 from fanwall_controller.routing.router import Router
 from fanwall_controller.sessions import review
 from fanwall_controller.sessions.expiry import Expiry
+from fanwall_controller.sessions.registers import Registers
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable, in_quanta
 from fanwall_controller.sessions.uplinks import Uplinks
@@ -62,6 +63,8 @@ class Controller:
         self.context = context
         self.stack = stack
         self._saved = saved
+        # Further tasks, which run from when the switch is taken over until it is lost.
+        self.jobs: list[Callable[[], Coroutine[None, None, None]]] = []
         self.table = table = SessionTable(context)
         self.barrier = barrier = Barrier(context)
         self.expiry = expiry = Expiry(context, table, barrier)
@@ -76,7 +79,8 @@ class Controller:
         )
         self._given: tuple[Policy, Plan]  # the last policy to be applied, and its draft
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
-        self._restorer = Restorer(context, table, barrier, saved)
+        self.registers = registers = Registers(context, table, barrier)
+        self._restorer = Restorer(context, table, registers, saved)
         self.adoption = Adoption(context, table, self._follow_adopted)
         self.uplinks = Uplinks(context, table, expiry)
         opener = Opener(context, table, self._limits, expiry, self._dispatch, self.uplinks)
@@ -87,9 +91,8 @@ class Controller:
         self.first_packets = first = FirstPackets(
             context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
-        on_restored = self._restorer.on_answer
         self.punts = Punts(
-            context, table, barrier, self.servers, expiry, self.neighbours, first, on_restored
+            context, table, barrier, self.servers, expiry, self.neighbours, first, registers
         )
         self.punts.on_alerts.append(self.servers.site_sync.on_request)
         opener.on_open.append(self.punts.queue.on_open)
@@ -127,6 +130,8 @@ class Controller:
                 self.ports.keep_watching,
             ):
                 tasks.create_task(job())
+            for other in self.jobs:
+                tasks.create_task(other())
             for routing in self.router.jobs(self.barrier, self.adoption.wait):
                 tasks.create_task(routing)
             if is_open:  # the switch has block lists; check them without delaying new sessions
@@ -159,6 +164,8 @@ class Controller:
         await self.adoption.start(is_open=is_open, keep=not restores)
         if restores:
             await self._restorer.restore()
+        else:
+            self._saved.block_again(self.table)
         await self.servers.placement.adopt(grace=LINK_SECONDS if restores else 0)
         self.blocks.check_room(blocked)
         if not is_open:
@@ -175,7 +182,7 @@ class Controller:
         return is_open
 
     def _follow_adopted(self, session: Session) -> None:
-        self._follow_rule(session)
+        self.follow_rule(session)
         self.expiry.watch(session, session.last_active)
 
     async def apply(self, policy: Policy, drafted: Plan) -> list[Session]:
@@ -261,7 +268,7 @@ class Controller:
             if not judged and not self._judge_again(session, now, "policy"):
                 ended.append(session)
                 continue
-            self._follow_rule(session)
+            self.follow_rule(session)
             if timeouts_changed or session.rule.express_after:
                 self.expiry.watch(session, time.monotonic())
         await self.uplinks.end_stranded()
@@ -272,7 +279,7 @@ class Controller:
         await self.adoption.wait()
         async for session in in_quanta(self.table):
             if is_concerned(session) and self._judge_again(session, time.time(), "no_route"):
-                self._follow_rule(session)
+                self.follow_rule(session)
                 if session.rule.express_after:
                     self.expiry.watch(session, time.monotonic())
         await self.uplinks.end_stranded()
@@ -287,7 +294,7 @@ class Controller:
             session.rule, session.ingress, session.egress = found
         return found is not None
 
-    def _follow_rule(self, session: Session) -> None:
+    def follow_rule(self, session: Session) -> None:
         rule, home_bucket = session.rule, session.home_bucket
         session.handed_over = session.handed_over and session.has_earned_express()
         if not rule.action.inspects or session.handed_over:

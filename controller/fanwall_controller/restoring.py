@@ -6,23 +6,20 @@ from collections.abc import Iterable
 
 from fanwall.clock import steady
 from fanwall.flows import TCP
-from fanwall.headers import CONSTANTS, Kind
 from fanwall.program.entries import Entry
 from fanwall_controller.inspection.servers import Servers
-from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.replication import write_groups
 from fanwall_controller.sessions.expiry import ANSWERED, HANDSHAKE_DONE
 from fanwall_controller.sessions.recovery import permitted
+from fanwall_controller.sessions.registers import BLOCKED, CLOSED, JUDGED, Registers
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, Record, Session
 from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable
 
 LINK_SECONDS = 10  # how long a server's link may take to come up after the switch's restart
 
-_CLOSED = HANDSHAKE_DONE | CONSTANTS["TCP_CLIENT_FIN"] | CONSTANTS["TCP_SERVER_FIN"]
 _WRITTEN_AT_ONCE = 256
-_TRIES = 5
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +31,28 @@ class SavedSessions:
         self.sessions: list[Session] = []
         self.unadopted: Iterable[Record] = ()  # if it was lost soon after a restart
         self.dispatch: list[Entry] = []  # the entries that give sessions their homes
-        self.blocked: set[tuple[int, int]] = set()  # slots and epochs that Suricata has blocked
+        self.blocked: dict[int, int] = {}  # as in SessionTable
         self.lost_at = 0.0  # monotonic
 
     def release(self) -> None:
         """Frees the saved copy, once a new connection's session table has replaced it."""
         self.forget_sessions()
-        self.dispatch = []
+        self.dispatch, self.blocked = [], {}
 
     def forget_sessions(self) -> None:
         self.sessions, self.unadopted = [], ()
 
     def keep(self, table: SessionTable, servers: Servers) -> None:
-        self.blocked = {at for at in (*self.blocked, *servers.reports.blocked()) if table.at(*at)}
+        self.blocked = dict(table.blocked)
         self.sessions = [session for session in table if session.installed]
         self.unadopted = iter(table.backlog.take_next, None) if table.backlog else ()
         self.dispatch, self.lost_at = servers.placement.entries, time.monotonic()
+
+    def block_again(self, table: SessionTable) -> None:
+        """The switch's entries do not say which sessions are blocked."""
+        for slot, epoch in self.blocked.items():
+            if session := table.in_slot(slot):
+                table.set_blocked(session, session.epoch == epoch)
 
 
 def _state_bits(session: Session) -> int:
@@ -57,7 +60,7 @@ def _state_bits(session: Session) -> int:
     if session.service[0] != TCP:
         return 0
     if session.state is CLOSING:
-        return _CLOSED
+        return CLOSED
     # A session whose counters were never read is young, and has most likely connected since.
     if session.state is ESTABLISHED or not session.traffic.packets:
         return HANDSHAKE_DONE
@@ -68,13 +71,12 @@ class Restorer:
     """Runs before the interfaces are written, so that no packet meets a half-restored session."""
 
     def __init__(
-        self, context: Context, table: SessionTable, barrier: Barrier, saved: SavedSessions
+        self, context: Context, table: SessionTable, registers: Registers, saved: SavedSessions
     ) -> None:
         self._context = context
         self._table = table
-        self._barrier = barrier
+        self._registers = registers
         self._saved = saved
-        self._unconfirmed: dict[int, Session] = {}  # by slot: registers not yet confirmed
 
     async def restore(self) -> None:
         """The caller must then check the sessions against the policy, which may have changed."""
@@ -84,6 +86,7 @@ class Restorer:
         saved.sessions += filter(None, found)
         sessions = [session for session in saved.sessions if not session.ended]
         self._table.adopt(sessions)
+        saved.block_again(self._table)
         outage, timeouts = now - saved.lost_at, context.policy.timeouts
         for session in sessions:
             if outage >= timeouts.idle(*session.service):
@@ -103,35 +106,15 @@ class Restorer:
         context.events["restored"] += restored
         log.info("put back %d sessions, %.1f s after the switch lost them", restored, outage)
 
-    def _is_blocked(self, session: Session) -> bool:
-        return (session.slot, session.epoch) in self._saved.blocked
-
     async def _write_registers(self) -> None:
-        """Registers are set by sending packets, so this repeats until the switch has answered."""
-        self._unconfirmed = {
-            session.slot: session
-            for session in self._table
-            if _state_bits(session) or session.epoch & EPOCH_HELD or self._is_blocked(session)
-        }
-        at_once = self._context.switch.traits.restored_at_once
-        for _ in range(_TRIES):
-            sessions = list(self._unconfirmed.values())
-            for start in range(0, len(sessions), at_once):
-                for session in sessions[start : start + at_once]:
-                    self._set_registers(session)
-                await self._barrier.cross()
-        for session in self._unconfirmed.values():
-            self._table.end(session, "refused_by_switch")
-
-    def _set_registers(self, session: Session) -> None:
-        slot, epoch = session.slot, session.epoch
-        if self._is_blocked(session):
-            self._context.signal(
-                Kind.SET_FLAGS, slot=slot, epoch=epoch, session_flags=CONSTANTS["SESSION_BLOCKED"]
-            )
-        if epoch & EPOCH_HELD:
-            self._context.end_hold(slot, epoch)
-        self._context.query(slot, epoch, _state_bits(session))
-
-    def on_answer(self, slot: int) -> None:
-        self._unconfirmed.pop(slot, None)
+        wanted = {}
+        for session in self._table:
+            milestones, flags = _state_bits(session), 0
+            is_under_way = session.client_key[1] != TCP or milestones >= HANDSHAKE_DONE
+            if session.home_bucket is not None and is_under_way:
+                flags = JUDGED  # or a new home would take its next packet for its first
+            if session.slot in self._table.blocked:
+                flags |= BLOCKED
+            if milestones or flags or session.epoch & EPOCH_HELD:
+                wanted[session] = milestones, flags
+        await self._registers.write(wanted)

@@ -84,7 +84,7 @@ class Bed:
         self._slots[slot.number] = slot
         return slot
 
-    def set_spread(self, spread, helpers=2):
+    def set_spread(self, spread, helpers=2, takeover=0):
         self._spread = spread
         roster = HEADERS["roster_h"].pack(
             helpers=helpers,
@@ -93,7 +93,7 @@ class Bed:
             helper_term=self._helper_term,
             trusted=sum(1 << each - 1 for each in self._trusted),
         )
-        self.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER))
+        self.send(headers.message(roster, kind=Kind.ROSTER, home=SERVER, tag=takeover))
 
     def set_profiles(self, parcel):
         """As the controller does. Returns once the server says that it enforces them."""
@@ -132,6 +132,10 @@ class Bed:
         self._term += 1
         self.set_spread(self._spread)
         self.until(lambda: self.heartbeat["term"] == self._term)
+
+    def take_over(self, number):
+        """As the controller does when its firewall becomes a pair's active member."""
+        self.set_spread(self._spread, takeover=number)
 
     def dispatch(self, slot, frame, *, home=SERVER, helper=SERVER, lost=False, **fields):
         """Sends a packet to `helper` if the session spreads, or else home. Returns its tag."""

@@ -59,7 +59,7 @@ def test_what_follows_a_dropped_session_was_blocked_earlier_and_is_not_reset(bed
     assert causes(gained) == {"signature": 1, "blocked_earlier": 3}
     assert list(report.drops.items()) == [("signature", 1), ("blocked_earlier", 3)]
     assert (report.signatures, report.reset, resets(talk.slot)) == ([3], False, [])
-    assert (talk.slot.number, talk.slot.epoch) in bed.reports.blocked()
+    assert bed.reports.of(talk.slot.number, talk.slot.epoch).stay == "blocked"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from fanwall.headers import Spread
+from fanwall_controller.sessions.registers import BLOCKED, JUDGED
 from tests.agent.talk import ACK, CLIENT, FILLER, ONE_ADOPTION, SERVER, SYN, Tcp, Udp
 
 
@@ -66,6 +67,53 @@ def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
         talk.exchange(CLIENT, b"ONE-")
         talk.exchange(CLIENT, b"TWO")
     assert (gained["adopted"], talk.alerts, talk.slot.missing) == (1, [6], [])
+
+
+def test_each_takeover_has_sessions_adopted_afresh_once_and_frees_no_blocked_one(bed):
+    talk, blocked = Tcp(bed).open().reach_tail(), Tcp(bed).open()
+    blocked.send(CLIENT, b"FATAL")
+    bed.settle()
+    for number in (7, 9):
+        talk.next[CLIENT] += 2**30
+        blocked.slot.session_flags = JUDGED
+        with bed.counting() as gained:
+            bed.take_over(number)
+            talk.exchange(CLIENT, b"ONE-")
+            bed.take_over(number)  # rosters are repeated
+            bed.take_over(0)  # and a restarted controller knows of no takeover
+            talk.exchange(CLIENT, b"TWO")
+            blocked.send(SERVER, FILLER)
+        assert gained["adopted"] == 2
+    assert (talk.alerts, talk.slot.missing) == ([6, 6], [])
+    assert (len(blocked.slot.missing), blocked.slot.blocked) == (3, True)
+
+
+@pytest.mark.parametrize("first", [CLIENT, SERVER])
+def test_a_copied_session_goes_on_though_suricata_has_its_flow_from_another_slot(bed, first):
+    talk = Tcp(bed).open().reach_tail()
+    bed.settle()
+    talk.next[CLIENT] += 2**30
+    talk.slot = bed.new_slot()
+    talk.slot.session_flags = JUDGED
+    talk.exchange(first)
+    talk.exchange(CLIENT, b"ONE-")
+    talk.exchange(CLIENT, b"TWO")
+    talk.reach_tail()
+    bed.settle()
+    assert (talk.slot.missing, talk.slot.spreads) == ([], True)
+    assert 6 in talk.alerts  # the first packets are inspected in both flows
+
+
+def test_every_drop_in_a_blocked_session_says_again_that_it_is_blocked(bed):
+    talk, stays = Tcp(bed), []
+    talk.slot.session_flags = BLOCKED
+    talk.send(CLIENT, FILLER)
+    bed.report(talk.slot)
+    bed.reports.on_stay.append(lambda *report: stays.append(report))
+    talk.send(CLIENT, FILLER)
+    bed.report(talk.slot)
+    bed.reports.on_stay.clear()
+    assert stays == [(talk.slot.number, talk.slot.epoch, "blocked")]
 
 
 def test_a_hung_home_is_not_ready_and_releases_nothing(bed):

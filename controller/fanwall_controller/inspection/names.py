@@ -42,6 +42,7 @@ class Names:
 
     def __init__(self) -> None:
         self.on_refusal: Callable[[int, Refusal], None] = lambda server_id, refusal: None
+        self.on_name: list[Callable[[int, int], None]] = []  # given a slot and an epoch
         # Undecoded, since most are never asked for.
         self._names: dict[int, tuple[int, int, bytes]] = {}
         self._refusals: dict[int, Refusal] = {}
@@ -49,6 +50,14 @@ class Names:
     def of(self, slot: int, epoch: int) -> Name:
         known = self._names.get(slot)
         return _decoded(*known[1:]) if known and known[0] == epoch else Name()
+
+    def undecoded(self, slot: int, epoch: int) -> tuple[int, bytes] | None:
+        """The application's number and the domain, if any report has come."""
+        known = self._names.get(slot)
+        return known[1:] if known and known[0] == epoch else None
+
+    def put(self, slot: int, epoch: int, application: int, domain: bytes) -> None:
+        self._names[slot] = epoch, application, domain
 
     def refusal(self, slot: int, epoch: int) -> Refusal | None:
         """The latest, since a session of DNS can have many."""
@@ -72,6 +81,8 @@ class Names:
                 self.on_refusal(server_id, refusal)
             else:
                 self._names[slot] = epoch, application, domain
+                for listener in self.on_name:
+                    listener(slot, epoch)
         return True
 
 

@@ -1,5 +1,6 @@
 """Tells each server its id, its terms, and the helpers whose packets the switch accepts."""
 
+import secrets
 from collections.abc import Mapping
 
 from fanwall.headers import HEADERS, Kind
@@ -26,13 +27,21 @@ class Rosters:
         self._site_sync = site_sync
         self.trusted: frozenset[int] = frozenset()  # the helpers that the switch accepts
         self._repeats: dict[int, int] = {}  # still to send, by server
+        self._takeover = 0  # a number for the latest, or 0 if this controller has made none
 
     def announce(self, trusted: frozenset[int]) -> None:
         """A home that missed this would wait for a fenced helper, or drop a new one's packets."""
         if trusted != self.trusted:
             self.trusted = trusted
-            self._repeats = dict.fromkeys(self._health, _REPEATS)
-            self.send_all()
+            self._send_repeatedly()
+
+    def announce_takeover(self) -> None:
+        self._takeover = secrets.randbits(32) | 1  # servers may remember an earlier controller's
+        self._send_repeatedly()
+
+    def _send_repeatedly(self) -> None:
+        self._repeats = dict.fromkeys(self._health, _REPEATS)
+        self.send_all()
 
     def answer_heartbeat(self, server_id: int) -> None:
         health, repeats = self._health[server_id], self._repeats.pop(server_id, 0)
@@ -53,7 +62,7 @@ class Rosters:
             helper_term=health.helper_term,
             trusted=sum(1 << each - 1 for each in self.trusted),
         )
-        self._context.signal(Kind.ROSTER, body, home=server_id)
+        self._context.signal(Kind.ROSTER, body, home=server_id, tag=self._takeover)
 
     def send_all(self) -> None:
         for server_id in self._health:

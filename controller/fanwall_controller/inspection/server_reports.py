@@ -1,7 +1,7 @@
 """What servers report in their heartbeats: why they dropped packets, and why sessions stay home."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fanwall.headers import ENUMS, HEADERS
@@ -44,16 +44,14 @@ class SessionReports:
     def __init__(self) -> None:
         self._reports: OrderedDict[tuple[int, int], SessionReport] = OrderedDict()
         self.names = Names()
+        # Given a slot, an epoch and why that session stays home.
+        self.on_stay: list[Callable[[int, int, str], None]] = []
 
     def name_of(self, session: Session) -> Name:
         return self.names.of(session.slot, session.epoch)
 
     def of(self, slot: int, epoch: int) -> SessionReport:
         return self._reports.get((slot, epoch)) or SessionReport()
-
-    def blocked(self) -> Iterator[tuple[int, int]]:
-        """The slot and epoch of each session whose flags say that Suricata has dropped it."""
-        return (key for key, report in self._reports.items() if report.stay == "blocked")
 
     def take(self, body: bytes, server_id: int = 0) -> bool:
         """Takes the body of a HEARTBEAT, and returns whether it held reports on sessions."""
@@ -69,7 +67,10 @@ class SessionReports:
             if signature and signature not in report.signatures:
                 report.signatures = [*report.signatures, signature][:_MOST_SIGNATURES]
             report.reset |= bool(reset)
-            report.stay = _STAYS.get(stay, report.stay)
+            if stay in _STAYS:
+                report.stay = _STAYS[stay]
+                for listener in self.on_stay:
+                    listener(slot, epoch, report.stay)
         while len(self._reports) > REMEMBERED_SESSIONS:
             self._reports.popitem(last=False)
         return True

@@ -45,6 +45,7 @@ class Servers:
         self._drained = drained
         self.health: dict[int, Health] = {}
         self.reports = SessionReports()
+        self.reports.on_stay.append(self._note_block)
         self._changed = asyncio.Event()
         self.site_sync = SiteSync(context, table.capacity, self.health)
         self._rosters = rosters = Rosters(context, self.health, dispatch, self.site_sync)
@@ -84,6 +85,14 @@ class Servers:
         elif health.heartbeat["digest"] != before.get("digest"):
             self.site_sync.review()
         self._judge(health)
+
+    def _note_block(self, slot: int, epoch: int, stay: str) -> None:
+        if session := self._table.at(slot, epoch):
+            self._table.set_blocked(session, stay == "blocked")
+
+    def announce_takeover(self) -> None:
+        """Has the homes adopt each session afresh, since its packets may have gone another way."""
+        self._rosters.announce_takeover()
 
     def on_report(self, server_id: int, report: dict[str, Any]) -> None:
         if server_id in self.health:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fanwall.flows import ICMP
 from fanwall_controller.sessions.keys import KEY_LENGTHS, Key
 from fanwall_controller.sessions.ledger import (
+    BLOCKED,
     FREE,
     HEAD,
     INSPECTED,
@@ -31,7 +32,7 @@ _Column = NDArray[Any]
 _CLIENT, _SERVER = 0, 1
 # Where a key has its fields; see `keys`. The destination is that of an IPv4 key.
 _ZONE, _PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT, _SOURCE, _DESTINATION = 0, 1, 2, 4, 6, 10
-_HOME, _FLAGS = HEAD.size - 2, HEAD.size - 1
+_EPOCH, _HOME, _FLAGS = 2 * KEY_HEAD, HEAD.size - 2, HEAD.size - 1
 _WORDS = Struct("<QQxQQQ")  # what is hashed of a key: its head but for one byte, and its tail
 _SLOT_BITS = 24
 _SLOT = (1 << _SLOT_BITS) - 1
@@ -119,6 +120,12 @@ class Backlog:
             if key in (record.client_key, record.server_key) and self.take(record.slot):
                 return record
         return None
+
+    def blocked(self) -> dict[int, int]:
+        """The epochs of the waiting sessions that are blocked, by slot."""
+        is_waiting = np.frombuffer(self.waiting, np.bool_)
+        slots = np.flatnonzero(is_waiting & (self._heads(_FLAGS, "u1") & BLOCKED != 0))
+        return dict(zip(slots.tolist(), self._heads(_EPOCH, "<u2")[slots].tolist(), strict=True))
 
     def count_into(self, tally: Tally) -> None:
         """Does to an empty tally what adding each waiting session would."""

@@ -14,7 +14,7 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.counters import KEYED_BATCH
 from fanwall_controller.sessions.keys import flow_in, service_in
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, OPENING, Session
-from fanwall_controller.sessions.table import SessionTable
+from fanwall_controller.sessions.table import SessionTable, in_quanta
 
 ANSWERED, _ACKNOWLEDGED = CONSTANTS["TCP_ANSWERED"], CONSTANTS["TCP_ESTABLISHED"]
 HANDSHAKE_DONE = ANSWERED | _ACKNOWLEDGED
@@ -25,6 +25,7 @@ _TICK = 0.125  # seconds; checks are scheduled to this precision
 _CHECKS_IN_A_TIMEOUT = 4  # so a session outlives its timeout by at most a quarter
 _LONGEST_BYTE_CHECK = 8  # seconds between checks of a session whose rule has express_after
 _FIRST_QUERY_CHECK = 1  # seconds until a DNS or NTP query is first checked for its answer
+_SHORTEST_COPY_CHECK = 4  # seconds
 _MOST_ANSWERS = 4
 _LARGEST_BATCH = 4096
 _MOST_SERVICES = 4096
@@ -92,6 +93,11 @@ class Expiry:
         """Schedules a session's next check. Call it again when its state or timeout changes."""
         self._check_at(session, now + self._timing(session)[1])
 
+    def watch_copy(self, session: Session, now: float) -> None:
+        """Only the peer sees a copy's packets, so it counts as active until its next check."""
+        session.last_active = now + max(self._timing(session)[1], _SHORTEST_COPY_CHECK)
+        self._check_at(session, session.last_active)
+
     def _check_at(self, session: Session, when: float) -> None:
         tick = int(when / _TICK) + 1
         if tick <= self._tick:
@@ -133,14 +139,14 @@ class Expiry:
                 state_bits = HANDSHAKE_DONE
                 self.ask_state(session, adding=state_bits)
             if state_bits & _ACKNOWLEDGED:
-                session.state = ESTABLISHED
+                self._table.set_state(session, ESTABLISHED)
                 self.watch(session, now)
             elif now - session.last_active >= self._context.policy.timeouts.tcp_opening:
                 self._table.end(session, "half_open")
 
     def on_closed(self, session: Session) -> None:
         if session.state is not CLOSING:
-            session.state = CLOSING
+            self._table.set_state(session, CLOSING)
             session.last_active = time.monotonic()
             self.watch(session, session.last_active)
 
@@ -149,7 +155,7 @@ class Expiry:
         pause = max(traits.seconds_between_reads, self._context.options.timing.expiry_seconds)
         while True:
             await asyncio.sleep(pause)
-            due = self._take_due()
+            due = await self._without_copies(self._take_due())
             many = counters.reads_whole_table(len(due))
             read_at = time.monotonic()
             if many:
@@ -171,6 +177,17 @@ class Expiry:
                     self._next_checks[slot] = 0
                     due.append(session)
         return due
+
+    async def _without_copies(self, due: list[Session]) -> list[Session]:
+        if not (copies := self._table.copies):
+            return due
+        own = []
+        async for session in in_quanta(due):
+            if copies[session.slot]:
+                self.watch_copy(session, time.monotonic())
+            else:
+                own.append(session)
+        return own
 
     def _batches(
         self, sessions: Sequence[Session], least: int, growth: int

@@ -8,12 +8,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from fanwall.packets.edited_stream import EditedStream
+from fanwall.packets.edited_stream import EditedStream, SavedEdit
 from fanwall_controller.sessions.session import Session
 
 log = logging.getLogger(__name__)
 
 Streams = tuple[EditedStream, EditedStream]  # the client's, and the server's
+Edits = tuple[list[SavedEdit], list[SavedEdit]]
 
 
 def _identity(session: Session) -> str:

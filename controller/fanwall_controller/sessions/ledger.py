@@ -27,7 +27,7 @@ FREE, WHOLE, WRITING, REMOVING = range(4)
 # keys reach into the tail, so the rest of the tails are holes.
 KEY_HEAD, KEY_TAIL = 17, 24
 HEAD, TAIL = Struct(f"<{KEY_HEAD}s{KEY_HEAD}sHHHBBB"), Struct(f"{KEY_TAIL}s{KEY_TAIL}s")
-KEY_LENGTH, INSPECTED = 0x3F, 0x40  # the flags
+KEY_LENGTH, INSPECTED, BLOCKED = 0x3F, 0x40, 0x80  # the flags
 _FORMAT = b"fanwall ledger 2"
 _HEADER = Struct("<16s36sIQ")  # the format, the boot id, the slots, and the switch's mark
 
@@ -56,6 +56,7 @@ class Ledger:
         self._path, self._capacity = path, capacity
         self._heads_at = _HEADER.size + capacity
         self._tails_at = self._heads_at + capacity * HEAD.size
+        self.blocked: dict[int, int] = {}  # epochs by slot; see SessionTable
         self._file = -1
         self._map: mmap.mmap | None = None
 
@@ -131,7 +132,7 @@ class Ledger:
                     self._give_up(error)
                     return
             if home is not None:
-                flags |= INSPECTED
+                flags |= INSPECTED | BLOCKED if slot in self.blocked else INSPECTED
             at = heads_at + slot * size
             mapped[at : at + size] = pack(
                 client,
@@ -150,6 +151,15 @@ class Ledger:
         while tail:
             written = os.pwrite(self._file, tail, at)
             tail, at = tail[written:], at + written
+
+    def set_blocked(self, record: Record, is_blocked: bool) -> None:
+        if is_blocked:
+            self.blocked[record.slot] = record.epoch
+        else:
+            self.blocked.pop(record.slot, None)
+        if mapped := self._map:
+            at = self._heads_at + (record.slot + 1) * HEAD.size - 1
+            mapped[at] = mapped[at] | BLOCKED if is_blocked else mapped[at] & ~BLOCKED
 
     def set_state(self, records: Iterable[Record], state: int) -> None:
         if mapped := self._map:

@@ -56,7 +56,7 @@ class Traffic(NamedTuple):
 
 # A session packs its four 64-bit counts into one integer, with the replies' in the upper half.
 # Above those from the switch are four more, of the traffic that its counters lack: that from before
-# its restart, and from the slow path.
+# its restart, from the slow path, and from a pair's other member. Those may sum to below zero.
 _BASE_BITS = 256
 _COUNTERS = (1 << _BASE_BITS) - 1
 _COUNT, _ONE_WAY = (1 << 64) - 1, (1 << 128) - 1
@@ -207,7 +207,7 @@ class Session(Record):
 
     def _total(self) -> int:
         counts = self._counts
-        return counts if counts <= _COUNTERS else (counts & _COUNTERS) + (counts >> _BASE_BITS)
+        return counts if 0 <= counts <= _COUNTERS else (counts & _COUNTERS) + (counts >> _BASE_BITS)
 
     @property
     def is_answered(self) -> bool:
@@ -225,6 +225,12 @@ class Session(Record):
     def count_slow(self, reply: bool, octets: int) -> None:
         """Records a packet that the controller has forwarded, which the switch does not count."""
         self._counts += (1 << 64 | octets) << 128 * reply + _BASE_BITS
+
+    def add_traffic(self, traffic: Traffic, times: int = 1) -> None:
+        """Adds to its totals what another switch has carried. -1 `times` gives that away."""
+        packets, octets, reply_packets, reply_octets = traffic
+        counts = (reply_packets << 64 | reply_octets) << 128 | packets << 64 | octets
+        self._counts += times * counts << _BASE_BITS
 
     def has_earned_express(self) -> bool:
         after = self.rule.express_after

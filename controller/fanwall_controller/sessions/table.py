@@ -32,6 +32,7 @@ from fanwall_controller.sessions.session import (
     EPOCH_PROXIED,
     Record,
     Session,
+    State,
     mode_of,
 )
 from fanwall_controller.sessions.tally import Tally
@@ -39,6 +40,7 @@ from fanwall_controller.sessions.tally import Tally
 if TYPE_CHECKING:
     from fanwall_controller.sessions.backlog import Backlog
 
+ON_PEER = "on_peer"  # the cause for a copy, whose session the active member ends and logs
 MAX_HELD = 16384  # packets that may wait in the controller for their sessions
 EPOCH_HELD = CONSTANTS["EPOCH_HELD"]
 _QUANTUM = 500  # sessions to visit before other tasks run
@@ -66,6 +68,10 @@ class SessionTable:
         self.capacities = {v: pipeline.size(name) // 2 for v, name in SESSION_TABLES.items()}
         self.tally = Tally(self.capacities)
         self.ledger = Ledger(context.options.ledger, self.capacity)
+        # The epochs, by slot, of the sessions that their homes have blocked.
+        self.blocked = self.ledger.blocked
+        # On a pair's standby, a byte for each slot: not 0 if its session is a copy of the peer's.
+        self.copies: bytearray | None = None
         self.backlog: Backlog | None = None
         self._adopted: list[Session] = []  # from the backlog, since the last adopt_more()
         self._adopted_at = 0.0, 0.0  # Unix and monotonic time
@@ -73,6 +79,9 @@ class SessionTable:
         self.on_end: list[Callable[[Session, str], None]] = []
         # Called when a session gets a home bucket, or changes between inspection and monitoring.
         self.on_inspected: list[Callable[[Session], None]] = []
+        # Called when a session's TCP state or pins have changed, and when its block has.
+        self.on_changed: list[Callable[[Session], None]] = []
+        self.on_blocked: list[Callable[[Session], None]] = []
         # Awaited while the ended sessions' entries are still in the switch.
         self.before_removal: list[Callable[[list[Record]], Awaitable[None]]] = []
         self.writing = asyncio.Lock()  # held while sessions' entries are being written
@@ -123,14 +132,16 @@ class SessionTable:
         ended = reversed(self._lately_ended)
         return next((old for old in ended if old.slot == slot and old.epoch == epoch), None)
 
-    def add(self, session: Session, version: int) -> None:
+    def add(self, session: Session, version: int, *, is_copy: bool = False) -> None:
         if session.server_key == session.client_key or self.find(session.server_key):
             raise Drop("session_clash")
         if not self.tally.room[version]:
             raise Drop("table_full")
         session.slot, epoch = self._take_slot()
         session.epoch |= epoch
-        if session.client_key[1] != TCP and not (session.epoch & EPOCH_PROXIED or session.is_own):
+        if session.client_key[1] != TCP and not (
+            is_copy or session.epoch & EPOCH_PROXIED or session.is_own
+        ):
             session.epoch |= self._context.options.timing.hold_flag
         self._index(session)
         self.tally.add(session)
@@ -151,6 +162,7 @@ class SessionTable:
         """Like adopt(), for the sessions of this table's ledger."""
         self.backlog = backlog
         backlog.count_into(self.tally)
+        self.blocked.update(backlog.blocked())
         self._use_slots_but(bytes(backlog.waiting))
 
     def _use_slots_but(self, taken: bytes) -> None:
@@ -218,6 +230,18 @@ class SessionTable:
         for listener in self.on_inspected if home_bucket is not None else ():
             listener(session)
 
+    def set_state(self, session: Session, state: State) -> None:
+        session.state = state
+        for listener in self.on_changed:
+            listener(session)
+
+    def set_blocked(self, session: Session, is_blocked: bool) -> None:
+        """Notes what the session's flags say in the switch, which cannot be read from there."""
+        if is_blocked != (session.slot in self.blocked):
+            self.ledger.set_blocked(session, is_blocked)
+            for listener in self.on_blocked:
+                listener(session)
+
     def pin(self, session: Session, gateways: int) -> None:
         """Changes the session's `gateways`, with the next round of writes."""
         self._new_gateways.pop(session, None)
@@ -229,15 +253,19 @@ class SessionTable:
         if session.ended:
             return
         session.ended = True
+        if self.copies and self.copies[session.slot]:
+            cause = ON_PEER
         del self._by_key[session.client_key], self._by_key[session.server_key]
         self._by_slot[session.slot] = None
-        self._remove(session, cause)
         self._lately_ended.append(session)
         for listener in self.on_end:
             listener(session, cause)
+        self._remove(session, cause)
 
     def _remove(self, record: Record, cause: str) -> None:
         self.tally.remove(record)
+        if self.blocked:
+            self.blocked.pop(record.slot, None)
         if not self._ending:
             self._has_work.set()
         self._ending.append(record)
@@ -355,6 +383,9 @@ class SessionTable:
             session.gateways = wanted[session]
             if session.ended:
                 rows.clear()
+            else:
+                for listener in self.on_changed:
+                    listener(session)
         self.ledger.write([session for session in sessions if not session.ended], WRITING)
         changed = [[n[way] for way in n if way in o] for n, o in zip(new, old, strict=True)]
         await self._write(

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fanwall.flows import UDP
+from fanwall.packets.edited_stream import EditedStream
 from fanwall.packets.fragments import Datagram
 from fanwall.packets.ftp import Announcement, Dialogue
 from fanwall.packets.parsing import RST, SYN, Drop, Packet
 from fanwall.packets.rewriting import transport_is_intact
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expectations import Expectations, is_named
-from fanwall_controller.sessions.ftp_edits import FtpEdits, Streams
+from fanwall_controller.sessions.ftp_edits import Edits, FtpEdits, Streams
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable
 
@@ -35,6 +36,7 @@ class Algs:
         self.expectations = Expectations(context, table)
         self._ftp: dict[Session, _Ftp] = {}
         self._edits = FtpEdits(context.options.ledger)
+        self.on_edit: list[Callable[[Session], None]] = []  # before the edited segment leaves
         table.on_end.append(self._forget)
 
     def _forget(self, session: Session, _: str) -> None:
@@ -46,6 +48,26 @@ class Algs:
         if session not in self._ftp:
             self._ftp[session] = _Ftp(self._edits.load(session))
         return self._ftp[session]
+
+    def edits_of(self, session: Session) -> Edits:
+        client, server = self._state_of(session).streams
+        return client.saved(), server.saved()
+
+    def take_edits(self, session: Session, edits: Edits) -> None:
+        """Takes those that another firewall has made, unless it has missed later ones here."""
+        own = self.edits_of(session)
+        client, server = (
+            max(pair, key=lambda each: each[-1:]) for pair in zip(own, edits, strict=True)
+        )
+        if (client, server) != own:
+            self._ftp[session] = _Ftp(streams := (EditedStream(client), EditedStream(server)))
+            self._edits.save(session, streams)
+
+    def skip_ahead(self) -> None:
+        """Reads each dialogue on from its next segment, as another firewall has seen the last."""
+        for session in self._ftp:
+            client, server = map(EditedStream, self.edits_of(session))
+            self._ftp[session] = _Ftp((client, server))
 
     def arriving(self, session: Session, reply: bool, packet: Packet) -> Packet:
         if not packet.is_tcp:
@@ -129,3 +151,5 @@ class Algs:
         streams = self._ftp[session].streams
         streams[reply].edit(first + found.start, first + found.end, text)
         self._edits.save(session, streams)
+        for listener in self.on_edit:
+            listener(session)

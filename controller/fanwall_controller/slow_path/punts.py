@@ -16,6 +16,7 @@ from fanwall_controller.inspection.servers import Servers
 from fanwall_controller.p4runtime.barrier import Barrier
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions.expiry import Expiry
+from fanwall_controller.sessions.registers import Registers
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import MAX_HELD, SessionTable
 from fanwall_controller.sessions.uplinks import pinned_hop
@@ -32,6 +33,7 @@ Shim = dict[str, int]
 # Looking up an enum's member is slow in Python, and every punt is compared with these.
 _NEW_SESSION, _NEW_LOCAL, _CLOSED = Reason.NEW_SESSION, Reason.NEW_LOCAL, Reason.CLOSED
 _HEARTBEAT, _ALERTS, _CAPTURED = Reason.HEARTBEAT, Reason.ALERTS, Reason.CAPTURED
+_STATE = Reason.STATE
 _FIELDS = SHIM.layout("reason", "slot", "epoch", "session_flags", "home", "helper", "interface")
 _NEIGHBOUR_DISCOVERY = range(133, 138)  # ICMPv6 types
 
@@ -46,12 +48,11 @@ class Punts:
         expiry: Expiry,
         neighbours: Neighbours,
         first_packets: FirstPackets,
-        on_restored: Callable[[int], None],
+        registers: Registers,
     ) -> None:
-        """`on_restored` gets the slot of each answer to a state query that comes before start()."""
         self._context, self._table, self._barrier = context, table, barrier
         self._servers, self._expiry, self._neighbours = servers, expiry, neighbours
-        self._first_packets, self._on_restored = first_packets, on_restored
+        self._first_packets, self._registers = first_packets, registers
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
         self.queue = FairQueue(context, self.on_punt)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
@@ -103,8 +104,8 @@ class Punts:
                 # Before start() their sessions are unknown. The server will repeat them.
                 for listener in self.on_alerts if self._early is None else ():
                     listener(home, message_body(without_shim(punted)))
-            elif self._early is not None and reason == Reason.STATE:
-                self._on_restored(slot)
+            elif reason == _STATE and self._registers.take_answer(slot):
+                return
             elif self._early is not None:
                 if len(self._early) >= MAX_HELD:
                     raise Drop("shed_held")

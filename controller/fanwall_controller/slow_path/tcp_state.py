@@ -28,7 +28,7 @@ def _is_within(number: int, start: int | None, reach: int) -> bool:
 
 class SlowTcp:
     def __init__(self, table: SessionTable, expiry: Expiry) -> None:
-        self._expiry = expiry
+        self._table, self._expiry = table, expiry
         self._numbers: dict[Session, _Numbers] = {}
         table.on_end.append(self._forget)
 
@@ -49,7 +49,7 @@ class SlowTcp:
                 numbers.handshake, reached = seq + 1, ANSWERED
         elif session.state is State.OPENING and is_proof and not flags & RST:
             reached = HANDSHAKE_DONE
-            session.state = State.ESTABLISHED
+            self._table.set_state(session, State.ESTABLISHED)
         if session.state is State.ESTABLISHED:
             if flags & RST and seq == numbers.acks[not reply]:
                 reached |= CONSTANTS["TCP_RESET"]

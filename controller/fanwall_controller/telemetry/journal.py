@@ -19,6 +19,7 @@ from fanwall_controller.daemon import Daemon
 from fanwall_controller.inspection.names import Refusal
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.session import Record, Session
+from fanwall_controller.sessions.table import ON_PEER
 from fanwall_controller.telemetry.alert_gathering import AlertGathering
 from fanwall_controller.telemetry.alert_sessions import AlertSessions, as_monitored, is_monitored
 from fanwall_controller.telemetry.alert_view import is_blocked
@@ -79,6 +80,8 @@ class Journal:
         controller.servers.reports.names.on_refusal = self._on_refusal
 
     def _on_end(self, session: Session, cause: str) -> None:
+        if cause == ON_PEER:
+            return
         home, name = None, NO_NAME
         if session.home_bucket is not None or session.handed_over:
             servers = self._controller.servers

@@ -185,6 +185,11 @@ static bool must_restart(const struct home *home, struct session *session,
                    (!held || held->restarts < MOST_RESTARTS);
     if (is_lost && answer->ticket.purpose == FOR_HANDSHAKE)
         return true; /* the packet behind it counts the restart */
+    /* The session was here under another slot, whose flow refuses the made-up handshake. */
+    if (!answer->passed && answer->ticket.purpose == FOR_HANDSHAKE && session->fate == FATE_OPEN &&
+        answer->drop.cause == CAUSE_STREAM_ERROR && session->screening.is_adopted &&
+        !session->flow.twin && !session->flow.restart)
+        session->flow.restart = RESTART_OUTDATED;
     if (session->fate != FATE_OPEN || !(is_lost || session->flow.restart))
         return false;
     drop_restart(session, held, is_lost ? RESTART_FORGIVEN : session->flow.restart);

@@ -62,9 +62,10 @@ void agent_count_wait(struct agent *agent, uint64_t wait)
     agent->home.agent_pause = larger(agent->home.agent_pause, wait);
 }
 
-static void take_roster(struct agent *agent, uint8_t id, const uint8_t *body)
+static void take_roster(struct agent *agent, const uint8_t *shim, const uint8_t *body)
 {
     struct server *server = &agent->server;
+    uint8_t id = shim_home(shim);
     if (id > MAX_SERVERS || roster_spread(body) > SPREAD_NEVER)
         return;
     if (server->helper_term != roster_helper_term(body))
@@ -73,6 +74,10 @@ static void take_roster(struct agent *agent, uint8_t id, const uint8_t *body)
         home_notice_new_term(&agent->home);
     if (server->trusted & ~roster_trusted(body))
         server->fenced_at = server->now;
+    if (shim_tag(shim) && shim_tag(shim) != server->takeover) {
+        server->takeover = shim_tag(shim);
+        server->takeovers++;
+    }
     server->id = id;
     server->helpers = roster_helpers(body);
     server->spread = roster_spread(body);
@@ -91,7 +96,7 @@ static void take_message(struct agent *agent, const uint8_t *frame, size_t lengt
     const uint8_t *shim = frame + SHIM_AT;
     uint8_t kind = shim_kind(shim);
     if (kind == KIND_ROSTER)
-        take_roster(agent, shim_home(shim), frame + MESSAGE_AT);
+        take_roster(agent, shim, frame + MESSAGE_AT);
     else if (!agent->server.id || shim_home(shim) != agent->server.id ||
              !is_server(shim_helper(shim)))
         return;
@@ -141,6 +146,7 @@ static void send_heartbeat(struct agent *agent, unsigned report_frames)
     names_send(&agent->home.names, server, report_frames);
     reports_send(&agent->home.reports, server, report_frames);
     const struct counters *counters = &server->counters;
+    agent->home.has_new_block &= !reports_are_sent(&agent->home.reports);
     agent->last_heartbeat = server->now;
     agent->reported_dropped = counters->dropped;
     agent->reported_ready = agent_is_ready(agent);
@@ -192,12 +198,13 @@ void agent_announce_exit(struct agent *agent)
 }
 
 /* When to send a heartbeat early: after a change of readiness, or after a drop that leaves nothing
- * held, since a replay waits until every packet is accounted for. */
+ * held, since a replay waits until every packet is accounted for. And after a block, of which a
+ * pair's standby must learn before this firewall can die. */
 static uint64_t next_heartbeat(const struct agent *agent)
 {
     bool has_dropped = agent->reported_dropped != agent->server.counters.dropped;
-    bool is_urgent =
-        agent->reported_ready != agent_is_ready(agent) || (has_dropped && agent->home.held == 0);
+    bool is_urgent = agent->reported_ready != agent_is_ready(agent) || agent->home.has_new_block ||
+                     (has_dropped && agent->home.held == 0);
     return is_urgent ? agent->last_heartbeat + EARLY_HEARTBEAT : NEVER;
 }
 

@@ -71,6 +71,7 @@ struct home {
     uint32_t twins;      /* counts the flows that sessions have moved to */
 
     struct reports reports;
+    bool has_new_block; /* among the reports that are still to be sent */
     struct names names;
     struct ban bans[1 << BAN_BITS];
 };

@@ -58,6 +58,9 @@ static void settle(struct home *home, struct session *session, struct held *held
         if (held->frame)
             session->stored_flags = shim_session_flags(held->frame + SHIM_AT);
         held_discard(home, held, cause);
+        if (cause == CAUSE_BLOCKED_EARLIER && session->fate != FATE_OPEN) /* reports can be lost */
+            set_report_stay(reports_open(&home->reports, session->slot, session->epoch, cause),
+                            STAY_BLOCKED);
     }
     depart_add(home, held);
 }

@@ -22,4 +22,9 @@ uint8_t *reports_open(struct reports *reports, uint32_t slot, uint16_t epoch, en
 /* Sends the oldest queued reports, in at most that many frames. */
 void reports_send(struct reports *reports, struct server *server, unsigned frames);
 
+static inline bool reports_are_sent(const struct reports *reports)
+{
+    return reports->oldest == reports->next;
+}
+
 #endif

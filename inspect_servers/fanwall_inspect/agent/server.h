@@ -55,6 +55,8 @@ struct server {
     uint32_t trusted;   /* a server_bit for each helper whose releases the switch accepts */
     uint64_t fenced_at; /* when one last lost that trust */
     enum spread spread;
+    uint32_t takeover;  /* the controller's number for its latest takeover from a pair's peer */
+    uint16_t takeovers; /* counts them */
 
     struct counters counters;
 };

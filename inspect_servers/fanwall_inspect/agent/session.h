@@ -67,6 +67,7 @@ enum restart {
     RESTART_NONE,
     RESTART_UNREAD,   /* a `pass` rule may have ended the inspection that its profile needs */
     RESTART_FORGIVEN, /* a signature has dropped the flow, and its profile says otherwise */
+    RESTART_OUTDATED, /* Suricata still holds the flow as it was when the session was last here */
 };
 
 /* The merging of records and packets into tag order. */
@@ -202,6 +203,7 @@ struct session {
     uint32_t last_tag; /* the latest seen */
     uint8_t term;      /* under which the last packet came */
     uint8_t stay;      /* as last reported */
+    uint16_t takeovers;    /* the server's count, when it came here */
     uint16_t stored_flags; /* what the switch has, as far as the home knows */
     struct session_flags flags;
 

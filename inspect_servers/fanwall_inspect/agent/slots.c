@@ -91,9 +91,10 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
         .active = home->server->now,
         .probing.generation = home->server->generation,
         .term = home->server->term,
+        .takeovers = home->server->takeovers,
         .stay = STAY_HEAD,
     };
-    /* After a restart of the switch, the controller restores only the blocked bit. */
+    /* The controller sets the blocked bit alone for a session whose start no home has judged. */
     if (flags_unpack(inherited).known || inherited & SESSION_BLOCKED)
         take_over(home, session, inherited);
     if (shim_session_flags(shim) & SESSION_STRIPED)
@@ -110,7 +111,8 @@ struct session *slots_claim(struct home *home, const uint8_t *shim, const struct
         return open_session(home, shim, stamped);
     bool same_epoch = old->epoch == shim_epoch(shim);
     bool same_tuple = !tuple || !old->tuple.version || !memcmp(tuple, &old->tuple, sizeof *tuple);
-    if (same_epoch && same_tuple && !flags_is_overtaken(&old->flags, stamped))
+    bool was_at_peer = old->takeovers != home->server->takeovers;
+    if (same_epoch && same_tuple && !was_at_peer && !flags_is_overtaken(&old->flags, stamped))
         return old;
     if (!direct && !after(shim_tag(shim), old->last_tag) &&
         home->server->now < old->active + TAGS_COMPARABLE)
@@ -121,7 +123,10 @@ struct session *slots_claim(struct home *home, const uint8_t *shim, const struct
 
     /* The session has been at another home, and has come back. */
     struct tcp_shadow outdated = old->flow.seen;
-    struct session *session = open_session(home, shim, stamped);
+    uint16_t inherited = flags_unpack(stamped).known ? stamped : stamped | flags_pack(&old->flags);
+    if (old->fate != FATE_OPEN)
+        inherited |= SESSION_BLOCKED;
+    struct session *session = open_session(home, shim, inherited);
     if (session)
         inherit_flow(session, &outdated);
     return session;

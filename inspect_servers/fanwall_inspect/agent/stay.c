@@ -52,6 +52,7 @@ void stay_report(struct home *home, struct session *session)
     enum stay stay = why_home(home, session);
     if (stay == session->stay)
         return;
+    home->has_new_block |= stay == STAY_BLOCKED || session->stay == STAY_BLOCKED;
     session->stay = stay;
     set_report_stay(reports_open(&home->reports, session->slot, session->epoch, CAUSE_NONE), stay);
 }
