@@ -19,6 +19,7 @@ from fanwall.policy.loader import read_text
 from fanwall_bench.soak import clients
 from fanwall_bench.soak.exchanges import HUNG_SECONDS, REFUSED_MARK, Results
 from fanwall_bench.soak.ways import SPARE, WEBSITES, Service, Way
+from fanwall_lab.firewall import Firewall
 from fanwall_lab.lab import Lab
 from fanwall_lab.waiting import wait_until
 
@@ -41,6 +42,10 @@ def merged(own: yaml.Node, extra: yaml.Node) -> yaml.Node:
         items = own.value if isinstance(own, yaml.SequenceNode) else [own]
         return yaml.SequenceNode(extra.tag, [*extra.value, *items])
     return extra
+
+
+def active(lab: Lab) -> Firewall:
+    return lab.pair[lab.pair.active] if lab.pair else lab.firewall
 
 
 def _spare_way(ways: list[Way]) -> Way:
@@ -119,7 +124,7 @@ class Operator:
             new.rename(path)
 
     def _call(self, operation: str, **arguments: object) -> Any:
-        return self._lab.firewall.call(operation, **arguments)
+        return active(self._lab).call(operation, **arguments)
 
     def _commit(self, dice: random.Random, confirm: float | None = None) -> int:
         flipped = {name for name in self._features if dice.random() < _FEATURE_CHANCE}

@@ -37,7 +37,12 @@ def carry_out(results: Results, exchange: Exchange, client: Callable[[], None]) 
     try:
         client()
     except (OSError, EOFError, Damaged, ftplib.Error, http.client.HTTPException) as error:
-        if not exchange.is_forbidden:
+        if exchange.is_forbidden:
+            pass
+        elif results.may_be_lost(exchange) and not isinstance(error, Damaged):
+            results.count("too young for a failover")
+            results.note(f"too young for the failover: {exchange}: {error!r}")
+        else:
             kind = HUNG if isinstance(error, TimeoutError) else DAMAGED
             results.fail(kind, f"{exchange}: {error!r}", exchange)
     else:
@@ -61,6 +66,7 @@ def _dial(exchange: Exchange) -> socket.socket:
             stream.bind((str(way.source), 0))
             exchange.port = stream.getsockname()[1]
             stream.connect(way.target)
+            exchange.opened = time.monotonic()
             return stream
         except OSError as error:
             stream.close()

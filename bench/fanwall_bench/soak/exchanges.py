@@ -21,6 +21,7 @@ MARKS = re.compile(f"({DROP_MARK}|{WATCH_MARK}|{REFUSED_MARK})-?([0-9]*)".encode
 # The kinds of failure.
 DAMAGED, LEAKED, HUNG, PART_FAILED = "damaged", "leaked", "hung", "part failed"
 
+_DYING_SECONDS = 0.2  # for the signals to be sent
 _CHUNK = 1 << 16
 _NOISE = random.Random(0).randbytes(1 << 20)
 
@@ -42,6 +43,7 @@ class Exchange:
     patience: float = HUNG_SECONDS  # for one that is forbidden, how long its client keeps trying
     idle: float = 0  # seconds between its requests
     port: int = 0  # the client's
+    opened: float = 0  # when its latest connection did
     waiting_since: float | None = None
     carried: int = 0  # bytes of bodies that have arrived intact
 
@@ -82,11 +84,6 @@ class Exchange:
     def note_progress(self) -> None:
         self.waiting_since = time.monotonic()
 
-    def waited(self) -> float:
-        """Seconds for which it has been due a byte."""
-        since = self.waiting_since
-        return 0 if since is None or self.is_forbidden else time.monotonic() - since
-
 
 @dataclass(frozen=True)
 class Failure:
@@ -102,6 +99,7 @@ class Results:
     why: Callable[[Exchange], str] = lambda exchange: ""  # the firewall's account of one
     failures: list[Failure] = field(default_factory=list)
     _under_way: dict[int, Exchange] = field(default_factory=dict)
+    _deaths: list[float] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
     _numbers: Iterator[int] = field(default_factory=lambda: count(1))
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -122,6 +120,24 @@ class Results:
     def under_way(self) -> list[Exchange]:
         with self._lock:
             return list(self._under_way.values())
+
+    def note_death(self) -> None:
+        """Call it just before a pair's active member dies or freezes."""
+        self._deaths.append(time.monotonic())
+
+    def may_be_lost(self, exchange: Exchange) -> bool:
+        """A pair promises nothing for a session that is under a second old at such a death."""
+        return any(-_DYING_SECONDS < death - exchange.opened < 1 for death in self._deaths)
+
+    def stalled(self, seconds: float) -> set[Exchange]:
+        """Those that have been due a byte for so long."""
+        before = time.monotonic() - seconds
+        return {
+            each
+            for each in self.under_way()
+            if (each.waiting_since or before) < before
+            and not (each.is_forbidden or self.may_be_lost(each))
+        }
 
     def count(self, what: str, times: int = 1) -> None:
         with self._lock:

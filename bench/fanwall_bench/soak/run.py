@@ -14,7 +14,7 @@ from fanwall.errors import FanwallError
 from fanwall_bench.figures import Circumstances
 from fanwall_bench.report import Report, Target, counted
 from fanwall_bench.rounds import Progress
-from fanwall_bench.soak.changes import Operator
+from fanwall_bench.soak.changes import Operator, active
 from fanwall_bench.soak.exchanges import (
     DAMAGED,
     HUNG,
@@ -24,7 +24,7 @@ from fanwall_bench.soak.exchanges import (
     Failure,
     Results,
 )
-from fanwall_bench.soak.faults import CONTROLLER, SWITCH, Faults
+from fanwall_bench.soak.faults import Faults
 from fanwall_bench.soak.memory import Growth, measuring
 from fanwall_bench.soak.schedule import Schedule
 from fanwall_bench.soak.taps import WATCHED, tapped
@@ -120,22 +120,23 @@ def _why(lab: Lab, exchange: Exchange) -> str:
     )
     time.sleep(0.3)  # for its home's report
     try:
-        return json.dumps(
-            lab.firewall.call(
-                "why",
-                protocol="udp" if way.service is Service.dns else "tcp",
-                source=f"{source}:{exchange.port}",
-                destination=f"{destination}:{port}",
-                place=way.client.name,
-            )
+        why = active(lab).call(
+            "why",
+            protocol="udp" if way.service is Service.dns else "tcp",
+            source=f"{source}:{exchange.port}",
+            destination=f"{destination}:{port}",
+            place=way.client.name,
         )
     except FanwallError as error:
         return str(error)
+    return " ".join([*why["findings"], json.dumps(why["sessions"])])
 
 
-def _check_the_end(lab: Lab, faults: Faults, results: Results) -> None:
+def _check_the_end(faults: Faults, results: Results) -> None:
     def holds_nothing() -> bool:
-        servers = lab.firewall.status()["servers"].values()
+        servers = [
+            each for member in faults.members for each in member.status()["servers"].values()
+        ]
         return not any(server["held"] or server["carrying"] for server in servers)
 
     faults.await_recovery()
@@ -149,9 +150,9 @@ def _soak(
 ) -> dict[str, int]:
     """Returns the steps that were taken."""
     directory, hosts = lab.network.directory, list(lab.hosts.values())
-    ways, faults = find_ways(lab.network.settings.policy, hosts), Faults(lab, results)
-    schedule = Schedule(lab, faults, Operator(lab, ways, directory, results), results)
-    servers, end = list(lab.firewall.servers), time.monotonic() + seconds
+    ways = find_ways(lab.network.settings.policy, hosts)
+    faults, end = Faults(lab, ways, results), time.monotonic() + seconds
+    schedule = Schedule(faults, Operator(lab, ways, directory, results), results)
 
     def on_step() -> None:
         left = max(end - time.monotonic(), 0) / 60
@@ -164,20 +165,21 @@ def _soak(
         stack.enter_context(running_origins(hosts, ways, directory, results))
         try:
             with running_users(hosts, ways, seed, results):
-                halves = [CONTROLLER, *servers[::2]], [SWITCH, *servers[1::2]]
-                for half, spared in enumerate(halves):
+                for half in (0, 1):
+                    spared = faults.spared(half)
                     results.note(f"sparing {', '.join(spared)}")
-                    roots = {name: faults.parts()[name].pid for name in spared}
+                    roots = {name: process.pid for name, process in spared.items()}
                     left = end - time.monotonic() - (0 if half else seconds / 2)
                     with measuring(roots, growths, memory):
                         schedule.run(f"{seed} {half}", left, spared, on_step)
                 show("waiting for the last exchanges")
-            _check_the_end(lab, faults, results)
-            (directory / "status.json").write_text(json.dumps(lab.firewall.status(), indent=2))
+            _check_the_end(faults, results)
+            (directory / "status.json").write_text(json.dumps(active(lab).status(), indent=2))
         except FanwallError as error:
             results.fail(PART_FAILED, f"the soak ended early: {error}")
-    for process in faults.parts().values():
-        faults.check_log(process)
+    for member in faults.members:
+        for process in member.parts().values():
+            member.check_log(process)
     return dict(sorted(schedule.done.items()))
 
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from fanwall.errors import FanwallError
 from fanwall_bench.soak.changes import Operator
 from fanwall_bench.soak.exchanges import HUNG_SECONDS, PART_FAILED, Exchange, Results
-from fanwall_bench.soak.faults import Fault, Faults
-from fanwall_lab.lab import Lab
+from fanwall_bench.soak.faults import Faults
+from fanwall_bench.soak.members import Fault
 
 _LONGEST_PAUSE = 2  # seconds between two steps, and within a fault
 _STALLED_SECONDS = 10
@@ -35,8 +35,8 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 class Schedule:
-    def __init__(self, lab: Lab, faults: Faults, operator: Operator, results: Results) -> None:
-        self._lab, self._faults, self._operator, self._results = lab, faults, operator, results
+    def __init__(self, faults: Faults, operator: Operator, results: Results) -> None:
+        self._faults, self._operator, self._results = faults, operator, results
         self.done: Counter[str] = Counter()
         self._restarted: set[str] = set()
 
@@ -44,7 +44,7 @@ class Schedule:
         self, seed: str, seconds: float, spared: Collection[str], on_step: Callable[[], None]
     ) -> None:
         """No process of the `spared` parts is ended, so that their memory can be judged."""
-        faults = [f for f in self._faults.all() if not (f.restarts and f.victim in spared)]
+        faults = [fault for fault in self._faults.all() if fault.restarts.isdisjoint(spared)]
         end, seeds = time.monotonic() + seconds, random.Random(seed)
         while time.monotonic() < end:
             on_step()
@@ -57,35 +57,42 @@ class Schedule:
             self._await_stalled()
 
     def _step(self, faults: list[Fault], dice: random.Random) -> None:
-        weights = {fault: fault.weight for fault in faults} | self._operator.actions
-        [step] = dice.choices(list(weights), list(weights.values()))
+        actions = self._operator.actions
+        weights = [*(fault.weight for fault in faults), *actions.values()]
+        steps: list[Fault | Callable[[random.Random], None]] = [*faults, *actions]
+        [step] = dice.choices(steps, weights)
         if not isinstance(step, Fault):
             self._begin(step.__name__.replace("_", " ").replace("dhcp", "DHCP"))
             step(dice)
             return
         self._begin(step.kind, step.victim)
-        if step.restarts:
-            self._restarted.add(step.victim)
+        self._restarted |= step.restarts
         with step.happen(dice):
-            # The switch and the controller never restart together, which would lose the sessions.
+            # A switch and its controller never restart together, which would lose the sessions.
             if not step.stops_commands and dice.random() < _OVERLAP_CHANCE:
-                self._step([fault for fault in faults if fault.stops_commands], dice)
-                self._faults.await_controller()
+                others = [
+                    other
+                    for other in (faults if step.admits_faults else ())
+                    if other.stops_commands and step.member in (None, other.member)
+                ]
+                self._step(others, dice)
+                if step.member and step.admits_faults:
+                    step.member.status()
             time.sleep(dice.uniform(0, _LONGEST_PAUSE))
-        self._results.note(f"  {step.victim} is back")
+        self._results.note(f"  end of {step.kind}")
 
     def _begin(self, kind: str, victim: str = "") -> None:
         self.done[kind] += 1
-        self._results.note(kind if victim in kind else f"{kind}: {victim}")
+        self._results.note(kind if victim in ("", kind.split()[0]) else f"{kind}: {victim}")
 
     @contextmanager
     def _watching_for_restarts(self) -> Iterator[None]:
         """A server restarts a program that crashes, which would otherwise go unnoticed."""
-        before = {name: self._faults.programs(name) for name in self._lab.firewall.servers}
+        before = self._faults.programs()
         self._restarted.clear()
         yield
-        for name in before.keys() - self._restarted:
-            if self._faults.programs(name) != before[name]:
+        for name, programs in self._faults.programs().items():
+            if programs != before[name] and name not in self._restarted:
                 self._results.fail(PART_FAILED, f"{name} restarted Suricata or its agent unasked")
 
     def _await_stalled(self) -> None:
@@ -94,7 +101,7 @@ class Schedule:
         Further faults could meet each of its retransmissions, or free it and so hide a hang.
         """
         noted: set[Exchange] = set()
-        while stalled := {e for e in self._results.under_way() if e.waited() > _STALLED_SECONDS}:
+        while stalled := self._results.stalled(_STALLED_SECONDS):
             for exchange in stalled - noted:
                 self._results.note(f"stalled: {exchange}: {self._results.why(exchange)}")
             noted |= stalled

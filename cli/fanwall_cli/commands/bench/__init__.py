@@ -152,6 +152,7 @@ def soak(
     policy: Annotated[Path, typer.Argument(help="The lab's policy.", readable=False)],
     minutes: Annotated[float, typer.Option(min=0.5, max=7 * 24 * 60)] = 30,
     seed: Annotated[int, typer.Option(help="Chooses the traffic and the faults.")] = 1,
+    pair: Annotated[bool, typer.Option("--pair", help="Two firewalls, with failovers.")] = False,
     log_dir: Annotated[Path | None, typer.Option(help="A new directory for the logs.")] = None,
 ) -> "Report":
     """Mixed real traffic, with a fault or commit every few seconds. Exits with 1 on a failure."""
@@ -164,6 +165,7 @@ def soak(
         congestion_control=testbed.congestion_control,
         spread="always",
         dhcp=True,
+        pair=pair,
     )
     return measure(settings, minutes, seed, log_dir, testbed.progress)
 
