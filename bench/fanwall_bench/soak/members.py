@@ -1,4 +1,4 @@
-"""One firewall's parts, and the faults that befall them. A fault lasts while its context is open."""
+"""One firewall's parts, and their faults. A fault lasts while its context is open."""
 
 import json
 import os
