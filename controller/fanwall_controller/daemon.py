@@ -26,6 +26,7 @@ from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
 from fanwall_controller.pair.election import Election
 from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.role import Role, Roles
+from fanwall_controller.pair.session_sync import SessionSync
 from fanwall_controller.restoring import SavedSessions
 from fanwall_controller.stack.needs import unmet_needs
 from fanwall_controller.stack.stack import Stack
@@ -76,6 +77,8 @@ class Daemon:
         self.roles = Roles(Role.FAULT if self.policy.pair else Role.ALONE)
         self.link = Link(self.events)
         self.election = Election(self.roles, self.link, self.events, self.in_force)
+        self._session_sync = SessionSync(self.link, self.roles)
+        self.on_start.append(self._session_sync.attach)
         self.follow_pair()
 
     @property
@@ -126,7 +129,11 @@ class Daemon:
 
     def problems(self) -> Iterator[dict[str, str]]:
         yield from self.in_force.problems()
-        for message in (*self.link.problems(), *self.election.problems()):
+        for message in (
+            *self.link.problems(),
+            *self.election.problems(),
+            *self._session_sync.problems(),
+        ):
             yield {"kind": "pair", "file": self.policy.name, "message": message}
         for problem in [self.stack.problem] if self.stack else self._unmet_needs(self.policy):
             if problem:

@@ -57,6 +57,7 @@ def describe(
     if session.home_bucket is None and not session.handed_over:
         return described
     described |= describe_names(session, servers.reports.name_of(session))
+    described["blocked"] = session.slot in controller.table.blocked
     if session.home_bucket is not None and not session.spread:
         if described["protocol"] not in (TCP, UDP):
             described["stays_home"] = "protocol"
@@ -91,6 +92,7 @@ def describe_at(
         "monitored": session.monitored,
         "handed_over": session.handed_over,
         "home": home,
+        "blocked": False,
         "spread": session.spread and session.home_bucket is not None,
         "stays_home": None,
         "packets": packets,
