@@ -112,7 +112,7 @@ function fanwall.dissector(buffer, packet, root)
     if shim.epoch:uint() ~= 0 then
         summary = string.format("%s slot %d tag %d", kind, shim.slot:uint(), shim.tag:uint())
     end
-    if shim.kind:uint() >= KIND_RECORDS then
+    if shim.kind:uint() >= KIND_RECORDS and shim.kind:uint() <= KIND_ASK then
         summary = string.format("%s from %d to %d", summary, shim.helper:uint(), shim.home:uint())
     end
     tree:append_text(", " .. summary)

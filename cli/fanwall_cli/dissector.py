@@ -26,7 +26,8 @@ def _definitions() -> Iterator[str]:
     yield "-- Written by `fanwall dissector`."
     for name in _CONSTANTS:
         yield f"local {name} = {CONSTANTS[name]:#06x}"
-    yield f"local KIND_RECORDS = {ENUMS['kind_t']['RECORDS']}"
+    for kind in ("RECORDS", "ASK"):  # the first and last of the messages between servers
+        yield f"local KIND_{kind} = {ENUMS['kind_t'][kind]}"
     yield "local names = {"
     for enum, members in ENUMS.items():
         pairs = ", ".join(f'[{value}] = "{member}"' for member, value in members.items())

@@ -67,6 +67,7 @@ class Bed:
         self.other = Peer(self)
         self.fenced_at = 0  # when `trust` last left a helper out
         self.release_order = []  # of slots
+        self.answers = []  # to CHALLENGEs, as (shim, frame)
         self._cable = cable
         self._slots = {}
         self._numbers = count(1)
@@ -225,6 +226,8 @@ class Bed:
                 self.set_spread(self._spread)
         elif shim["kind"] == Kind.ALERTS:
             self._take_alerts(body)
+        elif shim["kind"] in (Kind.COOKIE, Kind.PROVEN):
+            self.answers.append((shim, frame))
         elif shim["kind"] >= Kind.RECORDS:
             if shim["home"] == SERVER:
                 self.send(whole)

@@ -10,25 +10,40 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from scapy.layers.inet import IP, TCP, Ether
+from scapy.layers.inet6 import IPv6
 
 from fanwall import native
+from fanwall.headers import Kind, add_shim
 from fanwall_inspect import prefilter
 from fanwall_inspect.agent.build import DIRECTORY, logic_sources
 from fanwall_inspect.agent.header import c_header
 
 HERE = Path(__file__).parent
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1")
+MODELLED = native.DIRECTORY / "ring.h", Path(prefilter.__file__).with_name("prefilter.h")
 
 
 def build(entry, *flags, compiler=None):
     world = sorted((HERE / "world").glob("*.[ch]"))
-    modelled = native.DIRECTORY / "ring.h", Path(prefilter.__file__).with_name("prefilter.h")
     return native.build(
         f"agent-{entry}",
-        [*modelled, *logic_sources(), *world, HERE / f"{entry}.c"],
+        [*MODELLED, *logic_sources(), *world, HERE / f"{entry}.c"],
         generated={"headers.h": c_header()},
         flags=[*SANITIZERS, "-DWAITS=8", *flags],
         compiler=compiler,
+    )
+
+
+def cookie_checks():
+    parts = "cookies", "proven", "siphash", "packet", "probe", "checksum"
+    sources = [each for each in logic_sources() if each.suffix == ".h" or each.stem in parts]
+    sources += [HERE / "world/world.h", HERE / "world/memory_ring.c", HERE / "cookie_checks.c"]
+    return native.build(
+        "agent-cookies",
+        [*MODELLED, *sources],
+        generated={"headers.h": c_header()},
+        flags=SANITIZERS,
     )
 
 
@@ -68,6 +83,32 @@ def test_what_leaves_is_what_one_suricata_would_pass_in_order(seeds):
 
 
 @pytest.mark.parametrize(
+    "check",
+    [
+        "only_the_cookie_proves",
+        "guesses_rarely_hold",
+        "the_key_changes",
+        "a_proof_runs_out",
+        "the_oldest_proofs_give_way",
+        "forged_syns_leave_nothing",
+    ],
+)
+def test_cookies(check):
+    run = subprocess.run([cookie_checks(), check], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.parametrize("length", [0, 7, 8, 44])
+def test_siphash_agrees_with_openssl(length):
+    chance = random.Random(length)
+    key, text = chance.randbytes(16), chance.randbytes(length)
+    options = "-macopt", f"hexkey:{key.hex()}", "-macopt", "size:8", "-binary"
+    theirs = subprocess.check_output(["openssl", "mac", *options, "SIPHASH"], input=text)
+    assert subprocess.check_output([cookie_checks(), "hash"], input=key + text) == theirs
+
+
+@pytest.mark.parametrize(
     "limit", ["-runs=300", pytest.param("-max_total_time=600", marks=pytest.mark.long)]
 )
 def test_fuzzing_finds_no_fault(limit, tmp_path):
@@ -77,6 +118,9 @@ def test_fuzzing_finds_no_fault(limit, tmp_path):
     corpus.mkdir()
     for seed in range(16):
         (corpus / str(seed)).write_bytes(bytes([seed]) + random.Random(seed).randbytes(4000))
+    for version, ip in ((4, IP()), (6, IPv6(src="2001:db8::1", dst="2001:db8::2"))):
+        syn = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / ip / TCP()
+        (corpus / f"syn{version}").write_bytes(b"\1" + add_shim(bytes(syn), kind=Kind.CHALLENGE))
     fuzzer = build("fuzzed", "-fsanitize=fuzzer", compiler="clang")
     command = [fuzzer, limit, "-seed=1", f"-artifact_prefix={tmp_path}/", corpus]
     run = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -101,6 +101,16 @@ def test_tshark_reads_the_shim_its_messages_and_the_packet_behind_it(dissect):
 
 
 @needs("tshark")
+def test_tshark_shows_the_segment_in_each_frame_of_a_challenge(dissect):
+    syn = bytes(Ether(src=HOST_MAC, dst=HOST_MAC) / ip(C, S) / tcp("S", dport=443))
+    kinds = (Kind.CHALLENGE, Kind.COOKIE, Kind.PROVEN)
+    rows = dissect([add_shim(syn, kind=kind) for kind in kinds], [], ["_ws.col.Info"])
+    for kind, row in zip(kinds, rows, strict=True):
+        assert f"[{kind.name}] " in row["_ws.col.Info"]
+        assert "443" in row["_ws.col.Info"]
+
+
+@needs("tshark")
 def test_tshark_reads_every_field_of_each_fixed_message(dissect):
     kinds = ("ROSTER", "ALERTS", "RECEIPT", "FORWARD", "ANSWER", "GO", "ORDER", "RECALL", "ASK")
     bodies = {kind: kind.lower() for kind in kinds} | {"SITE": "alerts"}

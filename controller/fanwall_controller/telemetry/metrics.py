@@ -34,6 +34,7 @@ _SERVER_COUNTS = (
     *("received", "released", "dropped", "shed", "inspected", "spread", "helped"),
     *("cleared", "suspect", "late", "offloaded", "carried"),
 )
+_CHALLENGE_OUTCOMES = "challenged", "proofs", "bad_proofs", "vouched", "unfit", "unanswered"
 
 
 def _family(
@@ -210,6 +211,12 @@ def _server_families(status: Status) -> Iterator[Metric]:
         "Packets that a server dropped or shed since it started.",
         ("server", "cause"),
         ((name, *count) for name, server in servers for count in server_losses(server).items()),
+    )
+    yield _counters(
+        "server_challenges",
+        "SYNs and RSTs of floods that a server was sent, by what became of them.",
+        ("server", "outcome"),
+        ((name, each, server[each]) for name, server in servers for each in _CHALLENGE_OUTCOMES),
     )
     yield _counters(
         "server_lost_names",

@@ -26,6 +26,8 @@ struct agent *agent_open(const struct agent_settings *settings, uint64_t now)
     server->profiles_generation = 1;
     agent->boot = settings->boot;
     agent->slice = STRIPE_PACKETS;
+    agent->challenges = settings->challenges;
+    cookies_open(&agent->cookies, server);
 
     agent->suricata.server = server;
     /* Serial numbers start at random, so that an answer meant for an earlier agent or for another
@@ -112,7 +114,9 @@ void agent_from_switch(struct agent *agent, const uint8_t *frame, size_t length)
     uint8_t id = agent->server.id;
     if (length < MESSAGE_AT || shim_ether_type(shim) != TYPE_SHIM)
         return;
-    if (shim_kind(shim) != KIND_INSPECT) {
+    if (shim_kind(shim) == KIND_CHALLENGE) {
+        cookies_take(&agent->cookies, frame, length);
+    } else if (shim_kind(shim) != KIND_INSPECT) {
         if (length >= SHORTEST_FRAME) /* which every fixed header fits */
             take_message(agent, frame, length);
     } else if (id != 0 && shim_helper(shim) == id) {
@@ -182,6 +186,12 @@ static void send_heartbeat(struct agent *agent, unsigned report_frames)
     struct ring_stats link = ring_stats(server->link);
     set_heartbeat_overruns(body, link.overflowed + link.oversized);
     set_heartbeat_unsent(body, link.unsent);
+    set_heartbeat_challenged(body, counters->challenged);
+    set_heartbeat_proofs(body, counters->proofs);
+    set_heartbeat_bad_proofs(body, counters->bad_proofs);
+    set_heartbeat_vouched(body, counters->vouched);
+    set_heartbeat_unfit(body, counters->unfit);
+    set_heartbeat_unanswered(body, ring_stats(agent->challenges).overflowed);
     for (size_t cause = 0; cause < CAUSES; cause++)
         set_cause_count_packets(body + HEARTBEAT_BYTES + cause * CAUSE_COUNT_BYTES,
                                 counters->causes[cause]);
@@ -220,6 +230,7 @@ static void tick(struct agent *agent)
                      offered, elapsed);
     agent->busy = agent->helper.finished = 0;
     stripes_expire(&agent->helper.stripes, larger(agent->server.now, LEASE) - LEASE);
+    cookies_tick(&agent->cookies);
     helper_remind_homes(&agent->helper);
     drop_log_read(&agent->drops); /* Suricata blocks if the drop log's pipe fills */
     send_heartbeat(agent, REPORT_FRAMES);

@@ -4,11 +4,13 @@
 #define FANWALL_AGENT_H
 
 #include "capacity.h"
+#include "cookies.h"
 #include "helper.h"
 #include "home.h"
 
 struct agent_settings {
     struct ring *link;
+    struct ring *challenges; /* receives the link's CHALLENGEs */
     struct ring *home_feed;
     struct drop_reader drops;
     uint32_t mtu; /* of the data ports */
@@ -24,6 +26,8 @@ struct agent {
     struct helper helper;
     struct capacity capacity;
     struct drop_reader drops;
+    struct cookies cookies;
+    struct ring *challenges;
 
     uint32_t boot;
     enum affinity affinity;

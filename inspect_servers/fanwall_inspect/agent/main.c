@@ -14,7 +14,9 @@
 #include "link_filter.h"
 #include "options.h"
 
-enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8, DOORBELL = PORTS, RINGS, CONTROL = RINGS };
+enum { BUFFERS = 16384, BATCH = 256, HOME_BURST = 8 };
+enum { DOORBELL = PORTS, CHALLENGES, RINGS, CONTROL = RINGS };
+enum { CHALLENGE_RING_BYTES = 6 << 20 }; /* 80 ms of 50,000 SYNs a second, at an MTU of 1,500 */
 #define COLLECTION_DELAY (300 * MICROSECOND)
 
 /* A ring that Suricata answers on must fit all open tickets: a lost answer would read as a drop. */
@@ -36,6 +38,9 @@ static void open_rings(const struct options *options, struct ring **rings)
 {
     /* The kernel serves the newer socket first, so a frame is in the link's ring when it rings. */
     errno = ring_open(options->interfaces[LINK], 1, &rings[DOORBELL]);
+    if (errno == 0)
+        errno = ring_open(options->interfaces[LINK], CHALLENGE_RING_BYTES / options->mtu,
+                          &rings[CHALLENGES]);
     if (errno != 0)
         err(1, "cannot open %s", options->interfaces[LINK]);
     for (int port = LINK; port < PORTS; port++) {
@@ -72,10 +77,10 @@ static void handle(struct agent *agent, frame_handler *handler, const struct rin
     }
 }
 
-static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ring)
+static size_t drain(struct agent *agent, frame_handler *handler, struct ring *ring, size_t limit)
 {
     struct ring_frame frames[BATCH];
-    size_t count = ring_receive(ring, frames, BATCH);
+    size_t count = ring_receive(ring, frames, limit);
     handle(agent, handler, frames, count);
     ring_release(ring);
     return count;
@@ -90,7 +95,7 @@ static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbe
     size_t most = ring_receive(rings[HOME_BACK], answers, BATCH);
     if (most > 0)
         drop_log_read(&agent->drops);
-    while (drain(agent, agent_from_reject, rings[REJECTS]) == BATCH)
+    while (drain(agent, agent_from_reject, rings[REJECTS], BATCH) == BATCH)
         continue;
     handle(agent, agent_from_home, answers, most);
     ring_release(rings[HOME_BACK]);
@@ -102,7 +107,10 @@ static bool take_frames(struct agent *agent, struct ring **rings, bool by_doorbe
         ring_receive(rings[DOORBELL], answers, BATCH);
         ring_release(rings[DOORBELL]);
     }
-    most = larger(most, drain(agent, agent_from_switch, rings[LINK]));
+    most = larger(most, drain(agent, agent_from_switch, rings[LINK], BATCH));
+    /* While inspection is behind, a flood gets only a small share of the time. */
+    size_t challenges = most == BATCH ? BATCH / 4 : BATCH;
+    most = larger(most, drain(agent, agent_from_switch, rings[CHALLENGES], challenges));
     return most == BATCH;
 }
 
@@ -121,7 +129,7 @@ static void run(struct agent *agent, struct ring **rings, int config)
     struct control control = {.config = config};
     struct pollfd sources[RINGS + 1];
     for (int port = 0; port < RINGS; port++) {
-        bool wakes = port == LINK || port == HOME_BACK;
+        bool wakes = port == LINK || port == HOME_BACK || port == CHALLENGES;
         sources[port] = (struct pollfd){.fd = ring_fd(rings[port]), .events = wakes ? POLLIN : 0};
     }
     sources[CONTROL] = (struct pollfd){.fd = STDIN_FILENO, .events = POLLIN};
@@ -162,7 +170,8 @@ int main(int argc, char **argv)
     struct ring *rings[RINGS];
     open_rings(&options, rings);
     if (link_filter(rings[DOORBELL], &options.workers, true) != 0 ||
-        (options.workers.others > 0 && link_filter(rings[LINK], &options.workers, false) != 0))
+        link_filter(rings[LINK], &options.workers, false) != 0 ||
+        link_filter_challenges(rings[CHALLENGES], &options.workers) != 0)
         err(1, "cannot filter the link");
     drop_privileges(&options);
     struct drop_reader drops = {
@@ -176,6 +185,7 @@ int main(int argc, char **argv)
 
     struct agent_settings settings = {
         .link = rings[LINK],
+        .challenges = rings[CHALLENGES],
         .home_feed = rings[HOME_FEED],
         .drops = drops,
         .mtu = options.mtu,

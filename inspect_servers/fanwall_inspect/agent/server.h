@@ -31,6 +31,7 @@ enum {
 struct counters {
     uint64_t received, released, dropped, shed, inspected, spread, helped, adopted, suspect, late;
     uint64_t cleared, offloaded, carried, abandoned, names_lost;
+    uint64_t challenged, proofs, bad_proofs, vouched, unfit;
     uint64_t causes[CAUSES];
 };
 

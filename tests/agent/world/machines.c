@@ -37,6 +37,7 @@ void machine_open(struct world *world, struct machine *machine)
     };
     struct agent_settings settings = {
         .link = &machine->link,
+        .challenges = &machine->link,
         .home_feed = &machine->home_feed,
         .drops = {.log = machine->drop_log, .pipe = -1},
         .mtu = MTU,
