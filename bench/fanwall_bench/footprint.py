@@ -33,7 +33,7 @@ class Footprint(Report):
         ]
 
 
-def _megabytes(pid: int) -> float:
+def resident_megabytes(pid: int) -> float:
     """The proportional set size of a process and its descendants, which counts no page twice."""
     rollups = (Path(f"/proc/{each}/smaps_rollup").read_text() for each in (pid, *descendants(pid)))
     return 1024 * sum(map(int, re.findall(r"^Pss:\s*(\d+)", "".join(rollups), re.MULTILINE))) / 1e6
@@ -44,9 +44,10 @@ def _trial(testbed: Testbed) -> tuple[Circumstances, tuple[float, float, float]]
     with testbed.lab(1) as lab:
         seconds = time.monotonic() - start
         [server] = lab.firewall.servers.values()
-        idle = _megabytes(server.pid)
+        idle = resident_megabytes(server.pid)
         megabits(lab.network, 1, "programs", download=True)
-        return Circumstances.of(lab.network.settings), (seconds, idle, _megabytes(server.pid))
+        used = resident_megabytes(server.pid)
+        return Circumstances.of(lab.network.settings), (seconds, idle, used)
 
 
 def measure(testbed: Testbed, *, repeats: int) -> Footprint:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fanwall_bench.testbed import CLIENT, CROWD, Testbed
+from fanwall.flows import ip
+from fanwall_bench.testbed import Testbed
 from fanwall_lab.firewall import switch_interface
 from fanwall_lab.network import Network
 from fanwall_lab.plain import PlainSuricata, bump_in_the_wire, plain_suricata
@@ -27,19 +28,25 @@ table ip firewall {{
 """
 
 
+def make_linux_router(network: Network, ruleset: str) -> None:
+    """Puts Linux in the firewall's place, with the policy's IPv4 addresses and routes."""
+    require("nft")
+    middle, policy = network.middle.namespace, network.settings.policy
+    for own in policy.interfaces.values():
+        middle.run("ip", "address", "add", str(own.addresses[0]), "dev", switch_interface(own.port))
+    for route in policy.routes:
+        if route.gateway:
+            prefix = f"{ip(4, route.range[0])}/{route.length}"
+            middle.run("ip", "route", "add", prefix, "via", str(ip(4, route.gateway)))
+    middle.run("nft", "-f", "-", stdin=ruleset)
+    middle.sysctl("ipv4/ip_forward", 1)
+
+
 @contextmanager
 def nftables(testbed: Testbed) -> Iterator[Network]:
     """Linux as a router with conntrack and NAT. It inspects nothing."""
-    require("nft")
     with testbed.network() as network:
-        middle = network.middle.namespace
-        for own in network.settings.policy.interfaces.values():
-            middle.run(
-                "ip", "address", "add", str(own.addresses[0]), "dev", switch_interface(own.port)
-            )
-        middle.run("ip", "route", "add", str(CROWD), "via", network.hosts[CLIENT].address())
-        middle.run("nft", "-f", "-", stdin=NAT_RULESET)
-        middle.sysctl("ipv4/ip_forward", 1)
+        make_linux_router(network, NAT_RULESET)
         yield network
 
 

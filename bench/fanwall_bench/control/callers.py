@@ -36,7 +36,7 @@ _FIRST_SERVER, _SERVER_COUNT = int(IPv4Address("100.64.0.0")), 20_000
 _EPHEMERAL_PORTS = range(32768, 61000)  # Linux's default range
 _WAIT_SECONDS = 60
 _KNOCKED_PORT, _KNOCK_INTERVAL, _KNOCKING_SECONDS = 443, 0.01, 300
-_SILENT_SECONDS = 0.2
+_SILENT_SECONDS, _PACING_SECONDS = 0.2, 0.001
 _IPV4 = b"\x08\0"
 _PROTOCOL_AT, _FLAGS_AT = 23, 47
 
@@ -92,6 +92,26 @@ class Callers:
             if time.perf_counter() > deadline:
                 raise FanwallError(f"only {self._completed:,} of {sent:,} calls got through")
         return time.perf_counter() - began
+
+    def rate(self, first_packets: Sequence[bytes], pace: float, seconds: float) -> float:
+        """Starts at most `pace` calls a second, for at most `seconds`, and repeats none that is
+        lost. Returns the calls completed a second."""
+        self.finish_calls()
+        self._completed, self._resets = 0, False
+        sent = lost = 0
+        began = heard = time.perf_counter()
+        while (now := time.perf_counter()) < began + seconds:
+            if now > heard + _SILENT_SECONDS:
+                lost = sent - self._completed
+            if self._completed + lost >= len(first_packets):
+                break
+            due = int(min(self._completed + lost + self._window, (now - began) * pace + 1))
+            for frame in first_packets[sent:due]:
+                self._near.send(frame)
+                sent, heard = sent + 1, now
+            if self._serve(_PACING_SECONDS):
+                heard = now
+        return self._completed / (now - began)
 
     def delay_ms(self, protocol: int, port: int) -> float:
         """Makes one call, and returns the time that its first packet took to reach the server."""

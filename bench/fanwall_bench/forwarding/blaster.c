@@ -1,4 +1,7 @@
-/* Sends prepared frames at a steady rate. */
+/* Sends prepared frames, or forged SYNs, at a steady rate. */
+
+#include <stdlib.h>
+#include <string.h>
 
 #include "ring.h"
 
@@ -9,6 +12,13 @@ enum { BURST = 32, LONGEST_CATCH_UP = 256, NANOSECONDS = 1000000000 };
 static double now(void)
 {
     return (double)clock_now(CLOCK_MONOTONIC) / NANOSECONDS;
+}
+
+static void wait_until(double due)
+{
+    struct timespec until = {(time_t)due, (long)((due - (double)(time_t)due) * NANOSECONDS)};
+    if (due > now())
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
 }
 
 /* Sends the frames over and over, and returns how many it sent. Each frame follows its two-byte
@@ -31,9 +41,44 @@ uint64_t blast(struct ring *ring, const uint8_t *frames, size_t size, double rat
         /* Limit the catching up after a stall, since a long burst would overflow the device. */
         double earliest = now() - LONGEST_CATCH_UP / rate;
         due = (due < earliest ? earliest : due) + BURST / rate;
-        struct timespec until = {(time_t)due, (long)((due - (double)(time_t)due) * NANOSECONDS)};
-        if (due > now())
-            clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+        wait_until(due);
+    }
+    return sent;
+}
+
+/* Adds to the 16 bits at `at`, modulo 65,535 as the Internet checksum does. */
+static void add(uint8_t *at, uint16_t value)
+{
+    uint32_t sum = (uint32_t)(at[0] << 8 | at[1]) + value;
+    sum += sum >> 16;
+    at[0] = (uint8_t)(sum >> 8);
+    at[1] = (uint8_t)sum;
+}
+
+/* Sends a SYN over IPv4 from random ports and random addresses of its source's /16, until `*stop`
+ * or for `seconds`. It catches up after any stall, as a flood from many machines does not pause. */
+uint64_t forge(struct ring *ring, const uint8_t *syn, size_t length, double rate, double seconds,
+               const volatile bool *stop)
+{
+    enum { ID_AT = 18, HOST_AT = 28, PORT_AT = 34, SEQ_AT = 38 };
+    const double start = now();
+    uint64_t sent = 0;
+    for (; !*stop && now() < start + seconds; sent += BURST) {
+        for (int i = 0; i < BURST; i++) {
+            uint8_t *frame = memcpy(ring_reserve(ring), syn, length);
+            uint16_t host = (uint16_t)mrand48();
+            uint16_t port = (uint16_t)mrand48();
+            /* What one field gains another loses, so the checksums stay right. */
+            add(frame + HOST_AT, host);
+            add(frame + ID_AT, (uint16_t)~host);
+            add(frame + SEQ_AT, (uint16_t)~host);
+            add(frame + PORT_AT, port);
+            add(frame + SEQ_AT + 2, (uint16_t)~port);
+            ring_commit(ring, length);
+        }
+        ring_flush(ring);
+        if (rate != 0)
+            wait_until(start + (double)(sent + BURST) / rate);
     }
     return sent;
 }

@@ -5,25 +5,16 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import POINTER, c_char_p, c_double, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from fanwall import native
 from fanwall.errors import FanwallError
+from fanwall_bench.forwarding.blaster import Blaster
 from fanwall_bench.forwarding.devices import Device
 from fanwall_lab.rig import bare_end
-from fanwall_softswitch import library
 
 MOST_LOSS = 0.00001
 
-_SOURCES = (*native.RING, Path(__file__).with_name("blaster.c"))
-_FUNCTIONS: library.Signatures = {
-    "blast": (c_uint64, c_void_p, c_char_p, c_size_t, c_double, c_double),
-    "ring_close": (None, c_void_p),
-    "ring_open": (c_int, c_char_p, c_uint32, POINTER(c_void_p)),
-    "ring_use_xdp": (None, c_void_p),
-}
 _LONGEST_CALL_SECONDS = 1.0  # Python handles no signal during a call into C
 _SILENCE_SECONDS = 0.05
 _FIRST_STEP = 1.05  # the factor between a search's first two rates
@@ -81,15 +72,10 @@ class Tester:
     def __init__(self, device: Device, core: int) -> None:
         self._device = device
         self._core = core
-        self._library = library.load(native.build("blaster", _SOURCES, shared=True), _FUNCTIONS)
-        self._ring = c_void_p()
-        with device.namespace.entered():
-            if error := self._library.ring_open(bare_end(1).encode(), 1, self._ring):
-                raise FanwallError(f"cannot send on {bare_end(1)}: {os.strerror(error)}")
-            self._library.ring_use_xdp(self._ring)
+        self._blaster = Blaster(device.namespace, bare_end(1))
 
     def close(self) -> None:
-        self._library.ring_close(self._ring)
+        self._blaster.close()
 
     def refresh_gateway(self) -> None:
         self._device.send_gateway_arp()
@@ -101,8 +87,7 @@ class Tester:
         with self._device.namespace.entered(), _on_core(self._core):
             before, began = _arrivals(), time.monotonic()
             while (left := began + seconds - time.monotonic()) > 0:
-                frames, duration = traffic.frames, min(left, _LONGEST_CALL_SECONDS)
-                count = self._library.blast(self._ring, frames, len(frames), rate, duration)
+                count = self._blaster.blast(traffic.frames, rate, min(left, _LONGEST_CALL_SECONDS))
                 sent += count
                 allowed += count // traffic.period
             in_time, took = _arrivals() - before, time.monotonic() - began

@@ -303,6 +303,19 @@ def opening(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats =
     return measure(testbed.switch, sessions, repeats, testbed.progress)
 
 
+@benchmark(signatures=None, switch="embedded")
+def flood(
+    testbed: "Testbed",
+    rate: Annotated[int, typer.Option(min=1000, help="Forged SYNs a second.")] = 50_000,
+    seconds: Annotated[int, typer.Option(min=2, max=600, help="Of each flood.")] = 10,
+    repeats: Repeats = 3,
+) -> "Report":
+    """Real clients and other zones during a SYN flood, against nftables with SYNPROXY."""
+    from fanwall_bench.flood.report import measure
+
+    return measure(testbed, rate, seconds, repeats)
+
+
 @benchmark(switch="embedded")
 def listing(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats = 3) -> "Report":
     """How long `fanwall sessions` takes, and what new sessions wait meanwhile."""

@@ -1,0 +1,1 @@
+"""A SYN flood at a published server, against nftables with SYNPROXY."""

@@ -1,0 +1,122 @@
+"""What a flood does to the real clients of its target, and to another zone."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from fanwall.errors import FanwallError
+from fanwall.flows import TCP
+from fanwall_bench.control.site import PORT
+from fanwall_bench.figures import Figure
+from fanwall_bench.flood.forging import Flood, flooding, forged_arrivals
+from fanwall_bench.flood.sites import WAN, WEB_SERVER, Site
+from fanwall_bench.footprint import resident_megabytes
+from fanwall_bench.rounds import Progress, measure_rounds
+from fanwall_lab.firewall import Firewall
+
+PATIENCE = 1.5  # seconds
+CLIENTS_A_SECOND = 100
+STEADY_PACE = 2000  # the other zone's new sessions a second
+
+_POLL_SECONDS = 0.01
+_SETTLING_SECONDS = 0.5
+_CALLING_SECONDS, _MOST_CALLS = 1.0, 20_000
+_PACES = {"steady": STEADY_PACE, "most": math.inf}
+
+
+@dataclass(frozen=True)
+class Attack:
+    """One flood, with real clients from its first moment on."""
+
+    rate: float  # SYNs a second that were sent
+    clients: int
+    served: int  # within PATIENCE
+    median_ms: float | None  # None if most were not served
+    onset_seconds: float | None  # until `status` showed the protection; None if it never did
+    forged_before: int  # SYNs that the server received until then
+    forged_after: int
+    grown_megabytes: float | None  # from the flood's first second to its last; None in the kernel
+
+
+@dataclass(frozen=True)
+class Bystander:
+    """The other zone's new sessions a second."""
+
+    calm: Figure
+    flooded: Figure
+
+    @property
+    def kept(self) -> float:
+        return self.flooded.over(self.calm).median
+
+
+def _flood(site: Site, rate: float, seconds: float) -> AbstractContextManager[Flood]:
+    return flooding(site.network.hosts[WAN], *WEB_SERVER, rate, seconds)
+
+
+def _megabytes(firewall: Firewall) -> float:
+    return sum(resident_megabytes(part.pid) for part in firewall.parts)
+
+
+def _is_protected(firewall: Firewall) -> bool:
+    return any(flood["state"] == "challenging" for flood in firewall.status()["floods"])
+
+
+def _watch(site: Site, began: float, end: float) -> tuple[float | None, int, float | None]:
+    """Returns the onset, the forged SYNs before it, and the growth in memory."""
+    if not (firewall := site.firewall):
+        return 0, 0, None
+    while not _is_protected(firewall):
+        if time.monotonic() > end:
+            return None, 0, None
+        time.sleep(_POLL_SECONDS)
+    onset, before = time.monotonic() - began, forged_arrivals(site.web_cable)
+    time.sleep(max(began + 1 - time.monotonic(), 0))
+    early = _megabytes(firewall)
+    time.sleep(max(end - time.monotonic(), 0))
+    return onset, before, _megabytes(firewall) - early
+
+
+def attack(site: Site, rate: float, seconds: int) -> Attack:
+    if math.isinf(site.visitors.visit(WEB_SERVER, 1, 0, 30)[0].seconds):
+        raise FanwallError("the web server cannot be reached, even with no flood")
+    forged_arrivals(site.web_cable)
+    with ThreadPoolExecutor(1) as pool, _flood(site, rate, seconds + 2 * PATIENCE) as flood:
+        watching = pool.submit(_watch, site, flood.began, flood.began + seconds)
+        visits = site.visitors.visit(WEB_SERVER, CLIENTS_A_SECOND * seconds, seconds, PATIENCE)
+        onset, before, grown = watching.result()
+    median = statistics.median(visit.seconds for visit in visits)
+    return Attack(
+        flood.rate,
+        len(visits),
+        sum(visit.seconds <= PATIENCE for visit in visits),
+        None if math.isinf(median) else 1000 * median,
+        onset,
+        before,
+        forged_arrivals(site.web_cable),
+        grown,
+    )
+
+
+def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dict[str, Bystander]:
+    """At a "steady" pace, and at the "most" that the zone can open."""
+
+    def call(pace: float, around: Callable[[], AbstractContextManager[object]]) -> float:
+        calls = int(min(pace * _CALLING_SECONDS, _MOST_CALLS))
+        syns = site.callers.first_packets(calls, TCP, PORT)
+        with around():
+            time.sleep(_SETTLING_SECONDS)
+            return site.callers.rate(syns, pace, _CALLING_SECONDS)
+
+    site.callers.delay_ms(TCP, PORT)  # for ARP
+    weathers = {"calm": nullcontext, "flooded": partial(_flood, site, rate, 10 * _CALLING_SECONDS)}
+    results = {}
+    for name, pace in _PACES.items():
+        trials = {weather: partial(call, pace, around) for weather, around in weathers.items()}
+        results[name] = Bystander(**measure_rounds(trials, repeats, progress))
+    return results
