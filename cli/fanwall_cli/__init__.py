@@ -15,16 +15,20 @@ from fanwall.errors import FanwallError
 from fanwall_cli import commands
 
 
-def main() -> None:
+def make_app() -> typer.Typer:
     app = typer.Typer(
         help="A firewall made of a P4 switch and stock Suricata servers.",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    return app
+
+
+def main() -> None:
     try:
-        for module in pkgutil.iter_modules(commands.__path__):
-            app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
-        app(prog_name="fanwall")
+        make_app()(prog_name="fanwall")
     except (Interrupted, KeyboardInterrupt) as error:  # typer handles Ctrl-C inside a command
         print(str(error) or "Interrupted. Nothing was changed.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
