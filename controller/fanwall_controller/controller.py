@@ -36,6 +36,7 @@ from fanwall_controller.sessions.table import SessionTable, in_quanta
 from fanwall_controller.sessions.uplinks import Uplinks
 from fanwall_controller.slow_path.algs import Algs
 from fanwall_controller.slow_path.first_packets import FirstPackets
+from fanwall_controller.slow_path.flood_guard import FloodGuard
 from fanwall_controller.slow_path.forwarding import Forwarder
 from fanwall_controller.slow_path.from_stack import FromStack
 from fanwall_controller.slow_path.holds import Holds
@@ -91,8 +92,12 @@ class Controller:
         self.first_packets = first = FirstPackets(
             context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
+        self.guard = guard = FloodGuard(
+            context, table, self._limits, expiry, self.servers.placement
+        )
+        first.on_denied.append(guard.on_denied)
         self.punts = Punts(
-            context, table, barrier, self.servers, expiry, self.neighbours, first, registers
+            context, table, barrier, self.servers, expiry, self.neighbours, first, registers, guard
         )
         self.punts.on_alerts.append(self.servers.site_sync.on_request)
         opener.on_open.append(self.punts.queue.on_open)
@@ -123,6 +128,7 @@ class Controller:
                 self._limits.keep_throttling,
                 self._limits.keep_following_machine,
                 partial(self._limits.keep_pacing, self.punts.queue),
+                partial(self.guard.keep_guarding, self._drain),
                 self.neighbours.keep_writing,
                 self.neighbours.keep_fresh,
                 self.servers.keep_watching,
@@ -156,6 +162,7 @@ class Controller:
         if self._saved.lost_at:
             gc.collect()  # free an earlier connection's sessions; full collections are days apart
         await self.neighbours.adopt()
+        await self.guard.adopt()
         await self.ports.read()
         # Sessions are judged by the routes as they are adopted, so the learned ones come first.
         await self.router.adopt()
@@ -239,6 +246,7 @@ class Controller:
         """`judged` means that every session has already been checked against this policy."""
         policy = rib.policy
         await self._limits.configure(policy)
+        await self.guard.follow(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
         # Routes change in place, so first end the sessions that they would misroute, and open none.
         reroutes = await self.installer.reroutes(prepared)
@@ -321,14 +329,18 @@ class Controller:
     async def settle(self) -> None:
         """Returns once every packet punted so far has been dealt with."""
         while True:
-            await self.barrier.cross()
-            await self.punts.queue.catch_up()
-            await self.table.flush()
-            await self._holds.catch_up()
-            await self.barrier.cross()
+            await self._drain()
             if self.neighbours.settled:
                 return
             await asyncio.sleep(0.002)
+
+    async def _drain(self) -> None:
+        """The same, but for the packets that wait for a neighbour's answer."""
+        await self.barrier.cross()
+        await self.punts.queue.catch_up()
+        await self.table.flush()
+        await self._holds.catch_up()
+        await self.barrier.cross()
 
     async def status(self) -> dict[str, Any]:
         switch = self.context.switch
@@ -361,6 +373,7 @@ class Controller:
             "servers": self.servers.status(),
             "ports": ports,
             "routes": self.router.status(),
+            "floods": self.guard.status(),
             "packets": packets,
             "zones": {
                 zone: {

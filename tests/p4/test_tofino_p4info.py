@@ -31,7 +31,8 @@ POLICY = policy(
         "{one_to_one: {inside: 10.0.20.3, outside: 192.0.2.3}}",
         MASQUERADE,
     ),
-    more="zones: {inside: {new_sessions_per_source: 10}}",
+    more="zones: {inside: {new_sessions_per_source: 10}, lab: {new_sessions: 20},"
+    " outside: {new_sessions: 20}}",
 ).replace("inspection:", "inspection:\n  on_failure: pass")
 for network in ("10.9.0.0/16", "fd00::/8"):
     POLICY = POLICY.replace("routes:", f'routes:\n  - {{to: "{network}", blackhole: true}}')
@@ -103,6 +104,11 @@ def use_every_feature(wall):
     wall.send("lan", ip("10.0.0.3", S) / ICMP(id=7))
     for client, site in (("10.0.0.66", S), ("2001:db8:1::66", S6)):
         wall.send("lan", *(Talk(wall, client, site, 9).from_client(UDP()) for _ in range(30)))
+    for crowd, site in (("10.0.20.", C), ("2001:db8:3::", C6)):  # two floods
+        for host in range(10, 60):
+            wall.send(
+                "narrow" if ":" in site else "twenty", ip(f"{crowd}{host}", site) / UDP(dport=9)
+            )
     wall.send("lan", Talk(wall, "10.0.0.4").from_client(UDP()), ip(C, "10.0.20.2") / ICMP())
 
 

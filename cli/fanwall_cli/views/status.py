@@ -64,6 +64,7 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         yield printable(f"PROBLEM     {problem['message']}")
     for port in status.get("ports", {}).values():
         yield from (printable(f"PROBLEM     {problem}") for problem in port["problems"])
+    yield from flood_lines(status)
     if routes := status.get("routes"):
         yield from _routes(routes)
     if log := status.get("log"):
@@ -80,6 +81,13 @@ def _summary(status: dict[str, Any]) -> Iterator[str]:
         packets = status["packets"]
         ways = [f"{packets[key]:,} {way}" for key, way in FORWARDED.items() if packets.get(key)]
         yield f"forwarded   {', '.join(ways) or 'nothing yet'}"
+
+
+def flood_lines(status: dict[str, Any]) -> Iterator[str]:
+    for flood in status.get("floods", ()):
+        rate = f"{flood['rate']:,} a second, " if flood["rate"] else ""
+        size = f"{rate}for {span(flood['seconds'])}; {flood['limit']:,} a second may open sessions"
+        yield printable(f"FLOOD       {flood['message']} ({size})")
 
 
 def _log_faults(log: dict[str, Any]) -> str:

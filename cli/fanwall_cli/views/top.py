@@ -15,7 +15,7 @@ from fanwall import api
 from fanwall.errors import FanwallError
 from fanwall.text import printable, scaled, span, table
 from fanwall_cli.views.sessions import ends, names, path, protocol_name, table_with_names
-from fanwall_cli.views.status import FORWARDED, server_state
+from fanwall_cli.views.status import FORWARDED, flood_lines, server_state
 from fanwall_controller.telemetry.drops import MEANINGS, drop_counts
 
 _SESSIONS_ASKED = 100
@@ -59,7 +59,7 @@ def _styled(lines: list[str]) -> Text:
     text = Text(no_wrap=True, overflow="crop")
     for above, line in zip(["-", *lines], lines, strict=False):
         text.append(line + "\n", style="reverse" if not above else "")
-    text.highlight_words(["DOWN", "FENCED", "UNINSPECTED", "UNCONFIRMED"], "bold red")
+    text.highlight_words(["DOWN", "FENCED", "UNINSPECTED", "UNCONFIRMED", "FLOOD"], "bold red")
     text.rstrip()
     return text
 
@@ -99,6 +99,7 @@ class _Rates:
             if key in ("express", "released") or status["packets"].get(key)
         ]
         yield f"packets/s: {', '.join(ways)}"
+        yield from flood_lines(status)
 
     def servers(self) -> Iterator[str]:
         rows = []

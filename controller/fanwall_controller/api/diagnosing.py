@@ -34,6 +34,7 @@ _ENDINGS = {
     "killed": "it was ended with `fanwall sessions --kill`",
     "no_route": "its route was withdrawn or removed",
     "idle": "it timed out, idle",
+    "reclaimed": "a flood left too little room, and its client had shown no sign of being real",
     "refused_by_switch": "the switch had no room for it",
 }
 # Drops of first packets that are counted only by zone, so their addresses are unknown.
@@ -88,6 +89,7 @@ class Diagnosing(Operations):
                 findings.append(Finding(f"{text}: {MEANINGS[denial.reason]}.", denial.reason))
             if tries:
                 findings += self._history(tries, explained=bool(_causes(findings)))
+            findings += self._flood(explanation)
             if not _causes(findings):
                 findings += await self._zone_losses(explanation.ingress.zone.name)
             if not findings and _opens_session(explanation):
@@ -221,6 +223,16 @@ class Diagnosing(Operations):
         dropping = (r["alert"] for r in records if is_blocked(r) or would_drop(r))
         alerts = (alert for alert in dropping if alert.get("category") != REFUSED)
         return {alert.get("signature_id"): alert.get("signature") for alert in alerts}
+
+    def _flood(self, explanation: Explanation) -> Iterator[Finding]:
+        guard, zone = self._daemon.controller.guard, explanation.ingress.zone
+        if flood := guard.covering(zone, explanation.flow, is_local=explanation.path.local):
+            yield Finding(f"Its first packet meets {flood['message']}.")
+            if flood["state"] == "challenging":
+                yield Finding(
+                    "A client proves it by answering a wrong SYN-ACK with an RST. It cannot connect"
+                    " if a firewall on its way drops either."
+                )
 
     async def _zone_losses(self, zone: str) -> list[Finding]:
         """Watches the zone's drop counters briefly, since only a growing count is evidence."""

@@ -52,6 +52,7 @@ class Placement:
         self._writing = asyncio.Lock()
         self._placed: object = None
         self._keeping: list[Health] = []
+        self.working: frozenset[int] = frozenset()  # the servers that get new work
         self._ejection = OutlierEjection()
         self._carried = 0  # packets that helpers had received, at the last placement
 
@@ -104,6 +105,7 @@ class Placement:
             trusted = [health for health in self._health.values() if health.deserves_trust]
             fenced = [h for h in self._health.values() if h.trusted and h not in trusted]
             await self._place_homes(live, working, keeping, ids(trusted))
+            self.working = ids(working)
             await self._announce(ids(trusted))
             helpers = [health for health in working if health.trusted]
             if all(health.heartbeat for health in helpers):

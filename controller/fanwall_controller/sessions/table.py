@@ -112,6 +112,10 @@ class SessionTable:
         """Iterates over a snapshot, oldest session first."""
         return iter(list(islice(self._by_key.values(), 0, None, 2)))
 
+    def newest_first(self) -> Iterator[Session]:
+        """No snapshot, so the table must not change meanwhile."""
+        return islice(reversed(self._by_key.values()), 0, None, 2)
+
     def find(self, key: Key) -> Session | None:
         session = self._by_key.get(key)
         if session is None and self.backlog:

@@ -38,7 +38,8 @@ _WRITE_SECONDS = 0.1  # how long a new session should wait for its entries
 _FIRST_WINDOW, _LARGEST_WINDOW = 256, 2048
 _COUNTED_EVERY = 32
 
-_Source = tuple[int, int]  # IP version and address
+_Source = tuple[int, int]  # IP version and address, or _FLOOD and a flood's number
+_FLOOD = -1
 _Waiting = tuple[float | None, Callable[[], None]]  # arrival time (None: never drop), and work
 
 
@@ -87,6 +88,11 @@ class _Queue:
         self.by_source: dict[_Source, deque[_Waiting]] = {}
         self._round_robin: deque[_Source] = deque()
 
+    @property
+    def sources(self) -> int:
+        """Each packet of a flood is taken to have a source of its own."""
+        return sum(len(line) if kind == _FLOOD else 1 for (kind, _), line in self.by_source.items())
+
     def put(self, source: _Source, waiting: _Waiting) -> None:
         if line := self.by_source.get(source):
             line.append(waiting)
@@ -126,8 +132,11 @@ class FairQueue:
             queue = self._queues[zone_id, work] = _Queue(zone_id, window)
         return queue
 
-    def defers(self, reason: int, interface_id: int, punted: bytes) -> bool:
-        """Queues or sheds the punt if the controller is behind. False means: handle it now."""
+    def defers(self, reason: int, interface_id: int, punted: bytes, flood: int = 0) -> bool:
+        """Queues or sheds the punt if the controller is behind. False means: handle it now.
+
+        All the packets of a `flood` count as from one source, whatever addresses they claim.
+        """
         work = self._classes.get(reason)
         interface = self._context.policy.interfaces_by_id.get(interface_id)
         if work is None or interface is None:
@@ -144,7 +153,8 @@ class FairQueue:
         if not queue.length:
             self._waiting.append(queue)
             self._has_work.set()
-        queue.put(claimed_source(without_shim(punted)), (now, partial(self._handle, punted, True)))
+        source = (_FLOOD, flood) if flood else claimed_source(without_shim(punted))
+        queue.put(source, (now, partial(self._handle, punted, True)))
         return True
 
     def _end_slice(self) -> None:
@@ -161,7 +171,7 @@ class FairQueue:
         for (zone_id, work), queue in self._queues.items():
             if queue.shed:
                 reasons = _CLASSES[work]
-                if work == _OPENS and len(queue.by_source) <= queue.length // 2:
+                if work == _OPENS and queue.sources <= queue.length // 2:
                     # A few sources cause the flood, and the zone's meter would hit the others too.
                     reasons = (Reason.HELD,)
                 floods |= {(zone_id, reason): queue.served for reason in reasons}

@@ -31,6 +31,7 @@ PUNT_RATES = {
     Reason.NEW_LOCAL: 2000,
     Reason.LOCAL: 5000,
 }
+_OPENING = (Reason.NEW_SESSION, Reason.REOPEN)
 _BURST_SECONDS = 0.25
 _LEAST_BURST = 64
 _REVIEW_SECONDS = 2
@@ -43,7 +44,7 @@ _LEAST_PACE = 32
 _Source = tuple[int, int]
 
 
-def _burst(rate: int) -> int:
+def burst_for(rate: int) -> int:
     """A quarter of a second's packets, or for a low rate up to a whole second's."""
     return max(int(rate * _BURST_SECONDS), min(rate, _LEAST_BURST))
 
@@ -57,6 +58,7 @@ class Limits:
         self._quotas: dict[tuple[int, int], Quota] = {}  # by zone and IP version
         self._slow_buckets: dict[int, TokenBucket] = {}
         self._paces: dict[tuple[int, Reason], int] = {}  # lowered punt rates, by zone and reason
+        self._left: dict[tuple[int, Reason], int] = {}  # what floods leave of those rates
         self._bandwidth_cells: dict[str, int] = {}
         self._source_buckets: dict[_Source, TokenBucket] = {}
         self._throttles = Installed(context.switch, ("throttled4", "throttled6"))
@@ -89,12 +91,32 @@ class Limits:
         updates = []
         for zone in policy.zones.values():
             opening = self._quotas[zone.id, 4].new_sessions
-            self._slow_buckets[zone.id] = TokenBucket(opening, _burst(opening), time.monotonic())
-            for reason, ceiling in self._punt_rates(zone.id).items():
-                rate = min(self._paces.get((zone.id, reason), ceiling), ceiling)
-                index, pipeline = outcome_index(reason, zone.id), self._context.switch.pipeline
-                updates.append(set_meter(pipeline, "punts", index, rate, _burst(rate)))
+            self._slow_buckets[zone.id] = TokenBucket(opening, burst_for(opening), time.monotonic())
+            updates += [self._set_meter(zone.id, each) for each in (*PUNT_RATES, *_OPENING)]
         return updates
+
+    def _ceiling(self, zone_id: int, reason: Reason) -> int:
+        return PUNT_RATES.get(reason) or self._quotas[zone_id, 4].new_sessions
+
+    def punt_rate(self, zone_id: int, reason: Reason) -> int:
+        """What a zone may now send the controller for that reason, its floods included."""
+        ceiling = self._ceiling(zone_id, reason)
+        return min(self._paces.get((zone_id, reason), ceiling), ceiling)
+
+    def metered_rate(self, zone_id: int, reason: Reason) -> int:
+        """The same without its floods, which is the rate of the zone's meter."""
+        rate = self.punt_rate(zone_id, reason)
+        return min(self._left.get((zone_id, reason), rate), rate)
+
+    def _set_meter(self, zone_id: int, reason: Reason) -> bytes:
+        rate, index = self.metered_rate(zone_id, reason), outcome_index(reason, zone_id)
+        return set_meter(self._context.switch.pipeline, "punts", index, rate, burst_for(rate))
+
+    async def leave(self, left: dict[tuple[int, Reason], int]) -> None:
+        """Lowers these meters to what floods leave them, and restores the others."""
+        before, self._left = self._left, left
+        changed = {meter for meter, _ in before.items() ^ left.items()}
+        await self._context.switch.write(self._set_meter(*meter) for meter in changed)
 
     async def keep_following_machine(self) -> None:
         """Moves the default rates with what sessions cost."""
@@ -110,10 +132,6 @@ class Limits:
             if self.session_rate.observe(opened, cpu, seconds, overloaded=shed > 0):
                 await self._context.switch.write(self._share_out(self._policy))
 
-    def _punt_rates(self, zone_id: int) -> dict[Reason, int]:
-        opening = self._quotas[zone_id, 4].new_sessions
-        return PUNT_RATES | {Reason.NEW_SESSION: opening, Reason.REOPEN: opening}
-
     async def keep_pacing(self, queue: FairQueue) -> None:
         """Lowers a flooded zone's punt meters, since even shedding a punt costs the controller."""
         switch, collected = self._context.switch, time.monotonic()
@@ -123,16 +141,14 @@ class Limits:
             collected += seconds
             updates = []
             for meter in floods.keys() | self._paces.keys():
-                zone_id, reason = meter
-                ceiling = self._punt_rates(zone_id)[reason]
+                ceiling = self._ceiling(*meter)
                 before = self._paces.pop(meter, ceiling)
                 rate = 2 * before
                 if meter in floods:  # lower by half at most, as one long pause looks like a flood
                     rate = max(int(floods[meter] / seconds * _HEADROOM), before // 2, _LEAST_PACE)
                 if rate < ceiling:
                     self._paces[meter] = rate
-                rate, index = min(rate, ceiling), outcome_index(reason, zone_id)
-                updates.append(set_meter(switch.pipeline, "punts", index, rate, _burst(rate)))
+                updates.append(self._set_meter(*meter))
             await switch.write(updates)
 
     def bandwidth_cell(self, rule: Rule) -> int:
@@ -143,25 +159,33 @@ class Limits:
 
         `metered` is whether the packet has passed its zone's meter of new sessions in the switch.
         """
-        table, quota, source = self._table, self._quotas[zone.id, flow.version], source_key(flow)
-        tally = table.tally
+        quota, source = self._quotas[zone.id, flow.version], source_key(flow)
         self.charge(zone, source, now)
         if not metered and not self._slow_buckets[zone.id].take(now):
             raise Drop("zone_rate")
-        of_source = tally.by_source.get(source, 0)
+        of_source = self._table.tally.by_source.get(source, 0)
         if of_source >= quota.sessions_per_source:
             raise Drop("source_sessions")
-        # The default is a share of each IP version's table. A stated limit is for both together.
-        stated = zone.limits.sessions
-        held = tally.in_zone(zone.id) if stated else tally.by_zone.get((zone.id, flow.version), 0)
-        # Default shares shrink as others fill the table, so that no two can take it all.
-        share = quota.sessions
-        if not stated and len(table) >= share and (free := self._free(flow.version)):
-            share = share * (held + free) // table.capacities[flow.version] or 1
+        held, share = self.room(zone, flow.version)
         if held >= share:
             raise Drop("zone_sessions")
         if of_source >= share - held and not zone.limits.sessions_per_source:
             raise Drop("source_sessions")
+
+    def room(self, zone: Zone, version: int) -> tuple[int, int]:
+        """The sessions that a zone has, and the most that it may have now."""
+        table, share = self._table, self._quotas[zone.id, version].sessions
+        # The default is a share of each IP version's table. A stated limit is for both together.
+        if zone.limits.sessions:
+            return table.tally.in_zone(zone.id), share
+        held = table.tally.by_zone.get((zone.id, version), 0)
+        # Default shares shrink as others fill the table, so that no two can take it all.
+        if len(table) >= share and (free := self._free(version)):
+            share = share * (held + free) // table.capacities[version] or 1
+        return held, share
+
+    def throttles(self, flow: Flow) -> bool:
+        return source_key(flow) in self._throttled
 
     def _free(self, version: int) -> int:
         table = self._table
@@ -174,7 +198,7 @@ class Limits:
         if bucket is None:
             if len(self._source_buckets) >= _MOST_SOURCES:
                 self._source_buckets.clear()
-            bucket = self._source_buckets[source] = TokenBucket(rate, _burst(rate), now)
+            bucket = self._source_buckets[source] = TokenBucket(rate, burst_for(rate), now)
         within = bucket.take(now)
         if source in self._throttled:
             self._throttled_arrivals[source] += 1
@@ -220,7 +244,7 @@ class Limits:
         cells |= zip(added, free, strict=False)
         metered, self._metered = self._metered, {each: self._throttled[each] for each in cells}
         await switch.write(
-            set_meter(switch.pipeline, "source_limits", cells[source], rate, _burst(rate))
+            set_meter(switch.pipeline, "source_limits", cells[source], rate, burst_for(rate))
             for source, rate in self._metered.items()
             if rate != metered.get(source)
         )

@@ -22,6 +22,7 @@ from fanwall_controller.sessions.table import MAX_HELD, SessionTable
 from fanwall_controller.sessions.uplinks import pinned_hop
 from fanwall_controller.slow_path.fair_queue import FairQueue
 from fanwall_controller.slow_path.first_packets import FirstPackets
+from fanwall_controller.slow_path.flood_guard import FloodGuard
 from fanwall_controller.slow_path.forwarding import refuse_partial
 from fanwall_controller.slow_path.neighbours import Neighbours
 from fanwall_controller.slow_path.opening import vlan_of
@@ -33,7 +34,7 @@ Shim = dict[str, int]
 # Looking up an enum's member is slow in Python, and every punt is compared with these.
 _NEW_SESSION, _NEW_LOCAL, _CLOSED = Reason.NEW_SESSION, Reason.NEW_LOCAL, Reason.CLOSED
 _HEARTBEAT, _ALERTS, _CAPTURED = Reason.HEARTBEAT, Reason.ALERTS, Reason.CAPTURED
-_STATE = Reason.STATE
+_STATE, _RATIONED = Reason.STATE, Reason.RATIONED
 _FIELDS = SHIM.layout("reason", "slot", "epoch", "session_flags", "home", "helper", "interface")
 _NEIGHBOUR_DISCOVERY = range(133, 138)  # ICMPv6 types
 
@@ -49,10 +50,11 @@ class Punts:
         neighbours: Neighbours,
         first_packets: FirstPackets,
         registers: Registers,
+        guard: FloodGuard,
     ) -> None:
         self._context, self._table, self._barrier = context, table, barrier
         self._servers, self._expiry, self._neighbours = servers, expiry, neighbours
-        self._first_packets, self._registers = first_packets, registers
+        self._first_packets, self._registers, self._guard = first_packets, registers, guard
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
         self.queue = FairQueue(context, self.on_punt)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
@@ -72,7 +74,6 @@ class Punts:
             Reason.REOPEN: self._on_reopen,
             Reason.SLOW: self._on_slow,
             Reason.LOCAL: self._on_slow,
-            Reason.NEW_LOCAL: self._on_slow,
             Reason.SLOW_RELEASED: self._on_slow_released,
             Reason.TTL_EXPIRED: self._on_route_error,
             Reason.TOO_BIG: self._on_route_error,
@@ -90,6 +91,9 @@ class Punts:
         """A handler drops its packet by raising Drop, which is counted here."""
         try:
             reason, slot, epoch, flags, home, helper, interface = _FIELDS.unpack_from(punted, MACS)
+            flood = 0
+            if reason == _RATIONED:
+                reason, flood = self._guard.reason_of(flags), flags
             if reason == _HEARTBEAT:
                 if home:
                     self._servers.on_heartbeat(home, message_body(without_shim(punted)))
@@ -112,11 +116,13 @@ class Punts:
                 self._early.append(punted)
             elif not has_waited and (
                 (reason == _NEW_LOCAL and self.takes_local(without_shim(punted)))
-                or self.queue.defers(reason, interface, punted)
+                or self.queue.defers(reason, interface, punted, flood)
             ):
                 return
             elif reason == _NEW_SESSION:
-                self._on_first_packet(self._interface(interface), without_shim(punted))
+                self._on_first_packet(self._interface(interface), without_shim(punted), flood)
+            elif reason == _NEW_LOCAL:
+                self._on_new_local(self._interface(interface), without_shim(punted), flood)
             elif handle := self._handlers.get(reason):
                 handle(self._interface(interface), *split_shim(punted))
             elif session := self._table.at(slot, epoch):
@@ -152,13 +158,21 @@ class Punts:
             return datagram
         return replace(datagram, packet=translated(datagram.packet, arrives))
 
-    def _on_first_packet(self, interface: Interface, frame: bytes) -> None:
+    def _on_first_packet(self, interface: Interface, frame: bytes, flood: int | None) -> None:
+        """`flood` is 0 if it came by its zone's meter of new sessions, and None if by another."""
         try:
             datagram = self._parse(frame)
         except Drop:
             self._first_packets.charge(interface, claimed_source(frame))
             raise
+        if flood is not None:
+            self._guard.on_first_packet(interface.zone, _NEW_SESSION, flood, datagram.packet.flow)
         self._first_packets.admit(interface, datagram, None if datagram.is_partial else frame)
+
+    def _on_new_local(self, interface: Interface, frame: bytes, flood: int) -> None:
+        datagram = self._parse(frame)
+        self._guard.on_first_packet(interface.zone, _NEW_LOCAL, flood, datagram.packet.flow)
+        self._carry_slowly(interface, datagram)
 
     def _on_held(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         session, reply = self._session(shim), bool(shim["reply"])
@@ -176,7 +190,7 @@ class Punts:
         if shim["epoch"]:  # a denied SYN on a closed session
             self._on_reopen(interface, shim, frame)
         else:
-            self._on_first_packet(interface, frame)
+            self._on_first_packet(interface, frame, None)
 
     def _on_reopen(self, interface: Interface, shim: Shim, frame: bytes) -> None:
         place = shim["slot"], shim["epoch"]
@@ -195,7 +209,9 @@ class Punts:
             self._first_packets.admit(interface, self._parse(frame))
 
     def _on_slow(self, interface: Interface, _: Shim, frame: bytes) -> None:
-        datagram = self._parse(frame)
+        self._carry_slowly(interface, self._parse(frame))
+
+    def _carry_slowly(self, interface: Interface, datagram: Datagram) -> None:
         packet = datagram.packet
         if packet.fragment or packet.is_icmp_error:
             refuse_partial(datagram)

@@ -31,6 +31,8 @@ _FATES = {
     "originated": "sent by the firewall",
     "monitored": "forwarded, with a copy to its home",
     "new_session": "a first packet, for the controller to judge",
+    "challenged": "part of a flood, sent to a server that makes its source prove its address",
+    "rationed": "a first packet within its flood's limit, for the controller to judge",
     "reopen": "a SYN on a closed session, for the controller to judge",
     "neighbour": "ARP or ND, for the controller",
     "slow": "a fragment, options or an ICMP error, for the controller",

@@ -154,8 +154,15 @@ def session_fields(session: Session) -> dict[str, Any]:
 
 
 def revision_line(revision: Revision) -> bytes:
-    stamp = _timestamp(revision.time)
-    record = {"timestamp": stamp, "event_type": "commit", "fanwall": revision.summary()}
+    return _event_line("commit", revision.time, revision.summary())
+
+
+def flood_line(flood: dict[str, Any]) -> bytes:
+    return _event_line("flood", time.time(), flood)
+
+
+def _event_line(kind: str, moment: float, fields: dict[str, Any]) -> bytes:
+    record = {"timestamp": _timestamp(moment), "event_type": kind, "fanwall": fields}
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 

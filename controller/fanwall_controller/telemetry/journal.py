@@ -30,6 +30,7 @@ from fanwall_controller.telemetry.eve import (
     Denial,
     Ending,
     drop_line,
+    flood_line,
     flow_lines,
     session_fields,
 )
@@ -76,6 +77,7 @@ class Journal:
         controller.table.on_end += [self._on_end, self._sessions.on_end]
         controller.table.before_removal.append(self._read_final_counters)
         controller.first_packets.on_denied.append(self._on_denied)
+        controller.guard.on_change.append(self._on_flood)
         controller.punts.on_alerts.append(self.gathering.on_part)
         controller.servers.reports.names.on_refusal = self._on_refusal
 
@@ -139,6 +141,10 @@ class Journal:
         self.denials.append(denial)
         if self.log:
             self.log.add(drop_line(denial))
+
+    def _on_flood(self, flood: dict[str, Any]) -> None:
+        if self.log:
+            self.log.add(flood_line(flood))
 
     def _on_alert(self, server_id: int, alert: dict[str, Any]) -> None:
         alert.pop("fanwall", None)

@@ -156,6 +156,14 @@ def _switch_families(status: Status) -> Iterator[Metric]:
             if reason in MEANINGS
         ),
     )
+    labels = ("zone", "protocol", "target", "state")
+    yield _gauges(
+        "flood_packets_per_second",
+        "First packets of each flood that is now being held off.",
+        labels,
+        ((*map(flood.get, labels), flood["rate"]) for flood in status["floods"]),
+    )
+    yield _gauge("floods", "Floods that are now being held off.", len(status["floods"]))
     yield _counters("rule_hits", "First packets, by rule.", ("rule",), status["rules"].items())
 
 

@@ -1,0 +1,84 @@
+"""What a flood is aimed at, whether it is forged, and what it leaves to others."""
+
+import random
+from math import inf
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fanwall.flows import ICMP, TCP, UDP, Flow
+from fanwall.headers import Reason
+from fanwall.policy.model import Zone
+from fanwall_controller.slow_path.flood import CALM_SECONDS, Flood, max_min, share_out
+from fanwall_controller.slow_path.flood_targets import Target, heaviest
+
+ANY = None
+
+
+def flows(count, protocol, address, port):
+    rng = random.Random(count)
+    return [
+        Flow(4, protocol, n, address or rng.getrandbits(32), 1, port or rng.getrandbits(16))
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("traffic", "targets"),
+    [
+        ([(200, TCP, 1, 80), (50, TCP, 2, 80)], [(TCP, 1, 80)]),
+        ([(200, TCP, 1, 80), (50, TCP, 1, 25)], [(TCP, 1, 80)]),
+        ([(120, TCP, 1, 80), (100, TCP, 2, 25)], [(TCP, 1, 80), (TCP, 2, 25)]),
+        ([(200, UDP, 1, ANY), (50, TCP, 1, 80)], [(UDP, 1, ANY)]),
+        ([(245, TCP, ANY, 80), (10, TCP, 1, 80)], [(TCP, ANY, ANY)]),
+        ([(200, ICMP, 1, 8 << 8)], [(ICMP, 1, ANY)]),
+        ([(15, TCP, 1, 80)], []),
+    ],
+)
+def test_the_target_is_as_narrow_as_the_flood(traffic, targets):
+    sample = [flow for part in traffic for flow in flows(*part)]
+    assert heaviest(sample) == [Target(4, *target) for target in targets]
+
+
+def flood(protocol, demand=inf, **fields):
+    zone, target = Zone("outside", 1), Target(4, protocol)
+    return Flood(1, zone, Reason.NEW_SESSION, target, 0, demand=demand, **fields)
+
+
+@given(st.lists(st.integers(0, 3000) | st.just(inf), min_size=1, max_size=8))
+def test_shares_waste_nothing_and_none_is_below_an_equal_one(demands):
+    limits = max_min(1000, dict(enumerate(demands))).values()
+    assert sum(map(min, demands, limits)) == pytest.approx(min(sum(demands), 1000))
+    assert min(limits) >= 1000 / len(demands) - 1e-6
+
+
+def test_traffic_that_is_alone_gets_the_whole_rate():
+    alone = flood(UDP)
+    assert share_out(1500, 0, [alone]) == (750, {alone: 1500})
+    assert share_out(1500, 200, [alone]) == (750, {alone: 1300})
+
+
+def test_many_floods_of_udp_take_no_more_from_tcp_than_one():
+    syns, datagrams = flood(TCP), [flood(UDP) for _ in range(10)]
+    rest, rations = share_out(1500, inf, [syns, *datagrams])
+    assert (rest, rations[syns], rations[datagrams[0]]) == (500, 500, 50)
+
+
+@pytest.mark.parametrize(
+    ("challenged", "returned", "is_forged"),
+    [(50_000, 100, True), (400, 0, True), (40, 0, False), (6000, 3000, False), (0, 3000, False)],
+)
+def test_a_flood_is_forged_while_many_of_its_syns_never_come_back(challenged, returned, is_forged):
+    syns = flood(TCP, ration=1500)
+    syns.observe(100, 7, 9, 1500)
+    syns.observe(101, 7 + challenged, 9 + returned, 1500)
+    assert syns.forged_until == (101 + CALM_SECONDS if is_forged else 0)
+
+
+def test_a_pause_does_not_end_a_flood():
+    datagrams = flood(UDP, ration=1500)
+    for now, count in ((0, 0), (1, 5000), (2, 5000), (9, 5000), (10, 6000), (19, 6100)):
+        datagrams.observe(now, 0, count, 1500)
+        assert now == 0 or not datagrams.is_over(now)
+    assert datagrams.is_over(10 + CALM_SECONDS)
