@@ -1,82 +1,229 @@
-"""A SYN flood from one zone, while another zone works."""
+"""SYN floods at a published server, over IPv4 and IPv6 at once, and its real Linux clients."""
 
-import random
+import json
 import socket
-import struct
-import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from itertools import count
 from pathlib import Path
 
 import pytest
-from scapy.layers.inet import IP, TCP, Ether
-from scapy.utils import checksum
+from scapy.layers.inet import TCP
+from scapy.layers.l2 import Ether
 
-from fanwall_lab.web import start_origin
-from tests.support.labs import WEBSITE, counted, lab_for
+from fanwall_bench.flood.forging import FORGED, arrivals, flooding, forged_arrivals, syn_from
+from fanwall_lab import origin
+from fanwall_lab.namespaces import Namespace, add_veth
+from fanwall_lab.nodes import HOST_INTERFACE
+from fanwall_lab.waiting import wait_until
+from fanwall_lab.web import Page, download, start_origin
+from tests.support.labs import DROPPED, MB, WEBSITE, counted, lab_for
 
 SITE = Path(__file__).with_name("site.yaml")
-BURSTS_A_SECOND = 200
-TRIES_A_SECOND = 40
+PUBLISHED = {4: ("198.51.100.1", 8080), 6: ("2001:db8:1::2", 8080)}  # the first is a forwarded port
+RATE = 1000  # of each flood
+PAGE_BYTES = 20_000
+SILENT = {4: "192.0.2.7", 6: "2001:db8:dead::7"}  # addresses that never answer
+
+# For the outside host, as the router of a client's site. It never answers in its client's place.
+STRICT_ROUTER = """
+table inet router {
+    chain input {
+        type filter hook input priority 0;
+        meta l4proto tcp ct state invalid drop
+    }
+    chain forward {
+        type filter hook forward priority 0; policy drop;
+        ct state established,related accept
+        iif site ct state new accept
+    }
+    chain translate {
+        type nat hook postrouting priority 100;
+        iif site %s
+    }
+}
+"""
+
+_sites = count(1)
 
 
-def syns(host, count):
-    """From random addresses of the host's network, and ports, to the lab's own website."""
-    rng = random.Random(1)
-    link = Ether(dst=host.plan.interface.mac.to_bytes(6), src=host.MAC())
-    template = bytes(link / IP(src="0.0.0.0", dst=WEBSITE, chksum=0) / TCP(dport=81, chksum=0))
-    for _ in range(count):
-        frame = bytearray(template)
-        frame[26:30] = bytes([10, 8, rng.randrange(1, 255), rng.randrange(256)])
-        struct.pack_into("!H", frame, 34, rng.randrange(1024, 65536))
-        struct.pack_into("!H", frame, 24, checksum(bytes(frame[14:34])))
-        struct.pack_into(
-            "!H", frame, 50, checksum(bytes(frame[26:34] + b"\0\6\0\x14" + frame[34:]))
-        )
-        yield frame
+@pytest.fixture(scope="module")
+def lab(switch_kind, tmp_path_factory):
+    options = ("--session-rate", "200")
+    with lab_for(SITE, switch_kind, tmp_path_factory, controller_options=options) as running:
+        wan = running.hosts["wan"]
+        for version, network in FORGED.items():
+            wan.run("ip", "route", "add", "blackhole", str(network))
+            wan.run("ip", "route", "add", "blackhole", SILENT[version])
+            wan.namespace.sysctl(f"ipv{version}/conf/all/forwarding", 1)
+        start_origin(wan)
+        start_origin(running.hosts["staff"], 8080)
+        yield running
 
 
-def paced(items, rate, per_turn=1):
-    start = time.monotonic()
-    for number, item in enumerate(items):
-        if number % per_turn == 0:
-            time.sleep(max(start + number / rate - time.monotonic(), 0))
-        yield item
+def floods(lab):
+    return {(f["destination"], f["port"]): f["state"] for f in lab.firewall.status()["floods"]}
 
 
-def flood(host, frames, rate):
-    with host.namespace.packet_socket("eth0") as raw:
-        for frame in paced(frames, rate, max(rate // BURSTS_A_SECOND, 1)):
-            raw.send(frame)
+def wait_for_protection(lab):
+    wanted = dict.fromkeys(PUBLISHED.values(), "challenging")
+    wait_until(lambda: wanted.items() <= floods(lab).items(), what="the protection")
 
 
-def connects_at_the_first_syn(host):
-    with host.namespace.entered(), socket.socket() as client:
-        client.settimeout(0.95)  # Linux would send the SYN again after a second
-        return client.connect_ex((WEBSITE, 80)) == 0
+@contextmanager
+def under_flood(lab):
+    with ExitStack() as stack:
+        for target in PUBLISHED.values():
+            stack.enter_context(flooding(lab.hosts["wan"], target, RATE, 600))
+        wait_for_protection(lab)
+        yield
 
 
-@pytest.mark.parametrize(
-    ("session_rate", "seconds"), [(200, 5), pytest.param(2000, 15, marks=pytest.mark.long)]
-)
-def test_open_sessions_lose_nothing_and_another_zone_connects(
-    switch_kind, tmp_path_factory, session_rate, seconds
-):
-    options = ("--session-rate", str(session_rate))
-    with lab_for(SITE, switch_kind, tmp_path_factory, controller_options=options) as lab:
-        staff, guests = lab.hosts["staff"], lab.hosts["guests"]
-        start_origin(lab.hosts["wan"])
-        frames = list(syns(guests, 10 * session_rate * seconds))
-        pings = 100 * seconds
-        ping = staff.spawn("ping", ["ping", "-n", "-i0.01", f"-c{pings}", WEBSITE])
-        ping.wait_for_output("bytes from")
+def total(lab, counter):
+    return sum(server[counter] for server in lab.firewall.status()["servers"].values())
 
-        with ThreadPoolExecutor(TRIES_A_SECOND + 1) as pool:
-            flooding = pool.submit(flood, guests, frames, 10 * session_rate)
-            turns = paced(range(TRIES_A_SECOND * seconds), TRIES_A_SECOND)
-            tries = [pool.submit(connects_at_the_first_syn, staff) for _ in turns]
-        flooding.result()
 
-        assert counted(lab, "punt_rate") > len(frames) * 0.8
-        assert sum(attempt.result() for attempt in tries) >= 0.99 * len(tries)
-        ping.wait(30)
-        assert f"{pings} packets transmitted, {pings} received" in ping.output()
+@contextmanager
+def client_site(lab, translation=None):
+    """Yields a host at a new address behind the outside host, and the sources that it appears as.
+
+    With a `translation`, the outside host is also its firewall.
+    """
+    router, number = lab.hosts["wan"].namespace, next(_sites)
+    own = {4: f"10.99.{number}.2", 6: f"2001:db8:99:{number}::2"}
+    public = {4: f"198.19.0.{number}", 6: f"2001:db8:98::{number}"}
+    gateway = {version: f"{address[:-1]}1" for version, address in own.items()}
+    with Namespace.create() as client, ExitStack() as undo:
+        client.sysctl("ipv6/conf/default/disable_ipv6", 0)
+        client.sysctl("ipv6/conf/default/accept_dad", 0)
+        add_veth(router, "site", client, HOST_INTERFACE)
+        undo.callback(router.run, "ip", "link", "delete", "site")
+        for version, length in ((4, 24), (6, 64)):
+            router.run("ip", "address", "add", f"{gateway[version]}/{length}", "dev", "site")
+            client.run("ip", "address", "add", f"{own[version]}/{length}", "dev", HOST_INTERFACE)
+            client.run("ip", "route", "add", "default", "via", gateway[version])
+        if translation is not None:
+            nat = f"snat ip to {public[4]} {{0}}; iif site snat ip6 to {public[6]} {{0}}"
+            rules = "accept" if translation == "none" else nat.format(translation)
+            router.run("nft", "-f", "-", stdin=STRICT_ROUTER % rules)
+            undo.callback(router.run, "nft", "flush", "ruleset")
+        yield client, own if translation in (None, "none") else public
+
+
+def fetch(client, version):
+    """Returns the address that the published server saw."""
+    with client.entered(), closing(HTTPConnection(*PUBLISHED[version], timeout=30)) as web:
+        web.request("GET", f"/?size={PAGE_BYTES}")
+        response = web.getresponse()
+        assert response.read() == b"".join(origin.content(PAGE_BYTES, {}))
+        return response.headers["X-Client"]
+
+
+def cable_of(lab, name):
+    return lab.hosts[name].namespace.packet_socket(HOST_INTERFACE)
+
+
+def frames_to_silent(cable, version):
+    address = socket.inet_pton(socket.AF_INET if version == 4 else socket.AF_INET6, SILENT[version])
+    return [frame for frame in arrivals(cable) if address in frame]
+
+
+def cookie(lab, version=4):
+    """The numbers in the answer to a SYN that is always the same."""
+    with cable_of(lab, "wan") as cable:
+        syn = syn_from(lab.hosts["wan"], SILENT[version], PUBLISHED[version])
+        frame, *_ = wait_until(lambda: cable.send(syn) and frames_to_silent(cable, version))
+    return Ether(frame)[TCP].seq, Ether(frame)[TCP].ack
+
+
+@pytest.fixture(scope="class")
+def at_server(lab):
+    """Floods, and receives what the published server does from the moment that it is protected."""
+    with under_flood(lab), cable_of(lab, "staff") as cable:
+        yield cable
+
+
+@pytest.mark.usefixtures("at_server")
+class TestDuringAFlood:
+    @pytest.mark.parametrize(
+        "translation",
+        [None, "none", "persistent", "fully-random"],
+        ids=["direct", "stateful firewall", "NAT", "NAT with random ports"],
+    )
+    def test_a_real_client_proves_its_address_and_is_served(self, lab, translation):
+        with client_site(lab, translation) as (client, sources):
+            for version, source in sources.items():
+                before = total(lab, "proofs")
+                assert fetch(client, version) == source
+                wait_until(lambda before=before: total(lab, "proofs") > before, what="its proof")
+
+    def test_a_proven_client_is_still_inspected(self, lab):
+        page = Page(PUBLISHED[4][0], 50_000, {9000: DROPPED}, port=8080)
+        result = download(lab.hosts["wan"], page, stalls_near=9000)
+        assert result.error
+        assert 0 < result.size < 9000 + len(DROPPED)
+
+    def test_another_zone_is_served_unchallenged(self, lab):
+        page = Page(WEBSITE, MB)
+        with cable_of(lab, "guests") as cable:
+            assert download(lab.hosts["guests"], page).sha256 == page.sha256()
+            segments = (Ether(frame).getlayer(TCP) for frame in list(arrivals(cable))[:20])
+            assert len({each.ack for each in segments if each and each.flags.S}) == 1
+
+    @pytest.mark.parametrize("version", PUBLISHED)
+    def test_a_forged_source_gets_one_answer_no_longer_than_its_syn(self, lab, version):
+        syn, answers = syn_from(lab.hosts["wan"], SILENT[version], PUBLISHED[version]), []
+        with cable_of(lab, "wan") as cable:
+            for _ in range(10):
+                cable.send(syn)
+            wait_until(lambda: answers.extend(frames_to_silent(cable, version)) or answers)
+            before = total(lab, "challenged")
+            wait_until(lambda: total(lab, "challenged") > before + RATE)
+            answers += frames_to_silent(cable, version)
+        assert len(answers) <= 10
+        assert {str(Ether(frame)[TCP].flags) for frame in answers} == {"SA"}
+        assert max(map(len, answers)) <= max(len(syn), 60)
+
+    def test_no_forged_syn_reaches_the_server_or_the_controller(self, lab, at_server):
+        before, challenged = counted(lab, "rationed"), counted(lab, "challenged")
+        wait_until(lambda: counted(lab, "challenged") > challenged + RATE)
+        assert counted(lab, "rationed") == before
+        assert forged_arrivals(at_server) == 0
+
+    @pytest.mark.long
+    def test_the_key_changes_by_itself(self, lab):
+        first = cookie(lab)
+        wait_until(lambda: cookie(lab) != first, 90, "another key")
+
+    @pytest.mark.long
+    def test_each_server_draws_its_own_key_and_can_stand_in_for_another(self, lab):
+        cookies = []
+        for name in ("ids1", "ids2", "ids1"):
+            lab.firewall.stop_server(name)
+            wait_until(lambda name=name: not lab.firewall.status()["servers"][name]["live"])
+            cookies.append(cookie(lab))
+            with client_site(lab) as (client, sources):
+                assert fetch(client, 4) == sources[4]
+            lab.firewall.start_server(name)
+            lab.firewall.wait_ready()
+        assert len(set(cookies)) == 3
+
+
+def test_the_protection_turns_itself_on_and_off_and_the_log_says_so(lab):
+    with under_flood(lab):
+        pass
+    wait_until(lambda: not floods(lab), 60, "the floods to be over")
+
+    before = counted(lab, "challenged")
+    with client_site(lab) as (client, sources):
+        assert {version: fetch(client, version) for version in sources} == sources
+    assert counted(lab, "challenged") == before
+
+    def logged(target):
+        lines = (lab.firewall.logs / "eve.json").read_text().split("\n")[:-1]
+        told = [e["fanwall"] for e in map(json.loads, lines) if e["event_type"] == "flood"]
+        return [each["state"] for each in told if (each["destination"], each["port"]) == target]
+
+    for target in PUBLISHED.values():
+        wait_until(lambda target=target: logged(target)[-1:] == ["over"], what="the log")
+        assert logged(target)[0] == "challenging"

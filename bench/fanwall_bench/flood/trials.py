@@ -56,7 +56,7 @@ class Bystander:
 
 
 def _flood(site: Site, rate: float, seconds: float) -> AbstractContextManager[Flood]:
-    return flooding(site.network.hosts[WAN], *WEB_SERVER, rate, seconds)
+    return flooding(site.network.hosts[WAN], WEB_SERVER, rate, seconds)
 
 
 def _megabytes(firewall: Firewall) -> float:

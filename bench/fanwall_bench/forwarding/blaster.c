@@ -55,12 +55,15 @@ static void add(uint8_t *at, uint16_t value)
     at[1] = (uint8_t)sum;
 }
 
-/* Sends a SYN over IPv4 from random ports and random addresses of its source's /16, until `*stop`
- * or for `seconds`. It catches up after any stall, as a flood from many machines does not pause. */
+/* Sends a SYN from random ports and with a random last 16 bits of its source, until `*stop` or for
+ * `seconds`. It catches up after any stall, as a flood from many machines does not pause. */
 uint64_t forge(struct ring *ring, const uint8_t *syn, size_t length, double rate, double seconds,
                const volatile bool *stop)
 {
-    enum { ID_AT = 18, HOST_AT = 28, PORT_AT = 34, SEQ_AT = 38 };
+    enum { IP_AT = 14, ID_AT = 18, SEQ_IN_TCP = 4 };
+    const bool is_ipv4 = syn[IP_AT] >> 4 == 4;
+    const size_t host_at = IP_AT + (is_ipv4 ? 14 : 22);
+    const size_t tcp_at = IP_AT + (is_ipv4 ? 20 : 40);
     const double start = now();
     uint64_t sent = 0;
     for (; !*stop && now() < start + seconds; sent += BURST) {
@@ -69,11 +72,12 @@ uint64_t forge(struct ring *ring, const uint8_t *syn, size_t length, double rate
             uint16_t host = (uint16_t)mrand48();
             uint16_t port = (uint16_t)mrand48();
             /* What one field gains another loses, so the checksums stay right. */
-            add(frame + HOST_AT, host);
-            add(frame + ID_AT, (uint16_t)~host);
-            add(frame + SEQ_AT, (uint16_t)~host);
-            add(frame + PORT_AT, port);
-            add(frame + SEQ_AT + 2, (uint16_t)~port);
+            add(frame + host_at, host);
+            if (is_ipv4)
+                add(frame + ID_AT, (uint16_t)~host);
+            add(frame + tcp_at + SEQ_IN_TCP, (uint16_t)~host);
+            add(frame + tcp_at, port);
+            add(frame + tcp_at + SEQ_IN_TCP + 2, (uint16_t)~port);
             ring_commit(ring, length);
         }
         ring_flush(ring);
