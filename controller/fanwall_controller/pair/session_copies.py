@@ -106,6 +106,8 @@ def _unpack(data: bytes, now: float) -> Batch:
     batch = Batch([], [])
     for _ in range(ends):
         is_final, length = _END.unpack_from(data, at)
+        if length not in KEY_LENGTHS:
+            raise ValueError
         at += _END.size + length
         batch.ends.append((data[at - length : at], is_final))
     for _ in range(copies):

@@ -49,7 +49,7 @@ class Receiver:
         self.parked: dict[Key, tuple[Copy, int]] = {}  # with its generation
         self._in_order = asyncio.Lock()
         self._registers: dict[Session, tuple[int, int]] = {}  # those to write for this batch
-        self._table.on_end.append(self._on_end)
+        self._table.on_end.insert(0, self._on_end)  # before its FTP edits are forgotten
 
     def _on_end(self, session: Session, cause: str) -> None:
         if cause == ON_PEER and not self._sender.is_applying:
@@ -174,6 +174,7 @@ class Receiver:
         self._take_extras(session, copy)
 
     def _take_extras(self, session: Session, copy: Copy) -> None:
+        self._sender.was_received[session.slot] = True
         if copy.name and copy.name >= (self._names.undecoded(session.slot, session.epoch) or (0,)):
             self._names.put(session.slot, session.epoch, *copy.name)
         if copy.edits:

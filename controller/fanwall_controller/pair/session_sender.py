@@ -58,9 +58,12 @@ class Sender:
         # By slot: 0 if the peer has not had the session, or else the `generation` in which either
         # member last told the other of it. Those from before this controller count as known.
         self.shared = bytearray([1]) * controller.table.capacity
+        # By slot: whether the peer has sent the session, and so its name if it has shown one.
+        self.was_received = bytearray(controller.table.capacity)
         self.generation = 1  # renewed for each catch-up
         self.is_heard = False  # whether the peer takes batches
         self.is_applying = False
+        self._waiting_since: float | None = None  # of the oldest change that is being sent
         self._opened: list[Session] = []  # in this tick
         self._young: list[deque[tuple[float, list[Session]]]] = [deque() for _ in _AGES]
         self._changed: dict[Session, None] = {}
@@ -114,7 +117,7 @@ class Sender:
             self._on_name(slot, epoch)
 
     def _on_blocked(self, session: Session) -> None:
-        if self.shared[session.slot] and not self.is_applying:
+        if (self.shared[session.slot] or _is_ripe(session)) and not self.is_applying:
             self.hurry(session)
 
     def hurry(self, session: Session) -> None:
@@ -124,6 +127,8 @@ class Sender:
     def _on_end(self, session: Session, cause: str) -> None:
         if self._urgent:
             self._urgent.pop(session, None)
+        if self._changed:
+            self._changed.pop(session, None)
         if self.shared[session.slot] and cause != ON_PEER and not self.is_applying:
             if cause == "killed" and len(self._killed) < self._table.capacity:
                 self._killed[session.client_key] = None
@@ -162,11 +167,19 @@ class Sender:
         return [session for session in opening if session.state is OPENING]
 
     async def keep_sending(self) -> None:
+        looked_at = time.monotonic()
         while True:
             await asyncio.sleep(_TICK)
+            self._waiting_since, looked_at = looked_at, time.monotonic()
             if self._changed or self._ended:
                 with suppress(Unheard):
                     await self.send(list(self._changed))
+            self._waiting_since = None
+
+    @property
+    def lag(self) -> float:
+        """At most how many seconds the oldest change has waited for the peer to apply it."""
+        return 0 if self._waiting_since is None else time.monotonic() - self._waiting_since
 
     async def keep_hurrying(self) -> None:
         """Sends blocks, kills and FTP's edits at once, past all that waits for the window."""
@@ -272,7 +285,8 @@ class Sender:
             flags |= IS_BLOCKED
         if session.home_bucket is not None or session.handed_over:
             name = self._names.undecoded(slot, session.epoch)
-            if name is None and session.began <= self._controller.adoption.finished_at:
+            is_old = session.began <= self._controller.adoption.finished_at
+            if name is None and is_old and not self.was_received[slot]:
                 name = 0, b""  # an earlier controller had its name
             if name:
                 flags |= HAS_NAME | (IS_JUDGED if _is_judged(session, *name) else 0)

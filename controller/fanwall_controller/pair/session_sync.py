@@ -8,7 +8,7 @@ it has, asks for all of the active's sessions, and ends the copies that are not 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -32,6 +32,7 @@ _GREET, _BATCH, _CATCH_UP, _YIELD = (
     f"sessions.{name}" for name in ("greet", "batch", "all", "yield")
 )
 _RETRY_SECONDS = 0.25
+_LAGGING_SECONDS = 2
 _OVERLAP_SECONDS = 0.5  # both members are active for a moment in every planned failover
 
 
@@ -85,13 +86,19 @@ class SessionSync:
             raise FanwallError("this member is not ready to copy sessions")
         return self._copier
 
-    def problems(self) -> list[str]:
-        if not (self._copier and (parked := len(self._copier.receiver.parked))):
-            return []
-        return [
-            f"{parked:,} of the peer's sessions cannot go on here: this member's policy, routes or"
-            " addresses do not permit them, or its switch is full"
-        ]
+    def problems(self) -> Iterator[str]:
+        if not self._copier:
+            return
+        if parked := len(self._copier.receiver.parked):
+            yield (
+                f"{parked:,} of the peer's sessions cannot go on here: this member's policy, routes"
+                " or addresses do not permit them, or its switch is full"
+            )
+        if (lag := self._copier.sender.lag) > _LAGGING_SECONDS:
+            yield (
+                f"the peer's copy of the sessions is {lag:.0f} s behind: its controller, or the"
+                " link to it, is too slow"
+            )
 
 
 class _Copier:
