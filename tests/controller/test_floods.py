@@ -125,9 +125,10 @@ def test_forged_syns_stop_at_the_servers_and_other_targets_are_left_alone(wall):
         news = f"a flood of tcp from outside at {D}:80: each source must prove its address"
         status = wall.call("status")
         assert any(line.startswith(f"FLOOD       {news}") for line in status_lines(status))
-        metrics = {family.name: family.samples for family in families(status)}
-        assert metrics["fanwall_floods"][0].value == 1
-        assert metrics["fanwall_flood_packets_per_second"][0].value > 0
+        samples = (sample for family in families(status) for sample in family.samples)
+        metrics = {s.name: s.value for s in samples if s.labels == {"zone": "outside"}}
+        assert metrics["fanwall_floods"] == 1
+        assert metrics["fanwall_flood_packets_per_second"] > 0
         why = wall.call("why", protocol="tcp", source=S, destination=f"{D}:80")
         assert any(news in finding for finding in why["findings"])
     assert news in wall.firewall.controller.output()

@@ -107,7 +107,7 @@ def test_connections_open_while_a_flood_outruns_a_capped_controller(own_wall, sh
             status = wall.call("status")
         finally:
             wall.firewall.controller.stop()  # a cgroup that holds a process cannot be removed
-    assert len(opened) == tries
+    assert opened >= set(range(1001, 1001 + tries))
     if share < 0.1:  # 13 µs for each packet of the flood: the switch must drop most of it
         assert status["packets"]["punt_rate"] > status["zones"]["outside"]["overload"] > 0
     assert status["zones"]["inside"]["overload"] == 0

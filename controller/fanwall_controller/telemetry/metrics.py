@@ -156,14 +156,15 @@ def _switch_families(status: Status) -> Iterator[Metric]:
             if reason in MEANINGS
         ),
     )
-    labels = ("zone", "protocol", "target", "state")
-    yield _gauges(
-        "flood_packets_per_second",
-        "First packets of each flood that is now being held off.",
-        labels,
-        ((*map(flood.get, labels), flood["rate"]) for flood in status["floods"]),
-    )
-    yield _gauge("floods", "Floods that are now being held off.", len(status["floods"]))
+    rates = {
+        zone: [flood["rate"] for flood in status["floods"] if flood["zone"] == zone]
+        for zone in status["zones"]
+    }
+    for name, text, total in (
+        ("floods", "Floods that are now being held off.", len),
+        ("flood_packets_per_second", "First packets of those floods.", sum),
+    ):
+        yield _gauges(name, text, ("zone",), ((zone, total(each)) for zone, each in rates.items()))
     yield _counters("rule_hits", "First packets, by rule.", ("rule",), status["rules"].items())
 
 
