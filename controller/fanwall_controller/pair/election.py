@@ -22,6 +22,7 @@ from fanwall_controller.pair.fitness import Fitness
 from fanwall_controller.pair.keepalived import ADVERT_SECONDS, STANDBY_PRIORITY, Keepalived
 from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.paths import Paths, advertising
+from fanwall_controller.pair.presence import STALL_SECONDS, Presence
 from fanwall_controller.pair.report import Offer, Report
 from fanwall_controller.pair.role import Role, Roles
 from fanwall_controller.stack.stack import Stack
@@ -31,11 +32,12 @@ log = logging.getLogger(__name__)
 _CHANNEL = "role"
 _TICK_SECONDS, _ALONE_TICK_SECONDS = 0.1, 0.25
 _SILENT_SECONDS = 2.5 * ADVERT_SECONDS
-_STALL_SECONDS = 0.4
+_LATE_SECONDS = 1.5 * ADVERT_SECONDS
 _LISTENING_SECONDS = 1.5  # after a start, before a member believes that there is no active
 _DEFERRING_SECONDS = 3  # that it then waits for a better standby to take the role
 _UNHEARD_SECONDS = 1
-_ACTIVE_PRIORITY, _INVITED_PRIORITY = 110, 250
+_REPLACED_SECONDS = 5  # for which an active that wakes from a stall gives way to any other
+_REPLACED_PRIORITY, _ACTIVE_PRIORITY, _INVITED_PRIORITY = 105, 110, 250
 _STEPS_A_DOUBLING = 4
 
 
@@ -58,11 +60,12 @@ class Election:
         self._keepalived: Keepalived | None = None
         self._jobs: dict[str, asyncio.Task[None]] = {}  # they end with the role
         self._paths = Paths(link, self._on_peer_advert)
+        self._presence = Presence(link)
         self._wake = asyncio.Event()
         self._told: Report | None = None
-        self._changed_at = self._ticked_at = self._awake_at = self._hearing_since = 0.0
+        self._changed_at = self._hearing_since = self._yields_until = 0.0
         self._last_advert = b""
-        self._was_invited = False
+        self._was_invited = self._has_standby = False
         self._opened_before = 0  # the count of sessions when the peer was last known to stand by
         link.listen(_CHANNEL, self._on_report)
         link.on_connect.append(self._on_link)
@@ -155,16 +158,21 @@ class Election:
             self._become(Role.ACTIVE, "a commit made it one of a pair")
         elif own is Role.FAULT and self._link.key is None:
             self.why = "it has no key"
-        elif own is Role.FAULT and not (self._keepalived and self._keepalived.has_started):
+        elif own is not Role.ACTIVE and not (self._keepalived and self._keepalived.works):
             self.why = "keepalived is not running"
+            self._become(Role.FAULT, self.why)
         elif own is Role.FAULT:
             self._become(Role.STANDBY, "it has started")
 
     async def _review(self) -> None:
         now, keepalived, peer = time.monotonic(), self._keepalived, self.peer
-        if now > self._ticked_at + _STALL_SECONDS:  # our own stall is no silence of the peer's
-            self._awake_at = now
-        self._ticked_at = now
+        if self._presence.tick() > _SILENT_SECONDS and self._has_standby:
+            self._yields_until = now + _REPLACED_SECONDS
+        if peer and peer.role is Role.ACTIVE and now > self._paths.heard_at + _LATE_SECONDS:
+            self._presence.knock()
+        # A report stays for seconds after the link has been cut.
+        is_fresh = self._link.peer_acknowledges(_SILENT_SECONDS)
+        self._has_standby = bool(peer and peer.role is not Role.ACTIVE and is_fresh)
         if not self._hears_peer:
             self._hearing_since = inf
         elif self._hearing_since == inf:
@@ -172,6 +180,7 @@ class Election:
         if not (keepalived and self._pair and (controller := self._controller)):
             return
         name = self._pair.peer.name
+        keepalived.replace_if_hung(self._presence.awake_at)
         if self._fitness:
             self._fitness.doubted = [*self._unheard(), *(peer.unheard if peer else ())]
         if self._roles.own is Role.ACTIVE:
@@ -183,7 +192,7 @@ class Election:
                 self._become(Role.ACTIVE, f"{name} handed over", is_invited=True)
             elif self._finds_no_active():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_STALL_SECONDS):
+                    async with asyncio.timeout(STALL_SECONDS):
                         await controller.barrier.cross()  # so no advertisement is on its way up
                     if self._roles.own is Role.STANDBY and self._finds_no_active():
                         self._become(Role.ACTIVE, f"it heard no VRRP from {name}")
@@ -195,9 +204,9 @@ class Election:
 
     def _finds_no_active(self) -> bool:
         now, peer = time.monotonic(), self.peer
-        if self._hears_peer or now < self._awake_at + _SILENT_SECONDS:
+        if self._hears_peer or now < self._presence.awake_at + _SILENT_SECONDS:
             return False
-        if peer and peer.role is Role.ACTIVE and self._link.peer_acknowledges(_SILENT_SECONDS):
+        if peer and peer.role is Role.ACTIVE and self._presence.peer_is_there:
             return False  # its controller is only busy, and its switch forwards meanwhile
         wait = 0 if self._paths.heard_at > self._changed_at else _LISTENING_SECONDS
         if peer and peer.role is Role.STANDBY and self._pair:
@@ -214,7 +223,9 @@ class Election:
         peer = self.peer
         if self._roles.own is not Role.ACTIVE:
             return _INVITED_PRIORITY if peer and peer.offer else STANDBY_PRIORITY
-        if peer and peer.role is not Role.ACTIVE:
+        if time.monotonic() < self._yields_until:
+            return _REPLACED_PRIORITY  # what it has is stale if the standby took over meanwhile
+        if self._has_standby:
             self._was_invited, self._opened_before = False, self._events["opened"]
             return _ACTIVE_PRIORITY
         if self._was_invited and peer:
@@ -229,6 +240,7 @@ class Election:
             return
         self.since, self.why, self._changed_at = time.time(), why, time.monotonic()
         self._was_invited, self._opened_before = is_invited, self._events["opened"]
+        self._yields_until = 0
         self._events[f"became_{role}"] += 1
         log.warning("this firewall's role is now %s: %s", role, why)
         while self._jobs:
@@ -256,7 +268,8 @@ class Election:
 
     def _unheard(self) -> list[str]:
         lately = time.monotonic() - _UNHEARD_SECONDS
-        if self._roles.own is not Role.STANDBY or max(self._hearing_since, self._awake_at) > lately:
+        since = max(self._hearing_since, self._presence.awake_at)
+        if self._roles.own is not Role.STANDBY or since > lately:
             return []
         return [
             interface.name

@@ -4,6 +4,7 @@ An instance on each twin would fault both members when a link that both have goe
 """
 
 import asyncio
+import logging
 import os
 import re
 import time
@@ -19,12 +20,17 @@ from fanwall_controller.pair.adverts import body_of, frame_of
 from fanwall_controller.stack.program import Program, account
 from fanwall_controller.stack.stack import Stack
 
+log = logging.getLogger(__name__)
+
 ADVERT_SECONDS = 0.2  # a backup turns master after 3.6 of these without one
 STANDBY_PRIORITY = 100
 
 _DEVICE = "vrrp+pair"  # no interface's name has a plus
 _MAC = 0x02_00_00_FA_00_01
 _LONGEST_FRAME = 2048
+_PRIORITY_AT = 2  # in a VRRP message
+_HUNG_SECONDS, _STARTING_SECONDS = 3, 20
+_MOST_FAILED_STARTS = 3
 _PID_FILES = ("parent.pid", "vrrp.pid")
 _COMMAND = (
     *("keepalived", "--dont-fork", "--dont-respawn", "--vrrp", "--log-console", "--no-syslog"),
@@ -72,11 +78,13 @@ class Keepalived:
         on_state: Callable[[], None],
     ) -> None:
         self.own_index = own_index
-        self.has_started = False
+        self._has_started = self._is_up = False  # ever, and since the last restart
+        self._failed_starts = 0
         self._stack, self._on_advert, self._on_state = stack, on_advert, on_state
         self._directory = run_dir().absolute() / "keepalived"
         self._tap: int | None = None
         self._is_master, self._spoke_at = False, -inf
+        self._quiet_since = inf  # with no reason to be
         self._priority = STANDBY_PRIORITY
         self.program = Program(
             stack,
@@ -84,7 +92,7 @@ class Keepalived:
             name="keepalived",
             package="keepalived",
             restart_event="keepalived_restarts",
-            command=lambda: _COMMAND,
+            command=self._command,
             # It opens the file of its priority by the full path. It hears only signed messages.
             capabilities=("net_admin", "net_raw", "dac_read_search"),
             directory=self._directory,
@@ -95,6 +103,25 @@ class Keepalived:
     @property
     def is_master(self) -> bool:
         return self._is_master and time.monotonic() < self._spoke_at + 3 * ADVERT_SECONDS
+
+    @property
+    def works(self) -> bool:
+        """Stays true through a restart that succeeds."""
+        return self._has_started and self._failed_starts <= _MOST_FAILED_STARTS
+
+    def replace_if_hung(self, awake_at: float) -> None:
+        """A sound keepalived advertises, unless it is given advertisements that outrank it."""
+        patience = _HUNG_SECONDS if self._is_up else _STARTING_SECONDS
+        if time.monotonic() > max(self._quiet_since, awake_at) + patience:
+            log.error("keepalived has not advertised for %d s, and will be replaced", patience)
+            self._quiet_since = inf
+            self.program.kill()
+
+    def _command(self) -> tuple[str, ...]:
+        self._failed_starts += 1  # until it reports a state
+        self._is_up = self._is_master = False
+        self._quiet_since = time.monotonic()
+        return _COMMAND
 
     async def stop(self) -> None:
         self._close()
@@ -108,7 +135,6 @@ class Keepalived:
 
     async def _prepare(self) -> None:
         self._close()
-        self._is_master = False
         own, peer = (ip(6, VRRP_ADDRESSES[n]) for n in (self.own_index, 1 - self.own_index))
         text = _CONFIGURATION.format(
             device=_DEVICE, priority=STANDBY_PRIORITY, seconds=ADVERT_SECONDS, own=own, peer=peer
@@ -141,7 +167,8 @@ class Keepalived:
 
     def _hear(self, line: str) -> bool:
         if state := _STATE.search(line):
-            self.has_started = True
+            self._has_started = self._is_up = True
+            self._failed_starts, self._quiet_since = 0, time.monotonic()
             self._is_master, self._spoke_at = state[1] == "MASTER", time.monotonic()
             self._on_state()
             return state[1] != "FAULT"
@@ -151,7 +178,7 @@ class Keepalived:
         try:
             while True:
                 if message := body_of(os.read(tap, _LONGEST_FRAME), self.own_index):
-                    self._spoke_at = time.monotonic()
+                    self._spoke_at = self._quiet_since = time.monotonic()
                     self._on_advert(message)
         except BlockingIOError:
             return
@@ -160,6 +187,8 @@ class Keepalived:
             self.program.restart()
 
     def deliver(self, message: bytes) -> None:
+        if message[_PRIORITY_AT] >= self._priority:
+            self._quiet_since = time.monotonic()
         if self._tap is not None:
             with suppress(OSError):
                 os.write(self._tap, frame_of(message, 1 - self.own_index, _MAC, _MAC))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -70,6 +71,12 @@ class Program:
             with suppress(ProcessLookupError):
                 self._process.terminate()
 
+    def kill(self) -> None:
+        """For a program that hangs. Its children go too, and it is started again."""
+        if self._process:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     async def _keep_running(self) -> None:
         pause = _FIRST_PAUSE
         while True:
@@ -115,6 +122,7 @@ class Program:
         finally:
             healthy.cancel()
             code = await _end(process)
+            self._process = None
         if code < 0:
             return f"it died of signal {-code}"
         return f"it exited with status {code}" + (self._last_line and f": {self._last_line}")
