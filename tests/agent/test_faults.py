@@ -69,6 +69,30 @@ def test_a_session_that_returns_from_another_home_is_adopted_afresh(bed):
     assert (gained["adopted"], talk.alerts, talk.slot.missing) == (1, [6], [])
 
 
+@pytest.mark.parametrize(("flags", "first"), [(JUDGED, CLIENT), (None, SERVER)])
+def test_so_is_one_that_returns_after_the_switch_has_lost_its_count_of_homes(bed, flags, first):
+    talk = Tcp(bed).open()
+    bed.settle()
+    bed.give_up()
+    talk.next[CLIENT] += 2**30
+    talk.slot.session_flags = flags or talk.slot.session_flags
+    with bed.counting() as gained:
+        talk.exchange(first)
+        talk.exchange(CLIENT, b"ONE-")
+        talk.exchange(CLIENT, b"TWO")
+    assert (gained["adopted"], talk.alerts, talk.slot.missing) == (1, [6], [])
+
+
+def test_a_session_that_was_nowhere_else_keeps_its_state_through_a_new_term(bed):
+    talk = Tcp(bed).open()
+    talk.exchange(CLIENT, b"ONE-")
+    bed.settle()
+    bed.give_up()
+    with bed.counting() as gained:
+        talk.exchange(CLIENT, b"TWO")
+    assert (gained["adopted"], talk.alerts, talk.slot.missing) == (0, [6], [])
+
+
 def test_each_takeover_has_sessions_adopted_afresh_once_and_frees_no_blocked_one(bed):
     talk, blocked = Tcp(bed).open().reach_tail(), Tcp(bed).open()
     blocked.send(CLIENT, b"FATAL")

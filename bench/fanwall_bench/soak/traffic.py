@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from fanwall_bench.soak import clients
@@ -198,12 +199,17 @@ def running_origins(
 
 
 def _separate_ports(hosts: list[Host]) -> None:
-    """The uplinks' hosts share their addresses, so they must not pick the same ports too."""
+    """The uplinks' hosts share their addresses, so each gets ports of its own.
+
+    A reply that is not translated takes another uplink while its own is withdrawn. The internet
+    would deliver it, so the host there must at least not answer it with a reset.
+    """
     uplinks = [host for host in hosts if set(WEBSITES) & set(host.plan.beyond)]
     for number, host in enumerate(uplinks, 1):
-        first = number * _PORTS_OF_AN_UPLINK
-        ports = f"{first} {first + _PORTS_OF_AN_UPLINK - 1}"
-        host.namespace.sysctl("ipv4/ip_local_port_range", ports)
+        first, last = number * _PORTS_OF_AN_UPLINK, (number + 1) * _PORTS_OF_AN_UPLINK - 1
+        host.namespace.sysctl("ipv4/ip_local_port_range", f"{first} {last}")
+        for other, version in product(set(uplinks) - {host}, ("-4", "-6")):
+            other.namespace.run("ip", version, "rule", "add", "sport", f"{first}-{last}", "blackhole")
 
 
 @contextmanager

@@ -55,6 +55,7 @@ class Expiry:
         self._timeouts = context.policy.timeouts
         self._by_service: dict[tuple[int, int], tuple[float, bool]] = {}  # a cache of those
         self._unanswered: dict[int, set[Session]] = {}  # a set for each running ask_states()
+        self._lacking: dict[int, set[Session]] = {}  # and for each lacking_syn_ack()
         self.never_idle: Container[Session] = ()  # FTP's control connections, during a transfer
 
     def _timing(self, session: Session) -> tuple[float, float]:
@@ -127,7 +128,18 @@ class Expiry:
             lost += [session for session in unanswered if not session.ended]
         return lost
 
+    async def lacking_syn_ack(self, sessions: Sequence[Session]) -> list[Session]:
+        """The open sessions in which the switch says that it has seen no SYN from the server."""
+        lacking = self._lacking[id(sessions)] = set(sessions)
+        try:
+            lacking.difference_update(await self.ask_states(sessions))
+        finally:
+            del self._lacking[id(sessions)]
+        return [session for session in sessions if session in lacking and not session.ended]
+
     def on_state(self, session: Session, state_bits: int) -> None:
+        for lacking in self._lacking.values() if state_bits & ANSWERED else ():
+            lacking.discard(session)
         for unanswered in self._unanswered.values():
             unanswered.discard(session)
         if state_bits & _RESET or state_bits & _BOTH_FINS == _BOTH_FINS:

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from itertools import chain, compress, islice
 from operator import not_
 from typing import TYPE_CHECKING, TypeVar
@@ -251,6 +252,21 @@ class SessionTable:
         self._new_gateways.pop(session, None)
         if gateways != session.gateways:
             self._new_gateways[session] = gateways
+            self._has_work.set()
+
+    @asynccontextmanager
+    async def replies_stopped(self, sessions: Sequence[Session]) -> AsyncIterator[None]:
+        """The switch drops these sessions' replies meanwhile, and for good if they end."""
+
+        async def write_reply_matches(kind: UpdateType) -> None:
+            live = [session for session in sessions if session.installed and not session.ended]
+            self._unsettle(live)
+            await self._write((kind, live, [rows_of(session).matches[:1] for session in live]))
+
+        async with self.writing:
+            await write_reply_matches(DELETE)
+            yield
+            await write_reply_matches(INSERT)
             self._has_work.set()
 
     def end(self, session: Session, cause: str) -> None:

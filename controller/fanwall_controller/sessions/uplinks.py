@@ -13,7 +13,7 @@ from fanwall.policy.model import Interface, Policy, Route
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.sessions import nat
 from fanwall_controller.sessions.expiry import Expiry
-from fanwall_controller.sessions.session import ESTABLISHED, OPENING, Session, Views
+from fanwall_controller.sessions.session import OPENING, Session, Views
 from fanwall_controller.sessions.table import SessionTable
 
 
@@ -150,13 +150,18 @@ class Uplinks:
     async def end_stranded(self) -> None:
         """Ends sessions whose uplink is withdrawn, so that their next packet takes another.
 
-        A TCP connection cannot change its address, so it waits for the uplink to return.
+        A TCP connection cannot change its address, so it waits for the uplink to return. Its client
+        may count it as open from the SYN-ACK on, and would then never send another SYN.
         """
         stranded, self._stranded = self._stranded, []
-        await self._expiry.ask_states([each for each in stranded if each.state is OPENING])
         for session in stranded:
-            if session.client_key[1] != TCP or session.state is not ESTABLISHED:
+            if session.client_key[1] != TCP:
                 self._table.end(session, "no_route")
+        opening = [each for each in stranded if each.state is OPENING]
+        if unanswered := await self._expiry.lacking_syn_ack(opening):
+            async with self._table.replies_stopped(unanswered):  # or one could come just too late
+                for session in await self._expiry.lacking_syn_ack(unanswered):
+                    self._table.end(session, "no_route")
 
 
 def _has_other_way(ingress: Interface, routes: Sequence[Route]) -> bool:

@@ -1,5 +1,6 @@
 """Finds the session of an alert, which names only a flow's inside addresses and ports."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import ip_address
@@ -18,8 +19,9 @@ from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable
 from fanwall_controller.telemetry.eve import ICMPS, PROTOCOL_NUMBERS
 
-# An alert can arrive after its session has ended. Two generations of this many keys are kept.
-_ENDED_KEYS = 50_000
+# An alert can arrive after its session has ended. Two generations of ended sessions are kept, each
+# of at most this many keys and seconds.
+_ENDED_KEYS, _ENDED_SECONDS = 50_000, 90
 
 
 def flow_of(ends: Any, proto: Any) -> Flow | None:
@@ -62,6 +64,7 @@ class AlertSessions:
         self._by_id: dict[str, Session] = {}
         self._ended: dict[Key | str, Session] = {}
         self._ended_earlier: dict[Key | str, Session] = {}
+        self._ages_at = time.monotonic() + _ENDED_SECONDS
 
     def on_inspected(self, session: Session) -> None:
         if _needs_index(session):
@@ -75,8 +78,9 @@ class AlertSessions:
                 del self._by_id[name]
         elif session.home_bucket is not None or session.handed_over:
             ended[session.client_key] = ended[session.server_key] = session
-        if len(ended) >= _ENDED_KEYS:
+        if len(ended) >= _ENDED_KEYS or time.monotonic() > self._ages_at:
             self._ended, self._ended_earlier = {}, ended
+            self._ages_at = time.monotonic() + _ENDED_SECONDS
 
     def find(self, alert: dict[str, Any], policy: Policy) -> Session | None:
         """An open session comes before an ended one. A tunnel's stands for the flows inside it."""

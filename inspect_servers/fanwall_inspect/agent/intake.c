@@ -77,7 +77,8 @@ static struct session *claim_for_packet(struct home *home, const struct arrival 
     const struct packet *packet = &arrival->packet;
     struct tuple tuple = shim_reply(shim) ? tuple_reversed(&packet->tuple) : packet->tuple;
     bool own = shows_tuple(shim, packet);
-    struct session *session = slots_claim(home, shim, own ? &tuple : NULL, arrival->direct);
+    struct session *session =
+        slots_claim(home, shim, own ? &tuple : NULL, own ? &packet->segment : NULL, arrival->direct);
     if (session && own && !session->tuple.version)
         slots_name(home, session, &tuple, packet->vlan, packet->segment.flags & FLAG_SYN);
     if (session)
@@ -194,7 +195,7 @@ static struct session *claim_for_records(struct home *home, const uint8_t *shim,
     if (!home->suricata->up || shim_slot(shim) >= SLOTS ||
         (tuple.version != 4 && tuple.version != 6))
         return NULL;
-    struct session *session = slots_claim(home, shim, &tuple, false);
+    struct session *session = slots_claim(home, shim, &tuple, NULL, false);
     if (session && !session->tuple.version)
         slots_name(home, session, &tuple, records_vlan(body), false);
     return session;

@@ -47,6 +47,15 @@ bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped)
     return stamped & SESSION_KNOWN && ahead > 0 && ahead < ADOPTIONS / 2;
 }
 
+bool flags_are_foreign(const struct session_flags *own, uint16_t stamped)
+{
+    struct session_flags theirs = flags_unpack(stamped);
+    bool differs = theirs.adoptions != own->adoptions;
+    for (unsigned side = CLIENT; side <= SERVER; side++)
+        differs |= theirs.syn_seen[side] && theirs.scale[side] != own->scale[side];
+    return theirs.known && differs;
+}
+
 void flags_count_adoption(struct session_flags *flags)
 {
     flags->adoptions = (flags->adoptions + 1) % ADOPTIONS;

@@ -23,6 +23,9 @@ struct session_flags flags_unpack(uint16_t packed);
 /* Whether the flags on a packet show that another home has adopted the session since. */
 bool flags_is_overtaken(const struct session_flags *own, uint16_t stamped);
 
+/* Whether they come from another home, or from the controller after a restart of the switch. */
+bool flags_are_foreign(const struct session_flags *own, uint16_t stamped);
+
 void flags_count_adoption(struct session_flags *flags);
 
 #endif

@@ -102,8 +102,24 @@ static struct session *open_session(struct home *home, const uint8_t *shim, uint
     return session;
 }
 
+/* A restart of the switch loses the count of adoptions. So once the server has lost its sessions,
+ * one goes on only if the switch still has this home's flags, and acknowledges nothing unseen. */
+static bool was_elsewhere(const struct home *home, const struct session *old, const uint8_t *shim,
+                          const struct segment *segment)
+{
+    uint16_t stamped = shim_session_flags(shim);
+    if (old->takeovers != home->server->takeovers || flags_is_overtaken(&old->flags, stamped))
+        return true;
+    if (old->term == home->server->term)
+        return false;
+    const struct tcp_shadow *shadow = &old->flow.real;
+    return flags_are_foreign(&old->flags, stamped) ||
+           (segment && segment->flags & FLAG_ACK && shadow->phase == PHASE_ESTABLISHED &&
+            after(segment->ack, shadow->streams[!shim_reply(shim)].next_seq));
+}
+
 struct session *slots_claim(struct home *home, const uint8_t *shim, const struct tuple *tuple,
-                            bool direct)
+                            const struct segment *segment, bool direct)
 {
     uint16_t stamped = shim_session_flags(shim);
     struct session *old = home->slots[shim_slot(shim)];
@@ -111,8 +127,7 @@ struct session *slots_claim(struct home *home, const uint8_t *shim, const struct
         return open_session(home, shim, stamped);
     bool same_epoch = old->epoch == shim_epoch(shim);
     bool same_tuple = !tuple || !old->tuple.version || !memcmp(tuple, &old->tuple, sizeof *tuple);
-    bool was_at_peer = old->takeovers != home->server->takeovers;
-    if (same_epoch && same_tuple && !was_at_peer && !flags_is_overtaken(&old->flags, stamped))
+    if (same_epoch && same_tuple && !was_elsewhere(home, old, shim, segment))
         return old;
     if (!direct && !after(shim_tag(shim), old->last_tag) &&
         home->server->now < old->active + TAGS_COMPARABLE)
