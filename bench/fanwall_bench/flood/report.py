@@ -7,6 +7,7 @@ from fanwall_bench.figures import Circumstances
 from fanwall_bench.flood.sites import site
 from fanwall_bench.flood.trials import (
     CLIENTS_A_SECOND,
+    MEMORY_SECONDS,
     PATIENCE,
     STEADY_PACE,
     Attack,
@@ -52,7 +53,9 @@ _ROWS: dict[str, Callable[[Outcome], str]] = {
     "Seconds until the protection is on": lambda each: _onset(each.attack),
     "Forged SYNs at the server until then": lambda each: f"{each.attack.forged_before:,}",
     "Forged SYNs at the server after": lambda each: f"{each.attack.forged_after:,}",
-    "Growth in memory, MB": lambda each: _shown(each.attack.grown_megabytes, ".1f", "not measured"),
+    f"Growth in memory over {MEMORY_SECONDS} s more, MB": lambda each: _shown(
+        each.attack.grown_megabytes, ".1f", "not measured"
+    ),
     "Another zone's steady sessions a second": lambda each: _kept(each.bystanders["steady"]),
     "The most that it can open a second": lambda each: _kept(each.bystanders["most"]),
 }
@@ -81,7 +84,7 @@ class SynFlood(Report):
     def targets(self) -> list[Target]:
         ours, zones = self.paced[OURS].attack, self.paced[OURS].bystanders
         share, grown = ours.served / ours.clients, ours.grown_megabytes
-        most_growth = _FLAT_BYTES * ours.rate * self.seconds / 1e6
+        most_growth = _FLAT_BYTES * ours.rate * MEMORY_SECONDS / 1e6
         return [
             Target(
                 f"Real clients during {ours.rate:,.0f} forged SYNs a second",
@@ -93,11 +96,11 @@ class SynFlood(Report):
                 "Forged SYNs at the server once it is protected",
                 "none",
                 f"{ours.forged_after:,}",
-                ours.forged_after == 0,
+                ours.onset_seconds is not None and ours.forged_after == 0,
             ),
             Target(
                 "Growth in memory during that flood",
-                f"under {_FLAT_BYTES} bytes a SYN, or {most_growth:.0f} MB",
+                f"under {_FLAT_BYTES} bytes a SYN, or {most_growth:.1f} MB",
                 _shown(grown, ".1f", "unknown") + " MB",
                 grown is not None and grown < most_growth,
             ),

@@ -21,10 +21,12 @@ from fanwall_lab.firewall import Firewall
 
 PATIENCE = 1.5  # seconds
 CLIENTS_A_SECOND = 100
-STEADY_PACE = 2000  # the other zone's new sessions a second
+STEADY_PACE = 3000  # the other zone's new sessions a second: a new firewall's default limit
+MEMORY_SECONDS = 5  # for which a flood goes on after its real clients, whose sessions take memory
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 0.5
+_SPARE_SECONDS = 60  # a flood ends with its trial, and by itself this much later
 _CALLING_SECONDS, _MOST_CALLS = 1.0, 20_000
 _PACES = {"steady": STEADY_PACE, "most": math.inf}
 
@@ -40,7 +42,7 @@ class Attack:
     onset_seconds: float | None  # until `status` showed the protection; None if it never did
     forged_before: int  # SYNs that the server received until then
     forged_after: int
-    grown_megabytes: float | None  # from the flood's first second to its last; None in the kernel
+    grown_megabytes: float | None  # over MEMORY_SECONDS; None for the kernel's
 
 
 @dataclass(frozen=True)
@@ -67,29 +69,32 @@ def _is_protected(firewall: Firewall) -> bool:
     return any(flood["state"] == "challenging" for flood in firewall.status()["floods"])
 
 
-def _watch(site: Site, began: float, end: float) -> tuple[float | None, int, float | None]:
-    """Returns the onset, the forged SYNs before it, and the growth in memory."""
-    if not (firewall := site.firewall):
-        return 0, 0, None
-    while not _is_protected(firewall):
+def _onset(site: Site, began: float, end: float) -> tuple[float | None, int]:
+    """Returns the seconds until the protection is on, and the forged SYNs let through by then."""
+    if not site.firewall:
+        return 0, 0
+    while not _is_protected(site.firewall):
         if time.monotonic() > end:
-            return None, 0, None
+            return None, 0
         time.sleep(_POLL_SECONDS)
-    onset, before = time.monotonic() - began, forged_arrivals(site.web_cable)
-    time.sleep(max(began + 1 - time.monotonic(), 0))
-    early = _megabytes(firewall)
-    time.sleep(max(end - time.monotonic(), 0))
-    return onset, before, _megabytes(firewall) - early
+    return time.monotonic() - began, forged_arrivals(site.web_cable)
+
+
+def _growth(firewall: Firewall) -> float:
+    before = _megabytes(firewall)
+    time.sleep(MEMORY_SECONDS)
+    return _megabytes(firewall) - before
 
 
 def attack(site: Site, rate: float, seconds: int) -> Attack:
     if math.isinf(site.visitors.visit(WEB_SERVER, 1, 0, 30)[0].seconds):
         raise FanwallError("the web server cannot be reached, even with no flood")
     forged_arrivals(site.web_cable)
-    with ThreadPoolExecutor(1) as pool, _flood(site, rate, seconds + 2 * PATIENCE) as flood:
-        watching = pool.submit(_watch, site, flood.began, flood.began + seconds)
+    with ThreadPoolExecutor(1) as pool, _flood(site, rate, seconds + _SPARE_SECONDS) as flood:
+        watching = pool.submit(_onset, site, flood.began, flood.began + seconds)
         visits = site.visitors.visit(WEB_SERVER, CLIENTS_A_SECOND * seconds, seconds, PATIENCE)
-        onset, before, grown = watching.result()
+        onset, before = watching.result()
+        grown = _growth(site.firewall) if site.firewall else None
     median = statistics.median(visit.seconds for visit in visits)
     return Attack(
         flood.rate,
@@ -114,7 +119,7 @@ def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dic
             return site.callers.rate(syns, pace, _CALLING_SECONDS)
 
     site.callers.delay_ms(TCP, PORT)  # for ARP
-    weathers = {"calm": nullcontext, "flooded": partial(_flood, site, rate, 10 * _CALLING_SECONDS)}
+    weathers = {"calm": nullcontext, "flooded": partial(_flood, site, rate, _SPARE_SECONDS)}
     results = {}
     for name, pace in _PACES.items():
         trials = {weather: partial(call, pace, around) for weather, around in weathers.items()}
