@@ -11,7 +11,7 @@ from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.pair.adverts import Advert, body_of, frame_of, signed, verified
 from fanwall_controller.pair.link import Link
 
-_CHANNEL = "vrrp"
+_CHANNEL, _SERIAL_CHANNEL = "vrrp", "vrrp serial"
 _SAME_ADVERT_NS = 10**9  # by which one path may lag behind another
 _FORGED_SECONDS = 10
 
@@ -29,11 +29,22 @@ class Paths:
         self.heard_on: dict[int, float] = {}  # by port
         self._forged_at = -inf
         self._sent = self._heard = 0  # serial numbers
+        self._serial_on: dict[int, int] = {}  # the last, by port
         link.listen(_CHANNEL, lambda packed: self._take(Advert.unpack(packed)))
-        link.on_connect.append(self._forget_serial)
+        link.listen(_SERIAL_CHANNEL, self._on_serial)
+        link.on_connect.append(self._tell_serial)
 
-    def _forget_serial(self) -> None:
-        self._heard = 0  # the peer may have restarted with its clock set back
+    def _next_serial(self) -> int:
+        self._sent = max(self._sent + 1, time.time_ns())
+        return self._sent
+
+    def _tell_serial(self) -> None:
+        """So that the peer refuses older ones, and accepts ours if our clock was set back."""
+        self._link.send(_SERIAL_CHANNEL, b"%d" % self._next_serial())
+
+    def _on_serial(self, serial: bytes) -> None:
+        self._heard = int(serial)
+        self._serial_on.clear()
 
     @property
     def hears_forgeries(self) -> bool:
@@ -43,8 +54,7 @@ class Paths:
         pair, key = context.policy.pair, self._link.key
         if not (pair and key):
             return
-        self._sent = max(self._sent + 1, time.time_ns())
-        advert = Advert(message, self._sent)
+        advert = Advert(message, self._next_serial())
         self._link.send(_CHANNEL, advert.pack())
         for interface in advertising(context.policy).values():
             assert interface.peer_mac
@@ -64,7 +74,9 @@ class Paths:
             raise
         if advert.serial < self._heard - _SAME_ADVERT_NS:
             raise Drop("vrrp_forged")
-        self.heard_on[advert.port] = time.monotonic()
+        if advert.serial > self._serial_on.get(advert.port, 0):
+            self._serial_on[advert.port] = advert.serial
+            self.heard_on[advert.port] = time.monotonic()
         self._take(advert)
         return True
 
