@@ -19,10 +19,12 @@ from fanwall_controller.config.feeds import fit_feeds
 from fanwall_controller.config.in_force import InForce
 from fanwall_controller.config.revisions import Draft
 from fanwall_controller.config.store import Store
+from fanwall_controller.config.unshared_blocks import UnsharedBlocks
 from fanwall_controller.controller import Controller
 from fanwall_controller.p4runtime.context import Context, Options
 from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
+from fanwall_controller.pair.copier import Copiers
 from fanwall_controller.pair.election import Election
 from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.role import Role, Roles
@@ -79,6 +81,9 @@ class Daemon:
         self.election = Election(self.roles, self.link, self.events, self.in_force)
         self._session_sync = SessionSync(self.link, self.roles)
         self.on_start.append(self._session_sync.attach)
+        self.copiers = Copiers(self.link, self.roles)
+        self.unshared_blocks = UnsharedBlocks(store)
+        self.next_block_end = 0.0  # monotonic time at which a block may expire
         self.follow_pair()
 
     @property
@@ -103,6 +108,19 @@ class Daemon:
         if self._controller is None:
             raise FanwallError(f"the controller is not in charge of the switch: {self.state}")
         return self._controller
+
+    @property
+    def takes_no_changes(self) -> bool:
+        """A member in `fault` takes them unless it knows of an active one: one may be the cure."""
+        roles = self.roles
+        return roles.own is Role.STANDBY or (roles.stands_by and roles.peer is Role.ACTIVE)
+
+    def refuse_on_standby(self) -> None:
+        if self.takes_no_changes and (pair := self.policy.pair):
+            advice = f"run this on the active member, {pair.peer.name} at {pair.peer.host}"
+            if self.roles.peer not in (Role.ACTIVE, None):
+                advice = "neither member is active yet, so try again"
+            raise FanwallError(f"{pair.own.name} is the standby, and takes no changes; {advice}")
 
     def follow_pair(self) -> None:
         """Points the link at the peer that the policy in force names."""
@@ -133,6 +151,7 @@ class Daemon:
             *self.link.problems(),
             *self.election.problems(),
             *self._session_sync.problems(),
+            *self.copiers.problems(),
         ):
             yield {"kind": "pair", "file": self.policy.name, "message": message}
         for problem in [self.stack.problem] if self.stack else self._unmet_needs(self.policy):

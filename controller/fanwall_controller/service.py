@@ -15,6 +15,7 @@ from fanwall.program.pipeline import Pipeline
 from fanwall_controller.api.blocking import Blocking
 from fanwall_controller.api.capturing import Capturing
 from fanwall_controller.api.committing import Committing
+from fanwall_controller.api.copying import Copying
 from fanwall_controller.api.diagnosing import Diagnosing
 from fanwall_controller.api.draining import Draining
 from fanwall_controller.api.failing_over import FailingOver
@@ -89,6 +90,7 @@ async def _serve(daemon: Daemon, outputs: Outputs, keeper_socket: Path | None) -
                 Routes,
                 Capturing,
                 FailingOver,
+                Copying,
             )
         ]
         operations = _operations(watching, committing, *others)

@@ -1,11 +1,230 @@
 """What the active member copies of its configuration, between two real controllers."""
 
+import shutil
+import time
+from contextlib import contextmanager
+from ipaddress import ip_address
+
+import pytest
+from scapy.layers.inet import UDP
+
+from fanwall.errors import FanwallError
+from fanwall_lab.waiting import wait_until
 from tests.controller.harness import Talk
+from tests.pair.harness import MEMBERS, policy
+
+NO_DNS = "{name: no-dns, service: udp/53, action: deny}"
+NO_NTP = "{name: no-ntp, service: udp/123, action: deny}"
+X, Y, Z = "198.51.100.1", "198.51.100.2", "198.51.100.3"
 
 
-def test_either_member_carries_new_sessions(pair):
-    Talk(pair.wall).exchange_datagrams()
-    before = pair.active
-    Talk(pair.failover()).exchange_datagrams()
-    assert pair.standby == before
-    assert pair.wall.strays() == []
+def ranges(address):
+    return [[int(ip_address(address))] * 2]
+
+
+def blocked(member):
+    return [each.removesuffix("/32") for each in member.call("block_list", files=True)["networks"]]
+
+
+def text_of(member):
+    return member.call("history", revision=member.status()["revision"])[0]["text"]
+
+
+def problems(member):
+    return "\n".join(each["message"] for each in member.status()["problems"])
+
+
+def in_step(pair):
+    pair.wait_settled()
+    wait_until(lambda: pair["a"].call("history") == pair["b"].call("history"), 60, "one history")
+    pair.wait_settled()
+    pair.wall.text = text_of(pair["a"])
+    pair.follow().drain()
+    return pair[pair.active], pair[pair.standby]
+
+
+def is_dropped(pair, reason, **talk):
+    pair.wall.drops(reason, "lan", Talk(pair.wall, **talk).from_client(UDP() / b"x"))
+
+
+@contextmanager
+def cut(pair, *paths):
+    for path in paths:
+        pair.cut(path)
+    try:
+        wait_until(lambda: not any(pair.state(name)["linked"] for name in MEMBERS), 60)
+        yield
+    finally:
+        for path in paths:
+            pair.mend(path)
+
+
+@pytest.fixture
+def members(pair):
+    """The active one, and the standby."""
+    yield pair[pair.active], pair[pair.standby]
+    active = pair[pair.active]
+    if active.call("block_list")["networks"]:
+        active.call("block_remove", v4=[[0, 2**32 - 1]])
+
+
+def test_commits_blocks_and_lists_hold_after_a_failover(pair, members, tmp_path):
+    active, standby = members
+    (feed := tmp_path / "feed.txt").write_text(f"{Z}\n")
+    (group := tmp_path / "group.txt").write_text("203.0.113.0/24\n")
+    more = f"block_lists: [{feed}]\naddresses: {{bad: [{{file: {group}}}]}}\n"
+    text = policy(NO_DNS, "{name: no-bad, destination: bad, action: deny}", more=more)
+    assert pair.commit(text, comment="né")["warnings"] == []
+    assert standby.call("history") == active.call("history")
+    assert active.call("block_add", v4=ranges(X))["warning"] is None
+    expires = active.call("block_add", v4=ranges(Y), seconds=600)["expires"]
+    assert blocked(standby) == [X, Y, Z]
+    assert standby.call("block_list")["expires"] == {f"{Y}/32": pytest.approx(expires, abs=30)}
+    active.call("block_remove", v4=ranges(Y))
+
+    pair.failover()
+    is_dropped(pair, "policy", port=53)
+    is_dropped(pair, "policy", server="203.0.113.9")
+    is_dropped(pair, "block_list", server=X)
+    is_dropped(pair, "block_list", server=Z)
+    Talk(pair.wall, server=Y).exchange_datagrams()
+
+    standby.call("rollback")
+    assert text_of(active) == text_of(standby) == policy()
+    assert blocked(active) == [X]
+    assert problems(active) == problems(standby) == ""
+
+
+def test_the_standby_refuses_changes_and_names_the_active_member(pair, members):
+    _, standby = members
+    commit = {"path": "/policy.yaml", "text": policy(NO_DNS)}
+    advice = f"run this on the active member, {pair.active} at {MEMBERS[pair.active]}"
+    for operation, arguments in {
+        "commit": commit,
+        "rollback": {},
+        "confirm": {},
+        "reload_signatures": {},
+        "block_add": {"v4": ranges(X)},
+        "block_remove": {"v4": ranges(X)},
+        "block_reload": {},
+        "sessions": {"kill": True},
+    }.items():
+        with pytest.raises(FanwallError, match=advice):
+            standby.call(operation, **arguments)
+    assert "no-dns" in standby.call("commit", **commit, dry_run=True)["difference"]
+
+
+def test_a_commit_can_be_confirmed_on_the_other_member(pair, members):
+    active, standby = members
+    due = pair.commit(policy(NO_DNS), confirm=600)["confirm_by"]
+    assert standby.status()["confirm_by"] == pytest.approx(due, abs=30)
+    pair.failover().call("confirm")
+    assert active.status()["confirm_by"] is standby.status()["confirm_by"] is None
+
+
+@pytest.mark.long
+def test_an_unconfirmed_commit_is_rolled_back_by_the_member_that_takes_over(pair, members):
+    _, standby = members
+    pair.commit(policy(NO_DNS), confirm=3)
+    pair.kill(pair.active)
+    wait_until(lambda: standby.call("history")[0]["cause"] == "unconfirmed", 60)
+    assert text_of(standby) == policy()
+
+
+@pytest.mark.long
+def test_a_standby_with_no_link_does_not_undo_a_confirmed_commit(pair, members):
+    active, standby = members
+    pair.commit(policy(NO_DNS), confirm=4)
+    pair.cut("link")
+    try:
+        assert "does not have this change yet" in active.call("confirm")["warnings"][0]
+        wait_until(lambda: standby.status()["confirm_by"] < time.time() - 1, 60)
+    finally:
+        pair.mend("link")
+    in_step(pair)
+    assert (text_of(standby), standby.status()["confirm_by"]) == (policy(NO_DNS), None)
+
+
+def test_a_restarted_member_catches_up_whatever_its_own_file_says(pair, members):
+    active, standby = members
+    name, file = pair.standby, standby.settings.policy_file
+    active.call("block_add", v4=ranges(X))
+    pair.kill(name, controller_only=True)
+    wait_until(lambda: not pair.state(pair.active)["linked"])
+    assert "there is no link" in pair.commit(policy(NO_DNS))["warnings"][0]
+    active.call("block_remove", v4=ranges(X))
+    active.call("block_add", v4=ranges(Y))
+    history = active.call("history")
+    file.write_text(policy(NO_NTP) + "# edited\n")
+    try:
+        pair.start(name)
+    finally:
+        file.write_text(policy())
+    in_step(pair)
+    assert (standby.call("history"), blocked(standby)) == (history, [Y])
+
+
+@pytest.mark.long
+def test_a_stale_member_that_starts_alone_takes_what_it_missed(pair, members):
+    active, standby = members
+    first, second = pair.active, pair.standby
+    active.call("block_add", v4=ranges(X))
+    pair.kill(second)
+    pair.commit(policy(NO_DNS))
+    active.call("block_remove", v4=ranges(X))
+    active.call("block_add", v4=ranges(Y))
+    history = active.call("history")
+    pair.kill(first)
+    standby.settings.policy_file.touch()
+    pair.start(second)
+    assert pair.active == second
+    standby.call("block_add", v4=ranges(Z))
+    pair.start(first)
+    assert in_step(pair) == (standby, active)
+    assert standby.call("history") == history
+    assert blocked(active) == blocked(standby) == [Y, Z]
+    is_dropped(pair, "policy", port=53)
+
+
+@pytest.mark.long
+def test_two_active_members_merge_their_blocks_and_keep_the_commits_that_lose(pair, members):
+    texts = {"a": policy(NO_DNS), "b": policy(NO_NTP)}
+    with cut(pair, "link", "vrrp"):
+        wait_until(lambda: set(pair.roles().values()) == {"active"}, 60)
+        for name, address in (("a", X), ("b", Y)):
+            pair[name].call("commit", path="/policy.yaml", text=texts[name])
+            pair[name].call("block_add", v4=ranges(address), seconds=600)
+    winner, loser = in_step(pair)
+    assert text_of(loser) == texts[pair.active]
+    assert blocked(winner) == blocked(loser) == [X, Y]
+    folder = loser.directory / "state/unmerged"
+    assert [file.read_text() for file in folder.iterdir()] == [texts[pair.standby]]
+    wait_until(lambda: str(folder) in problems(winner) and str(folder) in problems(loser))
+    shutil.rmtree(folder)
+    wait_until(lambda: not problems(winner) and not problems(loser))
+
+
+@pytest.mark.long
+def test_a_member_that_lost_its_state_and_starts_alone_loses_nothing_silently(pair, members):
+    active, standby = members
+    first, second = pair.active, pair.standby
+    pair.commit(policy(NO_DNS))
+    active.call("block_add", v4=ranges(X))
+    pair.kill(second)
+    pair.kill(first)
+    shutil.rmtree(standby.directory / "state")
+    pair.start(second)
+    assert pair.active == second
+    pair.start(first)
+    in_step(pair)
+    assert blocked(active) == blocked(standby) == [X]
+    folder = active.directory / "state/unmerged"
+    assert policy(NO_DNS) in [file.read_text() for file in folder.iterdir()]
+    shutil.rmtree(folder)
+    wait_until(lambda: not problems(active) and not problems(standby))
+
+
+def test_the_pair_cannot_be_removed_while_the_standby_runs(pair):
+    alone = "\n".join(line for line in policy().splitlines() if not line.startswith("pair:"))
+    with pytest.raises(FanwallError, match="stop the standby first"):
+        pair.commit(alone)

@@ -79,10 +79,8 @@ def commit(
 @interruptible("Nothing was confirmed.", "fanwall status")
 def confirm_commit(as_json: AsJson = False) -> None:
     """Keep a commit that was made with --confirm."""
-    report = call("confirm")
-    if as_json:
-        print_json(report)
-    else:
+    report = change("confirm", as_json)
+    if not as_json:
         print(f"Revision {report['revision']} is confirmed.")
 
 

@@ -37,14 +37,13 @@ Seconds = Annotated[float, Field(gt=0, lt=10**9)]
 class Blocking(Refreshing):
     """`v4` and `v6` are ranges of addresses, each given as its first and last."""
 
-    _next_end = 0.0  # monotonic time at which a block may expire
-
     async def block_add(
         self, v4: Ranges = (), v6: Ranges = (), seconds: Seconds | None = None
     ) -> dict[str, Any]:
         """With `seconds`, the block expires. It never shortens an earlier block."""
         given, warning = AddressSet(merge(v4), merge(v6)), None
         async with self._daemon.changing:
+            self._daemon.refuse_on_standby()
             before = await asyncio.to_thread(self._daemon.store.manual_blocks)
             now = time.monotonic()
             end = now + seconds if seconds else None
@@ -54,12 +53,14 @@ class Blocking(Refreshing):
                     " to shorten that, run `fanwall block remove` first"
                 )
             after = await asyncio.to_thread(lambda: before.at(now).adding(given, end))
-            report = await self._change(before, after)
-            return report | {"expires": end and by_wall_clock(end), "warning": warning}
+            report = await self._change(before, after, given)
+        report |= {"expires": end and by_wall_clock(end), "warning": warning}
+        return await self._shared("blocks", report)
 
     async def block_remove(self, v4: Ranges = (), v6: Ranges = ()) -> dict[str, Any]:
         daemon, given = self._daemon, AddressSet(merge(v4), merge(v6))
         async with daemon.changing:
+            daemon.refuse_on_standby()
             listed = await asyncio.to_thread(addresses_of, daemon.listed)
             still_listed = None
             if in_files := combine(given, listed, intersect):
@@ -75,12 +76,20 @@ class Blocking(Refreshing):
                 raise FanwallError(
                     still_listed or "none of those addresses is blocked; see `fanwall block list`"
                 )
-            return await self._change(before, after) | {"warning": still_listed}
+            report = await self._change(before, after, given) | {"warning": still_listed}
+        return await self._shared("blocks", report)
+
+    async def _shared(self, part: str, report: dict[str, Any]) -> dict[str, Any]:
+        for late in await self._daemon.copiers.share(part):
+            warnings = report.get("warning"), late.removeprefix("warning: ")
+            report["warning"] = "; ".join(filter(None, warnings))
+        return report
 
     async def block_reload(self, force: bool = False) -> dict[str, Any]:
         """Reads the list files and host names again. A bad file is an error, but the rest load."""
         daemon, in_force = self._daemon, self._daemon.in_force
         async with daemon.changing:
+            daemon.refuse_on_standby()
             controller, last_good = daemon.controller, in_force.last_good
             by_hand = await asyncio.to_thread(daemon.store.blocks)
             feeds = await asyncio.to_thread(
@@ -111,7 +120,8 @@ class Blocking(Refreshing):
             if problems or errors or late:
                 raise FanwallError("\n".join([*problems, *errors, *late]))
             domains = sum(each.size for each in feeds.domains.values())
-            return report | ({"domains": domains} if feeds.domains else {})
+            report |= {"domains": domains} if feeds.domains else {}
+        return await self._shared("policy", report)
 
     async def block_list(self, files: bool = False) -> dict[str, Any]:
         """The networks that were added by hand, and on request those of the list files."""
@@ -138,13 +148,13 @@ class Blocking(Refreshing):
         """Lifts blocks whose time is up, and keeps the stored ends true to the wall clock."""
         daemon = self._daemon
         # A takeover installs what another controller may have stored meanwhile.
-        daemon.on_start.append(lambda _: setattr(self, "_next_end", 0.0))
+        daemon.on_start.append(lambda _: setattr(daemon, "next_block_end", 0.0))
         stamped = -math.inf  # how the wall clock was set when the ends were last written
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             setting = by_wall_clock(0)
             has_stepped = abs(setting - stamped) > _CLOCK_STEP_SECONDS
-            if not daemon.ready or not (has_stepped or self._next_end <= time.monotonic()):
+            if not daemon.ready or not (has_stepped or daemon.next_block_end <= time.monotonic()):
                 continue
             try:
                 async with daemon.changing:
@@ -157,24 +167,29 @@ class Blocking(Refreshing):
     async def _expire(self, restamp: bool) -> None:
         daemon = self._daemon
         if not await asyncio.to_thread(daemon.store.has_timed_blocks):
-            self._next_end = math.inf
+            daemon.next_block_end = math.inf
             return
         before = await asyncio.to_thread(daemon.store.manual_blocks)
         after = await asyncio.to_thread(before.at, time.monotonic())
         if len(after.timed) < len(before.timed):
             blocked = await asyncio.to_thread(lambda: daemon.listed | after.networks)
             await self._block(blocked, "expiry")
-        self._next_end = min(after.timed.values(), default=math.inf)
+        daemon.next_block_end = min(after.timed.values(), default=math.inf)
         with suppress(Unwritable):  # a block that has expired means nothing, even if still stored
             await asyncio.to_thread(daemon.store.change_blocks, before, after, restamp=restamp)
 
-    async def _change(self, before: ManualBlocks, after: ManualBlocks) -> dict[str, Any]:
+    async def _change(
+        self, before: ManualBlocks, after: ManualBlocks, given: AddressSet
+    ) -> dict[str, Any]:
         daemon = self._daemon
         blocked = daemon.listed | after.networks
         daemon.controller.blocks.check_room(blocked)
         stop_if_withdrawn(_UNCHANGED)
+        if daemon.policy.pair:
+            await asyncio.to_thread(daemon.unshared_blocks.add, given)
         await asyncio.to_thread(daemon.store.change_blocks, before, after)
-        self._next_end = min(after.timed.values(), default=math.inf)
+        daemon.unshared_blocks.changes += 1
+        daemon.next_block_end = min(after.timed.values(), default=math.inf)
         return await self._block(blocked)
 
     async def _block(self, blocked: set[Network], by: str | None = None) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from fanwall.policy.lint import warnings
 from fanwall.policy.networks import Network
 from fanwall.policy.placement import restricting
 from fanwall.policy.problems import PolicyError, Problem, quote
-from fanwall.text import printable
 from fanwall_controller.api.callers import caller_name
 from fanwall_controller.api.enforcing import enforcing
 from fanwall_controller.api.listing import refresh
@@ -37,7 +36,6 @@ from fanwall_controller.sessions.review import judge_again
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import in_quanta
 from fanwall_controller.telemetry.describing import describe
-from fanwall_controller.telemetry.eve import revision_line
 from fanwall_controller.telemetry.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -88,13 +86,14 @@ class Committing(Operations):
         """
         async with self._committing:
             report = await self._commit(Path(path), text, dry_run, confirm, comment, force)
-        return await await_handover(self._daemon, report) if wait else report
+        return await self._finish(report, wait)
 
     async def reload_signatures(
         self, comment: str | None = None, force: bool = False, wait: bool = False
     ) -> dict[str, Any]:
         """Commits the policy in force again, if its signature files have changed."""
         async with self._committing:
+            self._daemon.refuse_on_standby()
             current = self._daemon.current
             revision, paths = current.revision, current.policy.signatures
             if not paths:
@@ -103,12 +102,12 @@ class Committing(Operations):
                     " send each server SIGHUP"
                 )
             self._refuse_if_unconfirmed()
-            if (await read_signatures(current, paths, force)).root == current.signatures.root:
+            if (await read_signatures(self._daemon, paths, force)).root == current.signatures.root:
                 return {"revision": revision.number, "signatures": None}
             if self._daemon.current.revision.text != revision.text:
                 raise FanwallError(_OVERTAKEN)
             report = await self._commit(revision.path, revision.text, False, None, comment, force)
-        return await await_handover(self._daemon, report) if wait else report
+        return await self._finish(report, wait)
 
     async def rollback(
         self,
@@ -119,19 +118,28 @@ class Committing(Operations):
     ) -> dict[str, Any]:
         """Goes back to the given revision, or by default to the one before the current."""
         async with self._daemon.changing:
+            if not dry_run:
+                self._daemon.refuse_on_standby()
             report = await self._roll_back("rollback", revision, dry_run, comment)
+        return await self._finish(report, wait)
+
+    async def _finish(self, report: dict[str, Any], wait: bool) -> dict[str, Any]:
+        if "revision" in report:
+            report["warnings"] += await self._daemon.copiers.share("policy")
         return await await_handover(self._daemon, report) if wait else report
 
     async def confirm(self) -> dict[str, Any]:
         daemon = self._daemon
         async with daemon.changing:
+            daemon.refuse_on_standby()
             revision = daemon.current.revision
             if not revision.confirm_by:
                 raise FanwallError("no commit is waiting to be confirmed; see `fanwall history`")
             stop_if_withdrawn(f"Revision {revision.number} is still unconfirmed.")
             daemon.in_force.confirm()
             log.info("revision %d is confirmed by %s", revision.number, await caller_name())
-            return {"revision": revision.number}
+        warnings = await daemon.copiers.share("policy")
+        return {"revision": revision.number} | ({"warnings": warnings} if warnings else {})
 
     async def history(self, revision: int | None = None) -> list[dict[str, Any]]:
         """Lists the revisions, latest first, or the given one together with its text."""
@@ -158,11 +166,13 @@ class Committing(Operations):
     ) -> dict[str, Any]:
         daemon = self._daemon
         async with daemon.changing:
+            if not dry_run:
+                daemon.refuse_on_standby()
             if confirm:
                 self._refuse_if_unconfirmed()
             before = daemon.current
             after = await self._draft(await self._next_revision("commit", path, text, comment))
-            signatures = await read_signatures(before, after.policy.signatures, force)
+            signatures = await read_signatures(daemon, after.policy.signatures, force)
             if signatures.root in ("", before.signatures.root):
                 return await self._change(
                     after.with_parcels(signatures=signatures), dry_run, confirm
@@ -174,6 +184,8 @@ class Committing(Operations):
             async with daemon.changing:
                 if daemon.current.revision.number != before.revision.number:
                     raise FanwallError(_OVERTAKEN)
+                if not dry_run:
+                    daemon.refuse_on_standby()
                 after = await self._draft(replace(after.revision, time=time.time()))
                 report = await self._change(
                     after.with_parcels(signatures=signatures), dry_run, confirm
@@ -201,13 +213,6 @@ class Committing(Operations):
         revision = Revision(before.number + 1, time.time(), cause, path, text, before.ids)
         return replace(revision, user=await caller_name(), comment=_comment(comment))
 
-    def _log(self, revision: Revision) -> None:
-        by = f" by {revision.user}" if revision.user else ""
-        why = f": {printable(revision.comment)}" if revision.comment else ""
-        log.info("revision %d is in force (%s%s)%s", revision.number, revision.cause, by, why)
-        if self._journal.log:
-            self._journal.log.add(revision_line(revision))
-
     async def _draft(self, wanted: Revision) -> Draft:
         daemon = self._daemon
         controller = daemon.controller
@@ -215,6 +220,11 @@ class Committing(Operations):
         after = await asyncio.to_thread(
             draft, wanted, daemon.pipeline, daemon.options, spare, leases
         )
+        if wanted.cause != "unconfirmed" and daemon.link.connected and not after.policy.pair:
+            raise FanwallError(
+                "that policy has no `pair`, so both members would answer for its addresses; stop"
+                " the standby first"
+            )
         if wanted.cause == "commit":
             daemon.check_stack(after.policy)
             await controller.ports.check(after.policy)
@@ -250,7 +260,9 @@ class Committing(Operations):
         async with enforcing(controller, after.policy, feeds.profiles, report["warnings"]):
             report |= _describe_ending(await self._apply(after, feeds, controller), controller)
         number = daemon.current.revision.number
-        self._log(daemon.current.revision)
+        self._journal.log_revision(daemon.current.revision)
+        if after.policy.pair != before.policy.pair:  # the link is about to break
+            await daemon.copiers.share("policy")
         daemon.follow_pair()
         try:
             await controller.block(blocked)
@@ -320,7 +332,9 @@ class Committing(Operations):
             await asyncio.sleep(0.25)
             async with daemon.changing:
                 deadline = daemon.current.deadline
-                if daemon.ready and deadline is not None and deadline <= time.monotonic():
+                is_due = deadline is not None and deadline <= time.monotonic()
+                # A standby that has no link cannot know whether the commit was confirmed.
+                if daemon.ready and is_due and not daemon.takes_no_changes:
                     try:
                         await self._roll_back("unconfirmed", None, dry_run=False)
                     except FanwallError as error:

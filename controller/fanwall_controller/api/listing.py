@@ -120,8 +120,8 @@ class Listing(Operations):
     ) -> AsyncIterator[bytes]:
         """`ended` adds recently ended sessions. Leaving out `community_ids` is faster."""
         controller, where = self._daemon.controller, where or Filter()
-        if kill and self._daemon.roles.stands_by:
-            raise FanwallError("this member has only copies; end sessions on the active one")
+        if kill:
+            self._daemon.refuse_on_standby()
         policy = self._daemon.policy
         tests, of_names = list(where.tests(policy)), list(where.name_tests())
         named = [partial(_is_named, controller, test) for test in of_names]

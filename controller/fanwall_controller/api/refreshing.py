@@ -12,6 +12,7 @@ from fanwall.text import counted, printable
 from fanwall_controller.api.server import Operations
 from fanwall_controller.config.feeds import Feeds, Stamp, reread_groups, stamp
 from fanwall_controller.config.host_addresses import hosts_of
+from fanwall_controller.pair.role import Role
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class Refreshing(Operations):
         daemon = self._daemon
         async with asyncio.TaskGroup() as tasks:
             while True:
-                daemon.in_force.hosts.start_due(hosts_of(daemon.policy), tasks)
+                if not (daemon.roles.stands_by and daemon.roles.peer is Role.ACTIVE):
+                    daemon.in_force.hosts.start_due(hosts_of(daemon.policy), tasks)
                 await asyncio.sleep(_TICK_SECONDS)
 
     async def keep_refreshing(self) -> None:
@@ -70,6 +72,8 @@ class Refreshing(Operations):
                 settled = {
                     p: its for p, (its, since) in seen.items() if began - since >= _STILL_SECONDS
                 }
+                if daemon.roles.stands_by:  # it has the active member's copies
+                    settled = {}
                 try:
                     pause = min(10 * await self._follow(settled), _LONGEST_PAUSE)
                 except FanwallError as error:

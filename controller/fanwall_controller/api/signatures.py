@@ -2,27 +2,50 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
 from fanwall.errors import FanwallError
+from fanwall.signatures.files import rule_files
 from fanwall.signatures.index import Index, read_parcel, shrinkage
 from fanwall.site import Verdict
 from fanwall.text import counted, printable
 from fanwall.transfer import Parcel
 from fanwall_controller.api.notes import note
 from fanwall_controller.api.withdrawal import is_withdrawn, stop_if_withdrawn
+from fanwall_controller.config.feeds import stamp
 from fanwall_controller.config.revisions import Draft
+from fanwall_controller.config.store import Store
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.telemetry.server_report import PROGRESS
 
 _UNCHANGED = "Nothing was changed."
 _LOOK_SECONDS = 0.1
+_OWN_FILES = "replaced signatures"
 
 
-async def read_signatures(before: Draft, paths: Sequence[Path], force: bool) -> Parcel:
+def note_own_signatures(store: Store, copied: Draft) -> None:
+    """This machine's files may be missing, or older than the peer's copy, until they change."""
+    paths = {*copied.policy.signatures, *Index.of(copied.signatures).names}
+    with suppress(FanwallError):
+        paths.update(rule_files(copied.policy.signatures))
+    store.set_note(_OWN_FILES, {str(path): stamp(path) for path in paths})
+
+
+def _are_replaced(store: Store, paths: Sequence[Path]) -> bool:
+    noted = store.note(_OWN_FILES) or {}
+    return all(str(path) in noted for path in paths) and all(
+        stamp(Path(path)) == tuple(its) for path, its in noted.items()
+    )
+
+
+async def read_signatures(daemon: Daemon, paths: Sequence[Path], force: bool) -> Parcel:
+    before = daemon.current
+
     def read() -> Parcel:
+        if not force and paths == before.policy.signatures and _are_replaced(daemon.store, paths):
+            return before.signatures
         parcel = read_parcel(paths, before.signatures)
         if not force and (doubt := shrinkage(before.signatures, parcel, paths)):
             raise FanwallError(f"{doubt}. If that is meant, add --force")

@@ -56,6 +56,7 @@ class Feeds:
 class _Reading:
     last_good: LastGood
     force: bool
+    only_copies: bool = False
     contents: dict[Path, Feed] = field(default_factory=dict)
     problems: dict[Path, str] = field(default_factory=dict)
     stamps: dict[Path, Stamp] = field(default_factory=dict)
@@ -63,6 +64,11 @@ class _Reading:
     def read(self, path: Path, parse: Callable[[Path, str], tuple[int, T]], noun: str) -> T:
         """`parse` gives the number of entries in a text, and what is made of them."""
         before, self.stamps[path] = self.last_good(path), stamp(path)
+        # This machine's file may be older than a copy from the peer, or missing, until it changes.
+        is_copy = before and before.replaces == self.stamps[path] and not self.force
+        if before and (is_copy or self.only_copies):
+            self.contents[path], self.stamps[path] = before, before.replaces or ()
+            return parse(path, before.text)[1]
         try:
             text = read_text(path, MAX_LIST_BYTES)
             size, found = parse(path, text)
@@ -92,7 +98,22 @@ def read_feeds(
 
     `known` saves the work on domains and groups that have not changed.
     """
-    reading, known = _Reading(last_good, force), known or Feeds()
+    return _read_all(policy, _Reading(last_good, force), known or Feeds())
+
+
+def copied_feeds(policy: Policy, contents: Callable[[Path], Feed], known: Feeds) -> Feeds:
+    """The feeds with the contents that a pair's other member has in force. Reads no file."""
+
+    def as_copy(path: Path) -> Feed:
+        feed = contents(path)
+        if feed.replaces is None:
+            return feed._replace(replaces=known.stamps.get(path, stamp(path)))
+        return feed
+
+    return _read_all(policy, _Reading(as_copy, force=False, only_copies=True), known)
+
+
+def _read_all(policy: Policy, reading: _Reading, known: Feeds) -> Feeds:
     files = (source for source in policy.sources if isinstance(source, Path))
     groups = {path: reading.read(path, partial(_group, known), "network") for path in files}
     networks: set[Network] = set()

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import astuple
 from math import inf
@@ -83,6 +83,23 @@ class HostAddresses:
                 f"cannot write {self.file}: {error.strerror}; a restart now would forget what"
                 " host names resolve to"
             )
+
+    def held(self) -> dict[Host, Addresses]:
+        return dict(self._held)
+
+    def take(self, held: Mapping[Host, Addresses], clock_offset: float) -> None:
+        """Takes the answers of a pair's active member, since its sessions go by those."""
+        self.contents = {
+            host: self.contents[host]
+            if host in self._held and self._held[host].keys() == addresses.keys()
+            else as_listed(list(addresses))
+            for host, addresses in held.items()
+        }
+        self._held = {
+            host: {address: left and left + clock_offset for address, left in addresses.items()}
+            for host, addresses in held.items()
+        }
+        self.failures.clear()
 
     def keep_only(self, hosts: Collection[Host]) -> None:
         for host in (self._held.keys() | self.failures.keys()) - set(hosts):

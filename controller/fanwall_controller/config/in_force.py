@@ -1,7 +1,7 @@
 """The policy and the feeds that are in force, and their record in the store."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from fanwall.transfer import Parcel
 from fanwall_controller.config.feeds import Feeds, read_feeds, without_growth
 from fanwall_controller.config.host_addresses import HostAddresses
 from fanwall_controller.config.revisions import Draft, draft, file_stamp, in_short, read_edit
-from fanwall_controller.config.store import Feed, Revision, Store, network_text
+from fanwall_controller.config.store import KEPT_REVISIONS, Feed, Revision, Store, network_text
 from fanwall_controller.config.uplink_leases import UplinkLeases
 from fanwall_controller.p4runtime.context import Options
 
@@ -52,8 +52,11 @@ class InForce:
         self._latest = history[0] if history else None  # the store's newest, when last read
         self._is_saved = False
         self._is_untried = True  # `current` is an edit that no switch has accepted yet
+        self._unsaved_copy: tuple[list[Revision], list[Parcel]] | None = None
         try:
             if edit := read_edit(self._file, history):
+                if history and self._keep_to_pair(edit, history):
+                    return
                 self.current = draft(edit, pipeline, options, leases=self.leases.held)
                 self.current = self.current.with_parcels(signatures=self._signatures_at_start())
                 feeds = read_feeds(self.current.policy, store.feed)
@@ -65,6 +68,34 @@ class InForce:
                 raise
         else:
             self._resume(history[0])
+
+    def _keep_to_pair(self, edit: Revision, history: Sequence[Revision]) -> bool:
+        """Resumes a pair's latest revision: a member's file misses the commits made on its peer.
+
+        Returns False if the file is to be loaded even so, as when it was edited to leave the pair.
+        """
+
+        def has_pair(revision: Revision) -> bool:
+            path, lab_pair = revision.path, self._options.lab_pair
+            return bool(parse_policy(revision.text, str(path), path.parent, None, lab_pair).pair)
+
+        latest = history[0]
+        is_old = file_stamp(self._file) == latest.file_stamp or any(
+            old.text == edit.text for old in history
+        )
+        try:
+            if not (has_pair(latest) and (is_old or has_pair(edit))):
+                return False
+            self._resume(latest)
+        except FanwallError:
+            return False
+        if not is_old:
+            self._policy_problem = (
+                f"{self._file} has changed, and was not loaded, since only a commit changes a"
+                " pair's policy; run `fanwall commit` on the active member."
+            )
+            log.error("%s", self._policy_problem)
+        return True
 
     def _signatures_at_start(self) -> Parcel:
         """No server can check new rules yet, so files are read only if they are newly named."""
@@ -221,7 +252,22 @@ class InForce:
         self.current, self._is_saved, self._policy_problem = current, is_saved, None
         self.set_feeds(feeds)
 
+    def become_copy(
+        self, current: Draft, feeds: Feeds, earlier: Sequence[Revision], parcels: Iterable[Parcel]
+    ) -> None:
+        """Takes the history of a pair's other member in place of our own. `save` stores it."""
+        latest = replace(current.revision, file_stamp=file_stamp(self._file))
+        self._unsaved_copy = [latest, *earlier], list(parcels)
+        self.become(replace(current, revision=latest), feeds, is_saved=False)
+
+    def history(self, latest: Revision) -> list[Revision]:
+        """Up to a revision that is in force, stored or not. The latest comes first."""
+        known = copy[0] if (copy := self._unsaved_copy) else self._store.revisions()
+        return [latest, *(each for each in known if each.number < latest.number)][:KEPT_REVISIONS]
+
     def confirm(self) -> None:
+        if self._unsaved_copy:
+            self._save_revision()
         self._store.confirm(self.current.revision.number)
         self.current = self.current.confirmed()
         self._latest = self.current.revision
@@ -244,6 +290,12 @@ class InForce:
         return True
 
     def _save_revision(self) -> None:
+        if self._unsaved_copy:
+            self._store.replace_history(*self._unsaved_copy)
+            self._latest, self._unsaved_copy = self._unsaved_copy[0][0], None
+            if self._latest is self.current.revision:
+                self._is_saved = True
+                return
         self.current, self._is_saved = self._add(self.current), True
 
     def _add(self, wanted: Draft) -> Draft:

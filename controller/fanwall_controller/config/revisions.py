@@ -49,6 +49,14 @@ class Draft:
         revision = replace(self.revision, time=now, confirm_by=due, boot=boot, deadline=deadline)
         return replace(self, revision=revision, deadline=deadline)
 
+    def with_deadline(self, deadline: float | None) -> "Draft":
+        """For a copy from a pair's other member, which keeps the time at which it was made."""
+        if deadline is None:
+            return self.confirmed()
+        _, due, boot, _ = StoredDeadline.of(deadline)
+        revision = replace(self.revision, confirm_by=due, boot=boot, deadline=deadline)
+        return replace(self, revision=revision, deadline=deadline)
+
     def confirmed(self) -> "Draft":
         return replace(self, revision=replace(self.revision, confirm_by=None), deadline=None)
 

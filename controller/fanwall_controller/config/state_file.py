@@ -47,6 +47,11 @@ _UPGRADES = (
         "CREATE TABLE parcels (root TEXT PRIMARY KEY, checksum INTEGER, names TEXT NOT NULL)",
         "CREATE TABLE files (name TEXT PRIMARY KEY, checksum INTEGER, packed BLOB NOT NULL)",
     ),
+    (
+        "ALTER TABLE feeds ADD replaces TEXT",
+        "UPDATE feeds SET checksum = NULL",
+        "CREATE TABLE notes (name TEXT PRIMARY KEY, checksum INTEGER, value TEXT NOT NULL)",
+    ),
 )
 FORMAT_VERSION = len(_UPGRADES)
 

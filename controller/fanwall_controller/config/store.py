@@ -60,6 +60,8 @@ class Feed(NamedTuple):
 
     size: int  # in networks
     text: str
+    # For a copy from a pair's other member: the stamp that this machine's file had as it came.
+    replaces: tuple[int, ...] | None = None
 
 
 def network_text(network: Network) -> str:
@@ -71,6 +73,16 @@ def _network(text: str) -> Network:
     address, _, length = text.partition("/")
     version, family = (6, AF_INET6) if ":" in address else (4, AF_INET)
     return version, int.from_bytes(inet_pton(family, address)), int(length)
+
+
+def _insert(database: sqlite3.Connection, revision: Revision, number: int | None) -> int:
+    row = (
+        *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
+        *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
+        *(revision.file_stamp, revision.user, revision.comment, json.dumps(revision.parcels)),
+    )
+    query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (?{', ?' * len(row)})"
+    return database.execute(query, (number, *row)).lastrowid or 0
 
 
 def _keep_parcels(database: sqlite3.Connection, parcels: Iterable[Parcel]) -> None:
@@ -133,31 +145,43 @@ class Store:
 
     def add_revision(self, revision: Revision, parcels: Iterable[Parcel] = ()) -> Revision:
         """Stores the revision under the next number, and returns it with that number."""
-        row = (
-            *(revision.time, revision.cause, os.fsencode(revision.path), revision.text),
-            *(json.dumps(revision.ids), revision.confirm_by, revision.boot, revision.deadline),
-            *(revision.file_stamp, revision.user, revision.comment, json.dumps(revision.parcels)),
-        )
         with self.file.writing() as database:
-            query = f"INSERT INTO revisions ({REVISION_COLUMNS}) VALUES (NULL{', ?' * len(row)})"
-            number = database.execute(query, row).lastrowid or 0
+            number = _insert(database, revision, None)
             database.execute("DELETE FROM revisions WHERE number <= ?", [number - KEPT_REVISIONS])
             _keep_parcels(database, parcels)
             _prune_parcels(database)
         return replace(revision, number=number)
 
-    def parcels(self, revision: Revision) -> dict[str, Parcel]:
-        """The files that were stored with a revision, by purpose."""
+    def replace_history(self, revisions: Iterable[Revision], parcels: Iterable[Parcel]) -> None:
+        """Stores exactly these revisions, under their own numbers."""
+        held, wanted = self.revisions(), {each.number: each for each in revisions}
+        kept = {each.number for each in held if wanted.get(each.number) == each}
+        with self.file.writing() as database:
+            gone = [[each.number] for each in held if each.number not in kept]
+            database.executemany("DELETE FROM revisions WHERE number = ?", gone)
+            for number in wanted.keys() - kept:
+                _insert(database, wanted[number], number)
+            _keep_parcels(database, parcels)
+            _prune_parcels(database)
+
+    def parcel_roots(self) -> set[str]:
+        return {root for (root,) in self._rows("SELECT root FROM parcels")}
+
+    def parcel(self, root: str) -> Parcel:
+        """It has no files if it is not kept."""
         query = """SELECT name, packed FROM parcels, json_each(names) JOIN files ON name = value
             WHERE parcels.root = ?"""
-        found = {}
-        for purpose, root in revision.parcels.items():
-            if not (files := dict(self._rows(query, root))):
+        return Parcel(root, dict(self._rows(query, root)))
+
+    def parcels(self, revision: Revision) -> dict[str, Parcel]:
+        """The files that were stored with a revision, by purpose."""
+        found = {purpose: self.parcel(root) for purpose, root in revision.parcels.items()}
+        for purpose, parcel in found.items():
+            if not parcel.files:
                 raise FanwallError(
                     f"the {purpose} of revision {revision.number} are no longer kept; to run its"
                     f" policy with today's, commit what `fanwall history {revision.number}` prints"
                 )
-            found[purpose] = Parcel(root, files)
         return found
 
     def remove_revision(self, number: int) -> None:
@@ -202,21 +226,40 @@ class Store:
             database.executemany("REPLACE INTO timed_blocks VALUES (?, ?, ?, ?, ?, NULL)", timed)
 
     def feed(self, path: Path) -> Feed | None:
-        for row in self._rows("SELECT size, text FROM feeds WHERE path = ?", os.fsencode(path)):
-            return Feed(*row)
+        query = "SELECT size, text, replaces FROM feeds WHERE path = ?"
+        for size, text, replaces in self._rows(query, os.fsencode(path)):
+            return Feed(size, text, replaces and tuple(json.loads(replaces)))
         return None
+
+    def feed_checksums(self) -> dict[Path, int]:
+        rows = self._rows("SELECT path, checksum FROM feeds")
+        return {Path(os.fsdecode(path)): checksum for path, checksum in rows}
 
     def keep_feeds(self, feeds: Mapping[Path, Feed]) -> None:
         """Stores the feeds in force that have changed, and prunes the oldest unused ones."""
-        changed = [(os.fsencode(p), *feed) for p, feed in feeds.items() if feed != self.feed(p)]
+        changed = [
+            (os.fsencode(path), size, text, None if replaces is None else json.dumps(replaces))
+            for path, (size, text, replaces) in feeds.items()
+            if (size, text, replaces) != self.feed(path)
+        ]
         if not changed:
             return
         in_force = set(map(os.fsencode, feeds))
         with self.file.writing() as database:
-            database.executemany("REPLACE INTO feeds (path, size, text) VALUES (?, ?, ?)", changed)
+            query = "REPLACE INTO feeds (path, size, text, replaces) VALUES (?, ?, ?, ?)"
+            database.executemany(query, changed)
             latest_first = database.execute("SELECT path FROM feeds ORDER BY rowid DESC")
             unused = [row for row in latest_first if row[0] not in in_force]
             database.executemany("DELETE FROM feeds WHERE path = ?", unused[_KEPT_UNUSED_FEEDS:])
+
+    def note(self, name: str) -> Any:
+        """What a pair's member has noted under that name, or None."""
+        for (value,) in self._rows("SELECT value FROM notes WHERE name = ?", name):
+            return json.loads(value)
+        return None
+
+    def set_note(self, name: str, value: object) -> None:
+        self._write("REPLACE INTO notes (name, value) VALUES (?, ?)", name, json.dumps(value))
 
     def drained(self) -> dict[str, bool]:
         rows = self._rows("SELECT server, emptied FROM drained")

@@ -1,5 +1,6 @@
 """Reads the leases that dnsmasq has given out. Clients choose their names, so trust none."""
 
+import re
 import time
 from collections.abc import Iterator
 from ipaddress import IPv4Address
@@ -12,6 +13,7 @@ from fanwall.policy.model import DhcpServer, Policy
 
 _SETTLING_SECONDS = 0.01
 _LATEST = 1 << 36  # Unix time; any later is no date
+_LEASE = re.compile(r"([0-9]{1,11})((?: [!-~]+){4})")
 
 
 def read_settled(path: Path) -> str:
@@ -27,6 +29,14 @@ def read_settled(path: Path) -> str:
     except OSError as error:
         raise FanwallError(f"cannot read {path}: {error.strerror}") from None
     return text.decode(errors="replace")
+
+
+def shifted(text: str, seconds: int) -> str:
+    """The file's whole leases, for a machine whose clock is that much ahead. 0 means no end."""
+    leases = filter(None, map(_LEASE.fullmatch, text.split("\n")[:-1]))
+    return "".join(
+        f"{int(each[1]) and max(int(each[1]) + seconds, 1)}{each[2]}\n" for each in leases
+    )
 
 
 def parse_leases(text: str, policy: Policy, now: float) -> Iterator[dict[str, Any]]:

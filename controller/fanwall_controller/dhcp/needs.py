@@ -20,13 +20,17 @@ def programs(policy: Policy) -> dict[str, str]:
     return {name: package for name, package in PACKAGES.items() if is_needed[name]}
 
 
-def check_commit(in_force: InForce, policy: Policy) -> None:
-    """Refuses a policy whose DHCP could not run, or that would cost an uplink its lease."""
+def check_programs(policy: Policy) -> None:
     for name, package in programs(policy).items():
         try:
             find_program(name, package)
         except FanwallError as error:
             raise FanwallError(f"the policy's DHCP cannot run: {error}") from None
+
+
+def check_commit(in_force: InForce, policy: Policy) -> None:
+    """Refuses a policy whose DHCP could not run, or that would cost an uplink its lease."""
+    check_programs(policy)
     for name, lease in in_force.leases.held.items():
         before, after = in_force.current.policy.interfaces.get(name), policy.interfaces.get(name)
         if before and after and awaits_lease(after) and not awaits_lease(before):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from fanwall.headers import Kind
 from fanwall.policy import Decision
 from fanwall.policy.decision import inside_flow
 from fanwall.policy.model import Action, Interface
+from fanwall.text import printable
+from fanwall_controller.config.store import Revision
 from fanwall_controller.controller import Controller
 from fanwall_controller.daemon import Daemon
 from fanwall_controller.inspection.names import Refusal
@@ -32,11 +35,14 @@ from fanwall_controller.telemetry.eve import (
     drop_line,
     flood_line,
     flow_lines,
+    revision_line,
     session_fields,
 )
 from fanwall_controller.telemetry.outputs import Log
 from fanwall_controller.telemetry.profile_alerts import profile_name, refusal_alert, under_profile
 from fanwall_controller.telemetry.usage import Usage
+
+_logger = logging.getLogger(__name__)
 
 KEPT = 10_000  # endings, denials and alerts that stay in memory: this many of each
 _KEPT_ALERT_BYTES = 32 << 20
@@ -68,6 +74,13 @@ class Journal:
         self._unlogged: deque[Ending] = deque()
         self._has_unlogged = asyncio.Event()
         daemon.on_start.append(self._watch)
+
+    def log_revision(self, revision: Revision, remark: str = "") -> None:
+        how = revision.cause + (f" by {revision.user}" if revision.user else "") + remark
+        why = f": {printable(revision.comment)}" if revision.comment else ""
+        _logger.info("revision %d is in force (%s)%s", revision.number, how, why)
+        if self.log:
+            self.log.add(revision_line(revision))
 
     def _watch(self, controller: Controller) -> None:
         self._controller = controller
