@@ -23,8 +23,9 @@ BEHIND = "next hops"
 _ASKING, _CHANNEL = "next hops?", "next hops"
 _TICK_SECONDS, _ALONE_TICK_SECONDS = 0.1, 1
 _BATCH = 256
-# After a takeover, the daemons have this long to learn a route, as in BGP's graceful restart.
-_RELEARNING_SECONDS = 120
+# After a takeover, the daemons have this long to learn a route. A BGP neighbour may refuse them
+# for the old session's hold time of 180 s, and they then try again within 120 s.
+_RELEARNING_SECONDS = 360
 
 
 class NextHops:
