@@ -93,6 +93,20 @@ def test_a_session_that_was_nowhere_else_keeps_its_state_through_a_new_term(bed)
     assert (gained["adopted"], talk.alerts, talk.slot.missing) == (0, [6], [])
 
 
+@pytest.mark.parametrize("first", [CLIENT, SERVER])
+def test_a_session_that_returns_before_its_client_has_spoken_is_still_reassembled(bed, first):
+    talk = Tcp(bed).open()
+    for _ in range(2):
+        bed.settle()
+        talk.next[SERVER] += 2**20
+        talk.slot.session_flags += ONE_ADOPTION
+        talk.send(first)
+    talk.exchange(CLIENT, b"ONE-")
+    talk.exchange(CLIENT, b"TWO")
+    bed.settle()
+    assert (talk.alerts, talk.slot.missing) == ([6], [])
+
+
 def test_each_takeover_has_sessions_adopted_afresh_once_and_frees_no_blocked_one(bed):
     talk, blocked = Tcp(bed).open().reach_tail(), Tcp(bed).open()
     blocked.send(CLIENT, b"FATAL")

@@ -43,12 +43,38 @@ static struct segment synthetic(const struct session *session, const struct held
     };
 }
 
+/* An address's signature would drop each new twin of a UDP flow too, so hide the twin's start from
+ * the rules. That rules out every parser, which DNS cannot do without. */
+static void move_to_twin(struct home *home, struct session *session)
+{
+    session->flow.twin = (uint16_t)(UNPARSED_VLAN - 1 - home->twins++ % (UNPARSED_VLAN - 1));
+    session->flow.shuns_pass |= session->flow.restart == RESTART_UNREAD;
+    if (session->flow.restart == RESTART_FORGIVEN && session->tuple.protocol == PROTOCOL_UDP &&
+        session->screening.application != APPLICATION_DNS) {
+        send_opening(home, session, CLIENT, (struct segment){0});
+        send_opening(home, session, SERVER, (struct segment){0});
+    }
+    session->flow.restart = RESTART_NONE;
+}
+
+/* Suricata takes a SYN with a closed flow's own number for a repeat, and then reads no stream. A
+ * made-up SYN has that number if the client has sent no data yet. */
+static bool repeats_old_syn(const struct session *session, const struct held *next)
+{
+    const struct segment *real = &next->segment;
+    uint32_t isn = next->from == SERVER ? real->ack - 1 : real->seq - !(real->flags & FLAG_SYN);
+    return session->flow.seen.phase >= PHASE_ESTABLISHED && session->flow.seen.isn == isn;
+}
+
 static void adopt_tcp(struct home *home, struct session *session, const struct held *next,
                       bool is_outdated)
 {
     uint8_t flags = next->segment.flags;
+    bool needs_twin = is_outdated && repeats_old_syn(session, next);
     if (is_outdated && session->flow.seen.phase == PHASE_ESTABLISHED)
         adopt_close_flow(home, session); /* a SYN starts a new flow only once the old is closed */
+    if (needs_twin)
+        move_to_twin(home, session);
     if (flags & FLAG_SYN && next->from == CLIENT)
         return;
     if (!(flags & FLAG_ACK)) {
@@ -75,20 +101,6 @@ void adopt_session(struct home *home, struct session *session, const struct held
         adopt_tcp(home, session, next, is_outdated);
     else if (session->tuple.protocol == PROTOCOL_UDP && next->from == SERVER && !is_outdated)
         send_opening(home, session, CLIENT, (struct segment){0}); /* the client must send first */
-}
-
-/* An address's signature would drop each new twin of a UDP flow too, so hide the twin's start from
- * the rules. That rules out every parser, which DNS cannot do without. */
-static void move_to_twin(struct home *home, struct session *session)
-{
-    session->flow.twin = (uint16_t)(UNPARSED_VLAN - 1 - home->twins++ % (UNPARSED_VLAN - 1));
-    session->flow.shuns_pass |= session->flow.restart == RESTART_UNREAD;
-    if (session->flow.restart == RESTART_FORGIVEN && session->tuple.protocol == PROTOCOL_UDP &&
-        session->screening.application != APPLICATION_DNS) {
-        send_opening(home, session, CLIENT, (struct segment){0});
-        send_opening(home, session, SERVER, (struct segment){0});
-    }
-    session->flow.restart = RESTART_NONE;
 }
 
 void adopt_again(struct home *home, struct session *session)

@@ -141,8 +141,13 @@ struct session *slots_claim(struct home *home, const uint8_t *shim, const struct
     uint16_t inherited = flags_unpack(stamped).known ? stamped : stamped | flags_pack(&old->flags);
     if (old->fate != FATE_OPEN)
         inherited |= SESSION_BLOCKED;
+    /* The controller changes the flags once a pair's other member has judged the start. */
+    bool is_unjudged = stamped == flags_pack(&old->flags) && !old->screening.is_adopted &&
+                       old->screening.application == APPLICATION_NONE;
     struct session *session = open_session(home, shim, inherited);
-    if (session)
+    if (session) {
         inherit_flow(session, &outdated);
+        session->screening.is_adopted &= !is_unjudged;
+    }
     return session;
 }

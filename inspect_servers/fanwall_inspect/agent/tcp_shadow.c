@@ -20,6 +20,7 @@ static void track_syn(struct tcp_shadow *shadow, const struct segment *syn)
         .scale = syn->has_scale, /* until the SYN-ACK, only whether scaling was offered */
     };
     shadow->streams[SERVER] = (struct stream){.window = syn->window, .scale = syn->scale};
+    shadow->isn = syn->seq;
     shadow->timestamps = syn->has_timestamp;
     shadow->phase = PHASE_SYN_SENT;
 }

@@ -26,6 +26,7 @@ struct stream {
 
 struct tcp_shadow {
     struct stream streams[2];
+    uint32_t isn; /* the client's */
     uint8_t phase;
     bool timestamps;
 };
