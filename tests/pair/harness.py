@@ -40,8 +40,8 @@ class PairRig(Pair):
         self.members, self._segments = members, segments
         self.wall = Harness(Rig(members["a"], ports))
 
-    def follow(self):
-        wall, name = self.wall, self.active
+    def follow(self, name=None):
+        wall, name = self.wall, name or self.active
         wall.firewall = self[name]
         wall.policy = as_member(
             parse_policy(wall.text, ids=wall.policy.ids), list(MEMBERS).index(name)

@@ -209,7 +209,17 @@ class Sender:
 
     async def hand_over(self) -> None:
         """Returns once the peer has all that is here, however young."""
-        await self.send([*self._urgent, *self._changed, *self.unshared()])
+        sessions, unsure, presumed = (
+            [*self._urgent, *self._changed],
+            [],
+            steady() - _PRESUMED_SECONDS,
+        )
+        for session in self.unshared():
+            is_unsure = session.state is OPENING and session.began <= presumed
+            (unsure if is_unsure else sessions).append(session)
+        await self.send(sessions)  # first, since a switch that hangs would answer no query
+        await self._controller.expiry.ask_states(unsure)  # nobody asked while the link was down
+        await self.send(unsure)
         await self._deliver([])  # the peer applies batches in order, so this waits for all
 
     async def send_all(self) -> None:
