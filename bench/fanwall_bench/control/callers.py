@@ -13,6 +13,7 @@ from fanwall.errors import FanwallError
 from fanwall.flows import TCP, UDP, Flow
 from fanwall.packets.parsing import ACK, RST, SYN
 from fanwall.policy.model import Policy
+from fanwall.policy.own_stack import VRRP
 from fanwall_bench.forwarding import workload
 from fanwall_bench.forwarding.workload import CLIENT, SERVER
 from fanwall_replay.cables import answer_neighbour_request, framed_for
@@ -150,7 +151,8 @@ class Callers:
             while True:
                 frame = cable.recv(64, socket.MSG_DONTWAIT)
                 if frame[12:14] == _IPV4:
-                    handle(frame)
+                    if frame[_PROTOCOL_AT] != VRRP:
+                        handle(frame)
                 elif answer := answer_neighbour_request(frame):
                     cable.send(framed_for(self._interfaces[cable], answer))
 

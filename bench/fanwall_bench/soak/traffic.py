@@ -209,7 +209,9 @@ def _separate_ports(hosts: list[Host]) -> None:
         first, last = number * _PORTS_OF_AN_UPLINK, (number + 1) * _PORTS_OF_AN_UPLINK - 1
         host.namespace.sysctl("ipv4/ip_local_port_range", f"{first} {last}")
         for other, version in product(set(uplinks) - {host}, ("-4", "-6")):
-            other.namespace.run("ip", version, "rule", "add", "sport", f"{first}-{last}", "blackhole")
+            other.namespace.run(
+                "ip", version, "rule", "add", "sport", f"{first}-{last}", "blackhole"
+            )
 
 
 @contextmanager

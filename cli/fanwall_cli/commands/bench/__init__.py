@@ -303,6 +303,21 @@ def opening(testbed: "Testbed", sessions: Sessions = 100_000, repeats: Repeats =
     return measure(testbed.switch, sessions, repeats, testbed.progress)
 
 
+@benchmark(switch="embedded")
+def copying(
+    testbed: "Testbed",
+    controller_cpu: Annotated[
+        float, typer.Option(min=0.05, max=1, help="Cores for each controller, in the capped runs.")
+    ] = 0.5,
+    seconds: Annotated[int, typer.Option(min=1, max=20, help="Of each run.")] = 3,
+    repeats: Repeats = 3,
+) -> "Report":
+    """New sessions through a pair, which copies each, against a lone firewall."""
+    from fanwall_bench.control.copying import measure
+
+    return measure(testbed.switch, controller_cpu, seconds, repeats, testbed.progress)
+
+
 @benchmark(signatures=None, switch="embedded")
 def flood(
     testbed: "Testbed",
