@@ -40,6 +40,35 @@ def left(slot, payload):
     return any(payload in frame for _, frame in slot.released)
 
 
+@pytest.mark.parametrize("wrong_by", [-1, -60_000, 1, 2**31])
+def test_the_home_answers_a_syn_cookie_for_its_client_and_the_session_can_still_spread(
+    bed, wrong_by
+):
+    talk = Tcp(bed)
+    talk.send(CLIENT, flags=SYN)
+    scales, talk.scales = talk.scales, None
+    with bed.counting() as gained:
+        talk.stray(SERVER, flags=SYN | ACK, seq=777, ack=wrong_by)
+    assert causes(gained) == {"stream_error": 1}
+    assert resets(talk.slot) == [(CLIENT, (talk.next[CLIENT] + wrong_by) % 2**32)]
+    assert Ether(talk.slot.released[-1][1])[TCP].flags == "R"
+
+    talk.scales = scales
+    talk.next[CLIENT] -= 1
+    with bed.counting() as gained:
+        talk.open().reach_tail()
+    assert (causes(gained), talk.slot.spreads) == ({}, True)
+    proper = Tcp(bed).open().reach_tail()
+    assert talk.slot.session_flags == proper.slot.session_flags
+
+
+def test_a_wrong_syn_ack_draws_no_reset_once_the_session_is_answered(bed):
+    talk = Tcp(bed).open()
+    with bed.counting() as gained:
+        talk.stray(SERVER, flags=SYN | ACK, seq=777, ack=-5)
+    assert (causes(gained), resets(talk.slot)) == ({"stream_error": 1}, [])
+
+
 def test_a_rule_that_raises_no_alert_is_named(bed):
     talk = Tcp(bed).open()
     with bed.counting() as gained:

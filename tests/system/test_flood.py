@@ -44,6 +44,20 @@ table inet router {
 }
 """
 
+# Sends the site's own clients back to its published server, as if from another site with fanwall.
+TURN_BACK = f"""
+table ip back {{
+    chain arriving {{
+        type nat hook prerouting priority -100;
+        ip daddr {WEBSITE} tcp dport 8080 dnat to {PUBLISHED[4][0]}
+    }}
+    chain leaving {{
+        type nat hook postrouting priority 100;
+        ct status dnat snat to 198.19.1.1
+    }}
+}}
+"""
+
 _sites = count(1)
 
 
@@ -156,6 +170,14 @@ class TestDuringAFlood:
                 before = total(lab, "proofs")
                 assert fetch(client, version) == source
                 wait_until(lambda before=before: total(lab, "proofs") > before, what="its proof")
+
+    def test_a_client_whose_own_firewall_inspects_it_is_served(self, lab):
+        """Its Suricata drops the cookie, so the agent there must answer in its place."""
+        wan, page = lab.hosts["wan"], Page(WEBSITE, PAGE_BYTES, port=8080)
+        wan.run("nft", "-f", "-", stdin=TURN_BACK)
+        result = download(lab.hosts["guests"], page)
+        wan.run("nft", "flush", "ruleset")
+        assert (result.sha256, result.seen_from) == (page.sha256(), "198.19.1.1")
 
     def test_a_proven_client_is_still_inspected(self, lab):
         page = Page(PUBLISHED[4][0], 50_000, {9000: DROPPED}, port=8080)

@@ -207,7 +207,6 @@ static void send_reset(struct home *home, const struct held *cause, enum side fr
                        struct segment segment)
 {
     const struct tuple *tuple = &cause->session->tuple;
-    segment.flags = FLAG_RST | FLAG_ACK;
     struct probe_plan plan = {
         .tuple = from == CLIENT ? *tuple : tuple_reversed(tuple),
         .segment = segment,
@@ -223,6 +222,14 @@ static void send_reset(struct home *home, const struct held *cause, enum side fr
     ring_commit(home->server->link, length);
 }
 
+void drop_answer_cookie(struct home *home, const struct held *held)
+{
+    if (held->own && !shim_copy(held->frame + SHIM_AT) &&
+        shadow_is_wrong_answer(&held->session->flow.real, held->from, &held->segment))
+        send_reset(home, held, CLIENT,
+                   (struct segment){.seq = held->segment.ack, .flags = FLAG_RST});
+}
+
 /* Runs for every segment of an abandoned session. A host that ignores the reset for its sequence
  * number replies with an ACK, which gives the right number for the next reset. */
 void drop_reset(struct home *home, const struct held *held)
@@ -235,12 +242,14 @@ void drop_reset(struct home *home, const struct held *held)
     struct segment to_sender = {
         .seq = acknowledges ? segment->ack : 0,
         .ack = segment->seq + segment->length + (segment->flags & (FLAG_SYN | FLAG_FIN) ? 1 : 0),
+        .flags = FLAG_RST | FLAG_ACK,
     };
     send_reset(home, held, !held->from, to_sender);
     if (acknowledges) {
         struct segment to_receiver = {
             .seq = segment->seq + (segment->flags & FLAG_SYN ? 1 : 0),
             .ack = segment->ack,
+            .flags = FLAG_RST | FLAG_ACK,
         };
         send_reset(home, held, held->from, to_receiver);
     }

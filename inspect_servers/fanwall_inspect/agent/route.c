@@ -148,9 +148,11 @@ static void submit(struct home *home, struct session *session, struct held *held
     suricata_submit(home->suricata, ticket, held->frame + PACKET_AT, held->length - PACKET_AT);
 }
 
-static void record_syn(struct session_flags *flags, const struct held *held)
+static void record_syn(struct session *session, const struct held *held)
 {
-    if (held->segment.flags & FLAG_SYN && !flags->syn_seen[held->from]) {
+    struct session_flags *flags = &session->flags;
+    if (held->segment.flags & FLAG_SYN && !flags->syn_seen[held->from] &&
+        !shadow_is_wrong_answer(&session->flow.real, held->from, &held->segment)) {
         flags->syn_seen[held->from] = true;
         flags->scale[held->from] = held->segment.scale;
     }
@@ -170,7 +172,7 @@ static void send_home(struct home *home, struct session *session, struct held *h
     count_routed(session, held);
     if (session->flow.record == FLOW_OPEN)
         session->flow.seen = session->flow.real;
-    record_syn(&session->flags, held);
+    record_syn(session, held);
     session->flow.tcp_flags |= held->segment.flags;
     submit(home, session, held);
     probing_follow(home, session, held);

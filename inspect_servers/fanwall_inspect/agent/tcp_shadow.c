@@ -151,6 +151,15 @@ static bool echo_holds(const struct tcp_shadow *shadow, const struct segment *an
            !before(answer->echo, shadow->streams[CLIENT].last_ts);
 }
 
+bool shadow_is_wrong_answer(const struct tcp_shadow *shadow, enum side from,
+                            const struct segment *segment)
+{
+    const struct stream *client = &shadow->streams[CLIENT];
+    return shadow->phase == PHASE_SYN_SENT && from == SERVER && segment->length == 0 &&
+           (segment->flags & ~FLAG_ECE) == (FLAG_SYN | FLAG_ACK) &&
+           segment->ack - client->last_ack > client->next_seq - client->last_ack;
+}
+
 static void track_handshake(struct tcp_shadow *shadow, enum side from,
                             const struct segment *segment)
 {
@@ -185,7 +194,7 @@ void shadow_track(struct tcp_shadow *shadow, enum side from, const struct segmen
 {
     if (shadow->phase == PHASE_ESTABLISHED)
         track_established(shadow, from, segment);
-    else if (shadow->phase != PHASE_UNTRACKED)
+    else if (shadow->phase != PHASE_UNTRACKED && !shadow_is_wrong_answer(shadow, from, segment))
         track_handshake(shadow, from, segment);
 }
 

@@ -36,6 +36,11 @@ void shadow_follow_series(unsigned series);
 
 void shadow_track(struct tcp_shadow *shadow, enum side from, const struct segment *segment);
 
+/* Whether the segment is an empty SYN-ACK that acknowledges some other SYN than the waiting
+ * client's, as a SYN cookie does. Suricata drops it and learns nothing. */
+bool shadow_is_wrong_answer(const struct tcp_shadow *shadow, enum side from,
+                            const struct segment *segment);
+
 /* Steady means established, with no data outside the window and no ACK of unseen data. */
 bool shadow_is_steady(const struct tcp_shadow *shadow);
 
