@@ -43,7 +43,7 @@ def state(tmp_path):
     return Path(shutil.copy(VERSION_1, tmp_path / "state.sqlite3"))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_earlier_format_opens_whole_and_takes_changes(state, version):
     shutil.copy(VERSION_1.with_name(f"state-{version}.sqlite3"), state)
     store = Store(state.parent)
@@ -58,6 +58,19 @@ def test_an_earlier_format_opens_whole_and_takes_changes(state, version):
         *[(None, "ada", "café"), (None, None, None), (None, None, None)]
     ]
     assert store.manual_blocks() == after
+
+
+def test_format_4_keeps_its_feeds_and_takes_a_pairs_copies(state):
+    shutil.copy(VERSION_1.with_name("state-4.sqlite3"), state)
+    store, copies = (
+        Store(state.parent),
+        {Path("/missing"): Feed(0, "", ()), Path("/a"): Feed(0, "", (1,))},
+    )
+    store.keep_feeds(copies)
+    store.set_note("name", [1])
+    store = Store(state.parent)
+    assert store.feed(FEED) == Feed(1, "192.0.2.0/24\n")
+    assert ({path: store.feed(path) for path in copies}, store.note("name")) == (copies, [1])
 
 
 @pytest.mark.parametrize("fault", ["fill", "make_read_only"])

@@ -1,21 +1,26 @@
 """What the active member copies of its configuration, between two real controllers."""
 
 import shutil
+import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from ipaddress import ip_address
 
 import pytest
-from scapy.layers.inet import UDP
+from scapy.layers.dhcp import BOOTP, DHCP
+from scapy.layers.inet import IP, UDP
+from scapy.layers.l2 import Ether
 
 from fanwall.errors import FanwallError
 from fanwall_lab.waiting import wait_until
 from tests.controller.harness import Talk
 from tests.pair.harness import MEMBERS, policy
+from tests.support import clocks
 
 NO_DNS = "{name: no-dns, service: udp/53, action: deny}"
 NO_NTP = "{name: no-ntp, service: udp/123, action: deny}"
-X, Y, Z = "198.51.100.1", "198.51.100.2", "198.51.100.3"
+X, Y, Z = "198.51.100.1", "198.51.100.3", "198.51.100.5"
 
 
 def ranges(address):
@@ -127,8 +132,8 @@ def test_an_unconfirmed_commit_is_rolled_back_by_the_member_that_takes_over(pair
     _, standby = members
     pair.commit(policy(NO_DNS), confirm=3)
     pair.kill(pair.active)
-    wait_until(lambda: standby.call("history")[0]["cause"] == "unconfirmed", 60)
-    assert text_of(standby) == policy()
+    wait_until(lambda: standby.status()["confirm_by"] is None, 60)
+    assert (standby.call("history")[0]["cause"], text_of(standby)) == ("unconfirmed", policy())
 
 
 @pytest.mark.long
@@ -145,6 +150,7 @@ def test_a_standby_with_no_link_does_not_undo_a_confirmed_commit(pair, members):
     assert (text_of(standby), standby.status()["confirm_by"]) == (policy(NO_DNS), None)
 
 
+@pytest.mark.long
 def test_a_restarted_member_catches_up_whatever_its_own_file_says(pair, members):
     active, standby = members
     name, file = pair.standby, standby.settings.policy_file
@@ -228,3 +234,143 @@ def test_the_pair_cannot_be_removed_while_the_standby_runs(pair):
     alone = "\n".join(line for line in policy().splitlines() if not line.startswith("pair:"))
     with pytest.raises(FanwallError, match="stop the standby first"):
         pair.commit(alone)
+
+
+def rule(sid):
+    return f'alert tcp any any -> any any (msg:"rule"; content:"x"; sid:{sid};)\n'
+
+
+@pytest.mark.long
+def test_a_members_own_files_count_only_once_they_change(pair, members, tmp_path):
+    """The members share a disk here, so the files are spoilt before the standby gets its copies."""
+    active, standby = members
+    stale, missing, rules = (tmp_path / name for name in ("stale", "missing", "local.rules"))
+    text = policy(more=f"block_lists: [{stale}, {missing}]\ninspection: {{signatures: [{rules}]}}")
+    commit = {"path": str(tmp_path / "policy.yaml"), "text": text}
+    stale.write_text(f"{X}\n")
+    missing.write_text(f"{Y}\n")
+    roots = []
+    with cut(pair, "link"):
+        for sid in (1, 2):
+            rules.write_text(rule(sid))
+            active.call("commit", **commit)
+            roots.append(active.status()["signatures"])
+        stale.write_text(f"{Z}\n")
+        missing.unlink()
+        rules.unlink()
+    in_step(pair)
+    pair.failover()
+    standby.start_controller()
+    standby.wait_ready()
+    if in_step(pair)[0] is not standby:
+        pair.failover()
+    assert standby.call("commit", **commit)["warnings"] == []
+    standby.call("block_reload")
+    assert (blocked(standby), standby.status()["signatures"]) == ([X, Y], roots[1])
+
+    standby.call("rollback", revision=standby.status()["revision"] - 2)
+    assert active.status()["signatures"] == standby.status()["signatures"] == roots[0]
+    stale.touch()
+    rules.write_text(rule(3))
+    standby.call("block_reload")
+    standby.call("reload_signatures")
+    assert blocked(active) == blocked(standby) == [Y, Z]
+    assert active.status()["signatures"] == standby.status()["signatures"] not in roots
+
+
+@pytest.mark.long
+def test_a_standby_that_cannot_apply_a_revision_says_so_on_both(pair, members, tmp_path):
+    small, large = members
+    settings, large.settings = large.settings, replace(large.settings, profile="large")
+    try:
+        large.start_controller()
+        large.wait_ready()
+        pair.failover()
+        addresses = (ip_address(0x0B000000 + 2 * n) for n in range(5000))
+        (feed := tmp_path / "feed.txt").write_text("".join(f"{each}\n" for each in addresses))
+        [warning] = pair.commit(policy(NO_DNS, more=f"block_lists: [{feed}]"))["warnings"]
+        assert "has room for 4,096" in warning
+        for member in members:
+            wait_until(lambda member=member: "has room for 4,096" in problems(member))
+        assert text_of(small) == policy()
+        wait_until(lambda: not large.status()["pair"]["caught_up"])
+        with pytest.raises(FanwallError, match="has yet to copy the policy"):
+            large.call("failover")
+        large.call("rollback")
+        in_step(pair)
+        wait_until(lambda: not problems(small) and not problems(large))
+    finally:
+        large.settings = settings
+        large.start_controller()
+        large.wait_ready()
+
+
+def answer_to_request(pair, mac, address):
+    options = [("message-type", "request"), ("requested_addr", address), "end"]
+    packet = IP(src="0.0.0.0", dst="255.255.255.255") / UDP(sport=68, dport=67)
+    packet /= BOOTP(chaddr=bytes.fromhex(mac.replace(":", "")), flags="B") / DHCP(options=options)
+
+    def answered():
+        pair.wall.send("lan", bytes(Ether(src=mac, dst="ff:ff:ff:ff:ff:ff") / packet))
+        frames = (Ether(frame) for _, frame in pair.wall.drain())
+        return [each for each in frames if DHCP in each and each[BOOTP].op == 2]
+
+    pair.wall.drain()
+    return {5: "ack", 6: "nak"}[wait_until(answered, 60)[0][DHCP].options[0][1]]
+
+
+DHCP_SERVER = policy().replace("port: 1,", "port: 1, dhcp: {range: 10.0.0.100-10.0.0.109},")
+
+
+def test_the_other_member_gives_no_leased_address_away(pair):
+    pair.commit(DHCP_SERVER)
+    assert answer_to_request(pair, "02:00:00:00:00:01", "10.0.0.100") == "ack"
+    pair.failover()
+    assert answer_to_request(pair, "02:00:00:00:00:02", "10.0.0.100") == "nak"
+
+
+@pytest.mark.long
+def test_blocks_leases_and_deadlines_keep_their_time_left_under_another_clock(
+    pair, members, tmp_path, monkeypatch
+):
+    active, standby = members
+    (step := tmp_path / "step").write_text(str(ahead := 10**6))
+    with monkeypatch.context() as patch:
+        patch.setattr("fanwall_lab.firewall.FANWALL", (sys.executable, clocks.__file__, step))
+        standby.start_controller()
+    try:
+        standby.wait_ready()
+        in_step(pair)
+        due = pair.commit(DHCP_SERVER, confirm=600)["confirm_by"]
+        expires = active.call("block_add", v4=ranges(X), seconds=600)["expires"]
+        assert answer_to_request(pair, "02:00:00:00:00:01", "10.0.0.100") == "ack"
+        [lease] = wait_until(lambda: standby.call("leases")["clients"])
+        assert [
+            standby.status()["confirm_by"] - due,
+            standby.call("block_list")["expires"][f"{X}/32"] - expires,
+            lease["expires"] - active.call("leases")["clients"][0]["expires"],
+        ] == pytest.approx([ahead] * 3, abs=60)
+        active.call("block_add", v4=ranges(Y), seconds=2)
+        wait_until(lambda: standby.status()["blocked"] == 1, 60)
+        active.call("confirm")
+    finally:
+        standby.start_controller()
+        standby.wait_ready()
+
+
+@pytest.mark.long
+def test_a_host_name_that_only_the_active_can_look_up_works_after_a_failover(
+    pair, members, tmp_path
+):
+    command = [
+        *("dnsmasq", "-d", "-C/dev/null", "--no-resolv", "--no-hosts", "--local=/test/"),
+        *("--listen-address=127.0.0.1", "--port=5353", "--bind-interfaces"),
+        f"--host-record=bad.test,{X}",
+    ]
+    with members[0].namespace.start("dnsmasq", command, tmp_path / "dnsmasq.log") as resolver:
+        resolver.wait_for_output("started")
+        more = 'addresses: {bad: {host: bad.test, resolver: "127.0.0.1:5353"}}'
+        pair.commit(policy("{name: no-bad, destination: bad, action: deny}", more=more))
+        assert problems(members[1]) == ""
+    pair.failover()
+    is_dropped(pair, "policy", server=X)
