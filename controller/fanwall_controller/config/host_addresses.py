@@ -89,13 +89,12 @@ class HostAddresses:
 
     def take(self, held: Mapping[Host, Addresses], clock_offset: float) -> None:
         """Takes the answers of a pair's active member, since its sessions go by those."""
-        self.contents = {
-            host: self.contents[host]
-            if host in self._held and self._held[host].keys() == addresses.keys()
-            else as_listed(list(addresses))
+        self.contents = self.contents | {
+            host: as_listed(list(addresses))
             for host, addresses in held.items()
+            if host not in self._held or self._held[host].keys() != addresses.keys()
         }
-        self._held = {
+        self._held |= {
             host: {address: left and left + clock_offset for address, left in addresses.items()}
             for host, addresses in held.items()
         }

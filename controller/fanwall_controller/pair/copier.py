@@ -101,7 +101,9 @@ class Copier:
             self._wake.clear()
             wanted = self._wanted() if self._roles.sends else self._taken
             is_due = wanted != self._failed or self._retry_at <= time.monotonic()
-            if wanted != self._taken and is_due:
+            if wanted == self._taken:
+                self._taken = wanted  # the same objects compare at once, and equal lists do not
+            elif is_due:
                 await self._offer(wanted)
             self._tried.set()
             self._tried = asyncio.Event()
@@ -112,6 +114,7 @@ class Copier:
     async def _offer(self, wanted: object) -> None:
         began, is_ours = time.monotonic(), True
         self._offers += 1
+        self._taken = None  # if this fails, even a return to that version must be offered
         try:
             offer, is_ours = await self._part.offer(), False
             news, is_ours = await self._link.call(self._channel, offer), True
