@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ _POLICY = f"""{NETWORK}
 timeouts: {{services: {{tcp/{_BRIEF_PORT}: {_BRIEF_SECONDS}}}}}
 rules:
 {OUTBOUND}"""
-_CHUNK = 8  # windows of calls, between looks at the clock
+_CHUNK = 4  # windows of calls, between looks at the clock
 _MOST_A_SECOND = 40_000  # no controller is faster, so this many first packets are enough
 _AIM, _MOST_BEHIND_SECONDS = 0.85, 1
 
@@ -38,9 +39,10 @@ class _Work(NamedTuple):
     warm_up: float  # seconds, until sessions are copied, and ended if they end, as fast as opened
 
 
+_UNCAPPED = "TCP, left open"
 _WORK = {
-    "UDP, left open": _Work(UDP, PORT, 0.5),
-    "TCP, left open": _Work(TCP, PORT, 0.5),
+    "UDP, left open": _Work(UDP, PORT, 1),
+    _UNCAPPED: _Work(TCP, PORT, 1),
     f"TCP, ended after {_BRIEF_SECONDS} s": _Work(TCP, _BRIEF_PORT, 2 * _BRIEF_SECONDS),
 }
 
@@ -67,7 +69,7 @@ class Row:
     behind_seconds: float
 
     @staticmethod
-    def of(sessions: str, cap: float, alone: list[_Run], paired: list[_Run]) -> "Row":
+    def of(sessions: str, cap: float, alone: Sequence[_Run], paired: Sequence[_Run]) -> "Row":
         (rate, cpu, _), (paired_rate, paired_cpu, behind) = (
             map(Figure.of, zip(*runs, strict=True)) for runs in (alone, paired)
         )
@@ -85,7 +87,7 @@ class Copying(Report):
             f"New sessions a second with NAT, through a lone firewall and through a pair, on the"
             f" {self.switch} switch. Every session lives long enough to be copied. The CPU time is"
             f' that of the lone controller and of the active one. "Behind" is the most that the'
-            f" standby lagged at the end of a run"
+            f" standby lagged at the end of a run, which includes the age at which sessions are copied"
         )
 
     def table(self) -> list[dict[str, str]]:
@@ -129,19 +131,16 @@ class _Side:
             for thread in Path(f"/proc/{firewall.controller.pid}/task").iterdir():
                 self.lab.caps.add_thread(name, int(thread.name))
 
-    def run(self, packets: Sequence[bytes], cap: float, warm_up: float, seconds: float) -> _Run:
+    def run(self, packets: Sequence[bytes], warm_up: float, seconds: float) -> _Run:
         """The warm-up leaves as much to copy in the measured time as that leaves for later."""
         controller, copied = self.lab.firewall.controller, self._copied()
         assert controller
-        self.cap(cap)
         warmed = self._call_for(packets, 0, warm_up)
         began, cpu = time.perf_counter(), cpu_seconds(controller)
         total = self._call_for(packets, warmed, seconds)
         rate = (total - warmed) / (time.perf_counter() - began)
         cpu_us = 1e6 * (cpu_seconds(controller) - cpu) / (total - warmed)
         uncopied = total - (self._copied() - copied) if self.lab.pair else 0
-        self.cap(0)
-        self.end_sessions()
         return _Run(rate, cpu_us, uncopied / rate)
 
     def _copied(self) -> int:
@@ -159,6 +158,7 @@ class _Side:
         return start
 
     def end_sessions(self) -> None:
+        self.cap(0)
         self.lab.firewall.call("sessions", kill=True, community_ids=False)
         firewalls = self.lab.firewalls.values()
         wait_until(lambda: not any(each.call("sync")["sessions"] for each in firewalls), 120)
@@ -183,18 +183,32 @@ def _side(switch: SwitchKind, *, pair: bool) -> Iterator[_Side]:
         yield side
 
 
+def _at_once(sides: list[_Side], cap: float, run: Callable[[_Side], _Run]) -> list[_Run]:
+    """So the standby's load, and the machine's changing speed, weigh on both sides alike."""
+    for side in sides:
+        side.cap(cap)
+    with ThreadPoolExecutor(len(sides)) as threads:
+        runs = list(threads.map(run, sides))
+    for side in sides:
+        side.end_sessions()
+    return runs
+
+
+def _in_turn(sides: list[_Side], run: Callable[[_Side], _Run]) -> list[_Run]:
+    return [_at_once([side], 0, run)[0] for side in sides]
+
+
 def measure(
     switch: SwitchKind, cap: float, seconds: int, repeats: int, progress: Progress
 ) -> Copying:
-    rows = []
     with _side(switch, pair=False) as alone, _side(switch, pair=True) as paired:
-        for name, (protocol, port, warm_up) in _WORK.items():
-            calls = int(_MOST_A_SECOND * (warm_up + seconds))
+        sides, rows = [alone, paired], []
+        for name, share in [*((name, cap) for name in _WORK), (_UNCAPPED, 0)]:
+            protocol, port, warm_up = _WORK[name]
+            calls = int(_MOST_A_SECOND * (share or 1) * (warm_up + seconds + 1))
             packets = alone.callers.first_packets(calls, protocol, port)
-            for share in (cap, 0):
-                trials = {
-                    f"{name}, {label}": partial(side.run, packets, share, warm_up, seconds)
-                    for label, side in (("alone", alone), ("in a pair", paired))
-                }
-                rows.append(Row.of(name, share, *run_rounds(trials, repeats, progress).values()))
-    return Copying(Machine(), switch, sorted(rows, key=lambda row: not row.cap))
+            run = partial(_Side.run, packets=packets, warm_up=warm_up, seconds=seconds)
+            trial = partial(_at_once, sides, share, run) if share else partial(_in_turn, sides, run)
+            rounds = run_rounds({name: trial}, repeats, progress)[name]
+            rows.append(Row.of(name, share, *zip(*rounds, strict=True)))
+    return Copying(Machine(), switch, rows)

@@ -62,8 +62,8 @@ _make_copy = maker(Copy)
 
 
 def pack_copy(flags: int, client_key: Key, server_key: Key, gateways: int, age: float) -> bytes:
-    head = _COPY.pack(flags, len(client_key), gateways, min(int(100 * age), _OLDEST))
-    return head + client_key + server_key
+    centiseconds = int(100 * age) if age < _OLDEST / 100 else _OLDEST
+    return _COPY.pack(flags, len(client_key), gateways, centiseconds) + client_key + server_key
 
 
 def pack_name(name: Name) -> bytes:

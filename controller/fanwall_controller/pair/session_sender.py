@@ -36,11 +36,11 @@ from fanwall_controller.sessions.table import ON_PEER
 
 # A session is copied at the first of these ages, in seconds, at which its handshake is over. So
 # short sessions and forged SYNs cost the peer nothing. After the last, `Expiry` takes over asking.
-_AGES = (0.25, 0.75, 1.75, 3.75)
+_AGES = (0.3, 0.7, 1.7, 3.7)
 _PRESUMED_SECONDS = 1  # at a handover, a younger session has most likely connected, or soon will
-_TICK = 0.05
-_BATCH = 256  # sessions or ends
-_WINDOW = 8  # batches that the peer may have yet to apply; an urgent one waits behind these
+_TICK = 0.1
+_BATCH = 1024  # sessions or ends; a batch costs as much as a hundred sessions in it
+_WINDOW = 4  # batches that the peer may have yet to apply; an urgent one waits behind these
 _FINAL = ("closed", "killed", "reopened")
 
 
@@ -160,9 +160,9 @@ class Sender:
         if not self.is_heard:
             return []
         shared = self.shared
-        sessions = [s for s in sessions if not (s.ended or shared[s.slot])]
-        self._changed |= dict.fromkeys(filter(_is_ripe, sessions))
-        opening = [s for s in sessions if s.state is OPENING and not s.is_own]
+        sessions = [s for s in sessions if not (s.ended or shared[s.slot] or s.is_own)]
+        self._changed |= {s: None for s in sessions if s.state is ESTABLISHED}
+        opening = [s for s in sessions if s.state is OPENING]
         await self._controller.expiry.ask_states(opening)  # the answers reach _on_changed
         return [session for session in opening if session.state is OPENING]
 
@@ -251,12 +251,13 @@ class Sender:
         sessions = [session for session in sessions if not session.ended]
         ends, killed = self._take_ends(sessions)
         new = [session for session in sessions if not shared[session.slot]]
-        urgent = [session for session in sessions if session in self._urgent]
+        urgent = self._urgent.keys() & sessions if self._urgent else ()
         given = [session.traffic for session in sessions] if with_traffic else []
         copies = list(map(self.pack, sessions, repeat(now), given or repeat(None)))
+        forget = self._changed.pop
         for session in sessions:
             shared[session.slot] = generation
-            self._changed.pop(session, None)
+            forget(session, None)
         for session in urgent:
             del self._urgent[session]
         try:

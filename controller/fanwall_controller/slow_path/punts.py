@@ -114,6 +114,10 @@ class Punts:
                 if len(self._early) >= MAX_HELD:
                     raise Drop("shed_held")
                 self._early.append(punted)
+            elif reason == _STATE:  # the answer to a query; a pair asks about every connection
+                if session := self._table.at(slot, epoch):
+                    session.spread = session.home_bucket is not None and helper != 0
+                    self._expiry.on_state(session, flags)
             elif not has_waited and (
                 (reason == _NEW_LOCAL and self.takes_local(without_shim(punted)))
                 or self.queue.defers(reason, interface, punted, flood)
@@ -125,12 +129,8 @@ class Punts:
                 self._on_new_local(self._interface(interface), without_shim(punted), flood)
             elif handle := self._handlers.get(reason):
                 handle(self._interface(interface), *split_shim(punted))
-            elif session := self._table.at(slot, epoch):
-                if reason == _CLOSED:
-                    self._expiry.on_closed(session)
-                else:  # STATE, the answer to a query
-                    session.spread = session.home_bucket is not None and helper != 0
-                    self._expiry.on_state(session, flags)
+            elif reason == _CLOSED and (session := self._table.at(slot, epoch)):
+                self._expiry.on_closed(session)
         except Drop as drop:
             self._context.events[str(drop)] += 1
         except Exception:  # one packet must never stop the firewall

@@ -308,8 +308,8 @@ def copying(
     testbed: "Testbed",
     controller_cpu: Annotated[
         float, typer.Option(min=0.05, max=1, help="Cores for each controller, in the capped runs.")
-    ] = 0.5,
-    seconds: Annotated[int, typer.Option(min=1, max=20, help="Of each run.")] = 3,
+    ] = 0.3,
+    seconds: Annotated[int, typer.Option(min=1, max=20, help="Of each run.")] = 4,
     repeats: Repeats = 3,
 ) -> "Report":
     """New sessions through a pair, which copies each, against a lone firewall."""
