@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from fanwall.errors import FanwallError
@@ -49,18 +50,23 @@ def read_key(path: Path) -> Key:
             if os.fstat(file.fileno()).st_mode & 0o007:
                 raise FanwallError(f"every user may use the pair's key {path}; `chmod o=` it")
             text = file.read(_LARGEST_FILE)
-        found, private = _CERTIFICATE.search(text), _PRIVATE_KEY.search(text)
-        if not private:
-            raise ValueError
-        certificate = ssl.PEM_cert_to_DER_cert(found[0].decode() if found else "")
-        client = _context(ssl.PROTOCOL_TLS_CLIENT, path, certificate)
-        server = _context(ssl.PROTOCOL_TLS_SERVER, path, certificate)
+        return _key_in(path, text)
     except (ssl.SSLError, ValueError):
         raise FanwallError(f"{path} is not a whole key for a pair; {_HOW}") from None
     except FileNotFoundError:
         raise FanwallError(f"the pair's key {path} is missing; {_HOW}") from None
     except OSError as error:
         raise FanwallError(f"cannot read the pair's key {path}: {error.strerror}") from None
+
+
+@lru_cache(maxsize=2)  # the file is read every second, and a TLS context is slow to make
+def _key_in(path: Path, text: bytes) -> Key:
+    found, private = _CERTIFICATE.search(text), _PRIVATE_KEY.search(text)
+    if not private:
+        raise ValueError
+    certificate = ssl.PEM_cert_to_DER_cert(found[0].decode() if found else "")
+    client = _context(ssl.PROTOCOL_TLS_CLIENT, path, certificate)
+    server = _context(ssl.PROTOCOL_TLS_SERVER, path, certificate)
     secret = hashlib.sha256(b"".join(private[1].split())).digest()
     return Key(hashlib.sha256(certificate).hexdigest()[:16], client, server, secret)
 
