@@ -161,12 +161,12 @@ def dropped(wall):
     return wall.call("sync")["servers"]["ids1"]["dropped"]
 
 
-def is_stopped(wall, talk, transport):
+def is_stopped(wall, talk, transport, resets=0):
     """Sends from the client what the server must drop. Only resets may come out."""
     before = dropped(wall)
     wall.send(talk.near, talk.from_client(transport))
     wait_until(lambda: dropped(wall) > before, what="the server to drop the packet")
-    out = [IP(frame[14:]) for _, frame in wall.drain()]
+    out = [IP(frame[14:]) for _, frame in wall.collect(resets)]
     return all(TCP in packet and packet[TCP].flags.R for packet in out)
 
 
@@ -241,8 +241,8 @@ def test_a_profile_lets_a_judged_session_go_on_and_judges_one_that_has_yet_to_sp
     move(pair)
     judged.server_says(tcp("PA", 5001 + len(head), 1001 + len(good)) / b"body")
     polite.client_says(tcp("PA", 1001, 5001) / good)
-    assert is_stopped(wall, rude, tcp("PA", 1001, 5001) / request("bad.example"))
-    assert is_stopped(wall, nameless, tcp("PA", 1001, 5001) / bytes(range(64)))
+    assert is_stopped(wall, rude, tcp("PA", 1001, 5001) / request("bad.example"), resets=2)
+    assert is_stopped(wall, nameless, tcp("PA", 1001, 5001) / bytes(range(64)), resets=2)
 
 
 @every_move
@@ -281,20 +281,20 @@ def test_tcp_state_moves_and_a_connection_closes_on_the_other_member(pair):
 
 def test_the_standby_gets_no_half_open_session_and_loses_killed_and_idle_ones(pair):
     wall, standby = pair.wall, pair[pair.standby]
-    taken = standby.status()["controller"].get("copies_taken", 0)
-    Talk(wall).client_says(tcp("S", 1000))
+    (half_open := Talk(wall)).client_says(tcp("S", 1000))
     brief, killed = Talk(wall, port=BRIEF), Talk(wall, D).open()
 
     def has_both():
         brief.exchange_datagrams()
-        return len(standby.call("sessions")) == 2
+        ports = {each["source_port"] for each in standby.call("sessions")}
+        assert half_open.client_port not in ports
+        return ports == {brief.client_port, killed.client_port}
 
     wait_until(has_both)
     with pytest.raises(FanwallError, match="is the standby"):
         standby.call("sessions", kill=True)
     kill_by_port(wall, killed.port)
     wait_until(lambda: not standby.call("sessions"))
-    assert standby.status()["controller"]["copies_taken"] - taken <= 3  # `brief` may have lapsed
 
 
 @pytest.mark.long

@@ -87,7 +87,7 @@ class Copying(Report):
             f"New sessions a second with NAT, through a lone firewall and through a pair, on the"
             f" {self.switch} switch. Every session lives long enough to be copied. The CPU time is"
             f' that of the lone controller and of the active one. "Behind" is the most that the'
-            f" standby lagged at the end of a run, which includes the age at which sessions are copied"
+            f" standby lagged at the end of a run, with the age that a session must reach"
         )
 
     def table(self) -> list[dict[str, str]]:
