@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -23,7 +24,6 @@ from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import MB, WEBSITE, counted, lab_for
 from tests.support.unprivileged import UNPRIVILEGED, open_directory
-from tests.system.test_flood import flood
 
 LAN, LAN6, WAN, WEBSITE6 = "10.0.1.1", "2001:db8:1::1", "198.51.100.1", "2001:db8:e::10"
 POLICY = f"""
@@ -195,6 +195,15 @@ def test_a_connection_outlasts_a_crash_of_the_controller(lab):
             assert served.recv(99) == b"while down"
             served.sendall(b"after")
             assert client.recv(99) == b"after"
+
+
+def flood(host, frames, rate):
+    start, burst = time.monotonic(), max(rate // 200, 1)
+    with host.namespace.packet_socket("eth0") as raw:
+        for number, frame in enumerate(frames):
+            if number % burst == 0:
+                time.sleep(max(start + number / rate - time.monotonic(), 0))
+            raw.send(frame)
 
 
 def test_forged_neighbours_take_only_a_share_of_linuxs_table(lab):
