@@ -245,9 +245,13 @@ def test_an_active_that_wakes_to_find_another_gives_way_however_busy_it_was(acti
     assert active.after(1) is Role.STANDBY
 
 
-def test_an_active_that_wakes_and_finds_no_other_stays(active):
+def test_an_active_that_wakes_and_finds_its_standby_competes_as_before(active):
     active.stall(4)
-    assert active.after(10) is Role.ACTIVE and active.events["became_active"] == 1
+    assert active.after(1) is Role.ACTIVE and active.events["became_active"] == 1
+    active.controller.table, active.link.is_cut = range(1000), True
+    active.after(0.7)
+    active.peer_priority = 120
+    assert active.after(1) is Role.ACTIVE
 
 
 def test_a_commit_takes_an_active_out_of_its_pair_and_back_with_no_silence(active):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fanwall.errors import FanwallError
@@ -20,6 +21,7 @@ _STEP_SECONDS = 10
 _HURRIED_SECONDS = 0.5  # for the last copies, while traffic is being lost
 _MENDED_SECONDS = 5  # that the standby must be rid of a fault, since the active's may end too
 _RETRY_SECONDS = 5
+_CATCHING_UP_SECONDS = 3
 
 
 class FailingOver(Operations):
@@ -48,6 +50,10 @@ class FailingOver(Operations):
         if self._handing_over.locked():
             raise FanwallError("a failover is under way already")
         async with self._handing_over:
+            with suppress(TimeoutError):  # it is behind for a moment after any change of role
+                async with asyncio.timeout(_CATCHING_UP_SECONDS):
+                    while self._roles.sends and self._election.peer and self._election.peer.behind:
+                        await self._election.reviewed.wait()
             self._check()
             await self._hand_over(is_hurried=False)
         assert self._daemon.policy.pair

@@ -173,6 +173,8 @@ class Election:
         # A report stays for seconds after the link has been cut.
         is_fresh = self._link.peer_acknowledges(_SILENT_SECONDS)
         self._has_standby = bool(peer and peer.role is not Role.ACTIVE and is_fresh)
+        if self._has_standby and now > self._presence.awake_at + _SILENT_SECONDS:
+            self._yields_until = 0  # it would have said by now if it had taken over
         if not self._hears_peer:
             self._hearing_since = inf
         elif self._hearing_since == inf:

@@ -88,7 +88,8 @@ class NextHops:
             if not (controller := self._controller):
                 continue
             if (self._roles.own, self._roles.peer) == (Role.STANDBY, Role.ACTIVE):
-                self._ask(controller)
+                if "policy" not in self._roles.behind:  # which gives the interfaces their ids
+                    self._ask(controller)
             elif time.monotonic() > self._keep_until:
                 self._drop_borrowed(controller)
             with suppress(LinkDown):
