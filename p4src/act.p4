@@ -45,10 +45,13 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
         const default_action = drop;
     }
 
-    // The meter and the counter are both indexed by reason << 6 | zone.
+    // The meter and the counters are all indexed by reason << 6 | zone.
     PACKET_METER(punts, OUTCOMES / 2, bit<12>);
     COUNTER(outcomes, OUTCOMES, bit<12>);
+    // What each cell of the meter has refused, by which the controller finds a flood.
+    COUNTER(overflows, OUTCOMES / 2, bit<12>);
     PAIRER(punt_index);
+    PAIRER(overflow_index);
     PAIRER(outcome_index);
     PAIRER(excess_index);
 #define OUTCOME(pairer, reason) PAIR(pairer, ((bit<8>)reason)[5:0], meta.zone)
@@ -83,6 +86,8 @@ control Act(in headers_t hdr, inout meta_t meta, INGRESS_PARAMS) {
             COUNT_AT(rationed, meta.flood);
         } else if (meta.reason == reason_t.CHALLENGED && meta.syn == 1) {
             COUNT_AT(challenged_syns, meta.flood);
+        } else if (meta.color != GREEN) {
+            COUNT_AT(overflows, OUTCOME(overflow_index, meta.reason));
         }
     }
 }

@@ -13,7 +13,12 @@ class FloodUsesUpOnlyItsOwnPunts(FirewallTest):
         self.limit("punts", outcome_index(Reason.NEW_SESSION, self.lan.interface.zone.id), BURST)
         session = self.open(udp(CLIENT, SITE))
         syn = self.lan.frame(tcp(CLIENT, SITE).packet())
+        cell = outcome_index(Reason.NEW_SESSION, self.lan.interface.zone.id)
+        before = self.target.count("overflows", cell)
         punted = self.floods(Reason.NEW_SESSION, Reason.PUNT_RATE, self.lan, syn, FLOOD)
+        self.wait_for(
+            lambda: self.target.count("overflows", cell), before + FLOOD - punted, "the overflow"
+        )
         self.assertIn(punted, MOSTLY_CUT)
         self.passes(session)
         self.punts(Reason.REPORT, self.lan, tcp(CLIENT, SITE, 23).packet())

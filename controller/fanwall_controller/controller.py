@@ -128,7 +128,7 @@ class Controller:
                 self._limits.keep_throttling,
                 self._limits.keep_following_machine,
                 partial(self._limits.keep_pacing, self.punts.queue),
-                partial(self.guard.keep_guarding, self._drain),
+                partial(self.guard.keep_guarding, self.punts.queue, self._drain),
                 self.neighbours.keep_writing,
                 self.neighbours.keep_fresh,
                 self.servers.keep_watching,
@@ -246,13 +246,13 @@ class Controller:
         """`judged` means that every session has already been checked against this policy."""
         policy = rib.policy
         await self._limits.configure(policy)
-        await self.guard.follow(policy)
         timeouts_changed = policy.timeouts != self.context.policy.timeouts
         # Routes change in place, so first end the sessions that they would misroute, and open none.
         reroutes = await self.installer.reroutes(prepared)
         self.table.paused |= reroutes
         await self.router.write_gateways(rib)
         self.router.use(rib)
+        await self.guard.follow(policy)
         await self.ports.follow_policy()
         await self.servers.follow_policy()
         if reroutes:

@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from fanwall.flows import ICMP, TCP, UDP, Flow
 from fanwall.headers import Reason
+from fanwall.policy import parse_policy
 from fanwall.policy.model import Zone
+from fanwall.program.pipeline import Pipeline
 from fanwall_controller.slow_path.flood import CALM_SECONDS, Flood, max_min, share_out
 from fanwall_controller.slow_path.flood_targets import Target, heaviest
+from tests.controller.harness import policy
 
 ANY = None
 
@@ -74,6 +77,16 @@ def test_a_flood_is_forged_while_many_of_its_syns_never_come_back(challenged, re
     syns.observe(100, 7, 9, 1500)
     syns.observe(101, 7 + challenged, 9 + returned, 1500)
     assert syns.forged_until == (101 + CALM_SECONDS if is_forged else 0)
+
+
+@pytest.mark.parametrize("zone", ["outside", "left"])
+@pytest.mark.parametrize("target", [(4, TCP), (4, TCP, 1, 0), (6, TCP, 1 << 127), (4, 0, 0)])
+def test_a_flood_is_read_back_from_its_entry(zone, target):
+    parsed, pipeline = parse_policy(policy()), Pipeline.load()
+    old = Flood.beginning(7, parsed.zones[zone], Reason.NEW_SESSION, Target(*target), parsed, 0)
+    old.try_challenging(0)
+    new = Flood.from_entry(pipeline.decode(pipeline.encode(old.entry)), parsed, 0)
+    assert vars(new) == vars(old)
 
 
 def test_a_pause_does_not_end_a_flood():

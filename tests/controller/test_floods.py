@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from itertools import count, cycle, islice, takewhile
 
 import pytest
-from scapy.layers.inet import ICMP, TCP, UDP
+from scapy.layers.inet import ICMP, TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.l2 import Ether
 from scapy.utils import checksum
 
@@ -20,6 +20,7 @@ from tests.controller.test_overload import send_at
 LIMIT, RATE = 100, 1000
 RULES = (
     "{name: inbound, from: outside, to: inside, action: allow}",
+    "{name: across, from: right, action: allow}",
     "{name: own, from: outside, to: self, service: tcp/22, action: allow}",
 )
 FORGED = {4: ip_address("100.64.0.0"), 6: ip_address("2001:db8:2::1:0")}
@@ -58,10 +59,10 @@ def from_many(wall, transport, destination=D, first=0):
 
 
 @contextmanager
-def flooding(wall, frames, rate=RATE):
+def flooding(wall, frames, rate=RATE, by="wan"):
     stop = threading.Event()
     frames = takewhile(lambda _: not stop.is_set(), frames)
-    sender = threading.Thread(target=send_at, args=(rate, wall, "wan", frames))
+    sender = threading.Thread(target=send_at, args=(rate, wall, by, frames))
     sender.start()
     try:
         yield
@@ -97,15 +98,15 @@ def connects_at_once(wall, destination, service=80):
     assert await_segment(wall, "lan", port)[TCP].flags == "S"
 
 
-def connects_by_cookie(wall, source, destination):
+def connects_by_cookie(wall, source, destination, near="wan", far="lan"):
     port = next(_ports)
     syn = ip(source, destination) / tcp("S", 1_000_000, sport=port, dport=80)
-    wall.send("wan", syn)
-    cookie = await_segment(wall, "wan", port)[TCP]
+    wall.send(near, syn)
+    cookie = await_segment(wall, near, port)[TCP]
     assert cookie.flags == "SA"
     assert cookie.ack != syn.seq + 1
-    wall.send("wan", ip(source, destination) / tcp("R", cookie.ack, sport=port, dport=80), syn)
-    assert await_segment(wall, "lan", port).seq == syn.seq
+    wall.send(near, ip(source, destination) / tcp("R", cookie.ack, sport=port, dport=80), syn)
+    assert await_segment(wall, far, port).seq == syn.seq
 
 
 def test_forged_syns_stop_at_the_servers_and_other_targets_are_left_alone(wall):
@@ -121,6 +122,11 @@ def test_forged_syns_stop_at_the_servers_and_other_targets_are_left_alone(wall):
         assert {name for name, _ in wall.drain()} == {"wan"}
         assert not (wall.counts() - before).keys() & {"new_session", "rationed", "express"}
         connects_by_cookie(wall, "198.51.100.77", D)
+
+        syn = ip("198.51.100.76", D) / tcp("S", dport=80)
+        with_option = ip("198.51.100.76", D, options=[IPOption_NOP()]) / syn[TCP]
+        with wall.counting("unproven", 2):
+            wall.send("wan", with_option, *fragment(syn / bytes(64), 48))
 
         news = f"a flood of tcp from outside at {D}:80: each source must prove its address"
         status = wall.call("status")
@@ -153,8 +159,78 @@ def test_a_slow_flood_that_fills_its_zone_loses_its_sessions(wall):
     limit(wall, sessions=60)
     with flooding(wall, from_many(wall, tcp("S", dport=80)), rate=LIMIT):
         wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        wait_until(lambda: len(wall.sessions()) <= 30, 30)
         connects_at_once(wall, C)
     assert wall.counts()["ended_reclaimed"]
+
+
+def test_a_few_sources_that_their_throttles_let_fill_the_zone_are_a_flood(wall):
+    sources = [f"100.64.1.{host}" for host in range(1, 5)]
+    frames = [wall.frame("wan", ip(each, D) / tcp("S", dport=80)) for each in sources]
+    ports = (f[:34] + port.to_bytes(2) + f[36:] for port in range(1, 1 << 16) for f in frames)
+    with flooding(wall, ports):
+        wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        connects_at_once(wall, C)
+
+
+@pytest.mark.long
+def test_one_source_is_only_throttled(wall):
+    frame, before = wall.frame("wan", ip("100.64.1.9", D) / UDP(dport=9, chksum=0)), wall.counts()
+    with flooding(wall, (frame[:34] + n.to_bytes(2) + frame[36:] for n in range(1, 1 << 16))):
+        wait_until(lambda: (wall.counts() - before)["source_limit"] > 2 * RATE)
+        assert floods(wall) == {}
+
+
+@pytest.mark.long
+def test_a_crowd_of_real_clients_is_soon_no_longer_challenged(wall):
+    """Each client answers a cookie, and finishes its handshake."""
+    stop = threading.Event()
+
+    def play_both_ends():
+        while not stop.wait(0.005):
+            for by, frame in wall.drain():
+                packet = Ether(frame).payload
+                segment, back = packet[TCP], ip(packet.dst, packet.src)
+                ports = {"sport": segment.dport, "dport": segment.sport}
+                if segment.flags == "S":
+                    wall.send(by, back / tcp("SA", 5000, segment.seq + 1, **ports))
+                elif segment.flags == "SA" and segment.ack == 1001:
+                    wall.send(by, back / tcp("A", 1001, 5001, **ports))
+                elif segment.flags == "SA":
+                    wall.send(
+                        by, back / tcp("R", segment.ack, **ports), back / tcp("S", 1000, **ports)
+                    )
+
+    limit(wall, new_sessions=20)
+    player = threading.Thread(target=play_both_ends)
+    player.start()
+    try:
+        with flooding(wall, from_many(wall, tcp("S", 1000, dport=80)), rate=40):
+            wait_for(wall, {("tcp", f"{D}:80"): "rationed"})
+            before = wall.counts()
+            wait_until(lambda: (wall.counts() - before)["opened"] > 80, 30)
+            assert "challenged" not in wall.counts() - before
+    finally:
+        stop.set()
+        player.join()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("destination", [D, N])
+def test_a_flood_across_a_wire_is_challenged(wall, destination):
+    wall.commit(policy(*RULES, more=f"zones: {{right: {{new_sessions: {LIMIT}}}}}"))
+    with flooding(wall, from_many(wall, tcp("S", dport=80), destination), by="right"):
+        wait_for(wall, {("tcp", f"{destination}:80"): "challenging"})
+        connects_by_cookie(wall, "198.51.100.81", destination, "right", "left")
+
+
+@pytest.mark.long
+def test_a_flood_at_many_ports_has_its_address_challenged(wall):
+    ports = [from_many(wall, tcp("S", dport=port), D, 400 * port) for port in range(30, 130)]
+    with flooding(wall, map(next, cycle(ports))):
+        wait_for(wall, {("tcp", D): "challenging"})
+        connects_at_once(wall, C)
+        connects_by_cookie(wall, "198.51.100.82", D)
 
 
 @pytest.mark.long
@@ -219,10 +295,29 @@ def test_without_a_server_a_flood_is_rationed_until_one_is_back(wall):
 
 
 @pytest.mark.long
-def test_a_restarted_controller_finds_the_flood_again(wall):
+def test_no_forged_syn_passes_at_a_commit_or_the_controllers_restart(wall):
+    def first_packets():
+        counts = wall.counts()
+        return counts["new_session"] + counts["rationed"]
+
     with flooding(wall, from_many(wall, tcp("S", dport=80))):
         wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        before = first_packets()
+        wall.commit(wall.text.replace("tcp/22", "tcp/2222"))
         wall.firewall.start_controller()
         wall.firewall.wait_ready()
         wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        wait_until(lambda: wall.call("status")["floods"][0]["seconds"] > 3)
+        assert first_packets() == before
         connects_by_cookie(wall, "198.51.100.80", D)
+
+
+@pytest.mark.long
+def test_a_flood_is_found_again_in_a_restarted_switch(wall):
+    with flooding(wall, from_many(wall, tcp("S", dport=80))):
+        wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        wall.firewall.start_switch()
+        wall.firewall.start_controller()
+        wall.firewall.wait_ready()
+        wait_for(wall, {("tcp", f"{D}:80"): "challenging"})
+        connects_by_cookie(wall, "198.51.100.83", D)

@@ -8,10 +8,11 @@ from fanwall.program.pipeline import MODIFY, Pipeline, serialise
 from fanwall_controller.p4runtime.switch import Switch
 
 _ZONE_BITS = 6
+ZONE_IDS = range(1 << _ZONE_BITS)
 
 
 def outcome_index(reason: int, zone_id: int) -> int:
-    """The cell of the `outcomes` counter, and of the `punts` meter."""
+    """The cell of the `outcomes` counter, of `overflows`, and of the `punts` meter."""
     return reason << _ZONE_BITS | zone_id
 
 

@@ -7,7 +7,8 @@ wait here, so that a flood delays and loses only its own kind from its own zone.
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 
@@ -28,6 +29,7 @@ _CLASS_OF: dict[int, int] = {each: n for n, reasons in enumerate(_CLASSES) for e
 _OPENS = _CLASSES.index(_OPENING)
 
 _SLICE_SECONDS = 0.005  # time spent on punts before the controller's other tasks run
+_SHORT_SLICE_SECONDS = 0.001
 _QUANTUM_SECONDS = 0.001  # each queue's time in one round robin
 _LONGEST_WAIT = 2.0  # seconds; an older punt is dropped, since its sender has tried again
 _SHORT_QUEUE = 256  # a shorter queue drops no punt, however old
@@ -114,16 +116,31 @@ class _Queue:
 
 
 class FairQueue:
-    def __init__(self, context: Context, handle: Callable[[bytes, bool], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        handle: Callable[[bytes, bool], None],
+        floods_of: Callable[[Session], list[tuple[int, int]]],
+    ) -> None:
         """`handle` is given each punt that has waited, and True to say so."""
         self._context = context
+        self._floods_of = floods_of
         self._handle = handle
         self._classes = _CLASS_OF if context.options.timing.limits_load else {}  # these may wait
         self.shed: Counter[int] = Counter()  # punts dropped, by zone
         self._queues: dict[tuple[int, int], _Queue] = {}  # by zone and class
         self._waiting: deque[_Queue] = deque()  # the non-empty queues, in round-robin order
-        self._slice_ends = 0.0
+        self._slice_seconds, self._slice_ends = _SLICE_SECONDS, 0.0
         self._has_work = asyncio.Event()
+
+    @contextmanager
+    def in_short_slices(self) -> Iterator[None]:
+        """For an urgent call to the switch, each step of which waits for a slice to end."""
+        self._slice_seconds = _SHORT_SLICE_SECONDS
+        try:
+            yield
+        finally:
+            self._slice_seconds = _SLICE_SECONDS
 
     def _queue(self, zone_id: int, work: int) -> _Queue:
         queue = self._queues.get((zone_id, work))
@@ -143,7 +160,7 @@ class FairQueue:
             return False
         queue, now = self._queue(interface.zone.id, work), monotonic()
         if not self._slice_ends:
-            self._slice_ends = now + _SLICE_SECONDS
+            self._slice_ends = now + self._slice_seconds
             asyncio.get_running_loop().call_soon(self._end_slice)
         if not queue.length and now < self._slice_ends and queue.window.has_room(now):
             return False
@@ -188,12 +205,20 @@ class FairQueue:
             then()
             return
         arrives, leaves = ends_in(session.client_key, session.server_key)
-        queue, client = self._queue(session.ingress.zone.id, _OPENS), (arrives[0], arrives[2])
-        server = self._queue(session.egress.zone.id, _OPENS), (leaves[0], leaves[3])
-        if client in queue.by_source:
-            queue.put(client, (None, partial(_after_source, *server, then)))
-        else:
-            _after_source(*server, then)
+        lines = [
+            (session.ingress.zone.id, (arrives[0], arrives[2])),
+            (session.egress.zone.id, (leaves[0], leaves[3])),
+            *[(zone_id, (_FLOOD, number)) for zone_id, number in self._floods_of(session)],
+        ]
+        self._after_lines(lines, then)
+
+    def _after_lines(self, lines: list[tuple[int, _Source]], then: Callable[[], None]) -> None:
+        while lines:
+            zone_id, source = lines.pop(0)
+            if source in (queue := self._queue(zone_id, _OPENS)).by_source:
+                queue.put(source, (None, partial(self._after_lines, lines, then)))
+                return
+        then()
 
     async def catch_up(self) -> None:
         """Returns once every punt that is now queued has been handled or shed."""
@@ -212,7 +237,7 @@ class FairQueue:
 
     def _serve_slice(self) -> bool:
         """Serves for one time slice. Returns False if every queue left has a full window."""
-        waiting, slice_ends, stalled = self._waiting, monotonic() + _SLICE_SECONDS, 0
+        waiting, slice_ends, stalled = self._waiting, monotonic() + self._slice_seconds, 0
         while stalled < len(waiting):
             stalled = 0 if self._serve(waiting[0]) else stalled + 1
             if (queue := waiting.popleft()).length:
@@ -234,10 +259,3 @@ class FairQueue:
                 work()
             now, served = monotonic(), True
         return served
-
-
-def _after_source(queue: _Queue, source: _Source, then: Callable[[], None]) -> None:
-    if source in queue.by_source:
-        queue.put(source, (None, then))
-    else:
-        then()

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from fanwall.flows import ADDRESS_BITS, TCP, Flow
 from fanwall.headers import Reason
-from fanwall.policy.model import Zone
+from fanwall.policy.model import Policy, Zone
 from fanwall.program.entries import Entry, Match, entry
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.slow_path.flood_targets import Target
 
 SAMPLE = 256  # the latest first packets, from which a flood's target is found
 CALM_SECONDS = 10
+_TRIAL_SECONDS = 0.5  # the least time over which a flood is judged
 _HARMLESS = 1 / 16  # of the zone's rate, in forged SYNs
 
 _K = TypeVar("_K")
@@ -28,6 +29,7 @@ class Flood:
     reason: Reason  # what its packets would be punted for: NEW_SESSION or NEW_LOCAL
     target: Target
     began: float
+    is_wired: bool = False
     forged_until: float = 0
     loud_until: float = 0
     challenges: bool = False
@@ -35,12 +37,47 @@ class Flood:
     ration: int = 0  # first packets a second that may reach the controller
     demand: float = inf  # those that try to
     rate: float = 0  # all of its first packets a second, forged ones included
+    unproven: int = 0  # its SYNs that the controller has refused, since no server saw them
     counts: tuple[float, int, int] | None = None  # the last reading: time, challenged, rationed
     sample: deque[Flow] = field(default_factory=partial(deque, maxlen=SAMPLE))
     suspects: Sequence[Session] = ()  # sessions whose handshakes are checked at the next review
 
+    @classmethod
+    def beginning(
+        cls, number: int, zone: Zone, reason: Reason, target: Target, policy: Policy, now: float
+    ) -> Self:
+        is_wired = any(i.wire_to for i in policy.interfaces.values() if i.zone.id == zone.id)
+        flood = cls(number, zone, reason, target, now, is_wired, loud_until=now + CALM_SECONDS)
+        flood.is_capped = target.protocol != TCP and reason == Reason.NEW_SESSION
+        return flood
+
+    @classmethod
+    def from_entry(cls, found: Entry, policy: Policy, now: float) -> Self | None:
+        """The reverse of `entry`, or None if its zone is gone."""
+        key = {name: m[0] for name, m in found.match if isinstance(m, tuple) and m[1]}
+        params = dict(found.params)
+        zone = next((each for each in policy.zones.values() if each.id == key["zone"]), None)
+        if zone is None:
+            return None
+        reason = Reason.NEW_LOCAL if key.get("local") else Reason.NEW_SESSION
+        target = Target(int(found.table[-1]), key["protocol"], key.get("address"), key.get("port"))
+        flood = cls.beginning(params["flood"], zone, reason, target, policy, now)
+        if params["needs_proof"]:
+            flood.try_challenging(now)
+        return flood
+
+    def try_challenging(self, now: float) -> None:
+        """The answers then show whether it is only a crowd of real clients."""
+        if self.target.protocol == TCP:
+            self.challenges, self.demand, self.counts = True, 0, None
+            self.forged_until = max(self.forged_until, now + _TRIAL_SECONDS)
+
+    def is_ripe(self, now: float) -> bool:
+        return self.counts is not None and now >= self.counts[0] + _TRIAL_SECONDS
+
     def observe(self, now: float, challenged: int, rationed: int, zone_rate: int) -> None:
         """Takes a reading of the switch's counts of its SYNs to servers, and its punts."""
+        challenged += self.unproven
         before, self.counts = self.counts, (now, challenged, rationed)
         if before is None:
             return
@@ -60,19 +97,18 @@ class Flood:
     def is_over(self, now: float) -> bool:
         return now >= max(self.forged_until, self.loud_until)
 
+    def covers(self, zone: Zone, flow: Flow) -> bool:
+        return zone.id == self.zone.id and self.target.covers(flow)
+
     def holds(self, session: Session) -> bool:
-        return session.ingress.zone.id == self.zone.id and self.target.covers(
-            session.client.arrives
-        )
+        return self.covers(session.ingress.zone, session.client.arrives)
 
     @property
     def entry(self) -> Entry:
         version, protocol, address, port = target = self.target
-        match: dict[str, Match] = {
-            "zone": (self.zone.id, 0x3F),
-            "local": (int(self.reason == Reason.NEW_LOCAL), 1),
-            "protocol": (protocol, 0xFF),
-        }
+        match: dict[str, Match] = {"zone": (self.zone.id, 0x3F), "protocol": (protocol, 0xFF)}
+        if not self.is_wired:  # a wire carries packets for the firewall's addresses like any others
+            match["local"] = int(self.reason == Reason.NEW_LOCAL), 1
         if address is not None:
             match["address"] = address, (1 << ADDRESS_BITS[version]) - 1
         if port is not None:

@@ -7,44 +7,48 @@ through then show what the excess is aimed at.
 import asyncio
 import logging
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, product
+from math import inf
 from typing import Any
 
-from fanwall.flows import ICMP, ICMP6, TCP, UDP, Flow, ip
+from fanwall.flows import TCP, Flow
 from fanwall.headers import Reason
 from fanwall.packets.parsing import Drop
 from fanwall.policy import Decision
 from fanwall.policy.model import Interface, Policy, Zone
-from fanwall.text import endpoint
 from fanwall_controller.inspection.placement import Placement
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
-from fanwall_controller.p4runtime.meters import outcome_index, read_counter, set_meter
+from fanwall_controller.p4runtime.meters import ZONE_IDS, outcome_index, read_counter, set_meter
 from fanwall_controller.sessions.expiry import Expiry
-from fanwall_controller.sessions.table import SessionTable
+from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.table import SessionTable, source_key
 from fanwall_controller.slow_path.challengers import Challengers
+from fanwall_controller.slow_path.fair_queue import FairQueue
 from fanwall_controller.slow_path.flood import CALM_SECONDS, SAMPLE, Flood, share_out
+from fanwall_controller.slow_path.flood_reports import describe
 from fanwall_controller.slow_path.flood_targets import LEAST_SAMPLE, Target, heaviest
 from fanwall_controller.slow_path.limits import Limits, burst_for
 from fanwall_controller.slow_path.reclaiming import CAP, Reclaimer
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS, _GLANCE_SECONDS = 0.04, 0.005
+_LOOK_SECONDS = 0.04
+_ONSET_LOOK_SECONDS, _ONSET_SECONDS = 0.005, 0.1  # when a meter has just become busy
 _SLOW_LOOK_SECONDS = 0.25  # where reading one cell of a counter copies them all
 _WATCH_SECONDS = 1
 _REVIEW_SECONDS = 1
-_BUSY, _SATURATED = 0.25, 0.8  # parts of a meter's rate
+_THROTTLING_SECONDS = 1  # for its throttle to end an overflow that one source has caused
+_BUSY = 0.25  # of a meter's rate
 _LEAST_CHANGE = 0.1  # setting a meter also refills it
-_MOST_IN_A_ZONE = 48
+_MOST_IN_A_ZONE = 48  # and then TCP's as a whole, for which there must always be room
 _MOST_ADDRESSES_IN_A_ZONE = 32
 _FEWEST_SUSPECTS, _MOST_SUSPECTS = 8, 32
-_PROTOCOLS = {TCP: "tcp", UDP: "udp", ICMP: "icmp", ICMP6: "icmp6"}
 
 _Meter = tuple[int, Reason]  # a zone's id, and NEW_SESSION or NEW_LOCAL
 
@@ -58,18 +62,32 @@ class _Intake:
     alarm: int = 32  # so many bring the next look forward
     demand: float = 0  # packets a second, at the last review
     reviewed: int = 0  # arrivals since then
+    watched_since: float = -inf
     watched_until: float = 0
-    counts: tuple[float, int, int] | None = None  # the last reading: time, passed, dropped
+    overflow_began: float = -inf
+    overflow_seen: float = -inf
 
     def look(self, rate: int, seconds: float, now: float) -> None:
         """The switch's counters are watched, with no alarm, only while the meter is busy."""
         if self.arrivals > _BUSY * rate * seconds:
+            if self.alarm:
+                self.watched_since = now
             self.watched_until, self.alarm = now + _WATCH_SECONDS, 0
         elif now > self.watched_until:
-            self.counts, self.alarm = None, max(int(rate * _LOOK_SECONDS), LEAST_SAMPLE)
+            self.alarm = max(int(rate * _LOOK_SECONDS), LEAST_SAMPLE)
             self.sample.clear()
         self.reviewed += self.arrivals
         self.arrivals = 0
+
+    def on_reading(self, now: float, *, has_overflowed: bool) -> None:
+        was_calm = now > self.overflow_seen + _WATCH_SECONDS
+        if has_overflowed:
+            self.overflow_seen = now
+            if was_calm:
+                self.overflow_began = now
+        elif was_calm:  # what came before the reading is no part of a flood
+            for _ in range(len(self.sample) - self.arrivals):
+                self.sample.popleft()
 
 
 class FloodGuard:
@@ -87,6 +105,7 @@ class FloodGuard:
         self.on_change: list[Callable[[dict[str, Any]], None]] = []  # given what describe() says
         self._announced: dict[Flood, str] = {}  # each flood's state, once it has taken effect
         self._intakes: defaultdict[_Meter, _Intake] = defaultdict(_Intake)
+        self._overflows: dict[int, int] = {}  # the last reading of that counter, by cell
         self._numbers = deque(range(1, context.switch.pipeline.size("floods4")))
         self._installed = Installed(context.switch, ("floods4", "floods6"))
         self._challengers = Challengers(context.switch)
@@ -94,9 +113,15 @@ class FloodGuard:
         self._has_news, self._alarm = asyncio.Event(), asyncio.Event()
 
     async def adopt(self) -> None:
-        """Forgets an earlier controller's floods. One that goes on is soon found again."""
+        """Goes on holding off an earlier controller's floods."""
         await self._installed.load()
-        await self._installed.become(())
+        await self._overflowed(list(product(ZONE_IDS, (Reason.NEW_SESSION, Reason.NEW_LOCAL))))
+        now, policy = time.monotonic(), self._context.policy
+        for entry in self._installed.entries:
+            if flood := Flood.from_entry(entry, policy, now):
+                self.floods[flood.number] = flood
+                self._numbers.remove(flood.number)
+        await self._installed.become([flood.entry for flood in self.floods.values()])
 
     def reason_of(self, number: int) -> Reason:
         """What a flood's packet would have been punted for. The flood may be over by now."""
@@ -123,6 +148,22 @@ class FloodGuard:
                 flood.loud_until = time.monotonic() + CALM_SECONDS
                 raise Drop("flood_sessions")
 
+    def on_slow_syn(self, zone: Zone, flow: Flow) -> None:
+        """A SYN in fragments or with IP options misses the servers, so it can prove nothing."""
+        for flood in self.floods.values():
+            if flood.challenges and flood.covers(zone, flow):
+                flood.unproven += 1
+                raise Drop("unproven")
+
+    def floods_of(self, session: Session) -> list[tuple[int, int]]:
+        """The zone and number of each flood that may have early packets of the session."""
+        return [
+            (zone.id, flood.number)
+            for flood in self.floods.values()
+            for zone, reply in ((session.ingress.zone, False), (session.egress.zone, True))
+            if flood.covers(zone, session.views(reply).arrives)
+        ]
+
     def on_denied(self, interface: Interface, flow: Flow, _: Decision, cause: str) -> None:
         if cause == "zone_sessions":
             self._reclaimer.on_full(interface.zone, flow.version, flow)
@@ -133,76 +174,87 @@ class FloodGuard:
             self._end(gone)
             await self._write()
 
-    async def keep_guarding(self, drain: Callable[[], Awaitable[None]]) -> None:
+    async def keep_guarding(self, queue: FairQueue, drain: Callable[[], Awaitable[None]]) -> None:
         """`drain` returns once the first packets that the switch has let by have left."""
         if self._context.options.timing.limits_load:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._keep_looking())
+                tasks.create_task(self._keep_looking(queue))
                 tasks.create_task(self._keep_reviewing())
                 tasks.create_task(self._keep_announcing(drain, tasks))
                 tasks.create_task(self._reclaimer.keep_making_room(self._on_hog))
 
-    async def _keep_looking(self) -> None:
-        is_quick = self._context.switch.traits.reads_counter_cells
-        period, now = _LOOK_SECONDS if is_quick else _SLOW_LOOK_SECONDS, time.monotonic()
+    async def _keep_looking(self, queue: FairQueue) -> None:
+        now = time.monotonic()
         while True:
-            await self._challengers.follow(self._placement.working)
+            await self._follow_servers()
             with suppress(TimeoutError):
-                async with asyncio.timeout(period):
+                async with asyncio.timeout(self._period(now)):
                     await self._alarm.wait()
             self._alarm.clear()
             before, now = now, time.monotonic()
             for meter, intake in self._intakes.items():
                 intake.look(self._limits.metered_rate(*meter), now - before, now)
-            watched = [meter for meter, each in self._intakes.items() if not each.alarm]
-            # Real clients lose their SYNs until a flood is found, so compare two readings at once.
-            if not all(self._intakes[meter].counts for meter in watched):
-                await self._overflowing(watched)
-                await asyncio.sleep(_GLANCE_SECONDS)
-            for meter in await self._overflowing(watched) if watched else ():
-                self._find(meter)
-            if any(not flood.ration for flood in self.floods.values()):
-                await self._write()
+            with queue.in_short_slices():  # real clients lose their SYNs until a flood is found
+                await self._look(now)
 
-    async def _overflowing(self, meters: list[_Meter]) -> list[_Meter]:
-        """All of a zone's meters count their drops together, so this also asks which is full."""
-        cells = {
-            (zone, reason): (outcome_index(reason, zone), outcome_index(Reason.PUNT_RATE, zone))
-            for zone, reason in meters
-        }
-        wanted = [cell for pair in cells.values() for cell in pair]
-        asked = time.monotonic()
-        counts = await read_counter(self._context.switch, "outcomes", wanted)
-        found = []
-        for meter, (passed, dropped) in cells.items():
-            intake = self._intakes[meter]
-            before, intake.counts = (
-                intake.counts,
-                (time.monotonic(), counts[passed], counts[dropped]),
-            )
-            if before and counts[dropped] > before[2]:
-                full = _SATURATED * self._limits.metered_rate(*meter) * (asked - before[0])
-                if counts[passed] - before[1] > full:
-                    found.append(meter)
-        return found
+    def _period(self, now: float) -> float:
+        if not self._context.switch.traits.reads_counter_cells:
+            return _SLOW_LOOK_SECONDS
+        is_onset = any(now < each.watched_since + _ONSET_SECONDS for each in self._intakes.values())
+        return _ONSET_LOOK_SECONDS if is_onset else _LOOK_SECONDS
+
+    async def _look(self, now: float) -> None:
+        watched = [meter for meter, intake in self._intakes.items() if not intake.alarm]
+        overflowed = await self._overflowed(watched)
+        for meter in watched:
+            self._intakes[meter].on_reading(now, has_overflowed=meter in overflowed)
+        for meter in overflowed:
+            self._find(meter)
+        if any(not flood.ration for flood in self.floods.values()):
+            await self._write()
+            await self._overflowed(overflowed)  # the new floods account for these drops
+
+    async def _follow_servers(self) -> None:
+        """A pair's standby must be silent, so it has no challengers."""
+        had_any = bool(self._challengers)
+        await self._challengers.follow(
+            frozenset() if self._context.stands_by else self._placement.working
+        )
+        if self.floods and had_any != bool(self._challengers):
+            for flood in self.floods.values():
+                if had_any:
+                    flood.challenges = False
+                else:
+                    flood.try_challenging(time.monotonic())
+            await self._write()
+
+    async def _overflowed(self, meters: list[_Meter]) -> list[_Meter]:
+        """Those that have dropped a packet since they were last asked about."""
+        if not meters:
+            return []
+        cells = {outcome_index(reason, zone): (zone, reason) for zone, reason in meters}
+        counts = await read_counter(self._context.switch, "overflows", cells)
+        grown = [cells[cell] for cell, n in counts.items() if n > self._overflows.get(cell, 0)]
+        self._overflows |= counts
+        return grown
 
     def _find(self, meter: _Meter) -> None:
         zone_id, reason = meter
-        sample = self._intakes[meter].sample
-        zones = {zone.id: zone for zone in self._context.policy.zones.values()}
-        if zone_id in zones and (targets := heaviest(self._unexplained(meter, sample))):
-            sample.clear()
+        intake = self._intakes[meter]
+        flows = self._unexplained(meter, intake.sample)
+        if intake.overflow_seen < intake.overflow_began + _THROTTLING_SECONDS:
+            sources = Counter(map(source_key, flows))
+            flows = [flow for flow in flows if 2 * sources[source_key(flow)] <= len(flows)]
+        zone = next((z for z in self._context.policy.zones.values() if z.id == zone_id), None)
+        if zone and 2 * len(flows) > len(intake.sample) and (targets := heaviest(flows)):
+            intake.sample.clear()
             for target in targets:
-                self._begin(zones[zone_id], reason, target, may_be_forged=True)
+                self._begin(zone, reason, target, may_be_forged=True)
 
     def _unexplained(self, meter: _Meter, sample: Iterable[Flow], above: int = -1) -> list[Flow]:
-        """The flows that no throttle accounts for, nor a flood whose precision is `above` that."""
+        """The flows that no flood accounts for whose precision is `above` that."""
         known = [f.target for f in self._of(meter) if f.target.precision > above]
-        return [
-            flow
-            for flow in sample
-            if not self._limits.throttles(flow) and not any(each.covers(flow) for each in known)
-        ]
+        return [flow for flow in sample if not any(each.covers(flow) for each in known)]
 
     def _of(self, meter: _Meter) -> list[Flood]:
         return [flood for flood in self.floods.values() if (flood.zone.id, flood.reason) == meter]
@@ -216,18 +268,14 @@ class FloodGuard:
             target = Target(target.version, target.protocol)
         if same := next((flood for flood in others if flood.target == target), None):
             return same
-        if len(others) >= _MOST_IN_A_ZONE or not self._numbers:
+        if (len(others) >= _MOST_IN_A_ZONE and target.protocol != TCP) or not self._numbers:
             return None
         now = time.monotonic()
-        flood = Flood(self._numbers.popleft(), zone, reason, target, now)
-        flood.loud_until = now + CALM_SECONDS
-        flood.is_capped = target.protocol != TCP and reason == Reason.NEW_SESSION
-        if may_be_forged and target.protocol == TCP:
-            # Challenge at once. The answers then show whether it is only a crowd of real clients.
-            flood.forged_until = now + _REVIEW_SECONDS / 2
-            flood.challenges = bool(self._challengers)
-        if flood.challenges:
-            flood.demand = 0
+        flood = Flood.beginning(
+            self._numbers.popleft(), zone, reason, target, self._context.policy, now
+        )
+        if may_be_forged and self._challengers:
+            flood.try_challenging(now)
         self.floods[flood.number] = flood
         return flood
 
@@ -252,8 +300,7 @@ class FloodGuard:
             before, now = now, time.monotonic()
             for intake in self._intakes.values():
                 intake.demand, intake.reviewed = intake.reviewed / (now - before), 0
-            ripe = [f for f in self.floods.values() if now - f.began >= _REVIEW_SECONDS / 2]
-            if ripe:
+            if ripe := [flood for flood in self.floods.values() if flood.is_ripe(now)]:
                 await self._read(ripe)
                 for flood in ripe:
                     await self._review(flood)
@@ -334,16 +381,17 @@ class FloodGuard:
     def _state(self, flood: Flood) -> str:
         if flood.challenges:
             return "challenging"
-        return "no_server" if flood.target.protocol == TCP and not self._challengers else "rationed"
+        lacks_server = not (self._challengers or self._context.stands_by)
+        return "no_server" if flood.target.protocol == TCP and lacks_server else "rationed"
 
     def _tell(self, flood: Flood, state: str) -> None:
-        described = _describe(flood, state)
+        described = describe(flood, state)
         log.log(logging.INFO if state == "over" else logging.WARNING, "%s", described["message"])
         for listener in self.on_change:
             listener(described)
 
     def status(self) -> list[dict[str, Any]]:
-        return [_describe(flood, state) for flood, state in self._announced.items()]
+        return [describe(flood, state) for flood, state in self._announced.items()]
 
     def covering(self, zone: Zone, flow: Flow, *, is_local: bool) -> dict[str, Any] | None:
         """Describes the flood that the switch takes this flow to be a part of."""
@@ -352,36 +400,8 @@ class FloodGuard:
             flood for flood in floods if flood in self._announced and flood.target.covers(flow)
         ]
         flood = max(found, key=lambda each: each.target.precision, default=None)
-        return _describe(flood, self._announced[flood]) if flood else None
+        return describe(flood, self._announced[flood]) if flood else None
 
 
 def _differ(wanted: int, present: int) -> bool:
     return abs(wanted - present) > _LEAST_CHANGE * present
-
-
-_MEASURES = {
-    "challenging": "each source must prove its address",
-    "rationed": "it has a limit of its own",
-    "no_server": "it has a limit of its own, but no server is live to challenge its sources",
-    "over": "it is over",
-}
-
-
-def _describe(flood: Flood, state: str) -> dict[str, Any]:
-    version, number, address, port = flood.target
-    protocol = _PROTOCOLS.get(number, f"protocol {number}")
-    destination = None if address is None else str(ip(version, address))
-    anywhere = "the firewall" if flood.reason == Reason.NEW_LOCAL else "many addresses"
-    aim = endpoint(destination, port) if destination else f"{anywhere} by IPv{version}"
-    return {
-        "zone": flood.zone.name,
-        "protocol": protocol,
-        "destination": destination,
-        "port": port,
-        "target": aim,
-        "state": state,
-        "seconds": round(time.monotonic() - flood.began, 1),
-        "rate": round(flood.rate),
-        "limit": flood.ration,
-        "message": f"a flood of {protocol} from {flood.zone.name} at {aim}: {_MEASURES[state]}",
-    }

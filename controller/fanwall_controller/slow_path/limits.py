@@ -184,9 +184,6 @@ class Limits:
             share = share * (held + free) // table.capacities[version] or 1
         return held, share
 
-    def throttles(self, flow: Flow) -> bool:
-        return source_key(flow) in self._throttled
-
     def _free(self, version: int) -> int:
         table = self._table
         return min(table.tally.room[version], table.capacity - len(table))

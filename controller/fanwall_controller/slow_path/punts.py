@@ -9,7 +9,7 @@ from functools import partial
 
 from fanwall.headers import MACS, SHIM, Kind, Reason, message_body, split_shim, without_shim
 from fanwall.packets.fragments import Datagram, Reassembly
-from fanwall.packets.parsing import Drop, claimed_source, is_icmp, padded_out, parse_frame
+from fanwall.packets.parsing import SYN, Drop, claimed_source, is_icmp, padded_out, parse_frame
 from fanwall.packets.rewriting import translated
 from fanwall.policy.model import Interface
 from fanwall_controller.inspection.servers import Servers
@@ -56,7 +56,7 @@ class Punts:
         self._servers, self._expiry, self._neighbours = servers, expiry, neighbours
         self._first_packets, self._registers, self._guard = first_packets, registers, guard
         self._holds, self._forwarder = first_packets.holds, first_packets.forwarder
-        self.queue = FairQueue(context, self.on_punt)
+        self.queue = FairQueue(context, self.on_punt, guard.floods_of)
         self.on_alerts: list[Callable[[int, bytes], None]] = []  # given a server's id and a body
         self.on_captured: Callable[[bytes], None] | None = None  # given a copy, with its shim
         # Offered each new packet for the firewall, ahead of any queue. True means that it is taken.
@@ -73,7 +73,7 @@ class Punts:
             Reason.REPORT: self._on_report,
             Reason.REOPEN: self._on_reopen,
             Reason.SLOW: self._on_slow,
-            Reason.LOCAL: self._on_slow,
+            Reason.LOCAL: self._on_local,
             Reason.SLOW_RELEASED: self._on_slow_released,
             Reason.TTL_EXPIRED: self._on_route_error,
             Reason.TOO_BIG: self._on_route_error,
@@ -209,9 +209,14 @@ class Punts:
             self._first_packets.admit(interface, self._parse(frame))
 
     def _on_slow(self, interface: Interface, _: Shim, frame: bytes) -> None:
+        self._carry_slowly(interface, self._parse(frame), missed_guard=True)
+
+    def _on_local(self, interface: Interface, _: Shim, frame: bytes) -> None:
         self._carry_slowly(interface, self._parse(frame))
 
-    def _carry_slowly(self, interface: Interface, datagram: Datagram) -> None:
+    def _carry_slowly(
+        self, interface: Interface, datagram: Datagram, *, missed_guard: bool = False
+    ) -> None:
         packet = datagram.packet
         if packet.fragment or packet.is_icmp_error:
             refuse_partial(datagram)
@@ -225,6 +230,8 @@ class Punts:
         is_icmp6 = flow.version == 6 and is_icmp(flow)
         if is_icmp6 and flow.destination_port >> 8 in _NEIGHBOUR_DISCOVERY:
             raise Drop("malformed")  # ND behind an extension header evades link filters (RFC 6980)
+        if missed_guard and datagram.packet.tcp_flags == SYN:
+            self._guard.on_slow_syn(interface.zone, flow)
         if datagram.packet.is_icmp_error:
             self._first_packets.relate(interface, datagram)
         else:

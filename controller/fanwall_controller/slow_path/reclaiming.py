@@ -1,7 +1,7 @@
 """Ends the sessions that a flood has left behind, so that they do not keep real ones out.
 
 A session is unconfirmed while its client has shown no sign of being real: a TCP handshake is
-unfinished, or any other client has sent only one packet.
+unfinished, or any other client has sent only one packet, and had few replies.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from fanwall_controller.sessions.keys import flow_in
 from fanwall_controller.sessions.session import OPENING, Session
 from fanwall_controller.sessions.table import SessionTable
 from fanwall_controller.slow_path.flood import SAMPLE, Flood
-from fanwall_controller.slow_path.flood_targets import Target, heaviest
+from fanwall_controller.slow_path.flood_targets import LEAST_SAMPLE, Target, heaviest
 from fanwall_controller.slow_path.limits import Limits
 
 GRACE_SECONDS = 2  # for a real client to confirm its session
@@ -31,18 +31,20 @@ _EMPTIED_TO, _EMPTIED_FROM, CAP = 1 / 2, 5 / 8, 3 / 4
 _ALERT_SECONDS = 60  # for which a zone is kept from filling again
 _PAUSE_SECONDS = 0.5
 _BATCH = 256
+_MOST_REPLIES = 4
 
 
 @dataclass
 class _Shortage:
     until: float = 0
+    refusals: int = 0
     refused: deque[Flow] = field(default_factory=partial(deque, maxlen=SAMPLE))
 
 
 def _may_be_unconfirmed(session: Session) -> bool:
     if session.client_key[1] == TCP:
         return session.state is OPENING
-    return session.traffic.packets <= 1
+    return session.traffic.packets <= 1 and session.traffic.reply_packets <= _MOST_REPLIES
 
 
 class Reclaimer:
@@ -58,6 +60,7 @@ class Reclaimer:
             shortage = self._shortages[zone, version] = _Shortage()
             self._has_shortage.set()
         shortage.until = time.monotonic() + _ALERT_SECONDS
+        shortage.refusals += 1
         if refused:
             shortage.refused.append(refused)
 
@@ -93,7 +96,7 @@ class Reclaimer:
             for (zone, version), shortage in list(self._shortages.items()):
                 if began > shortage.until or self._context.policy.zones.get(zone.name) != zone:
                     del self._shortages[zone, version]
-                else:
+                elif shortage.refusals >= LEAST_SAMPLE:  # a zone that is merely full loses nothing
                     await self._make_room(zone, version, shortage, on_hog)
             if not self._shortages:
                 self._has_shortage.clear()

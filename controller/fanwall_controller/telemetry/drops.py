@@ -33,6 +33,7 @@ MEANINGS = {
     "zone_rate": "its zone opened more sessions a second than new_sessions allows",
     "zone_sessions": "its zone has as many sessions as its limits allow",
     "flood_sessions": "its flood must leave a quarter of the zone's sessions to others",
+    "unproven": "a SYN in fragments or with IP options, which cannot answer a flood's challenge",
     "table_full": "the switch has no room for another session",
     "nat_exhausted": "no NAT port is free, or another host has the same tunnel open to that server",
     "source_ports": "its source, or its zone, has its share of the NAT ports to that server",
