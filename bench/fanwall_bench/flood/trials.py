@@ -87,7 +87,7 @@ def _growth(firewall: Firewall) -> float:
 
 
 def attack(site: Site, rate: float, seconds: int) -> Attack:
-    if math.isinf(site.visitors.visit(WEB_SERVER, 1, 0, 30)[0].seconds):
+    if math.isinf(site.visitors.visit(WEB_SERVER, 1, 0, 30)[0]):
         raise FanwallError("the web server cannot be reached, even with no flood")
     forged_arrivals(site.web_cable)
     with ThreadPoolExecutor(1) as pool, _flood(site, rate, seconds + _SPARE_SECONDS) as flood:
@@ -95,11 +95,11 @@ def attack(site: Site, rate: float, seconds: int) -> Attack:
         visits = site.visitors.visit(WEB_SERVER, CLIENTS_A_SECOND * seconds, seconds, PATIENCE)
         onset, before = watching.result()
         grown = _growth(site.firewall) if site.firewall else None
-    median = statistics.median(visit.seconds for visit in visits)
+    median = statistics.median(visits)
     return Attack(
         flood.rate,
         len(visits),
-        sum(visit.seconds <= PATIENCE for visit in visits),
+        sum(taken <= PATIENCE for taken in visits),
         None if math.isinf(median) else 1000 * median,
         onset,
         before,

@@ -5,7 +5,6 @@ import math
 import socket
 import time
 from ipaddress import IPv4Network
-from typing import NamedTuple
 
 from fanwall_lab import origin
 from fanwall_lab.nodes import Host
@@ -17,11 +16,6 @@ _REQUEST = f"GET /?size={_PAGE_BYTES} HTTP/1.1\r\nHost: lab\r\nConnection: close
 _PAGE = b"".join(origin.content(_PAGE_BYTES, {}))
 
 
-class Visit(NamedTuple):
-    began: float  # by time.monotonic()
-    seconds: float  # until the whole page had come; infinite if it did not in time
-
-
 class Visitors:
     def __init__(self, host: Host) -> None:
         host.run("ip", "route", "add", "local", str(REAL), "dev", "lo")
@@ -30,10 +24,13 @@ class Visitors:
 
     def visit(
         self, server: tuple[str, int], count: int, seconds: float, wait: float
-    ) -> list[Visit]:
-        """Starts `count` clients, evenly over `seconds`. Each gives up after `wait`."""
+    ) -> list[float]:
+        """Starts `count` clients, evenly over `seconds`.
 
-        async def run() -> list[Visit]:
+        Returns the seconds until each had the whole page, or infinity if it had not within `wait`.
+        """
+
+        async def run() -> list[float]:
             start, visits = time.monotonic(), []
             for number in range(count):
                 await asyncio.sleep(start + seconds * (number + 0.5) / count - time.monotonic())
@@ -43,7 +40,7 @@ class Visitors:
         with self._host.namespace.entered():
             return asyncio.run(run())
 
-    async def _fetch(self, server: tuple[str, int], wait: float) -> Visit:
+    async def _fetch(self, server: tuple[str, int], wait: float) -> float:
         loop, began, answer = asyncio.get_running_loop(), time.monotonic(), b""
         with socket.socket() as client:
             client.setblocking(False)
@@ -54,8 +51,8 @@ class Visitors:
                     await loop.sock_sendall(client, _REQUEST)
                     while not answer.endswith(_PAGE):
                         if not (more := await loop.sock_recv(client, 4096)):
-                            return Visit(began, math.inf)
+                            return math.inf
                         answer += more
             except (ConnectionError, TimeoutError):
-                return Visit(began, math.inf)
-        return Visit(began, time.monotonic() - began)
+                return math.inf
+        return time.monotonic() - began
