@@ -59,6 +59,11 @@ table ip firewall {{
     }}
 }}
 """
+_CONNTRACK = {
+    "tcp_loose": 0,  # SYNPROXY needs this
+    "tcp_timeout_established": 5,  # or the other zone would fill the table
+    "checksum": 0,  # as on the express path
+}
 
 
 @dataclass(frozen=True)
@@ -85,9 +90,8 @@ def site(testbed: Testbed, *, synproxy: bool) -> Iterator[Site]:
         firewall = None
         if synproxy:
             make_linux_router(network, _SYNPROXY)
-            # SYNPROXY needs the first. The second keeps the other zone from filling the table.
-            network.middle.namespace.sysctl("netfilter/nf_conntrack_tcp_loose", 0)
-            network.middle.namespace.sysctl("netfilter/nf_conntrack_tcp_timeout_established", 5)
+            for name, value in _CONNTRACK.items():
+                network.middle.namespace.sysctl(f"netfilter/nf_conntrack_{name}", value)
         else:
             firewall = stack.enter_context(running_firewall(network)).firewall
         start_origin(network.hosts[DMZ])
