@@ -80,6 +80,7 @@ class Controller:
         )
         self._given: tuple[Policy, Plan]  # the last policy to be applied, and its draft
         self.servers = Servers(context, table, self._dispatch, barrier, drained)
+        self.servers.reports.on_reset.append(expiry.close_in_switch)
         self.registers = registers = Registers(context, table, barrier)
         self._restorer = Restorer(context, table, registers, saved)
         self.adoption = Adoption(context, table, self._follow_adopted)
@@ -120,6 +121,7 @@ class Controller:
             leaving.callback(self._saved.keep, self.table, self.servers)
             for job in (
                 self.adoption.finish,
+                self._saved.free_old_table,
                 self.table.keep_writing,
                 self.punts.queue.keep_serving,
                 partial(self._holds.keep_releasing, self.barrier, self.punts.queue.after),

@@ -1,8 +1,11 @@
 """Puts the open sessions back into a switch that has restarted, or that another client wiped."""
 
+import asyncio
+import gc
 import logging
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 from fanwall.clock import steady
 from fanwall.flows import TCP
@@ -20,6 +23,7 @@ from fanwall_controller.sessions.table import EPOCH_HELD, SessionTable
 LINK_SECONDS = 10  # how long a server's link may take to come up after the switch's restart
 
 _WRITTEN_AT_ONCE = 256
+_COLLECTION_PAUSES = 2, 10, 100  # seconds
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,7 @@ class SavedSessions:
         self.dispatch: list[Entry] = []  # the entries that give sessions their homes
         self.blocked: dict[int, int] = {}  # as in SessionTable
         self.lost_at = 0.0  # monotonic
+        self._table: Callable[[], SessionTable | None] = lambda: None  # until it is freed
 
     def release(self) -> None:
         """Frees the saved copy, once a new connection's session table has replaced it."""
@@ -43,10 +48,18 @@ class SavedSessions:
         self.sessions, self.unadopted = [], ()
 
     def keep(self, table: SessionTable, servers: Servers) -> None:
-        self.blocked = dict(table.blocked)
+        self.blocked, self._table = dict(table.blocked), weakref.ref(table)
         self.sessions = [session for session in table if session.installed]
         self.unadopted = iter(table.backlog.take_next, None) if table.backlog else ()
         self.dispatch, self.lost_at = servers.placement.entries, time.monotonic()
+
+    async def free_old_table(self) -> None:
+        """Full collections are days apart, and a task may use the lost table for a while yet."""
+        for pause in _COLLECTION_PAUSES:
+            await asyncio.sleep(pause)
+            if self._table() is None:
+                return
+            gc.collect()
 
     def block_again(self, table: SessionTable) -> None:
         """The switch's entries do not say which sessions are blocked."""

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 import time
 
 import pytest
@@ -14,7 +15,7 @@ from scapy.layers.snmp import SNMP, SNMPget
 from fanwall.headers import CONSTANTS, Spread
 from fanwall_controller.inspection.server_reports import CAUSES
 from tests.agent.bed import MTU, running_bed
-from tests.agent.talk import ACK, CLIENT, FILLER, FIN, ONE_ADOPTION, SERVER, SYN, Tcp, Udp
+from tests.agent.talk import ACK, CLIENT, FILLER, FIN, ONE_ADOPTION, RST, SERVER, SYN, Tcp, Udp
 
 WARY_SECONDS = 2  # a home that was given up adopts no session from helpers for 1.5 s
 SIP_HEADERS = b"Via: SIP/2.0/UDP a.example\r\nCall-ID: 1\r\nContent-Length: 0\r\n\r\n"
@@ -368,6 +369,55 @@ def test_the_ports_of_a_session_that_ended_unclosed_can_be_used_again(bed, slot)
     new.open().exchange(CLIENT, b"WATCH")
     bed.settle()
     assert (new.alerts, new.slot.missing) == ([1], [])
+
+
+def reconnect(old, slot=None):
+    new = Tcp(old.bed, slot=slot)
+    new.ports, new.next = old.ports, [5000, 7000]
+    return new
+
+
+def flags_and_numbers(frame):
+    seq, ack, _, flags = struct.unpack_from("!IIBB", frame, 38)
+    return flags, seq, ack
+
+
+def test_a_new_connection_on_a_dropped_ones_ports_ends_it_and_is_inspected_afresh(bed):
+    old = Tcp(bed).open()
+    delivered = tuple(old.next)
+    old.send(CLIENT, b"FATAL")
+    assert not bed.report(old.slot).reset
+    old.slot.released.clear()
+    reconnect(old, old.slot).send(CLIENT, flags=SYN)
+    assert bed.report(old.slot).reset
+    [(shim, frame)] = old.slot.released
+    assert (shim["reply"], *flags_and_numbers(frame)) == (CLIENT, RST | ACK, *delivered)
+
+    new = reconnect(old).open()
+    new.exchange(CLIENT, b"WATCH")
+    bed.settle()
+    assert (new.alerts[-1], new.slot.missing) == (1, [])
+    new.send(CLIENT, b"FATAL")
+    bed.settle()
+    assert (len(new.slot.missing), new.slot.blocked) == (1, True)
+
+
+def test_a_syn_on_an_open_connection_is_challenged_and_only_a_reset_ends_it(bed):
+    old = Tcp(bed).open()
+    bed.settle()
+    old.slot.released.clear()
+    reconnect(old, old.slot).send(CLIENT, flags=SYN)
+    assert not bed.report(old.slot).reset
+    [(shim, frame)] = old.slot.released
+    assert (shim["reply"], *flags_and_numbers(frame)) == (SERVER, ACK, *reversed(old.next))
+
+    old.slot.sent, old.slot.released = [], []
+    old.exchange()
+    old.send(CLIENT, flags=RST)
+    new = reconnect(old).open()
+    new.exchange(CLIENT, b"WATCH")
+    bed.settle()
+    assert (new.alerts, old.slot.missing, new.slot.missing) == ([1], [], [])
 
 
 def test_what_was_given_up_is_never_released(bed):

@@ -46,6 +46,22 @@ def test_a_session_ends_with_its_uplinks_route(wall):
     wall.drops("no_session", "lan", talk.from_client(tcp("PA", 1001, 5001)))
 
 
+def test_a_withdrawn_uplink_keeps_each_connection_whose_syn_was_answered(wall):
+    wall.commit(two_uplinks())
+    answered, unanswered = Talk(wall), Talk(wall)
+    for talk in (answered, unanswered):
+        talk.client_says(tcp("S", 1000))
+    answered.server_says(tcp("SA", 5000, 1001))
+    with wall.counting("ended_no_route"):
+        wall.commit(two_uplinks().replace("metric: 0}", f"metric: 0, probe: {R}}}"))  # it fails
+    wall.commit(two_uplinks())
+    wall.call("sync")
+    wall.drain()
+    answered.client_says(tcp("A", 1001, 5001))
+    answered.exchange_data()
+    wall.drops("no_session", "lan", unanswered.from_client(tcp("A", 1001, 5001)))
+
+
 def test_a_session_without_nat_follows_the_routes(wall):
     wall.commit(two_uplinks(nat=()))
     talk = Talk(wall, seen_as=None).open()

@@ -167,6 +167,14 @@ def test_later_requests_of_a_kept_connection(lab, servers, size):
     assert "games" not in servers["http"].output()
 
 
+def test_the_port_of_a_refused_connection_serves_the_next_one(lab):
+    def ask(name):
+        return curl(lab.hosts["staff"], "--local-port", 20_080, f"http://{name}/")
+
+    assert not ask("games.example")
+    assert ask("news.example")
+
+
 def test_ssh_is_known_on_any_port(lab):
     assert ssh_reaches_login(lab.hosts["staff"])
     assert not ssh_reaches_login(lab.hosts["guests"])

@@ -27,6 +27,7 @@ from fanwall_bench.soak.ways import Service
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _DNS_RETRY_SECONDS = 1
+_SPARE_PORTS = range(61_000, 65_536)  # past those that Linux picks from
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 _TLS.check_hostname, _TLS.verify_mode = False, ssl.CERT_NONE
 
@@ -54,6 +55,16 @@ def carry_out(results: Results, exchange: Exchange, client: Callable[[], None]) 
         results.count("bytes", exchange.carried)
 
 
+def _own_port(exchange: Exchange) -> int:
+    """A forbidden client leaves its session open. The next SYN from its port must end that, but
+    cannot if it is for FTP or dials another of the server's addresses.
+    """
+    way = exchange.way
+    if exchange.is_forbidden and (way.has_aliases or way.service is Service.ftp):
+        return _SPARE_PORTS[exchange.number % len(_SPARE_PORTS)]
+    return 0
+
+
 def _dial(exchange: Exchange) -> socket.socket:
     way, deadline = exchange.way, time.monotonic() + exchange.patience
     while True:
@@ -63,7 +74,7 @@ def _dial(exchange: Exchange) -> socket.socket:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if exchange.is_forbidden:
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            stream.bind((str(way.source), 0))
+            stream.bind((str(way.source), _own_port(exchange)))
             exchange.port = stream.getsockname()[1]
             stream.connect(way.target)
             exchange.opened = time.monotonic()

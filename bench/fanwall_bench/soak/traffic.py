@@ -188,7 +188,7 @@ def running_origins(
 ) -> Iterator[None]:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*make_certificate(directory))
-    services = {way.server_port: way.service for way in ways}
+    services = {way.server[1]: way.service for way in ways}
     with ExitStack() as stack:
         for host in hosts:
             with host.namespace.entered():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from ipaddress import ip_interface
 from itertools import product
@@ -39,7 +39,8 @@ class Way:
     destination: Address  # as the client dials it
     service: Service
     rule: Rule
-    server_port: int  # after a forward
+    server: tuple[Address, int]  # after a forward
+    has_aliases: bool = False  # the client reaches that server at other addresses too
 
     def __str__(self) -> str:
         return f"{self.service.name} from {self.client.name} {self.source} to {self.destination}"
@@ -93,7 +94,9 @@ def find_ways(policy: Policy, hosts: list[Host]) -> list[Way]:
     served = [each for host in hosts for each in _addresses(host) if each in fixed_addresses(host)]
     published = [ip(4, forward.outside[0]) for forward in policy.forwards]
     destinations = list(dict.fromkeys([*served, *published]))
-    return [way for host in hosts for way in _ways_from(policy, host, destinations)]
+    ways = [way for host in hosts for way in _ways_from(policy, host, destinations)]
+    forwarded = {(way.source, way.server) for way in ways if way.server[0] != way.destination}
+    return [replace(way, has_aliases=(way.source, way.server) in forwarded) for way in ways]
 
 
 def _ways_from(policy: Policy, host: Host, destinations: list[Address]) -> Iterator[Way]:
@@ -106,9 +109,9 @@ def _ways_from(policy: Policy, host: Host, destinations: list[Address]) -> Itera
         rule, action, path = decide(policy, interface, flow, time.time())
         if not (rule and action.permits and path.egress) or rule.schedule or rule.stateless:
             continue
-        if ip(source.version, path.destination) in own:
+        if (server := ip(source.version, path.destination)) in own:
             continue
-        way = Way(host, source, destination, service, rule, path.destination_port)
+        way = Way(host, source, destination, service, rule, (server, path.destination_port))
         has_data = rule.selector.has_alg(protocol, port) and not way.profile.allow_domains
         if service is Service.ftp and not has_data:
             continue

@@ -46,6 +46,7 @@ class SessionReports:
         self.names = Names()
         # Given a slot, an epoch and why that session stays home.
         self.on_stay: list[Callable[[int, int, str], None]] = []
+        self.on_reset: list[Callable[[int, int], None]] = []
 
     def name_of(self, session: Session) -> Name:
         return self.names.of(session.slot, session.epoch)
@@ -67,6 +68,8 @@ class SessionReports:
             if signature and signature not in report.signatures:
                 report.signatures = [*report.signatures, signature][:_MOST_SIGNATURES]
             report.reset |= bool(reset)
+            for on_reset in self.on_reset if reset else ():
+                on_reset(slot, epoch)
             if stay in _STAYS:
                 report.stay = _STAYS[stay]
                 for listener in self.on_stay:

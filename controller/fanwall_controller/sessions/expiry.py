@@ -110,6 +110,11 @@ class Expiry:
         """Queries the TCP state, for on_state(). `adding` are state bits for the switch to set."""
         self._context.query(session.slot, session.epoch, adding)
 
+    def close_in_switch(self, slot: int, epoch: int) -> None:
+        """For a session that its home has reset: the switch does not follow a server's packets."""
+        if (session := self._table.at(slot, epoch)) and session.state is not CLOSING:
+            self.ask_state(session, adding=HANDSHAKE_DONE | _BOTH_FINS)
+
     async def ask_states(self, sessions: Sequence[Session]) -> list[Session]:
         """Queries the sessions' TCP states, waits, and returns those whose answer was lost."""
         lost = []

@@ -190,6 +190,11 @@ static bool must_restart(const struct home *home, struct session *session,
         answer->drop.cause == CAUSE_STREAM_ERROR && session->screening.is_adopted &&
         !session->flow.twin && !session->flow.restart)
         session->flow.restart = RESTART_OUTDATED;
+    /* Suricata keeps a flow that it has dropped, and takes a new connection on its ports for it. */
+    if (held && held_is_first_syn(held) && !answer->passed && !session->flags.blocked &&
+        answer->drop.cause == CAUSE_BLOCKED_EARLIER && !session->flow.met_memcap &&
+        !session->flow.twin && !session->flow.restart)
+        session->flow.restart = RESTART_OUTDATED;
     if (session->fate != FATE_OPEN || !(is_lost || session->flow.restart))
         return false;
     drop_restart(session, held, is_lost ? RESTART_FORGIVEN : session->flow.restart);

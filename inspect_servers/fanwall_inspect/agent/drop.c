@@ -203,56 +203,92 @@ void drop_take_reject(struct home *home, const uint8_t *frame, size_t length)
         session->queue.last = made;
 }
 
-static void send_reset(struct home *home, const struct held *cause, enum side from,
-                       struct segment segment)
+static void send_segment(struct home *home, const struct held *cause, enum side from,
+                         struct segment segment)
 {
     const struct tuple *tuple = &cause->session->tuple;
     struct probe_plan plan = {
         .tuple = from == CLIENT ? *tuple : tuple_reversed(tuple),
         .segment = segment,
     };
-    uint8_t reset[LONGEST_PROBE];
-    size_t length = probe_build(reset, &plan, NULL);
+    uint8_t packet[LONGEST_PROBE];
+    size_t length = probe_build(packet, &plan, NULL);
 
     uint8_t *frame = ring_reserve(home->server->link);
-    length = make_answer(frame, cause, from, reset, length);
+    length = make_answer(frame, cause, from, packet, length);
     set_shim_kind(frame + SHIM_AT, KIND_RELEASE);
     set_shim_slow(frame + SHIM_AT, 0);
     set_shim_session_flags(frame + SHIM_AT, flags_pack(&cause->session->flags));
     ring_commit(home->server->link, length);
 }
 
-void drop_answer_cookie(struct home *home, const struct held *held)
+static void send_reset(struct home *home, const struct held *cause, enum side from,
+                       struct segment segment)
 {
-    if (held->own && !shim_copy(held->frame + SHIM_AT) &&
-        shadow_is_wrong_answer(&held->session->flow.real, held->from, &held->segment))
-        send_reset(home, held, CLIENT,
-                   (struct segment){.seq = held->segment.ack, .flags = FLAG_RST});
+    segment.flags = FLAG_RST | FLAG_ACK;
+    send_segment(home, cause, from, segment);
+}
+
+/* The controller then closes the session in the switch, so that a SYN opens a new one. */
+static void report_reset_of(struct home *home, const struct session *session)
+{
+    set_report_reset(reports_open(&home->reports, session->slot, session->epoch, CAUSE_NONE), 1);
 }
 
 /* Runs for every segment of an abandoned session. A host that ignores the reset for its sequence
  * number replies with an ACK, which gives the right number for the next reset. */
-void drop_reset(struct home *home, const struct held *held)
+static void reset_both_ends(struct home *home, const struct held *held)
 {
     const struct segment *segment = &held->segment;
-    const uint8_t *shim = held->frame + SHIM_AT;
-    if (!held->own || shim_copy(shim) || segment->flags & FLAG_RST)
+    if (segment->flags & FLAG_RST)
         return;
     bool acknowledges = segment->flags & FLAG_ACK;
     struct segment to_sender = {
         .seq = acknowledges ? segment->ack : 0,
         .ack = segment->seq + segment->length + (segment->flags & (FLAG_SYN | FLAG_FIN) ? 1 : 0),
-        .flags = FLAG_RST | FLAG_ACK,
     };
     send_reset(home, held, !held->from, to_sender);
     if (acknowledges) {
         struct segment to_receiver = {
             .seq = segment->seq + (segment->flags & FLAG_SYN ? 1 : 0),
             .ack = segment->ack,
-            .flags = FLAG_RST | FLAG_ACK,
         };
         send_reset(home, held, held->from, to_receiver);
     }
-    uint8_t *report = reports_open(&home->reports, shim_slot(shim), shim_epoch(shim), CAUSE_NONE);
-    set_report_reset(report, 1);
+    report_reset_of(home, held->session);
+}
+
+/* The client has forgotten the session's connection, and uses its ports for another. */
+static bool reuses_ports(const struct held *held)
+{
+    const struct session *session = held->session;
+    return held_is_first_syn(held) &&
+           (session->flow.real.phase >= PHASE_ESTABLISHED || session->screening.is_adopted);
+}
+
+void drop_answer(struct home *home, const struct held *held, enum cause cause)
+{
+    const struct session *session = held->session;
+    const struct tcp_shadow *shadow = &session->flow.real;
+    if (!held->own || held->copy)
+        return;
+    if (!reuses_ports(held)) {
+        if (session->fate == FATE_RESET)
+            reset_both_ends(home, held);
+    } else if (session->fate != FATE_OPEN) {
+        struct segment last = {
+            .seq = shadow->streams[CLIENT].last_ack,
+            .ack = shadow->streams[SERVER].last_ack,
+        };
+        if (shadow->phase == PHASE_ESTABLISHED)
+            send_reset(home, held, CLIENT, last);
+        report_reset_of(home, session);
+    } else if (cause == CAUSE_STREAM_ERROR && shadow->phase == PHASE_ESTABLISHED) {
+        /* The server's challenge ACK (RFC 5961), had it got the SYN. Only a client that has really
+         * forgotten the connection answers with an RST, which closes it all along the path. */
+        struct segment challenge = shadow_idle_ack(shadow, SERVER);
+        challenge.ack = shadow->streams[CLIENT].next_seq;
+        challenge.has_timestamp = false;
+        send_segment(home, held, SERVER, challenge);
+    }
 }

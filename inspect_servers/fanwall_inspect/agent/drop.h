@@ -26,11 +26,7 @@ void drop_forgive(struct home *home, struct held *held);
 /* Takes a packet that the home Suricata made for a `reject` rule. It takes its cause's place. */
 void drop_take_reject(struct home *home, const uint8_t *frame, size_t length);
 
-/* If a dropped packet, whose bytes are here, is a SYN-ACK with a wrong acknowledgement, sends the
- * RST that the client would have. A site that is under a SYN flood admits no client without it. */
-void drop_answer_cookie(struct home *home, const struct held *held);
-
-/* Resets both ends, in answer to a dropped packet whose bytes are here. */
-void drop_reset(struct home *home, const struct held *held);
+/* Answers a dropped packet whose bytes are here, if its sender would otherwise wait in vain. */
+void drop_answer(struct home *home, const struct held *held, enum cause cause);
 
 #endif

@@ -53,11 +53,8 @@ static void settle(struct home *home, struct session *session, struct held *held
         session->screening.refusal = CAUSE_NONE;
     }
     if (cause != CAUSE_NONE) {
-        bool may_answer = held->frame && held->term == home->server->term;
-        if (may_answer && session->fate == FATE_RESET)
-            drop_reset(home, held);
-        else if (may_answer && session->fate == FATE_OPEN && cause == CAUSE_STREAM_ERROR)
-            drop_answer_cookie(home, held);
+        if (held->frame && held->term == home->server->term)
+            drop_answer(home, held, cause);
         if (held->frame)
             session->stored_flags = shim_session_flags(held->frame + SHIM_AT);
         held_discard(home, held, cause);

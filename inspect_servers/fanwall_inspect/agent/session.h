@@ -67,7 +67,7 @@ enum restart {
     RESTART_NONE,
     RESTART_UNREAD,   /* a `pass` rule may have ended the inspection that its profile needs */
     RESTART_FORGIVEN, /* a signature has dropped the flow, and its profile says otherwise */
-    RESTART_OUTDATED, /* Suricata still holds the flow as it was when the session was last here */
+    RESTART_OUTDATED, /* Suricata still holds the flow of an earlier stay here, or session */
 };
 
 /* The merging of records and packets into tag order. */
@@ -223,6 +223,13 @@ static inline bool session_is_tcp(const struct session *session)
 static inline bool session_has_tail(const struct session *session)
 {
     return session->sides[CLIENT].tail || session->sides[SERVER].tail;
+}
+
+/* Whether it is the SYN with which a client starts a connection. */
+static inline bool held_is_first_syn(const struct held *held)
+{
+    return held->own && held->from == CLIENT && session_is_tcp(held->session) &&
+           (held->segment.flags & (FLAG_SYN | FLAG_ACK | FLAG_RST)) == FLAG_SYN;
 }
 
 static inline void queue_push(struct queue *queue, struct held *held)
