@@ -420,6 +420,27 @@ def test_a_syn_on_an_open_connection_is_challenged_and_only_a_reset_ends_it(bed)
     assert (new.alerts, old.slot.missing, new.slot.missing) == ([1], [], [])
 
 
+def test_the_ports_of_a_half_closed_connection_can_be_used_again(bed):
+    old = Tcp(bed).open()
+    old.send(CLIENT, flags=FIN | ACK)
+    old.send(SERVER)
+    bed.settle()
+    old.slot.released.clear()
+    reconnect(old, old.slot).send(CLIENT, flags=SYN)
+    bed.settle()
+    [(_, challenge)] = old.slot.released
+    old.next[CLIENT] = flags_and_numbers(challenge)[2]
+    old.stray(CLIENT, flags=RST, seq=2**30)
+    assert not bed.report(old.slot).reset
+    old.send(CLIENT, flags=RST)
+    assert bed.report(old.slot).reset
+
+    new = reconnect(old).open()
+    new.exchange(CLIENT, b"WATCH")
+    bed.settle()
+    assert (new.alerts[-1], new.slot.missing) == (1, [])
+
+
 def test_what_was_given_up_is_never_released(bed):
     talk = Udp(bed).reach_tail()
     bed.settle()

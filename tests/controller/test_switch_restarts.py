@@ -21,13 +21,18 @@ from tests.controller.harness import (
     S6,
     SHORT_PORT,
     SHORT_SECONDS,
+    C,
     D,
     Harness,
+    N,
+    S,
     Talk,
     policy,
     tcp,
 )
+from tests.controller.test_algs import announce, numbers, port_in, syn
 from tests.controller.test_nat_cases import ROOMY
+from tests.controller.test_restarts import restart_controller
 
 INSPECTED = 8000
 POLICY = policy(f"{{from: inside, service: tcp/{INSPECTED}, action: inspect}}", more=ROOMY).replace(
@@ -114,6 +119,21 @@ def test_sessions_come_back_with_their_nat_ports_and_counts(wall, wipe):
     assert newcomer.seen_port not in (first.seen_port, talks[1].seen_port)
     with wall.counting("ended_closed"):
         first.close(1005, 5005)
+
+
+@pytest.mark.parametrize("restart", [restart_switch, restart_controller])
+def test_an_ftp_announcement_outlasts_a_restart_and_still_opens_one_connection(wall, restart):
+    wall.commit(POLICY.replace("rules: [", "rules: [{service: ftp, action: allow}, "))
+    try:
+        port = port_in(announce(wall, Talk(wall, port=21).open(), f"PORT {numbers(C, 5000)}\r\n"))
+        restart(wall)
+        wall.call("sync")
+        Talk(wall, S, C, 5000, 20, "wan", "lan", seen_as=None, dialled=(N, port)).open()
+        restart(wall)
+        wall.call("sync")
+        wall.drops("policy", "wan", syn(S, N, port, source_port=2020))
+    finally:
+        wall.call("rollback")
 
 
 def test_tcp_state_comes_back(wall):

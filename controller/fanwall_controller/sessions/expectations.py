@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from fanwall.flows import TCP, Flow
@@ -19,6 +20,7 @@ from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.switch import Refused
 from fanwall_controller.sessions.keys import Key, vlan_in
 from fanwall_controller.sessions.session import Session
+from fanwall_controller.sessions.session_files import SessionFiles
 from fanwall_controller.sessions.table import SessionTable
 
 LIFETIME_SECONDS = 30
@@ -71,16 +73,33 @@ class Expectations:
         self._has_news = asyncio.Event()
         self._controls: dict[Session, Session] = {}  # by open data connection
         self.transferring: Counter[Session] = Counter()  # those control connections
+        self._table = table
+        # For a restart. Each is kept until its data connection is in the switch.
+        self._files = SessionFiles(context.options.ledger, "expected")
+        self._unwritten: dict[Session, Session] = {}  # control connections, by data connection
         table.on_end.append(self._on_end)
+        table.on_installed.append(self._on_installed)
+
+    def _on_installed(self, sessions: list[Session]) -> None:
+        for data in sessions if self._unwritten else ():
+            self._forget_fulfilled(data)
+
+    def _forget_fulfilled(self, data: Session) -> None:
+        control = self._unwritten.pop(data, None)
+        if control and control not in self._by_control:
+            self._files.forget(control)
 
     def _on_end(self, session: Session, _: str) -> None:
         self.cancel(session)
+        if self._unwritten:
+            self._forget_fulfilled(session)
         if control := self._controls.pop(session, None):
             count_down(self.transferring, control)
             control.last_active = max(control.last_active, session.last_active)
 
     def fulfil(self, expected: Expectation, data: Session) -> None:
-        self.cancel(expected.control)
+        self._remove(expected.control)
+        self._unwritten[data] = expected.control
         if data.client_key[1] == TCP:
             self._controls[data] = expected.control
             self.transferring[expected.control] += 1
@@ -95,7 +114,14 @@ class Expectations:
         """Expects a connection to `dialled`, or else to a port that this picks and returns."""
         if not self._has_room_for(control):
             raise Drop("too_many_expected")
-        self.cancel(control)
+        ends = time.monotonic() + LIFETIME_SECONDS
+        dialled = self._expect(Expectation(control, reply, port, ends), dialled)
+        self._files.save(control, ends, reply, port, dialled)
+        return dialled
+
+    def _expect(self, expected: Expectation, dialled: int | None) -> int:
+        control, reply = expected.control, expected.reply
+        self._remove(control)
         zone = (control.server_key if reply else control.client_key)[0]
         arrives = control.views(reply).arrives._replace(source_port=0)
         while True:
@@ -104,7 +130,7 @@ class Expectations:
                 break
             if dialled:
                 self.cancel(self._waiting[key].control)
-        self._waiting[key] = Expectation(control, reply, port, time.monotonic() + LIFETIME_SECONDS)
+        self._waiting[key] = expected
         self._by_control[control] = key
         self._by_client[control.client.arrives.source] += 1
         self._has_news.set()
@@ -117,6 +143,11 @@ class Expectations:
         return found if is_due else None
 
     def cancel(self, control: Session) -> None:
+        if control in self._by_control:
+            self._files.forget(control)
+            self._remove(control)
+
+    def _remove(self, control: Session) -> None:
         if key := self._by_control.pop(control, None):
             del self._waiting[key]
             count_down(self._by_client, control.client.arrives.source)
@@ -127,7 +158,18 @@ class Expectations:
         self._held.append(send)
         self._has_news.set()
 
+    def _restore(self) -> None:
+        saved = []
+        for control, values in self._files.load_all(self._table):
+            with suppress(ValueError, TypeError):
+                ends, reply, port, dialled = values
+                expected = Expectation(control, bool(reply), int(port), float(ends))
+                saved.append((expected, int(dialled)))
+        for expected, dialled in sorted(saved, key=lambda each: each[0].ends):
+            self._expect(expected, dialled)
+
     async def keep_writing(self) -> None:
+        self._restore()
         await self._installed.load()
         while True:
             self._has_news.clear()

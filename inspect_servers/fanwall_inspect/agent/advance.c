@@ -173,6 +173,17 @@ static void take_verdict(const struct answer *answer, const uint8_t *frame, size
     }
 }
 
+/* Suricata takes a new session's SYN for part of any dropped or unclosed flow on the same ports. */
+static bool meets_earlier_flow(const struct held *held, const struct answer *answer)
+{
+    const struct session *session = held->session;
+    if (answer->passed || !held_is_first_syn(held) || session->flags.blocked ||
+        session->flow.met_memcap || session->sides[CLIENT].rules_passed)
+        return false;
+    return answer->drop.cause == CAUSE_BLOCKED_EARLIER ||
+           (answer->drop.cause == CAUSE_STREAM_ERROR && !answer->drop.signature);
+}
+
 /* Returns whether the answer is void, because the session must move to a twin of its flow. */
 static bool must_restart(const struct home *home, struct session *session,
                          const struct answer *answer, struct held *held)
@@ -190,10 +201,7 @@ static bool must_restart(const struct home *home, struct session *session,
         answer->drop.cause == CAUSE_STREAM_ERROR && session->screening.is_adopted &&
         !session->flow.twin && !session->flow.restart)
         session->flow.restart = RESTART_OUTDATED;
-    /* Suricata keeps a flow that it has dropped, and takes a new connection on its ports for it. */
-    if (held && held_is_first_syn(held) && !answer->passed && !session->flags.blocked &&
-        answer->drop.cause == CAUSE_BLOCKED_EARLIER && !session->flow.met_memcap &&
-        !session->flow.twin && !session->flow.restart)
+    if (held && meets_earlier_flow(held, answer) && !session->flow.twin && !session->flow.restart)
         session->flow.restart = RESTART_OUTDATED;
     if (session->fate != FATE_OPEN || !(is_lost || session->flow.restart))
         return false;

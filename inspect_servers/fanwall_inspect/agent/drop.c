@@ -266,29 +266,55 @@ static bool reuses_ports(const struct held *held)
            (session->flow.real.phase >= PHASE_ESTABLISHED || session->screening.is_adopted);
 }
 
+/* Sends what the server would, had it got the SYN (RFC 5961). Only a client that has really
+ * forgotten the connection answers, with an RST whose number a blind sender does not know. */
+static void challenge(struct home *home, const struct held *syn)
+{
+    struct flow_shadow *flow = &syn->session->flow;
+    struct segment ack = shadow_idle_ack(&flow->real, SERVER);
+    ack.ack = flow->challenge = flow->real.streams[CLIENT].next_seq;
+    ack.has_timestamp = false;
+    if (flow->challenge)
+        send_segment(home, syn, SERVER, ack);
+}
+
+static bool answers_challenge(const struct held *held)
+{
+    uint32_t number = held->session->flow.challenge;
+    return number && held->from == CLIENT && held->segment.flags & FLAG_RST &&
+           held->segment.seq == number;
+}
+
+static void end_old_connection(struct home *home, const struct held *held)
+{
+    const struct stream *streams = held->session->flow.real.streams;
+    struct segment last = {.seq = streams[CLIENT].last_ack, .ack = streams[SERVER].last_ack};
+    if (last.seq)
+        send_reset(home, held, CLIENT, last);
+    block(held->session);
+    report_reset_of(home, held->session);
+}
+
+/* If the packet is a SYN-ACK with a wrong acknowledgement, sends the RST that the client would
+ * have. A site that is under a SYN flood admits no client without it. */
+static void answer_cookie(struct home *home, const struct held *held)
+{
+    if (shadow_is_wrong_answer(&held->session->flow.real, held->from, &held->segment))
+        send_segment(home, held, CLIENT,
+                     (struct segment){.seq = held->segment.ack, .flags = FLAG_RST});
+}
+
 void drop_answer(struct home *home, const struct held *held, enum cause cause)
 {
-    const struct session *session = held->session;
-    const struct tcp_shadow *shadow = &session->flow.real;
+    enum fate fate = held->session->fate;
     if (!held->own || held->copy)
         return;
-    if (!reuses_ports(held)) {
-        if (session->fate == FATE_RESET)
-            reset_both_ends(home, held);
-    } else if (session->fate != FATE_OPEN) {
-        struct segment last = {
-            .seq = shadow->streams[CLIENT].last_ack,
-            .ack = shadow->streams[SERVER].last_ack,
-        };
-        if (shadow->phase == PHASE_ESTABLISHED)
-            send_reset(home, held, CLIENT, last);
-        report_reset_of(home, session);
-    } else if (cause == CAUSE_STREAM_ERROR && shadow->phase == PHASE_ESTABLISHED) {
-        /* The server's challenge ACK (RFC 5961), had it got the SYN. Only a client that has really
-         * forgotten the connection answers with an RST, which closes it all along the path. */
-        struct segment challenge = shadow_idle_ack(shadow, SERVER);
-        challenge.ack = shadow->streams[CLIENT].next_seq;
-        challenge.has_timestamp = false;
-        send_segment(home, held, SERVER, challenge);
-    }
+    if (answers_challenge(held) || (reuses_ports(held) && fate != FATE_OPEN))
+        end_old_connection(home, held);
+    else if (reuses_ports(held) && cause == CAUSE_STREAM_ERROR)
+        challenge(home, held);
+    else if (fate == FATE_RESET)
+        reset_both_ends(home, held);
+    else if (fate == FATE_OPEN && cause == CAUSE_STREAM_ERROR)
+        answer_cookie(home, held);
 }

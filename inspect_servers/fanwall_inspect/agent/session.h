@@ -98,6 +98,7 @@ struct flow_shadow {
     struct tcp_shadow real; /* as if Suricata had seen every packet */
     struct tcp_shadow seen; /* as it is */
     uint64_t contacted;     /* when Suricata last saw the session */
+    uint32_t challenge;     /* what the latest challenge ACK acknowledged, or 0 */
     uint16_t twin;          /* the VLAN id that sets it apart from an earlier flow, or 0 */
     uint8_t restart;
     uint8_t record;
