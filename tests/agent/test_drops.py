@@ -15,7 +15,7 @@ from scapy.layers.snmp import SNMP, SNMPget
 from fanwall.headers import CONSTANTS, Spread
 from fanwall_controller.inspection.server_reports import CAUSES
 from tests.agent.bed import MTU, running_bed
-from tests.agent.talk import ACK, CLIENT, FILLER, FIN, ONE_ADOPTION, RST, SERVER, SYN, Tcp, Udp
+from tests.agent.talk import ACK, CLIENT, FILLER, FIN, ONE_ADOPTION, RST, SERVER, SYN, URG, Tcp, Udp
 
 WARY_SECONDS = 2  # a home that was given up adopts no session from helpers for 1.5 s
 SIP_HEADERS = b"Via: SIP/2.0/UDP a.example\r\nCall-ID: 1\r\nContent-Length: 0\r\n\r\n"
@@ -420,10 +420,11 @@ def test_a_syn_on_an_open_connection_is_challenged_and_only_a_reset_ends_it(bed)
     assert (new.alerts, old.slot.missing, new.slot.missing) == ([1], [], [])
 
 
-def test_the_ports_of_a_half_closed_connection_can_be_used_again(bed):
+def test_the_answer_to_a_challenge_ends_a_connection_though_suricata_rejects_it(bed):
     old = Tcp(bed).open()
-    old.send(CLIENT, flags=FIN | ACK)
-    old.send(SERVER)
+    old.send(CLIENT, b"!", flags=URG | ACK)  # the shadow state stops here
+    for _ in range(70):
+        old.exchange()
     bed.settle()
     old.slot.released.clear()
     reconnect(old, old.slot).send(CLIENT, flags=SYN)

@@ -23,7 +23,7 @@ from tests.controller.harness import C6, S6, C, D, Harness, S, Talk, policy, tcp
 from tests.controller.test_algs import announce, numbers, only
 from tests.controller.test_changes import DENY_HTTPS, block
 from tests.controller.test_nat_cases import ROOMY
-from tests.controller.test_switch_restarts import restart_switch
+from tests.controller.test_switch_restarts import restart_controller, restart_switch
 
 POLICY = policy(more=ROOMY)
 
@@ -41,11 +41,6 @@ def wall(switch_kind, tmp_path):
 def kill_controller(wall):
     wall.firewall.controller.signal_all(signal.SIGKILL)
     wall.firewall.controller.wait(20)
-
-
-def restart_controller(wall):
-    wall.firewall.start_controller()
-    wall.firewall.wait_ready()
 
 
 def identities(sessions):

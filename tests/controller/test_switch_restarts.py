@@ -32,12 +32,13 @@ from tests.controller.harness import (
 )
 from tests.controller.test_algs import announce, numbers, port_in, syn
 from tests.controller.test_nat_cases import ROOMY
-from tests.controller.test_restarts import restart_controller
 
 INSPECTED = 8000
-POLICY = policy(f"{{from: inside, service: tcp/{INSPECTED}, action: inspect}}", more=ROOMY).replace(
-    "    ids1: {port: 11}", "    ids1: {port: 11}\n    ids2: {port: 12}\n  on_failure: pass"
-)
+POLICY = policy(
+    f"{{from: inside, service: tcp/{INSPECTED}, action: inspect}}",
+    "{service: ftp, action: allow}",
+    more=ROOMY,
+).replace("    ids1: {port: 11}", "    ids1: {port: 11}\n    ids2: {port: 12}\n  on_failure: pass")
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,11 @@ def restart_switch(wall, meanwhile=lambda: None):
     meanwhile()
     wall.firewall.start_switch()
     wait_until(lambda: is_in_charge(wall))
+
+
+def restart_controller(wall):
+    wall.firewall.start_controller()
+    wall.firewall.wait_ready()
 
 
 def reload_by_another_client(wall):
@@ -123,17 +129,13 @@ def test_sessions_come_back_with_their_nat_ports_and_counts(wall, wipe):
 
 @pytest.mark.parametrize("restart", [restart_switch, restart_controller])
 def test_an_ftp_announcement_outlasts_a_restart_and_still_opens_one_connection(wall, restart):
-    wall.commit(POLICY.replace("rules: [", "rules: [{service: ftp, action: allow}, "))
-    try:
-        port = port_in(announce(wall, Talk(wall, port=21).open(), f"PORT {numbers(C, 5000)}\r\n"))
-        restart(wall)
-        wall.call("sync")
-        Talk(wall, S, C, 5000, 20, "wan", "lan", seen_as=None, dialled=(N, port)).open()
-        restart(wall)
-        wall.call("sync")
-        wall.drops("policy", "wan", syn(S, N, port, source_port=2020))
-    finally:
-        wall.call("rollback")
+    port = port_in(announce(wall, Talk(wall, port=21).open(), f"PORT {numbers(C, 5000)}\r\n"))
+    restart(wall)
+    wall.call("sync")
+    Talk(wall, S, C, 5000, 20, "wan", "lan", seen_as=None, dialled=(N, port)).open()
+    restart(wall)
+    wall.call("sync")
+    wall.drops("policy", "wan", syn(S, N, port, source_port=2020))
 
 
 def test_tcp_state_comes_back(wall):

@@ -13,7 +13,6 @@ from fanwall_bench.soak.ways import Way
 from fanwall_lab.lab import Lab
 from fanwall_lab.nodes import Host
 from fanwall_lab.pair import LINK, Pair
-from fanwall_lab.processes import Process
 from fanwall_lab.waiting import wait_until
 
 
@@ -36,7 +35,7 @@ class Faults:
             yield Fault("failover", "", 6, partial(_failed_over, lab.pair))
             yield Fault("pair's link cut", "", 2, partial(_cut, lab.pair), admits_faults=False)
 
-    def spared(self, half: int) -> dict[str, Process]:
+    def spared(self, half: int) -> list[str]:
         """The parts of which no process is ended in that half of the soak."""
         if self._lab.pair:
             member = self.members[half]
@@ -44,7 +43,14 @@ class Faults:
         else:
             [member] = self.members
             names = [(CONTROLLER, SWITCH)[half], *list(member.firewall.server_namespaces)[half::2]]
-        return {member.label(name): member.parts()[name] for name in names}
+        return [member.label(name) for name in names]
+
+    def pids(self) -> dict[str, int]:
+        return {
+            member.label(name): process.pid
+            for member in self.members
+            for name, process in member.parts().items()
+        }
 
     def programs(self) -> dict[str, dict[str, list[int]]]:
         return {

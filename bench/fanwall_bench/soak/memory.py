@@ -1,11 +1,11 @@
-"""Whether any process of a part grows while the part is spared from restarts."""
+"""Whether any process grows: while it is spared from restarts, or from one start to the next."""
 
 import re
 import statistics
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,12 @@ from typing import NamedTuple, TextIO
 
 from fanwall_lab.processes import descendants
 
-_SAMPLE_SECONDS = 1
-_SETTLED, _LAST = 0.6, 0.9  # shares of the samples
+# The bounded records of recent sessions fill in about 7 minutes. That must be within _SETTLED.
+LEAST_SECONDS = 12 * 60
+
+_SLICES, _SETTLED = 10, 6
+_AGE = 10  # the sample of each life by which a restarted process is judged
+_LEAST_LIVES = 4
 _ALLOWED_MB = 2  # an allocator's steps
 _ALLOWED_FILES = 4
 
@@ -24,28 +28,38 @@ class Sample(NamedTuple):
     files: int
 
 
+def _each(combine: Callable[..., float], samples: Sequence[Sample]) -> Sample:
+    megabytes, files = map(combine, zip(*samples, strict=True))
+    return Sample(megabytes, int(files))
+
+
 @dataclass(frozen=True)
 class Growth:
     process: str
-    settled: Sample  # the most in the first 60% of the time
-    last: Sample  # the median in the last 10%
+    settled: Sample
+    last: Sample
 
     @classmethod
     def of(cls, process: str, samples: Sequence[Sample]) -> "Growth":
-        early, late = (
-            samples[: int(len(samples) * _SETTLED) + 1],
-            samples[int(len(samples) * _LAST) :],
-        )
-        settled = Sample(*map(max, zip(*early, strict=True)))
-        return cls(process, settled, Sample(*map(statistics.median_low, zip(*late, strict=True))))
+        """Compares the medians of tenths, so that a brief peak neither counts nor hides a leak."""
+        count = len(samples)
+        slices = (samples[n * count // _SLICES :][: count // _SLICES or 1] for n in range(_SLICES))
+        medians = [_each(statistics.median_low, each) for each in slices]
+        return cls(process, _each(max, medians[:_SETTLED]), medians[-1])
 
-    @property
-    def megabytes(self) -> float:
-        return self.last.megabytes - self.settled.megabytes
+    @classmethod
+    def of_lives(cls, process: str, lives: Sequence[Sample]) -> "Growth":
+        """Shows state that outlasts a restart, and grows."""
+        early, late = lives[: len(lives) // 2], lives[-2:]
+        return cls(f"{process}, at {len(lives)} starts", _each(max, early), _each(min, late))
 
     @property
     def has_grown(self) -> bool:
-        return self.megabytes > _ALLOWED_MB or self.last.files > self.settled.files + _ALLOWED_FILES
+        settled, last = self.settled, self.last
+        return (
+            last.megabytes > settled.megabytes + _ALLOWED_MB
+            or last.files > settled.files + _ALLOWED_FILES
+        )
 
 
 def _sample(pid: int) -> tuple[str, Sample]:
@@ -56,26 +70,35 @@ def _sample(pid: int) -> tuple[str, Sample]:
 
 
 @contextmanager
-def measuring(parts: Mapping[str, int], growths: list[Growth], log: TextIO) -> Iterator[None]:
-    """Adds to `growths` each process that lives throughout. `parts` gives their first processes."""
-    samples: defaultdict[tuple[str, int], list[Sample]] = defaultdict(list)
+def measuring(
+    parts: Callable[[], Mapping[str, int]], growths: list[Growth], log: TextIO, period: float = 1
+) -> Iterator[None]:
+    """Adds to `growths` each process that lives throughout, and each that starts often.
+
+    `parts` gives each part's first process, as it is now.
+    """
+    samples: defaultdict[int, list[Sample]] = defaultdict(list)
     names: dict[int, str] = {}
     ending = threading.Event()
 
-    def sample_all() -> None:
-        for part, root in parts.items():
+    def sample_all() -> set[int]:
+        found = set()
+        for part, root in parts().items():
             for pid in (root, *descendants(root)):
                 with suppress(FileNotFoundError, ProcessLookupError):
                     program, sample = _sample(pid)
-                    names[pid] = part if pid == root else f"{part}'s {program}"
-                    samples[part, pid].append(sample)
-                    print(f"{time.time():.0f}", names[pid], pid, *sample, sep=",", file=log)
+                    if sample.megabytes:  # one that has exited has none
+                        names[pid] = part if pid == root else f"{part}'s {program}"
+                        samples[pid].append(sample)
+                        found.add(pid)
+                        print(f"{time.time():.0f}", names[pid], pid, *sample, sep=",", file=log)
+        return found
 
     def keep_sampling() -> None:
-        while not ending.wait(_SAMPLE_SECONDS):
+        while not ending.wait(period):
             sample_all()
 
-    sample_all()
+    first = sample_all()
     (thread := threading.Thread(target=keep_sampling, daemon=True)).start()
     try:
         yield
@@ -83,8 +106,9 @@ def measuring(parts: Mapping[str, int], growths: list[Growth], log: TextIO) -> I
         ending.set()
         thread.join()
         log.flush()
-    growths += [
-        Growth.of(names[pid], its)
-        for (part, pid), its in samples.items()
-        if len(its) == len(samples[part, parts[part]])
-    ]
+    growths += [Growth.of(names[pid], samples[pid]) for pid in sorted(first & sample_all())]
+    lives: defaultdict[str, list[Sample]] = defaultdict(list)
+    for pid, its in samples.items():
+        if pid not in first and len(its) > _AGE:
+            lives[names[pid]].append(its[_AGE])
+    growths += [Growth.of_lives(*each) for each in lives.items() if len(each[1]) >= _LEAST_LIVES]

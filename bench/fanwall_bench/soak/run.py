@@ -25,7 +25,7 @@ from fanwall_bench.soak.exchanges import (
     Results,
 )
 from fanwall_bench.soak.faults import Faults
-from fanwall_bench.soak.memory import Growth, measuring
+from fanwall_bench.soak.memory import LEAST_SECONDS, Growth, measuring
 from fanwall_bench.soak.schedule import Schedule
 from fanwall_bench.soak.taps import WATCHED, tapped
 from fanwall_bench.soak.traffic import FORBIDDEN, PERMITTED, running_origins, running_users
@@ -35,6 +35,7 @@ from fanwall_lab.topology import LabSettings
 from fanwall_lab.waiting import wait_until
 
 _FAILURES_SHOWN = 20
+_TOO_SHORT = f"under {2 * LEAST_SECONDS // 60} minutes, warm-up cannot be told from growth"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Soak(Report):
                 )
                 for each in self.growths
             ),
+            *([] if self.judges_memory else [("memory", "not judged", _TOO_SHORT)]),
             *(("FAILED", each.kind, each.text) for each in self.failures[:_FAILURES_SHOWN]),
         ]
         return [dict(zip(("of", "what", "result"), row, strict=True)) for row in rows]
@@ -75,19 +77,21 @@ class Soak(Report):
             sum(self.traffic.get(habit.kind, 0) for habit in habits)
             for habits in (PERMITTED, FORBIDDEN)
         )
-        grown = [each.process for each in self.growths if each.has_grown]
-        return [
+        targets = [
             self._none("Exchanges that were damaged or cut off", DAMAGED, permitted),
             self._none("Exchanges that hung", HUNG, permitted),
             self._none("Planted payloads and refused requests that arrived", LEAKED, forbidden),
             self._none("Steps after which a part failed", PART_FAILED, sum(self.steps.values())),
-            Target(
-                "Processes that grew",
-                "none",
-                ", ".join(grown) or f"0 of {len(self.growths)}",
-                bool(self.growths) and not grown,
-            ),
         ]
+        if self.judges_memory:
+            grown = ", ".join(each.process for each in self.growths if each.has_grown)
+            measured, is_met = grown or f"0 of {len(self.growths)}", self.growths and not grown
+            targets.append(Target("Processes that grew", "none", measured, bool(is_met)))
+        return targets
+
+    @property
+    def judges_memory(self) -> bool:
+        return 60 * self.minutes >= 2 * LEAST_SECONDS
 
     def _none(self, work: str, kind: str, tried: int) -> Target:
         failed = sum(each.kind == kind for each in self.failures)
@@ -168,9 +172,8 @@ def _soak(
                 for half in (0, 1):
                     spared = faults.spared(half)
                     results.note(f"sparing {', '.join(spared)}")
-                    roots = {name: process.pid for name, process in spared.items()}
                     left = end - time.monotonic() - (0 if half else seconds / 2)
-                    with measuring(roots, growths, memory):
+                    with measuring(faults.pids, growths, memory):
                         schedule.run(f"{seed} {half}", left, spared, on_step)
                 show("waiting for the last exchanges")
             _check_the_end(faults, results)
