@@ -39,6 +39,7 @@ class Exchange:
     rate: float = 0  # bytes a second at which a body is sent; 0 for no limit
     mark: str = ""
     marked_at: int | None = None  # the mark's offset in the body, if it is there
+    is_all_marked: bool = False  # whether every segment has the mark instead
     is_forbidden: bool = False
     patience: float = HUNG_SECONDS  # for one that is forbidden, how long its client keeps trying
     idle: float = 0  # seconds between its requests
@@ -65,7 +66,11 @@ class Exchange:
             if self.marked_at is not None and start <= self.marked_at < start + _CHUNK:
                 at = max(0, min(self.marked_at - start, len(chunk) - len(plant)))
                 chunk = chunk[:at] + plant + chunk[at + len(plant) :]
-            yield chunk
+            yield (
+                (plant.ljust(1 << 10) * (_CHUNK >> 10))[: len(chunk)]
+                if self.is_all_marked
+                else chunk
+            )
 
     def send(self, write: Callable[[bytes], object]) -> None:
         for chunk in self.chunks():

@@ -28,7 +28,13 @@ from fanwall_bench.soak.faults import Faults
 from fanwall_bench.soak.memory import LEAST_SECONDS, Growth, measuring
 from fanwall_bench.soak.schedule import Schedule
 from fanwall_bench.soak.taps import WATCHED, tapped
-from fanwall_bench.soak.traffic import FORBIDDEN, PERMITTED, running_origins, running_users
+from fanwall_bench.soak.traffic import (
+    FORBIDDEN,
+    PERMITTED,
+    fill_alert_history,
+    running_origins,
+    running_users,
+)
 from fanwall_bench.soak.ways import Service, find_ways
 from fanwall_lab.lab import Lab, running_lab
 from fanwall_lab.topology import LabSettings
@@ -36,6 +42,10 @@ from fanwall_lab.waiting import wait_until
 
 _FAILURES_SHOWN = 20
 _TOO_SHORT = f"under {2 * LEAST_SECONDS // 60} minutes, warm-up cannot be told from growth"
+
+
+def _judges_memory(seconds: float) -> bool:
+    return seconds >= 2 * LEAST_SECONDS
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class Soak(Report):
 
     @property
     def judges_memory(self) -> bool:
-        return 60 * self.minutes >= 2 * LEAST_SECONDS
+        return _judges_memory(60 * self.minutes)
 
     def _none(self, work: str, kind: str, tried: int) -> Target:
         failed = sum(each.kind == kind for each in self.failures)
@@ -172,6 +182,11 @@ def _soak(
                 for half in (0, 1):
                     spared = faults.spared(half)
                     results.note(f"sparing {', '.join(spared)}")
+                    if lab.pair and lab.pair.active != faults.members[half].name:
+                        active(lab).call("failover")
+                        lab.pair.wait_settled()
+                    if _judges_memory(seconds) and (lab.pair or not half):
+                        fill_alert_history(ways, results)
                     left = end - time.monotonic() - (0 if half else seconds / 2)
                     with measuring(faults.pids, growths, memory):
                         schedule.run(f"{seed} {half}", left, spared, on_step)

@@ -22,6 +22,7 @@ from fanwall_bench.soak.exchanges import (
 from fanwall_bench.soak.origins import serving
 from fanwall_bench.soak.ways import WEBSITES, Service, Way, fixed_addresses
 from fanwall_bench.transfer import make_certificate
+from fanwall_controller.telemetry.journal import KEPT
 from fanwall_lab.nodes import Host
 
 MB = 1_000_000
@@ -180,6 +181,18 @@ def _keep_using(
     except Exception as error:
         results.fail(PART_FAILED, f"the soak's own {habit.kind} stopped: {error!r}")
         raise
+
+
+def fill_alert_history(ways: list[Way], results: Results) -> None:
+    """The users' alerts alone would take half an hour to, and look like a leak meanwhile."""
+    way = next((each for each in ways if each.service is Service.http and _drops(each)), None)
+    if way:
+        exchange = results.begin("transfer that fills the alerts' history", way)
+        exchange.size, exchange.rate = 2000 * KEPT, MB
+        exchange.mark, exchange.is_all_marked = WATCH_MARK, True
+        client = partial(clients.transfer, exchange, f"www.{way.permitted_domain}")
+        with way.client.namespace.entered():
+            clients.carry_out(results, exchange, client)
 
 
 @contextmanager

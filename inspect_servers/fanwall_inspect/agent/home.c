@@ -11,7 +11,7 @@ enum {
 
 #define GIVE_UP_TIME (60 * SECOND)
 #define SLOTS_BYTES (SLOTS * sizeof(struct session *))
-#define BY_TUPLE_BYTES (SLOTS * sizeof(uint32_t))
+#define BY_TUPLE_BYTES (TUPLE_CELLS * sizeof(uint32_t))
 
 bool home_open(struct home *home, uint32_t buffers)
 {

@@ -26,7 +26,7 @@
 #include "session.h"
 #include "suricata.h"
 
-enum { SLOTS = 1 << 22, BAN_BITS = 16, INDEX_CELLS = 1 << 16 };
+enum { SLOTS = 1 << 22, TUPLE_CELLS = 1 << 20, BAN_BITS = 16, INDEX_CELLS = 1 << 16 };
 
 struct ban {
     uint64_t key;

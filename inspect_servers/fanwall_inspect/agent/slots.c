@@ -20,7 +20,7 @@ static uint32_t *latest_slot(const struct home *home, const struct tuple *tuple)
     uint64_t hash = 0;
     for (size_t i = 0; i < sizeof words / sizeof *words; i++)
         hash = (hash ^ hash >> 32 ^ words[i]) * golden_ratio;
-    return &home->by_tuple[(hash >> 40) % SLOTS];
+    return &home->by_tuple[(hash >> 40) % TUPLE_CELLS];
 }
 
 /* Suricata refuses a SYN on a flow that it holds open, and each try renews that flow. A session
