@@ -19,7 +19,9 @@ LEAST_SECONDS = 12 * 60
 _SLICES, _SETTLED = 10, 6
 _AGE = 10  # the sample of each life by which a restarted process is judged
 _LEAST_LIVES = 4
-_ALLOWED_MB = 2  # an allocator's steps
+# A process's size is that at its busiest moment so far, and a busier one may come late. Suricata's
+# is mostly the flows of the last five minutes, of which the faults give each server more or fewer.
+_ALLOWED_MB, _ALLOWED_SHARE, _SURICATAS_SHARE = 2, 0.04, 0.1
 _ALLOWED_FILES = 4
 
 
@@ -56,8 +58,9 @@ class Growth:
     @property
     def has_grown(self) -> bool:
         settled, last = self.settled, self.last
+        share = _SURICATAS_SHARE if "Suricata" in self.process else _ALLOWED_SHARE
         return (
-            last.megabytes > settled.megabytes + _ALLOWED_MB
+            last.megabytes > settled.megabytes + max(_ALLOWED_MB, share * settled.megabytes)
             or last.files > settled.files + _ALLOWED_FILES
         )
 

@@ -3,6 +3,7 @@
 import random
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 from fanwall_bench.soak import clients
 from fanwall_bench.soak.exchanges import (
     DROP_MARK,
+    HUNG_SECONDS,
     PART_FAILED,
     REFUSED_MARK,
     WATCH_MARK,
@@ -129,7 +131,7 @@ class User:
 class Habit:
     act: Callable[[User], None]
     users: int
-    pause: float  # mean seconds between a user's exchanges
+    pause: float  # mean seconds between the starts of a user's exchanges, if they are shorter
     services: tuple[Service, ...]
     suits: Callable[[Way], object] = lambda way: True
 
@@ -155,14 +157,14 @@ PERMITTED = (
     Habit(User.kept_alive, 4, 0.5, _WEB),
     Habit(User.idle, 16, 2, _WEB),
     Habit(User.ftp_transfer, 1, 1, (Service.ftp,)),
-    Habit(User.lookup, 3, 0.1, _DNS),
+    Habit(User.lookup, 3, 0.18, _DNS),
 )
 FORBIDDEN = (
-    Habit(User.payload_in_a_head, 2, 1, _CLEAR, _drops),
-    Habit(User.payload_in_a_tail, 3, 1, _CLEAR, _drops),
+    Habit(User.payload_in_a_head, 2, 10, _CLEAR, _drops),
+    Habit(User.payload_in_a_tail, 3, 10, _CLEAR, _drops),
     Habit(User.payload_in_a_datagram, 1, 1, _DNS, _drops),
     Habit(User.forbidden_path, 2, 1, _HTTP, _drops),
-    Habit(User.refused_domain, 1, 0.5, (*_WEB, *_DNS), lambda way: way.refused_domain),
+    Habit(User.refused_domain, 1, 1.5, (*_WEB, *_DNS), lambda way: way.refused_domain),
     Habit(User.refused_application, 1, 2, _HTTP, _refuses_ssh),
 )
 
@@ -171,8 +173,13 @@ def _keep_using(
     habit: Habit, ways: list[Way], seed: str, results: Results, finishing: threading.Event
 ) -> None:
     dice, rules = random.Random(seed), sorted({way.rule.name for way in ways})
+    due = time.monotonic()
     try:
-        while not finishing.wait(dice.uniform(0, 2 * habit.pause)):
+        while True:
+            # It catches up after a fault, so that memory does not follow the machine's other load.
+            due = max(due + dice.uniform(0, 2 * habit.pause), time.monotonic() - HUNG_SECONDS)
+            if finishing.wait(due - time.monotonic()):
+                return
             rule = dice.choice(rules)  # first, or a rule with many ways would get most traffic
             way = dice.choice([way for way in ways if way.rule.name == rule])
             user = User(results.begin(habit.kind, way), random.Random(dice.random()), finishing)
