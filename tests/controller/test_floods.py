@@ -216,12 +216,12 @@ def test_a_crowd_of_real_clients_is_soon_no_longer_challenged(wall):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("destination", [D, N])
-def test_a_flood_across_a_wire_is_challenged(wall, destination):
+@pytest.mark.parametrize(("client", "destination"), [("198.51.100.71", D), ("198.51.100.72", N)])
+def test_a_flood_across_a_wire_is_challenged(wall, client, destination):
     wall.commit(policy(*RULES, more=f"zones: {{right: {{new_sessions: {LIMIT}}}}}"))
     with flooding(wall, from_many(wall, tcp("S", dport=80), destination), by="right"):
         wait_for(wall, {("tcp", f"{destination}:80"): "challenging"})
-        connects_by_cookie(wall, "198.51.100.81", destination, "right", "left")
+        connects_by_cookie(wall, client, destination, "right", "left")
 
 
 @pytest.mark.long
