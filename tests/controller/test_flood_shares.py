@@ -1,7 +1,9 @@
 """What a flood is aimed at, whether it is forged, and what it leaves to others."""
 
+import asyncio
 import random
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,6 +14,11 @@ from fanwall.headers import Reason
 from fanwall.policy import parse_policy
 from fanwall.policy.model import Zone
 from fanwall.program.pipeline import Pipeline
+from fanwall_controller.p4runtime.context import Timing
+from fanwall_controller.p4runtime.traits import Traits
+from fanwall_controller.sessions.keys import make_key, reply_key
+from fanwall_controller.sessions.session import ESTABLISHED, Session
+from fanwall_controller.slow_path.fair_queue import FairQueue
 from fanwall_controller.slow_path.flood import CALM_SECONDS, Flood, max_min, share_out
 from fanwall_controller.slow_path.flood_targets import Target, heaviest
 from tests.controller.harness import policy
@@ -95,3 +102,29 @@ def test_a_pause_does_not_end_a_flood():
         datagrams.observe(now, 0, count, 1500)
         assert now == 0 or not datagrams.is_over(now)
     assert datagrams.is_over(10 + CALM_SECONDS)
+
+
+def test_a_hold_outlasts_the_packets_that_wait_as_a_floods():
+    """Otherwise a session's later packets would overtake them."""
+    parsed, flow, order = parse_policy(policy()), Flow(4, UDP, 1, 2, 3, 4), []
+    wan, lan = parsed.interfaces["wan"], parsed.interfaces["lan"]
+    keys = make_key(wan.zone.id, 0, flow), reply_key(lan.zone.id, 0, flow)
+    session = Session(keys, wan, lan, parsed.rules[0], 0, 0, ESTABLISHED)
+    context = SimpleNamespace(
+        options=SimpleNamespace(timing=Timing()),
+        policy=parsed,
+        switch=SimpleNamespace(traits=Traits()),
+    )
+
+    async def run():
+        queue = FairQueue(context, lambda punt, _: order.append(punt), lambda _: [(wan.zone.id, 7)])
+        while not queue.defers(Reason.NEW_SESSION, wan.id, b"first", 7):
+            pass  # until its time slice is used up
+        queue.defers(Reason.NEW_SESSION, wan.id, b"second", 7)
+        queue.after(session, lambda: order.append("released"))
+        serving = asyncio.create_task(queue.keep_serving())
+        await queue.catch_up()
+        serving.cancel()
+
+    asyncio.run(run())
+    assert order == [b"first", b"second", "released"]
