@@ -79,8 +79,8 @@ class Daemon:
         self.roles = Roles(Role.FAULT if self.policy.pair else Role.ALONE)
         self.link = Link(self.events)
         self.election = Election(self.roles, self.link, self.events, self.in_force)
-        self._session_sync = SessionSync(self.link, self.roles)
-        self.on_start.append(self._session_sync.attach)
+        self.session_sync = SessionSync(self.link, self.roles)
+        self.on_start.append(self.session_sync.attach)
         self.copiers = Copiers(self.link, self.roles)
         self.unshared_blocks = UnsharedBlocks(store)
         self.next_block_end = 0.0  # monotonic time at which a block may expire
@@ -150,7 +150,7 @@ class Daemon:
         for message in (
             *self.link.problems(),
             *self.election.problems(),
-            *self._session_sync.problems(),
+            *self.session_sync.problems(),
             *self.copiers.problems(),
         ):
             yield {"kind": "pair", "file": self.policy.name, "message": message}

@@ -230,6 +230,24 @@ def test_a_member_that_lost_its_state_and_starts_alone_loses_nothing_silently(pa
     wait_until(lambda: not problems(active) and not problems(standby))
 
 
+@pytest.mark.long
+def test_a_new_member_that_numbers_its_zones_otherwise_gets_the_sessions(pair, members):
+    _, standby = members
+    name, file, talk = pair.standby, standby.settings.policy_file, Talk(pair.wall)
+    lan, wan = (line for line in policy().splitlines(keepends=True) if "port: " in line)
+    pair.kill(name)
+    talk.exchange_datagrams()
+    shutil.rmtree(standby.directory / "state")
+    file.write_text(policy().replace(lan + wan, wan + lan))
+    try:
+        pair.start(name)
+    finally:
+        file.write_text(policy())
+    in_step(pair)
+    pair.failover()
+    talk.server_says(UDP() / b"still open")
+
+
 def test_the_pair_cannot_be_removed_while_the_standby_runs(pair):
     alone = "\n".join(line for line in policy().splitlines() if not line.startswith("pair:"))
     with pytest.raises(FanwallError, match="stop the standby first"):

@@ -35,6 +35,15 @@ def _routing(leases: Mapping[str, Lease]) -> list[object]:
     return [(name, lease.address, lease.router) for name, lease in leases.items()]
 
 
+def _renumbers(before: Revision, after: Revision) -> bool:
+    """Whether a name gets another id, which ends its sessions. No single commit does that."""
+    return any(
+        after.ids.get(kind, {}).get(name, number) != number
+        for kind, ids in before.ids.items()
+        for name, number in ids.items()
+    )
+
+
 class PolicyPart:
     name = "policy"
 
@@ -174,6 +183,8 @@ class PolicyPart:
             after = after.with_deadline(deadline)
         await asyncio.to_thread(self._unmerged.keep, copies.left_out(own, offer))
         await self._put_in_force(after, feeds, history, parcels)
+        if _renumbers(before.revision, after.revision):
+            daemon.session_sync.catch_up_again()
         if leases != in_force.leases.held:
             in_force.leases.become(leases)
         if is_new:

@@ -67,6 +67,10 @@ class SessionSync:
         if self._copier:
             self._copier.follow_role()
 
+    def catch_up_again(self) -> None:
+        """For a standby that has ended copies of sessions which go on at its peer."""
+        self._on_link()
+
     def _on_link(self) -> None:
         if self._copier:
             self._copier.lose_touch()
