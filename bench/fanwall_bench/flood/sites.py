@@ -75,6 +75,16 @@ class Site:
     web_cable: socket.socket  # receives what the web server does
 
 
+def _start_synproxy(network: Network) -> None:
+    middle = network.middle.namespace
+    for own in network.settings.policy.interfaces.values():  # where generated frames are sent
+        mac = own.mac.to_bytes(6).hex(":")
+        middle.run("ip", "link", "set", switch_interface(own.port), "address", mac)
+    make_linux_router(network, _SYNPROXY)
+    for name, value in _CONNTRACK.items():
+        middle.sysctl(f"netfilter/nf_conntrack_{name}", value)
+
+
 @contextmanager
 def site(testbed: Testbed, *, synproxy: bool) -> Iterator[Site]:
     with ExitStack() as stack:
@@ -89,9 +99,7 @@ def site(testbed: Testbed, *, synproxy: bool) -> Iterator[Site]:
         network = stack.enter_context(running_network(settings, directory))
         firewall = None
         if synproxy:
-            make_linux_router(network, _SYNPROXY)
-            for name, value in _CONNTRACK.items():
-                network.middle.namespace.sysctl(f"netfilter/nf_conntrack_{name}", value)
+            _start_synproxy(network)
         else:
             firewall = stack.enter_context(running_firewall(network)).firewall
         start_origin(network.hosts[DMZ])
