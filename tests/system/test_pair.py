@@ -102,6 +102,12 @@ def test_the_standby_goes_on_from_where_the_active_died(lab):
     active, standby = members(lab)
     dying, heir = lab.pair[active], lab.pair[standby]
     listed = int(ip_address(DMZ))
+
+    def is_ping_blocked():
+        with pytest.raises(FanwallError):
+            lab.hosts["lan"].run("ping", "-c1", "-W0.1", DMZ)
+        return packets(heir, "block_list")
+
     commit(dying, OFFICE.read_text().replace("tcp/5201,", "tcp/5201, tcp/7000,"))
     dying.call("block_add", v4=[[listed, listed]])
     with ExitStack() as stack:
@@ -124,9 +130,7 @@ def test_the_standby_goes_on_from_where_the_active_died(lab):
         with Call(lab, WEBSITE, 7000) as newly_permitted:
             assert newly_permitted.seen_from == OUTSIDE
             assert select.select([blocked.client, blocked.server], [], [], 0.5)[0] == []
-            with suppress(FanwallError):
-                lab.hosts["lan"].run("ping", "-c1", "-W0.1", DMZ)
-            wait_until(lambda: packets(heir, "block_list"), PATIENCE, "the blocked address")
+            wait_until(is_ping_blocked, PATIENCE, "the blocked address")
             heir.call("block_remove", v4=[[listed, listed]])
 
             lab.pair.start(active)
@@ -413,6 +417,6 @@ def test_a_large_commit_moves_no_role(lab):
 def test_a_flood_moves_no_role(lab, port):
     members(lab)
     with steady_roles(lab):
-        with flooding(lab.hosts["wan"], OUTSIDE, port, 50_000, PATIENCE):
+        with flooding(lab.hosts["wan"], (OUTSIDE, port), 50_000, PATIENCE):
             time.sleep(2 * LONGER_THAN_ANY_TIMER)
         members(lab)

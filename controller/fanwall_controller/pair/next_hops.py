@@ -4,11 +4,11 @@ import asyncio
 import json
 import logging
 import time
-from contextlib import suppress
 from itertools import islice
 from math import inf
 from typing import Any
 
+from fanwall.errors import FanwallError
 from fanwall.policy.routes import Hop, Key, Watched
 from fanwall_controller.controller import Controller
 from fanwall_controller.pair.connection import LinkDown
@@ -23,6 +23,7 @@ BEHIND = "next hops"
 _ASKING, _CHANNEL = "next hops?", "next hops"
 _TICK_SECONDS, _ALONE_TICK_SECONDS = 0.1, 1
 _BATCH = 256
+_RETRY_SECONDS = 5
 # After a takeover, the daemons have this long to learn a route. A BGP neighbour may refuse them
 # for the old session's hold time of 180 s, and they then try again within 120 s.
 _RELEARNING_SECONDS = 360
@@ -92,8 +93,13 @@ class NextHops:
                     self._ask(controller)
             elif time.monotonic() > self._keep_until:
                 self._drop_borrowed(controller)
-            with suppress(LinkDown):
+            try:
                 await self._send()
+            except LinkDown:
+                pass
+            except FanwallError as error:
+                log.error("the standby did not take the next hops, and will ask again: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
 
     def _drop_borrowed(self, controller: Controller) -> None:
         self._keep_until = inf
@@ -154,13 +160,22 @@ class NextHops:
         }
 
     async def _on_changes(self, packed: bytes) -> bytes:
-        batch, controller = json.loads(packed), self._controller
+        try:
+            self._take(json.loads(packed))
+        except Exception:
+            self._asked_for = None  # so that it asks for everything again
+            self._roles.behind.add(BEHIND)
+            raise
+        return b""
+
+    def _take(self, batch: dict[str, Any]) -> None:
+        controller = self._controller
         if (
             batch["round"] != self._asks
             or not controller
             or not (kernel := controller.router.kernel)
         ):
-            return b""
+            return
         stale_hops, stale_keys = self._stale or (set(), set())
         for (interface, version, address), mac in batch["neighbours"]:
             stale_hops.discard((interface, version, address))
@@ -177,7 +192,6 @@ class NextHops:
             for key in stale_keys:
                 kernel.borrow(key, ())
             self._stale = None
-        return b""
 
     def _by_link(self, ways: list[Any]) -> Ways:
         links = self._asked_for or {}
