@@ -26,6 +26,7 @@ from fanwall_controller.p4runtime.endpoint import Endpoint
 from fanwall_controller.p4runtime.switch import Refused, Switch, SwitchLost
 from fanwall_controller.pair.copier import Copiers
 from fanwall_controller.pair.election import Election
+from fanwall_controller.pair.key import read_key
 from fanwall_controller.pair.link import Link
 from fanwall_controller.pair.role import Role, Roles
 from fanwall_controller.pair.session_sync import SessionSync
@@ -139,11 +140,13 @@ class Daemon:
         return unmet_needs(policy, self.why_no_stack) if self.why_no_stack else []
 
     def check_stack(self, policy: Policy) -> None:
-        """Refuses a policy that needs a stack or keepalived, if there is none."""
+        """Refuses a policy that needs a stack, keepalived or a new key, if there is none."""
         if unmet := self._unmet_needs(policy):
             raise PolicyError(*unmet)
         if policy.pair:
             find_program("keepalived", "keepalived")
+        if (pair := self.in_force.own_pair(policy)) and pair != self.link.pair:
+            read_key(pair.key)
 
     def problems(self) -> Iterator[dict[str, str]]:
         yield from self.in_force.problems()

@@ -248,10 +248,25 @@ def test_a_new_member_that_numbers_its_zones_otherwise_gets_the_sessions(pair, m
     talk.server_says(UDP() / b"still open")
 
 
-def test_the_pair_cannot_be_removed_while_the_standby_runs(pair):
-    alone = "\n".join(line for line in policy().splitlines() if not line.startswith("pair:"))
+ALONE = "\n".join(line for line in policy().splitlines() if not line.startswith("pair:"))
+
+
+def test_no_commit_leaves_two_firewalls_that_cannot_meet(pair):
     with pytest.raises(FanwallError, match="stop the standby first"):
-        pair.commit(alone)
+        pair.commit(ALONE)
+    with pytest.raises(FanwallError, match=r"other\.pem is missing"):
+        pair.commit(policy().replace("pair.pem", "other.pem"))
+
+
+@pytest.mark.long
+def test_a_commit_that_adds_the_pair_takes_no_deadline(pair, members):
+    active, _ = members
+    pair.kill(pair.standby)
+    wait_until(lambda: not active.status()["pair"]["linked"], 60)
+    active.call("commit", path="/policy.yaml", text=ALONE)
+    with pytest.raises(FanwallError, match="leave out --confirm"):
+        active.call("commit", path="/policy.yaml", text=policy(), confirm=60)
+    active.call("commit", path="/policy.yaml", text=policy())
 
 
 def rule(sid):

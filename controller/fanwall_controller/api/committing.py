@@ -172,6 +172,11 @@ class Committing(Operations):
                 self._refuse_if_unconfirmed()
             before = daemon.current
             after = await self._draft(await self._next_revision("commit", path, text, comment))
+            if confirm and after.policy.pair and not before.policy.pair:
+                raise FanwallError(
+                    "a commit that adds `pair` cannot roll back by itself, since both members would"
+                    " then answer for its addresses; leave out --confirm"
+                )
             signatures = await read_signatures(daemon, after.policy.signatures, force)
             if signatures.root in ("", before.signatures.root):
                 return await self._change(
