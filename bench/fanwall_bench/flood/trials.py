@@ -30,6 +30,8 @@ _SPARE_SECONDS = 60  # a flood ends with its trial, and by itself this much late
 _CALLING_SECONDS, _MOST_CALLS = 1.0, 20_000
 _PACES = {"steady": STEADY_PACE, "most": math.inf}
 
+_Weather = Callable[[], AbstractContextManager[object]]  # what goes on around a trial
+
 
 @dataclass(frozen=True)
 class Attack:
@@ -111,7 +113,7 @@ def attack(site: Site, rate: float, seconds: int) -> Attack:
 def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dict[str, Bystander]:
     """At a "steady" pace, and at the "most" that the zone can open."""
 
-    def call(pace: float, around: Callable[[], AbstractContextManager[object]]) -> float:
+    def call(pace: float, around: _Weather) -> float:
         calls = int(min(pace * _CALLING_SECONDS, _MOST_CALLS))
         syns = site.callers.first_packets(calls, TCP, PORT)
         with around():
@@ -119,7 +121,10 @@ def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dic
             return site.callers.rate(syns, pace, _CALLING_SECONDS)
 
     site.callers.delay_ms(TCP, PORT)  # for ARP
-    weathers = {"calm": nullcontext, "flooded": partial(_flood, site, rate, _SPARE_SECONDS)}
+    weathers: dict[str, _Weather] = {
+        "calm": nullcontext,
+        "flooded": partial(_flood, site, rate, _SPARE_SECONDS),
+    }
     results = {}
     for name, pace in _PACES.items():
         trials = {weather: partial(call, pace, around) for weather, around in weathers.items()}
