@@ -30,6 +30,12 @@ _REFUSAL_SECONDS = 0.4
 _CONFIRM_SECONDS = 2
 
 
+def _composed(text: str) -> yaml.Node:
+    node: yaml.Node | None = yaml.compose(text)
+    assert node
+    return node
+
+
 def merged(own: yaml.Node, extra: yaml.Node) -> yaml.Node:
     """Adds to a YAML document without interpreting its values. Added items come first in lists."""
     if isinstance(own, yaml.MappingNode) and isinstance(extra, yaml.MappingNode):
@@ -130,9 +136,9 @@ class Operator:
         flipped = {name for name in self._features if dice.random() < _FEATURE_CHANCE}
         features = self._history[-1] ^ flipped
         self._results.note(f"  with {', '.join(sorted(features)) or 'nothing added'}")
-        document = yaml.compose(self._text)
+        document = _composed(self._text)
         for name in sorted(features):
-            document = merged(document, yaml.compose(yaml.safe_dump(self._features[name])))
+            document = merged(document, _composed(yaml.safe_dump(self._features[name])))
         path, text = str(self._settings.policy_file.absolute()), yaml.serialize(document)
         revision: int = self._call("commit", path=path, text=text, confirm=confirm)["revision"]
         self._history.append(features)

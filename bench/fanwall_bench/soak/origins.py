@@ -71,6 +71,8 @@ class _Web(_Handler, BaseHTTPRequestHandler):
 class _Ftp(_Handler):
     """Only what ftplib says to fetch or store a file, in active or passive mode."""
 
+    _listener: socket.socket | None = None
+
     def handle(self) -> None:
         self._say("220 Ready")
         for line in self.rfile:
@@ -136,7 +138,8 @@ class _Server(socketserver.ThreadingTCPServer):
         self, address: str, port: int, service: Service, results: Results, tls: ssl.SSLContext
     ) -> None:
         self.address_family = _family(address)
-        super().__init__((address, port), _Ftp if service is Service.ftp else _Web)
+        self._handler: type[_Handler] = _Ftp if service is Service.ftp else _Web
+        super().__init__((address, port), self._handler)
         self.results, self._tls = results, tls if service is Service.tls else None
 
     def process_request_thread(self, request: object, client_address: Any) -> None:
@@ -144,7 +147,7 @@ class _Server(socketserver.ThreadingTCPServer):
         request.settimeout(_ABANDONED_SECONDS)
         try:
             request = self._tls.wrap_socket(request, server_side=True) if self._tls else request
-            self.RequestHandlerClass(request, client_address, self)
+            self._handler(request, client_address, self)
         except (OSError, Damaged) as error:
             # It is for the client to fail, which it does when it gets no answer.
             for exchange in self.results.under_way():
