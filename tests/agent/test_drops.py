@@ -63,6 +63,15 @@ def test_the_home_answers_a_syn_cookie_for_its_client_and_the_session_can_still_
     assert talk.slot.session_flags == proper.slot.session_flags
 
 
+def test_the_home_resets_an_older_connection_that_the_server_still_has(bed):
+    talk = Tcp(bed)
+    talk.send(CLIENT, flags=SYN)
+    challenge = talk.stray(SERVER, seq=777, ack=-60_000)
+    bed.settle()
+    has_passed = talk.slot.released[-1][1] == challenge  # then the client answers it
+    assert has_passed or resets(talk.slot) == [(CLIENT, (talk.next[CLIENT] - 60_000) % 2**32)]
+
+
 def test_a_wrong_syn_ack_draws_no_reset_once_the_session_is_answered(bed):
     talk = Tcp(bed).open()
     with bed.counting() as gained:

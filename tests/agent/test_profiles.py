@@ -13,7 +13,7 @@ from scapy.layers.l2 import Ether
 from fanwall.policy.loader import parse_policy
 from fanwall.policy.profile_table import compile_profiles
 from tests.agent import peer
-from tests.agent.talk import CLIENT, FILLER, ONE_ADOPTION, SERVER, Tcp, Udp
+from tests.agent.talk import CLIENT, FILLER, ONE_ADOPTION, RST, SERVER, Tcp, Udp
 
 POLICY = """
 interfaces: {lan: {port: 1, zone: inside, addresses: 10.0.0.1/24}}
@@ -358,3 +358,17 @@ def test_exceptions_hold_for_their_sids_and_addresses_alone(bed):
     assert send(under("lenient", Tcp(bed)), b"FATAL", b"REJECT", b"more")
     assert not send(under("lenient", Tcp(bed)), b"FATAL LONE")
     assert send(under("lenient", Tcp(bed), DROPPED_ADDRESS), b"LONE")
+
+
+@pytest.mark.parametrize(
+    ("words", "refused"), [(SSH, "the application ssh"), (request("example.org"), None)]
+)
+def test_a_second_connection_in_one_session_is_judged_by_its_own_application(bed, words, refused):
+    """The switch may not have counted the RST that closed the first one for Suricata."""
+    talk = under("guests", Tcp(bed))
+    assert send(talk, request("example.org"))
+    talk.send(CLIENT, flags=RST)
+    talk.next = [5000, 7000]
+    assert send(talk.open(), words) == (not refused)
+    bed.report(talk.slot)
+    assert refusal(talk) == refused

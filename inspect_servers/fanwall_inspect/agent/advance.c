@@ -150,6 +150,9 @@ static void pass(struct session *session, const struct answer *answer)
 {
     struct held *held = answer->ticket.held;
     held->state = STATE_PASSED;
+    /* Suricata can count a connection as closed while the switch keeps its session for the next. */
+    if (held_is_first_syn(held) && session->flow.tcp_flags & (FLAG_FIN | FLAG_RST))
+        session->screening = (struct screening){.profile = session->screening.profile};
     if (held->own && !answer->ticket.unparsed) {
         session->flags.blocked = session->flow.met_memcap = false;
         session->sides[held->from].rules_passed = true;

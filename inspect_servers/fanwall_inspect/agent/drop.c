@@ -295,9 +295,9 @@ static void end_old_connection(struct home *home, const struct held *held)
     report_reset_of(home, held->session);
 }
 
-/* If the packet is a SYN-ACK with a wrong acknowledgement, sends the RST that the client would
- * have. A site that is under a SYN flood admits no client without it. */
-static void answer_cookie(struct home *home, const struct held *held)
+/* If the packet answers the SYN with a wrong acknowledgement, sends the RST that the client would
+ * have. A site under a SYN flood waits for that, as does a server that has an older connection. */
+static void refute_wrong_answer(struct home *home, const struct held *held)
 {
     if (shadow_is_wrong_answer(&held->session->flow.real, held->from, &held->segment))
         send_segment(home, held, CLIENT,
@@ -316,5 +316,5 @@ void drop_answer(struct home *home, const struct held *held, enum cause cause)
     else if (fate == FATE_RESET)
         reset_both_ends(home, held);
     else if (fate == FATE_OPEN && cause == CAUSE_STREAM_ERROR)
-        answer_cookie(home, held);
+        refute_wrong_answer(home, held);
 }

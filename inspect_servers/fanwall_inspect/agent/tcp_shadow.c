@@ -156,7 +156,7 @@ bool shadow_is_wrong_answer(const struct tcp_shadow *shadow, enum side from,
 {
     const struct stream *client = &shadow->streams[CLIENT];
     return shadow->phase == PHASE_SYN_SENT && from == SERVER && segment->length == 0 &&
-           (segment->flags & ~FLAG_ECE) == (FLAG_SYN | FLAG_ACK) &&
+           (segment->flags & ~(FLAG_ECE | FLAG_SYN)) == FLAG_ACK &&
            segment->ack - client->last_ack > client->next_seq - client->last_ack;
 }
 

@@ -36,8 +36,8 @@ void shadow_follow_series(unsigned series);
 
 void shadow_track(struct tcp_shadow *shadow, enum side from, const struct segment *segment);
 
-/* Whether the segment is an empty SYN-ACK that acknowledges some other SYN than the waiting
- * client's, as a SYN cookie does. Suricata drops it and learns nothing. */
+/* Whether the segment is an empty ACK or SYN-ACK that acknowledges something other than the waiting
+ * client's SYN, as a challenge ACK or a SYN cookie does. Suricata learns nothing from it. */
 bool shadow_is_wrong_answer(const struct tcp_shadow *shadow, enum side from,
                             const struct segment *segment);
 
