@@ -257,8 +257,6 @@ def test_a_soak_whose_servers_lack_the_drop_rules_finds_the_payloads(tmp_path):
 @pytest.mark.long
 def test_a_short_soak_passes(tmp_path):
     terminal = Terminal(tmp_path)
-    output = terminal.run(
-        "bench", "soak", ROOT / "examples/campus.yaml", "--minutes", 1, "--json"
-    )
+    output = terminal.run("bench", "soak", ROOT / "examples/campus.yaml", "--minutes", 1, "--json")
     assert [target["met"] for target in json.loads(output)["targets"]] == [True] * 4
     terminal.assert_nothing_is_left()
