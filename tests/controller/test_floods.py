@@ -250,6 +250,19 @@ def test_real_sessions_that_fill_a_zone_are_kept_but_come_to_leave_room(wall):
 
 
 @pytest.mark.long
+def test_a_burst_in_a_busy_zone_does_not_keep_its_target_shut_out(wall):
+    limit(wall, new_sessions=LIMIT, sessions=200)
+    real = (frame for frame in from_many(wall, UDP(dport=7), C) for _ in range(2))
+    with flooding(wall, real, rate=LIMIT // 2):
+        wait_until(lambda: len(wall.sessions()) > 150, 60)
+    queries = from_many(wall, UDP(dport=53))
+    with flooding(wall, queries):
+        wait_until(lambda: floods(wall), 30)
+    with flooding(wall, queries, rate=LIMIT // 10):
+        wait_for(wall, {})
+
+
+@pytest.mark.long
 def test_protection_ends_by_itself_and_the_zone_has_its_rate_back(wall):
     with flooding(wall, from_many(wall, tcp("S", dport=80), C6)):
         wait_for(wall, {("tcp", f"[{C6}]:80"): "challenging"})

@@ -33,7 +33,7 @@ class Flood:
     forged_until: float = 0
     loud_until: float = 0
     challenges: bool = False
-    is_capped: bool = False  # whether it must leave a part of the zone's sessions to others
+    is_hog: bool = False  # whether its real sessions have kept others out of the zone
     ration: int = 0  # first packets a second that may reach the controller
     demand: float = inf  # those that try to
     rate: float = 0  # all of its first packets a second, forged ones included
@@ -47,9 +47,7 @@ class Flood:
         cls, number: int, zone: Zone, reason: Reason, target: Target, policy: Policy, now: float
     ) -> Self:
         is_wired = any(i.wire_to for i in policy.interfaces.values() if i.zone.id == zone.id)
-        flood = cls(number, zone, reason, target, now, is_wired, loud_until=now + CALM_SECONDS)
-        flood.is_capped = target.protocol != TCP and reason == Reason.NEW_SESSION
-        return flood
+        return cls(number, zone, reason, target, now, is_wired, loud_until=now + CALM_SECONDS)
 
     @classmethod
     def from_entry(cls, found: Entry, policy: Policy, now: float) -> Self | None:
@@ -88,8 +86,18 @@ class Flood:
         # Some repeat their SYN only after a second, so allow twice that.
         if asked > 4 * self.demand and asked > _HARMLESS * zone_rate:
             self.suspect(now)
-        if self.demand > self.ration / 2:
+        if self._is_loud:
             self.loud_until = now + CALM_SECONDS
+
+    @property
+    def _is_loud(self) -> bool:
+        return self.demand > self.ration / 2
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether it must now leave a part of the zone's sessions to others."""
+        lacks_proof = self.target.protocol != TCP and self.reason == Reason.NEW_SESSION
+        return self.is_hog or (lacks_proof and self._is_loud)
 
     def suspect(self, now: float) -> None:
         self.forged_until = now + CALM_SECONDS

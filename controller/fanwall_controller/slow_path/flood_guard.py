@@ -145,7 +145,8 @@ class FloodGuard:
             held, share = self._limits.room(flood.zone, flow.version)
             if held >= CAP * share:
                 self._reclaimer.on_full(flood.zone, flow.version)
-                flood.loud_until = time.monotonic() + CALM_SECONDS
+                if flood.is_hog:
+                    flood.loud_until = time.monotonic() + CALM_SECONDS
                 raise Drop("flood_sessions")
 
     def on_slow_syn(self, zone: Zone, flow: Flow) -> None:
@@ -284,7 +285,7 @@ class FloodGuard:
             if is_forged:
                 flood.suspect(time.monotonic())
             else:
-                flood.is_capped = True
+                flood.is_hog = True
 
     def _end(self, floods: Iterable[Flood]) -> None:
         for flood in floods:

@@ -130,7 +130,8 @@ class Reclaimer:
                     on_hog(zone, target, True)
         else:
             for target in _main_targets(sessions):
-                if not all(map(target.covers, shortage.refused)):
+                # A whole protocol is no hog: any busy zone is mostly TCP.
+                if target.precision and not all(map(target.covers, shortage.refused)):
                     on_hog(zone, target, False)
         shortage.refused.clear()
 
