@@ -140,9 +140,12 @@ class Daemon:
         return unmet_needs(policy, self.why_no_stack) if self.why_no_stack else []
 
     def check_stack(self, policy: Policy) -> None:
-        """Refuses a policy that needs a stack, keepalived or a new key, if there is none."""
+        """Refuses a policy that needs a stack, if there is none."""
         if unmet := self._unmet_needs(policy):
             raise PolicyError(*unmet)
+
+    def check_pair(self, policy: Policy) -> None:
+        """Refuses a policy that needs keepalived or a new key, if there is none."""
         if policy.pair:
             find_program("keepalived", "keepalived")
         if (pair := self.in_force.own_pair(policy)) and pair != self.link.pair:

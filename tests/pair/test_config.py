@@ -258,6 +258,17 @@ def test_no_commit_leaves_two_firewalls_that_cannot_meet(pair):
         pair.commit(policy().replace("pair.pem", "other.pem"))
 
 
+def test_no_rollback_returns_to_a_key_that_is_gone(pair, members):
+    keys = [member.settings.policy_file.with_name("pair.pem") for member in members]
+    copies = [shutil.copy(key, key.with_name("copy.pem")) for key in keys]
+    pair.commit(policy().replace("pair.pem", "copy.pem"))
+    pair.commit(policy())
+    for copy in copies:
+        copy.unlink()
+    with pytest.raises(FanwallError, match=r"copy\.pem is missing"):
+        members[0].call("rollback")
+
+
 @pytest.mark.long
 def test_a_commit_that_adds_the_pair_takes_no_deadline(pair, members):
     active, _ = members

@@ -230,6 +230,8 @@ class Committing(Operations):
                 "that policy has no `pair`, so both members would answer for its addresses; stop"
                 " the standby first"
             )
+        if wanted.cause != "unconfirmed":
+            daemon.check_pair(after.policy)
         if wanted.cause == "commit":
             daemon.check_stack(after.policy)
             await controller.ports.check(after.policy)

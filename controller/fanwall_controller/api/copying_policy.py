@@ -246,6 +246,7 @@ class PolicyPart:
         if not is_new:
             return replace(daemon.current, policy=after.policy, plan=after.plan)
         daemon.check_stack(after.policy)
+        daemon.check_pair(after.policy)
         await daemon.controller.ports.check(after.policy)
         check_programs(after.policy)
         return after.with_parcels(**{use: parcels[root] for use, root in revision.parcels.items()})
