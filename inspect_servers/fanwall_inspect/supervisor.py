@@ -25,6 +25,7 @@ from fanwall_inspect.workspace import Workspace
 log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 5  # of silence, after the 2 s that the agent waits to report a hang
+_START_SECONDS = 60  # until the server has been ready, no session waits, and a kill would end it
 _RELOAD_SECONDS = 1800
 _LONGEST_PAUSE = 30
 _STEP_SECONDS = 0.5
@@ -315,11 +316,12 @@ class Supervisor:
         while True:
             await asyncio.sleep(1)
             self._send_rules()
-            if not await self._within(HUNG_SECONDS, lambda: not self._unanswered):
+            patience = HUNG_SECONDS if self._has_served else _START_SECONDS
+            if not await self._within(patience, lambda: not self._unanswered):
                 log.error("the agent hangs")
                 for agent in self._agents:
                     agent.signal(signal.SIGKILL)
-            if not await self._within(HUNG_SECONDS, lambda: not self._suricata_hangs()):
+            if not await self._within(patience, lambda: not self._suricata_hangs()):
                 log.error("the home Suricata hangs")
                 self._signal(signal.SIGKILL)
 

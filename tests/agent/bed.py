@@ -288,7 +288,7 @@ class Bed:
 
 
 @contextmanager
-def running_bed(directory, environment, *options):
+def running_bed(directory, environment, *options, while_starting=lambda process: None):
     with ExitStack() as stack:
         namespace = stack.enter_context(Namespace.create())
         add_veth(namespace, "switch", namespace, "server", MTU + 64)
@@ -303,6 +303,7 @@ def running_bed(directory, environment, *options):
         ]
         process = namespace.start("the server", command, directory / "server.log", environment)
         bed = Bed(stack.enter_context(process), cable, directory)
+        while_starting(process)
         wait_until(lambda: process.check() or "ready" in process.output(), 300)
         bed.until(lambda: bed.heartbeat["ready"] and bed.heartbeat["server"])
         yield bed

@@ -1,9 +1,17 @@
 """Homes that lose their memory, Suricatas that stop, and rules that change."""
 
+import json
+import os
+import signal
+import time
+
 import pytest
 
 from fanwall.headers import Spread
 from fanwall_controller.sessions.registers import BLOCKED, JUDGED
+from fanwall_inspect.supervisor import HUNG_SECONDS
+from fanwall_lab.waiting import wait_until
+from tests.agent.bed import running_bed
 from tests.agent.talk import ACK, CLIENT, FILLER, ONE_ADOPTION, SERVER, SYN, Tcp, Udp
 
 
@@ -163,6 +171,20 @@ def test_a_hung_home_is_not_ready_and_releases_nothing(bed):
         assert len(talk.slot.missing) == 2
     bed.settle()
     assert (talk.alerts, talk.slot.missing) == ([1], [])
+
+
+@pytest.mark.long
+def test_an_agent_that_starts_slowly_is_not_taken_for_hung(tmp_path):
+    def stall(process):
+        state = tmp_path / "serve.json"
+        [agent] = wait_until(lambda: state.exists() and json.loads(state.read_text())["agents"], 60)
+        os.kill(agent, signal.SIGSTOP)
+        time.sleep(3 * HUNG_SECONDS)
+        assert "ready" not in process.output()
+        os.kill(agent, signal.SIGCONT)
+
+    with running_bed(tmp_path, {}, while_starting=stall) as bed:
+        assert "hangs" not in bed.process.output()
 
 
 def test_a_frozen_agent_loses_no_packet(bed):
