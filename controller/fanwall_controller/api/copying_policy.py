@@ -109,7 +109,7 @@ class PolicyPart:
         def find() -> bytes | None:
             if kind == "revision":
                 revision = self._revisions(current.revision).get(digest)
-                return revision and copies.pack_revision(revision)
+                return copies.pack_revision(revision) if revision else None
             if kind == "parcel":
                 files = self._own_parcel(current, digest).files
                 wanted = {name: files[name] for name in files.keys() - unwanted}

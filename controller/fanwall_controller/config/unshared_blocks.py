@@ -13,6 +13,7 @@ class UnsharedBlocks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.changes = 0
+        self.has_ever_shared: bool
         self.has_ever_shared, *ranges = store.note(_NOTE) or (False, (), ())
         self.addresses = AddressSet(*(tuple(map(tuple, each)) for each in ranges))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, ip_address
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
@@ -121,7 +121,8 @@ def digest_of(revision: Revision) -> str:
 
 def unpack_revision(packed: bytes, number: int, digest: str) -> Revision:
     copied = decode(_COPIED, packed)
-    revision = Revision(**vars(copied) | {"path": Path(copied.path)})
+    fields: dict[str, Any] = vars(copied) | {"path": Path(copied.path)}
+    revision = Revision(**fields)
     if (revision.number, digest_of(revision)) != (number, digest):
         raise garbled()
     return revision

@@ -209,11 +209,8 @@ class Sender:
 
     async def hand_over(self) -> None:
         """Returns once the peer has all that is here, however young."""
-        sessions, unsure, presumed = (
-            [*self._urgent, *self._changed],
-            [],
-            steady() - _PRESUMED_SECONDS,
-        )
+        sessions, presumed = [*self._urgent, *self._changed], steady() - _PRESUMED_SECONDS
+        unsure: list[Session] = []
         for session in self.unshared():
             is_unsure = session.state is OPENING and session.began <= presumed
             (unsure if is_unsure else sessions).append(session)

@@ -28,7 +28,7 @@ class SessionFiles:
             with suppress(OSError, ValueError, TypeError):
                 identity, *values = json.loads((self._directory / str(session.slot)).read_text())
                 if identity == _identity(session):
-                    return values
+                    return list(values)
         return []
 
     def load_all(self, table: SessionTable) -> Iterator[tuple[Session, list[Any]]]:
