@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, zip_longest
 from pathlib import Path
 
 from fanwall import headers
@@ -50,10 +50,13 @@ class Slot:
 
     @property
     def missing(self):
-        """The frames that did not come back. Those that did were in order, and unchanged."""
-        released = [(shim["tag"], frame) for shim, frame in self.released]
+        """The frames that were not passed on. Those that were kept their order and bytes."""
+        released = [(shim["tag"], frame) for shim, frame in self.released if not shim["back"]]
         tags = {tag for tag, _ in released}
-        assert released == [each for each in self.sent if each[0] in tags]
+        expected = [each for each in self.sent if each[0] in tags]
+        assert released == expected, next(
+            pair for pair in zip_longest(released, expected) if pair[0] != pair[1]
+        )
         return [frame for tag, frame in self.sent if tag not in tags]
 
 

@@ -69,6 +69,8 @@ def test_the_dashboard_and_the_manual_use_only_metrics_and_labels_that_exist(wal
     documented = set(re.findall(r"`(fanwall_\w+)", (ROOT / "docs/operations.md").read_text()))
     if wall.firewall.settings.switch is not SwitchKind.EMBEDDED:  # BMv2 does not report its ports
         documented = {name for name in documented if not name.startswith("fanwall_port_")}
+    # Only a pair has these, and tests/system/test_pair.py scrapes one.
+    documented = {name for name in documented if not name.startswith("fanwall_pair_")}
     assert documented == {name for name in known if name.startswith("fanwall_")}
 
 

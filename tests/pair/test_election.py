@@ -45,12 +45,15 @@ class ScriptedLink:
     def __init__(self, loop):
         self._loop, self._acknowledged_at = loop, -inf
         self.key, self.connected, self.is_cut, self.beats = "a key", False, False, True
+        self.read_at, self.is_behind = 0, False  # as TCP is after a cut, until it sends again
         self.on_connect, self.on_disconnect, self.listeners = [], [], {}
         self.listen = self.listeners.__setitem__
 
     def send(self, *_):
         if self.connected and not self.is_cut:
             self._acknowledged_at = self._loop.now
+            if not self.is_behind:
+                self.read_at = self._loop.now
 
     def peer_acknowledges(self, seconds):
         return self.connected and self._loop.now - self._acknowledged_at < seconds
@@ -98,16 +101,18 @@ class Member:
         self.task = loop.create_task(self.election.keep_electing(MagicMock()))
 
     def told(self, role, revision=REVISION, faults=(), offer=None):
-        self.link.connected = True
+        self.link.connected, self.link.read_at = True, self._loop.now
         report = Report(role, revision, list(faults), [], [], offer, False)
         self.link.listeners["role"](report.pack())
+
+    def advertise(self, priority):
+        self.link.listeners["vrrp"](Advert(bytes([priority]), int(self._loop.now * 1e9)).pack())
 
     def after(self, seconds):
         """The role by then."""
         for _ in range(round(seconds / STEP)):
             if self.peer_priority:
-                advert = Advert(bytes([self.peer_priority]), int(self._loop.now * 1e9))
-                self.link.listeners["vrrp"](advert.pack())
+                self.advertise(self.peer_priority)
             if self.link.beats:
                 self.link.send()
             self._loop.run_until_complete(asyncio.sleep(STEP))
@@ -234,6 +239,27 @@ def test_the_busier_of_two_actives_stays_even_before_the_link_is_missed(active, 
     active.after(0.7)
     active.peer_priority = 120
     assert active.after(1) is role
+
+
+def test_an_active_stays_when_a_mended_link_brings_a_former_rivals_advertisements(active):
+    active.link.is_cut = True
+    active.after(1.5)
+    active.stall(STEP)
+    active.link.is_cut = False
+    active.told(Role.ACTIVE)
+    active.advertise(249)
+    active.told(Role.STANDBY)
+    assert active.after(2) is Role.ACTIVE and active.events["became_active"] == 1
+
+
+def test_the_busier_stays_while_a_mended_link_has_yet_to_tell_of_the_rival(active):
+    active.controller.table, active.link.is_cut = range(1000), True
+    active.after(1.5)
+    active.link.is_cut, active.link.is_behind, active.peer_priority = False, True, 120
+    active.after(0.5)
+    active.link.is_behind = False
+    active.told(Role.ACTIVE)
+    assert active.after(1) is Role.ACTIVE and active.events["became_active"] == 1
 
 
 def test_an_active_that_wakes_to_find_another_gives_way_however_busy_it_was(active):

@@ -63,7 +63,7 @@ class Election:
         self._presence = Presence(link)
         self._wake = asyncio.Event()
         self._told: Report | None = None
-        self._changed_at = self._hearing_since = self._yields_until = 0.0
+        self._changed_at = self._hearing_since = self._yields_until = self._lapsed_at = 0.0
         self._last_advert = b""
         self._was_invited = self._has_standby = False
         self._opened_before = 0  # the count of sessions when the peer was last known to stand by
@@ -170,8 +170,11 @@ class Election:
             self._yields_until = now + _REPLACED_SECONDS
         if peer and peer.role is Role.ACTIVE and now > self._paths.heard_at + _LATE_SECONDS:
             self._presence.knock()
-        # A report stays for seconds after the link has been cut.
-        is_fresh = self._link.peer_acknowledges(_SILENT_SECONDS)
+        # A report stays for seconds after a cut, and its successor comes late after the repair.
+        read_at = self._link.read_at
+        if now > read_at + _SILENT_SECONDS and not self._link.peer_acknowledges(_SILENT_SECONDS):
+            self._lapsed_at = now
+        is_fresh = read_at > self._lapsed_at
         self._has_standby = bool(peer and peer.role is not Role.ACTIVE and is_fresh)
         if self._has_standby and now > self._presence.awake_at + _SILENT_SECONDS:
             self._yields_until = 0  # it would have said by now if it had taken over
@@ -186,7 +189,8 @@ class Election:
         if self._fitness:
             self._fitness.doubted = [*self._unheard(), *(peer.unheard if peer else ())]
         if self._roles.own is Role.ACTIVE:
-            if self._hears_peer and not keepalived.is_master:
+            # A link that was cut delivers the advertisements of a rival that has since yielded.
+            if self._hears_peer and not (keepalived.is_master or self._has_standby):
                 planned = f"it handed over to {name}"
                 self._become(Role.STANDBY, planned if self._offer else f"{name} was active too")
         elif self._roles.own is Role.STANDBY and keepalived.is_master:

@@ -11,6 +11,7 @@ import logging
 import os
 import socket
 import ssl
+import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -41,6 +42,7 @@ class Link:
         self.on_connect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         self.why_down = "it has not been reached yet"
+        self.read_at = 0.0  # when the peer's last frame was read
         self._events, self._beat_seconds = events, beat_seconds
         self._listeners: dict[str, Listener] = {}
         self._answerers: dict[str, Answerer] = {}
@@ -265,7 +267,7 @@ class Link:
         pieces: defaultdict[tuple[bool, int], bytearray] = defaultdict(bytearray)
         while True:
             kind, channel, call, payload = await connection.read()
-            self._silent_beats = 0
+            self._silent_beats, self.read_at = 0, time.monotonic()
             if kind == Kind.HEARTBEAT:
                 self._peer_fingerprint = payload.decode(errors="replace")
             elif kind == Kind.MESSAGE:
