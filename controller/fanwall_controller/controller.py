@@ -94,7 +94,7 @@ class Controller:
             context, table, self.blocks, self._limits, opener, self._holds, forwarder
         )
         self.guard = guard = FloodGuard(
-            context, table, self._limits, expiry, self.servers.placement
+            context, table, self._limits, expiry, self.servers.placement, self.ports
         )
         first.on_denied.append(guard.on_denied)
         self.punts = Punts(

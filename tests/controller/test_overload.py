@@ -13,7 +13,6 @@ from scapy.layers.l2 import Ether
 from scapy.utils import checksum
 
 from fanwall_lab.caps import Caps
-from fanwall_lab.processes import threads
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
 from tests.controller.harness import C, D, S, Talk, ip, policy, tcp
@@ -94,9 +93,7 @@ def test_connections_open_while_a_flood_outruns_a_capped_controller(own_wall, sh
     Talk(wall).exchange_datagrams()  # the router is known
     frames, opened = list(forged_syns(wall, FLOOD * seconds)), set()
     with Caps() as caps, ThreadPoolExecutor(1) as pool:
-        caps.set("controller", share)
-        for thread in threads(wall.firewall.controller.pid):
-            caps.add_thread("controller", thread)
+        caps.set_process("controller", wall.firewall.controller.pid, share)
         try:
             flooding = pool.submit(send_at, FLOOD, wall, "wan", frames)
             for port in range(1, tries + 1):

@@ -15,6 +15,8 @@ from fanwall_bench.flood.forging import FORGED, arrivals, flooding, forged_arriv
 from fanwall_lab import origin
 from fanwall_lab.namespaces import Namespace, add_veth
 from fanwall_lab.nodes import HOST_INTERFACE
+from fanwall_lab.processes import threads
+from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import DROPPED, MB, WEBSITE, counted, lab_for
@@ -229,6 +231,28 @@ class TestDuringAFlood:
             lab.firewall.start_server(name)
             lab.firewall.wait_ready()
         assert len(set(cookies)) == 3
+
+
+def test_a_switch_that_falls_behind_challenges_fewer_until_it_has_time_again(lab, switch_kind):
+    if switch_kind is not SwitchKind.EMBEDDED:
+        pytest.skip("BMv2 does not count the frames that it loses")
+
+    def limit():
+        return max(each["challenge_limit"] or 0 for each in lab.firewall.status()["floods"])
+
+    (forwarding,) = [
+        thread for thread, name in threads(lab.firewall.switch.pid).items() if name == "forwarding"
+    ]
+    with under_flood(lab):
+        assert not limit()
+        with flooding(lab.hosts["wan"], PUBLISHED[4], 0, 60), ExitStack() as undo:
+            undo.callback(lab.caps.lift)
+            lab.caps.set("switch", 0.25)
+            lab.caps.add_thread("switch", forwarding)
+            wait_until(limit, what="a limit")
+            before = counted(lab, "punt_rate")
+            wait_until(lambda: counted(lab, "punt_rate") > before + 20_000, what="drops by it")
+        wait_until(lambda: not limit(), what="the limit to go")
 
 
 def test_the_protection_turns_itself_on_and_off_and_the_log_says_so(lab):

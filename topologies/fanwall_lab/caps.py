@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from fanwall.errors import FanwallError
 from fanwall_lab.interrupts import uninterrupted
+from fanwall_lab.processes import threads
 
 LEAST_SHARE = 0.001  # the 1 ms quota in the kernel's longest period, which is a second
 
@@ -90,6 +91,12 @@ class Caps:
             raise FanwallError(
                 f"cannot cap the servers in cgroup {_place().own}: {error.strerror}"
             ) from error
+
+    def set_process(self, name: str, pid: int, share: float) -> None:
+        """Caps a running process, with the threads that it has now."""
+        self.set(name, share)
+        for thread in threads(pid):
+            self.add_thread(name, thread)
 
     def add_thread(self, name: str, thread: int) -> None:
         file = "cgroup.threads" if _place().version_2 else "tasks"

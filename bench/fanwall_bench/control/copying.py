@@ -127,9 +127,7 @@ class _Side:
         self.lab.caps.lift()
         for name, firewall in self.lab.firewalls.items() if share else ():
             assert firewall.controller
-            self.lab.caps.set(name, share)
-            for thread in Path(f"/proc/{firewall.controller.pid}/task").iterdir():
-                self.lab.caps.add_thread(name, int(thread.name))
+            self.lab.caps.set_process(name, firewall.controller.pid, share)
 
     def run(self, packets: Sequence[bytes], warm_up: float, seconds: float) -> _Run:
         """The warm-up leaves as much to copy in the measured time as that leaves for later."""

@@ -7,6 +7,7 @@ from fanwall_bench.figures import Circumstances
 from fanwall_bench.flood.sites import site
 from fanwall_bench.flood.trials import (
     CLIENTS_A_SECOND,
+    CONTROLLER_CAP,
     MEMORY_SECONDS,
     PATIENCE,
     STEADY_PACE,
@@ -58,6 +59,9 @@ _ROWS: dict[str, Callable[[Outcome], str]] = {
     ),
     "Another zone's steady sessions a second": lambda each: _kept(each.bystanders["steady"]),
     "The most that it can open a second": lambda each: _kept(each.bystanders["most"]),
+    f"The same, with {CONTROLLER_CAP:.0%} of a core for the controller": lambda each: (
+        _kept(each.bystanders["capped"]) if "capped" in each.bystanders else "has none"
+    ),
 }
 
 
@@ -109,6 +113,7 @@ class SynFlood(Report):
                 for pace, work in (
                     ("steady", f"Another zone's {STEADY_PACE:,} new sessions a second meanwhile"),
                     ("most", "That zone's highest rate, on the cores that the flood uses too"),
+                    ("capped", "That zone's highest rate, where the controller is the limit"),
                 )
             ),
         ]

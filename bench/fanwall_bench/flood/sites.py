@@ -14,6 +14,7 @@ from fanwall_bench.forwarding import workload
 from fanwall_bench.forwarding.workload import CLIENT, SERVER
 from fanwall_bench.peers import make_linux_router
 from fanwall_bench.testbed import Testbed
+from fanwall_lab.caps import Caps
 from fanwall_lab.firewall import Firewall, switch_interface
 from fanwall_lab.lab import running_firewall
 from fanwall_lab.network import Network, running_network
@@ -73,6 +74,7 @@ class Site:
     visitors: Visitors
     callers: Callers  # of the other zone
     web_cable: socket.socket  # receives what the web server does
+    caps: Caps
 
 
 def _start_synproxy(network: Network) -> None:
@@ -96,6 +98,7 @@ def site(testbed: Testbed, *, synproxy: bool) -> Iterator[Site]:
             signatures=testbed.signatures,
             congestion_control=testbed.congestion_control,
         )
+        caps = stack.enter_context(Caps())
         network = stack.enter_context(running_network(settings, directory))
         firewall = None
         if synproxy:
@@ -109,4 +112,4 @@ def site(testbed: Testbed, *, synproxy: bool) -> Iterator[Site]:
         }
         ports = {settings.policy.interfaces[name].port: cables[name] for name in (CLIENT, SERVER)}
         callers = Callers(settings.policy, ports, WINDOWS[testbed.switch])
-        yield Site(network, firewall, Visitors(network.hosts[WAN]), callers, cables[DMZ])
+        yield Site(network, firewall, Visitors(network.hosts[WAN]), callers, cables[DMZ], caps)

@@ -22,13 +22,13 @@ from fanwall_lab.firewall import Firewall
 PATIENCE = 1.5  # seconds
 CLIENTS_A_SECOND = 100
 STEADY_PACE = 3000  # the other zone's new sessions a second: a new firewall's default limit
+CONTROLLER_CAP = 0.2  # of a core, so that the controller is the limit, as on a machine of its own
 MEMORY_SECONDS = 5  # for which a flood goes on after its real clients, whose sessions take memory
 
 _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 0.5
 _SPARE_SECONDS = 60  # a flood ends with its trial, and by itself this much later
 _CALLING_SECONDS, _MOST_CALLS = 1.0, 20_000
-_PACES = {"steady": STEADY_PACE, "most": math.inf}
 
 _Weather = Callable[[], AbstractContextManager[object]]  # what goes on around a trial
 
@@ -111,7 +111,7 @@ def attack(site: Site, rate: float, seconds: int) -> Attack:
 
 
 def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dict[str, Bystander]:
-    """At a "steady" pace, and at the "most" that the zone can open."""
+    """At a "steady" pace, at the "most" that it can open, and that with the controller "capped"."""
 
     def call(pace: float, around: _Weather) -> float:
         calls = int(min(pace * _CALLING_SECONDS, _MOST_CALLS))
@@ -125,8 +125,14 @@ def bystanders(site: Site, rate: float, repeats: int, progress: Progress) -> dic
         "calm": nullcontext,
         "flooded": partial(_flood, site, rate, _SPARE_SECONDS),
     }
-    results = {}
-    for name, pace in _PACES.items():
+
+    def compare(pace: float) -> Bystander:
         trials = {weather: partial(call, pace, around) for weather, around in weathers.items()}
-        results[name] = Bystander(**measure_rounds(trials, repeats, progress))
+        return Bystander(**measure_rounds(trials, repeats, progress))
+
+    results = {"steady": compare(STEADY_PACE), "most": compare(math.inf)}
+    if site.firewall and site.firewall.controller:
+        site.caps.set_process("controller", site.firewall.controller.pid, CONTROLLER_CAP)
+        results["capped"] = compare(math.inf)
+        site.caps.lift()
     return results

@@ -135,6 +135,11 @@ class PortStates:
             port.lost_at = before.lost_at | dict.fromkeys(grown, time.monotonic())
         return port
 
+    async def overflowed(self) -> int:
+        """The frames that all ports have lost since the switch was behind."""
+        await self.read()
+        return sum((port.losses or {}).get("overflowed", 0) for port in self._ports.values())
+
     async def check(self, policy: Policy) -> None:
         """Refuses a policy that newly names a port that the switch lacks."""
         names = await self._names()

@@ -22,6 +22,7 @@ class Traits:
     restored_at_once: int = 16  # sessions; restoring one takes up to three packets
     asked_at_once: int = 32  # state queries in a batch
     least_window: int = 32  # a zone's sessions that may always await their entries
+    can_fall_behind: bool = False  # and counts the frames that its ports then lose
     writes_in_order: bool = False  # P4Runtime lets a switch reorder the updates of one write
     query_growth: int = 0  # extra state queries in a batch, for each session that opened meanwhile
 
@@ -46,5 +47,5 @@ def traits_of(server: str | None, embedded: bool) -> Traits:
     if embedded:
         traits = replace(traits, restored_at_once=1024, asked_at_once=256, query_growth=2)
     if embedded and server is None:
-        traits = replace(traits, least_window=256, writes_in_order=True)
+        traits = replace(traits, least_window=256, writes_in_order=True, can_fall_behind=True)
     return traits

@@ -1,14 +1,26 @@
-"""Deals out the buckets by which the switch picks the server that challenges a source."""
+"""Tells the switch which server challenges each source, and how many challenges it may send."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from math import inf
 
 from fanwall.headers import CONSTANTS
 from fanwall.program.entries import entry
 from fanwall_controller.inspection.homes_and_helpers import NOBODY, apportion
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.meters import set_meter
+from fanwall_controller.p4runtime.port_states import PortStates
 from fanwall_controller.p4runtime.switch import Switch
+from fanwall_controller.slow_path.challenge_pace import STEP_SECONDS, Pace
+
+log = logging.getLogger(__name__)
 
 _TABLES = ("challengers4", "challengers6")
-_RATE, _BURST = 1_000_000, 50_000  # packets to one server: about 1 Gb/s
+_RATE = 1_000_000  # packets to one server: about 1 Gb/s
+_BURST_SECONDS = 0.02
+_LEAST_RISE = 1.05  # setting a meter also refills it
 
 
 class Challengers:
@@ -17,6 +29,12 @@ class Challengers:
         self._installed = Installed(switch, _TABLES)
         self._owners = [NOBODY] * (1 << CONSTANTS["CHALLENGER_BITS"])
         self._servers: frozenset[int] | None = None
+        self._pace = Pace()
+
+    @property
+    def limit(self) -> int | None:
+        """Challenges a second, while the switch has no time for more."""
+        return round(self._pace.limit) if self._pace.limit < inf else None
 
     def __bool__(self) -> bool:
         return bool(self._servers)
@@ -27,9 +45,7 @@ class Challengers:
             return
         if self._servers is None:
             await self._installed.load()
-        await self._switch.write(
-            set_meter(self._switch.pipeline, "challenges", each, _RATE, _BURST) for each in servers
-        )
+        await self._set_meters(servers)
         self._owners = apportion(self._owners, dict.fromkeys(servers, 1))
         await self._installed.become(
             entry(table, {"bucket": bucket}, "challenge", server=server)
@@ -38,3 +54,24 @@ class Challengers:
             if server
         )
         self._servers = servers
+
+    async def _set_meters(self, servers: frozenset[int]) -> None:
+        rate = int(min(self._pace.limit / max(len(servers), 1), _RATE))
+        pipeline, burst = self._switch.pipeline, int(rate * _BURST_SECONDS)
+        await self._switch.write(set_meter(pipeline, "challenges", n, rate, burst) for n in servers)
+
+    async def keep_pacing(self, ports: PortStates, asked: Callable[[], float]) -> None:
+        """`asked` gives the SYNs a second that need a challenge."""
+        before: tuple[float, int] | None = None
+        written = inf
+        while self._switch.traits.can_fall_behind:
+            await asyncio.sleep(STEP_SECONDS)
+            reading = (time.monotonic(), await ports.overflowed()) if asked() else None
+            lost = (reading[1] - before[1]) / (reading[0] - before[0]) if before and reading else 0
+            self._pace.step(asked(), lost)
+            before, limit = reading, self._pace.limit
+            if not written <= limit <= _LEAST_RISE * written:
+                if written == inf:
+                    log.warning("the switch has no time to challenge every SYN, and drops some")
+                await self._set_meters(self._servers or frozenset())
+                written = limit

@@ -25,6 +25,7 @@ from fanwall_controller.inspection.placement import Placement
 from fanwall_controller.p4runtime.context import Context
 from fanwall_controller.p4runtime.installed import Installed
 from fanwall_controller.p4runtime.meters import ZONE_IDS, outcome_index, read_counter, set_meter
+from fanwall_controller.p4runtime.port_states import PortStates
 from fanwall_controller.sessions.expiry import Expiry
 from fanwall_controller.sessions.session import Session
 from fanwall_controller.sessions.table import SessionTable, source_key
@@ -98,8 +99,9 @@ class FloodGuard:
         limits: Limits,
         expiry: Expiry,
         placement: Placement,
+        ports: PortStates,
     ) -> None:
-        self._context, self._table, self._limits = context, table, limits
+        self._context, self._table, self._limits, self._ports = context, table, limits, ports
         self._reclaimer, self._placement = Reclaimer(context, table, expiry, limits), placement
         self.floods: dict[int, Flood] = {}  # by number
         self.on_change: list[Callable[[dict[str, Any]], None]] = []  # given what describe() says
@@ -183,6 +185,10 @@ class FloodGuard:
                 tasks.create_task(self._keep_reviewing())
                 tasks.create_task(self._keep_announcing(drain, tasks))
                 tasks.create_task(self._reclaimer.keep_making_room(self._on_hog))
+                tasks.create_task(self._challengers.keep_pacing(self._ports, self._asked))
+
+    def _asked(self) -> float:
+        return sum(flood.rate for flood in self.floods.values() if flood.challenges)
 
     async def _keep_looking(self, queue: FairQueue) -> None:
         now = time.monotonic()
@@ -385,14 +391,17 @@ class FloodGuard:
         lacks_server = not (self._challengers or self._context.stands_by)
         return "no_server" if flood.target.protocol == TCP and lacks_server else "rationed"
 
+    def _describe(self, flood: Flood, state: str) -> dict[str, Any]:
+        return describe(flood, state, self._challengers.limit if state == "challenging" else None)
+
     def _tell(self, flood: Flood, state: str) -> None:
-        described = describe(flood, state)
+        described = self._describe(flood, state)
         log.log(logging.INFO if state == "over" else logging.WARNING, "%s", described["message"])
         for listener in self.on_change:
             listener(described)
 
     def status(self) -> list[dict[str, Any]]:
-        return [describe(flood, state) for flood, state in self._announced.items()]
+        return [self._describe(flood, state) for flood, state in self._announced.items()]
 
     def covering(self, zone: Zone, flow: Flow, *, is_local: bool) -> dict[str, Any] | None:
         """Describes the flood that the switch takes this flow to be a part of."""
@@ -401,7 +410,7 @@ class FloodGuard:
             flood for flood in floods if flood in self._announced and flood.target.covers(flow)
         ]
         flood = max(found, key=lambda each: each.target.precision, default=None)
-        return describe(flood, self._announced[flood]) if flood else None
+        return self._describe(flood, self._announced[flood]) if flood else None
 
 
 def _differ(wanted: int, present: int) -> bool:

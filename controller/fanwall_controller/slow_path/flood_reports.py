@@ -17,12 +17,15 @@ _MEASURES = {
 }
 
 
-def describe(flood: Flood, state: str) -> dict[str, Any]:
+def describe(flood: Flood, state: str, challenge_limit: int | None) -> dict[str, Any]:
     version, number, address, port = flood.target
     protocol = _PROTOCOLS.get(number, f"protocol {number}")
     destination = None if address is None else str(ip(version, address))
     anywhere = "the firewall" if flood.reason == Reason.NEW_LOCAL else "many addresses"
     aim = endpoint(destination, port) if destination else f"{anywhere} by IPv{version}"
+    measure = _MEASURES[state]
+    if challenge_limit:
+        measure += f", but the switch has time for only {challenge_limit:,} SYNs a second"
     return {
         "zone": flood.zone.name,
         "protocol": protocol,
@@ -33,5 +36,6 @@ def describe(flood: Flood, state: str) -> dict[str, Any]:
         "seconds": round(time.monotonic() - flood.began, 1),
         "rate": round(flood.rate),
         "limit": flood.ration,
-        "message": f"a flood of {protocol} from {flood.zone.name} at {aim}: {_MEASURES[state]}",
+        "challenge_limit": challenge_limit,
+        "message": f"a flood of {protocol} from {flood.zone.name} at {aim}: {measure}",
     }
