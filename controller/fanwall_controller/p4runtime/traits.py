@@ -45,7 +45,7 @@ def traits_of(server: str | None, embedded: bool) -> Traits:
     """`server` is a Tofino's P4Runtime server. The `embedded` switch has long packet queues."""
     traits = _BY_SERVER[server]
     if embedded:
-        traits = replace(traits, restored_at_once=1024, asked_at_once=256, query_growth=2)
+        traits = replace(traits, restored_at_once=1024, asked_at_once=1024, query_growth=2)
     if embedded and server is None:
         traits = replace(traits, least_window=256, writes_in_order=True, can_fall_behind=True)
     return traits

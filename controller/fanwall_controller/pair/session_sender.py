@@ -38,7 +38,7 @@ from fanwall_controller.sessions.table import ON_PEER
 # short sessions and forged SYNs cost the peer nothing. After the last, `Expiry` takes over asking.
 _AGES = (0.3, 0.7, 1.7, 3.7)
 _PRESUMED_SECONDS = 1  # at a handover, a younger session has most likely connected, or soon will
-_TICK = 0.1
+_TICK = 0.2
 _BATCH = 1024  # sessions or ends; a batch costs as much as a hundred sessions in it
 _WINDOW = 4  # batches that the peer may have yet to apply; an urgent one waits behind these
 _FINAL = ("closed", "killed", "reopened")
@@ -71,7 +71,7 @@ class Sender:
         # These two wait for as long as the link is down, since no catch-up could make them good.
         self._urgent: dict[Session, None] = {}
         self._killed: dict[Key, None] = {}
-        self._has_urgent = asyncio.Event()
+        self._has_urgent, self._has_ripened = asyncio.Event(), asyncio.Event()
         self._window = asyncio.Semaphore(_WINDOW)
         table = self._table
         for session in table:  # a commit has just added the pair
@@ -154,6 +154,7 @@ class Sender:
                     opened, sessions = waiting.popleft()
                     if (unripe := await self._ripen(sessions)) and step + 1 < len(_AGES):
                         self._young[step + 1].append((opened, unripe))
+            self._has_ripened.set()
 
     async def _ripen(self, sessions: list[Session]) -> list[Session]:
         """Returns those that are still opening. A catch-up brings what opened with no link."""
@@ -169,7 +170,10 @@ class Sender:
     async def keep_sending(self) -> None:
         looked_at = time.monotonic()
         while True:
-            await asyncio.sleep(_TICK)
+            with suppress(TimeoutError):  # ripening waits for the switch, which may hang
+                async with asyncio.timeout(2 * _TICK):
+                    await self._has_ripened.wait()
+            self._has_ripened.clear()
             self._waiting_since, looked_at = looked_at, time.monotonic()
             if self._changed or self._ended:
                 with suppress(Unheard):
