@@ -23,7 +23,7 @@ demo: build
 
 # Most tests wait more than they compute, so they run in parallel, with the linters beside them.
 # All three parts run, and any that fails fails the target. WORKERS=0 runs one test at a time.
-WORKERS ?= auto
+WORKERS ?= $(shell expr $$(nproc) + 1)
 test: build-test
 	$(PYTEST) -m "alone and not long" || failed=1; \
 	nice $(MAKE) --no-print-directory lint & \

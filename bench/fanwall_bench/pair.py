@@ -126,6 +126,16 @@ class PairFailover(Report):
             if row.firewall == OURS and (aim := _AIMS_MS.get(row.fault))
         ]
 
+    def headline(self) -> str:
+        ours = {row.fault: row for row in self.rows if row.firewall == OURS}
+        killed, planned = ours[KILLED], ours[PLANNED]
+        return (
+            f"Killing every process of a pair's active firewall paused a download for"
+            f" {killed.longest_pause_ms.most:,.0f} ms, and {killed.went_on:,} of"
+            f" {killed.sessions:,} open connections went on. A planned failover paused it for"
+            f" {planned.longest_pause_ms.most:,.0f} ms."
+        )
+
 
 @contextmanager
 def _standing(network: Network, sessions: int) -> Iterator[Connections]:

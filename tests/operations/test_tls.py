@@ -46,7 +46,8 @@ def tls_options(keys, authority="ca", name="controller"):
 
 @contextmanager
 def tls_proxy(namespace, keys, port):
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=keys / "ca.pem")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_verify_locations(keys / "ca.pem")
     context.load_cert_chain(keys / "switch.pem", keys / "switch.key")
     context.verify_mode = ssl.CERT_REQUIRED
     context.set_alpn_protocols(["h2"])

@@ -267,8 +267,9 @@ async def test_a_key_that_is_out_of_date_by_this_clock_still_links(two):
     """To a member whose clock is behind, a new certificate is not valid yet."""
     key, text = two.keys["a"], two.keys["a"].read_text()
     expired = subprocess.check_output(
-        ["openssl", "x509", "-in", key, "-key", key, "-days", "-1"], text=True
+        ["openssl", "x509", "-in", key, "-key", key, "-days", "0"], text=True
     )
+    await asyncio.sleep(1.1)  # it is valid only for the second in which it was made
     for path in two.keys.values():
         path.write_text(text[: text.index("-----BEGIN CERT")] + expired)
     async with running(two.a, two.b):

@@ -42,7 +42,9 @@ def _mutual_tls(authority: Path, certificate: Path, key: Path) -> ssl.SSLContext
         raise FanwallError(f"{key} is encrypted; give a copy without a passphrase")
 
     try:
-        context = ssl.create_default_context(cafile=authority)
+        # Python 3.13's default context refuses an authority made by a plain `openssl req -x509`.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(authority)
     except OSError:
         raise FanwallError(f"{authority} holds no certificate in PEM form") from None
     try:
