@@ -13,6 +13,7 @@ from scapy.layers.l2 import Ether
 from scapy.utils import checksum
 
 from fanwall_lab.caps import Caps
+from fanwall_lab.switches import SwitchKind
 from fanwall_lab.waiting import wait_until
 from tests.controller.conftest import start_wall
 from tests.controller.harness import C, D, S, Talk, ip, policy, tcp
@@ -59,7 +60,9 @@ def frozen(process):
 @pytest.mark.parametrize(
     ("name", "flood"), [("wan", forged_syns), ("lan", datagrams_from_one_host)]
 )
-def test_a_first_packet_does_not_wait_behind_the_backlog_of_others(wall, name, flood):
+def test_a_first_packet_does_not_wait_behind_the_backlog_of_others(wall, switch_kind, name, flood):
+    if switch_kind is not SwitchKind.EMBEDDED:
+        pytest.skip("BMv2 loses a burst in queues that it does not count")
     wall.commit(policy(INBOUND, more=f"zones: {{inside: {UNMETERED}, outside: {UNMETERED}}}"))
     latecomer, before = Talk(wall, C), wall.counts()
     with frozen(wall.firewall.controller):
