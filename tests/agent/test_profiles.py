@@ -293,6 +293,24 @@ def test_a_new_home_carries_a_session_on_and_judges_its_next_request(bed):
     assert not send(plain, request("example.org"))
 
 
+@pytest.mark.parametrize("first", [SERVER, CLIENT], ids=["its answer", "what follows it"])
+@pytest.mark.parametrize(("host", "passes"), [("mirror.example.org", True), ("example.org", False)])
+def test_a_new_home_judges_a_request_that_is_repeated_from_before_its_time(
+    bed, first, host, passes
+):
+    talk, repeated = under("updates", Tcp(bed)), request(host)
+    assert send(talk, request("mirror.example.org")) and send(talk, ANSWER, side=SERVER)
+    talk.send(CLIENT, repeated, lost=True)
+    talk.slot.session_flags += ONE_ADOPTION
+    assert send(talk, ANSWER if first == SERVER else b"", side=first)
+    talk.next[CLIENT] -= len(repeated)
+    talk.next[SERVER] -= len(ANSWER) if first == SERVER else 0
+    assert send(talk, repeated) == passes
+    if passes:
+        assert send(talk, ANSWER, side=SERVER) and send(talk, request("mirror.example.org"))
+        assert send(talk, ANSWER, side=SERVER) and not send(talk, request("example.org"))
+
+
 def test_an_open_session_follows_its_new_profile_and_a_changed_list(bed):
     moved, listed = under(None, Tcp(bed)), under("staff", Tcp(bed))
     assert send(moved, hello("games.example")) and send(listed, hello("www.example.org"))

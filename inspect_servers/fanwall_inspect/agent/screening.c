@@ -232,13 +232,17 @@ static bool is_unread_request(const struct scene *scene)
            !is_retransmission(scene);
 }
 
-/* Whether the packet should have shown Suricata something, so that a `pass` rule may be at work. */
+/* Whether the packet should have shown Suricata something. A `pass` rule may be at work. */
 static bool deserves_second_look(const struct scene *scene)
 {
     if (!has_data(scene, CLIENT) || scene->held->restarts > 0 || scene->held->retried ||
-        scene->held->state != STATE_PASSED || scene->sighting->has_variables)
+        scene->held->state != STATE_PASSED || is_data_connection(scene->session))
         return false;
-    if (is_data_connection(scene->session))
+    /* A repeated request may lie before the point at which this home took the stream up. */
+    if (scene->state->is_adopted && !scene->state->has_read && scene->profile->list_count > 0 &&
+        is_unread_request(scene))
+        return true;
+    if (scene->sighting->has_variables)
         return false;
     if (!scene->state->is_read && !scene->state->is_adopted)
         return profile_screens(scene->profile);
