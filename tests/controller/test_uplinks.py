@@ -3,6 +3,7 @@
 import pytest
 from scapy.layers.inet import ICMP, IP, UDP, IPOption_NOP
 
+from fanwall_lab.waiting import wait_until
 from tests.controller.harness import MASQUERADE, C, N, R, S, Talk, policy, tcp
 
 N2, R2 = "203.0.113.1", "203.0.113.254"  # on `narrow`, the second uplink
@@ -187,6 +188,33 @@ def test_a_data_connection_keeps_its_uplink_and_ends_with_its_route(wall):
     data.exchange_data()
     wall.commit(policy(FTP))
     assert wall.sessions() == []
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted"])
+def test_what_is_not_translated_returns_to_its_uplink_when_that_is_back(wall, restarts):
+    inbound = "{from: outside, service: [ftp, tcp/443], action: allow}"
+    text = two_uplinks(inbound, FTP, nat=())
+    wall.commit(text)
+    way = {"client": S, "server": C, "near": "wan", "far": "lan", "seen_as": None}
+    served = Talk(wall, **way).open(), data_connection(wall, **way)
+    fetching = data_connection(wall, seen_as=None)
+
+    def await_withdrawal():
+        wait_until(lambda: "does not answer its probe" in str(wall.call("status")))
+        wall.call("sync")
+        wall.drain()
+
+    wall.commit(text.replace("metric: 0}", f"metric: 0, probe: {R}}}"))  # it fails
+    await_withdrawal()
+    if restarts:
+        wall.firewall.start_controller()
+        wall.firewall.wait_ready()
+        await_withdrawal()
+    wall.commit(text)
+    wall.call("sync")
+    wall.drain()
+    for talk in (*served, fetching):
+        talk.exchange_data()
 
 
 def test_a_data_connection_ends_with_its_address(wall):

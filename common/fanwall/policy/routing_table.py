@@ -103,6 +103,10 @@ class RoutingTable:
         routes = [route for choice in choices for route in choice.live]
         return routes + [route for choice in choices for route in choice.withdrawn]
 
+    def ranked(self, version: int, address: int) -> list[Route]:
+        """As `standing`, but in the order that they would have if none were withdrawn."""
+        return sorted(self.standing(version, address), key=lambda r: (-r.length, r.metric))
+
     def is_blackholed(self, version: int, address: int) -> bool:
         deciding = next((each for each in self._covering(version, address) if each.decides), HOLE)
         return deciding is not HOLE and not deciding.best

@@ -101,6 +101,7 @@ def _ingress_candidates(policy: Policy, zone: int, flow: Flow) -> list[Interface
     if zone == SELF.id:
         return [STACK]
     in_zone = [interface for interface in policy.interfaces.values() if interface.zone.id == zone]
-    if len(in_zone) > 1 and (route := policy.route(flow.version, flow.source)):
-        in_zone.sort(key=lambda interface: interface is not route.interface)
+    if len(in_zone) > 1 and (routes := policy.routing_table.ranked(flow.version, flow.source)):
+        # Even a withdrawn one: replies are not pinned to that meanwhile, but must return to it.
+        in_zone.sort(key=lambda interface: interface is not routes[0].interface)
     return in_zone

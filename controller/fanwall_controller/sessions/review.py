@@ -51,7 +51,7 @@ def _egress_in(policy: Policy, zone: int, ingress: Interface, inside: Flow) -> I
     if ingress.wire_to:
         ways = [policy.interfaces[ingress.wire_to]]
     else:
-        routes = policy.routing_table.standing(inside.version, inside.destination)
+        routes = policy.routing_table.ranked(inside.version, inside.destination)
         ways = [route.interface for route in routes]
         if ingress is STACK:  # it reaches link-local addresses too
             ways += policy.interfaces.values()

@@ -124,9 +124,18 @@ class Uplinks:
         out, back = (self._data_route(session, reply) for reply in (False, True))
         if out and back:
             session.egress, session.ingress = out.interface, back.interface
-            self._table.pin(session, self._id(back) << 8 | self._id(out))
+            pins = self._data_pin(session, True, back) << 8 | self._data_pin(session, False, out)
+            self._table.pin(session, pins)
         else:
             self._table.end(session, "no_route")
+
+    def _data_pin(self, session: Session, reply: bool, own: Route) -> int:
+        """A direction that is not translated may take another route while its own is withdrawn."""
+        _, inside, leaves = session.views(reply)
+        live = self._context.policy.routing_table.live(inside.version, inside.destination)
+        has_detour = any(route.interface.zone.id == own.interface.zone.id for route in live)
+        is_diverted = inside.source == leaves.source and own not in live and has_detour
+        return 0 if is_diverted else self._id(own)
 
     def _data_route(self, session: Session, reply: bool) -> Route | None:
         policy, (_, inside, leaves) = self._context.policy, session.views(reply)
@@ -136,8 +145,8 @@ class Uplinks:
         if not routes or routes[0].length < standing[0].length:  # the host is in another zone now
             return None
         if inside.source == source:
-            live = policy.routing_table.live(inside.version, inside.destination)
-            routes = [route for route in routes if route in live] or routes
+            own = session.ingress if reply else session.egress
+            routes.sort(key=lambda route: route.interface.id != own.id)
         elif source not in policy.own_addresses[4] and not policy.nat_addresses.holds(4, source):
             return None
         pinned = session.gateway(reply)
