@@ -135,10 +135,11 @@ class PortStates:
             port.lost_at = before.lost_at | dict.fromkeys(grown, time.monotonic())
         return port
 
-    async def overflowed(self) -> int:
-        """The frames that all ports have lost since the switch was behind."""
+    async def overflowed(self) -> int | None:
+        """The frames that all ports have lost because the switch was behind, if it says."""
         await self.read()
-        return sum((port.losses or {}).get("overflowed", 0) for port in self._ports.values())
+        counts = [port.losses.get("overflowed", 0) for port in self._ports.values() if port.losses]
+        return sum(counts) if counts else None
 
     async def check(self, policy: Policy) -> None:
         """Refuses a policy that newly names a port that the switch lacks."""

@@ -29,12 +29,13 @@ class Challengers:
         self._installed = Installed(switch, _TABLES)
         self._owners = [NOBODY] * (1 << CONSTANTS["CHALLENGER_BITS"])
         self._servers: frozenset[int] | None = None
-        self._pace = Pace()
+        self._limit = inf  # as in the switch's meters
+        self._writing = asyncio.Lock()
 
     @property
     def limit(self) -> int | None:
         """Challenges a second, while the switch has no time for more."""
-        return round(self._pace.limit) if self._pace.limit < inf else None
+        return round(self._limit) if self._limit < inf else None
 
     def __bool__(self) -> bool:
         return bool(self._servers)
@@ -43,35 +44,37 @@ class Challengers:
         """Moves few buckets, since only its own server knows that a source is proven."""
         if servers == self._servers:
             return
-        if self._servers is None:
-            await self._installed.load()
-        await self._set_meters(servers)
-        self._owners = apportion(self._owners, dict.fromkeys(servers, 1))
-        await self._installed.become(
-            entry(table, {"bucket": bucket}, "challenge", server=server)
-            for table in _TABLES
-            for bucket, server in enumerate(self._owners)
-            if server
-        )
-        self._servers = servers
+        async with self._writing:
+            if self._servers is None:
+                await self._installed.load()
+            await self._set_meters(servers, self._limit)
+            self._owners = apportion(self._owners, dict.fromkeys(servers, 1))
+            await self._installed.become(
+                entry(table, {"bucket": bucket}, "challenge", server=server)
+                for table in _TABLES
+                for bucket, server in enumerate(self._owners)
+                if server
+            )
+            self._servers = servers
 
-    async def _set_meters(self, servers: frozenset[int]) -> None:
-        rate = int(min(self._pace.limit / max(len(servers), 1), _RATE))
+    async def _set_meters(self, servers: frozenset[int], limit: float) -> None:
+        rate = int(min(limit / max(len(servers), 1), _RATE))
         pipeline, burst = self._switch.pipeline, int(rate * _BURST_SECONDS)
         await self._switch.write(set_meter(pipeline, "challenges", n, rate, burst) for n in servers)
+        self._limit = limit
 
     async def keep_pacing(self, ports: PortStates, asked: Callable[[], float]) -> None:
         """`asked` gives the SYNs a second that need a challenge."""
-        before: tuple[float, int] | None = None
-        written = inf
+        pace, before, now = Pace(), None, 0.0
         while self._switch.traits.can_fall_behind:
             await asyncio.sleep(STEP_SECONDS)
-            reading = (time.monotonic(), await ports.overflowed()) if asked() else None
-            lost = (reading[1] - before[1]) / (reading[0] - before[0]) if before and reading else 0
-            self._pace.step(asked(), lost)
-            before, limit = reading, self._pace.limit
-            if not written <= limit <= _LEAST_RISE * written:
-                if written == inf:
+            total = await ports.overflowed() if asked() else None
+            then, now = now, time.monotonic()
+            lost = 0 if total is None or before is None else total - before
+            pace.step(asked(), lost / (now - then))
+            before = total
+            if not self._limit <= pace.limit <= _LEAST_RISE * self._limit:
+                if self._limit == inf:
                     log.warning("the switch has no time to challenge every SYN, and drops some")
-                await self._set_meters(self._servers or frozenset())
-                written = limit
+                async with self._writing:
+                    await self._set_meters(self._servers or frozenset(), pace.limit)
