@@ -57,10 +57,10 @@ def carry_out(results: Results, exchange: Exchange, client: Callable[[], None]) 
 
 def _own_port(exchange: Exchange) -> int:
     """A forbidden client leaves its session open. The next SYN from its port must end that, but
-    cannot if it is for FTP or dials another of the server's addresses.
+    cannot if it is for FTP or dials another of the server's addresses. UDP has no SYN to do so.
     """
     way = exchange.way
-    if exchange.is_forbidden and (way.has_aliases or way.service is Service.ftp):
+    if exchange.is_forbidden and (way.has_aliases or way.service in (Service.ftp, Service.dns)):
         return _SPARE_PORTS[exchange.number % len(_SPARE_PORTS)]
     return 0
 
@@ -160,7 +160,7 @@ def look_up(exchange: Exchange, name: str) -> None:
     deadline, (address, port) = time.monotonic() + exchange.patience, way.target
     family = socket.AF_INET if way.source.version == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_DGRAM) as own:
-        own.bind((str(way.source), 0))
+        own.bind((str(way.source), _own_port(exchange)))
         own.setblocking(False)
         exchange.port = own.getsockname()[1]
         while time.monotonic() < deadline:
