@@ -175,7 +175,7 @@ def pair(
     testbed: "Testbed",
     servers: Servers = 3,
     sessions: Annotated[int, typer.Option(min=1, max=25_000, help="Open connections.")] = 10_000,
-    megabytes: Annotated[int, typer.Option(min=10, help="Of the download.")] = 400,
+    megabytes: Annotated[int, typer.Option(min=10, help="Of the download.")] = 1200,
     repeats: Repeats = 3,
     peer: Annotated[bool, typer.Option(help="Also keepalived, conntrackd and nftables.")] = True,
 ) -> "Report":
