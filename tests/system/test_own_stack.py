@@ -19,8 +19,8 @@ from fanwall_lab import firewall
 from fanwall_lab.firewall import FANWALL
 from fanwall_lab.lab import running_lab
 from fanwall_lab.processes import Process
-from fanwall_lab.topology import LabSettings
 from fanwall_lab.switches import SwitchKind
+from fanwall_lab.topology import LabSettings
 from fanwall_lab.waiting import wait_until
 from fanwall_lab.web import Page, download, start_origin
 from tests.support.labs import MB, WEBSITE, counted, lab_for
