@@ -173,6 +173,7 @@ class Daemon:
         """Reconnects for ever. Raises if the switch refuses the program, or every known policy."""
         while True:
             switch = Switch(self.endpoint, self.pipeline, embedded=self.options.embedded)
+            fatal: BaseException | None = None
             try:
                 await _run_in_task(self._lead(switch))
             except* SwitchLost as lost:
@@ -181,16 +182,19 @@ class Daemon:
                 error = errors.exceptions[0]
                 # An error while running means our copy of the tables is wrong: take over again.
                 if not self.ready and not self.in_force.fall_back(error):
-                    raise error from None
-                if self._controller:
-                    self._controller.table.ledger.discard()
-                self._report(str(error))
+                    fatal = error  # Debian 12's Python would wrap it in a group if raised here
+                else:
+                    if self._controller:
+                        self._controller.table.ledger.discard()
+                    self._report(str(error))
             finally:
                 self._controller = None
                 self.election.attach(None)
                 if self.stack:
                     self.stack.on_frame = None
                 await switch.close()
+            if fatal:
+                raise fatal
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _lead(self, switch: Switch) -> None:

@@ -210,7 +210,7 @@ def test_a_silent_next_hop_is_named_only_once_it_was_asked(wall):
     wall.send("lan", talk.from_client(tcp("S")))
     assert "192.0.2.77 does not answer ARP" in blames(talk, "neighbour_silent")
     wait_until(lambda: wall.call("status")["controller"].get("neighbour_silent"))
-    wall.drain()
+    wait_until(lambda: "lan" in dict(wall.drain()), what="the error for the client")
 
 
 def test_a_link_that_is_down_is_named_only_on_its_way(wall, fanwall, embedded):

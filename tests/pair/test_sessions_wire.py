@@ -16,7 +16,7 @@ from fanwall.errors import FanwallError
 from fanwall.flows import UDP, Flow
 from fanwall_controller.pair import session_copies as packing
 from fanwall_controller.pair.session_copies import HAS_EDITS, HAS_NAME, HAS_TRAFFIC, Batch, Copy
-from fanwall_controller.pair.session_sender import Sender
+from fanwall_controller.pair.session_sender import Sender, Unheard
 from fanwall_controller.sessions.keys import KEY_LENGTHS, make_key, reply_key
 from fanwall_controller.sessions.session import CLOSING, ESTABLISHED, Session, Traffic
 from fanwall_controller.sessions.table import SessionTable
@@ -98,15 +98,32 @@ def open_session(controller, port):
     return session
 
 
-@pytest.mark.parametrize("is_heard", [True, False], ids=["slow", "down"])
-def test_a_sender_keeps_no_ended_session_for_a_peer_that_does_not_answer(is_heard):
+def bare_controller():
     controller = MagicMock()
     controller.context.configure_mock(events=Counter(), gateways={})
     controller.context.options.ledger = None
     controller.context.switch.pipeline.size.return_value = 2 * 4096
     controller.first_packets.opener.on_open = []
     controller.expiry.ask_states = lambda sessions: asyncio.sleep(0)
-    table = controller.table = SessionTable(controller.context)
+    controller.table = SessionTable(controller.context)
+    return controller
+
+
+def test_a_batch_that_is_under_way_when_the_link_fails_raises_a_plain_error():
+    async def lose_link(_):
+        raise Unheard("it was silent")
+
+    controller = bare_controller()
+    sender = Sender(controller, lose_link)
+    sender.set_heard(True)
+    with pytest.raises(Unheard):
+        asyncio.run(sender.send([open_session(controller, 1)]))
+
+
+@pytest.mark.parametrize("is_heard", [True, False], ids=["slow", "down"])
+def test_a_sender_keeps_no_ended_session_for_a_peer_that_does_not_answer(is_heard):
+    controller = bare_controller()
+    table = controller.table
 
     async def churn():
         sender = Sender(controller, lambda _: asyncio.Event().wait())

@@ -243,7 +243,10 @@ class Sender:
                     call.add_done_callback(lambda _: self._window.release())
                     await asyncio.sleep(0)
         except* Unheard as errors:
-            raise errors.exceptions[0] from None
+            unheard = errors.exceptions[0]
+        else:
+            return
+        raise unheard  # Debian 12's Python wraps in a group what is raised inside an except*
 
     async def _deliver(self, sessions: list[Session], *, with_traffic: bool = False) -> None:
         if not self.is_heard:
