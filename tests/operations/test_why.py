@@ -204,6 +204,7 @@ def test_what_a_frozen_server_held_is_named(inspected, fanwall):
 
 
 def test_a_silent_next_hop_is_named_only_once_it_was_asked(wall):
+    Talk(wall).open()  # so that the client's MAC address is known
     wall.answers_neighbours = False
     talk = Talk(wall, server="192.0.2.77")
     assert why(talk)["causes"] == []
