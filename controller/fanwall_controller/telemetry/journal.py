@@ -108,7 +108,7 @@ class Journal:
             self._unread[session] = ending
 
     async def _read_final_counters(self, sessions: Sequence[Record]) -> None:
-        if self._unread.keys().isdisjoint(sessions):
+        if not any(session in self._unread for session in sessions):
             return
         unread = list(self._unread)  # all of them, since one whole-table read may cover them
         whole = [s for s in unread if s.installed and self._unread[s].cause != "refused_by_switch"]
